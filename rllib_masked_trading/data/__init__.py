@@ -1,0 +1,1 @@
+"""Bars: reading, checking, features and splits."""

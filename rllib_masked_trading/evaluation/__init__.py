@@ -1,0 +1,1 @@
+"""Backtests, their statistics and the report."""

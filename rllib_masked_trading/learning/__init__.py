@@ -1,0 +1,1 @@
+"""Networks, losses, replay and the rollout collector, free of Ray."""

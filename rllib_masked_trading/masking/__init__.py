@@ -1,0 +1,1 @@
+"""Action masks: checks, masked distributions and adapters for Gymnasium envs."""

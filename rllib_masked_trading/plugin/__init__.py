@@ -1,0 +1,1 @@
+"""RLlib classes: modules, env runner, learner and algorithms."""

@@ -1,0 +1,140 @@
+"""What every section of settings shares: strict keys, readable errors, YAML and `--set`."""
+
+import copy
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from rllib_masked_trading.errors import UserError
+
+MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 20
+
+
+class Section(BaseModel):
+    """A frozen group of settings. The docstring under each field is its help."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if values is None:  # a YAML heading with every line under it commented out
+            return {}
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
+                raise ValueError(f"unknown key {key!r}; did you mean {nearest[0]!r}?")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, where: str = "") -> Self:
+        """Validate `values`, or raise one `UserError` that names each bad key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = "; ".join(_describe(problem) for problem in error.errors())
+            raise UserError(f"{where}: {problems}" if where else problems) from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing"):
+        message += f", not {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what plain YAML would misread in silence, or expand without bound."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            event = self.peek_event()
+            if not isinstance(self.anchors.get(event.anchor), yaml.ScalarNode | None):
+                raise yaml.MarkedYAMLError(
+                    problem="an alias may repeat one value only; write the list or section out",
+                    problem_mark=event.start_mark,
+                )
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: Any) -> Any:
+        # YAML 1.1 reads the time 16:00 as 960, and 010 as 8.
+        text = node.value
+        octal = text.startswith("0") and text.isdigit() and len(text) > 1
+        return text if ":" in text or octal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{where} is not valid YAML: {error}") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a settings file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, the limit for a settings file")
+    values = _parse_yaml(content, str(path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must be a YAML file of `key: value` settings")
+    return values
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`["run.seed=1"]`, as given to `--set`, becomes `{"run.seed": 1}`."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set takes key.path=value, not {assignment!r}")
+        overrides[key.strip()] = _parse_yaml(text, f"the value of --set {key}")
+    return overrides
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of nested `values` with each dotted key set."""
+    result = copy.deepcopy(dict(values))
+    for key, value in overrides.items():
+        *parents, last = key.split(".")
+        section = result
+        for name in parents:
+            if section.get(name) is None:
+                section[name] = {}
+            section = section[name]
+            if not isinstance(section, dict):
+                raise UserError(f"cannot set {key}: {name} is a value, not a section")
+        section[last] = value
+    return result
