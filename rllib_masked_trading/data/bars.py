@@ -1,8 +1,16 @@
 """Checked bars of one or many symbols, as flat arrays."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
+
+PRICES = ("open", "high", "low", "close")
+FLAGS = ("can_buy", "can_sell", "can_short")  # optional 0/1 columns that the rules read
+DAY = 86_400_000_000
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MAX_BARS = 50_000_000
+MAX_SYMBOLS = 20_000
 
 
 @dataclass(frozen=True)
@@ -22,3 +30,23 @@ class Bars:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    def rows(self, symbol: int) -> slice:
+        return slice(int(self.offsets[symbol]), int(self.offsets[symbol + 1]))
+
+
+def within_symbol(offsets: np.ndarray) -> np.ndarray:
+    """bool [rows - 1]: whether row `i + 1` belongs to the same symbol as row `i`."""
+    same = np.ones(max(offsets[-1] - 1, 0), bool)
+    same[offsets[1:-1] - 1] = False
+    return same
+
+
+def bar_interval(bars: Bars) -> int:
+    """The typical step between bars in microseconds; a day when no symbol has two bars."""
+    steps = np.diff(bars.time)[within_symbol(bars.offsets)]
+    return int(np.quantile(steps, 0.5, method="lower")) if len(steps) else DAY
+
+
+def iso_time(microseconds: int) -> str:
+    return (EPOCH + timedelta(microseconds=int(microseconds))).isoformat()

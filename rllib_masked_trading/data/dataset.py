@@ -1,0 +1,148 @@
+"""Bars with their features, cut into periods that no episode crosses."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import PRICES, Bars, bar_interval, iso_time
+from rllib_masked_trading.data.features import FeatureSpec
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
+
+PERIODS = ("train", "validation", "test")
+MIN_VOLATILITY = 1e-6  # rewards are divided by it, and a test file's prices may never move
+
+Span = tuple[int, int]  # start and end in microseconds, half-open
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Everything that a simulator reads. Windows are gathered from `features` on demand."""
+
+    bars: Bars
+    spec: FeatureSpec
+    features: np.ndarray  # float32 [bars, width]
+    # For "train", "validation", "test" and "all", int64 [symbols, 2]: the first row that can
+    # decide and the last row, or (-1, -1) when the symbol has fewer than two such rows.
+    periods: dict[str, np.ndarray]
+    spans: dict[str, Span]  # the three periods as times; `prepare(periods=...)` takes them back
+    volatility: float  # standard deviation of close-to-close log returns in training
+    interval: int  # microseconds
+    fingerprint: str
+
+    @property
+    def boundaries(self) -> tuple[int, int]:
+        """When validation and test start."""
+        return self.spans["validation"][0], self.spans["test"][0]
+
+
+def prepare(
+    settings: DataSettings,
+    bars: Bars | None = None,
+    *,
+    spec: FeatureSpec | None = None,
+    periods: Mapping[str, Span] | None = None,
+) -> Dataset:
+    """Read the source unless `bars` is given, and fit scaling on the training period unless `spec`
+    is given. `periods` replaces `settings.split`."""
+    if bars is None:
+        # Imported here so that serving and runners, which are handed bars, start without pandas.
+        from rllib_masked_trading.data.load import read_bars
+
+        bars = read_bars(
+            settings.model_copy(update={"columns": spec.columns}) if spec else settings
+        )
+    end = int(bars.time.max()) + 1
+    given = split_times(settings, bars) if periods is None else periods
+    spans = {name: given.get(name, (end, end)) for name in PERIODS}
+    spans = {name: (int(start), int(stop)) for name, (start, stop) in spans.items()}
+    chosen = spec or FeatureSpec.unscaled(
+        settings.features, settings.feature_columns, settings.window
+    )
+    rows = {
+        name: _decision_rows(bars, span, chosen.lookback)
+        for name, span in {**spans, "all": (int(bars.time.min()), end)}.items()
+    }
+    if spec is None:
+        for name in PERIODS:
+            wanted = name == "train" or (
+                getattr(settings.split, name) != 0
+                if periods is None
+                else spans[name][0] < spans[name][1]
+            )
+            if wanted and rows[name].max() < 0:
+                raise UserError(_too_few(settings, bars, name, spans[name], chosen.lookback))
+        chosen = chosen.fit(bars, _selected(rows["train"], len(bars)))
+    return Dataset(
+        bars=bars,
+        spec=chosen,
+        features=chosen.compute(bars),
+        periods=rows,
+        spans=spans,
+        volatility=_volatility(bars, rows["train" if rows["train"].max() >= 0 else "all"]),
+        interval=bar_interval(bars),
+        fingerprint=fingerprint(bars),
+    )
+
+
+def split_times(settings: DataSettings, bars: Bars) -> dict[str, Span]:
+    """The three periods that `settings.split` asks for."""
+    start, end = int(bars.time.min()), int(bars.time.max()) + 1
+    cuts = [end]
+    for cut in (settings.split.test, settings.split.validation):
+        if isinstance(cut, float):
+            cuts.append(cuts[-1] - round(cut * (end - start)))
+        else:
+            cuts.append(settings.microseconds(cut))
+    _, test, validation = cuts
+    if validation > test:
+        raise UserError(
+            f"data.split.validation starts at {iso_time(validation)}, after the test period "
+            f"({iso_time(test)}); give it an earlier date"
+        )
+    return {"train": (start, validation), "validation": (validation, test), "test": (test, end)}
+
+
+def fingerprint(bars: Bars) -> str:
+    """A hash of the times, prices and columns. Symbol names are left out: they follow file names."""
+    digest = hashlib.sha256()
+    arrays = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
+    for array in arrays + [bars.columns[name] for name in sorted(bars.columns)]:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+def _decision_rows(bars: Bars, span: Span, lookback: int) -> np.ndarray:
+    result = np.full((len(bars.symbols), 2), -1, np.int64)
+    for symbol in range(len(bars.symbols)):
+        rows = bars.rows(symbol)
+        first, stop = np.searchsorted(bars.time[rows], span)
+        first = max(first, lookback - 1)
+        if stop - first >= 2:
+            result[symbol] = rows.start + first, rows.start + stop - 1
+    return result
+
+
+def _selected(period: np.ndarray, length: int) -> np.ndarray:
+    rows = np.zeros(length, bool)
+    for first, last in period[period[:, 0] >= 0]:
+        rows[first : last + 1] = True
+    return rows
+
+
+def _volatility(bars: Bars, period: np.ndarray) -> float:
+    returns = [np.diff(np.log(bars.close[a : b + 1])) for a, b in period if a >= 0]
+    return max(float(np.concatenate(returns).std()) if returns else 0.0, MIN_VOLATILITY)
+
+
+def _too_few(settings: DataSettings, bars: Bars, name: str, span: Span, lookback: int) -> str:
+    inside = int(((bars.time >= span[0]) & (bars.time < span[1])).sum())
+    return (
+        f"{settings.source_name}: too few bars for the split. The {name} period "
+        f"({iso_time(span[0])} to {iso_time(span[1])}) holds {inside} of the {len(bars)} rows, "
+        f"which run from {iso_time(bars.time.min())} to {iso_time(bars.time.max())}. A period "
+        f"needs 2 bars of one symbol, after the first {lookback - 1} that the features and window "
+        "look back on. Use more data, move data.split, or shorten data.window and data.features"
+    )

@@ -1,0 +1,163 @@
+"""Markets whose truth is known: one with a planted signal, and one with nothing to find."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+from urllib.parse import parse_qsl
+
+import numba
+import numpy as np
+from pydantic import Field, field_validator, model_validator
+
+from rllib_masked_trading.data.bars import DAY, MAX_BARS, MAX_SYMBOLS, Bars
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.settings import Section
+
+SIGNALS = np.array([-1.0, 0.0, 1.0])
+PERSISTENCE = 0.9  # the chance that the signal keeps its value; the other two share the rest
+START = 946_684_800_000_000  # 2000-01-01
+UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
+
+
+class SyntheticMarket(Section):
+    """The options after the `?` of a synthetic source."""
+
+    seed: int = Field(0, ge=0)
+    """Seeds the prices and the signal."""
+    bars: int = Field(200_000, ge=2)
+    """Bars of each symbol."""
+    symbols: int = Field(1, ge=1, le=MAX_SYMBOLS)
+    """Independent symbols."""
+    volatility: float = Field(0.003, gt=0, le=0.2)
+    """The standard deviation of the noise in one bar's log return."""
+    interval: str = "1h"
+    """The time between bars, such as 30s, 5m, 1h or 1d."""
+    edge: float = Field(0.25, ge=0, le=2)
+    """The next bar's expected simple return is `drift + edge × volatility × signal`."""
+    drift: float = Field(0, ge=-0.1, le=0.1)
+    """The expected simple return of a bar when the signal is 0."""
+
+    @field_validator("interval")
+    @classmethod
+    def _count_and_unit(cls, value: str) -> str:
+        if not re.fullmatch(rf"[1-9][0-9]*({'|'.join(UNITS)})", value.lower()):
+            raise ValueError(f"write it like 30s, 5m, 1h or 1d, not {value!r}")
+        return value.lower()
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if self.bars * self.symbols > MAX_BARS:
+            raise ValueError(f"bars × symbols is over the limit of {MAX_BARS:,}")
+        if self.bars * self.step > 7000 * 365 * DAY:
+            raise ValueError("bars × interval is over 7,000 years; lower one of them")
+        return self
+
+    @classmethod
+    def from_source(cls, source: str) -> Self:
+        name, _, query = source.removeprefix("synthetic:").partition("?")
+        if name not in ("planted", "random-walk"):
+            raise UserError(
+                f"unknown source {source}; use synthetic:planted or synthetic:random-walk"
+            )
+        pairs = parse_qsl(query, keep_blank_values=True)
+        options: dict[str, object] = dict(pairs)
+        if len(options) < len(pairs):
+            raise UserError(f"{source}: an option is given twice")
+        if name == "random-walk":
+            if "edge" in options:
+                raise UserError(f"{source}: a random walk has no edge; use synthetic:planted")
+            options["edge"] = 0
+        return cls.parse(options, source)
+
+    @property
+    def step(self) -> int:
+        unit = self.interval.lstrip("0123456789")
+        return int(self.interval.removesuffix(unit)) * UNITS[unit]
+
+    def expected_return(self, signal: np.ndarray) -> np.ndarray:
+        return self.drift + self.edge * self.volatility * signal
+
+
+def synthetic_bars(source: str) -> Bars:
+    """The bars of `synthetic:planted?...` or `synthetic:random-walk?...`, with `signal`."""
+    market = SyntheticMarket.from_source(source)
+    arrays = np.empty((6, market.symbols, market.bars))
+    for symbol in range(market.symbols):
+        arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))
+    opens, high, low, close, volume, signal = arrays.reshape(6, -1)
+    digits = len(str(market.symbols - 1))
+    return Bars(
+        symbols=tuple(f"SYN{i:0{digits}}" for i in range(market.symbols)),
+        offsets=np.arange(market.symbols + 1) * market.bars,
+        time=np.tile(START + np.arange(market.bars) * market.step, market.symbols),
+        open=opens,
+        high=high,
+        low=low,
+        close=close,
+        volume=volume,
+        columns={"signal": signal},
+    )
+
+
+def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    count, sigma = market.bars, market.volatility
+    change = (1 - PERSISTENCE) / 2
+    moves = rng.choice(3, count, p=[PERSISTENCE, change, change])
+    signal = SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]
+    # Less half the variance, so that the noise multiplies the price by 1 on average.
+    returns = rng.normal(-(sigma**2) / 2, sigma, count)
+    returns[1:] += np.log1p(market.expected_return(signal[:-1]))
+    path = np.concatenate([[0.0], np.cumsum(returns)])
+    if np.ptp(path) > np.log(1e60):
+        raise UserError(
+            "synthetic prices would span over 60 powers of ten; lower bars, volatility or drift"
+        )
+    if np.abs(path).max() > np.log(1e4):
+        # Pulling prices back would plant a second signal, so move the whole path instead.
+        path -= (path.max() + path.min()) / 2
+    price = 100 * np.exp(path)
+    opens, close = price[:-1], price[1:]
+    high = np.maximum(opens, close) * np.exp(np.abs(rng.normal(0, sigma / 2, count)))
+    low = np.minimum(opens, close) * np.exp(-np.abs(rng.normal(0, sigma / 2, count)))
+    return opens, high, low, close, np.round(rng.lognormal(9, 0.5, count)), signal
+
+
+def optimal_levels(
+    signal: np.ndarray, positions: Sequence[float], cost: float, source: str = "synthetic:planted"
+) -> np.ndarray:
+    """The level that the best policy chooses at each close of one symbol, starting flat.
+
+    `cost` is the share of traded value that is lost: `(fee_bps + slippage_bps) / 10_000`. The
+    policy knows the present signal and level only, and maximises the long-run `expected_gain`.
+    """
+    levels = np.asarray(positions, np.float64)
+    returns = SyntheticMarket.from_source(source).expected_return(SIGNALS)
+    transition = np.where(np.eye(3, dtype=bool), PERSISTENCE, (1 - PERSISTENCE) / 2)
+    traded = np.abs(levels[:, None] - levels)
+    # [signal, present level, next level]. The tiny extra cost breaks ties in favour of holding.
+    gain = returns[:, None, None] * levels - (cost + 1e-12) * traded
+    value = np.zeros((3, len(levels)))
+    for _ in range(1000):  # relative value iteration
+        worth = gain + (transition @ value)[:, None, :]
+        value = worth.max(axis=2) - worth.max()
+    states = np.asarray(signal).astype(np.int64) + 1
+    return levels[_follow(worth.argmax(axis=2), states, list(positions).index(0))]
+
+
+@numba.njit(cache=True)
+def _follow(policy: np.ndarray, states: np.ndarray, action: int) -> np.ndarray:
+    actions = np.empty_like(states)
+    for t in range(len(states)):
+        action = policy[states[t], action]
+        actions[t] = action
+    return actions
+
+
+def expected_gain(
+    signal: np.ndarray, levels: np.ndarray, cost: float, source: str = "synthetic:planted"
+) -> float:
+    """The sum of expected simple returns after costs, free of price noise, of starting flat and
+    choosing `levels[t]` at the close where the signal is `signal[t]`."""
+    levels = np.asarray(levels, np.float64)
+    returns = SyntheticMarket.from_source(source).expected_return(np.asarray(signal))
+    return float(levels @ returns - cost * np.abs(np.diff(levels, prepend=0)).sum())
