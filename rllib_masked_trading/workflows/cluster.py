@@ -1,0 +1,208 @@
+"""Join the user's Ray cluster, or run a private one that never leaves this machine."""
+
+import logging
+import math
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.workflows.capacity import require_resources
+
+__all__ = ["ray_session", "require_resources"]
+
+_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def ray_session(
+    cpus: float | None = None, *, metrics_port: int | None = None, **options: Any
+) -> Iterator[None]:
+    """Be connected to Ray inside the block.
+
+    A Ray that is already initialised, or the cluster in `RAY_ADDRESS` (which Ray sets in every
+    job), is used as it is. Otherwise a private one runs for the length of the block, with at least
+    `cpus` logical CPUs, Prometheus metrics on `metrics_port`, and `options` passed to `ray.init`.
+
+    Signal handlers that the caller installed stay in force. Without one, SIGTERM raises
+    `SystemExit`, so that `finally` blocks run.
+    """
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+    elif address == "local":
+        with _private_ray(cpus, metrics_port, options):
+            yield
+    else:
+        with _joined_ray(address):
+            yield
+
+
+@contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    _check_reachable(address)
+    import ray
+
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            _init(stack, address=address, **_QUIET)
+        except (ConnectionError, RuntimeError) as error:  # a token or a version is wrong
+            raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry a wrong address for minutes."""
+    if address == "auto":
+        return
+    if "://" in address:
+        raise UserError(
+            f"RAY_ADDRESS is {address}, but it must be the HOST:PORT of a head node. Unset it to "
+            "run here, or use `masked-trading submit` to run on a remote cluster"
+        )
+    try:
+        parts = urlsplit(f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Give the HOST:PORT of a "
+            "running head node, or unset it to run on this machine"
+        ) from None
+
+
+@contextmanager
+def _private_ray(
+    cpus: float | None, metrics_port: int | None, options: dict[str, Any]
+) -> Iterator[None]:
+    variables = {
+        _MULTI_NODE: "0",  # the node's address is then 127.0.0.1, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+    with ExitStack() as stack:
+        stack.callback(_reload_environment)
+        stack.enter_context(_environment(variables))
+        from ray._private import services, utils
+
+        _reload_environment()  # Ray may have been imported, and have read it, before now
+
+        # Without this file in its home, the head asks the cloud metadata addresses where it is.
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="masked-trading-home-"))
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        launcher = _Launcher(services.ConsolePopen, str(Path.home()))
+        stack.callback(launcher.end_all)
+
+        settings = {
+            "address": "local",  # None would join whichever Ray last ran `ray start` here
+            "num_cpus": max(math.ceil(cpus or 0), utils.get_num_cpus()),
+            "include_dashboard": False,
+            "_metrics_export_port": metrics_port,
+            "_system_config": {
+                "enable_metrics_collection": metrics_port is not None,
+                # Idle workers would take the CPU from a driver that may never need them.
+                "enable_worker_prestart": False,
+                "prestart_worker_first_driver": False,
+            },
+            **_QUIET,
+            **options,
+        }
+        with _environment({"HOME": home}), patch.object(services, "ConsolePopen", launcher):
+            _init(stack, **settings)
+        yield
+
+
+class _Launcher:
+    """Stands in for Ray's `Popen` during `ray.init`, which has no options for these two things."""
+
+    def __init__(self, popen: Any, real_home: str) -> None:
+        self._popen = popen
+        self._real_home = real_home
+        self._started: list[subprocess.Popen] = []
+
+    def __call__(self, command: list[str], *, env: dict[str, str], **options: Any) -> Any:
+        if Path(command[0]).name == "raylet":
+            # Workers inherit this, and need it to find cloud credentials.
+            env = {**env, "HOME": self._real_home}
+        # A terminal, or `timeout`, signals the driver's whole process group, and the driver needs
+        # its actors to save a checkpoint. Linux still kills these processes if the driver dies;
+        # elsewhere Ray relies on the shared group for that.
+        process = self._popen(
+            command, env=env, start_new_session=sys.platform == "linux", **options
+        )
+        self._started.append(process)
+        return process
+
+    def end_all(self) -> None:
+        """`ray.shutdown` alone leaves workers to notice by themselves, and a half-started Ray."""
+        import ray
+
+        psutil = ray._private.services.psutil  # the copy that Ray ships
+        processes = []
+        for started in self._started:
+            if started.poll() is None:
+                with suppress(psutil.Error):
+                    parent = psutil.Process(started.pid)
+                    processes += [parent, *parent.children(recursive=True)]
+        try:
+            ray.shutdown()
+        finally:
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+            for started in self._started:
+                started.wait()
+
+
+def _init(stack: ExitStack, **settings: Any) -> None:
+    """`ray.init`, which would otherwise replace the caller's SIGTERM handler for good."""
+    import ray
+
+    if threading.current_thread() is not threading.main_thread():
+        ray.init(**settings)
+        return
+    handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+    stack.callback(signal.signal, signal.SIGTERM, handler)
+    ray.init(**settings)
+    signal.signal(signal.SIGTERM, _exit if handler is signal.SIG_DFL else handler)
+
+
+def _exit(number: int, _frame: Any) -> None:
+    sys.exit(128 + number)
+
+
+def _reload_environment() -> None:
+    """Have Ray read again the variables that it reads only once."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(_MULTI_NODE, sys.platform == "linux")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,159 @@
+"""Where results go: a local folder, or any URI that pyarrow has a filesystem for."""
+
+import atexit
+import fcntl
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from rllib_masked_trading.errors import UserError
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.workflows.mirror import Mirror
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    path: Path
+    """An absolute local folder to write in."""
+    sync: Callable[[], None]
+    """Uploads what changed, if the destination is a URI. A failure is retried by the next call."""
+
+
+@contextmanager
+def output_folder(out: str | Path, *, resume: bool) -> Iterator[OutputFolder]:
+    """The folder for a command's results. It must be empty, unless the command resumes."""
+    manager = _remote_folder(str(out), resume) if is_remote(out) else _local_folder(out, resume)
+    with manager as folder:
+        yield folder
+
+
+def local_copy(source: str | Path) -> Path:
+    """A run or a policy as a local folder. One at a URI is fetched, less its checkpoints."""
+    if not is_remote(source):
+        return local_path(source)
+    folder = Path(tempfile.mkdtemp(prefix="masked-trading-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with _explained(f"cannot read {display(source)}"):
+        _mirror(folder, str(source)).download(checkpoints=False)
+    if not any(folder.iterdir()):
+        raise UserError(f"there is no run or policy at {display(source)}; check the URI")
+    return folder
+
+
+def is_remote(location: str | Path) -> bool:
+    return bool(re.match(r"(?!file:)[a-z][a-z0-9+.-]+://", str(location), re.IGNORECASE))
+
+
+def local_path(location: str | Path) -> Path:
+    """The path that a plain path or a `file://` URI names."""
+    if str(location).startswith("file://"):
+        return Path(unquote(urlsplit(str(location)).path))
+    return Path(location).expanduser()
+
+
+def display(location: str | Path) -> str:
+    """`location` for a message: a URI loses the parts that can hold credentials."""
+    if not is_remote(location):
+        return str(location)
+    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", str(location).partition("?")[0])
+
+
+@contextmanager
+def _local_folder(out: str | Path, resume: bool) -> Iterator[OutputFolder]:
+    path = local_path(out).absolute()
+    is_new = not path.exists()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path, prefix=".").close()
+        handle = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        reason = "it is a file" if path.is_file() else error.strerror
+        raise UserError(f"cannot write in {out}: {reason}. Choose another --out") from None
+    try:
+        try:  # the kernel drops this lock however the process ends
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another process is writing {out}. Wait for it, or choose another --out"
+            ) from None
+        if not resume and any(not entry.name.startswith(".") for entry in path.iterdir()):
+            raise _not_empty(out)
+        try:
+            yield OutputFolder(path, lambda: None)
+        except BaseException:
+            if is_new:
+                with suppress(OSError):
+                    path.rmdir()  # only if nothing was written
+            raise
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def _remote_folder(uri: str, resume: bool) -> Iterator[OutputFolder]:
+    path = Path(tempfile.mkdtemp(prefix="masked-trading-"))
+    try:
+        with _explained(f"cannot write to {display(uri)}"):
+            mirror = _mirror(path, uri)
+            if resume:
+                mirror.download()
+            elif any(not name.parts[0].startswith(".") for name in mirror.stored_names()):
+                raise _not_empty(uri)
+            mirror.check_writable()
+    except BaseException:
+        shutil.rmtree(path)
+        raise
+
+    def sync() -> None:
+        try:
+            mirror.upload()
+        except OSError as error:  # an outage should not end hours of training
+            logger.warning("could not upload to %s, and will try again: %s", display(uri), error)
+
+    try:
+        yield OutputFolder(path, sync)
+    finally:
+        with _explained(f"the results are in {path}, but could not be sent to {display(uri)}"):
+            mirror.upload()
+        shutil.rmtree(path)
+
+
+def _mirror(local: Path, uri: str) -> "Mirror":
+    from pyarrow import fs
+
+    from rllib_masked_trading.workflows.mirror import Mirror
+
+    try:
+        filesystem, root = fs.FileSystem.from_uri(uri.replace(" ", "%20"))
+    except (ValueError, NotImplementedError, ImportError):  # their text would repeat any secret
+        raise UserError(
+            f"{display(uri)} is not a URI that pyarrow can open. Use a local folder, or one such "
+            "as s3://bucket/run or gs://bucket/run"
+        ) from None
+    return Mirror(local, filesystem, root.rstrip("/"))
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{problem}: {error}. Check the bucket and your credentials") from None
+
+
+def _not_empty(out: str | Path) -> UserError:
+    return UserError(
+        f"{display(out)} is not empty. Choose another --out, or pass --resume to go on with the "
+        "run that is in it"
+    )
