@@ -121,9 +121,25 @@ def _private_ray(
             **_QUIET,
             **options,
         }
-        with _environment({"HOME": home}), patch.object(services, "ConsolePopen", launcher):
+        with ExitStack() as starting:
+            starting.enter_context(_environment({"HOME": home}))
+            starting.enter_context(patch.object(services, "ConsolePopen", launcher))
+            if not settings["include_dashboard"]:
+                _skip_idle_services(starting, settings)
             _init(stack, **settings)
         yield
+
+
+def _skip_idle_services(stack: ExitStack, settings: Mapping[str, Any]) -> None:
+    """Ray starts these even with nothing for them to do, and they take most of its start-up."""
+    from ray._private import node, utils
+
+    stack.enter_context(patch.object(node.Node, "start_api_server"))
+    stack.enter_context(patch.object(node.Node, "start_monitor"))
+    if not settings["log_to_driver"]:
+        stack.enter_context(patch.object(node.Node, "start_log_monitor"))
+    if settings["_metrics_export_port"] is None:  # the node's agent, as in a minimal install
+        stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
 
 
 class _Launcher:
