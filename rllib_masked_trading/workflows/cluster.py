@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.capacity import require_resources
 
-__all__ = ["ray_session", "require_resources"]
+__all__ = ["confined", "ray_session", "require_resources"]
 
 _MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -87,29 +87,12 @@ def _check_reachable(address: str) -> None:
 def _private_ray(
     cpus: float | None, metrics_port: int | None, options: dict[str, Any]
 ) -> Iterator[None]:
-    variables = {
-        _MULTI_NODE: "0",  # the node's address is then 127.0.0.1, on Linux too
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
-    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
-        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-
-    with ExitStack() as stack:
-        stack.callback(_reload_environment)
-        stack.enter_context(_environment(variables))
-        from ray._private import services, utils
-
-        _reload_environment()  # Ray may have been imported, and have read it, before now
-
-        # Without this file in its home, the head asks the cloud metadata addresses where it is.
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="masked-trading-home-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        launcher = _Launcher(services.ConsolePopen, str(Path.home()))
-        stack.callback(launcher.end_all)
+    with confined() as starting, ExitStack() as stack:
+        from ray._private.utils import get_num_cpus
 
         settings = {
             "address": "local",  # None would join whichever Ray last ran `ray start` here
-            "num_cpus": max(math.ceil(cpus or 0), utils.get_num_cpus()),
+            "num_cpus": max(math.ceil(cpus or 0), get_num_cpus()),
             "include_dashboard": False,
             "_metrics_export_port": metrics_port,
             "_system_config": {
@@ -121,13 +104,43 @@ def _private_ray(
             **_QUIET,
             **options,
         }
-        with ExitStack() as starting:
-            starting.enter_context(_environment({"HOME": home}))
-            starting.enter_context(patch.object(services, "ConsolePopen", launcher))
+        with starting:
             if not settings["include_dashboard"]:
                 _skip_idle_services(starting, settings)
             _init(stack, **settings)
         yield
+
+
+@contextmanager
+def confined() -> Iterator[ExitStack]:
+    """Keep a Ray that is started in this block on this machine, and end it with the block.
+
+    Start it inside `with` on the yielded value: that is when `HOME` is a private folder.
+    """
+    variables = {
+        _MULTI_NODE: "0",  # the node's address is then 127.0.0.1, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head can report that statistics are off
+    }
+    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+    with ExitStack() as stack:
+        stack.callback(_reload_environment)
+        stack.enter_context(_environment(variables))
+        _reload_environment()  # Ray may have been imported, and have read it, before now
+        from ray._private import services
+
+        # Without this file in its home, the head asks the cloud metadata addresses where it is.
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="masked-trading-home-"))
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        launcher = _Launcher(services.ConsolePopen, str(Path.home()))
+        stack.callback(launcher.end_all)
+
+        starting = stack.enter_context(ExitStack())
+        starting.enter_context(_environment({"HOME": home}))
+        starting.enter_context(patch.object(services, "ConsolePopen", launcher))
+        yield starting
 
 
 def _skip_idle_services(stack: ExitStack, settings: Mapping[str, Any]) -> None:
@@ -143,7 +156,7 @@ def _skip_idle_services(stack: ExitStack, settings: Mapping[str, Any]) -> None:
 
 
 class _Launcher:
-    """Stands in for Ray's `Popen` during `ray.init`, which has no options for these two things."""
+    """Stands in for Ray's `Popen` while Ray starts: it has no options for these two things."""
 
     def __init__(self, popen: Any, real_home: str) -> None:
         self._popen = popen

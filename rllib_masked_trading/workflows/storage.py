@@ -11,13 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from rllib_masked_trading.errors import UserError
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.workflows.mirror import Mirror
+from rllib_masked_trading.workflows.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 
@@ -107,8 +104,8 @@ def _remote_folder(uri: str, resume: bool) -> Iterator[OutputFolder]:
         with _explained(f"cannot write to {display(uri)}"):
             mirror = _mirror(path, uri)
             if resume:
-                mirror.download()
-            elif any(not name.parts[0].startswith(".") for name in mirror.stored_names()):
+                mirror.download(checkpoints=True)
+            elif mirror.stored_names():
                 raise _not_empty(uri)
             mirror.check_writable()
     except BaseException:
@@ -129,10 +126,8 @@ def _remote_folder(uri: str, resume: bool) -> Iterator[OutputFolder]:
         shutil.rmtree(path)
 
 
-def _mirror(local: Path, uri: str) -> "Mirror":
+def _mirror(local: Path, uri: str) -> Mirror:
     from pyarrow import fs
-
-    from rllib_masked_trading.workflows.mirror import Mirror
 
     try:
         filesystem, root = fs.FileSystem.from_uri(uri.replace(" ", "%20"))
@@ -141,7 +136,7 @@ def _mirror(local: Path, uri: str) -> "Mirror":
             f"{display(uri)} is not a URI that pyarrow can open. Use a local folder, or one such "
             "as s3://bucket/run or gs://bucket/run"
         ) from None
-    return Mirror(local, filesystem, root.rstrip("/"))
+    return Mirror(local, fs.SubTreeFileSystem(root.rstrip("/"), filesystem))
 
 
 @contextmanager
