@@ -1,12 +1,13 @@
 """What makes a mask valid. Every mask passes through here on its way in from an env."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 
 
 def check_mask(
@@ -32,6 +33,27 @@ def check_mask(
             )
         start += width
     return legal
+
+
+def check_observation(
+    observation: Any,
+    size: int | Sequence[int],
+    *,
+    live: bool | NDArray[np.bool_] = True,
+    rows: int | None = None,
+) -> NDArray[np.bool_]:
+    """`check_mask` for a masked observation: one env's, or with `rows` a vector env's."""
+    for key in (ACTION_MASK, OBSERVATIONS):
+        if not isinstance(observation, Mapping) or key not in observation:
+            raise MaskError(
+                f'"{key}" is missing from an observation. Give a dict of "{OBSERVATIONS}" and '
+                f'"{ACTION_MASK}" (the action mask) at reset and at every step.'
+            )
+    mask = check_mask(observation[ACTION_MASK], size, live=False)
+    shape = mask.shape[-1:] if rows is None else (rows, mask.shape[-1])
+    if mask.shape != shape:
+        raise MaskError(f"The action mask has shape {mask.shape}, but must have shape {shape}.")
+    return check_mask(mask, size, live=live) if np.any(live) else mask
 
 
 def _as_booleans(mask: Any, length: int) -> NDArray[np.bool_]:

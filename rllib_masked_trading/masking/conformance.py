@@ -1,6 +1,5 @@
 """A check that users run on their own env before they train on it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.masking.checks import check_mask
+from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, branch_sizes, split_space
 
 
@@ -26,14 +25,14 @@ def check_masked_env(env: gym.Env, *, steps: int = 1000, seed: int = 0) -> None:
     rng = np.random.default_rng(seed)
     episode, step = 0, 0
     try:
-        mask = _check_observation(env, *env.reset(seed=seed), live=True)
+        mask = _checked_mask(env, *env.reset(seed=seed), live=True)
         for _ in range(steps):
             step += 1
             observation, done, info = _step(env, _legal_action(env.action_space, mask, rng))
-            mask = _check_observation(env, observation, info, live=not done)
+            mask = _checked_mask(env, observation, info, live=not done)
             if done:
                 episode, step = episode + 1, 0
-                mask = _check_observation(env, *env.reset(), live=True)
+                mask = _checked_mask(env, *env.reset(), live=True)
     except MaskError as error:
         when = f"step {step}" if step else "reset"
         raise MaskError(f"At {when} of episode {episode}: {error}") from error.__cause__
@@ -58,19 +57,12 @@ def _step(env: gym.Env, action: Any) -> tuple[Any, bool, dict[str, Any]]:
     return observation, terminated or truncated, info
 
 
-def _check_observation(
+def _checked_mask(
     env: gym.Env, observation: Any, info: dict[str, Any], *, live: bool
 ) -> NDArray[np.bool_]:
-    if not isinstance(observation, Mapping) or set(observation) != {OBSERVATIONS, ACTION_MASK}:
-        raise MaskError(
-            f'The observation must be a dict of "{OBSERVATIONS}" and "{ACTION_MASK}", as its '
-            "space says: the action mask or the rest is missing."
-        )
-    inner, length = split_space(env.observation_space, env.action_space)
+    inner, _ = split_space(env.observation_space, env.action_space)
     branches = branch_sizes(env.action_space)
-    mask = check_mask(observation[ACTION_MASK], branches, live=live)
-    if mask.ndim != 1:
-        raise MaskError(f"The action mask has shape {mask.shape}, but must have ({length},).")
+    mask = check_observation(observation, branches, live=live)
     if not inner.contains(observation[OBSERVATIONS]):
         raise MaskError(
             f"The observation {observation[OBSERVATIONS]!r} lies outside its space {inner}. "

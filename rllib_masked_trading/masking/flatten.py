@@ -1,0 +1,49 @@
+"""`gymnasium.spaces.flatten` for batches of tensors."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from rllib_masked_trading.errors import UserError
+
+
+def flat_space(space: spaces.Space) -> spaces.Box:
+    """The space of `flatten`'s rows. Raises `UserError` if they would have no fixed size."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        size = sum(flat_space(part).shape[0] for part in parts)
+    elif isinstance(
+        space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete
+    ):
+        size = spaces.flatdim(space)
+    else:
+        raise UserError(
+            f"A network cannot read the observation space {space}. Use Box, Discrete, "
+            "MultiDiscrete or MultiBinary, nested in Dict or Tuple if you wish."
+        )
+    return spaces.Box(-torch.inf, torch.inf, (size,))
+
+
+def flatten(space: spaces.Space, values: Any) -> Tensor:
+    """Turn `values`, with any leading dimensions, into float32 rows; discrete parts are one-hot."""
+    if isinstance(space, spaces.Dict):
+        return torch.cat([flatten(part, values[key]) for key, part in space.items()], -1)
+    if isinstance(space, spaces.Tuple):
+        return torch.cat([flatten(*pair) for pair in zip(space, values, strict=True)], -1)
+    if isinstance(space, spaces.Discrete):
+        return _one_hot(values, int(space.start), int(space.n))
+    assert space.shape is not None
+    rows = values.reshape(*values.shape[: values.ndim - len(space.shape)], -1)
+    if isinstance(space, spaces.MultiDiscrete):
+        columns = zip(rows.unbind(-1), space.start.flat, space.nvec.flat, strict=True)
+        return torch.cat([_one_hot(column, int(start), int(n)) for column, start, n in columns], -1)
+    return rows.float()
+
+
+def _one_hot(values: Tensor, start: int, size: int) -> Tensor:
+    # Sequences are padded with 0, which can lie outside a space that starts elsewhere.
+    index = values.long() - start
+    return one_hot(torch.where(values == 0, index.clamp(0, size - 1), index), size).float()

@@ -1,0 +1,1 @@
+"""Masks for stock PPO and DQN, on RLlib's own runner, learners and buffers."""

@@ -1,0 +1,85 @@
+"""Runs the user's env-to-module connectors without letting them touch the mask."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from ray.rllib.connectors.common.frame_stacking import FrameStacking
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.utils import force_list
+
+from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
+
+
+class InnerPipeline(ConnectorPipelineV2):
+    """Connectors that see only the "observations" part of each episode's newest observation."""
+
+    def __call__(self, *, episodes: list[Any], **kwargs: Any) -> dict[str, Any]:
+        newest = [episode.get_observations(-1) for episode in episodes]
+        for episode, masked in zip(episodes, newest, strict=True):
+            episode.set_observations(at_indices=-1, new_data=masked[OBSERVATIONS])
+        kwargs.pop("data", None)  # an alias of `batch`, which a pipeline adds by itself
+        batch = super().__call__(episodes=episodes, **kwargs)
+        for episode, masked in zip(episodes, newest, strict=True):
+            changed = {**masked, OBSERVATIONS: episode.get_observations(-1)}
+            episode.set_observations(at_indices=-1, new_data=changed)
+            episode.observation_space = self.observation_space
+        return batch
+
+    @property
+    def observation_space(self) -> gym.Space | None:
+        return self._observation_space
+
+    def recompute_output_observation_space(
+        self, input_observation_space: gym.spaces.Dict, input_action_space: gym.Space
+    ) -> gym.Space:
+        self._fix_spaces(input_observation_space[OBSERVATIONS], input_action_space)
+        inner = self.connectors[-1].observation_space
+        mask = input_observation_space[ACTION_MASK]
+        return gym.spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: mask})
+
+    @property
+    def action_space(self) -> gym.Space | None:
+        return self.input_action_space
+
+    def recompute_output_action_space(
+        self, input_observation_space: gym.Space, input_action_space: gym.Space
+    ) -> gym.Space:
+        return input_action_space
+
+    def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        # RLlib pairs states with connectors by position, which is wrong after a stateless one.
+        return {
+            name: connector.merge_states([state[name] for state in states])
+            for name, connector in self.get_checkpointable_components()
+            if states and name in states[0]
+        }
+
+
+@dataclasses.dataclass
+class InnerConnectors:
+    """An `env_to_module_connector` function that puts another's connectors in `InnerPipeline`."""
+
+    make: Callable[..., Any]
+
+    def __call__(self, env: Any, spaces: Any, device: Any) -> list[InnerPipeline]:
+        takes_env_alone = len(inspect.signature(self.make).parameters) == 1  # RLlib's older form
+        connectors = force_list(
+            self.make(env) if takes_env_alone else self.make(env, spaces, device)
+        )
+        if any(isinstance(connector, FrameStacking) for connector in connectors):
+            raise MaskError(
+                "RLlib's FrameStacking connector would stack or drop the action mask. Stack frames "
+                "in the env: MaskedEnv(gymnasium.wrappers.FrameStackObservation(env, n))."
+            )
+        return [InnerPipeline(connectors=connectors)] if connectors else []
+
+
+def keep_mask_from_connectors(config: Any) -> None:
+    """Wrap the config's `env_to_module_connector`, if it has one that is not wrapped yet."""
+    make = config._env_to_module_connector
+    if make is not None and not isinstance(make, InnerConnectors):
+        config.env_runners(env_to_module_connector=InnerConnectors(make))

@@ -1,0 +1,45 @@
+"""RLlib's categorical distributions, made safe for logits of -inf.
+
+Illegal actions are marked by their logit alone, so the logits that a runner stores carry that
+step's mask to the learner. The arithmetic is torch's own, operation for operation: with every
+action legal, training agrees with stock PPO to the last bit.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from ray.rllib.core.distribution.torch.torch_distribution import (
+    TorchCategorical,
+    TorchMultiCategorical,
+)
+from torch import Tensor
+
+
+class MaskedCategorical(TorchCategorical):
+    """Entropy and KL over the legal entries: torch's are infinite, or have no finite gradient."""
+
+    def entropy(self) -> Tensor:
+        log_p = torch.where(self._legal, self._dist.logits, 0.0)
+        return -(log_p * self._dist.probs).sum(-1)
+
+    def kl(self, other: "MaskedCategorical") -> Tensor:
+        # The two masks differ only on the rows that RLlib adds after an episode and then ignores.
+        log_ratio = torch.where(
+            self._legal & other._legal, self._dist.logits - other._dist.logits, 0.0
+        )
+        return (self._dist.probs * log_ratio).sum(-1)
+
+    @property
+    def _legal(self) -> Tensor:
+        return ~self.logits.isneginf()
+
+
+class MaskedMultiCategorical(TorchMultiCategorical):
+    """An independent `MaskedCategorical` for each branch."""
+
+    @classmethod
+    def from_logits(
+        cls, logits: Tensor, input_lens: Sequence[int], **kwargs: Any
+    ) -> "MaskedMultiCategorical":
+        return cls([MaskedCategorical(logits=part) for part in logits.split(input_lens, -1)])

@@ -1,0 +1,92 @@
+"""What the masked RLModules share: the spaces, and parting a batch from its mask."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import torch
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from torch import Tensor
+
+from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.checks import check_mask
+from rllib_masked_trading.masking.flatten import flat_space, flatten
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, branch_sizes, split_space
+
+
+class MaskedModule(TorchRLModule):
+    """An RLModule whose observation is `{"observations": ..., "action_mask": ...}`.
+
+    `observation_space` stays the masked Dict, so that a checkpoint can rebuild the module.
+    `inner_space` is the part that the networks see.
+    """
+
+    def __init__(
+        self,
+        *,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        model_config: Any = None,
+        catalog_class: type | None = None,
+        inference_only: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.inner_space, self.mask_length = split_space(observation_space, action_space)
+        self.branches = branch_sizes(action_space)
+        self._catalog_class = catalog_class
+        if dataclasses.is_dataclass(model_config) and not isinstance(model_config, type):
+            model_config = dataclasses.asdict(model_config)
+        # No catalog yet: RLlib would build it for the masked Dict, and fail.
+        TorchRLModule.__init__(
+            self,
+            observation_space=observation_space,
+            action_space=action_space,
+            model_config=self._complete(model_config or {}),
+            inference_only=inference_only,
+            **kwargs,
+        )
+
+    def get_initial_state(self) -> dict[str, Any]:
+        encoder = getattr(self, "encoder", None)
+        return encoder.get_initial_state() if hasattr(encoder, "get_initial_state") else {}  # type: ignore[union-attr]
+
+    def _complete(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        """Add what an algorithm's config would have added, for a module built without one."""
+        return model_config
+
+    def _build_catalog(self, default_class: type) -> None:
+        """Give the catalog the inner space if it has an encoder for it, else a flat one."""
+        catalog_class = self._catalog_class or default_class
+        try:
+            self.catalog = catalog_class(self.inner_space, self.action_space, self.model_config)
+            self._flattens = False
+        except ValueError:
+            flat = flat_space(self.inner_space)
+            self.catalog = catalog_class(flat, self.action_space, self.model_config)
+            self._flattens = True
+
+    def _encoder_input(self, observations: Any, state: Any = None) -> dict[str, Any]:
+        if self._flattens:
+            observations = flatten(self.inner_space, observations)
+        elif isinstance(self.inner_space, gym.spaces.Box):
+            observations = observations.float()
+        return {Columns.OBS: observations} | ({} if state is None else {Columns.STATE_IN: state})
+
+    def _split(self, batch: dict[str, Any]) -> tuple[Any, Tensor]:
+        """The inner observations and the boolean mask. The batch is left as it is."""
+        masked = batch[Columns.OBS]
+        if not isinstance(masked, Mapping) or ACTION_MASK not in masked:
+            raise MaskError(
+                f"The action mask is missing from the batch: {type(self).__name__} needs "
+                f'batch["obs"] to hold "{OBSERVATIONS}" and "{ACTION_MASK}". If a connector '
+                "rewrites the batch's observations, do its work in an env wrapper instead."
+            )
+        mask = masked[ACTION_MASK]
+        legal = mask.bool()
+        if mask.shape[-1:] != (self.mask_length,) or (
+            mask.dtype != torch.bool and (mask != legal).any()
+        ):
+            check_mask(mask.cpu().numpy(), self.mask_length, live=False)  # names the fault
+        return masked[OBSERVATIONS], legal

@@ -1,0 +1,120 @@
+"""RLlib's own env runner, with masks checked on their way in and refusals sent to the driver."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import gymnasium as gym
+import numpy as np
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
+from rllib_masked_trading.plugin.stock.envs import CheckedEnv, CheckedVectorEnv, MaskFault
+from rllib_masked_trading.plugin.stock.support import require_masked_module
+
+
+@dataclasses.dataclass
+class Refusal:
+    """A remote runner's answer in place of a result. It raises `error` in whoever opens it.
+
+    RLlib logs an exception from a remote runner, waits a minute, restarts the runner and tries
+    again, up to 1,000 times. That suits a crash, and stays so; but no restart mends a mask.
+    """
+
+    error: UserError
+
+    def __iter__(self) -> NoReturn:
+        raise self.error
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise self.error
+
+
+class MaskedEnvRunner(SingleAgentEnvRunner):
+    """The runner that `add_masking` installs. Subclass it for a runner of your own."""
+
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        self._refusal: Refusal | None = None
+        self._acts_at_random = False
+        try:
+            super().__init__(config=_final_config(config), **kwargs)
+        except UserError as error:
+            if not kwargs.get("worker_index"):
+                raise
+            self._refusal = Refusal(error)
+        else:
+            self._rng = np.random.default_rng(self._seed)
+
+    def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Serve a call from the driver."""
+
+        def answer(runner: MaskedEnvRunner) -> Any:
+            try:
+                return func(runner, *args, **kwargs)
+            except UserError as error:
+                return Refusal(error)
+
+        return self._refusal or super().apply(answer)
+
+    def make_env(self) -> None:
+        env, env_config = self.config.env, self.config.env_config
+        self.config.env, self.config.env_config = _with_checked_sub_envs(self.config)
+        try:
+            super().make_env()
+        finally:
+            self.config.env, self.config.env_config = env, env_config
+        self.env: CheckedVectorEnv = CheckedVectorEnv(self.env)
+
+    def sample(self, *, random_actions: bool = False, **kwargs: Any) -> list[Any]:
+        self._acts_at_random = random_actions
+        try:
+            return super().sample(random_actions=random_actions, **kwargs)
+        except MaskFault as fault:
+            self._needs_initial_reset = True
+            raise MaskError(str(fault)) from fault.__cause__
+
+    def _try_env_reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        # Env i of runner w gets seed + w + i in RLlib, so that runners repeat each other's envs.
+        if seed is not None and seed == self._seed:
+            seed += (self.worker_index or 0) * (self.num_envs - 1)
+        return super()._try_env_reset(seed=seed, options=options)
+
+    def _try_env_step(self, actions: Any) -> Any:
+        if self._acts_at_random:
+            # RLlib drew these without the mask. It stores this very array, so write into it.
+            actions[...] = self.env.random_legal_actions(self._rng)
+        return super()._try_env_step(actions)
+
+
+def _final_config(config: Any) -> Any:
+    """Check and complete the config again, since it may have changed after `add_masking`."""
+    require_masked_module(config)
+    if not config.in_evaluation:
+        require_masked_module(config.get_evaluation_config_object())
+    final = config.copy(copy_frozen=False)
+    keep_mask_from_connectors(final)
+    wrapped_only_now = type(final._env_to_module_connector) is not type(
+        config._env_to_module_connector
+    )
+    if wrapped_only_now and not config.create_local_env_runner:
+        raise MaskError(
+            "With create_local_env_runner=False the driver builds connectors of its own, which "
+            "would see the action mask. Call add_masking after env_runners()."
+        )
+    return final
+
+
+def _with_checked_sub_envs(config: Any) -> tuple[Any, Any]:
+    """An `env` and `env_config` that make the same envs, each inside `CheckedEnv`."""
+    env, env_config = config.env, config.env_config
+    if gym.VectorizeMode(config.gym_env_vectorize_mode) is gym.VectorizeMode.VECTOR_ENTRY_POINT:
+        return env, env_config
+    if isinstance(env, str) and _global_registry.contains(ENV_CREATOR, env):
+        env = _global_registry.get(ENV_CREATOR, env)
+    if callable(env):
+        return lambda context: CheckedEnv(env(context)), env_config
+    # A Gymnasium id. Its passive checker would fail first on a missing mask, with an assertion.
+    wrappers = [*env_config.get("wrappers", ()), CheckedEnv]
+    return env, {**env_config, "wrappers": wrappers, "disable_env_checker": True}
