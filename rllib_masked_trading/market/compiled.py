@@ -1,0 +1,31 @@
+"""Compiling CPU loops over the kernel, with a disk cache that cannot go stale."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_SHARED_SOURCES = (
+    *("market/records.py", "market/ledger.py", "market/rules.py", "market/kernel.py"),
+    "policy/scoring.py",
+)
+
+
+@cache
+def _digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = b"".join((package / name).read_bytes() for name in _SHARED_SOURCES)
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`numba.njit`, cached.
+
+    Numba notices edits only in a function's own file, and would keep running old accounting after
+    an upgrade. It files its cache by name, so the name carries a hash of the shared sources.
+    """
+    function.__qualname__ += f"_{_digest()}"
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)

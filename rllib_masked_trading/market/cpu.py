@@ -1,0 +1,109 @@
+"""Many accounts stepped in one compiled call."""
+
+from typing import Any
+
+import numpy as np
+
+from rllib_masked_trading.errors import IllegalActionError
+from rllib_masked_trading.market import hooks, kernel
+from rllib_masked_trading.market.compiled import compiled
+from rllib_masked_trading.market.market import Market, Step
+from rllib_masked_trading.market.records import ACCOUNT, FILLS
+from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by, rule_names
+
+SKIP = -1  # as an action: leave this account as it is
+
+
+@compiled
+def _first_illegal(actions: np.ndarray, mask: np.ndarray) -> int:
+    for i in range(len(actions)):
+        if actions[i] != SKIP and not mask[i, actions[i]]:
+            return i
+    return -1
+
+
+@compiled
+def _step_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> None:
+    for i in range(len(actions)):
+        if actions[i] != SKIP:
+            kernel.step_env(i, world, state, actions[i], out)
+
+
+@compiled
+def _restart_all(world: tuple, state: tuple, ended: np.ndarray, out: Step) -> None:
+    for i in range(len(ended)):
+        if ended[i]:
+            kernel.restart_env(i, world, state, out)
+
+
+class CpuSimulator:
+    """Steps `count` accounts, writing into arrays that the caller owns."""
+
+    def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
+        self.market = market
+        self.accounts = np.zeros(count, ACCOUNT)
+        self.episodes = market.new_episodes(count, seed)
+        self.fills = np.zeros(count, FILLS)
+        self._world = market.world()
+        self._state = (self.accounts, self.episodes, self.fills)
+        self._narrow = self._reshape = None
+        if market.mask_function:
+            self._narrow = hooks.import_function(market.mask_function, "rules.mask_function")
+        if market.reward_function:
+            self._reshape = hooks.import_function(market.reward_function, "reward.function")
+
+    def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
+        """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""
+        illegal = _first_illegal(actions, mask)
+        if illegal >= 0:
+            raise IllegalActionError(self._explain(illegal, actions[illegal]))
+        _step_all(self._world, self._state, actions, out)
+        if self._narrow or self._reshape:
+            stepped = actions != SKIP
+            self._apply_mask_function(stepped, out)
+            if self._reshape and stepped.any():
+                arguments = self._hook_arguments(stepped)
+                out.reward[stepped] = hooks.reshaped(self._reshape, out.reward[stepped], *arguments)
+
+    def restart(self, ended: np.ndarray, out: Step) -> None:
+        """Start new episodes where `ended`, moving what `out` showed of them to its `final_*`."""
+        _restart_all(self._world, self._state, ended, out)
+        self._apply_mask_function(ended, out)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"accounts": self.accounts.view(np.uint8), "episodes": self.episodes.view(np.uint8)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.accounts[:] = np.asarray(state["accounts"]).view(ACCOUNT)
+        self.episodes[:] = np.asarray(state["episodes"]).view(self.episodes.dtype)
+
+    def _apply_mask_function(self, chosen: np.ndarray, out: Step) -> None:
+        if self._narrow and chosen.any():
+            positions = self.market.levels["value"]
+            out.mask[chosen] &= ~hooks.vetoes(
+                self._narrow, *self._hook_arguments(chosen), positions
+            )
+
+    def _hook_arguments(self, chosen: np.ndarray) -> tuple[hooks.Columns, hooks.Columns]:
+        rows = self.episodes["row"][chosen]
+        return hooks.hook_arguments(
+            self.accounts[chosen], self.market.tape, self.market.columns, rows
+        )
+
+    def blocked_by(self, env: int, action: int) -> list[str]:
+        """The names of the rules that block `action` in `env` now."""
+        market = self.market
+        bar = market.tape[self.episodes["row"][env]]
+        bits = blocked_by(self.accounts[env], bar, market.levels[action], market.terms[0])
+        if self._narrow:
+            arguments = self._hook_arguments(np.arange(len(self.accounts)) == env)
+            vetoes = hooks.vetoes(self._narrow, *arguments, market.levels["value"])
+            bits |= MASK_FUNCTION * vetoes[0, action]
+        return rule_names(bits)
+
+    def _explain(self, env: int, action: int) -> str:
+        return (
+            f"action {action} (level {self.market.levels['value'][action]:g}) in env {env} is "
+            f"blocked by {', '.join(self.blocked_by(env, action))}; choose among the actions "
+            "that action_mask allows"
+        )

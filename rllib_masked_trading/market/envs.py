@@ -1,0 +1,190 @@
+"""Gymnasium envs over the CPU simulator."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.errors import IllegalActionError, UserError
+from rllib_masked_trading.market.cpu import SKIP, CpuSimulator
+from rllib_masked_trading.market.market import EPISODE_LENGTH, Market
+from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space
+
+Observation = dict[str, np.ndarray]
+EnvConfig = Market | MarketSettings | Mapping[str, Any] | None
+
+
+def build_market(config: EnvConfig = None, **settings: Any) -> Market:
+    """The market of an env's arguments.
+
+    `config` is an Experiment, or a mapping of its sections; keywords add to it. Beside the
+    sections go `split` ("train") and `episode_length` (256; 0 for the whole period).
+    """
+    if isinstance(config, Market):
+        return config
+    values = dict(config or {}) | settings
+    if isinstance(values.get("market"), Market):
+        return values["market"]
+    split, length = values.pop("split", "train"), values.pop("episode_length", EPISODE_LENGTH)
+    if not isinstance(length, int) or length < 0:
+        raise UserError(f"episode_length must be 0 or more bars, not {length!r}")
+    sections = {key: value for key, value in values.items() if key not in ("algorithm", "run")}
+    parsed = MarketSettings.parse(sections, "the trading env's settings")
+    return Market.build(parsed, prepare(parsed.data), split, length)
+
+
+def trading_spaces(market: Market) -> tuple[gym.spaces.Dict, gym.spaces.Discrete]:
+    actions: gym.spaces.Discrete = gym.spaces.Discrete(len(market.levels))
+    features = gym.spaces.Box(-10, 10, (market.observation_size,), np.float32)
+    return masked_space(features, actions), actions
+
+
+class TradingVectorEnv(VectorEnv):
+    """`num_envs` accounts in one compiled step. The other arguments are those of `TradingEnv`."""
+
+    metadata: dict[str, Any] = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+
+    def __init__(
+        self,
+        config: EnvConfig = None,
+        num_envs: int = 1,
+        *,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        scale_rewards: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.market = build_market(config, **settings)
+        self.num_envs = num_envs
+        self._mode = AutoresetMode(autoreset_mode)
+        self.metadata = {"autoreset_mode": self._mode}
+        self.single_observation_space, self.single_action_space = trading_spaces(self.market)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self._mask_dtype = self.single_observation_space[ACTION_MASK].dtype
+        self._scale = self.market.reward_scale if scale_rewards else 1.0
+        self._simulator = CpuSimulator(self.market, num_envs, np.random.SeedSequence())
+        self._out = self.market.new_step(num_envs)
+        self._ended = np.ones(num_envs, bool)
+        self._started = False
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        chosen = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
+        if seed is not None:
+            super().reset(seed=seed if isinstance(seed, int) else None)
+            fresh = self.market.new_episodes(self.num_envs, np.random.SeedSequence(seed))
+            self._simulator.episodes[chosen] = fresh[chosen]
+        self._simulator.restart(chosen, self._out)
+        self._out.raw_reward[chosen] = 0
+        self._ended &= ~chosen
+        self._started = self._started or not self._ended.any()
+        return self._observation(self._out.observation, self._out.mask), self._info()
+
+    def step(
+        self, actions: Any
+    ) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        out, waiting = self._out, self._ended
+        if not self._started or (self._mode is AutoresetMode.DISABLED and waiting.any()):
+            raise gym.error.ResetNeeded("call reset() before step(), and after an episode ends")
+        self._simulator.step(self._checked(actions), out.mask, out)
+        if waiting.any():  # Gymnasium's next-step mode: this call resets them, whatever the action
+            self._simulator.restart(waiting, out)
+            for column in (out.reward, out.raw_reward, out.terminated, out.truncated):
+                column[waiting] = 0
+        self._ended = out.terminated | out.truncated
+        info = self._info()
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            info = self._restart_now(info)
+        observation = self._observation(out.observation, out.mask)
+        reward = out.reward * self._scale
+        return observation, reward, out.terminated.copy(), out.truncated.copy(), info
+
+    def action_masks(self) -> np.ndarray:
+        return self._out.mask.copy()
+
+    def blocked_by(self, env: int, action: int) -> list[str]:
+        """The names of the rules that block `action` in `env` now."""
+        return self._simulator.blocked_by(env, action)
+
+    def _checked(self, actions: Any) -> np.ndarray:
+        given, count = np.asarray(actions), len(self.market.levels)
+        if given.shape == (self.num_envs,) and given.dtype.kind in "iu":
+            live = given[~self._ended]
+            if live.min(initial=0) >= 0 and live.max(initial=0) < count:
+                return np.where(self._ended, SKIP, given.astype(np.int64))
+        raise IllegalActionError(
+            f"each of {self.num_envs} envs takes a whole number from 0 to {count - 1}, "
+            f"not {actions!r:.100}"
+        )
+
+    def _restart_now(self, final_info: dict[str, Any]) -> dict[str, Any]:
+        out, ended = self._out, self._ended
+        self._simulator.restart(ended, out)
+        self._ended = np.zeros_like(ended)
+        final = np.full(self.num_envs, None, object)
+        for i in np.flatnonzero(ended):
+            final[i] = self._observation(out.final_observation[i], out.final_mask[i])
+        extra = {"final_obs": final, "final_info": final_info}
+        return self._info() | extra | {"_final_obs": ended, "_final_info": ended}
+
+    def _observation(self, features: np.ndarray, mask: np.ndarray) -> Observation:
+        return {OBSERVATIONS: features.copy(), ACTION_MASK: mask.astype(self._mask_dtype)}
+
+    def _info(self) -> dict[str, Any]:
+        accounts = self._simulator.accounts
+        close = self.market.tape["close"][self._simulator.episodes["row"]]
+        info = {
+            ACTION_MASK: self._out.mask.astype(np.int8),  # what `Discrete.sample(mask)` takes
+            "raw_reward": self._out.raw_reward.copy(),
+            "equity": accounts["cash"] + accounts["quantity"] * close,
+            "level": accounts["level"].copy(),
+        }
+        return info | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
+
+
+class TradingEnv(gym.Env):
+    """One account trading one symbol at a time.
+
+    Takes an Experiment, or its sections as a mapping or as keywords, with `split` and
+    `episode_length` beside them. The reward is the change in log equity plus any shaping;
+    `scale_rewards` brings it near 1 in size, which other libraries' learners need.
+    """
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]
+
+    def __init__(self, config: EnvConfig = None, **settings: Any) -> None:
+        if isinstance(config, Mapping):
+            config, settings = None, {**config, **settings}
+        self._vector = TradingVectorEnv(config, autoreset_mode=AutoresetMode.DISABLED, **settings)
+        self.market = self._vector.market
+        self.observation_space = self._vector.single_observation_space
+        self.action_space = self._vector.single_action_space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        observation, info = self._vector.reset(seed=seed)
+        return _first(observation), _first(info)
+
+    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self._vector.step(np.reshape(action, -1))
+        ended = bool(terminated[0]), bool(truncated[0])
+        return _first(observation), float(reward[0]), *ended, _first(info)
+
+    def action_masks(self) -> np.ndarray:
+        return self._vector.action_masks()[0]
+
+    def blocked_by(self, action: int) -> list[str]:
+        """The names of the rules that block `action` now."""
+        return self._vector.blocked_by(0, action)
+
+
+def _first(batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {key: values[0] for key, values in batch.items() if not key.startswith("_")}

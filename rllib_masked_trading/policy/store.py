@@ -1,0 +1,116 @@
+"""A policy's folder: policy.json and weights.safetensors.
+
+The tensors are `policy.N.weight` (`[outputs, inputs]`) and `policy.N.bias` for each layer, the
+same under `forecaster.` if there is one, and `support` for C51. They carry their own checksum, so
+a run can replace them alone, in one step, each time it finds better ones.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.files import new_folder, write_file
+from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
+from rllib_masked_trading.policy.scoring import Scorer
+
+MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
+Tensors = dict[str, np.ndarray]
+
+
+def checksum(tensors: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{tensors[name].shape}".encode() + tensors[name].tobytes())
+    return digest.digest()
+
+
+def write_policy(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
+    files = {
+        WEIGHTS: save({**tensors, "checksum": np.frombuffer(checksum(tensors), np.uint8)}),
+        MANIFEST: manifest.model_dump_json(indent=2).encode(),
+    }
+    if folder.exists():
+        for name, content in files.items():
+            write_file(folder / name, content)
+    else:
+        with new_folder(folder) as temporary:
+            for name, content in files.items():
+                (temporary / name).write_bytes(content)
+
+
+def find_policy(path: Path) -> Path:
+    """The policy folder at `path`, which may also be a run or a sweep."""
+    for folder in (path, path / "policy", path / "best" / "policy"):
+        if (folder / MANIFEST).is_file():
+            return folder
+    raise UserError(f"{path} holds no {MANIFEST}; give a run folder or its policy folder")
+
+
+def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        version = values["format_version"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(folder / MANIFEST, repr(error)) from None
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{folder / MANIFEST} has format version {version!r}, and this release reads version "
+            f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
+        )
+    manifest = Manifest.parse(values, f"{folder / MANIFEST} is damaged")
+    try:
+        tensors = load((folder / WEIGHTS).read_bytes())
+        recorded = tensors.pop("checksum").tobytes()
+    except (OSError, KeyError, SafetensorError) as error:
+        raise _damaged(folder / WEIGHTS, repr(error)) from None
+    if recorded != checksum(tensors):
+        raise _damaged(folder / WEIGHTS, "its checksum does not match")
+    return manifest, tensors
+
+
+def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The (weight, bias) of each layer of the network `name`."""
+    count = sum(key.startswith(f"{name}.") for key in tensors) // 2
+    return [(tensors[f"{name}.{i}.weight"], tensors[f"{name}.{i}.bias"]) for i in range(count)]
+
+
+def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
+    """Compiled code checks no bounds, so every shape is checked here."""
+    spec = manifest.network
+    support = tensors.get("support", np.zeros(0)).astype(np.float32)
+    forecaster = layers(tensors, "forecaster")
+    inputs = spec.observation_size + bool(forecaster)
+    outputs = (spec.actions + spec.dueling) * max(len(support), 1)
+    return Scorer(
+        *_flatten(layers(tensors, "policy"), inputs, outputs),
+        *(_flatten(forecaster, spec.observation_size, 1) if forecaster else _NO_NETWORK),
+        tanh=spec.activation == "tanh",
+        dueling=spec.dueling,
+        support=support,
+        temperature=float(manifest.rules.confidence_temperature if spec.algorithm == "dqn" else 1),
+    )
+
+
+_NO_NETWORK = (np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+
+def _flatten(
+    network: list[tuple[np.ndarray, np.ndarray]], inputs: int, outputs: int
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = [inputs, *(bias.size for _, bias in network)]
+    shapes = [weight.shape for weight, _ in network]
+    if not network or sizes[-1] != outputs or shapes != list(zip(sizes[1:], sizes, strict=False)):
+        raise UserError(f"the weights do not fit {MANIFEST}; take both files from the same run")
+    flat = np.concatenate([part for weight, bias in network for part in (weight.T.ravel(), bias)])
+    if not np.isfinite(flat).all():
+        raise UserError("the policy's weights are not finite")
+    return flat.astype(np.float32), np.array(sizes, np.int64)
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(f"{path} is damaged ({cause}); copy it again from the run that made it")

@@ -1,0 +1,38 @@
+"""Policies with random weights: they trade a lot, and need neither Ray nor torch."""
+
+import itertools
+
+import numpy as np
+
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES
+from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
+from rllib_masked_trading.policy.policy import Policy
+
+
+def random_policy(sections, *, algorithm="ppo", dueling=False, atoms=1, forecaster=False, seed=0):
+    """Returns (policy, dataset) for an experiment's data, account, rules and reward."""
+    settings = MarketSettings.parse(sections)
+    dataset = prepare(settings.data)
+    size = dataset.spec.window * dataset.spec.width + ACCOUNT_FEATURES
+    actions = len(settings.account.positions)
+    networks = {"policy": [size + forecaster, 16, 16, (actions + dueling) * atoms]}
+    if forecaster:
+        networks["forecaster"] = [size, 8, 1]
+    rng, tensors = np.random.default_rng(seed), {}
+    for name, sizes in networks.items():
+        for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+            weight = rng.normal(0, (2 / inputs) ** 0.5, (outputs, inputs))
+            tensors[f"{name}.{i}.weight"] = weight.astype(np.float32)
+            tensors[f"{name}.{i}.bias"] = rng.normal(0, 0.1, outputs).astype(np.float32)
+    if atoms > 1:
+        tensors["support"] = np.linspace(-3, 3, atoms, dtype=np.float32)
+    network = NetworkSpec(
+        algorithm=algorithm,
+        observation_size=size,
+        actions=actions,
+        activation="relu",
+        dueling=dueling,
+    )
+    return Policy(trading_manifest(network, settings, dataset), tensors), dataset
