@@ -6,15 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import PRICES, Bars, bar_interval, iso_time
+from rllib_masked_trading.data.bars import PRICES, Bars, bar_interval
 from rllib_masked_trading.data.features import FeatureSpec
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.data.splits import (
+    PERIODS,
+    Span,
+    check_periods,
+    decision_rows,
+    split_times,
+)
 
-PERIODS = ("train", "validation", "test")
 MIN_VOLATILITY = 1e-6  # rewards are divided by it, and a test file's prices may never move
-
-Span = tuple[int, int]  # start and end in microseconds, half-open
 
 
 @dataclass(frozen=True)
@@ -62,18 +65,12 @@ def prepare(
         settings.features, settings.feature_columns, settings.window
     )
     rows = {
-        name: _decision_rows(bars, span, chosen.lookback)
+        name: decision_rows(bars, span, chosen.lookback)
         for name, span in {**spans, "all": (int(bars.time.min()), end)}.items()
     }
     if spec is None:
-        for name in PERIODS:
-            wanted = name == "train" or (
-                getattr(settings.split, name) != 0
-                if periods is None
-                else spans[name][0] < spans[name][1]
-            )
-            if wanted and rows[name].max() < 0:
-                raise UserError(_too_few(settings, bars, name, spans[name], chosen.lookback))
+        lasting = [name for name in PERIODS if name == "train" or spans[name][0] < spans[name][1]]
+        check_periods(settings, bars, spans, None if periods is None else lasting)
         chosen = chosen.fit(bars, _selected(rows["train"], len(bars)))
     return Dataset(
         bars=bars,
@@ -87,42 +84,13 @@ def prepare(
     )
 
 
-def split_times(settings: DataSettings, bars: Bars) -> dict[str, Span]:
-    """The three periods that `settings.split` asks for."""
-    start, end = int(bars.time.min()), int(bars.time.max()) + 1
-    cuts = [end]
-    for cut in (settings.split.test, settings.split.validation):
-        if isinstance(cut, float):
-            cuts.append(cuts[-1] - round(cut * (end - start)))
-        else:
-            cuts.append(settings.microseconds(cut))
-    _, test, validation = cuts
-    if validation > test:
-        raise UserError(
-            f"data.split.validation starts at {iso_time(validation)}, after the test period "
-            f"({iso_time(test)}); give it an earlier date"
-        )
-    return {"train": (start, validation), "validation": (validation, test), "test": (test, end)}
-
-
 def fingerprint(bars: Bars) -> str:
-    """A hash of the times, prices and columns. Symbol names are left out: they follow file names."""
+    """A hash of the times, prices and columns. Not of symbols, which follow file names."""
     digest = hashlib.sha256()
     arrays = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
     for array in arrays + [bars.columns[name] for name in sorted(bars.columns)]:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
-
-
-def _decision_rows(bars: Bars, span: Span, lookback: int) -> np.ndarray:
-    result = np.full((len(bars.symbols), 2), -1, np.int64)
-    for symbol in range(len(bars.symbols)):
-        rows = bars.rows(symbol)
-        first, stop = np.searchsorted(bars.time[rows], span)
-        first = max(first, lookback - 1)
-        if stop - first >= 2:
-            result[symbol] = rows.start + first, rows.start + stop - 1
-    return result
 
 
 def _selected(period: np.ndarray, length: int) -> np.ndarray:
@@ -135,14 +103,3 @@ def _selected(period: np.ndarray, length: int) -> np.ndarray:
 def _volatility(bars: Bars, period: np.ndarray) -> float:
     returns = [np.diff(np.log(bars.close[a : b + 1])) for a, b in period if a >= 0]
     return max(float(np.concatenate(returns).std()) if returns else 0.0, MIN_VOLATILITY)
-
-
-def _too_few(settings: DataSettings, bars: Bars, name: str, span: Span, lookback: int) -> str:
-    inside = int(((bars.time >= span[0]) & (bars.time < span[1])).sum())
-    return (
-        f"{settings.source_name}: too few bars for the split. The {name} period "
-        f"({iso_time(span[0])} to {iso_time(span[1])}) holds {inside} of the {len(bars)} rows, "
-        f"which run from {iso_time(bars.time.min())} to {iso_time(bars.time.max())}. A period "
-        f"needs 2 bars of one symbol, after the first {lookback - 1} that the features and window "
-        "look back on. Use more data, move data.split, or shorten data.window and data.features"
-    )

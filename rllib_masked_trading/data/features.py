@@ -13,13 +13,11 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.data.settings import MAX_WINDOW, Feature
+from rllib_masked_trading.data.settings import MAX_WINDOW, SPAN, Feature, history
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
-SPAN = 20  # bars behind `volatility` and `volume`
 CLIP = 5.0  # standard deviations
-HISTORY = {"returns": 1, "volatility": SPAN, "range": 0, "volume": SPAN - 1}  # earlier bars read
 
 
 class FeatureSpec(Section):
@@ -43,14 +41,9 @@ class FeatureSpec(Section):
         return len(self.features) + len(self.columns)
 
     @property
-    def history(self) -> int:
-        """Earlier bars that the features of one bar read."""
-        return max((HISTORY[name] for name in self.features), default=0)
-
-    @property
     def lookback(self) -> int:
         """Bars that one observation needs."""
-        return self.history + self.window
+        return history(self.features) + self.window
 
     @classmethod
     def unscaled(cls, features: list[Feature], columns: list[str], window: int) -> Self:
@@ -72,13 +65,13 @@ class FeatureSpec(Section):
     def compute(self, bars: Bars) -> np.ndarray:
         """float32 [bars, width], scaled and clipped. Rows without enough history are zero."""
         result = np.zeros((len(bars), self.width), np.float32)
-        history = self.history
+        warm_up = history(self.features)
         for i, raw in enumerate(self._raw(bars)):
-            _standardise(raw, self.mean[i], self.scale[i], bars.offsets, history, result, i)
+            _standardise(raw, self.mean[i], self.scale[i], bars.offsets, warm_up, result, i)
         return result
 
     def _raw(self, bars: Bars) -> Iterator[np.ndarray]:
-        """One feature at a time, to bound memory. A symbol's first `history` rows are garbage."""
+        """One feature at a time, to bound memory. A symbol's warm-up rows are garbage."""
         for name in self.features:
             if name == "returns":
                 yield _returns(bars.close)
@@ -139,10 +132,10 @@ def _standardise(
     mean: float,
     scale: float,
     offsets: np.ndarray,
-    history: int,
+    warm_up: int,
     out: np.ndarray,
     column: int,
 ) -> None:
     for symbol in range(len(offsets) - 1):
-        for t in range(offsets[symbol] + history, offsets[symbol + 1]):
+        for t in range(offsets[symbol] + warm_up, offsets[symbol + 1]):
             out[t, column] = min(max((raw[t] - mean) / scale, -CLIP), CLIP)

@@ -1,12 +1,14 @@
 """The `data` section of an experiment."""
 
 import codecs
+import glob
 import os
+import re
 import zoneinfo
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
@@ -14,6 +16,9 @@ from rllib_masked_trading.settings import Section
 
 MAX_WINDOW = 1024
 MAX_COLUMNS = 256
+
+SPAN = 20  # bars behind the `volatility` and `volume` features
+HISTORY = {"returns": 1, "volatility": SPAN, "range": 0, "volume": SPAN - 1}  # earlier bars read
 
 Feature = Literal["returns", "volatility", "range", "volume"]
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
@@ -77,12 +82,7 @@ class DataSettings(Section):
     source: Any
     """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
     `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
-    features: Annotated[list[Feature], BeforeValidator(_listed)] = [
-        "returns",
-        "volatility",
-        "range",
-        "volume",
-    ]
+    features: Annotated[list[Feature], BeforeValidator(_listed)] = Field(list(get_args(Feature)))
     """Built-in features. May be empty."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
@@ -106,7 +106,7 @@ class DataSettings(Section):
     """Lines above the header (or above the first bar, without one). Unset, they are found."""
     header: Names | None = None
     """The names of the columns, in order, for a file that has no header."""
-    roles: dict[Role, str | None] = {}
+    roles: dict[Role, str | None] = Field({})
     """Which column holds what, such as `{close: Last, timestamp: Day}`. `time` is a separate
     column for the time of day. `null` ignores a column that was recognised."""
     symbol: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
@@ -143,13 +143,20 @@ class DataSettings(Section):
 
     @field_serializer("source", when_used="json")
     def _name_of_source(self, value: Any) -> str:
-        return self.source_name
+        return value if isinstance(value, str) else self.source_name
 
     @field_validator("separator", "decimal", mode="before")
     @classmethod
     def _named_character(cls, value: Any) -> Any:
         names = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
         return names.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("separator")
+    @classmethod
+    def _usable_separator(cls, value: str | None) -> str | None:
+        if value and (value in '"\r\n\0' or not value.isascii()):
+            raise ValueError(f"{value!r} cannot separate fields")
+        return value
 
     @field_validator("roles", mode="before")
     @classmethod
@@ -177,7 +184,8 @@ class DataSettings(Section):
 
     @property
     def source_name(self) -> str:
-        return self.source if isinstance(self.source, str) else "DataFrame"
+        """The source as messages name it."""
+        return without_secrets(self.source) if isinstance(self.source, str) else "DataFrame"
 
     @property
     def feature_columns(self) -> list[str]:
@@ -195,7 +203,10 @@ class DataSettings(Section):
         """These settings with a local `source` made absolute, counting from `folder`."""
         if not is_local(self.source):
             return self
-        path = os.path.abspath(folder / os.path.expanduser(self.source))
+        source = os.path.expanduser(self.source)
+        path = os.path.abspath(folder / source)
+        if glob.has_magic(source) and not os.path.exists(path):
+            path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), source))
         return self.model_copy(update={"source": path})
 
 
@@ -206,3 +217,13 @@ def is_local(source: Any) -> bool:
         and "://" not in source
         and not source.startswith(("sample:", "synthetic:"))
     )
+
+
+def without_secrets(source: str) -> str:
+    """A URI without its user, password and options."""
+    return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", source) if "://" in source else source
+
+
+def history(features: Iterable[str]) -> int:
+    """Earlier bars that these built-in features of one bar read."""
+    return max((HISTORY[name] for name in features), default=0)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Self
 from urllib.parse import parse_qsl
 
-import numba
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
@@ -140,17 +139,11 @@ def optimal_levels(
     for _ in range(1000):  # relative value iteration
         worth = gain + (transition @ value)[:, None, :]
         value = worth.max(axis=2) - worth.max()
-    states = np.asarray(signal).astype(np.int64) + 1
-    return levels[_follow(worth.argmax(axis=2), states, list(positions).index(0))]
-
-
-@numba.njit(cache=True)
-def _follow(policy: np.ndarray, states: np.ndarray, action: int) -> np.ndarray:
-    actions = np.empty_like(states)
-    for t in range(len(states)):
-        action = policy[states[t], action]
-        actions[t] = action
-    return actions
+    policy, action, actions = worth.argmax(axis=2).tolist(), list(positions).index(0), []
+    for value_now in np.asarray(signal).astype(int).tolist():
+        action = policy[value_now + 1][action]
+        actions.append(action)
+    return levels[actions]
 
 
 def expected_gain(

@@ -1,0 +1,146 @@
+"""A column as the file has it, and the numbers in it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rllib_masked_trading.data.vendors import MISSING
+from rllib_masked_trading.errors import UserError
+
+SAMPLE = 2000  # cells that usually settle the decimal mark
+_MISSING = pa.array(MISSING)
+_MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12, "%": 0.01}
+# Currency signs and codes, spaces and apostrophes between thousands, a spreadsheet's ="...".
+_DECORATION = r"""^[A-Z]{3}\s|\s[A-Z]{3}$|^[A-Z]{1,2}\$|[\p{Sc}\p{Z}\s'’"=]"""
+
+
+@dataclass(frozen=True)
+class Column:
+    file: str
+    name: str
+    cells: Any  # an Arrow array; text is trimmed
+    rows: np.ndarray  # the number of each cell's row in the file
+
+    @classmethod
+    def of(cls, file: str, name: str, cells: Any, rows: np.ndarray) -> Self:
+        if pa.types.is_dictionary(cells.type):
+            cells = pc.cast(cells, cells.type.value_type)
+        if pa.types.is_string_view(cells.type) or pa.types.is_null(cells.type):
+            cells = pc.cast(cells, pa.string())
+        column = cls(file, name, cells, rows)
+        return replace(column, cells=pc.utf8_trim_whitespace(cells)) if column.is_text else column
+
+    @property
+    def is_text(self) -> bool:
+        return pa.types.is_string(self.cells.type) or pa.types.is_large_string(self.cells.type)
+
+    def only(self, kept: np.ndarray) -> Self:
+        if kept.all():
+            return self
+        return replace(self, cells=self.cells.filter(kept), rows=self.rows[kept])
+
+    def missing(self) -> np.ndarray:
+        absent = pc.is_null(self.cells, nan_is_null=True)
+        if self.is_text:
+            absent = pc.or_(absent, pc.is_in(pc.ascii_lower(self.cells), _MISSING))
+        return as_numpy(absent)
+
+    def matches(self, pattern: str) -> np.ndarray:
+        if not self.is_text:
+            return np.zeros(len(self.cells), bool)
+        return as_numpy(pc.match_substring_regex(self.cells, pattern).fill_null(False))
+
+    def distinct(self) -> tuple[list[str], np.ndarray]:
+        """The different cells as text, and which of them each row has."""
+        try:
+            return distinct(pc.cast(self.cells, pa.string()).fill_null(""))
+        except pa.ArrowException:
+            raise UserError(
+                f"{self.file}: {self.name!r} holds {self.cells.type}, not text"
+            ) from None
+
+    def refuse(self, bad: np.ndarray, problem: str) -> None:
+        """Raise for the first `bad` cell, if there is one."""
+        if bad.any():
+            first = int(bad.argmax())
+            value = str(self.cells[first]) if self.cells[first].is_valid else ""
+            name = self.name or "the unnamed column"
+            raise UserError(f"{self.file}, row {self.rows[first]}: {name} {value!r:.60} {problem}")
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    return array.to_numpy(zero_copy_only=False)
+
+
+def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
+    values = pc.unique(cells)
+    return values.to_pylist(), as_numpy(pc.index_in(cells, values))
+
+
+def _number(mark: str) -> str:
+    """The pattern of a number without sign or suffix. Groups of two digits are India's."""
+    point, group = (r"\.", ",") if mark == "." else (",", r"\.")
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}})"
+    return rf"(?:{whole}(?:{point}\d*)?|{point}\d+)(?:e[-+]?\d+)?"
+
+
+def _parts(cells: Any, mark: str) -> Any:
+    """Sign, digits and suffix; null where a cell is no number with this decimal mark."""
+    text = pc.ascii_lower(pc.replace_substring_regex(cells, _DECORATION, ""))
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.+)-$", r"-\1\2")  # accountants' minus
+    text = pc.replace_substring_regex(text, r"^(?:true|yes)$", "1")
+    text = pc.replace_substring_regex(text, r"^(?:false|no)$", "0")
+    pattern = rf"^(?P<sign>[-−]?)\+?(?P<digits>{_number(mark)})(?P<suffix>[kmbt%]?)$"
+    return pc.extract_regex(text, pattern)
+
+
+def decimal_mark(columns: Iterable[Column]) -> str:
+    """The mark that more cells of a table need. Where none needs either, a comma is ambiguous."""
+    texts = [column for column in columns if column.is_text]
+    for length in (SAMPLE, None):
+        votes = 0
+        for column in texts:
+            cells = column.cells[:length]
+            cells = cells.filter(pc.match_substring_regex(cells, "[.,]"))
+            votes += _parts(cells, ",").null_count - _parts(cells, ".").null_count
+        if votes:
+            return "." if votes > 0 else ","
+    for column in texts:
+        column.refuse(
+            column.matches(r"\d,\d{3}\b"),
+            "could have a decimal comma or a thousands comma; set data.decimal to comma or point",
+        )
+    return "."
+
+
+def numbers(column: Column, mark: str) -> np.ndarray:
+    """float64, NaN where a cell is empty."""
+    missing = column.missing()
+    cells = pc.if_else(missing, None, column.cells) if missing.any() else column.cells
+    if mark == "." or not column.is_text:
+        try:
+            return np.array(as_numpy(pc.cast(cells, pa.float64(), safe=False)))
+        except pa.ArrowException:
+            if not column.is_text:
+                column.refuse(~missing, "is not a number")
+                return np.full(len(cells), np.nan)
+    # Refuse a column of words before spending time on all of it.
+    for length in (SAMPLE, None):
+        parts = _parts(cells[:length], mark)
+        column.refuse(
+            as_numpy(pc.is_null(parts)) & ~missing[:length],
+            f"is not a number with {mark!r} as its decimal mark; mend the cell, or set "
+            "data.decimal or data.roles",
+        )
+        if len(cells) <= SAMPLE:
+            break
+    digits = pc.replace_substring(pc.struct_field(parts, "digits"), "," if mark == "." else ".", "")
+    values = as_numpy(pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()))
+    suffixes, which = distinct(pc.struct_field(parts, "suffix").fill_null(""))
+    negative = as_numpy(pc.not_equal(pc.struct_field(parts, "sign").fill_null(""), ""))
+    multiples = np.array([_MULTIPLES[suffix] for suffix in suffixes])
+    return np.where(negative, -values, values) * multiples[which]

@@ -1,0 +1,121 @@
+"""What was understood of a source."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, iso_time
+from rllib_masked_trading.data.load import read_source
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.splits import check_periods, split_times
+from rllib_masked_trading.errors import UserError
+
+SHOWN_SYMBOLS = 30
+UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
+
+
+def inspect(settings: DataSettings) -> dict[str, Any]:
+    """A JSON-ready account of the source. `problems` would stop training; they are also notes."""
+    reading = read_source(settings, every_column=True)
+    bars = reading.bars
+    problems = [reading.problem] if reading.problem else []
+    try:
+        check_periods(settings, bars, split_times(settings, bars))
+    except UserError as error:
+        problems.append(str(error))
+    interval = bar_interval(bars)
+    return {
+        "source": settings.source_name,
+        "roles": reading.roles,
+        "columns": list(bars.columns),
+        "interval": _duration(interval) if len(bars) > len(bars.symbols) else None,
+        "symbols": {
+            symbol: _symbol(bars, bars.rows(i), reading.closes[i], interval)
+            for i, symbol in enumerate(bars.symbols)
+        },
+        "problems": problems,
+        "notes": [*problems, *bars.notes],
+    }
+
+
+def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> dict[str, Any]:
+    time = bars.time[rows]
+    steps = np.diff(time)
+    # Between daily bars a long weekend is no gap. Between shorter ones, a night is.
+    gaps = steps > (4.5 * DAY if interval == DAY else 1.5 * interval)
+    longest = int(steps.argmax()) if gaps.any() else None
+    first, last = closes.tolist()
+    return {
+        "bars": len(time),
+        "first": iso_time(time[0]),
+        "last": iso_time(time[-1]),
+        "first_close": first,
+        "last_close": last,
+        "gaps": int(gaps.sum()),
+        "longest_gap": None
+        if longest is None
+        else {"after": iso_time(time[longest]), "length": _duration(int(steps[longest]))},
+    }
+
+
+def _duration(microseconds: int) -> str:
+    """Its two largest units: `1h`, `2d 17h`."""
+    parts = []
+    for unit, size in UNITS.items():
+        count, microseconds = divmod(microseconds, size)
+        parts += [f"{count}{unit}"] if count else []
+    return " ".join(parts[:2])
+
+
+def render(summary: dict[str, Any]) -> Group:
+    """`inspect`'s result for a terminal."""
+    symbols = summary["symbols"]
+    total = sum(symbol["bars"] for symbol in symbols.values())
+    roles = ", ".join(
+        role if role == heading.lower() else f"{role} from {heading or 'the index'}"
+        for role, heading in summary["roles"].items()
+    )
+    facts = Table.grid(padding=(0, 2))
+    for label, value in (
+        ("Source", summary["source"]),
+        ("Bars", f"{total:,} of {len(symbols):,} symbol{'s' * (len(symbols) > 1)}"),
+        ("Interval", summary["interval"]),
+        ("Read", roles),
+        ("Other columns", ", ".join(summary["columns"])),
+    ):
+        if value:
+            facts.add_row(Text(label, "bold"), _literal(value))
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Symbol", "Bars", "First (UTC)", "Last", "Closes", "Gaps"):
+        table.add_column(heading, overflow="fold")
+    for name, symbol in list(symbols.items())[:SHOWN_SYMBOLS]:
+        gap = symbol["longest_gap"]
+        table.add_row(
+            _literal(name),
+            f"{symbol['bars']:,}",
+            _short(symbol["first"]),
+            _short(symbol["last"]),
+            f"{symbol['first_close']:.7g} to {symbol['last_close']:.7g}",
+            f"{symbol['gaps']:,}, up to {gap['length']}" if gap else "none",
+        )
+    lines = [
+        _literal(f"Cannot train: {note}", "red")
+        if note in summary["problems"]
+        else _literal(f"Note: {note}", "yellow" if "warning:" in note else "")
+        for note in summary["notes"]
+    ]
+    if len(symbols) > SHOWN_SYMBOLS:
+        lines.insert(0, Text(f"and {len(symbols) - SHOWN_SYMBOLS:,} more; --json lists them all"))
+    return Group(facts, "", table, *([""] if lines else []), *lines)
+
+
+def _short(time: str) -> str:
+    return time.removesuffix("+00:00").removesuffix("T00:00:00").replace("T", " ")
+
+
+def _literal(text: str, style: str = "") -> Text:
+    """A file's text is neither Rich markup nor terminal codes."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), style)

@@ -1,0 +1,267 @@
+"""From one table to rows of numbers that remember where they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from rllib_masked_trading.data import headings
+from rllib_masked_trading.data.bars import DAY, FLAGS, MAX_SYMBOLS, PRICES
+from rllib_masked_trading.data.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
+from rllib_masked_trading.data.tables import Table, check_size
+from rllib_masked_trading.data.times import RoundedTimesError, read_times
+from rllib_masked_trading.errors import UserError
+
+_SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|average|mean)\b"
+
+
+@dataclass
+class Rows:
+    """Arrays of one length, changed in place so that a large source is never held twice."""
+
+    # time, symbol (an index into `symbols`), file (into `files`), row, and the roles present
+    fields: dict[str, np.ndarray]
+    columns: dict[str, np.ndarray]  # the user's own
+    symbols: list[str]
+    files: list[str]
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.fields["time"])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.fields[name]
+
+    def take(self, index: np.ndarray) -> None:
+        for arrays in (self.fields, self.columns):
+            for name in arrays:
+                arrays[name] = arrays[name][index]
+
+    def where(self, i: int) -> str:
+        return f"{self.files[self['file'][i]]}, row {self['row'][i]}"
+
+    def note(self, rows: np.ndarray, text: str) -> None:
+        """Record what was done to the `rows` (a mask), if there are any."""
+        if rows.any():
+            self.notes.append(f"{self.where(int(rows.argmax()))}{and_more(rows)}: {text}")
+
+    def drop(self, rows: np.ndarray, why: str) -> None:
+        if rows.any():
+            self.note(rows, f"dropped, {why}")
+            self.take(~rows)
+
+    def offsets(self) -> np.ndarray:
+        """Where each run of one symbol starts, and the last one ends."""
+        return np.flatnonzero(np.diff(self["symbol"], prepend=-1, append=-1))
+
+    def whole_symbols(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of the symbols that have any of `rows`."""
+        return np.isin(self["symbol"], np.unique(self["symbol"][rows]))
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        """Use up `parts`. Symbols are numbered in alphabetical order."""
+        symbols = sorted({symbol for part in parts for symbol in part.symbols})
+        if len(symbols) > MAX_SYMBOLS:
+            raise UserError(
+                f"{parts[0].files[0]}: over {MAX_SYMBOLS:,} symbols, the limit. Choose some with "
+                "data.symbols, or set data.roles.symbol if the wrong column was taken"
+            )
+        numbering = {symbol: i for i, symbol in enumerate(symbols)}
+        for i, part in enumerate(parts):
+            codes = np.array([numbering[symbol] for symbol in part.symbols], np.int32)
+            part.fields["symbol"] = codes[part["symbol"]]
+            part.fields["file"] = np.full(len(part), i, np.int32)
+        sizes = [len(part) for part in parts]
+        return cls(
+            _joined([part.fields for part in parts], sizes),
+            _joined([part.columns for part in parts], sizes),
+            symbols,
+            [part.files[0] for part in parts],
+        )
+
+
+def and_more(rows: np.ndarray) -> str:
+    return f" and {rows.sum() - 1:,} more" if rows.sum() > 1 else ""
+
+
+def _joined(parts: list[dict[str, np.ndarray]], sizes: list[int]) -> dict[str, np.ndarray]:
+    if len(parts) == 1:
+        return parts[0]
+    return {
+        name: np.concatenate(
+            [
+                part.pop(name) if name in part else np.full(size, 1.0 if name in FLAGS else np.nan)
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+        )
+        for name in dict.fromkeys(name for part in parts for name in part)
+    }
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which of a table's columns make up the bars of one ticker, or of a whole long table."""
+
+    names: dict[int, str]
+    roles: dict[str, int]
+    required: dict[str, int]  # feature columns and flags
+    optional: dict[str, int]  # every other column, kept if it is numeric and asked for
+
+    @classmethod
+    def find(cls, file: str, names: dict[int, str], settings: DataSettings) -> Self:
+        chosen: dict[Any, str | None] = {"target": None, **settings.roles}
+        roles = headings.find_roles(file, names, chosen)
+        if "close" not in roles and "adj_close" in roles:
+            roles["close"] = roles.pop("adj_close")
+        for role in ("timestamp", "close"):
+            if role not in roles:
+                raise UserError(
+                    f"{file}: no {role} column among {headings.listing(names.values())}. Name it "
+                    f"with data.roles.{role}, or set data.skip_rows if this is not the header"
+                )
+        required = {}
+        for name in (*settings.feature_columns, *FLAGS):
+            position = headings.find_column(names, name)
+            if (position := roles.get(name) if position is None else position) is not None:
+                required[name] = position
+            elif name in settings.feature_columns:
+                raise headings.no_column(file, names, name, "data.columns")
+        used = {*roles.values(), *required.values()}
+        optional = {
+            name: i
+            for i, name in names.items()
+            if i not in used and headings.plain(name) not in ("", "unnamed0", "unix")
+        }
+        return cls(names, roles, required, dict(list(optional.items())[:MAX_COLUMNS]))
+
+    def describe(self) -> dict[str, str]:
+        return {role: self.names[position] for role, position in self.roles.items()}
+
+
+def table_rows(
+    table: Table, symbol: str, settings: DataSettings, notes: list[str], *, every_column: bool
+) -> tuple[list[Rows], dict[str, str]]:
+    """The table's rows, in one part for each ticker that has its own columns, and the heading
+    taken for each role. `symbol` names rows that the table does not."""
+    groups = headings.by_ticker(table.header, table.tickers)
+    if settings.roles.get("close") in table.header and not table.tickers:
+        groups = {"": dict(enumerate(table.header))}
+    layouts = {ticker: Layout.find(table.name, names, settings) for ticker, names in groups.items()}
+    if table.guessed:
+        notes.append(
+            f"{table.name}: no header, so read as {table.guessed.name}: "
+            f"{', '.join(table.header)}. data.header overrides this"
+        )
+    wanted: list[int] = []
+    for layout in layouts.values():
+        wanted += [*layout.roles.values(), *layout.required.values()]
+        wanted += headings.time_columns(layout.names)
+        wanted += layout.optional.values() if every_column else []
+    columns = table.read(wanted)
+    check_size(table.name, len(columns[wanted[0]].cells) * len(layouts))
+    parts = [
+        _rows(table, layout, columns, ticker or symbol, settings, notes)
+        for ticker, layout in layouts.items()
+    ]
+    return [part for part in parts if part], next(iter(layouts.values())).describe()
+
+
+def _rows(
+    table: Table,
+    layout: Layout,
+    everything: Mapping[int, Column],
+    symbol: str,
+    settings: DataSettings,
+    notes: list[str],
+) -> Rows | None:
+    roles = layout.roles
+    prices = [everything[roles[role]] for role in PRICES if role in roles]
+    kept = rows_with_values(everything[roles["timestamp"]], prices, notes)
+    if not kept.any():
+        return None
+    columns = {i: everything[i].only(kept) for i in layout.names if i in everything}
+    values = {role: columns[roles[role]] for role in headings.VALUES if role in roles}
+    required = {name: columns[i] for name, i in layout.required.items()}
+    mark = settings.decimal or decimal_mark([*values.values(), *required.values()])
+    fields = {role: numbers(column, mark) for role, column in values.items()}
+    own = {name: numbers(column, mark) for name, column in required.items()}
+    for name, i in layout.optional.items():
+        try:
+            if i in columns and not columns[i].missing().all():
+                own[name] = numbers(columns[i], mark)
+        except UserError:
+            continue  # words, which nobody asked for
+    fields["time"] = table_times(table, layout.names, roles, columns, settings, notes)
+    fields["row"] = values["close"].rows
+    symbols, fields["symbol"] = [symbol], np.zeros(len(fields["row"]), np.int32)
+    if "symbol" in roles:
+        symbols, fields["symbol"] = read_symbols(columns[roles["symbol"]])
+    return Rows(fields, own, symbols, [table.name])
+
+
+def rows_with_values(time: Column, values: list[Column], notes: list[str]) -> np.ndarray:
+    """A mask without blank lines, holidays, footers, totals and repeats of the header."""
+    empty = np.logical_and.reduce([column.missing() for column in values])
+    repeated = values[-1].matches(rf"^\Q{values[-1].name}\E$")
+    summary = time.matches(_SUMMARY) & ~empty
+    for rows, why in (
+        (empty, "being empty"),
+        (repeated, "being a repeat of the header"),
+        (summary, "being a total"),
+    ):
+        if rows.any():
+            notes.append(
+                f"{time.file}, row {time.rows[rows.argmax()]}{and_more(rows)}: dropped, {why}"
+            )
+    return ~(empty | repeated | summary)
+
+
+def read_symbols(column: Column) -> tuple[list[str], np.ndarray]:
+    symbols, which = column.distinct()
+    if "" in symbols:
+        column.refuse(
+            which == symbols.index(""),
+            "is empty, so the row has no symbol; fill it in, or set data.roles.symbol",
+        )
+    return symbols, which
+
+
+def table_times(
+    table: Table,
+    names: dict[int, str],
+    roles: dict[str, int],
+    columns: Mapping[int, Column],
+    settings: DataSettings,
+    notes: list[str],
+) -> np.ndarray:
+    """The time of each row, from its `timestamp` and `time` roles."""
+    column = columns[roles["timestamp"]]
+    clock = columns[roles["time"]] if "time" in roles else None
+    if clock is not None and _is_whole_time(clock):
+        column, clock = clock, None
+    vendor = table.guessed or headings.vendor_of(table.header)
+    order = vendor.date_order if vendor else None
+    try:
+        times, naive = read_times(column, clock, settings, order)
+    except RoundedTimesError:
+        others = [columns[i] for i in headings.time_columns(names) if columns[i] is not column]
+        if not others:
+            raise
+        times, naive = read_times(others[0], clock, settings, order)
+        notes.append(f"{table.name}: {column.name} was rounded, so times are from {others[0].name}")
+    if naive and settings.timezone == "UTC" and (times % DAY).any():
+        advice = f" ({vendor.zone})" if vendor and vendor.zone else ""
+        notes.append(
+            f"{table.name}: times have no zone and are read as UTC; "
+            f"data.timezone changes that{advice}"
+        )
+    return times
+
+
+def _is_whole_time(column: Column) -> bool:
+    """A column headed `time` may hold the day too. Excel's day zero, 1899-12-30, is no day."""
+    first = str(column.cells[0])
+    return sum(map(str.isdigit, first.partition(":")[0])) >= 8 and not first.startswith("1899")

@@ -1,0 +1,88 @@
+"""The commented experiment that `masked-trading init` writes."""
+
+import os
+import textwrap
+from pathlib import Path
+from string import Template
+
+import yaml
+
+from rllib_masked_trading.data.bars import FLAGS
+from rllib_masked_trading.data.inspect import inspect
+from rllib_masked_trading.data.settings import DataSettings, is_local
+from rllib_masked_trading.errors import UserError
+
+SHOWN_COLUMNS = 12
+
+TEMPLATE = Template("""\
+# Train with `masked-trading train THIS_FILE`. Only data.source is required.
+$found
+data:
+  source: $source  # a path counts from this file
+  features: [returns, volatility, range, volume]
+  # Your own columns, as further features. Each must be known at its bar's close.
+  # columns: $columns
+  window: 8  # bars of features in one observation
+  split: {validation: 0.15, test: 0.15}  # shares of the time span, or start dates
+
+account:
+  cash: 100000
+  positions: [-1, -0.5, 0, 0.5, 1]  # shares of equity; [0, 1] is long only
+  fee_bps: 1  # set these to your broker's costs: they decide what is worth trading
+  fee_fixed: 0
+  slippage_bps: 1
+  borrow_rate: 0  # a year, on short value and on negative cash
+
+rules:  # each is off unless set, and becomes part of the action mask
+  # min_hold_bars: 4
+  # stop_loss: 0.02
+  # take_profit: 0.05
+
+algorithm:
+  name: ppo  # ppo, a2c or dqn
+
+run:
+  steps: 1000000
+  seed: 0
+""")
+
+
+def starter_experiment(source: str, relative_to: Path) -> str:
+    """An experiment for `source` (as the user typed it), to be saved in the folder `relative_to`.
+
+    A source that cannot be found is refused. One that needs a setting still gets its file, with
+    the message as a comment, since that file is where the setting goes.
+    """
+    settings = DataSettings.parse({"source": source}, "data")
+    columns: list[str] = []
+    try:
+        summary = inspect(settings)
+    except UserError as error:
+        if not os.path.exists(os.path.expanduser(source)):
+            raise
+        found = [f"To do before training: {error}"]
+    else:
+        columns = [name for name in summary["columns"] if name not in FLAGS][:SHOWN_COLUMNS]
+        symbols = summary["symbols"].values()
+        found = [
+            f"Found {sum(symbol['bars'] for symbol in symbols):,} bars of {len(symbols):,} "
+            f"symbol(s), {min(symbol['first'] for symbol in symbols)[:10]} to "
+            f"{max(symbol['last'] for symbol in symbols)[:10]}.",
+            *(f"To do before training: {problem}" for problem in summary["problems"]),
+        ]
+    if is_local(source) and not os.path.isabs(source) and not source.startswith("~"):
+        source = os.path.relpath(os.path.realpath(source), os.path.realpath(relative_to))
+    return TEMPLATE.substitute(
+        found="".join(f"# {line}\n" for text in found for line in _lines(text)),
+        source=_quoted(source),
+        columns=f"[{', '.join(map(_quoted, columns or ['my_signal']))}]",
+    )
+
+
+def _quoted(text: str) -> str:
+    """One line of YAML that reads back as `text`, whatever it holds."""
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**31).strip()
+
+
+def _lines(text: str) -> list[str]:
+    return textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 96)

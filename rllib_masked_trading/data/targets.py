@@ -1,0 +1,119 @@
+"""The user's own signals, as given to `backtest --targets`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rllib_masked_trading.data import headings
+from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.data.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.rows import read_symbols, rows_with_values, table_times
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.sources import find_files
+from rllib_masked_trading.data.tables import Table, open_table
+from rllib_masked_trading.errors import UserError
+
+TOLERANCE = 1e-4  # 0.3333 means a third
+
+
+def read_targets(
+    path: str | Path, bars: Bars, positions: Sequence[float], settings: DataSettings
+) -> np.ndarray:
+    """int64 [bars]: the action that the file asks for at each bar's close, or -1.
+
+    A row without a symbol applies to every symbol that has a bar at its time.
+    """
+    # Only what says how this user writes dates carries over; the rest describes the bars' file.
+    own = DataSettings(source=str(path), timezone=settings.timezone, date_order=settings.date_order)
+    files, _ = find_files(own.source)
+    if len(files) > 1:
+        raise UserError(f"--targets takes one file, but {own.source_name} names {len(files)}")
+    try:
+        table = open_table(files[0], own)
+        time, times, target, levels, symbol = _read(table, own)
+    except UserError as error:
+        raise UserError(_for_targets(str(error))) from None
+    distance = np.abs(levels[:, None] - np.asarray(positions))
+    target.refuse(
+        ~(distance.min(axis=1) <= TOLERANCE),
+        f"is not one of account.positions, {list(positions)}; change one or the other",
+    )
+    wanted = distance.argmin(axis=1)
+    actions = np.full(len(bars), -1, np.int64)
+    matched = np.zeros(len(times), bool)
+    for owner, rows in enumerate(_rows_of_symbols(symbol, bars, len(times))):
+        span = bars.rows(owner)
+        at = np.searchsorted(bars.time[span], times[rows]).clip(max=span.stop - span.start - 1)
+        at += span.start
+        found = bars.time[at] == times[rows]
+        rows, at = rows[found], at[found]
+        matched[rows] = True
+        actions[at] = wanted[rows]
+        if (differ := actions[at] != wanted[rows]).any():
+            clash = rows[at == at[differ.argmax()]]
+            target.refuse(
+                np.arange(len(times)) == clash[-1],
+                f"conflicts with row {target.rows[rows[differ.argmax()]]}, which has the same "
+                "time; keep one, or add a symbol column",
+            )
+    if not matched.all():
+        missed = times[matched.argmin()]
+        nearest = bars.time[np.abs(bars.time - missed).argmin()]
+        time.refuse(
+            ~matched,
+            f"matches no bar{'' if symbol is None else ' of its symbol'}: it is "
+            f"{iso_time(missed)}, and the source's nearest is {iso_time(nearest)}. Use the bars' "
+            "own times; those without a zone are in data.timezone",
+        )
+    return actions
+
+
+def _read(
+    table: Table, settings: DataSettings
+) -> tuple[Column, np.ndarray, Column, np.ndarray, Column | None]:
+    names = dict(enumerate(table.header))
+    roles = headings.find_roles(table.name, names, dict.fromkeys(headings.VALUES))
+    if not {"timestamp", "target"} <= roles.keys():
+        raise UserError(
+            f"{table.name} needs the header timestamp,target (and optionally symbol), but has "
+            f"{headings.listing(table.header)}"
+        )
+    columns = table.read([*roles.values(), *headings.time_columns(names)])
+    kept = rows_with_values(columns[roles["timestamp"]], [columns[roles["target"]]], [])
+    columns = {position: column.only(kept) for position, column in columns.items()}
+    time, target = columns[roles["timestamp"]], columns[roles["target"]]
+    symbol = columns[roles["symbol"]] if "symbol" in roles else None
+    if not kept.any():
+        return time, np.zeros(0, np.int64), target, np.zeros(0), symbol
+    times = table_times(table, names, roles, columns, settings, [])
+    return time, times, target, numbers(target, decimal_mark([target])), symbol
+
+
+def _for_targets(message: str) -> str:
+    """The shared reader suggests settings that describe the bars' file, and not this one."""
+    ignored = ("encoding", "separator", "header", "roles", "decimal", "time_format")
+    if any(f"data.{key}" in message for key in ignored):
+        message += (
+            ". For --targets only data.timezone and data.date_order apply: save the file as UTF-8 "
+            "with the header timestamp,target and rows like 2024-01-31 09:30,0.5"
+        )
+    return message
+
+
+def _rows_of_symbols(column: Column | None, bars: Bars, count: int) -> list[np.ndarray]:
+    """For each of the bars' symbols, the rows of the file that apply to it."""
+    if column is None:
+        return [np.arange(count)] * len(bars.symbols)
+    names, which = read_symbols(column)
+    known = {symbol.casefold(): i for i, symbol in enumerate(bars.symbols)}
+    known |= {symbol: i for i, symbol in enumerate(bars.symbols)}
+    owners = np.array([known.get(name, known.get(name.casefold(), -1)) for name in names], int)
+    owners = owners[which]
+    column.refuse(
+        owners < 0,
+        f"is not among the source's symbols, {headings.listing(bars.symbols)}. Mend it, or name "
+        "a file's one symbol with data.symbol",
+    )
+    order = np.argsort(owners, kind="stable")
+    return np.split(order, np.searchsorted(owners[order], np.arange(1, len(bars.symbols))))
