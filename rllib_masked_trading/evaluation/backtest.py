@@ -1,0 +1,121 @@
+"""A policy, or a file of targets, traded over a period."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.bars import Bars, bar_interval
+from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation import tables
+from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.evaluation.replay import Desk, Log, Trader, replay
+from rllib_masked_trading.evaluation.settings import METRICS
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.policy.manifest import DataSpec
+from rllib_masked_trading.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Backtest:
+    desk: Desk
+    log: Log
+    kind: Literal["policy", "targets", "walk-forward", "baseline"]
+    split: str = "all"
+    held_out: bool = True  # False if any bar lies in the training or validation period
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def timeline(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every time at which a symbol has a bar, and each log entry's place among them."""
+        times = self.desk.bars.time[self.log.row]
+        if len(self.desk.symbols) == 1:
+            return times, np.arange(len(times))
+        return np.unique(times, return_inverse=True)
+
+    @cached_property
+    def curve(self) -> Curve:
+        """The sum of the accounts. Outside its own bars, each is worth what it last was."""
+        time, place = self.timeline
+        if len(self.desk.symbols) == 1:
+            return Curve(time, self.log.equity)
+        gains = np.where(self.log.first, 0, np.diff(self.log.equity, prepend=0))
+        return Curve(time, self.desk.account.cash + np.cumsum(np.bincount(place, gains)))
+
+    @property
+    def returns(self) -> np.ndarray:
+        """Simple returns of the whole account, after costs, from each time to the next."""
+        return self.curve.returns
+
+    def score(self, metric: str) -> float:
+        """Always finite. With no losing bar Sortino has no value, and Sharpe stands in."""
+        if metric not in METRICS:
+            raise UserError(f"the metric must be one of {', '.join(METRICS)}, not {metric!r}")
+        value = getattr(self.curve, metric)
+        return self.curve.sharpe if value is None else value
+
+    def steps_frame(self) -> pd.DataFrame:
+        """steps.parquet, as pandas reads it."""
+        return tables.steps_table(self.desk, self.log).to_pandas()
+
+    def trades_frame(self) -> pd.DataFrame:
+        """trades.parquet, as pandas reads it."""
+        return tables.trades_frame(self.desk, self.log)
+
+
+def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
+    """Trade a period greedily. `dataset` must carry the policy's own scaling."""
+    if split not in dataset.periods:
+        raise UserError(f"the split must be one of {', '.join(dataset.periods)}, not {split!r}")
+    if dataset.spec != policy.manifest.features:
+        raise ValueError("prepare the dataset with spec=policy.manifest.features")
+    if dataset.periods[split].max() < 0:
+        raise UserError(f"the {split} period has no bars to trade; change data.split")
+    desk = _desk(policy, dataset.bars, dataset.periods[split])
+    log = replay(desk, Trader.of(policy, dataset.features), desk.new_log())
+    return Backtest(desk, log, "policy", split, _unseen(policy, dataset.bars.time[log.row]))
+
+
+def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
+    """One account, handed to each policy in turn where that policy's test period starts."""
+    desk = _desk(policies[0], bars, periods)
+    log = desk.new_log()
+    times = bars.time[log.row]
+    turn = np.searchsorted([data_of(p).periods["test"][0] for p in policies[1:]], times, "right")
+    held_out = True
+    for i, policy in enumerate(policies):
+        assert policy.manifest.features
+        trader = Trader.of(policy, policy.manifest.features.compute(bars))
+        replay(desk, trader, log, np.flatnonzero(turn == i))
+        held_out &= _unseen(policy, times[turn == i])
+    return Backtest(desk, log, "walk-forward", "test", held_out)
+
+
+def run_targets(
+    targets: np.ndarray, bars: Bars, account: AccountSettings, rules: RuleSettings
+) -> Backtest:
+    """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
+    periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
+    desk = Desk(bars, periods, account, rules, bar_interval(bars))
+    return Backtest(desk, replay(desk, Trader(targets=targets), desk.new_log()), "targets")
+
+
+def data_of(policy: Policy) -> DataSpec:
+    if not (policy.manifest.data and policy.manifest.features):
+        raise UserError("this policy was not trained on bars, so it cannot be backtested")
+    return policy.manifest.data
+
+
+def _desk(policy: Policy, bars: Bars, periods: np.ndarray) -> Desk:
+    manifest = policy.manifest
+    return Desk(bars, periods, manifest.account, manifest.rules, data_of(policy).interval)
+
+
+def _unseen(policy: Policy, times: np.ndarray) -> bool:
+    """By time, not by symbol: markets move together, so another's bars of those days leak too."""
+    spans = (data_of(policy).periods[name] for name in ("train", "validation"))
+    return not any(((times >= start) & (times < end)).any() for start, end in spans)

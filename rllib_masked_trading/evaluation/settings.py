@@ -1,0 +1,28 @@
+"""The `walk_forward` section of an experiment, and the metrics that rank policies."""
+
+from typing import Literal, get_args
+
+from pydantic import Field
+
+from rllib_masked_trading.settings import Section
+
+Metric = Literal["sharpe", "sortino", "total_return"]
+METRICS: tuple[str, ...] = get_args(Metric)
+
+
+class WalkForwardSettings(Section):
+    """Read by `walk-forward` alone, which ignores `data.split`."""
+
+    folds: int = Field(4, ge=1, le=200)
+    """Test periods. Each is traded by a policy that was trained on bars before it."""
+    test: float = Field(0.5, gt=0, lt=1)
+    """The share of the time span, at its end, that the folds' test periods divide equally."""
+    mode: Literal["expanding", "rolling"] = "expanding"
+    """Learn from all earlier bars, or from a stretch as long as the first fold's."""
+    validation: float = Field(0.2, gt=0, lt=1)
+    """The share of a fold's earlier bars, at their end, that picks its best checkpoint."""
+    gap: int | None = Field(None, ge=0, le=10**6)
+    """Bars left out before validation and before test. Unset: the forecaster's horizon. Raise it
+    if one of `data.columns` was fitted to labels that look further ahead."""
+    seeds: int = Field(3, ge=1, le=100)
+    """Times that each fold is trained, with seeds from `run.seed` up."""
