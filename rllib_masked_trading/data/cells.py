@@ -101,6 +101,12 @@ def _parts(cells: Any, mark: str) -> Any:
 def decimal_mark(columns: Iterable[Column]) -> str:
     """The mark that more cells of a table need. Where none needs either, a comma is ambiguous."""
     texts = [column for column in columns if column.is_text]
+    if not any(
+        pc.any(pc.match_substring(column.cells, ",")).as_py()
+        or pc.any(pc.match_like(column.cells[:SAMPLE], "%.%.%")).as_py()
+        for column in texts
+    ):
+        return "."
     for length in (SAMPLE, None):
         votes = 0
         for column in texts:

@@ -106,13 +106,16 @@ def _candidates(names: Mapping[int, str], role: str) -> list[int]:
     keys = {i: _key(name) for i, name in names.items()}
     found = [i for heading in HEADINGS[role] for i, key in keys.items() if key == heading]
     if role == "volume":  # CryptoDataDownload: Volume BTC, Volume USD
-        found += [i for i, name in names.items() if re.fullmatch(r"(?i)volume[ _]\w{3,}", name)]
+        units = [i for i, name in names.items() if re.fullmatch(r"(?i)volume[ _][a-z]{3,5}", name)]
+        found += sorted(units, key=lambda i: "usd" in keys[i])
     return found
 
 
 def by_ticker(header: list[str], tickers: list[str] | None) -> dict[str, dict[int, str]]:
     """Each symbol's columns, for a table that has symbols side by side; else all under ''."""
     pairs = list(zip(header, tickers, strict=False)) if tickers else _field_and_ticker(header)
+    priced = {ticker for field, ticker in pairs if role_of(field)}
+    pairs = [(field, ticker if ticker in priced else "") for field, ticker in pairs]
     shared = {i: field for i, (field, ticker) in enumerate(pairs) if not ticker}
     groups: dict[str, dict[int, str]] = {}
     for i, (field, ticker) in enumerate(pairs):

@@ -84,6 +84,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     rows.notes += suspicions.unadjusted_splits(rows, factor)
     rows.notes += suspicions.look_ahead(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
+    rows.notes += suspicions.respelled_symbols(rows, settings.source_name)
     return Reading(_bars(rows), roles, closes, problem)
 
 

@@ -1,5 +1,6 @@
 """From one table to rows of numbers that remember where they came from."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -108,10 +109,12 @@ class Layout:
     names: dict[int, str]
     roles: dict[str, int]
     required: dict[str, int]  # feature columns and flags
-    optional: dict[str, int]  # every other column, kept if it is numeric and asked for
+    optional: dict[str, int]  # the other columns, if they are asked for; kept if numeric
 
     @classmethod
-    def find(cls, file: str, names: dict[int, str], settings: DataSettings) -> Self:
+    def find(
+        cls, file: str, names: dict[int, str], settings: DataSettings, every_column: bool
+    ) -> Self:
         chosen: dict[Any, str | None] = {"target": None, **settings.roles}
         roles = headings.find_roles(file, names, chosen)
         if "close" not in roles and "adj_close" in roles:
@@ -133,7 +136,9 @@ class Layout:
         optional = {
             name: i
             for i, name in names.items()
-            if i not in used and headings.plain(name) not in ("", "unnamed0", "unix")
+            if every_column
+            and i not in used
+            and headings.plain(name) not in ("", "unnamed0", "unix")
         }
         return cls(names, roles, required, dict(list(optional.items())[:MAX_COLUMNS]))
 
@@ -149,7 +154,10 @@ def table_rows(
     groups = headings.by_ticker(table.header, table.tickers)
     if settings.roles.get("close") in table.header and not table.tickers:
         groups = {"": dict(enumerate(table.header))}
-    layouts = {ticker: Layout.find(table.name, names, settings) for ticker, names in groups.items()}
+    layouts = {
+        ticker: Layout.find(table.name, names, settings, every_column)
+        for ticker, names in groups.items()
+    }
     if table.guessed:
         notes.append(
             f"{table.name}: no header, so read as {table.guessed.name}: "
@@ -159,7 +167,7 @@ def table_rows(
     for layout in layouts.values():
         wanted += [*layout.roles.values(), *layout.required.values()]
         wanted += headings.time_columns(layout.names)
-        wanted += layout.optional.values() if every_column else []
+        wanted += layout.optional.values()
     columns = table.read(wanted)
     check_size(table.name, len(columns[wanted[0]].cells) * len(layouts))
     parts = [
@@ -179,7 +187,8 @@ def _rows(
 ) -> Rows | None:
     roles = layout.roles
     prices = [everything[roles[role]] for role in PRICES if role in roles]
-    kept = rows_with_values(everything[roles["timestamp"]], prices, notes)
+    labels = [everything[roles[role]] for role in ("timestamp", "symbol") if role in roles]
+    kept = rows_with_values(labels, prices, notes)
     if not kept.any():
         return None
     columns = {i: everything[i].only(kept) for i in layout.names if i in everything}
@@ -190,7 +199,7 @@ def _rows(
     own = {name: numbers(column, mark) for name, column in required.items()}
     for name, i in layout.optional.items():
         try:
-            if i in columns and not columns[i].missing().all():
+            if not columns[i].missing().all():
                 own[name] = numbers(columns[i], mark)
         except UserError:
             continue  # words, which nobody asked for
@@ -202,11 +211,15 @@ def _rows(
     return Rows(fields, own, symbols, [table.name])
 
 
-def rows_with_values(time: Column, values: list[Column], notes: list[str]) -> np.ndarray:
+def rows_with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:
     """A mask without blank lines, holidays, footers, totals and repeats of the header."""
     empty = np.logical_and.reduce([column.missing() for column in values])
     repeated = values[-1].matches(rf"^\Q{values[-1].name}\E$")
+    time = labels[0]
     summary = time.matches(_SUMMARY) & ~empty
+    for label in labels[1:]:  # SUM is a ticker too
+        if (untimed := time.missing() & ~empty).any():
+            summary |= untimed & label.matches(_SUMMARY)
     for rows, why in (
         (empty, "being empty"),
         (repeated, "being a repeat of the header"),
@@ -221,6 +234,9 @@ def rows_with_values(time: Column, values: list[Column], notes: list[str]) -> np
 
 def read_symbols(column: Column) -> tuple[list[str], np.ndarray]:
     symbols, which = column.distinct()
+    spelled = [unicodedata.normalize("NFKC", symbol) for symbol in symbols]
+    numbering = {symbol: i for i, symbol in enumerate(dict.fromkeys(spelled))}
+    symbols, which = list(numbering), np.array([numbering[s] for s in spelled], np.int32)[which]
     if "" in symbols:
         column.refuse(
             which == symbols.index(""),
@@ -241,7 +257,8 @@ def table_times(
     column = columns[roles["timestamp"]]
     clock = columns[roles["time"]] if "time" in roles else None
     if clock is not None and _is_whole_time(clock):
-        column, clock = clock, None
+        only_day = headings.plain(column.name) == "date" and "timestamp" not in settings.roles
+        column, clock = clock if only_day else column, None
     vendor = table.guessed or headings.vendor_of(table.header)
     order = vendor.date_order if vendor else None
     try:

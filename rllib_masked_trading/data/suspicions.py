@@ -1,9 +1,12 @@
 """Warnings about bars that are well formed but probably not what the user thinks."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import within_symbol
+from rllib_masked_trading.data.headings import listing
 from rllib_masked_trading.data.rows import Rows
 
 SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
@@ -78,4 +81,18 @@ def pieces_as_symbols(rows: Rows, source: str) -> list[str]:
     return [
         f"{source}: warning: its {len(starts)} symbols never overlap in time. If the files are "
         "pieces of one history, name its symbol with data.symbol"
+    ]
+
+
+def respelled_symbols(rows: Rows, source: str) -> list[str]:
+    """They are not merged, because Polygon's BCpC and BCPC are different shares."""
+    spellings: dict[str, list[str]] = {}
+    for symbol in rows.symbols:
+        spellings.setdefault(re.sub(r"\W", "", symbol.casefold()), []).append(symbol)
+    alike = next((names for names in spellings.values() if len(names) > 1), None)
+    if not alike:
+        return []
+    return [
+        f"{source}: warning: {listing(alike)} differ only in case or punctuation, and count as "
+        "different symbols. If they are one, spell them alike"
     ]

@@ -80,7 +80,8 @@ def _read(
             f"{headings.listing(table.header)}"
         )
     columns = table.read([*roles.values(), *headings.time_columns(names)])
-    kept = rows_with_values(columns[roles["timestamp"]], [columns[roles["target"]]], [])
+    labels = [columns[roles[role]] for role in ("timestamp", "symbol") if role in roles]
+    kept = rows_with_values(labels, [columns[roles["target"]]], [])
     columns = {position: column.only(kept) for position, column in columns.items()}
     time, target = columns[roles["timestamp"]], columns[roles["target"]]
     symbol = columns[roles["symbol"]] if "symbol" in roles else None

@@ -6,7 +6,7 @@ million minute bars have 7,000 days and 1,440 times.
 
 import re
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.data.cells import Column, as_numpy, distinct, numbers
+from rllib_masked_trading.data.cells import (
+    SAMPLE,
+    Column,
+    as_numpy,
+    decimal_mark,
+    distinct,
+    numbers,
+)
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -49,6 +56,7 @@ _CLOCK = re.compile(
     r"[-\s]*(?:(?P<half>[ap])\.?m\.?)?\s*(?P<utc>z|utc|gmt)?"
     r"(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: utc)?"
 )
+_NUMBER = r"^-?(\d+|\d{1,3}([.,\pZ]\d{3}){2,})([.,]\d+)?([eE]\+?\d+)?$"
 _FIX = "mend it, or set data.time_format or data.roles.timestamp"
 
 
@@ -65,11 +73,7 @@ def read_times(
     wall, offset = _wall_times(column, settings, usual_order)
     column.refuse((wall < EARLIEST) | (wall > LATEST), f"is not a time after 1700; {_FIX}")
     if clock is not None and not (wall % DAY).any():
-        texts, which = clock.distinct()
-        digits = 4 if max(map(len, texts)) <= 4 else 6  # a spreadsheet drops leading zeros
-        texts = [text.zfill(digits) if text.isdigit() else text for text in texts]
-        since, offset = _clocks([re.sub(r"^\S{8,10}[T ](?=\d)", "", text) for text in texts], which)
-        clock.refuse(since == NONE, "is not a time of day; mend it, or set data.roles.time")
+        since, offset = _clock_column(clock)
         wall = wall + since
     naive = offset == NONE
     times = wall - np.where(naive, 0, offset)
@@ -89,7 +93,7 @@ def _wall_times(
         return _with_offset(as_numpy(pc.cast(cells, pa.int64())), zoned=bool(zone))
     if form and form not in (*UNITS, "excel"):
         return _formatted(column, form)
-    if form or not column.is_text or column.matches(r"^-?[\d,]+(\.\d+)?([eE]\+?\d+)?$").all():
+    if form or not column.is_text or _mostly(column, _NUMBER):
         return _numeric(column, settings)
     for zone in (None, "UTC"):
         try:  # ISO 8601, by far the most common and the fastest
@@ -106,6 +110,10 @@ def _wall_times(
         "data.time_format and data.timezone",
     )
     return days + since, offset
+
+
+def _mostly(column: Column, pattern: str) -> bool:
+    return bool(replace(column, cells=column.cells[:SAMPLE]).matches(pattern).mean() > 0.5)
 
 
 def _with_offset(wall: np.ndarray, *, zoned: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -136,7 +144,7 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, np.nda
             f"{column.file}, row {column.rows[first]}: a spreadsheet has rounded {column.name} to "
             f"{column.cells[first]}. Use the original file, or format the column as a number"
         )
-    values = numbers(column, "," if column.matches(r",(\d\d?|\d{4,})([eE]|$)").any() else ".")
+    values = numbers(column, decimal_mark([column]))
     size, form = np.abs(values), settings.time_format
     if form == "excel" or (not form and values.min() >= 10_000 and values.max() < 80_000):
         return _with_offset(_integers((values - EXCEL_1970) * 86_400, SECOND), zoned=False)
@@ -151,10 +159,6 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, np.nda
                     return _with_offset(wall, zoned=False)
         column.refuse(np.full(len(size), size.max() < 1e8), f"is too small to be a time; {_FIX}")
     scale = UNITS[form] if form else _epoch_scale(size)
-    if column.is_text and not column.matches(r"[^-\d]").any() and size.max() < 9e18:
-        column = replace(column, cells=pc.cast(column.cells, pa.int64()))
-    if pa.types.is_integer(column.cells.type) and np.all(scale == UNITS["ns"]):
-        return _with_offset(as_numpy(column.cells).astype(np.int64) // 1000, zoned=True)  # exact
     return _with_offset(_integers(values * scale), zoned=True)
 
 
@@ -234,6 +238,17 @@ def _first_match(words: list[str], forms: tuple[str, ...]) -> np.ndarray:
             found[future] = (moments[future] - pd.DateOffset(years=100)).asi8
         days[left] = found
     return days
+
+
+def _clock_column(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    texts, which = column.distinct()
+    if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's share of a day
+        texts = [str(timedelta(seconds=round(float(t.replace(",", ".")) * 86_400))) for t in texts]
+    digits = 4 if max(map(len, texts)) <= 4 else 6  # a spreadsheet drops leading zeros
+    texts = [text.zfill(digits) if text.isdigit() else text for text in texts]
+    since, offset = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
+    column.refuse(since == NONE, "is not a time of day; mend it, or set data.roles.time")
+    return since, offset
 
 
 def _clocks(texts: list[str], which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
