@@ -1,6 +1,5 @@
 """An S3 server of our own on loopback."""
 
-import socket
 import threading
 from contextlib import contextmanager
 
@@ -61,9 +60,3 @@ def s3_server(monkeypatch):
         yield s3
     finally:
         s3.server.shutdown()
-
-
-def closed_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]

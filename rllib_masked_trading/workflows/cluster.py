@@ -134,7 +134,7 @@ def confined() -> Iterator[ExitStack]:
         # Without this file in its home, the head asks the cloud metadata addresses where it is.
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="masked-trading-home-"))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        launcher = _Launcher(services.ConsolePopen, str(Path.home()))
+        launcher = _Launcher(services.ConsolePopen, home)
         stack.callback(launcher.end_all)
 
         starting = stack.enter_context(ExitStack())
@@ -156,24 +156,35 @@ def _skip_idle_services(stack: ExitStack, settings: Mapping[str, Any]) -> None:
 
 
 class _Launcher:
-    """Stands in for Ray's `Popen` while Ray starts: it has no options for these two things."""
+    """Stands in for Ray's `Popen` while Ray starts, and ends all that Ray started."""
 
-    def __init__(self, popen: Any, real_home: str) -> None:
+    # Ray's agents outlive a killed driver by a minute. This waits for the driver's end of a pipe
+    # to close, then kills the process groups that were written to it.
+    _WATCHDOG = 'groups=$(cat); kill -9 $groups; rm -rf "$0"'
+
+    def __init__(self, popen: Any, private_home: str) -> None:
         self._popen = popen
-        self._real_home = real_home
+        self._real_home = str(Path.home())
         self._started: list[subprocess.Popen] = []
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", self._WATCHDOG, private_home],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
 
     def __call__(self, command: list[str], *, env: dict[str, str], **options: Any) -> Any:
         if Path(command[0]).name == "raylet":
             # Workers inherit this, and need it to find cloud credentials.
             env = {**env, "HOME": self._real_home}
         # A terminal, or `timeout`, signals the driver's whole process group, and the driver needs
-        # its actors to save a checkpoint. Linux still kills these processes if the driver dies;
-        # elsewhere Ray relies on the shared group for that.
-        process = self._popen(
-            command, env=env, start_new_session=sys.platform == "linux", **options
-        )
+        # its actors to save a checkpoint.
+        process = self._popen(command, env=env, start_new_session=True, **options)
         self._started.append(process)
+        assert self._watchdog.stdin is not None
+        self._watchdog.stdin.write(b"-%d\n" % process.pid)
         return process
 
     def end_all(self) -> None:
@@ -193,6 +204,7 @@ class _Launcher:
             for process in processes:
                 with suppress(psutil.Error):
                     process.kill()
+            self._watchdog.communicate()
             for started in self._started:
                 started.wait()
 

@@ -1,0 +1,183 @@
+"""Each Ray here starts in a fresh process, from the environment of a user who has set nothing."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.workflows.cluster import ray_session
+from tests.processes import closed_port, descendants, is_alive, needs_loopback_only, wait_for
+
+PRELUDE = """
+import json, os, signal, sys, time
+from rllib_masked_trading.workflows.cluster import ray_session
+def tell(**facts): print(json.dumps(facts), flush=True)
+"""
+
+
+@pytest.fixture
+def proxy():
+    """Yields a proxy's URL and the requests that reached it."""
+    seen = []
+
+    def record():
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except OSError:
+                return
+            with connection:
+                seen.append(connection.recv(200))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=record, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", seen
+
+
+@pytest.fixture
+def bare(tmp_path, proxy):
+    """An environment with an empty home, no Ray settings, and a recording proxy."""
+    (tmp_path / "home").mkdir()
+    kept = {k: v for k, v in os.environ.items() if "RAY_" not in k and "proxy" not in k.lower()}
+    return {**kept, "HOME": str(tmp_path / "home"), "http_proxy": proxy[0], "https_proxy": proxy[0]}
+
+
+@contextmanager
+def python(arguments, environment):
+    """Runs as a shell would run it: as the leader of a process group."""
+    if isinstance(arguments, str):
+        arguments = ["-c", PRELUDE + textwrap.dedent(arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, env=environment, process_group=0, text=True, **pipes) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def facts(child):
+    line = child.stdout.readline()
+    assert line, child.stderr.read()
+    return json.loads(line)
+
+
+def listening_addresses(processes):
+    connections = (c for process in processes for c in process.net_connections())
+    return {c.laddr.ip.removeprefix("::ffff:") for c in connections if c.status == "LISTEN"}
+
+
+@needs_loopback_only
+def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, proxy, tmp_path):
+    # What `ray start` leaves behind, and a plain `ray.init()` would try to join.
+    bare["RAY_TMPDIR"] = str(tmp_path.parent / "r")
+    (tmp_path.parent / "r/ray").mkdir(parents=True)
+    (tmp_path.parent / "r/ray/ray_current_cluster").write_text(f"127.0.0.1:{closed_port()}")
+    script = """
+        import ray
+        # This network has only loopback, so stand in for the machine's outside address.
+        ray._private.services.node_ip_address_from_perspective = lambda *_: "127.0.0.2"
+        # The dashboard is the part of Ray that would ask the metadata addresses.
+        with ray_session(cpus=40.5, include_dashboard=True):
+            home, token = ray.get(ray.remote(lambda: (
+                print("noise") or os.environ["HOME"], os.environ["RAY_AUTH_TOKEN"]
+            )).remote())
+            with ray_session():
+                tell(home=home, token=token, cpus=ray.cluster_resources()["CPU"])
+            input()
+            assert ray.is_initialized()
+        assert not ray.is_initialized() and ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        assert "RAY_AUTH_TOKEN" not in os.environ
+        tell(home=os.environ["HOME"])
+    """
+    with python(script, bare) as child:
+        inside = facts(child)
+        processes = descendants(child.pid)
+        assert listening_addresses(processes) == {"127.0.0.1"}
+        (head,) = (p.environ() for p in processes if "/dashboard.py" in " ".join(p.cmdline()))
+        assert head["http_proxy"] == proxy[0]
+        assert Path(head["HOME"], "ray_bootstrap_config.yaml").exists()
+        out, errors = child.communicate("\n")
+    assert (child.returncode, errors) == (0, "")
+    assert inside["home"] == json.loads(out)["home"] == bare["HOME"]
+    assert len(inside["token"]) == 64
+    assert inside["cpus"] >= 41
+    assert proxy[1] == []
+    assert os.listdir(bare["HOME"]) == []
+    assert not Path(head["HOME"]).exists()
+    assert not any(map(is_alive, processes))
+
+
+@needs_loopback_only
+def test_actors_outlive_signals_to_the_group_and_end_with_the_session(bare):
+    script = """
+        handler = lambda number, _: received.append(number)
+        received = []
+        signal.signal(signal.SIGINT, handler)
+        signal.signal(signal.SIGTERM, handler)
+        with ray_session():
+            import ray
+            @ray.remote
+            class Actor:
+                def pid(self): return os.getpid()
+            actor = Actor.remote()
+            tell(pid=ray.get(actor.pid.remote()))
+            while len(received) < 2: time.sleep(0.05)
+            time.sleep(1)
+            tell(pid=ray.get(actor.pid.remote(), timeout=20))
+    """
+    with python(script, bare) as child:
+        before = facts(child)
+        processes = descendants(child.pid)
+        os.killpg(child.pid, signal.SIGINT)
+        os.killpg(child.pid, signal.SIGTERM)
+        assert facts(child) == before
+        assert (child.wait(), child.stderr.read()) == (0, "")
+    assert before["pid"] in [process.pid for process in processes]
+    assert not any(map(is_alive, processes))
+
+
+@needs_loopback_only
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_ray_is_gone_when_its_driver_is_ended(bare, number, status):
+    script = """
+        with ray_session():
+            import ray
+            @ray.remote
+            class Actor:
+                def work(self, seconds): time.sleep(seconds)
+            actor = Actor.remote()
+            ray.get(actor.work.remote(0))
+            busy = actor.work.remote(100)
+            tell()
+            time.sleep(100)
+    """
+    with python(script, bare) as child:
+        facts(child)
+        processes = descendants(child.pid)
+        child.send_signal(number)
+        assert child.wait() == status
+    assert len(processes) > 3
+    wait_for(lambda: not any(map(is_alive, processes)), 20)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("127.0.0.1:{port}", "no Ray cluster answers at RAY_ADDRESS"),
+        ("http://127.0.0.1:{port}", "masked-trading submit"),
+    ],
+)
+def test_a_wrong_ray_address_is_refused_at_once(monkeypatch, address, message):
+    monkeypatch.setenv("RAY_ADDRESS", address.format(port=closed_port()))
+    with pytest.raises(UserError, match=message):
+        ray_session().__enter__()
