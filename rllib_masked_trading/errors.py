@@ -11,3 +11,7 @@ class MaskError(UserError):
 
 class IllegalActionError(ValueError):
     """An env was stepped with an action that its mask forbids."""
+
+
+class NonFiniteError(ArithmeticError):
+    """A loss or a weight stopped being finite. The network is back at its last good weights."""

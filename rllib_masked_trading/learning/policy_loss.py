@@ -1,0 +1,74 @@
+"""The losses of PPO and A2C, each with its gradient. Logits and masks are `[A, B]`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rllib_masked_trading.masking.categorical import kl
+
+
+class PolicyBatch(NamedTuple):
+    mask: Tensor  # [A, B], as it was when each action was drawn
+    action: Tensor  # [B]
+    old_log_p: Tensor  # [A, B], of the policy that sampled
+    advantage: Tensor  # [B]
+
+
+class PolicyLoss(NamedTuple):
+    """Each is `[B]`, but for the first two, which are `[A, B]`."""
+
+    d_logits: Tensor  # of the mean over rows of: loss + kl_coeff × KL - entropy_coeff × entropy
+    log_p: Tensor
+    loss: Tensor
+    entropy: Tensor
+    ratio: Tensor
+
+
+def policy_loss(
+    logits: Tensor, batch: PolicyBatch, clip: float | None, entropy_coeff: float, kl_coeff: float
+) -> PolicyLoss:
+    """PPO's clipped surrogate, or with `clip=None` A2C's plain -advantage × log-probability."""
+    log_p = torch.where(batch.mask, logits, -torch.inf).log_softmax(0)
+    p, legal_log_p = log_p.exp(), torch.where(batch.mask, log_p, 0.0)
+    entropy = -(p * legal_log_p).sum(0)
+    action = batch.action.unsqueeze(0)
+    taken = log_p.gather(0, action)[0]
+    ratio = (taken - batch.old_log_p.gather(0, action)[0]).exp()
+    if clip is None:
+        gain, d_taken = batch.advantage * taken, batch.advantage
+    else:
+        free = ratio * batch.advantage
+        gain = torch.minimum(free, ratio.clamp(1 - clip, 1 + clip) * batch.advantage)
+        d_taken = free * (gain == free)
+
+    # d log p(a) = onehot(a) - p;  d entropy = -p (log p + entropy);  d KL = p - old p.
+    # p is exactly 0 where illegal, and so is each term.
+    d_logits = p * torch.add(d_taken, legal_log_p + entropy, alpha=entropy_coeff)
+    d_logits.scatter_add_(0, action, -d_taken.unsqueeze(0))
+    if kl_coeff:
+        d_logits += kl_coeff * (p - batch.old_log_p.exp())
+    return PolicyLoss(d_logits / len(taken), log_p, -gain, entropy, ratio)
+
+
+def policy_metrics(loss: PolicyLoss, batch: PolicyBatch, clip: float | None) -> dict[str, Tensor]:
+    metrics = {"policy_loss": loss.loss.mean(), "entropy": loss.entropy.mean()}
+    if clip is not None:
+        metrics["kl"] = kl(batch.old_log_p.T, loss.log_p.T, batch.mask.T).mean()
+        metrics["clip_fraction"] = ((loss.ratio - 1).abs() > clip).float().mean()
+    return metrics
+
+
+def advantages(
+    reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """Generalised advantage estimates, `[T, N]`.
+
+    Where an episode `ended`, `next_value` is that of its final observation (0 if it terminated),
+    and nothing flows back from the next episode.
+    """
+    estimate = reward + gamma * next_value - value
+    rows, carry = estimate.unbind(), (~ended * (gamma * lam)).unbind()
+    for t in range(len(rows) - 2, -1, -1):
+        rows[t].addcmul_(carry[t], rows[t + 1])
+    return estimate

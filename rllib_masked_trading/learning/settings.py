@@ -1,0 +1,149 @@
+"""The `algorithm` section of an experiment."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rllib_masked_trading.settings import Section
+
+Width = Annotated[int, Field(ge=1, le=8192)]
+Hidden = Annotated[tuple[Width, ...], Field(max_length=16)]
+
+# Where an algorithm's default differs from PPO's, which the fields below hold.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "a2c": {"rollout_length": 8, "lr": 2e-3},
+    "dqn": {"rollout_length": 4},
+}
+
+
+class ForecasterSettings(Section):
+    enabled: bool = False
+    """Train a small network to predict the coming return, and show the policy its prediction."""
+    horizon: int = Field(1, ge=1, le=100_000)
+    """The label is the return over this many bars. It looks ahead, within the training period."""
+    hidden: Hidden = (32,)
+    """Widths of the forecaster's hidden layers."""
+    lr: float = Field(1e-3, gt=0)
+    """The forecaster's learning rate. It follows `algorithm.lr_schedule`."""
+    every: int = Field(1, ge=1)
+    """Update the forecaster on every n-th gradient step of the main network."""
+
+
+class AlgorithmSettings(Section):
+    """A key marked with an algorithm's name has no effect on the others."""
+
+    name: Literal["ppo", "a2c", "dqn"] = "ppo"
+    """The algorithm."""
+    hidden: Hidden = (64, 64)
+    """Widths of the hidden layers. The actor and the critic each have their own."""
+    activation: Literal["relu", "tanh"] = "relu"
+    """The hidden layers' activation."""
+    rollout_length: int = Field(64, ge=1, le=100_000)
+    """Steps of each env in one sample."""
+    episode_length: int = Field(256, ge=1)
+    """Bars in a training episode, which starts flat at a random bar of the training period."""
+    gamma: float = Field(0.9, ge=0, le=1)
+    """Discount. An order moves no price, so it need only reach as far as a trade's costs do."""
+    lr: float = Field(1e-3, gt=0)
+    """Adam's learning rate at the start."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the learning rate falls over `run.steps`."""
+    lr_final_share: float = Field(0.05, ge=0, le=1)
+    """Where the schedule ends, as a share of `lr`."""
+    grad_clip: float | None = Field(1.0, gt=0)
+    """Largest norm of a gradient."""
+    compile: bool = False
+    """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
+    forecaster: ForecasterSettings = ForecasterSettings()
+    """A return forecaster beside the policy."""
+
+    gae_lambda: float = Field(0.8, ge=0, le=1)
+    """ppo, a2c: λ of generalised advantage estimation."""
+    entropy_coeff: float = Field(0.01, ge=0)
+    """ppo, a2c: weight of the entropy bonus, over legal actions."""
+    vf_loss_coeff: float = Field(0.5, ge=0)
+    """ppo, a2c: weight of the critic's squared error."""
+    epochs: int = Field(4, ge=1, le=1000)
+    """ppo: passes over each sample."""
+    minibatch_size: int = Field(2048, ge=1)
+    """ppo: rows in a gradient step, over all learners."""
+    clip_param: float = Field(0.2, gt=0)
+    """ppo: how far the probability ratio may leave 1 before it earns nothing more."""
+    kl_coeff: float = Field(0, ge=0)
+    """ppo: weight of the KL divergence from the policy that sampled."""
+
+    batch_size: int = Field(256, ge=1, le=1 << 20)
+    """dqn: rows in a gradient step, over all learners."""
+    replay_ratio: float = Field(4, gt=0, le=10_000)
+    """dqn: rows trained for each step sampled."""
+    replay: Literal["uniform", "proportional", "rank"] = "proportional"
+    """dqn: how rows are drawn from the replay buffer."""
+    replay_capacity: int = Field(1_000_000, ge=1, le=10**9)
+    """dqn: rows kept, over all learners."""
+    replay_alpha: float = Field(0.6, ge=0, le=10)
+    """dqn: a row's probability is proportional to its priority, or 1 / rank, to this power."""
+    replay_beta: float = Field(0.4, ge=0, le=1)
+    """dqn: the importance weights' exponent at the start. It rises to 1 over `run.steps`."""
+    stratified: bool = True
+    """dqn: draw one row from each of `batch_size` equal slices of the probability."""
+    priority_decay: float = Field(1, gt=0, le=1)
+    """dqn: multiplies a priority that `priority_decay_after` gradient steps have not refreshed."""
+    priority_decay_after: int = Field(1000, ge=1)
+    """dqn: gradient steps between those decays."""
+    warmup_steps: int = Field(4096, ge=0)
+    """dqn: steps of random legal play before learning starts."""
+    epsilon_end: float = Field(0.1, ge=0, le=1)
+    """dqn: the chance of a random legal action falls from 1 to this. With `noisy` it is 0."""
+    epsilon_steps: int = Field(100_000, ge=1)
+    """dqn: steps over which it falls."""
+    tau: float = Field(0.01, gt=0, le=1)
+    """dqn: share by which the target network moves to the online one at each gradient step."""
+    double: bool = True
+    """dqn: the online network picks the next action, and the target network values it."""
+    dueling: bool = False
+    """dqn: Q is a state value plus advantages centred over the legal actions."""
+    noisy: bool = False
+    """dqn: explore with learned noise on the weights."""
+    n_step: int = Field(1, ge=1, le=100)
+    """dqn: rewards summed before bootstrapping."""
+    loss: Literal["huber", "squared"] = "huber"
+    """dqn: the loss on a TD error. C51 uses cross-entropy instead."""
+    td_cap: float | None = Field(None, gt=0)
+    """dqn: largest TD error, in size, that the scalar loss and the priorities see."""
+    atoms: int = Field(1, ge=1, le=1001)
+    """dqn: atoms of the C51 return distribution; 1 for none."""
+    v_min: float = -10
+    """dqn: the lowest atom, in scaled reward."""
+    v_max: float = 10
+    """dqn: the highest atom."""
+    moving_support: bool = False
+    """dqn: the atoms follow the bounds of `reward.clamp` instead of `v_min` and `v_max`."""
+    support_scale: float = Field(5, ge=1)
+    """dqn: a moving support is this many times the bounds, as returns are wider than rewards."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        # Left out of `model_fields_set`, so that changing `name` later changes them too.
+        for key, value in DEFAULTS[self.name].items():
+            if key not in self.model_fields_set:
+                self.__dict__[key] = value
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min must be below v_max")
+        if self.moving_support and (self.name != "dqn" or self.atoms == 1):
+            raise ValueError("moving_support needs name: dqn and more than 1 in atoms")
+        return self
+
+    @property
+    def label_horizon(self) -> int:
+        """Bars that the forecaster's labels look ahead; 0 without one."""
+        return self.forecaster.horizon if self.forecaster.enabled else 0
+
+    def check_clamp(self, clamp: bool, moving_win_bound: bool) -> None:
+        if self.moving_support and not clamp:
+            raise ValueError("algorithm.moving_support follows the clamp; set reward.clamp: true")
+        if self.moving_support and moving_win_bound:
+            raise ValueError(
+                "algorithm.moving_support and reward.clamp_moving_win_bound feed each other and "
+                "grow without limit; turn one of them off"
+            )
