@@ -39,12 +39,17 @@ class Backtest:
 
     @cached_property
     def curve(self) -> Curve:
-        """The sum of the accounts. Outside its own bars, each is worth what it last was."""
-        time, place = self.timeline
+        return Curve(self.timeline[0], self.total(self.log.equity))
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """A value of each log entry, summed over the symbols at each time.
+
+        A symbol counts with its first value before its first bar, and its latest between bars.
+        """
         if len(self.desk.symbols) == 1:
-            return Curve(time, self.log.equity)
-        gains = np.where(self.log.first, 0, np.diff(self.log.equity, prepend=0))
-        return Curve(time, self.desk.account.cash + np.cumsum(np.bincount(place, gains)))
+            return values
+        changes = np.where(self.log.first, 0, np.diff(values, prepend=0))
+        return values[self.log.first].sum() + np.cumsum(np.bincount(self.timeline[1], changes))
 
     @property
     def returns(self) -> np.ndarray:

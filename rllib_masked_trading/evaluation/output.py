@@ -5,19 +5,53 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_masked_trading.evaluation import tables
 from rllib_masked_trading.evaluation.backtest import Backtest
+from rllib_masked_trading.evaluation.report import charts
+from rllib_masked_trading.evaluation.report.page import render_page
+from rllib_masked_trading.evaluation.summary import Analysis, Summary, analyse
+from rllib_masked_trading.files import write_file
+
+REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
+FILES = (REPORT, SUMMARY, STEPS, TRADES)
+
+History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 
-def write_backtest(
-    backtest: Backtest, folder: Path, *, history: Sequence[Mapping[str, Any]] | None = None
-) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
-    trades = backtest.trades_frame()
-    summary = {**backtest.curve.figures(), "trades": int(trades["filled"].sum())}
-    trades.to_parquet(folder / "trades.parquet")
-    pq.write_table(tables.steps_table(backtest.desk, backtest.log), folder / "steps.parquet")
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False))
-    return summary
+def write_backtest(backtest: Backtest, folder: Path, *, history: History | None = None) -> Summary:
+    """Write the four files, and return the summary."""
+    analysis = analyse(backtest)
+    write_analysis(analysis, folder, history=history)
+    return analysis.summary
+
+
+def write_analysis(analysis: Analysis, folder: Path, *, history: History | None = None) -> None:
+    write_tables(analysis, folder)
+    write_report(analysis, folder, learning=charts.learning([history] if history else []))
+
+
+def write_tables(analysis: Analysis, folder: Path) -> None:
+    backtest = analysis.backtest
+    write_parquet(folder / STEPS, tables.steps_table(backtest.desk, backtest.log))
+    write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
+
+
+def write_report(analysis: Analysis, folder: Path, **sections: Any) -> None:
+    """The page, then the summary: a folder that has summary.json is complete."""
+    write_file(folder / REPORT, render_page(analysis, **sections).encode())
+    write_file(folder / SUMMARY, json.dumps(analysis.summary, indent=2, allow_nan=False).encode())
+
+
+def write_parquet(path: Path, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    write_file(path, sink.getvalue())
+
+
+def read_history(path: Path) -> list[dict[str, Any]]:
+    """The lines of a result.json, if there is one. A run in progress may have half a line."""
+    lines = path.read_text().split("\n")[:-1] if path.is_file() else []
+    return [json.loads(line) for line in lines if line]

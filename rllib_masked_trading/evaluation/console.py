@@ -1,0 +1,59 @@
+"""The short result that a command prints."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.wording import number, percent, share
+
+
+def render(summary: dict[str, Any], report: str | Path | None = None) -> RenderableType:
+    """For the summary of a backtest, a sweep or a walk-forward. Users' text is never markup."""
+    table = Table("", wording.subject(summary), "Buy and hold", box=None, padding=(0, 2, 0, 0))
+    for column in table.columns[1:]:
+        column.justify = "right"
+    held = summary["baselines"]["buy_and_hold"]
+    for label, key, show in (
+        ("Total return", "total_return", percent),
+        ("Sharpe ratio", "sharpe", number),
+        ("Max drawdown", "max_drawdown", share),
+    ):
+        table.add_row(label, show(summary[key]), show(held[key]))
+    table.add_row("Trades", f"{summary['trades']:,}", "")
+    table.add_row("Illegal actions", f"{summary['illegal_actions']:,}", "")
+
+    lines: list[RenderableType] = [Text(line) for line in _search_lines(summary)]
+    lines += [Text(wording.period(summary)), table, Text()]
+    colour = "green" if summary["edge"] else "yellow"
+    lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
+    lines += [Text(f"Warning: {warning}", "yellow") for warning in summary["warnings"]]
+    lines += [Text(f"Note: {_printable(note)}") for note in summary["notes"]]
+    if report:
+        lines.append(Text(f"Report: {report}", no_wrap=True, overflow="ignore"))
+    return Group(*lines)
+
+
+def _search_lines(summary: dict[str, Any]) -> list[str]:
+    if sweep := summary.get("sweep"):
+        chosen = ", ".join(f"{k}={wording.setting(v)}" for k, v in sweep["best_settings"].items())
+        return [
+            f"Best of {wording.count(sweep['trials'], 'trial')}: {_printable(chosen)}",
+            f"Validation {sweep['metric']} {number(sweep['best_score'])}; probability of "
+            f"overfitting {number(sweep['overfitting_probability'])}",
+        ]
+    if walk := summary.get("walk_forward"):
+        returns = ", ".join(percent(seed["total_return"]) for seed in walk["seeds"])
+        return [
+            f"{wording.count(len(walk['folds']), 'fold')}. Total return of each seed: {returns}. "
+            f"Below is the median, seed {walk['median_seed']}."
+        ]
+    return []
+
+
+def _printable(text: str) -> str:
+    """A symbol's name could hold a terminal's escape sequence."""
+    return "".join(c if c.isprintable() else "?" for c in text)

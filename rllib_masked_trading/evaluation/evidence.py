@@ -1,0 +1,89 @@
+"""Whether a backtest's returns are more than chance, and more than the market's own drift."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rllib_masked_trading.evaluation import tables
+from rllib_masked_trading.evaluation.backtest import Backtest
+
+LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval
+MIN_RETURNS = 30
+RESAMPLES = 2000
+MAX_PIECES = 2000  # a longer series is resampled as this many sums of neighbouring bars
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A p-value is the share of resampled histories in which that mean is 0 or less."""
+
+    p_profit: float
+    p_timing: float
+    timing_return: float  # a year, not compounded
+    sharpe_interval: tuple[float, float]  # 95%
+    block_bars: float  # the mean length of a resampled block
+
+
+def weigh(backtest: Backtest) -> Evidence | None:
+    """None when there are too few bars to resample."""
+    curve = backtest.curve
+    if len(curve.returns) < MIN_RETURNS:
+        return None
+    return bootstrap(curve.returns, timing_returns(backtest), curve.bars_per_year)
+
+
+def timing_returns(backtest: Backtest) -> np.ndarray:
+    """What each bar earned after costs, less what the symbol's average level would have.
+
+    For one symbol that is (level - mean level) × (return - mean return), plus the effect of costs,
+    gaps and stops. Any fixed level, long or short, earns nothing by this measure, and nor does
+    being long at random times in a rising market. It uses the chosen level, not the exposure: that
+    drifts with the price, and a drift that follows past prices would pass for skill.
+    """
+    log, close = backtest.log, backtest.desk.bars.close
+    now = np.flatnonzero(~log.first)
+    before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
+    price, equity = close[log.row[before]], log.equity[before]
+    market = close[log.row[now]] / price - 1
+    quantity = log.account["quantity"][before] + fills["order_quantity"]
+    chosen = backtest.desk.levels["value"][log.action[before]]
+    level = np.where(fills["unfilled"], log.account["level"][before], chosen)
+    frictions = log.equity[now] - equity - quantity * price * market
+    frictions = np.divide(frictions, equity, out=np.zeros(len(now)), where=equity > 0)
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - np.bincount(owner, values)[owner] / np.bincount(owner)[owner]
+
+    timing = centred(level) * centred(market) + frictions
+    time, place = backtest.timeline
+    return np.bincount(place[now], timing, len(time))[1:] / len(backtest.desk.symbols)
+
+
+def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> Evidence:
+    """Politis and Romano's stationary bootstrap, whose blocks keep runs and volatility clusters."""
+    from arch.bootstrap import StationaryBootstrap, optimal_block_length  # a second to import
+
+    starts = np.linspace(0, len(returns), min(len(returns), MAX_PIECES), endpoint=False).astype(int)
+    series = np.stack([np.ones(len(returns)), returns, returns**2, timing], axis=1)
+    pieces = np.add.reduceat(series, starts)
+    with np.errstate(all="ignore"):  # a series that never varies has no best length
+        best = optimal_block_length(pieces[:, [1, 3]])["stationary"].fillna(0).max()
+    block = max(float(best), len(pieces) ** (1 / 3))
+    sampler = StationaryBootstrap(round(block), pieces, seed=0)
+    count, total, squares, timed = sampler.apply(lambda rows: rows.sum(axis=0), RESAMPLES).T
+    mean = total / count
+    spread = np.sqrt(np.maximum(squares - total * mean, 0) / (count - 1))
+    sharpe = np.divide(mean, spread, out=np.zeros(RESAMPLES), where=spread > 1e-15)
+    low, high = np.quantile(sharpe, [LEVEL, 1 - LEVEL]) * math.sqrt(bars_per_year)
+    return Evidence(
+        p_profit=_p_value(total),
+        p_timing=_p_value(timed),
+        timing_return=float(timing.mean() * bars_per_year),
+        sharpe_interval=(float(low), float(high)),
+        block_bars=round(block) * len(returns) / len(pieces),
+    )
+
+
+def _p_value(totals: np.ndarray) -> float:
+    return (1 + int((totals <= 1e-12).sum())) / (1 + len(totals))  # rounding is no profit

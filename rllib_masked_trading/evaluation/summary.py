@@ -1,0 +1,147 @@
+"""The figures of a backtest: summary.json, from which the report and the console both read."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.evaluation import evidence, tables, verdict
+from rllib_masked_trading.evaluation.backtest import Backtest
+from rllib_masked_trading.evaluation.baselines import baselines
+from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.market.rules import RULES
+
+FORMAT_VERSION = 1
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    backtest: Backtest
+    trades: pd.DataFrame
+    baselines: dict[str, Curve]
+    summary: Summary
+
+
+def analyse(backtest: Backtest) -> Analysis:
+    log, curve = backtest.log, backtest.curve
+    trades, others = backtest.trades_frame(), baselines(backtest)
+    found = evidence.weigh(backtest)
+    figures = {
+        "kind": backtest.kind,
+        "split": backtest.split,
+        "held_out": backtest.held_out,
+        "first": iso_time(curve.time[0]),
+        "last": iso_time(curve.time[-1]),
+        "bars": len(log.row),
+        "bars_per_year": curve.bars_per_year,
+        **curve.figures(),
+        "sharpe_interval": list(found.sharpe_interval) if found else None,
+        **trade_figures(trades),
+        **_cost_figures(backtest, trades),
+        **_rule_figures(backtest),
+        "constant_policy": _is_constant(backtest),
+        "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
+        "baselines": {name: other.figures() for name, other in others.items()},
+        "symbols": _symbol_figures(backtest, trades),
+    }
+    summary = {
+        "format_version": FORMAT_VERSION,
+        **verdict.judge(figures),
+        "warnings": verdict.warnings(figures, backtest),
+        "notes": [*backtest.notes, *backtest.desk.bars.notes],
+        **figures,
+    }
+    return Analysis(backtest, trades, others, json_ready(summary))
+
+
+def json_ready(value: Any) -> Any:
+    """Plain Python values, with None for what strict JSON has no number for."""
+    if isinstance(value, dict):
+        return {key: json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def trade_figures(trades: pd.DataFrame) -> Summary:
+    """A round trip is a position from its opening to flat or to a flip, after all its costs."""
+    gains = trades["return"].dropna()
+    exits = trades["reason"][trades["reason"] != "order"]
+    return json_ready(
+        {
+            "trades": trades["filled"].sum(),
+            "unfilled": (~trades["filled"]).sum(),
+            "exits": exits.value_counts().to_dict(),
+            "round_trips": len(gains),
+            "win_rate": (gains > 0).mean(),
+            "mean_win": gains[gains > 0].mean(),
+            "mean_loss": gains[gains <= 0].mean(),
+        }
+    )
+
+
+def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
+    log, curve, fills = backtest.log, backtest.curve, backtest.log.fills
+    traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
+    held = np.abs(log.account["quantity"]) * backtest.desk.bars.close[log.row]
+    solvent = np.where(curve.equity > 0, curve.equity, np.inf)
+    # Each basis point of fee takes that share of the traded value out of a compounding equity.
+    turned = np.sum(np.bincount(backtest.timeline[1], traded)[1:] / solvent[:-1])
+    fee = -1.0
+    if turned > 0 and curve.total_return > -1:
+        fee = backtest.desk.account.fee_bps + 1e4 * math.log1p(curve.total_return) / turned
+    costs = {
+        "fees": trades["fee"].sum(),
+        "slippage": trades["slippage"].sum(),
+        "borrowing": fills["borrow_cost"].sum(),
+    }
+    return {
+        "turnover": turned / curve.years if curve.years else 0.0,
+        "exposure": np.mean(backtest.total(held)[1:] / solvent[1:]) if curve.years else 0.0,
+        "costs": {**costs, "total": sum(costs.values())},
+        "fee_bps": backtest.desk.account.fee_bps,
+        "break_even_fee_bps": fee if fee >= 0 else None,
+    }
+
+
+def _rule_figures(backtest: Backtest) -> Summary:
+    log = backtest.log
+    blocked = log.blocked[log.blocked != 0]
+    counts = {name: np.count_nonzero(blocked >> bit & 1) for bit, name in enumerate(RULES)}
+    return {
+        "illegal_actions": np.count_nonzero(~log.mask[np.arange(len(log.row)), log.action]),
+        "blocked": len(blocked),
+        "blocked_by": {k: v for k, v in sorted(counts.items(), key=lambda item: -item[1]) if v},
+        "gated": np.count_nonzero(log.gated),
+    }
+
+
+def _is_constant(backtest: Backtest) -> bool:
+    """It always wants one level, or never changes its mind after a first order."""
+    log = backtest.log
+    ordered = backtest.desk.levels["value"][log.action] != log.account["level"]
+    return np.ptp(log.preferred) == 0 or np.bincount(tables.owners(log), ordered).max() <= 1
+
+
+def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summary]:
+    log, bars = backtest.log, backtest.desk.bars
+    by_symbol = trades.assign(won=np.sign(trades["return"]).clip(0)).groupby("symbol")
+    counts, win_rates = by_symbol["filled"].sum().to_dict(), by_symbol["won"].mean().to_dict()
+    edges = [*np.flatnonzero(log.first), len(log.row)]
+    result = {}
+    for name, start, stop in zip(backtest.desk.symbols, edges, edges[1:], strict=False):
+        rows = log.row[start:stop]
+        result[name] = {
+            "bars": len(rows),
+            **Curve(bars.time[rows], log.equity[start:stop]).figures(),
+            "price_change": bars.close[rows[-1]] / bars.close[rows[0]] - 1,
+            "trades": counts.get(name, 0),
+            "win_rate": win_rates.get(name),
+        }
+    return result

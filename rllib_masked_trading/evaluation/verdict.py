@@ -1,0 +1,129 @@
+"""What the figures mean, in plain words."""
+
+from typing import Any
+
+import numpy as np
+
+from rllib_masked_trading.evaluation.backtest import Backtest
+from rllib_masked_trading.evaluation.evidence import LEVEL, MIN_RETURNS
+from rllib_masked_trading.evaluation.wording import count, number, p_value, percent, share
+
+MIN_TRADES = 10
+CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
+
+Figures = dict[str, Any]
+
+
+def judge(figures: Figures) -> Figures:
+    """`edge`, a one-line `verdict`, and the `reason` for it."""
+    whose = "The targets" if figures["kind"] == "targets" else "The policy"
+    result = (
+        f"{whose} returned {percent(figures['total_return'])} after costs, and buy-and-hold "
+        f"{percent(figures['baselines']['buy_and_hold']['total_return'])}."
+    )
+    doubt = _doubt(figures)
+    if doubt:
+        headline = "No evidence of an edge." if figures["held_out"] else "Not a test of an edge."
+        return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"}
+    found = figures["evidence"]
+    reason = (
+        f"{result} The profit is unlikely to be chance ({p_value(found['p_profit'])}), and so is "
+        f"the part that came from timing, not from the market's drift "
+        f"({p_value(found['p_timing'])})."
+    )
+    if figures["kind"] == "targets":
+        reason += " That holds only if the targets were fixed without seeing these bars."
+    return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason}
+
+
+def _doubt(figures: Figures) -> str | None:
+    found = figures["evidence"]
+    if not figures["held_out"]:
+        return (
+            "These bars overlap the dates that it was trained or chosen on, so they say nothing "
+            "about new ones. Judge it on the test period."
+        )
+    if not figures["trades"]:
+        return "There were no trades."
+    if figures["total_return"] <= 0:
+        return "There was no profit to explain."
+    if not found:
+        return f"That is too short to test: it takes {MIN_RETURNS + 1} bars."
+    if figures["constant_policy"]:
+        return "Holding one level earns what the market gives, which is not an edge."
+    if figures["trades"] < MIN_TRADES:
+        return f"Under {MIN_TRADES} trades cannot tell skill from chance."
+    if found["p_profit"] > LEVEL:
+        return (
+            f"Chance alone could give that profit ({p_value(found['p_profit'])}; an edge needs "
+            f"{LEVEL} or less)."
+        )
+    if found["p_timing"] > LEVEL:
+        return (
+            "The profit can be explained by being on the side that the market moved to: timing "
+            f"added {percent(found['timing_return'])} a year, which is within chance "
+            f"({p_value(found['p_timing'])})."
+        )
+    return None
+
+
+def judge_sweep(test: Figures, sweep: Figures) -> Figures:
+    """The test period was seen once, so it decides; the deflated ratio says what to expect."""
+    deflated = sweep["deflated_sharpe"]
+    picked = (
+        f"The best of {count(sweep['trials'], 'trial')} had a validation Sharpe ratio of "
+        f"{number(sweep['validation_sharpe'])}; with no skill, the best of "
+        f"{count(sweep['tries'], 'scored checkpoint')} would be expected to reach "
+        f"{number(sweep['luck_sharpe'])}. Its deflated Sharpe ratio is {number(deflated)}, "
+        f"{'above' if deflated >= CONFIDENCE else 'below'} the {CONFIDENCE} that rules out luck."
+    )
+    if test["edge"]:
+        headline = "The winner shows evidence of an edge on the test period."
+    elif deflated >= CONFIDENCE:
+        headline = "The winner led on validation but shows no edge on test: treat it as luck."
+    else:
+        headline = "The winner is best explained by luck: no evidence of an edge."
+    return {
+        "luck": not test["edge"],
+        "verdict": headline,
+        "reason": f"{picked} Then came the test period. {test['reason']}",
+    }
+
+
+def warnings(figures: Figures, backtest: Backtest) -> list[str]:
+    found = []
+    ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
+    if len(ruined):
+        found.append(f"Ruin: {count(len(ruined), 'account')} lost everything and stopped trading.")
+    if figures["constant_policy"] and figures["kind"] != "targets":
+        found.append(_why_constant(figures, backtest))
+    if figures["blocked"] and figures["kind"] == "targets":
+        rules = ", ".join(figures["blocked_by"])
+        found.append(f"Not traded: {count(figures['blocked'], 'target')}, blocked by {rules}.")
+    if figures["unfilled"]:
+        found.append(f"Unfilled: {count(figures['unfilled'], 'order')}; see trades.parquet.")
+    return found
+
+
+def _why_constant(figures: Figures, backtest: Backtest) -> str:
+    log, account = backtest.log, backtest.desk.account
+    level = account.positions[np.bincount(log.action).argmax()]
+    what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
+    if figures["blocked"] > len(log.row) / 2:
+        rule, times = next(iter(figures["blocked_by"].items()))
+        return f"{what} {rule} blocked what it preferred on {share(times / len(log.row))} of bars."
+    if figures["gated"]:
+        return f"{what} rules.min_confidence made {count(figures['gated'], 'order')} into holds."
+    closes = backtest.desk.bars.close[log.row]
+    moves = np.abs(closes[1:] / closes[:-1] - 1)[~log.first[1:]]
+    move = 1e4 * float(moves.mean())
+    cost = 2 * (account.fee_bps + account.slippage_bps + 1e4 * account.fee_fixed / log.equity[0])
+    if cost > move / 2:
+        return (
+            f"{what} A round trip costs {cost:.3g} basis points, and a bar moves {move:.3g} on "
+            "average, so trading may never have paid in training."
+        )
+    return (
+        f"{what} No rule forced that: it found nothing in its features to act on. Try other "
+        "features, or more steps."
+    )

@@ -1,0 +1,48 @@
+"""Figures as people read them, alike on the page and in the terminal."""
+
+from typing import Any
+
+MISSING = "–"
+
+
+def percent(value: float | None, sign: str = "+") -> str:
+    if value is None:
+        return MISSING
+    if abs(value) >= 100:
+        return f"{1 + value:,.0f}×" if abs(value) < 1e6 else f"{value:.1e}×"
+    return f"{value:{sign if value else ''},.{1 if abs(value) >= 0.1 or not value else 2}%}"
+
+
+def share(value: float | None) -> str:
+    return percent(value, sign="")
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.{digits}f}" if abs(value) < 1e12 else f"{value:.2e}"
+
+
+def p_value(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.{3 if value < 0.1 else 2}f}"
+
+
+def setting(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def subject(summary: dict[str, Any]) -> str:
+    return "Targets" if summary["kind"] == "targets" else "Policy"
+
+
+def period(summary: dict[str, Any]) -> str:
+    name = "Walk-forward test periods" if summary["kind"] == "walk-forward" else None
+    name = name or f"{summary['split'].capitalize()} period".replace("All period", "All bars")
+    return (
+        f"{name}, {summary['first'][:10]} to {summary['last'][:10]}: "
+        f"{count(summary['bars'], 'bar')} of {count(len(summary['symbols']), 'symbol')}"
+    )

@@ -1,0 +1,234 @@
+"""`backtest`: a saved policy or a file of targets, on any bars. It needs no Ray."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from rllib_masked_trading.data.bars import Bars, bar_interval, iso_time
+from rllib_masked_trading.data.dataset import fingerprint, prepare
+from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.splits import PERIODS
+from rllib_masked_trading.data.targets import read_targets
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation import output
+from rllib_masked_trading.evaluation.backtest import Backtest, data_of, run_policy, run_targets
+from rllib_masked_trading.evaluation.summary import Analysis, analyse
+from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.store import find_policy
+from rllib_masked_trading.settings import apply_overrides
+from rllib_masked_trading.workflows.storage import (
+    display,
+    is_remote,
+    local_copy,
+    local_path,
+    output_folder,
+)
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.experiment import Experiment
+
+SPLITS = (*PERIODS, "all")
+# The weights depend on these.
+_FIXED = ("data.features", "data.columns", "data.window", "data.split", "account.positions")
+# How to treat bars, as opposed to how one file is laid out or which of its rows to keep.
+_CARRIED_TO_OTHER_DATA = (
+    *("features", "window", "timezone", "adjust"),
+    *("duplicates", "bad_prices", "outside_range", "column_gaps"),
+)
+_SAME_INTERVAL = 1.2  # months differ in length
+
+
+@dataclass(frozen=True)
+class BacktestResult:
+    summary: dict[str, Any] = field(repr=False)
+    """summary.json."""
+    report: Path | str | None
+    """Where report.html is: a path, a URI, or None without `out`."""
+    _analysis: Analysis = field(repr=False)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """steps.parquet."""
+        return self._analysis.backtest.steps_frame()
+
+    @property
+    def trades(self) -> pd.DataFrame:
+        """trades.parquet."""
+        return self._analysis.trades
+
+
+def backtest(
+    source: "str | os.PathLike[str] | Policy | Experiment",
+    *,
+    data: Any = None,
+    split: str | None = None,
+    targets: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    allow_imports: bool = False,
+) -> BacktestResult:
+    """Trade a policy (a run, a policy folder or a `Policy`), or an experiment's `targets`.
+
+    `split` names dates of the policy's own split. It defaults to `test` on the policy's own bars
+    and to `all` on other `data`. `overrides` may change costs, rules and how the data is read.
+    """
+    if split not in (None, *SPLITS):
+        raise UserError(f"--split must be one of {', '.join(SPLITS)}, not {split!r}")
+    overrides = dict(overrides or {})
+    if data is not None:
+        overrides["data.source"] = data
+    if out is not None and not is_remote(out):
+        _check_replaceable(local_path(out), out)  # before the work, not after it
+    history: output.History = []
+    if targets is not None:
+        result = _of_targets(source, os.fspath(targets), split, overrides)
+    elif isinstance(source, Policy):
+        result = _of_policy(source, split, overrides)
+    else:
+        folder = _policy_folder(source)
+        result = _of_policy(Policy.load(folder, allow_imports=allow_imports), split, overrides)
+        history = output.read_history(folder.parent / "result.json")
+    analysis = analyse(result)
+    if out is None:
+        return BacktestResult(analysis.summary, None, analysis)
+    with output_folder(out, resume=True) as destination:
+        _check_replaceable(destination.path, out)
+        output.write_analysis(analysis, destination.path, history=history)
+    return BacktestResult(analysis.summary, inside(out, output.REPORT), analysis)
+
+
+def inside(out: str | Path, name: str = "") -> Path | str:
+    """Where the user finds a file of `out`: a path, or a URI without its credentials."""
+    if is_remote(out):
+        return f"{display(out).rstrip('/')}/{name}".rstrip("/")
+    return local_path(out) / name
+
+
+def _check_replaceable(folder: Path, out: str | Path) -> None:
+    """Other files in the folder are left alone, and only a backtest's own are written over."""
+    taken = [name for name in output.FILES if (folder / name).exists()]
+    try:
+        earlier = json.loads((folder / output.SUMMARY).read_bytes())
+        ours = earlier["kind"] in ("policy", "targets") and "sweep" not in earlier
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = False
+    if taken and not ours:
+        raise UserError(
+            f"{display(out)} holds a {taken[0]} that is not from a finished backtest. Choose "
+            "another --out, or remove the file"
+        )
+
+
+def _policy_folder(source: Any) -> Path:
+    if isinstance(source, MarketSettings) or str(source).endswith((".yaml", ".yml")):
+        raise UserError(
+            "an experiment has no policy to backtest. Give the folder that `train` wrote, or add "
+            "--targets FILE to replay your own signals"
+        )
+    return find_policy(local_copy(source))
+
+
+def _of_targets(
+    source: Any, targets: str, split: str | None, overrides: dict[str, Any]
+) -> Backtest:
+    from rllib_masked_trading.experiment import Experiment
+
+    if split not in (None, "all"):
+        raise UserError(
+            "--targets replays the source from its first bar, so it takes no --split. To narrow "
+            "it, use --set data.start=DATE and --set data.end=DATE"
+        )
+    if isinstance(source, Policy):
+        raise UserError("--targets needs an experiment, for its data, account and rules")
+    if isinstance(source, Experiment):
+        experiment = source.with_overrides(overrides)
+    else:
+        experiment = Experiment.load(source, overrides)
+    bars = read_bars(experiment.data)
+    actions = read_targets(targets, bars, experiment.account.positions, experiment.data)
+    return run_targets(actions, bars, experiment.account, experiment.rules)
+
+
+def _of_policy(policy: Policy, split: str | None, overrides: dict[str, Any]) -> Backtest:
+    trained, manifest = data_of(policy), policy.manifest
+    settings, other_source = _settings(policy, overrides), "data.source" in overrides
+    bars = read_bars(settings.data)
+    _check_interval(bars, trained.interval, settings.data.source_name)
+
+    changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
+    notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]
+    if changed:
+        update = {"account": settings.account, "rules": settings.rules}
+        policy = Policy(manifest.model_copy(update=update), policy.tensors)
+    periods, same_bars = dict(trained.periods), fingerprint(bars) == trained.fingerprint
+    if other_source and not same_bars:
+        periods["test"] = (periods["test"][0], max(int(bars.time.max()) + 1, periods["test"][0]))
+        split = split or "all"
+    elif not same_bars:
+        notes.append(
+            f"warning: the bars of {settings.data.source_name} are not those that the policy was "
+            "trained with. Its periods keep their dates; to trade later bars too, pass --data"
+        )
+    split = split or "test"
+
+    dataset = prepare(settings.data, bars, spec=manifest.features, periods=periods)
+    if dataset.periods[split].max() < 0:
+        raise UserError(_no_bars(settings.data.source_name, bars, policy, split))
+    return replace(run_policy(policy, dataset, split), notes=tuple(notes))
+
+
+def _settings(policy: Policy, overrides: dict[str, Any]) -> MarketSettings:
+    manifest, data = policy.manifest, data_of(policy).settings
+    assert manifest.features
+    for key in overrides:
+        section, _, name = key.partition(".")
+        if section not in ("data", "account", "rules") or not name or key.startswith(_FIXED):
+            raise UserError(
+                f"{key} cannot change once a policy is trained. A backtest can --set costs "
+                "(account.fee_bps), rules (rules.stop_loss) and how data is read (data.separator)"
+            )
+    if "data.source" in overrides:
+        data = {key: data[key] for key in _CARRIED_TO_OTHER_DATA if key in data}
+    elif data["source"] == "DataFrame":
+        raise UserError("this policy was trained on a DataFrame; pass its bars again with --data")
+    sections = {
+        "data": {**data, "columns": manifest.features.columns},
+        **manifest.model_dump(include={"account", "rules"}),
+    }
+    return MarketSettings.parse(apply_overrides(sections, overrides))
+
+
+def _check_interval(bars: Bars, trained: int, source: str) -> None:
+    interval = bar_interval(bars)
+    if (
+        len(bars) > len(bars.symbols)
+        and not 1 / _SAME_INTERVAL < interval / trained < _SAME_INTERVAL
+    ):
+        raise UserError(
+            f"the bars of {source} are {timedelta(microseconds=interval)} apart, but the policy "
+            f"learned on bars {timedelta(microseconds=trained)} apart. Resample them, or train on "
+            "this interval"
+        )
+
+
+def _no_bars(source: str, bars: Bars, policy: Policy, split: str) -> str:
+    assert policy.manifest.features
+    needed = policy.manifest.features.lookback + 1
+    if split == "all":
+        return f"{source} is too short: this policy needs {needed} bars of a symbol for one trade"
+    start, end = data_of(policy).periods[split]
+    if start >= end:
+        return f"this policy was trained with no {split} period; choose another --split"
+    return (
+        f"{source} has no bars to trade in the policy's {split} period, which starts at "
+        f"{iso_time(start)}: it runs from {iso_time(bars.time.min())} to "
+        f"{iso_time(bars.time.max())}, and the first trade takes {needed} bars. Use --split all"
+    )
