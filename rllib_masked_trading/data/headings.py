@@ -127,6 +127,11 @@ def by_ticker(header: list[str], tickers: list[str] | None) -> dict[str, dict[in
 def _field_and_ticker(header: list[str]) -> list[tuple[str, str]]:
     """Undo how pandas and R flatten two levels: `('Close', 'A')`, `Close_A`, `A.Close`."""
     flat = [(name, "") for name in header]
+    # Nothing but tickers is a table of closes. C, T and V are tickers too, unless among O, H, L, C.
+    rest = [name for name in header if name == "T" or (name and role_of(name) != "timestamp")]
+    fields = any(role_of(name) and len(name) > 1 for name in rest) or set("OHLC") <= set(rest)
+    if not fields and all(re.fullmatch(r"[A-Z0-9^][A-Z0-9.=/-]{0,14}", name) for name in rest):
+        return [("close", name) if name in rest else (name, "") for name in header]
     if any(role_of(name) in ("close", "adj_close") for name in header):
         return flat
     field = r"(?P<field>(?i:adj[ _.]?close|open|high|low|close|volume))"
@@ -141,9 +146,4 @@ def _field_and_ticker(header: list[str]) -> list[tuple[str, str]]:
                     (m["field"], m["ticker"]) if m else (name, "")
                     for m, name in zip(matches, header, strict=True)
                 ]
-    # A table of closes, headed by nothing but tickers.
-    rest = [name for name in header if name and role_of(name) != "timestamp"]
-    fields = any(role_of(name) and len(name) > 1 for name in rest)
-    if not fields and all(re.fullmatch(r"[A-Z0-9^][A-Z0-9.=/-]{0,14}", name) for name in rest):
-        return [("close", name) if name in rest else (name, "") for name in header]
     return flat

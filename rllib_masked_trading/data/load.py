@@ -163,7 +163,7 @@ def _brief(notes: list[str]) -> tuple[str, ...]:
     kinds: dict[str, list[str]] = {}
     for note in dict.fromkeys(notes):
         kind = re.sub(r"\S+ jumps|[-\d.,e+]*\d", "", note.partition(": ")[2])
-        kinds.setdefault(kind if "column" not in kind or "jump" in note else note, []).append(note)
+        kinds.setdefault(kind, []).append(note)
     brief = []
     for alike in kinds.values():
         brief += alike[:ALIKE_NOTES]

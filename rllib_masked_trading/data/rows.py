@@ -281,4 +281,6 @@ def table_times(
 def _is_whole_time(column: Column) -> bool:
     """A column headed `time` may hold the day too. Excel's day zero, 1899-12-30, is no day."""
     first = str(column.cells[0])
-    return sum(map(str.isdigit, first.partition(":")[0])) >= 8 and not first.startswith("1899")
+    return sum(map(str.isdigit, first.partition(":")[0])) >= 8 and not first.startswith(
+        ("1899", "0.", "0,")
+    )

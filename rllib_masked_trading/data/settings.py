@@ -82,12 +82,14 @@ class DataSettings(Section):
     source: Any
     """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
     `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
-    features: Annotated[list[Feature], BeforeValidator(_listed)] = Field(list(get_args(Feature)))
+    features: Annotated[list[Feature], BeforeValidator(_listed)] = Field(
+        default=list(get_args(Feature))
+    )
     """Built-in features. May be empty."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
     policy sees the future. Unset means none; `synthetic:planted` then supplies `signal`."""
-    window: int = Field(8, ge=1, le=MAX_WINDOW)
+    window: int = Field(default=8, ge=1, le=MAX_WINDOW)
     """Bars of features in one observation."""
     split: SplitSettings = SplitSettings()
     """The validation and test periods."""
@@ -98,18 +100,18 @@ class DataSettings(Section):
     end: Moment = None
     """Keep only bars before this time."""
 
-    separator: str | None = Field(None, min_length=1, max_length=1)
+    separator: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
     encoding: str = "utf-8"
     """The encoding of a text file, such as `utf-16` or `cp1252`."""
-    skip_rows: int | None = Field(None, ge=0, le=1000)
+    skip_rows: int | None = Field(default=None, ge=0, le=1000)
     """Lines above the header (or above the first bar, without one). Unset, they are found."""
     header: Names | None = None
     """The names of the columns, in order, for a file that has no header."""
-    roles: dict[Role, str | None] = Field({})
+    roles: dict[Role, str | None] = Field(default={})
     """Which column holds what, such as `{close: Last, timestamp: Day}`. `time` is a separate
     column for the time of day. `null` ignores a column that was recognised."""
-    symbol: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
+    symbol: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The symbol of files without a symbol column. Unset, it comes from each file's name."""
     decimal: Literal[".", ",", None] = None
     """The decimal mark; write `point` or `comma` on a command line."""

@@ -66,6 +66,19 @@ class File:
     def suffix(self) -> str:
         return self.path.suffix.lower()
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def count_lines(self, most: int) -> int:
+        """The number of lines, or any number over `most`."""
+        count = 0
+        with self.open() as stream:
+            limited = _Limited(stream, self.name)
+            while count <= most and (block := limited.read(MAX_LINE_BYTES)):
+                count += block.count(b"\n")
+        return count
+
     @contextmanager
     def open(self) -> Iterator[Any]:
         """The decompressed bytes. Damage met while reading them becomes a `UserError`."""

@@ -21,19 +21,19 @@ UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 2
 class SyntheticMarket(Section):
     """The options after the `?` of a synthetic source."""
 
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Seeds the prices and the signal."""
-    bars: int = Field(200_000, ge=2)
+    bars: int = Field(default=200_000, ge=2)
     """Bars of each symbol."""
-    symbols: int = Field(1, ge=1, le=MAX_SYMBOLS)
+    symbols: int = Field(default=1, ge=1, le=MAX_SYMBOLS)
     """Independent symbols."""
-    volatility: float = Field(0.003, gt=0, le=0.2)
+    volatility: float = Field(default=0.003, gt=0, le=0.2)
     """The standard deviation of the noise in one bar's log return."""
     interval: str = "1h"
     """The time between bars, such as 30s, 5m, 1h or 1d."""
-    edge: float = Field(0.25, ge=0, le=2)
+    edge: float = Field(default=0.25, ge=0, le=2)
     """The next bar's expected simple return is `drift + edge × volatility × signal`."""
-    drift: float = Field(0, ge=-0.1, le=0.1)
+    drift: float = Field(default=0, ge=-0.1, le=0.1)
     """The expected simple return of a bar when the signal is 0."""
 
     @field_validator("interval")

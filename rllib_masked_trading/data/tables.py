@@ -114,6 +114,8 @@ def _text(file: File, settings: DataSettings) -> Table:
     width = max(len(header), *map(len, rows))
     check_size(file.name, 0, width)
     above = skipped + starts[body]
+    if len(lines) == HEAD and file.is_local:  # counting is quick, and parsing is not
+        check_size(file.name, file.count_lines(MAX_BARS + above) - above)
 
     def fetch(positions: list[int]) -> list[Any]:
         return _body(file, settings, separator, above, len(header), width, positions)
@@ -158,7 +160,7 @@ def _is_header(row: list[str], settings: DataSettings) -> bool:
 
 
 def _is_values(row: list[str]) -> bool:
-    numeric = sum(bool(re.match(r"[^\w]*\d", cell)) for cell in row)
+    numeric = sum(bool(re.match(r"(?!.*[A-Za-z]{4})\W*\d", cell)) for cell in row)
     return numeric >= 2 or (numeric == 1 and len(row) > 1 and not row[0][:3].isalpha())
 
 
@@ -243,7 +245,8 @@ def _body(
                     if len(stray):
                         raise _too_wide(file, above + count + stray[0] + 1, named)
                 for position in positions:
-                    parts[position].append(pc.cast(pa.array(chunk[position]), pa.string()))
+                    cells = pa.chunked_array(chunk[position])
+                    parts[position] += pc.cast(cells, pa.string()).chunks
                 count += len(chunk)
                 check_size(file.name, count)
         except pd.errors.ParserError as error:

@@ -1,0 +1,70 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from rllib_masked_trading.data.synthetic import expected_gain, optimal_levels, synthetic_bars
+from rllib_masked_trading.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("source", "slope", "drift"),
+    [
+        ("planted?", 0.25 * 0.003, 0),
+        ("planted?edge=0.5&volatility=0.02&drift=0.0004&interval=1d", 0.01, 0.0004),
+        ("random-walk?volatility=0.02", 0, 0),
+    ],
+)
+def test_the_signal_predicts_the_next_return_as_stated(source, slope, drift):
+    bars = synthetic_bars(f"synthetic:{source}")
+    signal, returns = bars.columns["signal"][:-1], bars.close[1:] / bars.close[:-1] - 1
+    error = 3.5 * returns.std() / len(returns) ** 0.5
+    np.testing.assert_allclose(np.polyfit(signal, returns, 1), [slope, drift], atol=error)
+    assert np.mean(np.diff(signal) == 0) == pytest.approx(0.9, abs=0.005)
+    np.testing.assert_array_equal(bars.open[1:], bars.close[:-1])
+    assert (bars.high >= np.maximum(bars.open, bars.close)).all()
+    assert (bars.low <= np.minimum(bars.open, bars.close)).all()
+    assert 1e-30 < bars.low.min() < bars.high.max() < 1e33
+
+
+def test_seeds_and_symbols():
+    first, again, other = (
+        synthetic_bars(f"synthetic:planted?bars=9&symbols=2&seed={s}") for s in "112"
+    )
+    np.testing.assert_array_equal(first.close, again.close)
+    assert len({first.close[8], first.close[17], other.close[8]}) == 3
+
+
+def test_expected_gain_by_hand():
+    # Right twice and wrong at half size, at 0.25 × 0.003 a bar; 1 + 2 + 0.5 units are traded.
+    gain = expected_gain(np.array([1, -1, 1]), np.array([1, -1, -0.5]), cost=1e-4)
+    assert gain == pytest.approx(1.5 * 0.00075 - 3.5e-4)
+
+
+@pytest.mark.parametrize("cost", [0, 2e-4, 2e-3, 1e-2])
+def test_no_policy_of_signal_and_level_beats_the_optimum(cost):
+    signal = synthetic_bars("synthetic:planted?bars=20000").columns["signal"]
+    best = expected_gain(signal, optimal_levels(signal, [-1, 0, 1], cost), cost)
+    for choices in itertools.product([-1, 0, 1, np.nan], repeat=3):  # a level, or NaN to hold
+        levels = np.append(0, np.array(choices)[signal.astype(int) + 1])
+        held = np.maximum.accumulate(np.where(np.isnan(levels), 0, np.arange(len(levels))))
+        assert expected_gain(signal, levels[held][1:], cost) <= best + 0.01 * abs(best)
+    assert (best > 0) == (cost < 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("plated", "use synthetic:planted"),
+        ("planted?bar=5", "did you mean 'bars'"),
+        ("planted?bars=many", "bars: "),
+        ("planted?seed=1&seed=2", "given twice"),
+        ("planted?interval=hourly", "like 30s"),
+        ("planted?bars=1000000&symbols=100", "over the limit"),
+        ("planted?drift=0.01", "powers of ten"),
+        ("random-walk?edge=1", "no edge"),
+    ],
+)
+def test_options_are_checked(source, message):
+    with pytest.raises(UserError, match=message):
+        synthetic_bars(f"synthetic:{source}")
