@@ -1,0 +1,213 @@
+"""A sweep file: an experiment, a space of its settings, and how to search it. No Ray."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, model_validator
+
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.settings import Metric
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.files import write_file
+from rllib_masked_trading.settings import Section, apply_overrides, read_yaml
+
+# A number for each key of the space. For a choice it is the index, as a value may be a list.
+Point = dict[str, float]
+
+# Trials are ranked against each other, so they must be scored alike and on the same bars.
+_SHARED = ("data", "run.metric", "walk_forward")
+_DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
+# What PBT may change in the middle of training. Other keys are copied with the weights.
+_MUTABLE = (
+    *("lr", "gamma", "gae_lambda", "entropy_coeff", "vf_loss_coeff", "clip_param", "kl_coeff"),
+    *("epochs", "minibatch_size", "grad_clip", "batch_size", "replay_ratio", "tau", "epsilon_end"),
+)
+
+
+class Dimension(Section):
+    """The values that one key may take. Give exactly one of these."""
+
+    uniform: tuple[float, float] | None = None
+    """A number from low to high."""
+    loguniform: tuple[float, float] | None = None
+    """A number from low to high, with each power of ten as likely as the next."""
+    randint: tuple[int, int] | None = None
+    """A whole number from low up to, but not including, high."""
+    choice: list[Any] | None = Field(None, min_length=1, max_length=1000)
+    """One of these values."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_mapping(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping | None):
+            raise ValueError(
+                f"write it like {{uniform: [0, 1]}} or {{choice: [16, 32]}}, not {value!r:.80}"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _is_one_range(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError("give exactly one of uniform, loguniform, randint and choice")
+        ends = self.uniform or self.loguniform or self.randint
+        if ends and ends[0] >= ends[1]:
+            raise ValueError(f"write the range as [low, high] with low below high, not {[*ends]}")
+        if self.loguniform and self.loguniform[0] <= 0:
+            raise ValueError("loguniform needs a low above 0; use uniform to include 0")
+        return self
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The least and the greatest number of a `Point`."""
+        if self.randint:
+            return self.randint[0], self.randint[1] - 1
+        return self.uniform or self.loguniform or (0, len(self.choice or ()) - 1)
+
+    def value(self, number: float) -> Any:
+        return self.choice[int(number)] if self.choice else number
+
+    def draw(self, rng: random.Random) -> float:
+        low, high = self.ends
+        if self.loguniform:
+            return self.clip(math.exp(rng.uniform(math.log(low), math.log(high))))
+        return rng.uniform(low, high) if self.uniform else rng.randint(int(low), int(high))
+
+    def clip(self, number: float) -> float:
+        return min(max(number, self.ends[0]), self.ends[1])
+
+    def samples(self) -> list[Any]:
+        """Values that stand for all. The one inside a range finds a key that needs an integer."""
+        low, high = self.ends
+        inside = [] if self.randint else [low + (high - low) / math.pi]
+        return self.choice or [low, high, *inside]
+
+
+class SweepSettings(Section):
+    """A sweep file."""
+
+    experiment: str = Field(min_length=1)
+    """An experiment file, relative to this one, or a bundled name."""
+    set: dict[str, Any] = Field({})
+    """Keys of the experiment to change for every trial, written as for `--set`."""
+    space: dict[str, Dimension] = Field(min_length=1, max_length=50)
+    """Keys of the experiment to search, each with `uniform`, `loguniform`, `randint` or `choice`."""
+    trials: int = Field(20, ge=1, le=1000)
+    """Settings to try. With `pbt`, the size of the population."""
+    search: Literal["optuna", "random", None] = None
+    """How settings are proposed. Unset: `optuna`, or `random` with `pbt`."""
+    scheduler: Literal["asha", "pbt", "none", None] = "asha"
+    """`asha` stops poor trials early, and `pbt` replaces them with changed copies of good ones."""
+    metric: Metric | None = None
+    """What ranks trials, on validation and after costs. Unset: the experiment's `run.metric`."""
+    seeds: int = Field(1, ge=1, le=25)
+    """Train each trial with this many seeds, from `run.seed` up, and rank it by their median."""
+    validations: int = Field(8, ge=1, le=100)
+    """Times that a trial is scored as it trains. The scheduler acts at these."""
+    concurrency: int | None = Field(None, ge=1)
+    """Most trials at a time. Unset: as many as the cluster has room for."""
+    seed: int = Field(0, ge=0)
+    """Seeds the search."""
+
+    @model_validator(mode="after")
+    def _suits_the_scheduler(self) -> Self:
+        if self.scheduler != "pbt":
+            return self
+        if self.search == "optuna":
+            raise ValueError("pbt starts from a random population; write search: random")
+        if self.trials < 2 or self.validations < 2:
+            raise ValueError("pbt needs at least 2 in trials and in validations")
+        if self.concurrency:
+            raise ValueError("pbt's whole population takes turns on the cluster; drop concurrency")
+        if not self.mutable:
+            names = ", ".join(f"algorithm.{name}" for name in _MUTABLE)
+            raise ValueError(f"pbt needs a key in space that can change in training: {names}")
+        return self
+
+    @property
+    def mutable(self) -> list[str]:
+        return [key for key in self.space if key in {f"algorithm.{name}" for name in _MUTABLE}]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    settings: SweepSettings
+    experiment: Experiment  # with `set` and the overrides applied
+
+    @classmethod
+    def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read and check a sweep file. `overrides` are its own keys, or its experiment's."""
+        path, own, others = Path(path), {}, {}
+        values = read_yaml(path)
+        if "data" in values and "space" not in values:
+            raise UserError(f"{path} is an experiment; a sweep file has `experiment` and `space`")
+        for key, value in (overrides or {}).items():
+            section, _, rest = key.partition(".")
+            if section == "space" and rest and isinstance(values.get("space"), dict):
+                values["space"] = {**values["space"], rest: value}
+            else:
+                (others if section in Experiment.model_fields else own)[key] = value
+        if "experiment" in own and Path(str(own["experiment"])).is_file():
+            own["experiment"] = str(Path(own["experiment"]).absolute())
+        settings = SweepSettings.parse(apply_overrides(values, own), str(path))
+
+        beside, fixed = path.parent / settings.experiment, dict(settings.set)
+        if isinstance(source := fixed.get("data.source"), str) and source.strip():
+            fixed["data.source"] = DataSettings(source=source).relative_to(path.parent).source
+        if settings.metric:
+            fixed["run.metric"] = settings.metric
+        is_file = beside.is_file() or beside.suffix in (".yaml", ".yml")
+        experiment = Experiment.load(beside if is_file else settings.experiment, fixed | others)
+        if both := sorted(settings.space.keys() & {*fixed, *others}):
+            raise UserError(
+                f"{both[0]} is both set and searched. To fix its value, write "
+                f"--set 'space.{both[0]}={{choice: [VALUE]}}'"
+            )
+        sweep = cls(settings, experiment)
+        sweep.extremes()
+        return sweep
+
+    def save(self, folder: Path) -> None:
+        """Write sweep.yaml and, with every override in it, experiment.yaml."""
+        self.experiment.save(folder / "experiment.yaml")
+        values = self.settings.model_dump(mode="json", exclude_none=True, exclude={"set", "metric"})
+        values |= {"experiment": "experiment.yaml", "scheduler": self.settings.scheduler or "none"}
+        write_file(folder / "sweep.yaml", yaml.safe_dump(values, sort_keys=False).encode())
+
+    def values(self, point: Mapping[str, float]) -> dict[str, Any]:
+        return {key: dimension.value(point[key]) for key, dimension in self.settings.space.items()}
+
+    def experiment_at(self, point: Mapping[str, float]) -> Experiment:
+        return self.experiment.with_overrides(self.values(point))
+
+    def random_point(self, number: int) -> Point:
+        rng = random.Random(f"{self.settings.seed} {number}")
+        return {key: dimension.draw(rng) for key, dimension in self.settings.space.items()}
+
+    def extremes(self) -> list[Experiment]:
+        """An experiment for each choice and each end of a range. Refuses one that cannot exist."""
+        space = self.settings.space
+        for key in space:
+            if key not in _DERIVED_FROM_BARS and any(
+                f"{key}.".startswith(f"{k}.") for k in _SHARED
+            ):
+                raise UserError(
+                    f"space: {key} cannot be searched, since trials must be scored alike and on "
+                    "the same bars. Of the data's keys, features, columns and window can"
+                )
+        return [self._allowing(key, value) for key in space for value in space[key].samples()]
+
+    def _allowing(self, key: str, value: Any) -> Experiment:
+        """A value may be valid only beside some value of another key in the space."""
+        errors = []
+        for others in ({}, *(self.values(self.random_point(n)) for n in range(20))):
+            try:
+                return self.experiment.with_overrides({**others, key: value})
+            except UserError as error:
+                errors.append(error)
+        raise UserError(f"space: {key} cannot be {value!r:.80}: {errors[0]}")

@@ -1,0 +1,37 @@
+"""Small markets with prices chosen by hand, and signals to trade on them."""
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.evaluation.backtest import run_targets
+from rllib_masked_trading.market.settings import MarketSettings
+
+FREE = {"fee_bps": 0, "slippage_bps": 0}
+
+
+def frame(closes, symbol="A", start="2024-01-01", freq="D", **columns):
+    """Bars that open at the last close and never leave open..close."""
+    close = np.asarray(closes, float)
+    opens = np.concatenate([close[:1], close[:-1]])
+    prices = {"open": opens, "high": np.maximum(opens, close), "low": np.minimum(opens, close)}
+    times = pd.date_range(start, periods=len(close), freq=freq, tz="UTC")
+    return pd.DataFrame(
+        {"timestamp": times, "symbol": symbol, **prices, "close": close}
+        | {"volume": 1000}
+        | columns
+    )
+
+
+def trade(source, levels, account=FREE, rules=None):
+    """`levels` has one for each bar, or None for no row. It may be a function of the bars."""
+    sections = {"data": {"source": source}, "account": account, "rules": rules}
+    settings = MarketSettings.parse(sections)
+    bars, positions = read_bars(settings.data), settings.account.positions
+    levels = levels(bars) if callable(levels) else levels
+    actions = np.array([-1 if level is None else positions.index(level) for level in levels])
+    return run_targets(actions, bars, settings.account, settings.rules)
+
+
+def only_with_the_signal(account, bar, positions):
+    return positions * bar["signal"][:, None] > 0

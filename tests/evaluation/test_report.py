@@ -1,0 +1,113 @@
+import io
+import json
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from rich.console import Console
+
+from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.console import render
+from rllib_masked_trading.evaluation.output import read_history, write_backtest
+from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
+from tests.evaluation.markets import frame, trade
+from tests.policies import random_policy
+
+HOSTILE = '</script><img src=x onerror=alert(1)>{{7*7}}[/bold]"'
+HISTORY = [{"steps": 10, "entropy": 1.5}, {"steps": 20, "entropy": 1, "validation_score": 0.3}]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.charts = [], [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        tag, attributes = self.tags[-1] if self.tags else ("", {})
+        if text.strip() and attributes.get("type") == "application/json":
+            self.charts.append(json.loads(text))
+        elif text.strip() and tag not in ("script", "style", "title"):
+            self.texts.append(text.strip())
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("backtest")
+    closes = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 600).cumsum())
+    sections = {"data": {"source": frame(closes, HOSTILE)}, "rules": {"min_hold_bars": 5}}
+    result = run_policy(*random_policy(sections), "test")
+    return folder, result, write_backtest(result, folder, history=HISTORY)
+
+
+def test_the_files_hold_what_the_backtest_does(written):
+    folder, result, summary = written
+    assert json.loads((folder / "summary.json").read_text()) == summary
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "steps.parquet"), result.steps_frame())
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "trades.parquet"), result.trades_frame())
+
+
+def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
+    folder, result, summary = written
+    page = Page(folder / "report.html")
+    assert page.texts[:2] == [summary["verdict"], summary["reason"]]
+    assert {"Monthly returns", "min_hold_bars", "Validation score", "Entropy"} <= set(page.texts)
+    lines = {line["name"]: line for line in page.charts[0]["data"]}
+    assert list(lines) == ["Buy and hold", "Flat", "Random legal play", "Policy"]
+    assert lines["Policy"]["y"] == pytest.approx(result.curve.equity)
+
+
+def test_the_page_fetches_nothing_and_a_symbol_stays_text(written):
+    page = Page(written[0] / "report.html")
+    assert not [tag for tag, attributes in page.tags if attributes.keys() & {"src", "href"}]
+    assert page.texts.count(HOSTILE) == 2  # over its price, and in the table
+    labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2], 0)["data"][0]["x"]
+    assert labels[0] == "['&lt;b&gt;x&lt;/b&gt;']"
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_draws_every_chart(written, tmp_path):
+    page = written[0] / "report.html"
+    options = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    command = ["chromium", *options, f"--user-data-dir={tmp_path}", "--dump-dom", page.as_uri()]
+    drawn = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert len(re.findall('class="chart js-plotly-plot"', drawn)) == len(Page(page).charts) == 5
+
+
+def test_the_console_shows_users_text_as_it_is(written):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(written[2] | {"notes": [HOSTILE + "\x1b[2J"]}, "out/[x]/report.html"))
+    text = console.file.getvalue()
+    assert HOSTILE in text and "out/[x]/report.html" in text and "\x1b" not in text
+    assert "Buy and hold" in text and written[2]["verdict"] in text
+
+
+def test_a_million_bars_give_a_small_page(tmp_path):
+    source = "synthetic:planted?bars=100000&symbols=10&interval=1d&volatility=0.0003"
+    summary = write_backtest(trade(source, lambda bars: bars.columns["signal"]), tmp_path)
+    assert summary["bars"] == 1_000_000 and summary["trades"] > 50_000
+    assert (tmp_path / "report.html").stat().st_size < 10_000_000
+
+
+def test_thinning_keeps_the_ends_and_the_extremes():
+    values = np.random.default_rng(0).normal(size=100_003)
+    kept = thin(values, 100)
+    assert len(kept) <= 102
+    assert {0, 100_002, values.argmin(), values.argmax()} <= set(kept)
+
+
+def test_half_a_line_of_history_is_passed_over(tmp_path):
+    (tmp_path / "result.json").write_text('{"steps": 1}\n{"ste')
+    assert read_history(tmp_path / "result.json") == [{"steps": 1}]
