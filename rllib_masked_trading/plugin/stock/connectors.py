@@ -22,6 +22,7 @@ class InnerPipeline(ConnectorPipelineV2):
         for episode, masked in zip(episodes, newest, strict=True):
             episode.set_observations(at_indices=-1, new_data=masked[OBSERVATIONS])
         kwargs.pop("data", None)  # an alias of `batch`, which a pipeline adds by itself
+        kwargs["metrics_prefix_key"] = (*kwargs.get("metrics_prefix_key", ()), "inner_pipeline")
         batch = super().__call__(episodes=episodes, **kwargs)
         for episode, masked in zip(episodes, newest, strict=True):
             changed = {**masked, OBSERVATIONS: episode.get_observations(-1)}

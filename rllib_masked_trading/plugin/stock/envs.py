@@ -29,7 +29,8 @@ class CheckedEnv(gym.ObservationWrapper):
 
     def observation(self, observation: Any) -> dict[str, Any]:
         mask = check_observation(observation, self._branches, live=False)
-        return {**observation, ACTION_MASK: mask}
+        dtype = self.observation_space[ACTION_MASK].dtype  # type: ignore[index]
+        return {**observation, ACTION_MASK: mask.astype(dtype)}
 
 
 class CheckedVectorEnv(VectorWrapper):
@@ -44,7 +45,7 @@ class CheckedVectorEnv(VectorWrapper):
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         _require_next_step(AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared)))
 
-    def reset(self, **kwargs: Any) -> tuple[Any, Any]:  # type: ignore[override]
+    def reset(self, **kwargs: Any) -> tuple[Any, Any]:
         with _escaping():
             observations, infos = self.env.reset(**kwargs)
             return self._checked_copy(observations, live=True), infos
@@ -62,7 +63,7 @@ class CheckedVectorEnv(VectorWrapper):
         scores = np.where(self._mask, rng.random(self._mask.shape), -1.0)
         branches = np.split(scores, np.cumsum(self._branches)[:-1], axis=-1)
         actions = np.stack([branch.argmax(-1) for branch in branches], -1)
-        return actions.reshape(self.action_space.shape)  # type: ignore[arg-type]
+        return actions.reshape(self.action_space.shape)
 
     def _checked_copy(self, observations: Mapping[str, Any], live: Any) -> dict[str, Any]:
         self._mask = check_observation(observations, self._branches, live=live, rows=self.num_envs)

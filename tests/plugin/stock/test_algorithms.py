@@ -1,0 +1,104 @@
+"""Whole Algorithms on a real Ray."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import ray
+from gymnasium import spaces
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
+from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
+from tests.masking.envs import with_mask
+from tests.plugin.stock import restore
+from tests.plugin.stock.configs import dqn, ppo, stock_dqn, stock_ppo
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Builds Algorithms, and stops them after the test."""
+    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path))
+    built = []
+    yield lambda config: built.append(config.build_algo()) or built[-1]
+    for algorithm in built:
+        algorithm.stop()
+
+
+def with_filter(config):
+    return config.env_runners(env_to_module_connector=lambda env, spaces, device: MeanStdFilter())
+
+
+def test_both_train_evaluate_and_restore_in_a_fresh_process(build, tmp_path, request):
+    expected = []
+    for name, config in {"ppo": with_filter(ppo()), "dqn": dqn().training(n_step=3)}.items():
+        algorithm = build(config.evaluation(evaluation_interval=1, evaluation_duration=4))
+        results = algorithm.train()  # the env raises on an illegal action, in evaluation too
+        assert np.isfinite(results["learners"]["default_policy"]["total_loss"])
+        assert results["evaluation"]["env_runners"]["num_episodes"] == 4
+        algorithm.save_to_path(tmp_path / name)
+        actions = restore.behaviour(algorithm.get_module())
+        assert set(actions) == {1, 3}
+        expected.append({"module": actions, "algorithm": actions, "iteration": 2})
+
+    address = ray.get_runtime_context().gcs_address
+    process = subprocess.run(
+        [sys.executable, "-m", restore.__name__, address, tmp_path / "ppo", tmp_path / "dqn"],
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    found = json.loads(next(line for line in process.stdout.splitlines() if line[:1] == "{"))
+    assert found == {"restored": expected, "checksum": restore.fresh_checksum()}
+
+
+@pytest.mark.parametrize(
+    ("stock", "module_class"), [(stock_ppo, MaskedPPOModule), (stock_dqn, MaskedDQNModule)]
+)
+def test_a_module_works_in_a_spec_without_add_masking(build, stock, module_class):
+    algorithm = build(stock().rl_module(rl_module_spec=RLModuleSpec(module_class)))
+    assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+
+
+# RLlib sleeps for 60 s before it restarts a failed runner, so a refusal must come sooner.
+@pytest.mark.timeout(55, func_only=True)
+def test_remote_runners_train_and_then_refuse_a_bad_mask_at_once(build):
+    config = with_filter(ppo(inner=spaces.Box(100, 101, (3,)))).env_runners(num_env_runners=2)
+    algorithm = build(config)
+    assert algorithm.train()["learners"]["default_policy"]["entropy"] <= np.log(2)
+    filter_state = algorithm.env_runner.get_state()["env_to_module_connector"]["InnerPipeline"]
+    assert filter_state["MeanStdFilter"][None]["running_stats"][0]["num_pushes"] > 64
+
+    def spoil(runner):
+        runner.env.unwrapped.envs[0].unwrapped.spoil = with_mask([0] * 5)
+
+    algorithm.env_runner_group.foreach_env_runner(
+        spoil, local_env_runner=False, remote_worker_ids=[2]
+    )
+    with pytest.raises(MaskError, match="empty on a live step"):
+        algorithm.train()
+
+
+@pytest.mark.timeout(55, func_only=True)
+def test_a_remote_runner_refuses_a_bad_space_at_build(build):
+    with pytest.raises(MaskError, match="mask is missing"):
+        build(dqn("CartPole-v1").env_runners(num_env_runners=1))
+
+
+@pytest.mark.timeout(55, func_only=True)
+def test_a_remote_evaluation_runner_refuses_a_bad_mask_at_once(build):
+    overrides = {"env_config": {"spoil": with_mask([1, 1])}}
+    algorithm = build(
+        dqn().evaluation(
+            evaluation_interval=1, evaluation_num_env_runners=1, evaluation_config=overrides
+        )
+    )
+    with pytest.raises(MaskError, match="length must be 5"):
+        algorithm.evaluate()
