@@ -96,16 +96,23 @@ class Network(nn.Module):
         if not self.forecasts:
             return observations
         layers = self.forecaster_layers(self.forecaster.detach())
-        return torch.cat([observations, perceptron.forward(layers, observations, self.tanh)[0].T], 1)
+        return torch.cat(
+            [observations, perceptron.forward(layers, observations, self.tanh)[0].T], 1
+        )
 
     def scores(self, layers: Layers, inputs: Tensor, mask: Tensor) -> Tensor:
         """Unmasked logits or Q-values, `[A, B]`."""
         output, _ = perceptron.forward(layers, inputs, self.tanh)
         return expected(q_head(output, mask, self.dueling), self.support) if self.is_q else output
 
-    def forward(self, observations: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, observations: Tensor, mask: Tensor, target: bool = False) -> Tensor:
         """`scores` without noise, in the usual layout: the mask and the result are `[B, A]`."""
-        return self.scores(self.policy_layers(self.weights), self.inputs(observations), mask.T).T
+        layers = self.policy_layers(self.target if target else self.weights)
+        return self.scores(layers, self.inputs(observations), mask.T).T
+
+    def logits(self, observations: Tensor) -> Tensor:
+        layers = self.policy_layers(self.weights)
+        return perceptron.forward(layers, self.inputs(observations), self.tanh)[0].T
 
     def values(self, observations: Tensor) -> Tensor:
         layers = self.critic_layers(self.weights)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,16 @@ def _digest() -> str:
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Any = None, *, allocates: bool = True) -> Callable[..., Any]:
     """`numba.njit`, cached.
 
     Numba notices edits only in a function's own file, and would keep running old accounting after
     an upgrade. It files its cache by name, so the name carries a hash of the shared sources.
+
+    A function that allocates no array can do without reference counts, which would otherwise
+    cost more than the accounting.
     """
+    if function is None:
+        return partial(compiled, allocates=allocates)
     function.__qualname__ += f"_{_digest()}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=allocates)(function)

@@ -14,7 +14,7 @@ from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by, rule_na
 SKIP = -1  # as an action: leave this account as it is
 
 
-@compiled
+@compiled(allocates=False)
 def _first_illegal(actions: np.ndarray, mask: np.ndarray) -> int:
     for i in range(len(actions)):
         if actions[i] != SKIP and not mask[i, actions[i]]:
@@ -22,14 +22,14 @@ def _first_illegal(actions: np.ndarray, mask: np.ndarray) -> int:
     return -1
 
 
-@compiled
+@compiled(allocates=False)
 def _step_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> None:
     for i in range(len(actions)):
         if actions[i] != SKIP:
             kernel.step_env(i, world, state, actions[i], out)
 
 
-@compiled
+@compiled(allocates=False)
 def _restart_all(world: tuple, state: tuple, ended: np.ndarray, out: Step) -> None:
     for i in range(len(ended)):
         if ended[i]:
@@ -39,6 +39,8 @@ def _restart_all(world: tuple, state: tuple, ended: np.ndarray, out: Step) -> No
 class CpuSimulator:
     """Steps `count` accounts, writing into arrays that the caller owns."""
 
+    on_device = False
+
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
         self.market = market
         self.accounts = np.zeros(count, ACCOUNT)
@@ -46,11 +48,15 @@ class CpuSimulator:
         self.fills = np.zeros(count, FILLS)
         self._world = market.world()
         self._state = (self.accounts, self.episodes, self.fills)
-        self._narrow = self._reshape = None
-        if market.mask_function:
-            self._narrow = hooks.import_function(market.mask_function, "rules.mask_function")
-        if market.reward_function:
-            self._reshape = hooks.import_function(market.reward_function, "reward.function")
+        self._narrow, self._reshape = market.mask_function, market.reward_function
+
+    def reset(self, out: Step) -> None:
+        self.restart(np.ones(len(self.accounts), bool), out)
+
+    def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
+        """Step, and restart at once the episodes that end."""
+        self.step(actions, mask, out)
+        self.restart(out.terminated | out.truncated, out)
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""

@@ -8,6 +8,7 @@ import numpy as np
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import records
+from rllib_masked_trading.market.hooks import Hook, import_function
 from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES, MODULUS, Array
 from rllib_masked_trading.market.settings import MarketSettings
 
@@ -43,8 +44,8 @@ class Market:
     episode_length: int  # 0 runs each episode through a whole span
     horizon: int  # of the forecaster's label; 0 for none
     reward_scale: float
-    mask_function: str | None
-    reward_function: str | None
+    mask_function: Hook | None
+    reward_function: Hook | None
     columns: dict[str, np.ndarray]  # for those two functions
 
     @classmethod
@@ -69,10 +70,13 @@ class Market:
             episode_length=episode_length,
             horizon=horizon,
             reward_scale=reward.scale or 1 / (dataset.volatility * account.leverage),
-            mask_function=rules.mask_function,
-            reward_function=reward.function,
+            mask_function=_imported(rules.mask_function, "rules.mask_function"),
+            reward_function=_imported(reward.function, "reward.function"),
             columns=dataset.bars.columns if rules.mask_function or reward.function else {},
         )
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # RLlib copies configs many times over, and nothing writes to a market
 
     @property
     def observation_size(self) -> int:
@@ -100,6 +104,10 @@ class Market:
             *(observations[0], masks[0], label, rewards[0], rewards[1]),
             *(flags[0], flags[1], observations[1], masks[1]),
         )
+
+
+def _imported(path: str | None, setting: str) -> Hook | None:
+    return import_function(path, setting) if path else None
 
 
 def _spans(dataset: Dataset, split: str) -> np.ndarray:

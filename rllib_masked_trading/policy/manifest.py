@@ -12,6 +12,7 @@ from rllib_masked_trading.market.settings import (
     RewardSettings,
     RuleSettings,
 )
+from rllib_masked_trading.policy.spacing import odd_runs
 from rllib_masked_trading.settings import Section
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ class DataSpec(Section):
     periods: dict[str, tuple[int, int]]  # train, validation and test, as `Dataset.spans`
     interval: int = Field(gt=0)  # microseconds
     volatility: float = Field(gt=0)
+    odd_runs: tuple[int, int] = (0, 0)  # see policy/spacing.py
 
 
 class Manifest(Section):
@@ -62,5 +64,6 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             periods=dataset.spans,
             interval=dataset.interval,
             volatility=dataset.volatility,
+            odd_runs=odd_runs(dataset.bars, dataset.interval),
         ),
     )

@@ -1,0 +1,3 @@
+from rllib_masked_trading.cli import main
+
+main()

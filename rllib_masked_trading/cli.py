@@ -1,0 +1,182 @@
+"""The `masked-trading` command. Each command imports what it needs, so that `--help` is instant."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rllib_masked_trading.errors import NonFiniteError, UserError
+
+app = typer.Typer(
+    help="Train, test and serve trading agents that obey an action mask, on Ray RLlib.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ExperimentArgument = Annotated[str, typer.Argument(help="A YAML file, or a name such as sp500.")]
+PolicyArgument = Annotated[str, typer.Argument(help="A run or its policy folder; a path or URI.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as run.seed=1."),
+]
+Out = Annotated[
+    str | None, typer.Option(help="A folder or URI for the results. By default, one under runs/.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from where --out was left.")]
+Address = Annotated[str, typer.Option(help="The Jobs API, such as http://127.0.0.1:8265.")]
+AllowImports = Annotated[
+    bool, typer.Option("--allow-imports", help="Run the mask function that the policy names.")
+]
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from rllib_masked_trading.settings import parse_overrides
+
+    return parse_overrides(assignments or ())
+
+
+def _permit(allow_imports: bool) -> bool:
+    if allow_imports:
+        from rllib_masked_trading.experiment import allow_imports_from
+
+        allow_imports_from(Path.cwd())
+    return allow_imports
+
+
+def _show(result: Any) -> None:
+    import rich
+
+    from rllib_masked_trading.evaluation.console import render
+
+    if result.summary is None:
+        print(f"Saved to {result.path}. There is no test period to report on.")
+    else:
+        rich.get_console().print(render(result.summary, result.report))
+
+
+@app.command()
+def init(
+    source: Annotated[str, typer.Argument(help="Your bars: a file, folder, glob or URI.")],
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("experiment.yaml"),
+) -> None:
+    """Write a commented experiment for your data."""
+    from rllib_masked_trading.data.starter import starter_experiment
+    from rllib_masked_trading.files import write_file
+
+    if out.exists():
+        raise UserError(f"{out} already exists; give another name with --out")
+    write_file(out, starter_experiment(source, out.absolute().parent).encode())
+    print(f"Wrote {out}. Edit it, then run: masked-trading train {out}")
+
+
+@app.command()
+def inspect(
+    source: Annotated[str, typer.Argument(help="Bars: a file, folder, glob, URI or sample:sp500.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    assignments: Set = None,
+) -> None:
+    """Show what was understood of a source of bars."""
+    import rich
+
+    from rllib_masked_trading.data import inspect as inspection
+    from rllib_masked_trading.market.settings import MarketSettings
+    from rllib_masked_trading.settings import apply_overrides
+
+    values = apply_overrides({"data": {"source": source}}, _overrides(assignments))
+    found = inspection.inspect(MarketSettings.parse(values).data)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        rich.get_console().print(inspection.render(found))
+
+
+@app.command()
+def train(
+    experiment: ExperimentArgument, assignments: Set = None, out: Out = None, resume: Resume = False
+) -> None:
+    """Train a policy, then backtest it on the test period."""
+    from rllib_masked_trading.workflows.train import train
+
+    _show(train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True))
+
+
+@app.command()
+def backtest(
+    source: Annotated[str, typer.Argument(help="A run or policy; with --targets, an experiment.")],
+    out: Annotated[str, typer.Option(help="A folder or URI for the report and tables.")],
+    data: Annotated[str | None, typer.Option(help="Other bars to trade.")] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(help="train, validation, test or all. By default test; all on other bars."),
+    ] = None,
+    targets: Annotated[
+        str | None, typer.Option(help="Your own signals to replay: timestamp,target[,symbol].")
+    ] = None,
+    assignments: Set = None,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Trade a policy, or your own signals, over past bars."""
+    from rllib_masked_trading.workflows.backtest import backtest
+
+    options: dict[str, Any] = {"data": data, "split": split, "targets": targets, "out": out}
+    overrides, allowed = _overrides(assignments), _permit(allow_imports)
+    _show(backtest(source, overrides=overrides, allow_imports=allowed, **options))
+
+
+@app.command()
+def tune(
+    sweep: Annotated[str, typer.Argument(help="A sweep file.")],
+    assignments: Set = None,
+    out: Out = None,
+    resume: Resume = False,
+) -> None:
+    """Search settings with Ray Tune, and say whether the winner means anything."""
+    from rllib_masked_trading.workflows.tune import tune
+
+    _show(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
+
+
+@app.command()
+def walk_forward(experiment: ExperimentArgument, assignments: Set = None, out: Out = None) -> None:
+    """Train fold by fold, and join the test periods into one out-of-sample curve."""
+    from rllib_masked_trading.workflows.walk_forward import walk_forward
+
+    _show(walk_forward(experiment, _overrides(assignments), out, progress=True))
+
+
+@app.command()
+def submit(
+    command: Annotated[list[str], typer.Argument(help="After --: train, tune or walk-forward …")],
+    address: Address,
+    wait: Annotated[bool, typer.Option(help="Stream the log, and fetch the results.")] = True,
+) -> None:
+    """Run a command as a job on a Ray cluster."""
+    from rllib_masked_trading.workflows.submit import submit
+
+    raise typer.Exit(submit(address, command, wait))
+
+
+@app.command()
+def fetch(
+    job: Annotated[str, typer.Argument(help="The job's name, as submit printed it.")],
+    address: Address,
+    out: Out = None,
+) -> None:
+    """Bring a job's results back from a cluster."""
+    from rllib_masked_trading.workflows.submit import fetch
+
+    print(f"Results: {fetch(address, job, out)}")
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="masked-trading")
+    except (UserError, NonFiniteError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,84 @@
+"""An experiment: every package's section of settings, put together."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import model_validator
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.settings import WalkForwardSettings
+from rllib_masked_trading.files import write_file
+from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.plugin.settings import RunSettings
+from rllib_masked_trading.settings import apply_overrides, read_yaml
+
+BUNDLED = Path(__file__).parent / "experiments"
+
+
+class Experiment(MarketSettings):
+    """Build one with `load`, or from its sections: `Experiment(data={"source": "bars.csv"})`."""
+
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    run: RunSettings = RunSettings()
+    walk_forward: WalkForwardSettings = WalkForwardSettings()
+
+    @model_validator(mode="after")
+    def _check_clamp(self) -> Self:
+        self.algorithm.check_clamp(self.reward.clamp, self.reward.clamp_moving_win_bound)
+        return self
+
+    @classmethod
+    def load(
+        cls,
+        source: "Experiment | Mapping[str, Any] | str | os.PathLike[str]",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Read a YAML file, a bundled name or a mapping. `overrides` has dotted keys.
+
+        A path in a file counts from that file, and one in `overrides` from the working directory.
+        """
+        overrides = dict(overrides or {})
+        folder, where = Path.cwd(), "the experiment"
+        if isinstance(source, Experiment):
+            values = source.model_dump(exclude_unset=True)
+        elif isinstance(source, Mapping):
+            values = dict(source)
+        else:
+            path = _find(source)
+            values, folder, where = read_yaml(path), path.absolute().parent, os.fspath(source)
+        experiment = cls.parse(apply_overrides(values, overrides), where)
+        if experiment.rules.mask_function or experiment.reward.function:
+            allow_imports_from(folder, Path.cwd())
+        base = Path.cwd() if overrides.keys() & {"data", "data.source"} else folder
+        return experiment.model_copy(update={"data": experiment.data.relative_to(base)})
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
+        return self.load(self, overrides)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every setting, defaults included."""
+        values = self.model_dump(mode="json")
+        write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
+
+
+def allow_imports_from(*folders: Path) -> None:
+    """Let the user's own functions be found there. Installed packages still come first."""
+    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if os.fspath(source) in bundled:
+        return bundled[os.fspath(source)]
+    raise UserError(
+        f"there is no experiment file {path}; give a YAML file (`masked-trading init DATA` writes "
+        f"one) or a bundled name: {', '.join(bundled)}"
+    )

@@ -1,0 +1,159 @@
+"""Any Gymnasium vector env with masks, as a source for the collector."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.learning.rollout import NO_STEP
+from rllib_masked_trading.market.market import Step
+from rllib_masked_trading.masking.checks import check_mask, check_observation
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space, split_space
+from rllib_masked_trading.masking.wrapper import MaskedEnv
+
+
+def _holds_mask(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Dict) and ACTION_MASK in space.spaces
+
+
+def masked_spaces(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
+    """One env's masked observation space and its action space, wherever it keeps its mask."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    seen, actions = (getattr(env, f"{prefix}{name}_space") for name in ("observation", "action"))
+    if not _holds_mask(seen):
+        seen = masked_space(seen, actions)
+    split_space(seen, actions)
+    if not isinstance(actions, gym.spaces.Discrete):
+        raise MaskError(
+            f"the array-based algorithms need Discrete actions, not {actions}; "
+            "use add_masking(PPOConfig()) for MultiDiscrete ones"
+        )
+    return seen, actions
+
+
+class _Checked(gym.Wrapper):
+    """Names a bad mask before batching would cast or broadcast it."""
+
+    def reset(self, **options: Any) -> Any:
+        result = self.env.reset(**options)
+        check_observation(result[0], self.action_space.n, live=False)  # type: ignore[attr-defined]
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        check_observation(result[0], self.action_space.n, live=False)  # type: ignore[attr-defined]
+        return result
+
+
+def vectorise(envs: list[gym.Env]) -> VectorEnv:
+    masked = [
+        _Checked(env) if _holds_mask(env.observation_space) else MaskedEnv(env) for env in envs
+    ]
+    makers = [lambda env=env: env for env in masked]
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+
+
+class GymSource:
+    """Copies all that it reads, since envs reuse their arrays."""
+
+    on_device = False
+
+    def __init__(
+        self, env: VectorEnv, seed: np.random.SeedSequence, needs_final_mask: bool
+    ) -> None:
+        self.env, self._seed, self._needs_final_mask = env, seed, needs_final_mask
+        self._inner, self._actions = split_space(*masked_spaces(env))
+        self._in_observation = _holds_mask(env.single_observation_space)
+        # Gymnasium's own vector envs share one metadata dict among all instances of an env class.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        if self._mode is AutoresetMode.NEXT_STEP and type(env) in (SyncVectorEnv, AsyncVectorEnv):
+            self._mode = AutoresetMode.DISABLED  # they can also reset on demand, wasting no call
+        self._waiting = np.zeros(env.num_envs, bool)
+
+    def reset(self, out: Step) -> None:
+        observation, info = self.env.reset(seed=int(self._seed.generate_state(1)[0] >> 1))
+        out.observation[:], out.mask[:] = self._read(observation, info, live=True)
+
+    def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
+        observation, reward, terminated, truncated, info = self.env.step(actions.copy())
+        out.reward[:] = out.raw_reward[:] = reward
+        out.terminated[:], out.truncated[:] = terminated, truncated
+        ended = out.terminated | out.truncated
+        live = ~ended | (self._mode is AutoresetMode.SAME_STEP)
+        out.observation[:], out.mask[:] = self._read(observation, info, live)
+        actions[self._waiting], out.reward[self._waiting] = NO_STEP, 0
+        self._waiting = ended & (self._mode is AutoresetMode.NEXT_STEP)
+        if not ended.any():
+            return
+        if self._mode is AutoresetMode.SAME_STEP:
+            for env in np.flatnonzero(ended):
+                final = self._read_final(env, info, bool(out.terminated[env]))
+                out.final_observation[env], out.final_mask[env] = final
+            return
+        out.final_observation[ended], out.final_mask[ended] = (
+            out.observation[ended],
+            out.mask[ended],
+        )
+        if self._mode is AutoresetMode.DISABLED:
+            fresh = self._read(*self.env.reset(options={"reset_mask": ended.copy()}), live=ended)
+            out.observation[ended], out.mask[ended] = fresh[0][ended], fresh[1][ended]
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """An arbitrary env's state cannot be saved."""
+
+    def _read(self, observation: Any, info: dict, live: Any) -> tuple[np.ndarray, np.ndarray]:
+        space = self.env.observation_space
+        if self._in_observation:
+            space = space[OBSERVATIONS]  # type: ignore[index]
+            masked = observation
+        else:
+            masked = {OBSERVATIONS: observation, ACTION_MASK: self._mask_beside(info)}
+        mask = check_observation(masked, self._actions, live=live, rows=self.env.num_envs)
+        if isinstance(self._inner, gym.spaces.Box):
+            return np.reshape(masked[OBSERVATIONS], (self.env.num_envs, -1)), mask
+        return np.stack([self._flat(one) for one in iterate(space, masked[OBSERVATIONS])]), mask
+
+    def _mask_beside(self, info: dict) -> Any:
+        base = self.env.unwrapped
+        if ACTION_MASK in info:
+            masks = info[ACTION_MASK]
+            return masks.tolist() if getattr(masks, "dtype", None) == np.object_ else masks
+        for holder in (self.env, base):
+            if hasattr(holder, "action_masks"):
+                return holder.action_masks()
+        if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+            try:
+                return base.call("action_masks")
+            except AttributeError:
+                pass
+        raise MaskError(
+            f'The action mask is missing: {self.env} has none in its observation or in info["'
+            f'{ACTION_MASK}"], and no action_masks() method.'
+        )
+
+    def _read_final(self, env: int, info: dict, terminated: bool) -> tuple[np.ndarray, Any]:
+        final = info["final_obs"][env]
+        if self._in_observation:
+            return self._flat(final[OBSERVATIONS]), check_observation(
+                final, self._actions, live=False
+            )
+        masks = info.get("final_info", {}).get(ACTION_MASK)
+        if masks is not None:
+            return self._flat(final), check_mask(masks[env], self._actions, live=False)
+        if self._needs_final_mask and not terminated:
+            raise MaskError(
+                "DQN needs the mask of a truncated episode's final state, which a same-step vector "
+                f'env has lost by the time action_masks() is called. Give it in info["{ACTION_MASK}'
+                '"], or wrap each sub-env in MaskedEnv.'
+            )
+        return self._flat(final), False
+
+    def _flat(self, observation: Any) -> np.ndarray:
+        return np.asarray(gym.spaces.flatten(self._inner, observation))

@@ -1,0 +1,39 @@
+"""Choosing the device, and the simulator for it."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.learning.collector import Source
+from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.market import Market
+
+
+def pick_device(gpus: float, setting: str) -> torch.device:
+    if not gpus:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"{setting} is {gpus:g}, but torch {torch.__version__} finds no GPU in this process; "
+            f"run it where there is one, with a CUDA build of torch, or set {setting} to 0"
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def market_source(
+    market: Market, count: int, seed: np.random.SeedSequence, device: torch.device
+) -> Source:
+    if device.type == "cpu":
+        return CpuSimulator(market, count, seed)
+    if market.mask_function or market.reward_function:
+        warnings.warn(
+            "a mask or reward function is Python, so accounts step on the CPU and only the "
+            "network runs on the GPU",
+            stacklevel=1,
+        )
+        return CpuSimulator(market, count, seed)
+    from rllib_masked_trading.market.cuda import CudaSimulator  # importing it looks for a driver
+
+    return CudaSimulator(market, count, seed)

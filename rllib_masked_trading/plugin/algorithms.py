@@ -1,0 +1,256 @@
+"""Masked PPO, A2C and DQN as RLlib Algorithms over the array runner and learner."""
+
+import math
+import os
+import secrets
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    LEARNER_RESULTS,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.learning.episodes import episode_metrics
+from rllib_masked_trading.learning.gym_source import masked_spaces
+from rllib_masked_trading.learning.networks import Network
+from rllib_masked_trading.market.envs import trading_spaces
+from rllib_masked_trading.plugin.capacity import require_resources
+from rllib_masked_trading.plugin.config import ArrayConfig
+from rllib_masked_trading.plugin.envs import market_of, one_env
+from rllib_masked_trading.plugin.runner import Order
+from rllib_masked_trading.plugin.sampling import Sampler
+from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
+from rllib_masked_trading.policy.policy import Policy
+
+TRAINING_STATE = "array_training"
+
+
+class ArrayAlgorithm(Algorithm):
+    def setup(self, config: Any) -> None:
+        self._market = market_of(self.config)
+        self.config = self._completed(self.config.copy(copy_frozen=False))
+        self.config.freeze()
+        super().setup(self.config)
+        self._sampler = Sampler(self.env_runner_group, self._market, self.config)
+        self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
+        self.steps = 0
+        self.step_limit = math.inf  # an iteration ends early on reaching it
+        self._remote_node_steps = 0
+        self._start_window()
+
+    def _completed(self, config: Any) -> Any:
+        """Look at the env here, so that a mistake in it shows at once and not in an actor."""
+        if self._market:
+            config.observation_space, config.action_space = trading_spaces(self._market)
+            if "market" in config.env_config and not config.evaluation_interval:
+                config.env_config = {}  # or RLlib would send each actor a copy
+        elif config.algorithm_settings().forecaster.enabled:
+            raise UserError("the forecaster learns from prices, so it needs the trading env")
+        else:
+            env = one_env(config, self.env_creator)
+            config.observation_space, config.action_space = masked_spaces(env)
+            env.close()
+        if config.seed is None:
+            config.seed = secrets.randbelow(2**30)  # learners must start from the same weights
+        config.create_local_env_runner = True
+        gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
+        gpus += [config.num_gpus_per_learner] * config.num_learners
+        if any(gpus):  # or Ray would wait for them for ever
+            if not ray.is_initialized():
+                ray.init()
+            require_resources([{"GPU": share} for share in gpus if share], "this algorithm")
+        return config
+
+    def training_step(self) -> None:
+        before = self.steps
+        goal = min(before + self.config.iteration_steps, self.step_limit)
+        self._round()
+        while self.steps < goal:
+            self._round()
+        self.network.load_acting_weights(self._weights)
+        key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        self.metrics.log_value(key, self.steps - before, reduce="lifetime_sum")
+
+    def _round(self) -> None:
+        samples = self._sampler.take(self._weights, self.steps)
+        rollouts: Any = [sample.rollout for sample in samples]
+        steps = self.steps + sum(rollout.steps for rollout in rollouts)
+        if self.config.algorithm_name == "dqn":  # off-policy, so runners need not wait
+            self._sampler.ask(self._weights, steps)
+        if self.config.num_learners:
+            shared = ray.put(rollouts)
+            results = self._on_learners(lambda learner: learner.learn(ray.get(shared), steps))
+        else:
+            results = self._on_learners(lambda learner: learner.learn(rollouts, steps))
+        (metrics, self._weights), self.steps = results[0], steps
+        for name, value in metrics.items():
+            self._logged[name].append(value)
+        for sample in samples:
+            self._episodes.append(sample.episodes)
+            self._nodes.add(sample.node)
+            self._remote_node_steps += sample.rollout.steps * (sample.node != self.env_runner.node)
+
+    def step(self) -> dict[str, Any]:
+        """RLlib's result, in which each metric is finite or absent."""
+        result = super().step()
+        sampling = episode_metrics(np.concatenate(self._episodes))
+        sampling |= {"runner_nodes": len(self._nodes), "remote_node_steps": self._remote_node_steps}
+        result[NUM_ENV_STEPS_SAMPLED_LIFETIME] = self.steps
+        result[ENV_RUNNER_RESULTS] = sampling | {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.steps}
+        learning = {name: float(np.mean(values)) for name, values in self._logged.items()}
+        result[LEARNER_RESULTS] = {DEFAULT_MODULE_ID: learning}
+        self._start_window()
+        return _finite(result)
+
+    def _start_window(self) -> None:
+        self._logged: dict[str, list[float]] = defaultdict(list)
+        self._episodes: list[np.ndarray] = []
+        self._nodes: set[str] = set()
+
+    def _on_learners(self, function: Callable[[Any], tuple]) -> list[tuple]:
+        """Each learner's answer. Making it a tuple raises if it is a Failure."""
+        answers = []
+        for result in self.learner_group.foreach_learner(function):
+            if not result.ok:
+                raise result.get()
+            answers.append(tuple(result.get()))
+        return answers
+
+    @property
+    def network(self) -> Network:
+        """The driver's copy, with the weights to act on as of the last iteration."""
+        return self.env_runner.module.network
+
+    def network_spec(self) -> NetworkSpec:
+        settings, network = self.config.algorithm_settings(), self.network
+        return NetworkSpec(
+            algorithm=settings.name,
+            observation_size=network.observation_size,
+            actions=network.actions,
+            activation=settings.activation,
+            dueling=network.dueling,
+        )
+
+    def save_policy(self, folder: str | os.PathLike[str]) -> None:
+        """Write a pickle-free policy that decides from ready observations and masks."""
+        Policy(Manifest(network=self.network_spec()), self.network.tensors()).save(folder)
+
+    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
+        """The module with all the learner's weights, the critic's too."""
+        self.env_runner.set_state(self.learner_group.get_state("learner/rl_module")["learner"])
+        return super().get_module(module_id)
+
+    def training_state(self) -> dict[str, Any]:
+        """All that training needs to go on, as arrays and JSON values."""
+        states = self._on_learners(lambda own: (own.trainer.plan.rank, own.trainer.get_state()))
+        return {
+            "steps": self.steps,
+            "iteration": self.iteration,
+            "remote_node_steps": self._remote_node_steps,
+            "learners": {str(rank): state for rank, state in states},
+            "runner": {} if self._sampler.remote else self.env_runner.sampling_state(),
+        }
+
+    def resume_training(self, state: dict[str, Any]) -> None:
+        if len(state["learners"]) != max(self.config.num_learners, 1):
+            raise UserError(f"this checkpoint needs {len(state['learners'])} learner(s) to go on")
+        states = state["learners"]
+
+        def restore(learner: Any) -> tuple:
+            learner.trainer.set_state(states[str(learner.trainer.plan.rank)])
+            return (learner.acting_weights(),)
+
+        self._sampler.drain()  # sampled with the weights that are being replaced
+        self._weights = self._on_learners(restore)[0][0]
+        self.network.load_acting_weights(self._weights)
+        self.steps, self._iteration = state["steps"], state["iteration"]
+        self._remote_node_steps = state["remote_node_steps"]
+        if state["runner"] and not self._sampler.remote:
+            order = Order(self._weights, self.steps, self._market)
+            self.env_runner.resume_sampling(order, state["runner"])
+
+    def get_state(self, components: Any = None, **kwargs: Any) -> dict[str, Any]:
+        state = super().get_state(components, **kwargs)
+        return state if components else state | {TRAINING_STATE: self.training_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if TRAINING_STATE in state:
+            self.resume_training(state[TRAINING_STATE])
+        else:
+            self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        """A restarted runner needs no state: the weights come with each call."""
+        return env_runner_group.probe_unhealthy_env_runners()
+
+    def _setup_logdir(self) -> None:
+        if self._storage:
+            super()._setup_logdir()
+        else:  # outside Tune nothing is written there, so leave no folder in ~/ray_results
+            self._logdir = tempfile.gettempdir()
+
+
+def _finite(result: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _finite(value) if isinstance(value, dict) else value
+        for key, value in result.items()
+        if not isinstance(value, float | np.floating) or math.isfinite(value)
+    }
+
+
+class MaskedPPO(ArrayAlgorithm):
+    @classmethod
+    def get_default_config(cls) -> "MaskedPPOConfig":
+        return MaskedPPOConfig()
+
+
+class MaskedA2C(ArrayAlgorithm):
+    @classmethod
+    def get_default_config(cls) -> "MaskedA2CConfig":
+        return MaskedA2CConfig()
+
+
+class MaskedDQN(ArrayAlgorithm):
+    @classmethod
+    def get_default_config(cls) -> "MaskedDQNConfig":
+        return MaskedDQNConfig()
+
+
+class MaskedPPOConfig(ArrayConfig):
+    """PPO on arrays, for the trading env or any Gymnasium env or vector env with masks."""
+
+    algorithm_name = "ppo"
+
+    def __init__(self, algo_class: type = MaskedPPO) -> None:
+        super().__init__(algo_class)
+
+
+class MaskedA2CConfig(ArrayConfig):
+    """A2C: one plain policy-gradient step on each sample."""
+
+    algorithm_name = "a2c"
+
+    def __init__(self, algo_class: type = MaskedA2C) -> None:
+        super().__init__(algo_class)
+
+
+class MaskedDQNConfig(ArrayConfig):
+    """DQN, with each part of Rainbow a switch."""
+
+    algorithm_name = "dqn"
+
+    def __init__(self, algo_class: type = MaskedDQN) -> None:
+        super().__init__(algo_class)
+
+
+CONFIGS = {c.algorithm_name: c for c in (MaskedPPOConfig, MaskedA2CConfig, MaskedDQNConfig)}

@@ -1,0 +1,151 @@
+"""RLlib's config, holding the `algorithm` settings as attributes that Tune can search."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module import RLModuleSpec
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.plugin.envs import TRADING_ENVS
+from rllib_masked_trading.plugin.learner import ArrayLearner
+from rllib_masked_trading.plugin.modules import ArrayPolicyModule, ArrayQModule
+from rllib_masked_trading.plugin.runner import ArrayEnvRunner
+
+# Where RLlib has its own name for a setting, the attribute has that name. `training` takes both.
+RLLIB_NAMES = {
+    "rollout_length": "rollout_fragment_length",
+    "epochs": "num_epochs",
+    "gae_lambda": "lambda_",
+    "double": "double_q",
+    "atoms": "num_atoms",
+    "warmup_steps": "num_steps_sampled_before_learning_starts",
+}
+ATTRIBUTES = {key: RLLIB_NAMES.get(key, key) for key in AlgorithmSettings.model_fields}
+del ATTRIBUTES["name"]
+EXTRAS = ("total_steps", "iteration_steps", "reward_scale", "reward_clamp", "torch_threads")
+MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
+
+
+class ArrayConfig(AlgorithmConfig):
+    algorithm_name: ClassVar[str]
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        self.exploration_config: dict[str, Any] = {}
+        super().__init__(algo_class=algo_class)
+        defaults = AlgorithmSettings.parse({"name": self.algorithm_name}).model_dump()
+        for key, attribute in ATTRIBUTES.items():
+            setattr(self, attribute, defaults[key])
+        self.gamma = 0.99  # for any env; an experiment's default is for trading
+        self.total_steps = 1_000_000  # where the schedules end
+        self.iteration_steps = 16_384  # sampled by one `train()`, at least
+        self.reward_scale: float | None = None  # the trading env's own, or else 1
+        self.reward_clamp: dict[str, Any] | None = None  # the `clamp*` keys of `reward`
+        self.torch_threads: int | None = None
+
+        self.env_runner_cls = ArrayEnvRunner
+        self.num_env_runners, self.num_envs_per_env_runner = 0, 64
+        self.train_batch_size = None
+        self.evaluation_config = {"explore": False}
+        self.log_sys_usage = False
+        self.sample_timeout_s = 300
+        self.env_runner_health_probe_timeout_s = 0.05  # a lost runner must not hold up the rest
+        self.broadcast_env_runner_states = self.merge_env_runner_states = False
+        self._dont_auto_sync_env_runner_states = True
+
+    def training(self, **settings: Any) -> Self:
+        """Takes the keys of an experiment's `algorithm` section, and RLlib's names for them."""
+        own = {*ATTRIBUTES.values(), *EXTRAS}
+        for key, value in settings.items():
+            if ATTRIBUTES.get(key, key) in own:
+                setattr(self, ATTRIBUTES.get(key, key), value)
+            elif key in ("train_batch_size", "train_batch_size_per_learner"):
+                super().training(**{key: value})
+            else:
+                AlgorithmSettings.parse({key: value}, f"{type(self).__name__}.training")
+                raise UserError(f"{type(self).__name__}.training does not take {key}")
+        return self
+
+    def algorithm_settings(self) -> AlgorithmSettings:
+        values = {key: getattr(self, attribute) for key, attribute in ATTRIBUTES.items()}
+        values = {key: _plain(value) for key, value in values.items()}
+        if values["rollout_length"] == "auto":
+            del values["rollout_length"]
+        if self.algorithm_name == "dqn":
+            values["batch_size"] = self._batch_size() or values["batch_size"]
+        for key, value in _chosen(self._model_config).items():
+            if key not in MODEL_KEYS:
+                raise UserError(
+                    f"{type(self).__name__} has plain networks, so its model_config takes only "
+                    f"{' and '.join(MODEL_KEYS)}; for {key}, use add_masking on a stock config"
+                )
+            values[MODEL_KEYS[key]] = value
+        return AlgorithmSettings.parse({"name": self.algorithm_name, **values}, type(self).__name__)
+
+    def reward_settings(self) -> RewardSettings:
+        given = self.env_config.get("reward") if self.env in TRADING_ENVS else None
+        return RewardSettings.parse(self.reward_clamp or given, "reward")
+
+    def rollout_length(self, envs: int) -> int:
+        """For PPO and A2C, RLlib's train batch size decides it, if one was given."""
+        if self.algorithm_name != "dqn" and (batch := self._batch_size()):
+            return -(-batch // (envs * max(self.num_env_runners, 1)))
+        return self.algorithm_settings().rollout_length
+
+    def _batch_size(self) -> int | None:
+        each = self._train_batch_size_per_learner
+        return each * max(self.num_learners, 1) if each else self.train_batch_size
+
+    @property
+    def train_batch_size_per_learner(self) -> int:
+        """RLlib's checks read it; `training` sets it."""
+        envs = self.num_envs_per_env_runner
+        steps = self.rollout_length(envs) * envs * max(self.num_env_runners, 1)
+        return max(steps // max(self.num_learners, 1), 1)
+
+    @train_batch_size_per_learner.setter
+    def train_batch_size_per_learner(self, size: int) -> None:
+        self._train_batch_size_per_learner = size
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        return {"algorithm": self.algorithm_settings().model_dump(), "seed": self.seed or 0}
+
+    def validate(self) -> None:
+        if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
+            raise UserError("masking needs RLlib's new API stack; remove the api_stack() call")
+        custom = (self._env_to_module_connector, self._module_to_env_connector)
+        if any((*custom, self._learner_connector, self._rl_module_spec, self.is_multi_agent)):
+            raise UserError(
+                f"{type(self).__name__} runs one agent, its own module and no connectors; for "
+                "those, use add_masking on a stock config"
+            )
+        if self.num_envs_per_env_runner < self.num_learners:
+            raise UserError("each learner takes a share of the envs; give at least as many envs")
+        reward = self.reward_settings()
+        try:
+            self.algorithm_settings().check_clamp(reward.clamp, reward.clamp_moving_win_bound)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        super().validate()
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(ArrayQModule if self.algorithm_name == "dqn" else ArrayPolicyModule)
+
+    def get_default_learner_class(self) -> type:
+        return ArrayLearner
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value  # as Tune's samplers give
+
+
+def _chosen(model_config: Any) -> dict[str, Any]:
+    """The entries of a model config, less those that a dataclass left at their defaults."""
+    if isinstance(model_config, dict):
+        return model_config
+    defaults = dataclasses.asdict(type(model_config)())
+    return {k: v for k, v in dataclasses.asdict(model_config).items() if v != defaults[k]}

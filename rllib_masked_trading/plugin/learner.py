@@ -1,0 +1,64 @@
+"""An RLlib Learner that keeps the batch in tensors and leaves the update to a trainer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from torch import Tensor, distributed
+
+from rllib_masked_trading.learning.dqn import DQNTrainer
+from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
+from rllib_masked_trading.learning.rollout import Rollout
+from rllib_masked_trading.learning.sources import pick_device
+from rllib_masked_trading.learning.state import snapshot
+from rllib_masked_trading.learning.trainer import Plan
+from rllib_masked_trading.plugin.failure import guarded
+
+
+def _average(tensor: Tensor) -> None:
+    distributed.all_reduce(tensor)
+    tensor /= distributed.get_world_size()
+
+
+class ArrayLearner(TorchLearner):
+    """Gradients are one flat vector, so several learners need one all-reduce and no DDP."""
+
+    def build(self) -> None:
+        config = self.config
+        if config.torch_threads:
+            torch.set_num_threads(config.torch_threads)
+        self._device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
+        self._module = self._make_module()
+        self._is_built = True
+        several = config.num_learners > 1
+        plan = Plan(
+            config.algorithm_settings(),
+            config.reward_settings(),
+            config.total_steps,
+            config.model_config["seed"],
+            rank=distributed.get_rank() if several else 0,
+            learners=max(config.num_learners, 1),
+            average=_average if several else None,
+        )
+        network = self.module[DEFAULT_MODULE_ID].network.to(self._device)
+        self.trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, plan)
+
+    def learn(self, rollouts: Sequence[Rollout], steps: int) -> tuple[dict[str, float], Any]:
+        """The metrics of the update, and the weights to sample with next."""
+        return self.trainer.update(rollouts, steps), self.acting_weights()
+
+    def acting_weights(self) -> dict[str, Any]:
+        weights = self.trainer.network.acting_weights()
+        return (
+            snapshot(weights)
+            if self.config.num_learners or self.config.num_env_runners
+            else weights
+        )
+
+    def compute_loss_for_module(self, **kwargs: Any) -> Tensor:
+        raise TypeError("this learner takes rollouts through `learn`, not batches through `update`")
+
+    def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return guarded(func, self, *args, **kwargs)

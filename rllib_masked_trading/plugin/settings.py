@@ -1,0 +1,51 @@
+"""The `run` section of an experiment: how long, and on what."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from rllib_masked_trading.evaluation.settings import Metric
+from rllib_masked_trading.settings import Section
+
+
+class RunSettings(Section):
+    steps: int = Field(1_000_000, ge=1, le=10**15)
+    """Env steps to sample, over all runners. The run ends with the sample that reaches them."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seeds the weights, the episodes and every random draw."""
+    envs: int = Field(256, ge=1, le=1 << 24)
+    """Accounts in each runner."""
+    runners: int = Field(0, ge=0, le=10_000)
+    """Remote env runners. 0 samples in the driver."""
+    gpus_per_runner: float = Field(0, ge=0, le=1)
+    """A GPU, or a fraction of one, for each runner; for the driver when `runners` is 0."""
+    learners: int = Field(0, ge=0, le=1000)
+    """Remote learners. 0 learns in the driver."""
+    gpus_per_learner: float = Field(0, ge=0, le=1)
+    """A GPU, or a fraction of one, for each learner; for the driver when `learners` is 0."""
+    threads: int = Field(1, ge=1, le=1024)
+    """Torch threads in each process."""
+    metric: Metric = "sharpe"
+    """What picks the best policy on the validation period, after costs."""
+    validations: int = Field(10, ge=1, le=10_000)
+    """Times that the policy is scored on the validation period, evenly over the run."""
+    checkpoint_every: int = Field(250_000, ge=1)
+    """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the latest checkpoints are kept."""
+
+    @model_validator(mode="after")
+    def _check_shards(self) -> Self:
+        if self.envs < self.learners:
+            raise ValueError("each learner takes a share of the envs; give at least as many envs")
+        return self
+
+    def bundles(self) -> list[dict[str, float]]:
+        """The resources of each process: the driver, then the runners, then the learners."""
+        own_gpu = max(
+            0 if self.runners else self.gpus_per_runner,
+            0 if self.learners else self.gpus_per_learner,
+        )
+        gpus = [own_gpu, *[self.gpus_per_runner] * self.runners]
+        gpus += [self.gpus_per_learner] * self.learners
+        return [{"CPU": 1, "GPU": share} if share else {"CPU": 1} for share in gpus]

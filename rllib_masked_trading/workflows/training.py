@@ -1,0 +1,95 @@
+"""An experiment as a live RLlib Algorithm. Needs a running Ray, and never sees the test period."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.policy.manifest import trading_manifest
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.checkpoints import read_checkpoint, write_checkpoint
+
+
+def training_market(experiment: Experiment, dataset: Dataset) -> Market:
+    return Market.build(experiment, dataset, "train", experiment.algorithm.episode_length)
+
+
+def _config(experiment: Experiment, market: Market) -> Any:
+    from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
+
+    run, algorithm = experiment.run, experiment.algorithm
+    clamp = experiment.reward.model_dump(include={"clamp", "clamp_alpha", "clamp_moving_win_bound"})
+    return (
+        CONFIGS[algorithm.name]()
+        .environment("MaskedTrading-v0", env_config={"market": market})
+        .env_runners(
+            num_env_runners=run.runners,
+            num_envs_per_env_runner=run.envs,
+            num_gpus_per_env_runner=run.gpus_per_runner,
+        )
+        .learners(
+            num_learners=run.learners,
+            num_cpus_per_learner=1,
+            num_gpus_per_learner=run.gpus_per_learner,
+        )
+        .training(
+            **algorithm.model_dump(exclude={"name"}),
+            total_steps=run.steps,
+            reward_clamp=clamp,
+            torch_threads=run.threads,
+        )
+        .debugging(seed=run.seed)
+    )
+
+
+class Training:
+    def __init__(
+        self, experiment: Experiment, dataset: Dataset, market: Market | None = None
+    ) -> None:
+        self.experiment, self.dataset = experiment, dataset
+        config = _config(experiment, market or training_market(experiment, dataset))
+        # RLlib announces its own deprecations each time it builds a module.
+        logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)
+        logging.getLogger("ray.rllib").setLevel(logging.ERROR)
+        self.algorithm = config.build_algo()
+        self.manifest = trading_manifest(self.algorithm.network_spec(), experiment, dataset)
+
+    @property
+    def steps(self) -> int:
+        return self.algorithm.steps
+
+    def iterate(self, limit: int) -> dict[str, float]:
+        """One iteration, cut short on reaching `limit` steps. Returns its metrics, flat."""
+        before, self.algorithm.step_limit = self.steps, limit
+        result = self.algorithm.train()
+        return {
+            "training_iteration": result["training_iteration"],
+            "steps": self.steps,
+            "steps_per_second": (self.steps - before) / result["time_this_iter_s"],
+            **{key: result[key] for key in ("time_this_iter_s", "time_total_s", "timestamp")},
+            **result["env_runners"],
+            **result["learners"]["default_policy"],
+        }
+
+    def advance(self, steps: int) -> dict[str, float]:
+        """Train until `steps` have been sampled. Returns the latest value of each metric."""
+        metrics: dict[str, float] = {"steps": self.steps}
+        while self.steps < steps:
+            metrics |= self.iterate(steps)
+        return metrics
+
+    def policy(self) -> Policy:
+        return Policy(self.manifest, self.algorithm.network.tensors())
+
+    def save(self, folder: str | Path) -> None:
+        state = self.algorithm.training_state()
+        write_checkpoint(Path(folder), state, self.experiment, self.dataset.fingerprint)
+
+    def restore(self, folder: str | Path) -> None:
+        """Go on from a checkpoint, with this experiment's own hyperparameters."""
+        self.algorithm.resume_training(read_checkpoint(Path(folder)))
+
+    def close(self) -> None:
+        self.algorithm.stop()
