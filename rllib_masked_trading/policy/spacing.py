@@ -45,6 +45,6 @@ def wrong_interval(time: np.ndarray, interval: int, short_seen: int, long_seen: 
     """Whether one symbol's rising times are finer or coarser than the policy's bars."""
     steps = len(time) - 1
     short, long = _runs(time, interval)
-    finer = short > 2 * short_seen and short >= steps // 2
+    finer = short > 2 * short_seen and 2 * (np.diff(time) < SHORT * interval).sum() >= steps
     coarser = long > 2 * long_seen and long == steps >= MIN_LONG_RUN
     return finer or coarser

@@ -1,0 +1,177 @@
+"""The `account` of a decision, kept up to date from bars and from a broker's fills."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import ledger, records
+from rllib_masked_trading.market.records import Record
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.policy import inputs
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.window import WindowReader
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One execution, as a broker reports it."""
+
+    quantity: float
+    """Positive for a purchase, negative for a sale."""
+    price: float
+    target: float
+    """The level that the order was for: the decision's `target`, or 0 for any exit."""
+    fee: float = 0.0
+    stop: bool = False
+    """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.quantity, self.price, self.fee))) or self.price <= 0:
+            raise UserError(f"{self} needs finite numbers and a positive price")
+
+
+class LiveAccount:
+    """One symbol's account, kept by the backtest's own ledger."""
+
+    def __init__(
+        self,
+        policy: Policy | Mapping[str, Any],
+        bar: Mapping[str, Any],
+        state: Mapping[str, Any] | None = None,
+        *,
+        cash: float | None = None,
+    ) -> None:
+        """Start at the close of `bar`: flat with `cash` (the policy's, if unset), or from a
+        `state` saved at that bar. `policy` may be the answer of `GET /v1/policy`."""
+        about = policy.describe() if isinstance(policy, Policy) else policy
+        if "account" not in about:
+            raise UserError("give a trading Policy, or the JSON of its server's GET /v1/policy")
+        if state is not None and cash is not None:
+            raise UserError("give `state` or `cash`, not both: a state has its own cash")
+        given = {} if cash is None else {"cash": cash}
+        settings = AccountSettings.parse({**about["account"], **given})
+        self._positions = settings.positions
+        self._rules = RuleSettings.parse(about["rules"])
+        self._terms = records.make_terms(settings, self._rules, volatility=1.0)[0]
+        self._interval = round(about["interval_seconds"] * 1e6)
+        self._reader = WindowReader(
+            timezone=about["timezone"], outside_range=about["outside_range"]
+        )
+        self._last = self._read(bar)
+        self._account = np.zeros(1, records.ACCOUNT)[0]
+        if state is None:
+            ledger.reset_account(self._account, settings.cash)
+        else:
+            state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
+            row = inputs.account_row(state, self._positions)
+            self._account = np.array([row], records.ACCOUNT)[0]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
+        return dict(zip(inputs.ACCOUNT_FIELDS, self._account.item(), strict=True))
+
+    @property
+    def equity(self) -> float:
+        return float(ledger.equity_at(self._account, self._last.close))
+
+    @property
+    def stop_price(self) -> float | None:
+        """Where the stop order belongs during the next bar."""
+        price, kind = ledger.stop_price(self._account, self._terms)
+        return float(price) if self._account.quantity and kind != ledger.NO_EXIT else None
+
+    @property
+    def target_price(self) -> float | None:
+        """Where the take-profit order belongs during the next bar."""
+        price = float(ledger.target_price(self._account, self._terms))
+        return price if self._rules.take_profit and price > 0 else None
+
+    @property
+    def exit_at_close(self) -> bool:
+        """Whether `max_hold_bars` ends the present position at the next bar's close."""
+        due = self._account.bars_in_position + 1 >= self._terms.max_hold_bars
+        return bool(self._account.quantity and due)
+
+    def update(
+        self, bar: Mapping[str, Any], fills: Iterable[Fill] = (), *, cash: float | None = None
+    ) -> None:
+        """Move to the close of the next `bar`, given the fills during it, in order.
+
+        `cash` is the broker's balance at that close, if it should replace the computed one, as
+        after a dividend. An error leaves the account as it was.
+        """
+        record, account = self._next(bar), self._account.copy()
+        ledger.open_bar(account, self._last, record, self._terms)
+        # The partial fills of one order are one trade.
+        for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
+            self._book(account, list(parts))
+        if cash is not None:
+            if not math.isfinite(cash):
+                raise UserError(f"cash must be a finite number, not {cash}")
+            account.cash = cash
+        ledger.close_bar(account, record)
+        self._account, self._last = account, record
+
+    def paper_fills(self, bar: Mapping[str, Any], target: float) -> list[Fill]:
+        """The fills that a backtest would make during the next `bar`, after deciding on `target`.
+
+        A paper broker: it changes nothing until the fills are given to `update`.
+        """
+        self._check_level(target)
+        record, account = self._next(bar), self._account.copy()
+        made = np.zeros(1, records.FILLS)[0]
+        ledger.advance(account, self._last, record, target, self._terms, made)
+        fills = []
+        if target != self._account.level and not made.unfilled and self.equity > 0:
+            price = float(made.order_price or record.open)  # no trade, if the lots already fit
+            fills.append(Fill(float(made.order_quantity), price, target, float(made.order_fee)))
+        if made.exit != ledger.NO_EXIT:
+            quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
+            fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= ledger.TRAILING_STOP)))
+        return fills
+
+    def _book(self, account: Record, parts: list[Fill]) -> None:
+        target, traded = parts[0].target, sum(part.quantity for part in parts)
+        self._check_level(target)
+        quantity = account.quantity + traded
+        if abs(quantity) < ledger.ROUNDING * abs(traded):  # 0.3 - 0.1 - 0.2 is flat
+            quantity = 0.0
+        # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
+        level = target if quantity * target > 0 else account.level
+        if quantity and quantity * level <= 0:
+            raise UserError(
+                f"fills for level {target:g} would leave a quantity of {quantity:g}; a purchase "
+                "has a positive quantity and a sale a negative one"
+            )
+        fee = sum(part.fee for part in parts)
+        if traded:
+            price = sum(part.quantity / traded * part.price for part in parts)
+            ledger.book_fill(account, quantity, price, fee, level)
+        else:
+            account.level, account.cash = level if quantity else 0.0, account.cash - fee
+        if parts[0].stop:
+            ledger.start_cooldown(account, self._terms)
+
+    def _check_level(self, target: float) -> None:
+        if target not in self._positions:
+            raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
+
+    def _read(self, bar: Mapping[str, Any]) -> Record:
+        bars = self._reader.join([self._reader.read([bar])])
+        return records.make_tape(bars, self._rules, self._interval)[0]
+
+    def _next(self, bar: Mapping[str, Any]) -> Record:
+        record = self._read(bar)
+        if record.time <= self._last.time:
+            raise UserError(
+                f"the bar of {iso_time(record.time)} is not after that of "
+                f"{iso_time(self._last.time)}; give each bar once, when it has closed"
+            )
+        return record

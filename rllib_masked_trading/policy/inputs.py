@@ -1,0 +1,137 @@
+"""What a caller sends for one decision, checked: the request, its account and its mask."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Required
+
+import numpy as np
+from pydantic import ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.masking.checks import check_mask
+
+ACCOUNT_FIELDS = ACCOUNT.names or ()
+HUGE = 1e150  # beyond any account, yet every product with a price is finite
+
+Amount = Annotated[float, Field(ge=-HUGE, le=HUGE)]
+Size = Annotated[float, Field(ge=0, le=HUGE)]
+Count = Annotated[int, Field(ge=0, le=2**53)]
+
+
+class InputError(UserError):
+    """A request that cannot be decided. `field` is the part to mend, such as `bars[3].close`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+class Account(TypedDict):
+    """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one."""
+
+    cash: Amount
+    quantity: Amount
+    level: Amount
+    entry_price: Size
+    bars_held: Count
+    bars_in_position: Count
+    best_price: Size
+    cooldown: Count
+    trades_today: Count
+    bought_today: Size
+    day_start_equity: Amount
+    day_loss: Size
+    peak_equity: Annotated[Size, Field(gt=0)]
+    max_drawdown: Size
+
+
+# A misspelt `account` must not pass for a new flat one.
+@with_config(ConfigDict(extra="forbid", coerce_numbers_to_str=True))
+class ActRequest(TypedDict, total=False):
+    """One symbol's latest bars, oldest first, and its account (omitted: a new flat one)."""
+
+    symbol: Annotated[str, StringConstraints(max_length=200)] | None
+    bars: Required[Any]
+    account: Account | None
+    action_mask: Any
+
+
+REQUEST, ACCOUNT_SHAPE = TypeAdapter(ActRequest), TypeAdapter(Account)
+
+
+def validated(shape: TypeAdapter, value: Any, *within: str) -> Any:
+    """`value` as `shape` wants it, or an `InputError` for its first fault."""
+    try:
+        return shape.validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    problem = {"missing": "is missing", "extra_forbidden": "is not a known field; check its name"}
+    field = ".".join(f"{part!s:.80}" for part in (*within, *fault["loc"])) or "body"
+    limit = fault.get("ctx", {})
+    if abs(limit.get("le") or limit.get("ge") or 0) == HUGE:  # pydantic would print every digit
+        fault["msg"] = f"must be at most {HUGE:g} in size"
+    raise InputError(
+        field, problem.get(fault["type"]) or f"{fault['msg']}, not {brief(fault['input'])}"
+    )
+
+
+def brief(value: Any) -> str:
+    """A caller's value, short enough for a message."""
+    return f"{value.item() if isinstance(value, np.generic) else value!r:.60}"
+
+
+def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple:
+    """A validated `Account` as a row of ACCOUNT, unless no run of the ledger could end in it."""
+    quantity, level = account["quantity"], account["level"]
+    if level not in positions:
+        raise InputError("account.level", f"{level:g} is not among the positions {list(positions)}")
+    if (quantity > 0, quantity < 0) != (level > 0, level < 0):
+        raise InputError(
+            "account.quantity",
+            f"{quantity:g} contradicts account.level {level:g}; they have the same sign, and are "
+            "both 0 when flat",
+        )
+    for name in ("entry_price", "best_price"):
+        if quantity and account[name] < 1 / HUGE:
+            raise InputError(f"account.{name}", "must be positive while a position is open")
+    for name in ("entry_price", "best_price", "bars_in_position"):
+        if not quantity and account[name]:
+            raise InputError(f"account.{name}", "must be 0 when the account is flat")
+    if account["bought_today"] > max(quantity, 0):
+        raise InputError("account.bought_today", "cannot exceed the quantity held long")
+    if account["max_drawdown"] < 1:
+        for name in ("day_start_equity",) if quantity else ("cash", "day_start_equity"):
+            if account[name] <= 0:
+                raise InputError(
+                    f"account.{name}",
+                    "must be positive, unless the account is ruined (max_drawdown of 1 or more)",
+                )
+    return tuple(account[name] for name in ACCOUNT_FIELDS)
+
+
+def read_mask(mask: Any, actions: int) -> np.ndarray:
+    try:
+        allowed = check_mask(mask, actions, live=False)
+    except MaskError as error:
+        raise InputError("action_mask", f"{error!s:.200}") from None
+    if allowed.ndim != 1 or not allowed.any():
+        raise InputError("action_mask", f"give one list of {actions} flags, at least one true")
+    return allowed
+
+
+def read_observation(observation: Any, size: int) -> np.ndarray:
+    try:
+        values = np.asarray(observation, np.float64).ravel()
+    except (TypeError, ValueError, OverflowError):
+        values = np.zeros(0)
+    if len(values) != size:
+        raise InputError("observation", f"must be an array of {size} numbers")
+    wrong = ~(np.abs(values) <= np.finfo(np.float32).max)
+    if wrong.any():
+        raise InputError(f"observation[{wrong.argmax()}]", "must be a finite 32-bit float")
+    return values.astype(np.float32)

@@ -1,0 +1,285 @@
+"""A caller's latest bars, in any of their forms, as checked arrays.
+
+The checks and the stand-ins for absent prices are those of `load_bars`, one window at a time.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICES, Bars, iso_time
+from rllib_masked_trading.data.checks import PRICE_RANGE, ROUNDING
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.times import EARLIEST, LATEST
+from rllib_masked_trading.market.compiled import compiled
+from rllib_masked_trading.policy.inputs import InputError, brief
+from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.policy.spacing import wrong_interval
+
+MAX_BARS = 2000  # above the longest lookback that the settings allow
+FIELDS = (*PRICES, "volume")
+OPEN, HIGH, LOW, CLOSE, VOLUME = range(len(FIELDS))
+SOUND, UNORDERED, UNUSABLE, OUTSIDE = range(4)
+MICROSECOND = timedelta(microseconds=1)
+READING = ("timezone", "outside_range")  # the data settings that apply to live bars too
+
+
+class Window(NamedTuple):
+    time: np.ndarray  # [lookback]
+    values: np.ndarray  # [FIELDS and then the policy's own columns, lookback]
+    flags: tuple[float, ...]  # the last bar's FLAGS
+
+
+@dataclass(frozen=True)
+class WindowReader:
+    lookback: int = 1
+    timezone: str = "UTC"  # of times that carry none
+    needed: tuple[str, ...] = ("close",)  # among FIELDS
+    own: tuple[str, ...] = ()
+    outside_range: str = "error"  # as `data.outside_range`
+    spacing: tuple[int, int, int] | None = None  # the interval, and `spacing.odd_runs`
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        """Asks for a field only if the policy's decisions depend on it."""
+        spec, data = manifest.features, manifest.data
+        assert spec and data
+        # A mean of exactly 0 shows that the training bars had no ranges, or no volume.
+        varied = {name for name, mean in zip(spec.features, spec.mean, strict=False) if mean}
+        ranged = ("high", "low") if "range" in varied else ()
+        volume = ("volume",) if "volume" in varied or manifest.rules.max_volume_share else ()
+        kept = {key: data.settings[key] for key in READING if key in data.settings}
+        reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
+        return cls(
+            lookback=spec.lookback,
+            timezone=reading.timezone,
+            needed=(*ranged, "close", *volume),
+            own=tuple(spec.columns),
+            outside_range=reading.outside_range,
+            spacing=(data.interval, *data.odd_runs),
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """What every bar must have."""
+        return list(dict.fromkeys(("timestamp", *self.needed, *self.own)))
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return (*FIELDS, *self.own)
+
+    @cached_property
+    def _optional(self) -> np.ndarray:
+        return np.array([name not in self.needed for name in FIELDS])
+
+    def read(self, bars: Any) -> Window:
+        """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
+        (stamps, *cells), flags, skipped = _cells(bars, ("timestamp", *self._names))
+        if len(stamps) < self.lookback:
+            raise InputError(
+                "bars", f"the policy needs the last {self.lookback} bars, and got {len(stamps)}"
+            )
+        time, values = self._times(stamps, skipped), self._numbers(cells, skipped)
+        closes_only = self.outside_range == "close-only"
+        fault, column, row = _check(
+            *(time, values, self._optional, self.lookback),
+            closes_only or self.outside_range == "widen",
+            closes_only,
+            closes_only and "high" not in self.needed,
+        )
+        if fault != SOUND:
+            name = "timestamp" if fault == UNORDERED else self._names[column]
+            problem = _problem(fault, column, time[row - 1 : row + 1], values[:, row])
+            raise InputError(f"bars[{row + skipped}].{name}", problem)
+        if self.spacing and wrong_interval(time, *self.spacing):
+            raise InputError(
+                "bars.timestamp",
+                f"these bars are {timedelta(microseconds=np.median(np.diff(time)))} apart, but the "
+                f"policy's bar interval is {timedelta(microseconds=self.spacing[0])}",
+            )
+        for name, flag in zip(FLAGS, flags, strict=True):
+            if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
+                field = f"bars[{len(time) + skipped - 1}].{name}"
+                raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
+        return Window(time[-self.lookback :], values[:, -self.lookback :], flags)
+
+    def join(self, windows: Sequence[Window]) -> Bars:
+        """Each window as a symbol of its own, with its last bar's flags on every row."""
+        values = np.concatenate([window.values for window in windows], axis=1)
+        flags = np.array([window.flags for window in windows], float).T.repeat(self.lookback, 1)
+        columns = zip((*FLAGS, *self.own), (*flags, *values[len(FIELDS) :]), strict=True)
+        return Bars(
+            symbols=("",) * len(windows),
+            offsets=np.arange(len(windows) + 1) * self.lookback,
+            time=np.concatenate([window.time for window in windows]),
+            columns=dict(columns),
+            **dict(zip(FIELDS, values, strict=False)),
+        )
+
+    def _times(self, stamps: Any, skipped: int) -> np.ndarray:
+        if isinstance(stamps, pd.arrays.DatetimeArray) and (stamps.tz or self.timezone == "UTC"):
+            whole = np.array(stamps.as_unit("us").asi8)
+            if whole.min() >= EARLIEST and whole.max() <= LATEST:
+                return whole
+        time: list[int] = []
+        for stamp in stamps:
+            try:
+                read = _from_text if type(stamp) is str and len(stamp) < 50 else _microseconds
+                time.append(read(stamp, self.timezone))
+            except (ValueError, TypeError, OverflowError):
+                problem = "is missing" if stamp is None else f"{brief(stamp)} is not a time"
+                raise InputError(
+                    f"bars[{len(time) + skipped}].timestamp",
+                    f"{problem}; write it like 2024-01-31T14:30:00Z, or as seconds since 1970",
+                ) from None
+        return np.array(time, np.int64)
+
+    def _numbers(self, cells: list[Any], skipped: int) -> np.ndarray:
+        """NaN stands for what is missing. Numbers may be text, as exchanges send them."""
+        try:
+            values = np.array(cells, np.float64)
+            if values.ndim == 2 and bool not in map(type, cells[CLOSE]):
+                return values
+        except (ValueError, TypeError, OverflowError):
+            pass
+        values = np.full((len(cells), len(cells[0])), np.nan)
+        for column, name in enumerate(self._names):
+            for row, cell in enumerate(cells[column]):
+                try:
+                    if column == CLOSE and isinstance(cell, bool):
+                        raise TypeError
+                    values[column, row] = np.nan if cell is None else float(cell)
+                except (ValueError, TypeError, OverflowError):
+                    field = f"bars[{row + skipped}].{name}"
+                    raise InputError(field, f"must be a number, not {brief(cell)}") from None
+        return values
+
+
+def _cells(bars: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, ...], int]:
+    """Each name's last MAX_BARS cells, the last bar's flags, and how many bars were left out."""
+    if isinstance(bars, list | tuple) and bars:
+        recent = bars[-MAX_BARS:]
+        try:
+            cells = [[bar.get(name) for bar in recent] for name in names]
+            _one_symbol(bars[0].get("symbol"), bars[-1].get("symbol"))
+        except AttributeError:
+            raise InputError("bars", "each bar must be an object of names and values") from None
+        return cells, tuple(bars[-1].get(name, 1) for name in FLAGS), len(bars) - len(recent)
+    if isinstance(bars, list | tuple):
+        return [[] for _ in names], (), 0
+    columns = _columns(bars, (*names, *FLAGS, "symbol"))
+    if "timestamp" not in columns:
+        raise InputError("bars.timestamp", "is missing; give a list of bars, or named columns")
+    count = len(columns["timestamp"])
+    for name, column in columns.items():
+        if len(column) != count:
+            raise InputError(f"bars.{name}", f"has {len(column)} values for {count} timestamps")
+    if count and "symbol" in columns:
+        _one_symbol(columns["symbol"][0], columns["symbol"][-1])
+    absent = [None] * min(count, MAX_BARS)
+    cells = [columns.get(name, absent)[-MAX_BARS:] for name in names]
+    flags = tuple(columns[name][-1] if count and name in columns else 1 for name in FLAGS)
+    return cells, flags, count - len(absent)
+
+
+def _columns(bars: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(bars, pd.DataFrame | Mapping):
+        raise InputError("bars", f"must be a list of bars, or named columns, not {brief(bars)}")
+    columns = {name: bars[name] for name in names if name in bars}
+    if isinstance(bars, pd.DataFrame) and isinstance(bars.index, pd.DatetimeIndex):
+        columns.setdefault("timestamp", bars.index)
+    if isinstance(columns.get("symbol"), str):
+        del columns["symbol"]
+    for name, column in columns.items():
+        if isinstance(column, pd.Series | pd.Index):
+            columns[name] = column.array if name in ("timestamp", "symbol") else column.to_numpy()
+        elif not isinstance(column, list | tuple) and getattr(column, "ndim", 0) != 1:
+            raise InputError(f"bars.{name}", "must be one list, with a value for each bar")
+    return columns
+
+
+def _one_symbol(first: Any, last: Any) -> None:
+    if first is not last and first != last:
+        raise InputError(
+            "bars.symbol", f"has both {brief(first)} and {brief(last)}; give one symbol's bars"
+        )
+
+
+def _microseconds(stamp: Any, timezone: str) -> int:
+    if isinstance(stamp, str | np.datetime64) or type(stamp) is date:
+        stamp = datetime.fromisoformat(str(stamp).strip().upper().replace(" UTC", "Z"))
+    if isinstance(stamp, datetime):
+        aware = stamp if stamp.tzinfo else stamp.replace(tzinfo=ZoneInfo(timezone))
+        time = (aware - EPOCH) // MICROSECOND
+    elif stamp < 1e8:  # such as 20240131, or a row number
+        raise ValueError
+    else:  # seconds, milliseconds, microseconds or nanoseconds
+        thousands = sum(bool(stamp >= limit) for limit in (1e11, 1e14, 1e17))
+        time = int(stamp) // 1000 if thousands == 3 else round(stamp * 1000 ** (2 - thousands))
+    if not EARLIEST <= time <= LATEST:
+        raise ValueError
+    return time
+
+
+_from_text = lru_cache(8 * MAX_BARS)(_microseconds)  # symbols and requests repeat the same times
+
+
+@compiled
+def _check(
+    time: np.ndarray,
+    values: np.ndarray,
+    optional: np.ndarray,
+    lookback: int,
+    tolerant: bool,
+    flatten_if_outside: bool,
+    flatten: bool,
+) -> tuple[int, int, int]:
+    """Complete `values` in place. Returns the first fault, with its column and row."""
+    count = len(time)
+    for t in range(1, count):
+        if time[t] <= time[t - 1]:
+            return UNORDERED, 0, t
+    opens, high, low, close = values[OPEN], values[HIGH], values[LOW], values[CLOSE]
+    for column in (CLOSE, OPEN, HIGH, LOW, VOLUME):
+        absent = optional[column] and np.isnan(values[column]).all()
+        for t in range(count):
+            if absent:
+                ends = opens[t], close[t]
+                values[column, t] = (close[t], max(ends), min(ends), close[t], 0.0)[column]
+            value = values[column, t]
+            if not (PRICE_RANGE[0] < value < PRICE_RANGE[1] or (column == VOLUME and value == 0)):
+                return UNUSABLE, column, t
+    for column in range(VOLUME + 1, len(values)):
+        for t in range(count - lookback, count):  # earlier, an indicator may be warming up
+            if not abs(values[column, t]) < PRICE_RANGE[1]:
+                return UNUSABLE, column, t
+    for t in range(count):
+        for column in (CLOSE, OPEN):
+            if not low[t] * (1 - ROUNDING) <= values[column, t] <= high[t] * (1 + ROUNDING):
+                if not tolerant:
+                    return OUTSIDE, column, t
+                flatten |= flatten_if_outside
+        high[t], low[t] = max(high[t], opens[t], close[t]), min(low[t], opens[t], close[t])
+    if flatten:
+        for t in range(count):
+            opens[t] = high[t] = low[t] = close[t]
+    return SOUND, 0, 0
+
+
+def _problem(fault: int, column: int, times: np.ndarray, bar: np.ndarray) -> str:
+    if fault == UNORDERED:
+        relation = "repeats" if times[0] == times[1] else "is earlier than"
+        return f"{iso_time(times[1])} {relation} the time before it; send bars once, oldest first"
+    if fault == OUTSIDE:
+        return (
+            f"{bar[column]:.10g} is outside its bar, low {bar[LOW]:.10g} to high {bar[HIGH]:.10g}"
+        )
+    wanted = "positive" if column < VOLUME else "0 or more" if column == VOLUME else "a number"
+    found = "is missing or NaN" if np.isnan(bar[column]) else f"is {bar[column]:.10g}"
+    return f"{found}; it must be {wanted}, and under {PRICE_RANGE[1]:g} in size"

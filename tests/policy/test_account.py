@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.policy.account import Fill, LiveAccount
+from tests.serving import backtest_requests, exchange_bars, fixed_policy, hourly, strict_policy
+
+BARS = hourly(100, 100, 110, 90)
+RULES = {"stop_loss": 0.1, "take_profit": 0.5, "cooldown_bars": 3, "max_hold_bars": 3}
+
+
+@pytest.fixture
+def account():
+    return LiveAccount(fixed_policy([0] * 5, rules=RULES), BARS[0], cash=10_000)
+
+
+def part(account, *names):
+    return tuple(account.state[name] for name in names)
+
+
+@pytest.mark.parametrize("rules", [{}, {"t_plus_one": False, "max_drawdown": None}])
+def test_follows_the_backtests_account_on_every_bar_through_restarts(rules):
+    bars = exchange_bars(1000)
+    policy, dataset = strict_policy(bars, rules)
+    steps, requests = backtest_requests(policy, dataset, bars)
+    about = json.loads(json.dumps(policy.describe()))
+    first, *later = (request["bars"][-1] for request in requests)
+    account, fills = LiveAccount(about, first), []
+    for i, bar in enumerate(later):
+        made = account.paper_fills(bar, steps["target"][i])
+        account.update(bar, made)
+        assert account.state == pytest.approx(steps["account"][i + 1], rel=1e-12, abs=1e-8)
+        assert account.equity == pytest.approx(steps["equity"][i + 1], rel=1e-12)
+        if i % 50 == 0:
+            account = LiveAccount(about, bar, json.loads(json.dumps(account.state)))
+        fills += made
+    assert len(fills) > 20 and any(fill.stop for fill in fills)
+
+
+def test_partial_fills_of_one_order_are_one_trade_at_their_mean_price(account):
+    account.update(BARS[1], [Fill(30, 100, target=0.5, fee=1), Fill(10, 104, target=0.5, fee=2)])
+    assert part(account, "cash", "quantity", "entry_price") == (10_000 - 4040 - 3, 40, 101)
+    assert part(account, "level", "trades_today", "bars_held") == (0.5, 1, 1)
+    assert (account.stop_price, account.target_price) == pytest.approx((90.9, 151.5))
+
+
+def test_an_exit_filled_in_part_keeps_its_level_until_the_rest_is_sold(account):
+    account.update(BARS[1], [Fill(0.3, 100, target=1)])
+    account.update(BARS[2], [Fill(-0.1, 100, target=0)])
+    assert part(account, "level", "quantity") == (1, pytest.approx(0.2))
+    account.update(BARS[3], [Fill(-0.2, 90, target=0, stop=True)])
+    assert part(account, "level", "quantity", "entry_price", "cooldown") == (0, 0, 0, 3)
+    assert (account.stop_price, account.target_price) == (None, None)
+
+
+def test_says_when_the_holding_time_runs_out(account):
+    account.update(BARS[1], [Fill(-10, 100, target=-0.5)])
+    assert not account.exit_at_close
+    account.update(BARS[2])
+    assert account.exit_at_close
+
+
+def test_the_brokers_cash_replaces_the_computed_one(account):
+    account.update(BARS[2], [Fill(10, 100, target=0.5)], cash=9050)
+    assert account.equity == 9050 + 1100
+
+
+@pytest.mark.parametrize(
+    ("bar", "fills", "message"),
+    [
+        (BARS[0], [], "is not after"),
+        (BARS[1] | {"close": None}, [], "close: is missing"),
+        (BARS[1], [Fill(10, 100, target=0.7)], "not among the positions"),
+        (BARS[1], [Fill(10, 100, target=1), Fill(-30, 100, target=0)], "would leave .* -20"),
+        (BARS[1], [Fill(10, 100, target=-1)], "a sale a negative one"),
+    ],
+)
+def test_a_mistake_leaves_the_account_as_it_was(account, bar, fills, message):
+    before = account.state
+    with pytest.raises(UserError, match=message):
+        account.update(bar, fills)
+    assert account.state == before
+    account.update(BARS[1])  # still the next bar
+
+
+@pytest.mark.parametrize(("quantity", "price"), [(1, 0), (float("nan"), 1), (1, float("inf"))])
+def test_a_fill_needs_real_numbers(quantity, price):
+    with pytest.raises(UserError, match="finite"):
+        Fill(quantity, price, target=1)

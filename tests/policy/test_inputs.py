@@ -1,0 +1,62 @@
+import pytest
+
+from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.policy.inputs import Account, InputError
+from tests.serving import fixed_policy, flat_account, hourly, long_account
+
+BARS = hourly(100, 100)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return fixed_policy([0, 0, 0, 0, 1], account={"cash": 500})
+
+
+def test_the_accounts_fields_are_the_ledgers():
+    assert tuple(Account.__annotations__) == ACCOUNT.names
+
+
+def test_no_account_is_a_new_flat_one(policy):
+    assert policy.act(BARS) == policy.act(BARS, flat_account(500))
+    assert policy.act(BARS) != policy.act(BARS, flat_account(600))
+
+
+@pytest.mark.parametrize(
+    ("account", "field"),
+    [
+        ({}, "cash"),
+        (flat_account(equity=5), "equity"),
+        (flat_account(float("nan")), "cash"),
+        (flat_account(1e200), "cash"),
+        (flat_account() | {"cash": -1}, "cash"),
+        (flat_account(level=0.3), "level"),
+        (flat_account(level=1), "quantity"),
+        (flat_account(entry_price=100), "entry_price"),
+        (flat_account(bars_held=-1), "bars_held"),
+        (flat_account(bars_held=1.5), "bars_held"),
+        (flat_account(cooldown=2**70), "cooldown"),
+        (flat_account(peak_equity=0), "peak_equity"),
+        (flat_account(day_start_equity=0), "day_start_equity"),
+        (flat_account(max_drawdown=-0.1), "max_drawdown"),
+        (long_account(level=0), "quantity"),
+        (long_account(level=-1), "quantity"),
+        (long_account(entry_price=0), "entry_price"),
+        (long_account(best_price=0), "best_price"),
+        (long_account(bought_today=1001), "bought_today"),
+    ],
+)
+def test_an_impossible_account_is_named(policy, account, field):
+    with pytest.raises(InputError) as error:
+        policy.act(BARS, account)
+    assert error.value.field == f"account.{field}"
+    assert len(str(error.value)) < 150
+
+
+def test_a_live_position_that_has_lost_everything_can_still_be_closed(policy):
+    decision = policy.act(hourly(100, 40), long_account(cash=-50_000, max_drawdown=1.1))
+    assert decision.action_mask[2]
+
+
+def test_a_misspelt_key_is_not_taken_for_a_flat_account(policy):
+    (error,) = policy.act_many([{"bars": BARS, "acount": long_account()}])
+    assert str(error) == "acount: is not a known field; check its name"
