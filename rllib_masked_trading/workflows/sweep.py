@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
-from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.experiment import Experiment, allow_imports_from
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Section, apply_overrides, read_yaml
 
@@ -21,7 +21,7 @@ from rllib_masked_trading.settings import Section, apply_overrides, read_yaml
 Point = dict[str, float]
 
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
-_SHARED = ("data", "run.metric", "walk_forward")
+_SHARED = ("data", "run.metric", "run.validations", "walk_forward")
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
 # What PBT may change in the middle of training. Other keys are copied with the weights.
 _MUTABLE = (
@@ -96,7 +96,7 @@ class SweepSettings(Section):
     set: dict[str, Any] = Field({})
     """Keys of the experiment to change for every trial, written as for `--set`."""
     space: dict[str, Dimension] = Field(min_length=1, max_length=50)
-    """Keys of the experiment to search, each with `uniform`, `loguniform`, `randint` or `choice`."""
+    """Experiment keys to search, each with `uniform`, `loguniform`, `randint` or `choice`."""
     trials: int = Field(20, ge=1, le=1000)
     """Settings to try. With `pbt`, the size of the population."""
     search: Literal["optuna", "random", None] = None
@@ -107,8 +107,6 @@ class SweepSettings(Section):
     """What ranks trials, on validation and after costs. Unset: the experiment's `run.metric`."""
     seeds: int = Field(1, ge=1, le=25)
     """Train each trial with this many seeds, from `run.seed` up, and rank it by their median."""
-    validations: int = Field(8, ge=1, le=100)
-    """Times that a trial is scored as it trains. The scheduler acts at these."""
     concurrency: int | None = Field(None, ge=1)
     """Most trials at a time. Unset: as many as the cluster has room for."""
     seed: int = Field(0, ge=0)
@@ -120,8 +118,8 @@ class SweepSettings(Section):
             return self
         if self.search == "optuna":
             raise ValueError("pbt starts from a random population; write search: random")
-        if self.trials < 2 or self.validations < 2:
-            raise ValueError("pbt needs at least 2 in trials and in validations")
+        if self.trials < 2:
+            raise ValueError("pbt needs at least 2 trials")
         if self.concurrency:
             raise ValueError("pbt's whole population takes turns on the cluster; drop concurrency")
         if not self.mutable:
@@ -168,13 +166,20 @@ class Sweep:
                 f"{both[0]} is both set and searched. To fix its value, write "
                 f"--set 'space.{both[0]}={{choice: [VALUE]}}'"
             )
+        if settings.scheduler == "pbt" and experiment.run.validations < 2:
+            raise UserError("pbt acts between validations; set run.validations to 2 or more")
         sweep = cls(settings, experiment)
-        sweep.extremes()
+        if any(e.rules.mask_function or e.reward.function for e in sweep.extremes()):
+            allow_imports_from(beside.absolute().parent, path.absolute().parent)
         return sweep
 
     def save(self, folder: Path) -> None:
-        """Write sweep.yaml and, with every override in it, experiment.yaml."""
-        self.experiment.save(folder / "experiment.yaml")
+        """Write sweep.yaml and, with every override in it, experiment.yaml.
+
+        Defaults are left out of that, since some depend on keys that the space may change.
+        """
+        given = self.experiment.model_dump(mode="json", exclude_unset=True)
+        write_file(folder / "experiment.yaml", yaml.safe_dump(given, sort_keys=False).encode())
         values = self.settings.model_dump(mode="json", exclude_none=True, exclude={"set", "metric"})
         values |= {"experiment": "experiment.yaml", "scheduler": self.settings.scheduler or "none"}
         write_file(folder / "sweep.yaml", yaml.safe_dump(values, sort_keys=False).encode())

@@ -1,0 +1,102 @@
+"""What a trial sends back, and the folder in which a sweep keeps it. No pickles, and no Ray."""
+
+import json
+import shutil
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import pyarrow as pa
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.output import write_parquet
+from rllib_masked_trading.files import write_file
+from rllib_masked_trading.policy import store
+from rllib_masked_trading.policy.manifest import Manifest
+
+FORMAT_VERSION = 1
+RECORD, RETURNS, STATE = "trial.json", "validation_returns.parquet", "state.zip"
+_FILES = ("returns", "policy", "state")
+
+
+@dataclass
+class Outcome:
+    """A trial so far. With several seeds, what is not a list is that of the median one."""
+
+    trial: int
+    point: dict[str, float]
+    status: Literal["running", "completed", "stopped", "failed"] = "running"
+    error: str | None = None
+    scores: list[float] = field(default_factory=list)  # the best so far, at each validation
+    seed_scores: list[float] = field(default_factory=list)
+    seed: int | None = None
+    steps: int = 0
+    tries: int = 0  # checkpoints that were scored on validation
+    seconds: float = 0.0  # spent building, training and validating
+    history: list[dict[str, Any]] = field(default_factory=list)  # as lines of result.json
+    returns: pd.Series | None = None  # of the best policy on validation, by time
+    policy: tuple[Manifest, store.Tensors] | None = None
+    state: bytes | None = None  # an archive from which training can go on
+
+    @property
+    def score(self) -> float | None:
+        return self.scores[-1] if self.scores and self.status != "failed" else None
+
+
+def ranked(outcomes: list[Outcome]) -> list[Outcome]:
+    """Best first, and failed ones last."""
+    return sorted(outcomes, key=lambda o: (o.score is None, -(o.score or 0), o.trial))
+
+
+class Ledger:
+    """A folder for each trial. Its record is written last, so a kill never leaves half a trial."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, outcome: Outcome) -> None:
+        folder = self._place(outcome.trial)
+        (folder / RECORD).unlink(missing_ok=True)
+        if outcome.policy and outcome.returns is not None:
+            shutil.rmtree(folder / "policy", ignore_errors=True)
+            store.write_policy(folder / "policy", *outcome.policy)
+            write_parquet(folder / RETURNS, pa.Table.from_pandas(outcome.returns.to_frame()))
+        if outcome.state:
+            write_file(folder / STATE, outcome.state)
+        record = {f.name: getattr(outcome, f.name) for f in fields(outcome) if f.name not in _FILES}
+        write_file(
+            folder / RECORD, json.dumps({"format_version": FORMAT_VERSION} | record).encode()
+        )
+
+    def read(self) -> list[Outcome]:
+        """Without their states. A trial whose upload was cut short is left out."""
+        outcomes = []
+        for path in sorted(self._folder.glob(f"*/{RECORD}")):
+            try:
+                record = json.loads(path.read_bytes())
+                if record.pop("format_version") != FORMAT_VERSION:
+                    raise ValueError("it was written by another release")
+                outcome = Outcome(**record)
+                if outcome.scores:
+                    (path.parent / "policy" / store.MANIFEST).stat()
+                    outcome.policy = store.read_policy(path.parent / "policy")
+                    outcome.returns = pd.read_parquet(path.parent / RETURNS)["return"]
+            except FileNotFoundError:
+                continue
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise UserError(
+                    f"cannot read {path.parent} ({error}); remove it to run that trial again"
+                ) from None
+            outcomes.append(outcome)
+        return outcomes
+
+    def state(self, trial: int) -> bytes | None:
+        path = self._place(trial) / STATE
+        return path.read_bytes() if path.is_file() else None
+
+    def drop_state(self, trial: int) -> None:
+        (self._place(trial) / STATE).unlink(missing_ok=True)
+
+    def _place(self, trial: int) -> Path:
+        return self._folder / f"{trial:04}"

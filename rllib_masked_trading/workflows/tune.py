@@ -1,0 +1,249 @@
+"""`tune`: run a sweep, test its winner once, and say whether the winner means anything."""
+
+import io
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from rllib_masked_trading.data.dataset import Dataset, prepare
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation import output, selection, verdict
+from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.report import charts
+from rllib_masked_trading.evaluation.summary import Analysis, analyse, json_ready
+from rllib_masked_trading.evaluation.wording import count, number, setting
+from rllib_masked_trading.files import new_folder, remove_folder, write_file
+from rllib_masked_trading.policy.manifest import trading_manifest
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.backtest import inside
+from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.history import History
+from rllib_masked_trading.workflows.outcomes import Ledger, Outcome, ranked
+from rllib_masked_trading.workflows.storage import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.sweep import Sweep
+from rllib_masked_trading.workflows.train import default_out
+from rllib_masked_trading.workflows.trial import Job
+
+FORMAT_VERSION = 1
+IDENTITY = "sweep.json"
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    path: Path | str
+    summary: dict[str, Any] = field(repr=False)
+    """The winner's backtest on the test period, with `luck` and the figures under `sweep`."""
+    trials: pd.DataFrame = field(repr=False)
+    """trials.parquet."""
+    report: Path | str
+
+
+def tune(
+    sweep: Sweep | str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    progress: bool = False,
+) -> SweepResult:
+    """`overrides` are keys of the sweep file or of its experiment. `out` is a folder or a URI."""
+    out = out or default_out(sweep, resume)
+    if not isinstance(sweep, Sweep):
+        sweep = Sweep.load(Path(sweep), overrides)
+    elif overrides:
+        raise UserError("give overrides to Sweep.load, or give tune the path of the sweep")
+    jobs = [Job(experiment, sweep.settings.seeds) for experiment in sweep.extremes()]
+    shared = _checked_data(sweep, jobs)
+    for note in shared.bars.notes if progress else ():
+        print(note, file=sys.stderr)
+    with output_folder(out, resume=resume) as folder:
+        _check_resumable(folder.path, out, _identity(sweep, shared))
+        if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
+            outcomes = _search(sweep, jobs, shared, folder, progress)
+            _conclude(sweep, shared, ranked(outcomes), folder.path)
+        summary = json.loads((folder.path / output.SUMMARY).read_bytes())
+        trials = pd.read_parquet(folder.path / "trials.parquet")
+    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT))
+
+
+def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset:
+    """The bars, read once, with every column that a trial may ask for."""
+    data = sweep.experiment.data
+    columns = dict.fromkeys(name for job in jobs for name in job.experiment.data.feature_columns)
+    shared = prepare(data.model_copy(update={"columns": list(columns)}))
+    for name in ("validation", "test"):
+        if shared.periods[name].max() < 0:
+            raise UserError(
+                "a sweep ranks trials on validation and judges the winner on test; give "
+                f"data.split.{name} a share above 0"
+            )
+    for job in {_marks(job): job for job in jobs}.values():
+        job.check(shared)
+    return shared
+
+
+def _marks(job: Job) -> str:
+    return job.experiment.model_dump_json(include={"data", "rules", "reward"})
+
+
+def _identity(sweep: Sweep, shared: Dataset) -> dict[str, Any]:
+    """What must not change on a resume. The fingerprint stands for how the bars are read."""
+    experiment = sweep.experiment.model_dump(mode="json", exclude={"walk_forward"})
+    data = experiment["data"]
+    experiment["data"] = {key: data[key] for key in ("features", "columns", "window", "split")}
+    own = {"space", "trials", "search", "scheduler", "seeds", "seed"}
+    return {
+        "format_version": FORMAT_VERSION,
+        "the fingerprint of the bars": shared.fingerprint,
+        **sweep.settings.model_dump(mode="json", include=own, exclude_none=True),
+        **{f"{name}.{k}": v for name, section in experiment.items() for k, v in section.items()},
+    }
+
+
+def _check_resumable(folder: Path, out: str | Path, now: dict[str, Any]) -> None:
+    if not any(not path.name.startswith(".") for path in folder.iterdir()):
+        return
+    try:
+        then = dict(json.loads((folder / IDENTITY).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise UserError(f"{display(out)} holds no sweep to resume; give another --out") from None
+    for key in then.keys() | now.keys():
+        if then.get(key) != now.get(key):
+            raise UserError(
+                f"cannot resume: {key} was {then.get(key)} and is now {now.get(key)}. Resume with "
+                "the sweep.yaml in that folder, or start a new sweep with another --out"
+            )
+
+
+def _search(
+    sweep: Sweep, jobs: list[Job], shared: Dataset, folder: OutputFolder, progress: bool
+) -> list[Outcome]:
+    settings, ledger = sweep.settings, Ledger(folder.path / "trials")
+    earlier = ledger.read()
+    finished = {o.trial: o for o in earlier if o.status in ("completed", "stopped")}
+    paused = [replace(o, state=ledger.state(o.trial)) for o in earlier if o.status == "running"]
+    paused = [outcome for outcome in paused if outcome.state]
+    numbers = [n for n in range(settings.trials) if n not in finished]
+
+    def receive(outcome: Outcome) -> None:
+        ledger.write(outcome)
+        if outcome.status != "running":
+            finished[outcome.trial] = replace(outcome, state=None)
+            for beaten in ranked(list(finished.values()))[1:]:
+                ledger.drop_state(beaten.trial)
+            if progress:
+                print(
+                    f"[{len(finished)}/{settings.trials}] {_describe(sweep, outcome)}", flush=True
+                )
+        folder.sync()
+
+    def job_of(config: Mapping[str, Any]) -> Job:
+        return Job(sweep.experiment_at(config), settings.seeds)
+
+    if not numbers:
+        return list(finished.values())
+    with ray_session(max(job.cpus for job in jobs)):
+        from rllib_masked_trading.workflows import search, tuner
+
+        for bundles in {str(job.bundles()): job.bundles() for job in jobs}.values():
+            require_resources(bundles, "one trial")
+        write_file(folder.path / IDENTITY, json.dumps(_identity(sweep, shared), indent=1).encode())
+        sweep.save(folder.path)
+        if progress:
+            print(f"Running {count(len(numbers), 'trial')} of {settings.trials}", flush=True)
+        configs: Any = search.Searcher(sweep, numbers, finished, min(job.cpus for job in jobs))
+        if settings.scheduler == "pbt":
+            points = {outcome.trial: outcome.point for outcome in paused}
+            configs = [{"trial": n, **points.get(n, sweep.random_point(n))} for n in numbers]
+        scheduler = search.make_scheduler(sweep, finished.values())
+        tuner.run_trials(
+            job_of, shared, configs, receive, scheduler=scheduler, paused=paused, keep_state=True
+        )
+    if len(finished) < settings.trials:
+        raise RuntimeError("Tune ended before its trials did; go on with --resume")
+    return list(finished.values())
+
+
+def _describe(sweep: Sweep, outcome: Outcome) -> str:
+    values = ", ".join(f"{k}={setting(v)}" for k, v in sweep.values(outcome.point).items())
+    result = outcome.error or f"validation {sweep.experiment.run.metric} {number(outcome.score)}"
+    return f"Trial {outcome.trial} {outcome.status}: {result} ({values})"
+
+
+def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Path) -> None:
+    """`outcomes` are ranked."""
+    winner, scored = outcomes[0], [o for o in outcomes if o.score is not None]
+    output.write_parquet(folder / "trials.parquet", _trials_table(sweep, outcomes))
+    if not scored:
+        raise UserError(f"every trial failed. {_describe(sweep, winner)}")
+    series = {str(o.trial): o.returns for o in outcomes if o.returns is not None}
+    returns = pd.concat(series, axis=1, sort=True).fillna(0)
+    output.write_parquet(folder / "validation_returns.parquet", pa.Table.from_pandas(returns))
+
+    choices = [key for key, dimension in sweep.settings.space.items() if dimension.choice]
+    figures = {
+        "trials": len(outcomes),
+        "failed": len(outcomes) - len(scored),
+        "metric": sweep.experiment.run.metric,
+        "best_trial": winner.trial,
+        "best_score": winner.score,
+        "best_settings": sweep.values(winner.point),
+        **selection.luck_figures(returns, str(winner.trial), sum(o.tries for o in outcomes)),
+        "importance": selection.importance(
+            [o.point for o in scored], [o.scores[-1] for o in scored], choices
+        ),
+    }
+    analysis = _write_best(sweep, shared, winner, folder)
+    summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
+    if figures["failed"]:
+        failure = f"{count(figures['failed'], 'trial')} failed. {_describe(sweep, outcomes[-1])}"
+        summary["warnings"] = [*summary["warnings"], failure]
+    output.write_report(
+        replace(analysis, summary=json_ready(summary)),
+        folder,
+        learning=charts.learning([outcome.history for outcome in outcomes]),
+        trials=[vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes],
+    )
+
+
+def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
+    names = ("trial", "status", "score", "seed_scores", "seed", "steps", "seconds", "error")
+    columns = {name: [getattr(outcome, name) for outcome in outcomes] for name in names}
+    for key in sweep.settings.space:
+        values = [sweep.values(outcome.point)[key] for outcome in outcomes]
+        try:
+            columns[key] = pa.array(values)
+        except pa.ArrowException:  # choices of mixed types
+            columns[key] = [json.dumps(value, default=str) for value in values]
+    return pa.table(columns)
+
+
+def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) -> Analysis:
+    """Lay the winner out as a run. This is the one place where a sweep trades the test period."""
+    assert winner.policy
+    experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
+    dataset, (manifest, tensors) = Job(experiment).dataset(shared), winner.policy
+    policy = Policy(trading_manifest(manifest.network, experiment, dataset), tensors)
+    analysis = analyse(run_policy(policy, dataset, "test"))
+    remove_folder(folder / "best")
+    with new_folder(folder / "best") as best:
+        experiment.save(best / "experiment.yaml")
+        policy.save(best / "policy")
+        with closing(History(best)) as history:
+            for line in winner.history:
+                history.add(line)
+        if state := Ledger(folder / "trials").state(winner.trial):
+            checkpoint = best / "checkpoints" / f"{winner.steps:012d}"
+            for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/training/").iterdir():
+                write_file(checkpoint / file.name, file.read_bytes())
+        output.write_analysis(analysis, best / "test", history=winner.history)
+    return analysis

@@ -1,0 +1,214 @@
+"""Running trials on Ray Tune, for sweeps and walk-forward alike.
+
+Results and checkpoints travel through Ray to the driver, which alone writes files. So the nodes
+need no shared storage, and nothing that is kept depends on Tune's pickles.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import tune
+from ray.train._internal.session import _TrainingResult
+from ray.tune.search import BasicVariantGenerator
+
+from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.experiment import allow_imports_from
+from rllib_masked_trading.workflows.outcomes import Outcome
+from rllib_masked_trading.workflows.trial import Job, Trial
+
+# A trial's config is a point of the space, and its number under "trial".
+Config = dict[str, Any]
+
+_ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even when silenced
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # each trial is saved as it ends, so Ctrl-C need not wait
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial has no score
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_MAX_PENDING_TRIALS_PG": "1000",
+}
+
+
+class _Carried(tune.Checkpoint):
+    """A checkpoint that holds its content, and has no files."""
+
+    def __init__(self, path: str, state: bytes) -> None:
+        super().__init__(path)
+        self.state = state
+
+
+class _Trainable(tune.Trainable):
+    def setup(
+        self,
+        config: Config,
+        job_of: Callable[[Config], Job],
+        shared: Dataset,
+        states: Mapping[int, Any],
+        keep_state: bool,
+        import_paths: list[str],
+    ) -> None:
+        allow_imports_from(*map(Path, import_paths))
+        self._job_of, self._shared, self._states = job_of, shared, states
+        self._keep_state = keep_state
+        self._trial: Trial | None = None
+        self._state: bytes | None = None
+
+    def step(self) -> dict[str, Any]:
+        outcome = _blank(self.config)
+        try:
+            if self._trial is None:
+                self._trial = Trial(self._job_of(self.config), self._shared)
+                if self._state is None and outcome.trial in self._states:
+                    self._state = ray.get(self._states[outcome.trial])
+            state, self._state = self._state, None
+            latest = self._trial.advance(outcome, state)
+            if self._keep_state and outcome.status == "completed":
+                outcome.state = self._trial.state()
+        except Exception as error:  # raising would end this actor, and the next imports torch anew
+            outcome.status, outcome.error = "failed", _described(error)
+            return {"outcome": outcome, "done": True}
+        scores = {"score": outcome.score, "latest": latest, "stage": len(outcome.scores)}
+        return {"outcome": outcome, "done": outcome.status == "completed", **scores}
+
+    def save(self, checkpoint_dir: str | None = None) -> _TrainingResult:
+        assert self._trial
+        checkpoint = _Carried(f"{self._storage.trial_fs_path}/carried", self._trial.state())
+        return _TrainingResult(checkpoint, {"training_iteration": self.iteration})
+
+    def restore(self, checkpoint_path: _TrainingResult) -> None:
+        self._state = checkpoint_path.checkpoint.state
+
+    def reset_config(self, new_config: Config) -> bool:
+        self.cleanup()
+        return True
+
+    def cleanup(self) -> None:
+        if self._trial:
+            self._trial.close()
+        self._trial = self._state = None
+
+
+class _Collector(tune.Callback):
+    """Hands on each trial when it ends, and when PBT checkpoints it."""
+
+    def __init__(self, receive: Callable[[Outcome], None], earlier: Sequence[Outcome]) -> None:
+        self._receive, self._earlier = receive, {outcome.trial: outcome for outcome in earlier}
+        self._latest: dict[str, Outcome] = {}
+
+    def on_trial_start(self, trial: Any, **_: Any) -> None:
+        blank = _blank(trial.config)
+        self._latest.setdefault(trial.trial_id, self._earlier.get(blank.trial, blank))
+
+    def on_trial_result(self, trial: Any, result: dict[str, Any], **_: Any) -> None:
+        before, now = self._latest[trial.trial_id], result.pop("outcome")
+        if now.status == "failed":
+            now = replace(before, status="failed", error=now.error)
+        else:  # PBT copies another trial's number with its config
+            totals = {"tries": before.tries + now.tries, "seconds": before.seconds + now.seconds}
+            now = replace(now, trial=before.trial, **totals)
+        self._latest[trial.trial_id] = now
+
+    def on_checkpoint(self, trial: Any, checkpoint: _Carried, **_: Any) -> None:
+        if trial.trial_id in self._latest:
+            self._receive(replace(self._latest[trial.trial_id], state=checkpoint.state))
+
+    def on_trial_complete(self, trial: Any, **_: Any) -> None:
+        outcome = self._latest.pop(trial.trial_id)
+        self._receive(
+            replace(outcome, status="stopped") if outcome.status == "running" else outcome
+        )
+
+    def on_trial_error(self, trial: Any, **_: Any) -> None:
+        outcome = self._latest.pop(trial.trial_id, None) or _blank(trial.config)
+        error = "its process died twice, perhaps for lack of memory"
+        self._receive(replace(outcome, status="failed", error=error))
+
+
+def run_trials(
+    job_of: Callable[[Config], Job],
+    shared: Dataset,
+    search: Sequence[Config] | tune.search.Searcher,
+    receive: Callable[[Outcome], None],
+    *,
+    scheduler: Any = None,
+    paused: Sequence[Outcome] = (),
+    keep_state: bool = False,
+) -> None:
+    """Run each config, or each that a searcher proposes, on as much of the cluster as they fit.
+
+    `job_of` is sent to every actor. `paused` trials go on from their states.
+    """
+
+    def resources(config: Config) -> tune.PlacementGroupFactory:
+        try:
+            return tune.PlacementGroupFactory(job_of(config).bundles())
+        except UserError:  # the trial will fail with this error, and be recorded
+            return tune.PlacementGroupFactory([{"CPU": 1}])
+
+    trainable = tune.with_parameters(
+        _Trainable,
+        job_of=job_of,
+        shared=shared,
+        states={outcome.trial: ray.put(outcome.state) for outcome in paused},
+        keep_state=keep_state,
+        import_paths=[path for path in sys.path if os.path.isabs(path)],
+    )
+    space, count = {}, -1  # until the searcher has no more
+    if isinstance(search, Sequence):
+        space, count = dict.fromkeys(search[0], tune.choice([0])), len(search)
+        search = BasicVariantGenerator(points_to_evaluate=list(search))
+    with _quiet(), tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage:
+        tune.Tuner(
+            tune.with_resources(trainable, resources),
+            param_space=space,
+            tune_config=tune.TuneConfig(
+                search_alg=search,
+                scheduler=scheduler,
+                num_samples=count,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name=Path(storage).name,
+                storage_path=storage,
+                verbose=0,
+                callbacks=[_Collector(receive, paused)],
+                failure_config=tune.FailureConfig(max_failures=1),  # a node may be taken away
+                checkpoint_config=tune.CheckpointConfig(num_to_keep=1, checkpoint_at_end=False),
+            ),
+        ).fit()
+
+
+def _blank(config: Config) -> Outcome:
+    return Outcome(config["trial"], {k: v for k, v in config.items() if k != "trial"})
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("ray.tune", "ray.train", "ray.air")]
+    levels = [logger.level for logger in loggers]
+    with patch.dict(os.environ, _ENVIRONMENT), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.CRITICAL)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,171 @@
+"""`walk-forward`: train on each fold's earlier bars, and trade the test periods as one account."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.dataset import Dataset, prepare
+from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.settings import history
+from rllib_masked_trading.data.splits import decision_rows
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation import output
+from rllib_masked_trading.evaluation.backtest import Backtest, run_relay
+from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.evaluation.folds import Fold, make_folds
+from rllib_masked_trading.evaluation.report import charts
+from rllib_masked_trading.evaluation.summary import analyse, json_ready
+from rllib_masked_trading.evaluation.wording import count, number, percent
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.policy import store
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.backtest import inside
+from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.outcomes import Outcome
+from rllib_masked_trading.workflows.storage import OutputFolder, output_folder
+from rllib_masked_trading.workflows.train import default_out
+from rllib_masked_trading.workflows.trial import Job
+
+Outcomes = dict[tuple[int, int], Outcome]  # by seed and fold, which counts from 1
+
+
+@dataclass(frozen=True)
+class WalkForwardResult:
+    path: Path | str
+    summary: dict[str, Any] = field(repr=False)
+    """The median seed's joined backtest, with the folds and seeds under `walk_forward`."""
+    report: Path | str
+
+
+def walk_forward(
+    experiment: Experiment | Mapping[str, Any] | str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    *,
+    progress: bool = False,
+) -> WalkForwardResult:
+    """The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI."""
+    out = out or default_out(experiment)
+    experiment = Experiment.load(experiment, overrides)
+    data, settings = experiment.data, experiment.walk_forward
+    gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
+    bars = read_bars(data)
+    folds = make_folds(bars, settings, gap, history(data.features) + data.window)
+    shared = prepare(data, bars, periods=folds[0])
+    Job(experiment).check(shared)
+    for note in bars.notes if progress else ():
+        print(note, file=sys.stderr)
+    with output_folder(out, resume=False) as folder:
+        outcomes = _train(experiment, shared, folds, folder, progress)
+        summary = _conclude(shared, folds, outcomes, folder.path)
+    return WalkForwardResult(inside(out), summary, inside(out, output.REPORT))
+
+
+def _train(
+    experiment: Experiment,
+    shared: Dataset,
+    folds: Sequence[Fold],
+    folder: OutputFolder,
+    progress: bool,
+) -> Outcomes:
+    seeds = range(experiment.run.seed, experiment.run.seed + experiment.walk_forward.seeds)
+    points = [{"seed": seed, "fold": fold + 1} for seed in seeds for fold in range(len(folds))]
+    outcomes: Outcomes = {}
+
+    def job_of(config: Mapping[str, Any]) -> Job:
+        seeded = experiment.with_overrides({"run.seed": config["seed"]})
+        return Job(seeded, periods=folds[config["fold"] - 1])
+
+    def receive(outcome: Outcome) -> None:
+        seed, fold = int(outcome.point["seed"]), int(outcome.point["fold"])
+        outcomes[seed, fold] = outcome
+        if outcome.policy and not outcome.error:
+            store.write_policy(
+                folder.path / "policies" / f"fold-{fold}-seed-{seed}", *outcome.policy
+            )
+            folder.sync()
+        if progress:
+            result = outcome.error or f"validation {experiment.run.metric} {number(outcome.score)}"
+            print(f"[{len(outcomes)}/{len(points)}] Fold {fold}, seed {seed}: {result}", flush=True)
+
+    with ray_session(Job(experiment).cpus):
+        from rllib_masked_trading.workflows.tuner import run_trials
+
+        require_resources(experiment.run.bundles(), "one fold")
+        experiment.save(folder.path / "experiment.yaml")
+        if progress:
+            print(f"Training {count(len(folds), 'fold')} × {count(len(seeds), 'seed')}", flush=True)
+        run_trials(job_of, shared, [{"trial": i, **p} for i, p in enumerate(points)], receive)
+    # Leaving out a seed that failed would flatter the rest.
+    for (seed, fold), outcome in sorted(outcomes.items()):
+        if outcome.error:
+            raise UserError(f"fold {fold}, seed {seed} failed: {outcome.error}")
+    return outcomes
+
+
+def _conclude(
+    shared: Dataset, folds: Sequence[Fold], outcomes: Outcomes, folder: Path
+) -> dict[str, Any]:
+    span = (folds[0]["test"][0], folds[-1]["test"][1])
+    periods = decision_rows(shared.bars, span, shared.spec.lookback)
+
+    def joined(seed: int) -> Backtest:
+        stored = [outcomes[seed, fold + 1].policy for fold in range(len(folds))]
+        return run_relay([Policy(*parts) for parts in stored if parts], shared.bars, periods)
+
+    curves, seeds = {}, []
+    for seed in sorted({seed for seed, _ in outcomes}):  # one at a time, as a log is large
+        result = joined(seed)
+        curves[seed], trades = result.curve, result.trades_frame()["filled"].sum()
+        seeds.append({"seed": seed, **result.curve.figures(), "trades": trades})
+    median = sorted(curves, key=lambda seed: curves[seed].total_return)[(len(curves) - 1) // 2]
+    analysis = analyse(joined(median))
+
+    by_fold = {seed: _fold_returns(curve, folds) for seed, curve in curves.items()}
+    held = _fold_returns(analysis.baselines["buy_and_hold"], folds)
+    rows = [
+        {
+            "fold": i + 1,
+            **{name: [iso_time(time) for time in times] for name, times in fold.items()},
+            "total_return": by_fold[median][i],
+            "seed_returns": [returns[i] for returns in by_fold.values()],
+            "buy_and_hold": held[i],
+        }
+        for i, fold in enumerate(folds)
+    ]
+    summary = analysis.summary | {
+        "walk_forward": json_ready({"median_seed": median, "seeds": seeds, "folds": rows})
+    }
+    if len(curves) > 1:
+        totals = [curve.total_return for curve in curves.values()]
+        summary["reason"] += (
+            f" This is the median of {len(curves)} seeds, which ran from {percent(min(totals))} "
+            f"to {percent(max(totals))}."
+        )
+
+    times = pd.DatetimeIndex(curves[median].time.astype("M8[us]"), tz="UTC")
+    equity = {"timestamp": times} | {f"seed_{seed}": c.equity for seed, c in curves.items()}
+    output.write_parquet(folder / "equity.parquet", pa.table(equity))
+    output.write_tables(analysis, folder)
+    order = sorted(outcomes, key=lambda key: key != (median, len(folds)))
+    output.write_report(
+        replace(analysis, summary=summary),
+        folder,
+        learning=charts.learning([outcomes[key].history for key in order]),
+        seeds=[curve for seed, curve in curves.items() if seed != median],
+    )
+    return summary
+
+
+def _fold_returns(curve: Curve, folds: Sequence[Fold]) -> list[float]:
+    """From each fold's first decision to the next fold's. They compound to the whole."""
+    starts = np.searchsorted(curve.time, [fold["test"][0] for fold in folds])
+    return [float(np.prod(1 + part) - 1) for part in np.split(curve.returns, starts[1:])]
