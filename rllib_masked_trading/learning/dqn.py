@@ -86,7 +86,7 @@ class DQNTrainer(Trainer):
         if self._noise:
             d_mean, d_scale = adam.gradient.chunk(2)
             torch.mul(d_mean, self._noise[0].noise, out=d_scale)
-        adam.step(self.lr(self.settings.lr))
+        self.descend(adam, self.settings.lr, self._online)
         network.target.lerp_(adam.weights, self.settings.tau)
 
         self.log(metrics)

@@ -34,18 +34,13 @@ def masked_spaces(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
     return seen, actions
 
 
-class _Checked(gym.Wrapper):
+class _Checked(gym.ObservationWrapper):
     """Names a bad mask before batching would cast or broadcast it."""
 
-    def reset(self, **options: Any) -> Any:
-        result = self.env.reset(**options)
-        check_observation(result[0], self.action_space.n, live=False)  # type: ignore[attr-defined]
-        return result
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        check_observation(result[0], self.action_space.n, live=False)  # type: ignore[attr-defined]
-        return result
+    def observation(self, observation: Any) -> Any:
+        size = gym.spaces.flatdim(self.action_space)
+        mask = check_observation(observation, size, live=False)
+        return {**observation, ACTION_MASK: mask}
 
 
 def vectorise(envs: list[gym.Env]) -> VectorEnv:

@@ -84,7 +84,7 @@ class OnPolicyTrainer(Trainer):
         error = value - rows.value_target
         d_value = error * (2 * settings.vf_loss_coeff / max(count, 1))
         perceptron.backward(self._critic, inputs, d_value, tanh, self._d_critic)
-        self.adam.step(self.lr(settings.lr))
+        self.descend(self.adam, settings.lr, self._actor, self._critic)
 
         if log:
             self.log(policy_metrics(loss, batch, clip) | {"value_loss": error.square().mean()})

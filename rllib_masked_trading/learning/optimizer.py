@@ -31,6 +31,13 @@ def epsilon(settings: AlgorithmSettings, steps: int) -> float:
     return 1 - (1 - settings.epsilon_end) * min(steps / settings.epsilon_steps, 1)
 
 
+def shrink_inputs(weight: Tensor, amount: float) -> None:
+    """A group-lasso step on a first layer `[inputs, outputs]`: each row's RMS falls by `amount`."""
+    norms = torch.linalg.vector_norm(weight, dim=1, keepdim=True)
+    step = amount * math.sqrt(weight.shape[1])
+    weight.addcdiv_(weight, norms.clamp_(min=step), value=-step)
+
+
 class Adam:
     """The caller fills `gradient`. The state holds no learning rate, so a restore keeps its own.
 

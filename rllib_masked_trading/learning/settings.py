@@ -12,8 +12,8 @@ Hidden = Annotated[tuple[Width, ...], Field(max_length=16)]
 # Where an algorithm's default differs from PPO's, which the fields below hold.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {},
-    "a2c": {"rollout_length": 8, "lr": 2e-3},
-    "dqn": {"rollout_length": 4},
+    "a2c": {"rollout_length": 4, "lr": 3e-3, "entropy_coeff": 0.02},
+    "dqn": {"rollout_length": 4, "lr": 5e-4, "lr_final_share": 0.02, "input_decay": 0.15},
 }
 
 
@@ -53,6 +53,9 @@ class AlgorithmSettings(Section):
     """Where the schedule ends, as a share of `lr`."""
     grad_clip: float | None = Field(1.0, gt=0)
     """Largest norm of a gradient."""
+    input_decay: float = Field(0.3, ge=0, le=10)
+    """How far each input's weights shrink at a step, in learning rates (a group lasso). Most of a
+    market's features are noise, and this drops those that do not keep earning their place."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
     forecaster: ForecasterSettings = ForecasterSettings()

@@ -14,7 +14,8 @@ from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning import perceptron
 from rllib_masked_trading.learning.clamp import RewardClamp
 from rllib_masked_trading.learning.networks import Network
-from rllib_masked_trading.learning.optimizer import Adam, lr_share
+from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
+from rllib_masked_trading.learning.perceptron import Layers
 from rllib_masked_trading.learning.rollout import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
@@ -78,6 +79,13 @@ class Trainer(ABC):
     def lr(self, initial: float) -> float:
         return initial * lr_share(self.settings, self.progress)
 
+    def descend(self, adam: Adam, initial_lr: float, *networks: Layers) -> None:
+        lr = self.lr(initial_lr)
+        adam.step(lr)
+        if amount := lr * self.settings.input_decay:
+            for layers in networks:
+                shrink_inputs(layers[0][0], amount)
+
     def log(self, metrics: dict[str, Tensor]) -> None:
         for name, value in metrics.items():
             self._logged.setdefault(name, []).append(value)
@@ -98,7 +106,7 @@ class Trainer(ABC):
         error, count = torch.where(known, forecast - labels, 0.0), known.sum().clamp(min=1)
         into = network.forecaster_layers(adam.gradient)
         perceptron.backward(layers, inputs, 2 * error / count, network.tanh, into)
-        adam.step(self.lr(self.settings.forecaster.lr))
+        self.descend(adam, self.settings.forecaster.lr, layers)
         self.log({"forecast_loss": error.square().sum() / count})
 
     def _clamped(self, rollouts: list[Rollout]) -> list[Rollout]:

@@ -33,8 +33,9 @@ def build_market(config: EnvConfig = None, **settings: Any) -> Market:
     split, length = values.pop("split", "train"), values.pop("episode_length", EPISODE_LENGTH)
     if not isinstance(length, int) or length < 0:
         raise UserError(f"episode_length must be 0 or more bars, not {length!r}")
-    sections = {key: value for key, value in values.items() if key not in ("algorithm", "run")}
-    parsed = MarketSettings.parse(sections, "the trading env's settings")
+    for section in ("algorithm", "run", "walk_forward"):  # the rest of an experiment
+        values.pop(section, None)
+    parsed = MarketSettings.parse(values, "the trading env's settings")
     return Market.build(parsed, prepare(parsed.data), split, length)
 
 

@@ -39,7 +39,7 @@ class ArrayConfig(AlgorithmConfig):
         defaults = AlgorithmSettings.parse({"name": self.algorithm_name}).model_dump()
         for key, attribute in ATTRIBUTES.items():
             setattr(self, attribute, defaults[key])
-        self.gamma = 0.99  # for any env; an experiment's default is for trading
+        self.gamma, self.input_decay = 0.99, 0.0  # for any env; an experiment's are for markets
         self.total_steps = 1_000_000  # where the schedules end
         self.iteration_steps = 16_384  # sampled by one `train()`, at least
         self.reward_scale: float | None = None  # the trading env's own, or else 1

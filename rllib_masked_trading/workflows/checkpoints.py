@@ -20,7 +20,7 @@ from rllib_masked_trading.files import new_folder, remove_folder, write_file
 FORMAT_VERSION = 1
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
-# What may differ on a resume. For `data`, the fingerprint of the bars stands in for how they are read.
+# What may differ on a resume. The bars' fingerprint stands in for the settings that read them.
 FIXED_DATA = ("data.features", "data.columns", "data.window", "data.split.")
 FIXED_RUN = ("run.seed", "run.envs", "run.metric")
 FREE = ("data.", "run.", "walk_forward.", "algorithm.compile")

@@ -48,7 +48,7 @@ def train(
     resume: bool = False,
     progress: bool = False,
 ) -> Run:
-    """`out` is a folder or a URI. Left out, it is a new folder under `runs/`, or to resume the latest."""
+    """`out` is a folder or a URI. By default it is new under `runs/`; to resume, the latest."""
     out = out or default_out(experiment, resume)
     experiment = Experiment.load(experiment, overrides)
     dataset = prepare(experiment.data)

@@ -1,0 +1,52 @@
+import numpy as np
+import torch
+
+from rllib_masked_trading.learning.collector import Collector
+from rllib_masked_trading.learning.dqn import DQNTrainer
+from rllib_masked_trading.learning.gym_source import GymSource, vectorise
+from rllib_masked_trading.learning.networks import Network
+from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
+from rllib_masked_trading.learning.optimizer import epsilon
+from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.learning.trainer import Plan
+from rllib_masked_trading.market.cpu import CpuSimulator
+from tests.learning.logged_env import ACTIONS, LoggedEnv
+
+torch.set_num_threads(1)
+
+
+def seed(number=0):
+    return np.random.SeedSequence(number)
+
+
+def make_trainer(size=3, actions=ACTIONS, plan=None, scrambled=False, **settings):
+    """`scrambled` gives weights large enough that every output differs."""
+    algorithm = AlgorithmSettings.parse({"hidden": [16, 8], "input_decay": 0} | settings)
+    network = Network(size, actions, algorithm)
+    if scrambled:
+        generator = torch.Generator().manual_seed(1)
+        for tensor in (network.weights.data, network.target, network.forecaster.data):
+            tensor.normal_(0, 0.3, generator=generator)
+    kind = DQNTrainer if network.is_q else OnPolicyTrainer
+    return kind(network, Plan(algorithm, **plan or {}))
+
+
+def logged_collector(network, length=5, count=6):
+    envs = [LoggedEnv(name=name) for name in range(count)]
+    source = GymSource(vectorise(envs), seed(), network.is_q)
+    return Collector(source, network, count, length, seed()), envs
+
+
+def market_collector(market, network, envs, length):
+    source = CpuSimulator(market, envs, seed())
+    return Collector(source, network, envs, length, seed(), market.reward_scale)
+
+
+def run(trainer, collector, steps):
+    """Returns the metrics of each update."""
+    history, done = [], 0
+    while done < steps:
+        rollout, _ = collector.collect(epsilon(trainer.settings, done))
+        done += rollout.steps
+        history.append(trainer.update([rollout], done))
+    return history

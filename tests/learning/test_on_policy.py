@@ -1,0 +1,174 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from pytest import approx
+from torch.distributions import Categorical, kl_divergence
+
+from rllib_masked_trading.errors import NonFiniteError
+from rllib_masked_trading.learning.on_policy import Rows
+from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
+from rllib_masked_trading.learning.policy_loss import PolicyBatch, policy_loss, policy_metrics
+from rllib_masked_trading.learning.settings import AlgorithmSettings
+from tests.learning.helpers import logged_collector, make_trainer
+
+
+def column(*values):
+    return torch.tensor(values).unsqueeze(1)
+
+
+def one_row(logits, mask, action=0, old=None, advantage=1.0):
+    logits, mask = column(*logits).float(), column(*mask).bool()
+    old = logits if old is None else column(*old)
+    old_log_p = old.masked_fill(~mask, -math.inf).log_softmax(0)
+    return logits, PolicyBatch(mask, torch.tensor([action]), old_log_p, torch.tensor([advantage]))
+
+
+@pytest.mark.parametrize("clip", [0.2, None])
+def test_the_gradient_and_entropy_are_over_legal_actions(clip):
+    loss = policy_loss(*one_row([1, 1, 1e30, 1], [1, 1, 0, 1]), clip, 0, 0)
+    assert (-loss.d_logits[:, 0]).tolist() == approx([2 / 3, -1 / 3, 0, -1 / 3])
+    assert loss.d_logits[2] == 0
+    assert loss.entropy.item() == approx(math.log(3))
+
+
+def test_with_one_legal_action_the_ratio_is_1_and_nothing_is_learned():
+    logits, batch = one_row([5, -7, 9], [0, 1, 0], action=1, old=[-3.0, 2.0, 0.0])
+    loss = policy_loss(logits, batch, 0.2, 1e4, 1)
+    assert (loss.ratio.item(), loss.entropy.item()) == (1, 0)
+    assert policy_metrics(loss, batch, 0.2)["kl"] == 0
+    assert not loss.d_logits.any()
+
+
+def test_kl_is_finite_where_a_probability_underflows():
+    old = [-84.742, -7.2213, -0.00073, -51.313, -103.49]
+    logits, batch = one_row([-86.197, -5.939, -0.00264, -53.358, -105.7], [1] * 5, 2, old)
+    loss = policy_loss(logits, batch, 0.2, 0.01, 1)
+    assert policy_metrics(loss, batch, 0.2)["kl"].item() == approx(0.00097, abs=2e-5)
+    assert loss.d_logits.isfinite().all()
+
+
+@pytest.mark.parametrize("all_legal", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("name", ["ppo", "a2c"])
+def test_the_written_out_gradient_equals_autograds(name, activation, all_legal):
+    coefficients = {"entropy_coeff": 0.3, "kl_coeff": 0.7, "vf_loss_coeff": 0.4}
+    trainer = make_trainer(
+        name=name, activation=activation, scrambled=True, grad_clip=None, **coefficients
+    )
+    torch.manual_seed(0)
+    x, advantage, target = torch.randn(50, 3), torch.randn(50), torch.randn(50)
+    mask = (torch.rand(50, 4) < 0.6).index_fill(1, torch.tensor([1]), True) | all_legal
+    old = Categorical(logits=torch.randn(50, 4).masked_fill(~mask, -1e9))
+    action = old.sample()
+
+    new = Categorical(logits=trainer.network.logits(x).masked_fill(~mask, -1e9))
+    loss = 0.4 * (trainer.network.values(x) - target) ** 2 - 0.3 * new.entropy()
+    if name == "ppo":
+        ratio = (new.log_prob(action) - old.log_prob(action)).exp()
+        loss -= torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        loss += 0.7 * (old.probs * (old.logits - new.logits)).sum(1)
+    else:
+        loss -= advantage * new.log_prob(action)
+    (expected,) = torch.autograd.grad(loss.mean(), trainer.network.weights)
+
+    log_p = old.logits.masked_fill(~mask, -math.inf)
+    with torch.no_grad():
+        trainer.gradient_step(Rows(x, mask, action, log_p, advantage, target, target), log=True)
+    torch.testing.assert_close(trainer.adam.gradient, expected)
+    metrics = trainer._drain()
+    assert metrics["entropy"] == approx(new.entropy().mean().item())
+    if name == "ppo":
+        assert metrics["kl"] == approx(kl_divergence(old, new).mean().item(), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
+def test_an_all_legal_mask_trains_bit_for_bit_like_no_mask(name, monkeypatch):
+    trainers = [make_trainer(name=name, warmup_steps=0, batch_size=8) for _ in range(2)]
+    rollout, _ = logged_collector(trainers[0].network)[0].collect(1)
+    legal = {key: torch.ones_like(getattr(rollout, key)) for key in ("mask", "final_mask")}
+    rollout = replace(rollout, **legal, log_p=torch.full_like(rollout.log_p, math.log(0.25)))
+    before = trainers[0].network.weights.clone()
+    trainers[0].update([rollout], 30)
+    # Every use of a mask is a `torch.where`. Take them all away.
+    monkeypatch.setattr(torch, "where", lambda mask, legal, illegal: legal.clone())
+    trainers[1].update([rollout], 30)
+    assert torch.equal(trainers[0].network.weights, trainers[1].network.weights)
+    assert not torch.equal(trainers[0].network.weights, before)
+
+
+@torch.no_grad()
+def test_the_ratio_is_1_for_every_row_before_the_first_step():
+    trainer = make_trainer(scrambled=True, forecaster={"enabled": True})
+    rows = trainer.rows(logged_collector(trainer.network, 30)[0].collect(0)[0])
+    batch = PolicyBatch(rows.mask.T, rows.action, rows.log_p.T, rows.advantage)
+    loss = policy_loss(trainer.network.logits(rows.inputs[:, :-1]).T, batch, 0.2, 0, 0)
+    assert loss.ratio.tolist() == approx([1] * 180, abs=1e-5)
+
+
+@torch.no_grad()
+def test_truncation_bootstraps_from_the_final_observation_and_termination_does_not():
+    trainer = make_trainer(scrambled=True, gamma=0.9, gae_lambda=0.5)
+    collector, envs = logged_collector(trainer.network, 12)
+    advantages = trainer.rows(collector.collect(0)[0]).advantage.view(12, 6)
+
+    def value(state):
+        return trainer.network.values(torch.tensor([state])).item()
+
+    for index, env in enumerate(envs):
+        later, expected = 0, []
+        for state, _, _, reward, terminated, truncated, after, _ in reversed(env.log):
+            later = 0 if terminated or truncated else later
+            later = reward + 0.9 * value(after) * (not terminated) - value(state) + 0.45 * later
+            expected.insert(0, later)
+        assert advantages[:, index].tolist() == approx(expected, 1e-5)
+
+
+@torch.no_grad()
+def test_shards_hold_every_row_once_with_its_own_advantage():
+    trainer = make_trainer(scrambled=True)
+    rollout, _ = logged_collector(trainer.network, 12)[0].collect(0)
+    whole = trainer.rows(rollout).advantage.view(12, 6)
+    for rank in range(4):
+        part = trainer.rows(rollout.shard(rank, 4)).advantage
+        torch.testing.assert_close(part, whole[:, rank::4].flatten())
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
+def test_a_non_finite_loss_stops_training_at_the_last_good_weights(name):
+    trainer = make_trainer(name=name, warmup_steps=0, batch_size=30)
+    rollout, _ = logged_collector(trainer.network)[0].collect(0)
+    before = trainer.network.tensors()
+    rollout.reward[2, 3] = math.nan
+    with pytest.raises(NonFiniteError, match="step 30 because .*loss"):
+        trainer.update([rollout], 30)
+    assert all((array == before[key]).all() for key, array in trainer.network.tensors().items())
+
+
+def test_adam_equals_torchs():
+    torch.manual_seed(0)
+    theirs = torch.randn(20, requires_grad=True)
+    ours, reference = Adam(theirs.detach().clone(), clip=2), torch.optim.Adam([theirs], 0.1)
+    for scale in (0.1, 5, 0.01, 1):
+        theirs.grad = scale * torch.randn(20)
+        ours.gradient.copy_(theirs.grad)
+        torch.nn.utils.clip_grad_norm_(theirs, 2)
+        reference.step()
+        ours.step(0.1)
+    torch.testing.assert_close(ours.weights, theirs.detach())
+
+
+def test_input_decay_shortens_each_inputs_weights_and_stops_at_zero():
+    weight = torch.tensor([[3.0, -3.0], [0.5, 0.5], [0.0, 0.0]])
+    shrink_inputs(weight, 1)
+    torch.testing.assert_close(weight, torch.tensor([[2.0, -2.0], [0, 0], [0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [("constant", [1, 1, 1]), ("linear", [1, 2 / 3 * 0.8 + 0.2, 0.2]), ("cosine", [1, 0.8, 0.2])],
+)
+def test_learning_rate_schedules(schedule, shares):
+    settings = AlgorithmSettings(lr_schedule=schedule, lr_final_share=0.2)
+    assert [lr_share(settings, progress) for progress in (0, 1 / 3, 1)] == approx(shares)
