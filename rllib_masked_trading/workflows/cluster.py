@@ -18,7 +18,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.capacity import require_resources
+from rllib_masked_trading.plugin.capacity import require_resources
 
 __all__ = ["confined", "ray_session", "require_resources"]
 

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
-_SEALS = ("policy.json", "checkpoint.json")  # a resumed run expects the policy to be there already
+_SEALS = ("policy.json", "checkpoint.json")
+# A resumed run expects the policy of its checkpoint, and takes a summary to mean that all is done.
+_LAST = (*_SEALS, "summary.json")
 _READ_ATTEMPTS = 5
 
 Name = PurePosixPath  # of a file, relative to the run folder
@@ -123,7 +125,7 @@ def _in_checkpoint(name: Name) -> bool:
 
 
 def _seals_last(name: Name) -> tuple[int, Name]:
-    return (_SEALS.index(name.name) if name.name in _SEALS else -1, name)
+    return (_LAST.index(name.name) if name.name in _LAST else -1, name)
 
 
 def _folders(names: Iterable[Name]) -> set[Name]:

@@ -1,0 +1,192 @@
+"""What a job takes to the cluster, checked here first.
+
+Ray's own upload obeys `.gitignore`, which would leave most users' data behind without a word.
+"""
+
+import argparse
+import io
+import json
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+import rllib_masked_trading
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.features import history
+from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.settings import is_local
+from rllib_masked_trading.data.sources import find_files
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.folds import make_folds
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.market.hooks import import_function
+from rllib_masked_trading.settings import parse_overrides
+from rllib_masked_trading.workflows.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
+from rllib_masked_trading.workflows.sweep import Sweep
+from rllib_masked_trading.workflows.training import training_market
+
+MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
+COMMANDS = ("train", "tune", "walk-forward")
+
+Files = dict[str, Path | bytes]  # by name in an archive
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    file: str  # the experiment or the sweep
+    overrides: list[str]
+    out: str | None
+    resume: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(
+            f"{message}. After `--`, write train, tune or walk-forward, the experiment or sweep, "
+            "and any of --set, --out and --resume"
+        )
+
+
+def parse_command(arguments: Sequence[str]) -> Command:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("name", choices=COMMANDS, metavar="COMMAND")
+    parser.add_argument("file", metavar="EXPERIMENT")
+    parser.add_argument("--set", action="append", dest="overrides", default=[])
+    parser.add_argument("--out")
+    parser.add_argument("--resume", action="store_true")
+    command = Command(**vars(parser.parse_intermixed_args(arguments)))
+    if command.resume and command.name == "walk-forward":
+        raise UserError("walk-forward has no --resume; leave it out")
+    if command.resume and not command.out:
+        raise UserError("--resume needs the --out of the run to go on with")
+    return command
+
+
+def package_archive() -> bytes:
+    """This package alone. Its name on the cluster is its hash, so compiled code is kept too."""
+    return _archive(
+        dict(_tree(Path(rllib_masked_trading.__file__).parent, rllib_masked_trading.__name__))
+    )
+
+
+def job_archive(command: Command, local_out: Path | None) -> bytes:
+    """The job's working folder. `local_out` is None when the cluster writes `--out` itself."""
+    overrides = parse_overrides(command.overrides)
+    sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
+    experiment = sweep.experiment if sweep else Experiment.load(command.file, overrides)
+    files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
+    files |= _data_files(experiment)
+    if "://" not in experiment.data.source:  # only the cluster is sure to have access to a URI
+        _check_data(experiment, command.name == "walk-forward")
+    if is_local(experiment.data.source):
+        experiment = experiment.with_overrides({"data.source": DATA + experiment.data.source})
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if sweep:
+            replace(sweep, experiment=experiment).save(folder)
+        else:
+            experiment.save(folder / "experiment.yaml")
+        files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    file = "sweep.yaml" if sweep else "experiment.yaml"
+    arguments = [command.name, file, *["--resume"] * command.resume]
+    if local_out is None:
+        arguments.append(f"--out={command.out}")
+    elif command.resume:
+        files |= _tree(local_out, EARLIER_RUN)
+    request = {"arguments": arguments, "keep_results": local_out is not None}
+    return _archive({**files, ARGUMENTS: json.dumps(request).encode()})
+
+
+def _data_files(experiment: Experiment) -> Files:
+    source = experiment.data.source
+    found = find_files(source)[0] if is_local(source) else []
+    # The whole path is kept, since a file's folders can name its symbol.
+    files: Files = {DATA + file.location: Path(file.location) for file in found}
+    _check_size(files)
+    return files
+
+
+def _check_data(experiment: Experiment, walk_forward: bool) -> None:
+    data, settings, periods = experiment.data, experiment.walk_forward, None
+    bars = read_bars(data)
+    if walk_forward:
+        gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
+        periods = make_folds(bars, settings, gap, history(data.features) + data.window)[0]
+    training_market(experiment, prepare(data, bars, periods=periods))
+
+
+def _user_modules(experiments: Sequence[Experiment]) -> Files:
+    """The user's functions, and what they import from beside them, unless pip installed them."""
+    named = set()
+    for experiment in experiments:
+        for setting, path in (
+            ("rules.mask_function", experiment.rules.mask_function),
+            ("reward.function", experiment.reward.function),
+        ):
+            if path:
+                import_function(path, setting)
+                named.add(path.partition(":")[0].partition(".")[0])
+    places = {name: place for name in list(sys.modules) if named and (place := _place(name))}
+    installed = {Path(folder) for folder in sysconfig.get_paths().values()}
+    folders = {places[name].parent for name in named & places.keys()} - installed
+
+    files: Files = {}
+    for name, place in places.items():
+        if place.parent in folders and name not in (rllib_masked_trading.__name__, "__main__"):
+            found = _tree(place, name) if place.is_dir() else [(place.name, place)]
+            files |= {inner: file for inner, file in found if file.suffix == ".py"}
+    return files
+
+
+def _place(name: str) -> Path | None:
+    """The file or folder of an imported top-level module."""
+    spec = None if "." in name else getattr(sys.modules[name], "__spec__", None)
+    if spec and spec.submodule_search_locations:
+        return Path(next(iter(spec.submodule_search_locations)))
+    return Path(spec.origin) if spec and spec.has_location else None
+
+
+def _tree(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
+    for path in folder.rglob("*"):
+        inner = path.relative_to(folder)
+        if path.is_file() and not any(
+            part.startswith((".", "__pycache__")) for part in inner.parts
+        ):
+            yield f"{prefix}/{inner.as_posix()}", path
+
+
+def _check_size(files: Mapping[str, Path | bytes]) -> None:
+    """Spares the reading of data that no compression of prices would bring under the limit."""
+    if (
+        sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
+        > 10 * MAX_BYTES
+    ):
+        raise _too_large()
+
+
+def _archive(files: Mapping[str, Path | bytes]) -> bytes:
+    """A zip file that depends on nothing but the names and contents."""
+    _check_size(files)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, file in sorted(files.items()):
+            content = file.read_bytes() if isinstance(file, Path) else file
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    if buffer.tell() > MAX_BYTES:
+        raise _too_large()
+    return buffer.getvalue()
+
+
+def _too_large() -> UserError:
+    return UserError(
+        f"the local data, with the run if it is resumed, is over the {MAX_BYTES >> 20} MiB "
+        "(compressed) that a job can carry. Put it in storage that the cluster can read, and give "
+        "data.source or --out as a URI: s3://bucket/bars, or file:///mnt/bars for a shared disk"
+    )

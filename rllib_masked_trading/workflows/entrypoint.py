@@ -1,0 +1,47 @@
+"""What a submitted job runs on the cluster: `python -m ...entrypoint JOB`."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+from rllib_masked_trading.workflows.cluster import ray_session
+
+# In a job's working folder, which other jobs with the same inputs share and none may write in:
+ARGUMENTS = "arguments.json"  # not on the command line, where a shell and `ray job list` see them
+DATA = "submitted-data"  # followed by each file's absolute path on the user's machine
+EARLIER_RUN = "earlier-run"  # what `--resume` goes on from
+
+
+def results_folder(job: str) -> str:
+    """Relative to the head node's log folder: the one place from which Ray serves files."""
+    return f"masked-trading/{job}"
+
+
+def main(job: str) -> None:
+    import ray
+
+    request = json.loads(Path(ARGUMENTS).read_text())
+    arguments = request["arguments"]
+    with ray_session():
+        if request["keep_results"]:
+            logs = ray._private.worker.global_worker.node.get_logs_dir_path()
+            out = Path(logs, results_folder(job))
+            if Path(EARLIER_RUN).exists():
+                shutil.copytree(EARLIER_RUN, out)
+            arguments.append(f"--out={out}")
+        sys.argv[1:] = arguments
+        try:
+            runpy.run_module("rllib_masked_trading", run_name="__main__")
+        except ModuleNotFoundError as error:
+            print(
+                f"error: the cluster lacks the Python module {error.name}. Install it on every "
+                "node; cluster/Dockerfile builds an image with this package's dependencies",
+                file=sys.stderr,
+            )
+            sys.exit(2)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
