@@ -49,18 +49,18 @@ class Searcher(tune.search.Searcher):
     ) -> None:
         """`finished` grows as the sweep runs, and `cpus` is what the smallest trial takes."""
         super().__init__()
-        self._sweep, self._numbers, self._finished = sweep, list(numbers), finished
+        self._sweep, self.numbers, self._finished = sweep, list(numbers), finished
         self._cpus, self._live = cpus, 0
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._numbers:
+        if not self.numbers:
             return self.FINISHED
         # One more waits: it takes over the next free actor, and tells an autoscaler to grow.
         room = ray.cluster_resources().get("CPU", 0) // self._cpus + 1
         if self._live >= min(room, self._sweep.settings.concurrency or room):
             return None
         self._live += 1
-        number = self._numbers.pop(0)
+        number = self.numbers.pop(0)
         return {"trial": number, **propose(self._sweep, number, self._finished.values())}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

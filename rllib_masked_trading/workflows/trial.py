@@ -17,7 +17,6 @@ from rllib_masked_trading.data.splits import Span
 from rllib_masked_trading.evaluation.backtest import run_policy
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.market.hooks import import_function
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.outcomes import Outcome
@@ -41,14 +40,7 @@ class Job:
 
     def check(self, shared: Dataset) -> None:
         """Refuse now what would fail in an actor: too few bars, or a rule that cannot apply."""
-        market = training_market(self.experiment, self.dataset(shared))
-        paths = {
-            "rules.mask_function": market.mask_function,
-            "reward.function": market.reward_function,
-        }
-        for setting, path in paths.items():
-            if path:
-                import_function(path, setting)
+        training_market(self.experiment, self.dataset(shared))
 
     def dataset(self, shared: Dataset) -> Dataset:
         """`shared` if it suits, or else its bars with other features and scaling."""

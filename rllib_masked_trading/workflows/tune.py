@@ -168,8 +168,6 @@ def _search(
         tuner.run_trials(
             job_of, shared, configs, receive, scheduler=scheduler, paused=paused, keep_state=True
         )
-    if len(finished) < settings.trials:
-        raise RuntimeError("Tune ended before its trials did; go on with --resume")
     return list(finished.values())
 
 

@@ -6,8 +6,10 @@ need no shared storage, and nothing that is kept depends on Tune's pickles.
 
 import logging
 import os
+import signal
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,6 +27,7 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.workflows.outcomes import Outcome
+from rllib_masked_trading.workflows.search import Searcher
 from rllib_masked_trading.workflows.trial import Job, Trial
 
 # A trial's config is a point of the space, and its number under "trial".
@@ -34,7 +37,6 @@ _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even when silenced
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # each trial is saved as it ends, so Ctrl-C need not wait
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial has no score
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
     "TUNE_MAX_PENDING_TRIALS_PG": "1000",
@@ -106,6 +108,7 @@ class _Collector(tune.Callback):
     def __init__(self, receive: Callable[[Outcome], None], earlier: Sequence[Outcome]) -> None:
         self._receive, self._earlier = receive, {outcome.trial: outcome for outcome in earlier}
         self._latest: dict[str, Outcome] = {}
+        self.ended = 0
 
     def on_trial_start(self, trial: Any, **_: Any) -> None:
         blank = _blank(trial.config)
@@ -125,12 +128,14 @@ class _Collector(tune.Callback):
             self._receive(replace(self._latest[trial.trial_id], state=checkpoint.state))
 
     def on_trial_complete(self, trial: Any, **_: Any) -> None:
+        self.ended += 1
         outcome = self._latest.pop(trial.trial_id)
         self._receive(
             replace(outcome, status="stopped") if outcome.status == "running" else outcome
         )
 
     def on_trial_error(self, trial: Any, **_: Any) -> None:
+        self.ended += 1
         outcome = self._latest.pop(trial.trial_id, None) or _blank(trial.config)
         error = "its process died twice, perhaps for lack of memory"
         self._receive(replace(outcome, status="failed", error=error))
@@ -139,7 +144,7 @@ class _Collector(tune.Callback):
 def run_trials(
     job_of: Callable[[Config], Job],
     shared: Dataset,
-    search: Sequence[Config] | tune.search.Searcher,
+    search: Sequence[Config] | Searcher,
     receive: Callable[[Outcome], None],
     *,
     scheduler: Any = None,
@@ -165,16 +170,18 @@ def run_trials(
         keep_state=keep_state,
         import_paths=[path for path in sys.path if os.path.isabs(path)],
     )
-    space, count = {}, -1  # until the searcher has no more
-    if isinstance(search, Sequence):
-        space, count = dict.fromkeys(search[0], tune.choice([0])), len(search)
-        search = BasicVariantGenerator(points_to_evaluate=list(search))
-    with _quiet(), tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage:
+    if isinstance(search, Searcher):
+        space, count, proposer = {}, len(search.numbers), search
+    else:  # Tune takes given points only for keys that it believes it is searching
+        space, count = {key: tune.choice([0]) for key in search[0]}, len(search)
+        proposer = BasicVariantGenerator(points_to_evaluate=list(search))
+    collector = _Collector(receive, paused)
+    with _quiet(), _own_handlers(), tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage:
         tune.Tuner(
             tune.with_resources(trainable, resources),
             param_space=space,
             tune_config=tune.TuneConfig(
-                search_alg=search,
+                search_alg=proposer,
                 scheduler=scheduler,
                 num_samples=count,
                 reuse_actors=True,
@@ -184,11 +191,13 @@ def run_trials(
                 name=Path(storage).name,
                 storage_path=storage,
                 verbose=0,
-                callbacks=[_Collector(receive, paused)],
+                callbacks=[collector],
                 failure_config=tune.FailureConfig(max_failures=1),  # a node may be taken away
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1, checkpoint_at_end=False),
             ),
         ).fit()
+    if collector.ended < count:  # Tune answers Ctrl-C by ending its actors and returning
+        raise KeyboardInterrupt
 
 
 def _blank(config: Config) -> Outcome:
@@ -212,3 +221,15 @@ def _quiet() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
+
+
+@contextmanager
+def _own_handlers() -> Iterator[None]:
+    """Tune leaves its signal handlers in place, and the caller's next Ctrl-C would be lost."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGUSR1) if in_main}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,263 @@
+"""Sweeps and walk-forward on a real Ray. Each run pays for new actors, so tests share runs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import ray
+import yaml
+
+from rllib_masked_trading.data import load
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows import checkpoints
+from rllib_masked_trading.workflows.backtest import backtest
+from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.outcomes import Ledger, Outcome
+from rllib_masked_trading.workflows.sweep import Sweep
+from rllib_masked_trading.workflows.trial import Job, Trial
+from rllib_masked_trading.workflows.tune import tune
+from rllib_masked_trading.workflows.walk_forward import walk_forward
+from tests.evaluation.test_report import Page
+from tests.processes import wait_for
+
+SOURCE = "synthetic:planted?bars=3000&edge=0.5"
+SMALL = {
+    "data": {"source": SOURCE, "features": [], "columns": ["signal"], "window": 1},
+    "algorithm": {"hidden": [16], "rollout_length": 16, "minibatch_size": 128, "lr": 0.01},
+    "run": {"steps": 4096, "envs": 32, "validations": 4},
+}
+RATES = {"algorithm.lr": {"loguniform": [1e-6, 1e-2]}}
+HOOKS = """
+import os, numpy as np
+
+def note_the_date(account, bar, positions):
+    with open(os.path.join(os.path.dirname(__file__), f"seen-{os.getpid()}"), "a") as file:
+        print(bar["timestamp"].max(), file=file)
+    return np.ones((len(account["level"]), len(positions)), bool)
+
+def broken(reward, account, bar):
+    raise ZeroDivisionError("<b>mine</b>")
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_cpus():
+    with ray_session(num_cpus=2):
+        yield
+
+
+def write(folder, experiment=SMALL, **keys):
+    (folder / "base.yaml").write_text(yaml.safe_dump(experiment))
+    (folder / "sweep.yaml").write_text(yaml.safe_dump({"experiment": "base.yaml", **keys}))
+    return folder / "sweep.yaml"
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """Its file of bars is moved away once it has been read, and some of its trials fail."""
+    folder = tmp_path_factory.mktemp("sweep")
+    load.load_bars(SOURCE).to_parquet(folder / "bars.parquet")
+    (folder / "sweep_hooks.py").write_text(HOOKS)
+    experiment = SMALL | {
+        "data": SMALL["data"] | {"source": "bars.parquet", "split": {"validation": 0.05}},
+        "rules": {"mask_function": "sweep_hooks:note_the_date"},
+    }
+    space = RATES | {
+        "data.window": {"choice": [1, 2]},
+        "reward.function": {"choice": [None, None, None, "sweep_hooks:broken"]},
+    }
+    path = write(folder, experiment, space=space, trials=8, seeds=3, search="random", seed=1)
+    read = load.read_bars
+
+    def read_once(settings):
+        bars = read(settings)
+        (folder / "bars.parquet").rename(folder / "moved")
+        return bars
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(load, "read_bars", read_once)
+        result = tune(path, out=folder / "out")
+    (folder / "moved").rename(folder / "bars.parquet")
+    seen = {file.name: pd.to_datetime(file.read_text().split()) for file in folder.glob("seen-*")}
+    return folder, result, seen
+
+
+def test_the_winner_has_the_best_median_on_validation(swept):
+    folder, result, _ = swept
+    trials, sweep = result.trials, result.summary["sweep"]
+    scored = trials[trials["status"] != "failed"]
+    assert scored["score"].tolist() == [np.median(scores) for scores in scored["seed_scores"]]
+    assert len(set(trials["seed_scores"][0])) > 1
+    assert sweep["best_trial"] == trials["trial"][trials["score"].idxmax()]
+    again = backtest(folder / "out", split="validation", allow_imports=True).summary
+    assert again["sharpe"] == sweep["best_score"]
+    assert not any("not those" in note for note in again["notes"])  # its fingerprint is right
+    assert result.summary["edge"] and not result.summary["luck"]
+
+
+def test_best_is_laid_out_as_a_run_that_can_be_resumed(swept):
+    folder, result, _ = swept
+    best = folder / "out" / "best"
+    experiment = Experiment.load(best / "experiment.yaml")
+    assert experiment.algorithm.lr == result.trials["algorithm.lr"][0]
+    header = checkpoints.read_header(checkpoints.list_checkpoints(best)[-1])
+    checkpoints.check_resumable(header, experiment, prepare(experiment.data).fingerprint)
+    assert len((best / "result.json").read_text().splitlines()) == 4
+    tested = json.loads((best / "test" / "summary.json").read_text())
+    assert tested["total_return"] == result.summary["total_return"]
+
+
+def test_no_trial_sees_the_test_period(swept):
+    _, result, seen = swept
+    test_starts = pd.Timestamp(result.summary["first"]).tz_localize(None)
+    in_driver = seen.pop(f"seen-{os.getpid()}")
+    assert in_driver.min() == test_starts
+    assert len(seen) == 2  # both CPUs worked, and each actor served several trials
+    assert max(times.max() for times in seen.values()) < test_starts
+
+
+def test_stopped_and_failed_trials_are_recorded(swept):
+    folder, result, _ = swept
+    trials = result.trials.set_index("trial")
+    assert set(trials["status"]) == {"completed", "stopped", "failed"}
+    failed = trials["reward.function"].notna()
+    assert set(trials["error"][failed]) == {"ZeroDivisionError: <b>mine</b>"}
+    assert (trials["steps"][trials["status"] == "stopped"] < 4096).all()
+    returns = pd.read_parquet(folder / "out" / "validation_returns.parquet")
+    assert sorted(map(int, returns)) == sorted(trials.index[~failed])
+    sweep = result.summary["sweep"]
+    assert sweep["validation_sharpe"] == pytest.approx(sweep["best_score"])
+    assert sweep["tries"] == 3 * trials["steps"].sum() // 1024
+
+
+def test_the_sweeps_page(swept):
+    _, result, _ = swept
+    texts = Page(result.report).texts
+    assert texts[0] == result.summary["verdict"]
+    assert {"Deflated Sharpe ratio", "Which settings mattered", "stopped", "failed"} <= set(texts)
+    assert any("<b>mine</b>" in text for text in texts)
+
+
+def test_a_finished_sweep_is_neither_tested_again_nor_changed(swept):
+    folder, result, _ = swept
+    stamp = (folder / "out" / "best" / "test" / "summary.json").stat().st_mtime_ns
+    assert tune(folder / "sweep.yaml", out=folder / "out", resume=True).summary == result.summary
+    assert (folder / "out" / "best" / "test" / "summary.json").stat().st_mtime_ns == stamp
+    with pytest.raises(UserError, match="not empty"):
+        tune(folder / "sweep.yaml", out=folder / "out")
+    with pytest.raises(UserError, match=r"run\.steps was 4096 and is now 9"):
+        tune(folder / "sweep.yaml", {"run.steps": 9}, folder / "out", resume=True)
+    with pytest.raises(UserError, match="no sweep to resume"):
+        tune(folder / "sweep.yaml", out=folder, resume=True)
+
+
+@pytest.mark.parametrize("key", ["run.runners", "run.gpus_per_learner"])
+def test_a_trial_that_could_never_be_placed_is_refused(tmp_path, key):
+    path = write(tmp_path, space={key: {"choice": [0, 1]}}, seeds=2)
+    with pytest.raises(UserError, match="one trial needs"):
+        tune(path, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
+    path, out = write(tmp_path, space=RATES, trials=8, concurrency=1), tmp_path / "out"
+    command = [sys.executable, "-m", "rllib_masked_trading", "tune", path, "--out", out]
+    joined = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    with subprocess.Popen(command, env=joined) as process:
+        try:
+            wait_for(lambda: len(list(out.glob("trials/*/trial.json"))) >= 3)
+        finally:
+            process.kill()
+    before = {file: file.read_bytes() for file in out.glob("trials/*/trial.json")}
+    assert len(before) < 8
+    trials = tune(path, out=out, resume=True).trials
+    assert sorted(trials["trial"]) == list(range(8)) and trials["algorithm.lr"].is_unique
+    assert {file: file.read_bytes() for file in before} == before  # they hold their own timings
+
+
+def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monkeypatch):
+    space = {"algorithm.lr": {"choice": [1e-9, 1e-8, 1e-7, 1e-2]}}
+    space |= {"algorithm.gamma": {"uniform": [0.85, 0.99]}}
+    keys = {"trials": 4, "scheduler": "pbt", "set": {"run.validations": 8, "run.steps": 8192}}
+    path, out = write(tmp_path, space=space, **keys), tmp_path / "out"
+    record, handler = Ledger.write, signal.getsignal(signal.SIGINT)
+
+    def interrupt_midway(self, outcome):
+        record(self, outcome)
+        if len(outcome.scores) >= 4 and signal.getsignal(signal.SIGINT) is not handler:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Ledger, "write", interrupt_midway)
+        tune(path, out=out)
+    leader = max(Ledger(out / "trials").read(), key=lambda outcome: len(outcome.scores))
+    trials = tune(path, out=out, resume=True).trials.set_index("trial").sort_index()
+
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
+    histories = [outcome.history for outcome in Ledger(out / "trials").read()]
+    assert leader.history in [history[: len(leader.history)] for history in histories]
+    assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
+    first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
+    assert trials["algorithm.gamma"].tolist() != first
+    assert trials["algorithm.gamma"].between(0.85, 0.99).all()
+
+
+@pytest.mark.parametrize("name", ["quick", "ppo", "a2c", "dqn", "ppo-pbt"])
+def test_a_ready_sweep_trains(name):
+    brief = {"run.steps": 512, "run.envs": 8, "run.validations": 2, "algorithm.warmup_steps": 0}
+    sweep = Sweep.load(Path(__file__).parents[2] / "tuning" / f"{name}.yaml", brief)
+    outcome = Outcome(0, sweep.random_point(0))
+    trial = Trial(Job(sweep.experiment_at(outcome.point)), prepare(sweep.experiment.data))
+    trial.advance(outcome)
+    trial.close()
+    assert outcome.history[0].keys() & {"policy_loss", "q_loss"} and np.isfinite(outcome.score)
+
+
+def test_the_algorithms_run_in_a_users_own_tuner(tmp_path):
+    from ray import tune as ray_tune
+
+    from rllib_masked_trading import MaskedPPOConfig
+
+    config = (
+        MaskedPPOConfig()
+        .environment("MaskedTrading-v0", env_config={"data": SMALL["data"]})
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=8)
+        .training(lr=ray_tune.grid_search([1e-9, 1e-2]), iteration_steps=4096, minibatch_size=128)
+    )
+    run = ray_tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 2}, verbose=0)
+    results = ray_tune.Tuner(config.algo_class, param_space=config, run_config=run).fit()
+    best = results.get_best_result("env_runners/episode_return_mean", "max")
+    assert not results.errors and best.config["lr"] == 1e-2
+
+
+def test_walk_forward_joins_folds_that_never_saw_their_test_bars(tmp_path):
+    overrides = {"walk_forward.folds": 3, "algorithm.forecaster": {"enabled": True, "horizon": 5}}
+    result = walk_forward(SMALL, overrides, tmp_path)
+    summary, walk = result.summary, result.summary["walk_forward"]
+    assert summary["edge"] and summary["held_out"] and summary["bars"] == 1500
+
+    equity = pd.read_parquet(tmp_path / "equity.parquet").set_index("timestamp")
+    totals = (equity.iloc[-1] / 100_000 - 1).tolist()
+    assert totals == pytest.approx([seed["total_return"] for seed in walk["seeds"]])
+    assert len(set(totals)) > 1 and summary["total_return"] == pytest.approx(np.median(totals))
+    growth = np.prod([1 + fold["total_return"] for fold in walk["folds"]])
+    assert growth == pytest.approx(1 + summary["total_return"])
+
+    column = load.load_bars(SOURCE).set_index("timestamp")["signal"]
+    for fold in walk["folds"]:
+        policy = Policy.load(tmp_path / "policies" / f"fold-{fold['fold']}-seed-0")
+        trained_on = column[column.index < fold["train"][1]]
+        assert policy.manifest.features.mean == pytest.approx([trained_on.mean()])
+        between = (column.index >= fold["validation"][1]) & (column.index < fold["test"][0])
+        assert between.sum() == 5
+    assert {"Seeds", "Folds", "Validation score"} <= set(Page(result.report).texts)
