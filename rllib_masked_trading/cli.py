@@ -29,6 +29,8 @@ Out = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from where --out was left.")]
 Address = Annotated[str, typer.Option(help="The Jobs API, such as http://127.0.0.1:8265.")]
+Host = Annotated[str, typer.Option(help="The address that the server listens on.")]
+Port = Annotated[int, typer.Option(help="The server's port.")]
 AllowImports = Annotated[
     bool, typer.Option("--allow-imports", help="Run the mask function that the policy names.")
 ]
@@ -171,6 +173,58 @@ def fetch(
     from rllib_masked_trading.workflows.submit import fetch
 
     print(f"Results: {fetch(address, job, out)}")
+
+
+@app.command()
+def serve(
+    policy: PolicyArgument,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    replicas: Annotated[int, typer.Option(help="Copies of the policy.")] = 1,
+    max_replicas: Annotated[int | None, typer.Option(help="Scale up to this many.")] = None,
+    max_queued: Annotated[int, typer.Option(help="Waiting requests before a 503.")] = 256,
+    metrics_port: Annotated[int | None, typer.Option(help="For Prometheus.", min=1)] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Answer other machines without a token.")
+    ] = False,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Answer over HTTP with a policy's decisions. MASKED_TRADING_TOKEN sets a bearer token."""
+    from rllib_masked_trading.workflows.serve.server import serve
+
+    scale = {"replicas": replicas, "max_replicas": max_replicas, "max_queued": max_queued}
+    trust = {"allow_anonymous": allow_anonymous, "allow_imports": _permit(allow_imports)}
+    serve(policy, host, port, metrics_port=metrics_port, **scale, **trust)
+
+
+@app.command()
+def swap(
+    policy: PolicyArgument,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Move a running `serve` to another policy, without failing a request."""
+    from rllib_masked_trading.workflows.serve.control import request_swap
+
+    print(f"Now serving {request_swap(policy, host, port, allow_imports=allow_imports)}")
+
+
+@app.command()
+def export(
+    policy: PolicyArgument,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("policy.onnx"),
+    allow_imports: AllowImports = False,
+) -> None:
+    """Write a policy's network as ONNX, with the mask as an input."""
+    from rllib_masked_trading.policy.export import export_onnx
+    from rllib_masked_trading.policy.policy import Policy
+    from rllib_masked_trading.workflows.storage import local_copy
+
+    if out.exists():
+        raise UserError(f"{out} already exists; give another name with --out")
+    export_onnx(Policy.load(local_copy(policy), allow_imports=_permit(allow_imports)), out)
+    print(f"Wrote {out}. Features, rules and the confidence gate are not in the graph.")
 
 
 def main() -> None:

@@ -5,7 +5,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.networks import from_tensors
 from rllib_masked_trading.policy.export import export_onnx
@@ -77,3 +79,12 @@ def test_a_missing_extra_or_a_bad_path_gets_a_message(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"rllib-masked-trading\[onnx\]"):
         export_onnx(other_env_policy(), tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_command_exports_and_overwrites_nothing(tmp_path):
+    other_env_policy().save(tmp_path)
+    arguments = ["export", str(tmp_path), "--out", str(tmp_path / "policy.onnx")]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert run(session, [[1, 2, 3]], [[1, 1, 0]])[0].tolist() == [1]
+    assert "already exists" in str(CliRunner().invoke(app, arguments).exception)

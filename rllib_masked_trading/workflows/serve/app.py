@@ -1,0 +1,110 @@
+"""The Ray Serve application. `serve run` and `serve deploy` take `build` by its import path.
+
+Replicas carry the policy in their arguments and never read its folder. So one that is added or
+restarted next week serves the same weights, and a bad folder fails before any replica is touched.
+"""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI
+from ray import serve
+from ray.serve import metrics
+
+from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.store import Tensors
+from rllib_masked_trading.workflows.serve import routes
+from rllib_masked_trading.workflows.serve.access import Guard
+from rllib_masked_trading.workflows.serve.schema import example_request
+from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
+from rllib_masked_trading.workflows.storage import local_copy
+
+METRICS = {  # name: its label and its help
+    "decisions": ("outcome", "Decisions, by buy, sell, hold, gated or observation."),
+    "blocks": ("rule", "Decisions in which this rule blocked an action."),
+    "refusals": ("field", "Requests that could not be decided, by the part at fault."),
+}
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """`args` are `ServeSettings`."""
+    settings = ServeSettings.parse(args, "args")
+    policy = Policy.load(local_copy(settings.policy), allow_imports=settings.allow_imports)
+    return bind(policy, settings)
+
+
+def bind(policy: Policy, settings: ServeSettings) -> serve.Application:
+    scaling: dict[str, Any] = {"num_replicas": settings.replicas}
+    if settings.max_replicas:
+        bounds = {"min_replicas": settings.replicas, "max_replicas": settings.max_replicas}
+        pace = {"target_ongoing_requests": 8, "upscale_delay_s": 5, "look_back_period_s": 15}
+        scaling = {"autoscaling_config": bounds | pace}
+    deployment = serve.deployment(
+        serve.ingress()(PolicyServer),
+        **scaling,
+        ray_actor_options={"num_cpus": settings.cpus_per_replica},
+        max_ongoing_requests=MAX_ONGOING,
+        max_queued_requests=settings.max_queued,
+        backpressure_config={"retry_after_s": 1},
+        max_surge_percent=100,  # in a swap, old replicas serve until new ones are ready
+        max_constructor_retry_count=3,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.5,
+        logging_config={"enable_access_log": False},
+    )
+    access = {"token_digest": token_digest(), "allow_anonymous": settings.allow_anonymous}
+    return deployment.bind(policy.manifest, policy.tensors, _import_root(policy), access)
+
+
+def _import_root(policy: Policy) -> str | None:
+    """Where the mask function was found, which a replica's own search path may lack."""
+    path = policy.rules.mask_function
+    top = sys.modules[path.partition(":")[0].partition(".")[0]] if path else None
+    location = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
+    return str(Path(location).parent) if location else None
+
+
+class PolicyServer:
+    def __init__(
+        self, manifest: Manifest, tensors: Tensors, import_root: str | None, access: dict[str, Any]
+    ) -> None:
+        if import_root:
+            sys.path.append(import_root)
+        self._policy = policy = Policy(manifest, tensors)
+        self._access = access
+        self._tally: routes.Tally = Counter()
+        # Load the compiled code now, not during someone's request.
+        network = manifest.network
+        policy.act_on_observation(np.zeros(network.observation_size), np.ones(network.actions))
+        if manifest.features:
+            policy.act_many([example_request(policy)])
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        self._reporter = asyncio.create_task(self._report())
+        api = routes.make_api(self._policy, self._decide, self._tally)
+        api.add_middleware(Guard, **self._access)
+        return api
+
+    # No waiting: a batch is whatever arrived while the last one ran.
+    @serve.batch(max_batch_size=MAX_ONGOING, batch_wait_timeout_s=0)
+    async def _decide(self, requests: list[Any]) -> list[routes.Result]:
+        return routes.decide(self._policy, requests)
+
+    async def _report(self) -> None:
+        """Ray's counters cost as much as a decision, so they are fed once a second."""
+        counters = {
+            name: metrics.Counter(f"masked_trading_{name}", text, (label, "fingerprint"))
+            for name, (label, text) in METRICS.items()
+        }
+        while True:
+            await asyncio.sleep(1)
+            for (name, value), count in self._tally.items():
+                tags = {METRICS[name][0]: value, "fingerprint": self._policy.fingerprint}
+                counters[name].inc(count, tags)
+            self._tally.clear()

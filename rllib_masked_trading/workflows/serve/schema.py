@@ -1,0 +1,114 @@
+"""The shapes of the routes' bodies, and their OpenAPI description for one policy."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+from rllib_masked_trading.data.bars import FLAGS, PRICES, iso_time
+from rllib_masked_trading.policy import inputs
+from rllib_masked_trading.policy.decision import Decision
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.window import MAX_BARS
+from rllib_masked_trading.workflows.serve.settings import MAX_REQUESTS
+
+Schema = dict[str, Any]
+EXAMPLE_START = 1_704_067_200_000_000  # 2024-01-01
+
+
+@with_config(ConfigDict(extra="forbid"))
+class BatchRequest(TypedDict):
+    requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class ObservationRequest(TypedDict):
+    observation: Any
+    action_mask: Any
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why there is no decision. With a 422, `field` is the part of the request to mend."""
+
+    detail: str
+    field: str | None = None
+
+
+@dataclass(frozen=True)
+class BatchAnswer:
+    """A decision or a problem for each request, in order. `refused` counts the problems."""
+
+    results: list[Decision | Problem]
+    refused: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Health:
+    status: str
+    fingerprint: str
+
+
+BATCH, OBSERVATION = TypeAdapter(BatchRequest), TypeAdapter(ObservationRequest)
+
+
+def example_request(policy: Policy) -> dict[str, Any]:
+    """A body for /v1/act that the policy accepts."""
+    assert policy.manifest.data
+    step = policy.manifest.data.interval
+    prices = {"open": 100.0, "high": 101.0, "low": 99.0, "close": 100.0, "volume": 1e6}
+    bar = dict.fromkeys(policy.columns, 0.0) | prices
+    times = (iso_time(EXAMPLE_START + i * step) for i in range(policy.lookback))
+    return {"symbol": "ABC", "bars": [bar | {"timestamp": time} for time in times]}
+
+
+def request_schemas(policy: Policy) -> dict[str, Schema]:
+    """Each POST route's body. They are checked by `Policy`, whose errors name the field."""
+    network = policy.manifest.network
+    flag = {"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}]}
+    mask = _array(flag, network.actions, network.actions)
+    size = network.observation_size
+    ready = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
+    schemas = {"/v1/observation": _object(ready, list(ready))}
+    if not policy.manifest.features:
+        return schemas
+
+    fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
+    fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}
+    fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAGS, flag)}
+    fields["timestamp"] = {
+        "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
+        "type": ["string", "number"],
+    }
+    columns = {name: _array(field, policy.lookback, MAX_BARS) for name, field in fields.items()}
+    as_rows = _array(_object(fields, policy.columns, extra=True), policy.lookback, MAX_BARS)
+    account = inputs.ACCOUNT_SHAPE.json_schema()
+    account["properties"]["level"] = {"enum": list(policy.positions)}
+    act = inputs.REQUEST.json_schema()
+    del act["$defs"]
+    act["properties"] |= {
+        "bars": {"anyOf": [as_rows, _object(columns, policy.columns, extra=True)]},
+        "account": {"anyOf": [account, {"type": "null"}]},
+        "action_mask": {"anyOf": [mask, {"type": "null"}]},
+    }
+    example = example_request(policy)
+    batch = _object({"requests": _array(act, 0, MAX_REQUESTS)}, ["requests"])
+    return schemas | {
+        "/v1/act": act | {"examples": [example]},
+        "/v1/act/batch": batch | {"examples": [{"requests": [example]}]},
+    }
+
+
+def _array(items: Schema, fewest: int, most: int) -> Schema:
+    return {"type": "array", "items": items, "minItems": fewest, "maxItems": most}
+
+
+def _object(properties: dict[str, Schema], required: list[str], *, extra: bool = False) -> Schema:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": required,
+        "additionalProperties": extra,
+    }
