@@ -20,6 +20,8 @@ MAX_COLUMNS = 256
 SPAN = 20  # bars behind the `volatility` and `volume` features
 HISTORY = {"returns": 1, "volatility": SPAN, "range": 0, "volume": SPAN - 1}  # earlier bars read
 
+_CREDENTIALS = r"(?<=://)[^/@]*:[^@]*@|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
+
 Feature = Literal["returns", "volatility", "range", "volume"]
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
@@ -195,6 +197,11 @@ class DataSettings(Section):
         if self.columns is not None:
             return self.columns
         return ["signal"] if self.source_name.startswith("synthetic:planted") else []
+
+    def shareable(self) -> dict[str, Any]:
+        """These settings as JSON, less any credentials in the URI. Its other options stay."""
+        values = self.model_dump(mode="json")
+        return values | {"source": re.sub(_CREDENTIALS, "", values["source"])}
 
     def microseconds(self, moment: datetime) -> int:
         """A time from these settings, as `Bars.time` counts it."""

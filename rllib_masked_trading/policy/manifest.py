@@ -59,7 +59,7 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
         rules=settings.rules,
         reward=settings.reward,
         data=DataSpec(
-            settings=settings.data.model_dump(mode="json"),
+            settings=settings.data.shareable(),
             fingerprint=dataset.fingerprint,
             periods=dataset.spans,
             interval=dataset.interval,

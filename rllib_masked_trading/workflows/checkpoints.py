@@ -59,7 +59,7 @@ def write_checkpoint(
         "format_version": FORMAT_VERSION,
         "sha256": _digest(folder, rest),
         "data_fingerprint": fingerprint,
-        "experiment": experiment.model_dump(mode="json"),
+        "experiment": experiment.model_dump(mode="json") | {"data": experiment.data.shareable()},
         "state": rest,
     }
     write_file(folder / HEADER, json.dumps(header, indent=1).encode())
