@@ -85,7 +85,7 @@ class GymSource:
         if not ended.any():
             return
         if self._mode is AutoresetMode.SAME_STEP:
-            for env in np.flatnonzero(ended):
+            for env in np.flatnonzero(ended).tolist():
                 final = self._read_final(env, info, bool(out.terminated[env]))
                 out.final_observation[env], out.final_mask[env] = final
             return

@@ -98,7 +98,11 @@ class Priorities:
         self._sorted, self._changed = values[order], 0
 
     def get_state(self) -> dict[str, Any]:
-        arrays = {"masses": self.masses, "values": self.values, "fresh": self._fresh}
+        arrays: dict[str, np.ndarray] = {
+            "masses": self.masses,
+            "values": self.values,
+            "fresh": self._fresh,
+        }
         counters = {"changed": self._changed, "updates": self._updates, "sorted": self._sorted}
         return {name: array[: self._size] for name, array in arrays.items()} | counters
 

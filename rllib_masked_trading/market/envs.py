@@ -161,7 +161,7 @@ class TradingEnv(gym.Env):
 
     def __init__(self, config: EnvConfig = None, **settings: Any) -> None:
         if isinstance(config, Mapping):
-            config, settings = None, {**config, **settings}
+            settings, config = {**config, **settings}, None
         self._vector = TradingVectorEnv(config, autoreset_mode=AutoresetMode.DISABLED, **settings)
         self.market = self._vector.market
         self.observation_space = self._vector.single_observation_space

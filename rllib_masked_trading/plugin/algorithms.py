@@ -17,6 +17,7 @@ from ray.rllib.utils.metrics import (
     LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
+from ray.tune import PlacementGroupFactory
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import episode_metrics
@@ -35,6 +36,8 @@ TRAINING_STATE = "array_training"
 
 
 class ArrayAlgorithm(Algorithm):
+    config: Any
+
     def setup(self, config: Any) -> None:
         self._market = market_of(self.config)
         self.config = self._completed(self.config.copy(copy_frozen=False))
@@ -69,6 +72,16 @@ class ArrayAlgorithm(Algorithm):
                 ray.init()
             require_resources([{"GPU": share} for share in gpus if share], "this algorithm")
         return config
+
+    @classmethod
+    def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
+        """For Tune. RLlib asks for no GPU on behalf of a driver that samples."""
+        request = super().default_resource_request(config)
+        config = cls.get_default_config().update_from_dict(config)
+        driver, *others = request.bundles
+        if not config.num_env_runners and config.num_gpus_per_env_runner:
+            driver["GPU"] = max(driver.get("GPU", 0), config.num_gpus_per_env_runner)
+        return PlacementGroupFactory([driver, *others], request.strategy)
 
     def training_step(self) -> None:
         before = self.steps

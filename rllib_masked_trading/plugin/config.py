@@ -35,6 +35,7 @@ class ArrayConfig(AlgorithmConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         self.exploration_config: dict[str, Any] = {}
+        self._prior_exploration_config: dict[str, Any] = {}
         super().__init__(algo_class=algo_class)
         defaults = AlgorithmSettings.parse({"name": self.algorithm_name}).model_dump()
         for key, attribute in ATTRIBUTES.items():
@@ -64,10 +65,17 @@ class ArrayConfig(AlgorithmConfig):
                 setattr(self, ATTRIBUTES.get(key, key), value)
             elif key in ("train_batch_size", "train_batch_size_per_learner"):
                 super().training(**{key: value})
+            elif key in ("model", "optimizer") and value == getattr(self, key):
+                pass  # RLlib hands back its own defaults when it makes a config from a dict
             else:
                 AlgorithmSettings.parse({key: value}, f"{type(self).__name__}.training")
                 raise UserError(f"{type(self).__name__}.training does not take {key}")
         return self
+
+    @staticmethod
+    def _translate_special_keys(key: str, warn_deprecated: bool = True) -> str:
+        """So that a dict for Tune may use either name, as `training` may."""
+        return AlgorithmConfig._translate_special_keys(ATTRIBUTES.get(key, key), warn_deprecated)
 
     def algorithm_settings(self) -> AlgorithmSettings:
         values = {key: getattr(self, attribute) for key, attribute in ATTRIBUTES.items()}

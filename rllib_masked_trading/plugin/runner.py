@@ -42,6 +42,8 @@ class Sample(NamedTuple):
 class ArrayEnvRunner(EnvRunner, Checkpointable):
     """Makes its envs on first use, so that a runner that never samples needs no GPU or data."""
 
+    num_env_steps_sampled_lifetime: int
+
     def __init__(self, *, config: Any, env_creator: EnvCreator, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
         self._creator, self._settings = env_creator, config.algorithm_settings()
@@ -88,7 +90,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         """Rollouts from fresh envs, for evaluation: greedy unless told to `explore`."""
         self.market = self.market or market_of(self.config)
         self._evaluations += 1
-        envs = min(self.config.num_envs_per_env_runner, num_episodes or np.inf)
+        envs = self.config.num_envs_per_env_runner
+        envs = min(envs, num_episodes or envs)
         collector = self._new_collector(envs, EVALUATION_STREAM, self._evaluations)
         chance = epsilon(self._settings, self.num_env_steps_sampled_lifetime)
         explores = self.config.explore if explore is None else explore

@@ -141,7 +141,7 @@ def test_a_non_finite_loss_stops_training_at_the_last_good_weights(name):
     rollout, _ = logged_collector(trainer.network)[0].collect(0)
     before = trainer.network.tensors()
     rollout.reward[2, 3] = math.nan
-    with pytest.raises(NonFiniteError, match="step 30 because .*loss"):
+    with pytest.raises(NonFiniteError, match=r"step 30 because .*loss"):
         trainer.update([rollout], 30)
     assert all((array == before[key]).all() for key, array in trainer.network.tensors().items())
 

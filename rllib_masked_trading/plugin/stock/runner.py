@@ -1,8 +1,7 @@
 """RLlib's own env runner, with masks checked on their way in and refusals sent to the driver."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,40 +9,24 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.plugin.failure import Failure
 from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
 from rllib_masked_trading.plugin.stock.envs import CheckedEnv, CheckedVectorEnv, MaskFault
 from rllib_masked_trading.plugin.stock.support import require_masked_module
-
-
-@dataclasses.dataclass
-class Refusal:
-    """A remote runner's answer in place of a result. It raises `error` in whoever opens it.
-
-    RLlib logs an exception from a remote runner, waits a minute, restarts the runner and tries
-    again, up to 1,000 times. That suits a crash, and stays so; but no restart mends a mask.
-    """
-
-    error: UserError
-
-    def __iter__(self) -> NoReturn:
-        raise self.error
-
-    def __getitem__(self, key: Any) -> NoReturn:
-        raise self.error
 
 
 class MaskedEnvRunner(SingleAgentEnvRunner):
     """The runner that `add_masking` installs. Subclass it for a runner of your own."""
 
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
-        self._refusal: Refusal | None = None
+        self._refusal: Failure | None = None
         self._acts_at_random = False
         try:
             super().__init__(config=_final_config(config), **kwargs)
         except UserError as error:
             if not kwargs.get("worker_index"):
                 raise
-            self._refusal = Refusal(error)
+            self._refusal = Failure(error)
         else:
             self._rng = np.random.default_rng(self._seed)
 
@@ -53,8 +36,8 @@ class MaskedEnvRunner(SingleAgentEnvRunner):
         def answer(runner: MaskedEnvRunner) -> Any:
             try:
                 return func(runner, *args, **kwargs)
-            except UserError as error:
-                return Refusal(error)
+            except UserError as error:  # other errors stay with RLlib, which restarts the runner
+                return Failure(error)
 
         return self._refusal or super().apply(answer)
 

@@ -1,0 +1,37 @@
+"""Small array-based algorithms. As a program: restores checkpoints and prints what they do."""
+
+import json
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+
+from tests.masking.envs import StrictEnv
+from tests.plugin.stock.restore import restore
+
+
+def small(kind, env=StrictEnv):
+    return (
+        kind()
+        .environment(env)
+        .env_runners(num_envs_per_env_runner=8)
+        .training(hidden=[16], rollout_length=16, minibatch_size=64, iteration_steps=256)
+        .training(warmup_steps=64, batch_size=32, epsilon_steps=1000, replay_capacity=10_000)
+        .training(torch_threads=1)
+        .debugging(seed=0)
+    )
+
+
+@contextmanager
+def built(config):
+    algorithm = config.build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+if __name__ == "__main__":
+    ray.init(address=sys.argv[1])
+    print(json.dumps([restore(Path(checkpoint)) for checkpoint in sys.argv[2:]]))
