@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,6 +35,7 @@ from rllib_masked_trading.workflows.trial import Job
 
 FORMAT_VERSION = 1
 IDENTITY = "sweep.json"
+_COSTS = [f"account.{key}" for key in ("fee_bps", "fee_fixed", "slippage_bps", "borrow_rate")]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ def tune(
     with output_folder(out, resume=resume) as folder:
         _check_resumable(folder.path, out, _identity(sweep, shared))
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
-            outcomes = _search(sweep, jobs, shared, folder, progress)
+            try:
+                outcomes = _search(sweep, jobs, shared, folder, progress)
+            except (KeyboardInterrupt, SystemExit):
+                print("Finished trials are saved; go on with --resume.", file=sys.stderr)
+                raise
             _conclude(sweep, shared, ranked(outcomes), folder.path)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         trials = pd.read_parquet(folder.path / "trials.parquet")
@@ -202,15 +207,23 @@ def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Pa
     }
     analysis = _write_best(sweep, shared, winner, folder)
     summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
-    if figures["failed"]:
-        failure = f"{count(figures['failed'], 'trial')} failed. {_describe(sweep, outcomes[-1])}"
-        summary["warnings"] = [*summary["warnings"], failure]
+    summary["warnings"] = [*summary["warnings"], *_warnings(sweep, outcomes)]
     output.write_report(
         replace(analysis, summary=json_ready(summary)),
         folder,
         learning=charts.learning([outcome.history for outcome in outcomes]),
         trials=[vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes],
     )
+
+
+def _warnings(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[str]:
+    if failed := [outcome for outcome in outcomes if outcome.score is None]:
+        yield f"{count(len(failed), 'trial')} failed. {_describe(sweep, failed[0])}"
+    if costs := [key for key in _COSTS if key in sweep.settings.space]:
+        yield (
+            f"The sweep searched {' and '.join(costs)}, so the winner may only have drawn low "
+            "costs. Backtest it with --set and the costs that you really pay."
+        )
 
 
 def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:

@@ -8,6 +8,12 @@ from rllib_masked_trading.evaluation.backtest import run_targets
 from rllib_masked_trading.market.settings import MarketSettings
 
 FREE = {"fee_bps": 0, "slippage_bps": 0}
+SOURCE = "synthetic:planted?bars=3000&edge=0.5"
+SMALL = {  # an experiment that learns its signal in a fraction of a second
+    "data": {"source": SOURCE, "features": [], "columns": ["signal"], "window": 1},
+    "algorithm": {"hidden": [16], "rollout_length": 16, "minibatch_size": 128, "lr": 0.01},
+    "run": {"steps": 4096, "envs": 32, "validations": 4},
+}
 
 
 def frame(closes, symbol="A", start="2024-01-01", freq="D", **columns):

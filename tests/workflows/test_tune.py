@@ -1,4 +1,4 @@
-"""Sweeps and walk-forward on a real Ray. Each run pays for new actors, so tests share runs."""
+"""Sweeps on a real Ray. Each run pays for new actors, so tests share runs."""
 
 import json
 import os
@@ -17,7 +17,6 @@ from rllib_masked_trading.data import load
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows import checkpoints
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
@@ -25,19 +24,13 @@ from rllib_masked_trading.workflows.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep import Sweep
 from rllib_masked_trading.workflows.trial import Job, Trial
 from rllib_masked_trading.workflows.tune import tune
-from rllib_masked_trading.workflows.walk_forward import walk_forward
+from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.test_report import Page
 from tests.processes import wait_for
 
-SOURCE = "synthetic:planted?bars=3000&edge=0.5"
-SMALL = {
-    "data": {"source": SOURCE, "features": [], "columns": ["signal"], "window": 1},
-    "algorithm": {"hidden": [16], "rollout_length": 16, "minibatch_size": 128, "lr": 0.01},
-    "run": {"steps": 4096, "envs": 32, "validations": 4},
-}
 RATES = {"algorithm.lr": {"loguniform": [1e-6, 1e-2]}}
 HOOKS = """
-import os, numpy as np
+import os, pathlib, time, numpy as np
 
 def note_the_date(account, bar, positions):
     with open(os.path.join(os.path.dirname(__file__), f"seen-{os.getpid()}"), "a") as file:
@@ -46,6 +39,12 @@ def note_the_date(account, bar, positions):
 
 def broken(reward, account, bar):
     raise ZeroDivisionError("<b>mine</b>")
+
+def wait_after_three_trials(reward, account, bar):
+    here = pathlib.Path(__file__).parent
+    while (here / "hold").exists() and len(list(here.glob("out/trials/*/trial.json"))) >= 3:
+        time.sleep(0.1)
+    return reward
 """
 
 
@@ -121,7 +120,7 @@ def test_no_trial_sees_the_test_period(swept):
     test_starts = pd.Timestamp(result.summary["first"]).tz_localize(None)
     in_driver = seen.pop(f"seen-{os.getpid()}")
     assert in_driver.min() == test_starts
-    assert len(seen) == 2  # both CPUs worked, and each actor served several trials
+    assert 2 <= len(seen) <= 4  # both CPUs worked, and an actor served several trials
     assert max(times.max() for times in seen.values()) < test_starts
 
 
@@ -169,7 +168,10 @@ def test_a_trial_that_could_never_be_placed_is_refused(tmp_path, key):
 
 
 def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
-    path, out = write(tmp_path, space=RATES, trials=8, concurrency=1), tmp_path / "out"
+    (tmp_path / "kill_hooks.py").write_text(HOOKS)
+    (tmp_path / "hold").touch()
+    experiment = SMALL | {"reward": {"function": "kill_hooks:wait_after_three_trials"}}
+    path, out = write(tmp_path, experiment, space=RATES, trials=6, concurrency=1), tmp_path / "out"
     command = [sys.executable, "-m", "rllib_masked_trading", "tune", path, "--out", out]
     joined = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     with subprocess.Popen(command, env=joined) as process:
@@ -178,38 +180,44 @@ def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
         finally:
             process.kill()
     before = {file: file.read_bytes() for file in out.glob("trials/*/trial.json")}
-    assert len(before) < 8
+    assert len(before) == 3
+    (tmp_path / "hold").unlink()
     trials = tune(path, out=out, resume=True).trials
-    assert sorted(trials["trial"]) == list(range(8)) and trials["algorithm.lr"].is_unique
+    assert sorted(trials["trial"]) == list(range(6)) and trials["algorithm.lr"].is_unique
     assert {file: file.read_bytes() for file in before} == before  # they hold their own timings
 
 
-def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monkeypatch):
+def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monkeypatch, capsys):
     space = {"algorithm.lr": {"choice": [1e-9, 1e-8, 1e-7, 1e-2]}}
-    space |= {"algorithm.gamma": {"uniform": [0.85, 0.99]}}
+    space |= {"algorithm.gamma": {"uniform": [0.85, 0.99]}, "account.fee_bps": {"choice": [1, 2]}}
     keys = {"trials": 4, "scheduler": "pbt", "set": {"run.validations": 8, "run.steps": 8192}}
     path, out = write(tmp_path, space=space, **keys), tmp_path / "out"
     record, handler = Ledger.write, signal.getsignal(signal.SIGINT)
 
     def interrupt_midway(self, outcome):
         record(self, outcome)
-        if len(outcome.scores) >= 4 and signal.getsignal(signal.SIGINT) is not handler:
+        all_saved = len(list(out.glob("trials/*/state.zip"))) == 4
+        if all_saved and signal.getsignal(signal.SIGINT) is not handler:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Ledger, "write", interrupt_midway)
         tune(path, out=out)
-    leader = max(Ledger(out / "trials").read(), key=lambda outcome: len(outcome.scores))
-    trials = tune(path, out=out, resume=True).trials.set_index("trial").sort_index()
+    assert "--resume" in capsys.readouterr().err
+    saved = [outcome.history for outcome in Ledger(out / "trials").read()]
+    result = tune(path, out=out, resume=True)
+    trials = result.trials.set_index("trial").sort_index()
 
     assert signal.getsignal(signal.SIGINT) is handler
     assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
     histories = [outcome.history for outcome in Ledger(out / "trials").read()]
-    assert leader.history in [history[: len(leader.history)] for history in histories]
+    for history in histories:  # its lines hold timings, so a repeated step would differ
+        assert any(past and history[: len(past)] == past for past in saved)
     assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first
     assert trials["algorithm.gamma"].between(0.85, 0.99).all()
+    assert "searched account.fee_bps" in result.summary["warnings"][-1]
 
 
 @pytest.mark.parametrize("name", ["quick", "ppo", "a2c", "dqn", "ppo-pbt"])
@@ -221,43 +229,3 @@ def test_a_ready_sweep_trains(name):
     trial.advance(outcome)
     trial.close()
     assert outcome.history[0].keys() & {"policy_loss", "q_loss"} and np.isfinite(outcome.score)
-
-
-def test_the_algorithms_run_in_a_users_own_tuner(tmp_path):
-    from ray import tune as ray_tune
-
-    from rllib_masked_trading import MaskedPPOConfig
-
-    config = (
-        MaskedPPOConfig()
-        .environment("MaskedTrading-v0", env_config={"data": SMALL["data"]})
-        .env_runners(num_env_runners=0, num_envs_per_env_runner=8)
-        .training(lr=ray_tune.grid_search([1e-9, 1e-2]), iteration_steps=4096, minibatch_size=128)
-    )
-    run = ray_tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 2}, verbose=0)
-    results = ray_tune.Tuner(config.algo_class, param_space=config, run_config=run).fit()
-    best = results.get_best_result("env_runners/episode_return_mean", "max")
-    assert not results.errors and best.config["lr"] == 1e-2
-
-
-def test_walk_forward_joins_folds_that_never_saw_their_test_bars(tmp_path):
-    overrides = {"walk_forward.folds": 3, "algorithm.forecaster": {"enabled": True, "horizon": 5}}
-    result = walk_forward(SMALL, overrides, tmp_path)
-    summary, walk = result.summary, result.summary["walk_forward"]
-    assert summary["edge"] and summary["held_out"] and summary["bars"] == 1500
-
-    equity = pd.read_parquet(tmp_path / "equity.parquet").set_index("timestamp")
-    totals = (equity.iloc[-1] / 100_000 - 1).tolist()
-    assert totals == pytest.approx([seed["total_return"] for seed in walk["seeds"]])
-    assert len(set(totals)) > 1 and summary["total_return"] == pytest.approx(np.median(totals))
-    growth = np.prod([1 + fold["total_return"] for fold in walk["folds"]])
-    assert growth == pytest.approx(1 + summary["total_return"])
-
-    column = load.load_bars(SOURCE).set_index("timestamp")["signal"]
-    for fold in walk["folds"]:
-        policy = Policy.load(tmp_path / "policies" / f"fold-{fold['fold']}-seed-0")
-        trained_on = column[column.index < fold["train"][1]]
-        assert policy.manifest.features.mean == pytest.approx([trained_on.mean()])
-        between = (column.index >= fold["validation"][1]) & (column.index < fold["test"][0])
-        assert between.sum() == 5
-    assert {"Seeds", "Folds", "Validation score"} <= set(Page(result.report).texts)

@@ -1,0 +1,66 @@
+"""What a sweep costs, and what it says about noise.
+
+python -m benchmarks.sweeps          Tune's overhead for each trial
+python -m benchmarks.sweeps quick    the time that tuning/quick.yaml takes, as a command
+python -m benchmarks.sweeps luck     20 trials on a random walk, and on a planted signal
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.common import table
+from rllib_masked_trading.evaluation.wording import number, percent
+from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.tune import tune
+
+QUICK = Path(__file__).parents[1] / "tuning" / "quick.yaml"
+
+
+def overhead(folder, trials=12):
+    """Trials run one at a time, so what lies between their ends and is not their own is Tune's."""
+    rows = []
+    for validations in (1, 10):
+        out = folder / str(validations)
+        keys = {"trials": trials, "concurrency": 1, "scheduler": "none", "run.steps": 163_840}
+        began = time.time()
+        result = tune(QUICK, keys | {"run.validations": validations}, out)
+        own = result.trials.sort_values("trial")["seconds"].to_numpy()
+        ends = sorted(path.stat().st_mtime for path in out.glob("trials/*/trial.json"))
+        work = own[1:].mean()
+        extra = (ends[-1] - ends[0]) / (trials - 1) - work
+        once = ends[0] - began - work - extra
+        rows.append(
+            (validations, f"{work:.2f}", f"{extra:.3f}", f"{extra / work:.0%}", f"{once:.1f}")
+        )
+    header = ["validations in a trial", "trial, s", "overhead for each trial, s", "of the trial"]
+    table([*header, "start of Ray and the first actor, s"], rows)
+
+
+def quick(folder):
+    command = [sys.executable, "-m", "rllib_masked_trading", "tune", QUICK, "--out", folder]
+    began = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    table(["sweep", "seconds"], [("tuning/quick.yaml", f"{time.perf_counter() - began:.0f}")])
+
+
+def luck(folder):
+    rows = []
+    with ray_session():
+        for name in ("random-walk", "planted"):
+            keys = {"experiment": name, "data.source": f"synthetic:{name}?bars=20000", "trials": 20}
+            summary = tune(QUICK, keys, folder / name).summary
+            names = ("validation_sharpe", "luck_sharpe", "deflated_sharpe")
+            figures = [summary["sweep"][key] for key in (*names, "overfitting_probability")]
+            test = number(summary["sharpe"]), percent(summary["total_return"])
+            rows.append((name, *map(number, figures), *test, summary["verdict"]))
+    header = ["market", "validation Sharpe", "expected from luck", "deflated Sharpe"]
+    table([*header, "probability of overfitting", "test Sharpe", "test return", "verdict"], rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (overhead, quick, luck)}
+    with tempfile.TemporaryDirectory() as temporary:
+        parts[sys.argv[1] if sys.argv[1:] else "overhead"](Path(temporary))

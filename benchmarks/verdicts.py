@@ -1,0 +1,86 @@
+"""How often the report finds an edge, on markets whose truth is known.
+
+`python -m benchmarks.verdicts` trains a policy on each of 30 markets. With `--signals` it replays
+fixed signals on many more, which is cheap enough to estimate the rates.
+"""
+
+import statistics
+import sys
+import tempfile
+
+import numpy as np
+
+from benchmarks.common import table
+from rllib_masked_trading import Experiment, train
+from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.evaluation.backtest import run_targets
+from rllib_masked_trading.evaluation.summary import analyse
+from rllib_masked_trading.evaluation.wording import percent
+from rllib_masked_trading.workflows.cluster import ray_session
+
+STEPS = 300_000
+# Each has its own seeds. The drifts run from 19% a year to a rise that no test could miss.
+TRAINED = {
+    "random walk": [f"random-walk?seed={n}" for n in range(10)],
+    "random walk with upward drift": [
+        f"random-walk?seed={10 + n}&drift={2e-5 * (n + 1):.5f}" for n in range(10)
+    ],
+    "planted signal": [f"planted?seed={20 + n}" for n in range(10)],
+}
+REPLAYED = {
+    "random walk": ("random-walk?drift=0", 300),
+    "random walk with upward drift": ("random-walk?drift=0.0003", 300),
+    "planted signal, edge 0.05": ("planted?edge=0.05", 100),
+    "planted signal, edge 0.1": ("planted?edge=0.1", 100),
+}
+
+
+def trained(source):
+    experiment = {
+        "data": {"source": f"synthetic:{source}&bars=20000", "columns": ["signal"]},
+        "run": {"steps": STEPS},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        return train(experiment, folder).summary
+
+
+def replayed(source, seed):
+    """Long when the signal is 1 and flat otherwise. Without costs, which would hide false edges."""
+    experiment = Experiment(
+        data={"source": f"synthetic:{source}&bars=3000&seed={seed}"},
+        account={"positions": [0, 1], "fee_bps": 0, "slippage_bps": 0},
+    )
+    bars = read_bars(experiment.data)
+    actions = (bars.columns["signal"] > 0).astype(np.int64)
+    return analyse(run_targets(actions, bars, experiment.account, experiment.rules)).summary
+
+
+def row(name, summaries):
+    profitable = [s["evidence"]["p_profit"] <= 0.025 for s in summaries]
+    return (
+        name,
+        len(summaries),
+        sum(s["edge"] for s in summaries),
+        sum(profitable),
+        sum(s["constant_policy"] for s in summaries),
+        f"{statistics.median(s['trades'] for s in summaries):,.0f}",
+        percent(statistics.median(s["total_return"] for s in summaries)),
+    )
+
+
+def main():
+    header = ["market", "runs", "`edge: true`", "profit beyond chance", "constant policies"]
+    header += ["median trades", "median return"]
+    if "--signals" in sys.argv:
+        rows = [
+            row(name, [replayed(source, 1000 * i + n) for n in range(runs)])
+            for i, (name, (source, runs)) in enumerate(REPLAYED.items())
+        ]
+    else:
+        with ray_session():
+            rows = [row(name, [*map(trained, sources)]) for name, sources in TRAINED.items()]
+    table(header, rows)
+
+
+if __name__ == "__main__":
+    main()

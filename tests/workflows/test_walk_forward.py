@@ -1,0 +1,134 @@
+"""Walk-forward on a real Ray. Each run pays for new actors, so tests share one."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from rich.console import Console
+
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.load import load_bars, read_bars
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.console import render
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.backtest import backtest
+from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.outcomes import Outcome
+from rllib_masked_trading.workflows.trial import Job, Trial
+from rllib_masked_trading.workflows.walk_forward import walk_forward
+from tests.evaluation.markets import SMALL, SOURCE
+from tests.evaluation.test_report import Page
+
+KEYS = {
+    "walk_forward": {"folds": 3, "mode": "rolling"},
+    "algorithm.forecaster": {"enabled": True, "horizon": 5},
+}
+HOOK = """
+import pandas as pd
+
+def fail_late(reward, account, bar):
+    if pd.Timestamp(bar["timestamp"].max()) > pd.Timestamp("2000-02-25"):  # past fold 1's training
+        raise ValueError("too late")
+    return reward
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_cpus():
+    with ray_session(num_cpus=2):
+        yield
+
+
+@pytest.fixture(scope="module")
+def walked(tmp_path_factory):
+    return walk_forward(SMALL, KEYS, tmp_path_factory.mktemp("walk"))
+
+
+def stored(result, fold, seed):
+    return Policy.load(result.path / "policies" / f"fold-{fold}-seed-{seed}")
+
+
+def test_the_folds_join_into_the_median_seeds_curve(walked):
+    summary, walk = walked.summary, walked.summary["walk_forward"]
+    assert summary["edge"] and summary["held_out"] and summary["illegal_actions"] == 0
+    equity = pd.read_parquet(walked.path / "equity.parquet").set_index("timestamp")
+    assert equity.index.tolist() == load_bars(SOURCE)["timestamp"][1500:].tolist()
+    totals = (equity.iloc[-1] / 100_000 - 1).tolist()
+    assert totals == pytest.approx([seed["total_return"] for seed in walk["seeds"]])
+    assert len(set(totals)) > 1 and summary["total_return"] == pytest.approx(np.median(totals))
+    by_fold = np.array([fold["seed_returns"] for fold in walk["folds"]])
+    assert np.prod(1 + by_fold, axis=0) - 1 == pytest.approx(totals)
+
+
+def test_each_fold_has_its_own_scaling_and_a_gap(walked):
+    signal = load_bars(SOURCE).set_index("timestamp")["signal"]
+
+    def between(start, end):
+        return signal[(signal.index >= start) & (signal.index < end)]
+
+    for fold in walked.summary["walk_forward"]["folds"]:
+        mean = stored(walked, fold["fold"], 0).manifest.features.mean
+        assert mean == pytest.approx([between(*fold["train"]).mean()])
+        assert len(between(fold["train"][1], fold["validation"][0])) == 5
+        assert len(between(fold["validation"][1], fold["test"][0])) == 5
+        assert len(between(fold["train"][0], fold["test"][0])) == pytest.approx(1500, abs=1)
+
+
+def test_a_folds_policy_is_the_same_whatever_comes_after_its_validation(walked):
+    policy = stored(walked, fold=2, seed=1)
+    periods = policy.manifest.data.periods
+    experiment = Experiment.load(SMALL, KEYS | {"run.seed": 1})
+    bars = read_bars(experiment.data)
+    twist = np.where(bars.time < periods["validation"][1], 1, 3)
+    prices = {name: getattr(bars, name) * twist for name in ("open", "high", "low", "close")}
+    bars = replace(bars, **prices, columns={"signal": bars.columns["signal"] * (2 - twist)})
+
+    outcome = Outcome(0, {})
+    trial = Trial(Job(experiment, periods=periods), prepare(experiment.data, bars))
+    while outcome.status == "running":
+        trial.advance(outcome)
+    trial.close()
+    np.testing.assert_equal(dict(outcome.policy[1]), dict(policy.tensors))
+    assert any((stored(walked, 2, 0).tensors[k] != v).any() for k, v in policy.tensors.items())
+
+
+def test_the_first_fold_trades_as_its_policy_does_alone(walked):
+    alone = backtest(stored(walked, 1, walked.summary["walk_forward"]["median_seed"])).steps
+    joined = pd.read_parquet(walked.path / "steps.parquet")
+    assert len(alone) == 500 and alone.equals(joined[:500])
+
+
+def test_the_page_and_the_console_show_the_spread(walked):
+    page, console = Page(walked.report), Console(file=io.StringIO(), width=200)
+    assert {"Seeds", "Folds", "Validation score"} <= set(page.texts)
+    assert "median of 3 seeds" in page.texts[1]
+    assert [line["name"] for line in page.charts[0]["data"]].count("Other seeds") == 2
+    console.print(render(walked.summary))
+    assert "3 folds. Total return of each seed" in console.file.getvalue()
+
+
+def test_a_failed_fold_gives_no_report_and_keeps_the_other_policies(tmp_path, monkeypatch):
+    (tmp_path / "fold_hooks.py").write_text(HOOK)
+    monkeypatch.chdir(tmp_path)
+    keys = {"walk_forward": {"folds": 2, "seeds": 1}, "reward.function": "fold_hooks:fail_late"}
+    with pytest.raises(UserError, match=r"fold 2, seed 0 failed: .*too late"):
+        walk_forward(SMALL, keys, "out")
+    assert [path.name for path in tmp_path.glob("out/policies/*")] == ["fold-1-seed-0"]
+    assert not (tmp_path / "out" / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"walk_forward.gap": 2000}, "too few bars to walk forward"),
+        ({"walk_forward.mode": "sliding"}, "rolling"),
+        ({"run.runners": 2}, "one fold needs"),
+    ],
+)
+def test_what_cannot_run_is_refused_and_writes_nothing(tmp_path, keys, words):
+    with pytest.raises(UserError, match=words):
+        walk_forward(SMALL, keys, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
