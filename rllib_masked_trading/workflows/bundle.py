@@ -76,7 +76,7 @@ def package_archive() -> bytes:
 
 
 def job_archive(command: Command, local_out: Path | None) -> bytes:
-    """The job's working folder. `local_out` is None when the cluster writes `--out` itself."""
+    """The job's folder. `local_out` is None when the cluster writes `--out` itself."""
     overrides = parse_overrides(command.overrides)
     sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
     experiment = sweep.experiment if sweep else Experiment.load(command.file, overrides)
@@ -85,7 +85,9 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     if "://" not in experiment.data.source:  # only the cluster is sure to have access to a URI
         _check_data(experiment, command.name == "walk-forward")
     if is_local(experiment.data.source):
-        experiment = experiment.with_overrides({"data.source": DATA + experiment.data.source})
+        # Relative to the job's folder. An override would be made absolute on this machine.
+        data = experiment.data.model_copy(update={"source": DATA + experiment.data.source})
+        experiment = experiment.model_copy(update={"data": data})
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if sweep:

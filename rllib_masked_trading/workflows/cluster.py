@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.plugin.capacity import require_resources
+from rllib_masked_trading.workflows.storage import display
 
 __all__ = ["confined", "ray_session", "require_resources"]
 
@@ -70,8 +71,8 @@ def _check_reachable(address: str) -> None:
         return
     if "://" in address:
         raise UserError(
-            f"RAY_ADDRESS is {address}, but it must be the HOST:PORT of a head node. Unset it to "
-            "run here, or use `masked-trading submit` to run on a remote cluster"
+            f"RAY_ADDRESS is {display(address)}, but it must be the HOST:PORT of a head node. "
+            "Unset it to run here, or use `masked-trading submit` to run on a remote cluster"
         )
     try:
         parts = urlsplit(f"//{address}")
@@ -117,10 +118,13 @@ def confined() -> Iterator[ExitStack]:
 
     Start it inside `with` on the yielded value: that is when `HOME` is a private folder.
     """
+    loopback = "lo" if sys.platform == "linux" else "lo0"
     variables = {
         _MULTI_NODE: "0",  # the node's address is then 127.0.0.1, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head can report that statistics are off
+        "GLOO_SOCKET_IFNAME": loopback,  # learners would listen on the host name's address
+        "NCCL_SOCKET_IFNAME": loopback,
     }
     if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)

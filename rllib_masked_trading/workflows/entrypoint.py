@@ -1,6 +1,7 @@
-"""What a submitted job runs on the cluster: `python -m ...entrypoint JOB`."""
+"""What a submitted job runs on the cluster: `python -P -m ...entrypoint JOB`."""
 
 import json
+import os
 import runpy
 import shutil
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from rllib_masked_trading.workflows.cluster import ray_session
 
-# In a job's working folder, which other jobs with the same inputs share and none may write in:
+# In a job's folder, which other jobs with the same inputs share and none may write in:
 ARGUMENTS = "arguments.json"  # not on the command line, where a shell and `ray job list` see them
 DATA = "submitted-data"  # followed by each file's absolute path on the user's machine
 EARLIER_RUN = "earlier-run"  # what `--resume` goes on from
@@ -22,6 +23,7 @@ def results_folder(job: str) -> str:
 def main(job: str) -> None:
     import ray
 
+    os.chdir(next(folder for folder in sys.path if Path(folder, ARGUMENTS).is_file()))
     request = json.loads(Path(ARGUMENTS).read_text())
     arguments = request["arguments"]
     with ray_session():

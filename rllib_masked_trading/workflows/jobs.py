@@ -15,6 +15,7 @@ import requests
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.mirror import Name, visible
+from rllib_masked_trading.workflows.storage import display
 
 _TIMEOUT = (10, 120)  # seconds to connect, and of silence
 _FIND_ADDRESS = "Give the URL of the cluster's dashboard, such as http://127.0.0.1:8265"
@@ -30,7 +31,10 @@ class JobsClient:
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
         parts = re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/[^\s?#]*)?", self.address)
         if not parts:
-            raise UserError(f"{address!r} is not an address for jobs. {_FIND_ADDRESS}")
+            raise UserError(
+                f"{display(self.address)!r} is not an address for jobs, which is an HTTP URL "
+                f"with no password or options. {_FIND_ADDRESS}"
+            )
         self._token = _read_token()
         self._session = requests.Session()
         self._session.auth = self._authorize

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from rllib_masked_trading.data.settings import without_secrets
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.mirror import Mirror
 
@@ -61,9 +62,7 @@ def local_path(location: str | Path) -> Path:
 
 def display(location: str | Path) -> str:
     """`location` for a message: a URI loses the parts that can hold credentials."""
-    if not is_remote(location):
-        return str(location)
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", str(location).partition("?")[0])
+    return without_secrets(str(location))
 
 
 @contextmanager
@@ -149,6 +148,6 @@ def _explained(problem: str) -> Iterator[None]:
 
 def _not_empty(out: str | Path) -> UserError:
     return UserError(
-        f"{display(out)} is not empty. Choose another --out, or pass --resume to go on with the "
-        "run that is in it"
+        f"{display(out)} is not empty. Choose another --out. To go on with a train or tune that "
+        "is in it, pass --resume"
     )

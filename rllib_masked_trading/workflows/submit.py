@@ -47,10 +47,12 @@ def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
         client.check_version()
         client.start(
             job,
-            entrypoint=f"python -m {entrypoint.__name__} {job}",
+            # -P: a checkout in the folder where the node was started must not replace the package.
+            entrypoint=f"python -P -m {entrypoint.__name__} {job}",
             runtime_env={
-                "working_dir": client.upload(archive),
-                "py_modules": [client.upload(package_archive())],
+                # Not a working_dir: each node deletes and unpacks that again, which pulls it from
+                # under the job when two nodes share a disk.
+                "py_modules": [client.upload(package_archive()), client.upload(archive)],
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
             },
             metadata={"command": f"{command.name} {command.file}", "uri": display(out) * is_uri},

@@ -10,7 +10,13 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import typer
 import yaml
+
+from rllib_masked_trading.cli import app
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.plugin.capacity import fits
+from rllib_masked_trading.settings import parse_overrides
 
 ROOT = Path(__file__).parents[2]
 # KubeRay's schemas as JSON, one file for each kind.
@@ -28,10 +34,11 @@ def load(name):
 def test_kuberay_manifests_match_their_schemas(name):
     manifest = load(name)
     schema = json.loads((SCHEMAS / f"{manifest['kind']}.json").read_text())
-    jsonschema.validate(manifest, schema)
+    # `jsonschema.validate` would first spend seconds on checking the schema itself.
+    validator = jsonschema.validators.validator_for(schema)(schema)
+    validator.validate(manifest)
     manifest["spec"]["misspelt"] = 1
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(manifest, schema)
+    assert not validator.is_valid(manifest)
 
 
 @pytest.mark.parametrize("name", ["raycluster.yaml", "rayjob.yaml"])
@@ -65,6 +72,21 @@ def test_the_ray_up_file_matches_rays_schema_and_its_commands_parse():
     for line in config["head_start_ray_commands"] + config["worker_start_ray_commands"]:
         _, command, *arguments = shlex.split(line)
         cli.commands[command].make_context(command, arguments)  # parses, and runs nothing
+
+
+def test_the_rayjob_trains_a_valid_experiment_that_its_gpu_nodes_can_hold():
+    spec = load("rayjob.yaml")["spec"]
+    program, name, *arguments = shlex.split(spec["entrypoint"])
+    assert (program, name) == ("masked-trading", "train")
+    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert given["resume"] and given["out"].startswith("s3://")
+    experiment = Experiment.load(given["experiment"], parse_overrides(given["assignments"]))
+    (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    node = {"CPU": int(limits["cpu"]), "GPU": int(limits["nvidia.com/gpu"])}
+    bundles = [{k: v for k, v in bundle.items() if v} for bundle in experiment.run.bundles()]
+    assert fits(bundles, [node] * group["maxReplicas"])
+    assert not fits(bundles, [node])
 
 
 def test_the_dockerfile_copies_files_and_installs_extras_that_exist():

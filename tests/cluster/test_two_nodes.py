@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import secrets
 import shlex
@@ -129,7 +128,7 @@ def test_a_job_reads_and_writes_s3_and_the_run_resumes_from_a_local_copy(
 
 
 def test_a_sweep_and_a_walk_forward_are_fetched_later(cluster, project, capsys):
-    sweep = {"experiment": "my experiment.yaml", "trials": 2, "validations": 1, "search": "random"}
+    sweep = {"experiment": "my experiment.yaml", "trials": 2, "search": "random"}
     sweep["space"] = {"algorithm.lr": {"loguniform": [0.001, 0.01]}}
     (project / "sweep.yaml").write_text(json.dumps(sweep))
     client, commands = JobsClient(cluster.address), []
@@ -140,9 +139,13 @@ def test_a_sweep_and_a_walk_forward_are_fetched_later(cluster, project, capsys):
         assert submit(cluster.address, arguments, wait=False) == 0
         commands.append(shlex.split(capsys.readouterr().out.partition("results: ")[2]))
 
-    for _, _, _, address, job, _, out in commands:
+    hidden = project.rename(project.with_name("hidden"))  # as if on another machine's disk
+    for *_, job, _, _ in commands:
         wait_for(lambda job=job: client.details(job)["end_time"], 300)
         assert client.details(job)["status"] == "SUCCEEDED", client.log(job)
+    hidden.rename(project)
+
+    for *_, address, job, _, out in commands:
         assert (fetch(address, job, out) / "report.html").exists()
     assert len(list(project.glob("folds/policies/*/policy.json"))) == 2
     summary = json.loads((project / "a b; c/summary.json").read_text())
@@ -153,70 +156,80 @@ def test_a_sweep_and_a_walk_forward_are_fetched_later(cluster, project, capsys):
         fetch(address, job, "a b; c")
 
 
-def runners(pid):
-    found = []
-    for process in descendants(pid):
-        with suppress(psutil.Error):
-            if is_alive(process) and "ray::ArrayEnvRunner" in " ".join(process.cmdline()):
-                found.append(process)
-    return found
+# Notes which processes sample, and holds them back so that the faults come in mid-run.
+RULE = """
+import os, time, numpy, notes
+def long_only(account, bar, positions):
+    if len(bar["close"]) == 8 and os.path.exists(notes.SLOW):
+        open(f"{notes.SLOW}/{os.getpid()}", "w").close()
+        time.sleep(0.25)
+    return numpy.tile(positions >= 0, (len(bar["close"]), 1))
+"""
+STEPS, ROLLOUT = 6400, 64
 
 
 def test_training_outlives_a_runner_and_then_the_worker_node(cluster, project):
-    # The user's rule slows the runners until the faults are done, so that they come in mid-run.
-    (project / "slow").touch()
-    (project / "limits.py").write_text(f"SLOW = {str(project / 'slow')!r}")
-    (project / "my_rules.py").write_text(
-        "import os, time, numpy, limits\n"
-        "def long_only(account, bar, positions):\n"
-        "    time.sleep(0.1 * os.path.exists(limits.SLOW))\n"
-        "    return numpy.tile(positions >= 0, (len(bar['close']), 1))\n"
-    )
-    settings = ["run.runners=2", "run.steps=32000", "rules.mask_function=my_rules:long_only"]
+    slow = project / "slow"
+    slow.mkdir()
+    (project / "notes.py").write_text(f"SLOW = {str(slow)!r}")
+    (project / "my_rules.py").write_text(RULE)
+    settings = ["run.runners=2", f"run.steps={STEPS}", "run.checkpoint_every=256"]
+    settings += [
+        "rules.mask_function=my_rules:long_only",
+        f"algorithm.minibatch_size={2 * ROLLOUT}",
+    ]
     command = [sys.executable, "-m", "rllib_masked_trading", "submit", "--address", cluster.address]
     command += ["--", "train", "my experiment.yaml", "--out", "run $HOME"]
     command += [f"--set={setting}" for setting in settings]
+
+    def sampled_in(count):
+        assert client.poll() is None, client.stdout.read()
+        pids = {int(path.name) for path in slow.iterdir()}
+        return len(pids) >= count and pids
+
+    def fetched_so_far():
+        with suppress(UserError, FileNotFoundError):
+            return results(fetch(cluster.address, job, "so-far"))
+
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
         try:
             job = job_name(client.stdout.readline())
-
-            def sampled_on(nodes, after=0):
-                """The step of the newest iteration, if it came after that one and on `nodes`."""
-                assert client.poll() is None, client.stdout.read()
-                with suppress(UserError, FileNotFoundError):
-                    lines = results(fetch(cluster.address, job, "so-far"))
-                    last = lines[-1] if lines else {"steps": 0}
-                    return last["steps"] > after and last["runner_nodes"] == nodes and last["steps"]
-
-            wait_for(lambda: len(runners(cluster.pid)) == 2 and runners(cluster.worker))
-            step = wait_for(lambda: sampled_on(1) or sampled_on(2))
-            victim, *_ = runners(cluster.worker)
+            first = wait_for(lambda: sampled_in(2))
+            early = wait_for(fetched_so_far)
+            victim, *_ = (p for p in descendants(cluster.worker) if p.pid in first)
             victim.kill()
-            wait_for(lambda: not is_alive(victim) and len(runners(cluster.pid)) == 2)
-            step = wait_for(lambda: sampled_on(1, step + 512) or sampled_on(2, step + 512))
 
-            assert runners(cluster.worker)
-            for process in (psutil.Process(cluster.worker), *descendants(cluster.worker)):
+            sampling = wait_for(lambda: sampled_in(3))  # its replacement is at work
+            node = [psutil.Process(cluster.worker), *descendants(cluster.worker)]
+            assert sampling & {process.pid for process in node}
+            for process in node:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            os.remove(project / "slow")
+            slow.rename(project / "fast")
             log = client.stdout.read()
             assert client.wait() == 0, log
         finally:
             client.kill()
 
-    run = project / "run $HOME"
     assert "steps/s" in log
+    run = project / "run $HOME"
     lines = results(run)
+    assert lines[: len(early)] == early
     steps = [line["steps"] for line in lines]
-    assert step < steps[-1] and steps[-1] >= 32000 and steps == sorted(set(steps))
-    assert 0 < lines[-1]["remote_node_steps"] < steps[-1] / 2  # it sampled, and then it was gone
-    assert all(math.isfinite(line[key]) for line in lines for key in ("policy_loss", "value_loss"))
-    summary = json.loads((run / "test/summary.json").read_text())
-    assert summary["illegal_actions"] == 0
+    assert steps == sorted(set(steps)) and steps[-1] >= STEPS
+    # The worker node sampled, and training went on when it was gone.
+    assert 0 < lines[-3]["remote_node_steps"] == lines[-1]["remote_node_steps"]
+    for line in lines:
+        assert line["steps"] % ROLLOUT == 0
+        assert math.isfinite(line["policy_loss"] + line["value_loss"])
+        # With one gradient step a sample, the learner recomputes each row's probabilities with the
+        # weights that drew it. A stale row, or one with another's observation or mask, differs.
+        assert abs(line["kl"]) < 1e-6
+        assert 0 < line["entropy"] < math.log(3) + 1e-5  # three levels are legal
     assert not list(project.rglob("hacked"))
 
-    command = [sys.executable, "-m", "rllib_masked_trading", "backtest", run, "--allow-imports"]
-    subprocess.run([*command, "--out=again"], check=True, capture_output=True)
-    again = json.loads((project / "again/summary.json").read_text())
-    assert again["total_return"] == summary["total_return"]
+    summary = json.loads((run / "test/summary.json").read_text())
+    assert summary["illegal_actions"] == 0
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.syspath_prepend(project)
+        assert backtest(run, allow_imports=True).summary["total_return"] == summary["total_return"]

@@ -56,6 +56,7 @@ def test_a_wrong_server_is_named(monkeypatch, status, body, message):
     [
         ("127.0.0.1:{port}", r"no Ray cluster answers at http://127.0.0.1:\d+ \(.*refused\)"),
         ("ray://127.0.0.1:{port}", "not an address for jobs"),
+        ("http://me:secret@127.0.0.1:{port}", r"^'http://127.0.0.1:\d+' is not an address for"),
         ("http://[::1", "not an address for jobs"),
         ("", "not an address for jobs"),
     ],
