@@ -32,7 +32,7 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
         rules=RuleSettings(**exchange),
     )
     curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(desk)}
-    if np.array_equal(*(curve.equity for curve in curves.values())):
+    if np.array_equal(curves["buy_and_hold"].equity, curves["long_under_rules"].equity):
         del curves["long_under_rules"]
     curves["flat"] = Curve(time, np.full(len(time), desk.account.cash))
     curves["random_legal"] = _random_play(desk, len(backtest.log.row))

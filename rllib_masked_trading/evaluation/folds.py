@@ -21,7 +21,7 @@ def make_folds(bars: Bars, settings: WalkForwardSettings, gap: int, lookback: in
     cuts = [first + learning + tested * k // settings.folds for k in range(settings.folds + 1)]
 
     def before(cut: int) -> int:
-        return int(times[max(np.searchsorted(times, cut) - gap, 0)]) if gap else cut
+        return int(times[max(int(np.searchsorted(times, cut)) - gap, 0)]) if gap else cut
 
     folds = []
     for number, (test, stop) in enumerate(pairwise(cuts), 1):

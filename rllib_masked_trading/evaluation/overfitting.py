@@ -38,7 +38,9 @@ def probabilistic_sharpe(
 def deflated_sharpe(returns: np.ndarray, winner: int, tries: int) -> tuple[float, float]:
     """Bailey and López de Prado's ratio for a column of `[bars, trials]`, and its threshold."""
     sharpes = np.array([sharpe_per_bar(column) for column in returns.T])
-    threshold = expected_best_sharpe(float(sharpes.var(ddof=1)) if len(sharpes) > 1 else 0, tries)
+    # One trial, or PBT's copies of one, have no spread, yet chance alone gives a variance of 1 / T.
+    variance = max(float(sharpes.var(ddof=1)) if len(sharpes) > 1 else 0, 1 / len(returns))
+    threshold = expected_best_sharpe(variance, tries)
     best = returns[:, winner].astype(np.float64)
     if sharpes[winner] == 0:  # it never traded, and has no moments
         return 0.0, threshold
@@ -57,10 +59,11 @@ def overfitting_probability(
 ) -> float | None:
     """How often the best trial on half of the blocks is no better than the median on the rest.
 
-    Taken over every way to halve them. `returns` is `[bars, trials]`. None if it is too small.
+    Taken over every way to halve them. `returns` is `[bars, trials]`. None if there are too few
+    bars, or no two trials that differ.
     """
     blocks = min(blocks, len(returns) // 2 * 2)
-    if returns.shape[1] < 2 or blocks < 2:
+    if blocks < 2 or (returns == returns[:, :1]).all():
         return None
     parts = np.array_split(returns, blocks)
     sums = [

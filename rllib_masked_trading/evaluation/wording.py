@@ -40,7 +40,7 @@ def subject(summary: dict[str, Any]) -> str:
 
 
 def period(summary: dict[str, Any]) -> str:
-    name = "Walk-forward test periods" if summary["kind"] == "walk-forward" else None
+    name = "Joined test periods" if summary["kind"] == "walk-forward" else None
     name = name or f"{summary['split'].capitalize()} period".replace("All period", "All bars")
     return (
         f"{name}, {summary['first'][:10]} to {summary['last'][:10]}: "

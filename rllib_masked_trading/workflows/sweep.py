@@ -140,7 +140,9 @@ class Sweep:
     @classmethod
     def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read and check a sweep file. `overrides` are its own keys, or its experiment's."""
-        path, own, others = Path(path), {}, {}
+        path = Path(path)
+        own: dict[str, Any] = {}
+        others: dict[str, Any] = {}
         values = read_yaml(path)
         if "data" in values and "space" not in values:
             raise UserError(f"{path} is an experiment; a sweep file has `experiment` and `space`")

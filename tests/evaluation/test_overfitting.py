@@ -51,5 +51,13 @@ def test_the_best_of_noise_is_luck_and_a_real_winner_is_not():
 def test_one_trial_or_idle_trials_give_no_nonsense():
     assert overfitting_probability(noise(0, trials=1)) is None
     assert deflated_sharpe(noise(0, trials=1), 0, tries=1)[1] == 0
-    assert deflated_sharpe(np.zeros((50, 3)), 0, tries=3) == (0, 0)
-    assert overfitting_probability(np.zeros((50, 3))) == 1
+    assert deflated_sharpe(np.zeros((50, 3)), 0, tries=3)[0] == 0
+    assert overfitting_probability(np.zeros((50, 3))) is None
+
+
+@pytest.mark.parametrize("copies", [1, 8])
+def test_copies_of_a_lucky_trial_are_still_luck(copies):
+    tried = noise(0, trials=200)
+    lucky = tried[:, [tried.mean(axis=0).argmax()] * copies]
+    assert deflated_sharpe(lucky, 0, tries=1)[0] > 0.99
+    assert deflated_sharpe(lucky, 0, tries=200)[0] < 0.95

@@ -1,6 +1,6 @@
 // Draws each chart from the JSON inside it. One in a closed <details> has no width yet, and waits.
 const touch = matchMedia("(pointer: coarse)").matches;
-const axis = { automargin: true, gridcolor: "#eceef2", zeroline: false };
+const axis = { automargin: true, gridcolor: "#eceef2", zeroline: false, ticklabelstandoff: 4 };
 const template = {
   layout: {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5a6170" },
