@@ -20,7 +20,8 @@ MAX_COLUMNS = 256
 SPAN = 20  # bars behind the `volatility` and `volume` features
 HISTORY = {"returns": 1, "volatility": SPAN, "range": 0, "volume": SPAN - 1}  # earlier bars read
 
-_CREDENTIALS = r"(?<=://)[^/@]*:[^@]*@|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
+_LOGIN = r"(?<=://)[^/@]*:[^@]*@(?:[^/?]*@)?"
+_CREDENTIALS = _LOGIN + r"|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
 
 Feature = Literal["returns", "volatility", "range", "volume"]
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
@@ -230,7 +231,7 @@ def is_local(source: Any) -> bool:
 
 def without_secrets(source: str) -> str:
     """A URI without its user, password and options."""
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?.*", "", source) if "://" in source else source
+    return re.sub(_LOGIN + r"|\?.*", "", source) if "://" in source else source
 
 
 def history(features: Iterable[str]) -> int:

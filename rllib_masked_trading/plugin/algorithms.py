@@ -7,11 +7,13 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
     LEARNER_RESULTS,
@@ -27,6 +29,7 @@ from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import market_of, one_env
+from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
@@ -42,7 +45,8 @@ class ArrayAlgorithm(Algorithm):
         self._market = market_of(self.config)
         self.config = self._completed(self.config.copy(copy_frozen=False))
         self.config.freeze()
-        super().setup(self.config)
+        with on_node_address(), _config_by_value():
+            super().setup(self.config)
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
         self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
         self.steps = 0
@@ -211,6 +215,13 @@ class ArrayAlgorithm(Algorithm):
             super()._setup_logdir()
         else:  # outside Tune nothing is written there, so leave no folder in ~/ray_results
             self._logdir = tempfile.gettempdir()
+
+
+def _config_by_value() -> Any:
+    """RLlib sends runners a reference, and Ray then warns, wrongly, that they may not restart."""
+    name = "_remote_config_obj_ref"
+    value = property(lambda own: own._remote_config, lambda own, ref: vars(own).update({name: ref}))
+    return patch.object(EnvRunnerGroup, name, value, create=True)
 
 
 def _finite(result: dict[str, Any]) -> dict[str, Any]:
