@@ -25,6 +25,8 @@ _HOMES = {
     "load_bars": "data.load",
     "train": "workflows.train",
     "backtest": "workflows.backtest",
+    "tune": "workflows.tune",
+    "walk_forward": "workflows.walk_forward",
     "UserError": "errors",
 }
 __all__ = list(_HOMES)

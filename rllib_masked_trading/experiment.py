@@ -18,6 +18,7 @@ from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.settings import apply_overrides, read_yaml
 
 BUNDLED = Path(__file__).parent / "experiments"
+MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
 
 
 class Experiment(MarketSettings):
@@ -30,6 +31,17 @@ class Experiment(MarketSettings):
     @model_validator(mode="after")
     def _check_clamp(self) -> Self:
         self.algorithm.check_clamp(self.reward.clamp, self.reward.clamp_moving_win_bound)
+        return self
+
+    @model_validator(mode="after")
+    def _check_sample_size(self) -> Self:
+        data, steps = self.data, self.run.envs * self.algorithm.rollout_length
+        values = steps * (data.window * (len(data.features) + len(data.feature_columns)) + 8)
+        if values > MAX_SAMPLE_VALUES:
+            raise ValueError(
+                f"one runner's sample would hold {values:,} numbers, and the limit is "
+                f"{MAX_SAMPLE_VALUES:,}; lower run.envs, algorithm.rollout_length or data.window"
+            )
         return self
 
     @classmethod
@@ -75,6 +87,10 @@ def _find(source: str | os.PathLike[str]) -> Path:
     bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
     path = Path(source).expanduser()
     if path.is_file():
+        if {".csv", ".parquet"} & {suffix.lower() for suffix in path.suffixes}:
+            raise UserError(
+                f"{path} holds data, not an experiment; `masked-trading init DATA` writes one"
+            )
         return path
     if os.fspath(source) in bundled:
         return bundled[os.fspath(source)]

@@ -2,17 +2,27 @@
 
 import copy
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rllib_masked_trading.errors import UserError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 20
+_NUMBER = re.compile(r"\b(int|float)\b")
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class Section(BaseModel):
@@ -29,9 +39,30 @@ class Section(BaseModel):
             return {}
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"unknown key {key!r}; did you mean {nearest[0]!r}?")
+                raise ValueError(f"unknown key {key!r}; did you mean {cls._nearest(key)!r}?")
         return values
+
+    @classmethod
+    def _nearest(cls, key: Any) -> str:
+        """Among this section's keys and its subsections', since an indent is easily lost."""
+        paths = {
+            inner: f"{name}.{inner}"
+            for name, field in cls.model_fields.items()
+            for inner in getattr(field.annotation, "model_fields", ())
+        } | {name: name for name in cls.model_fields}
+        return paths[difflib.get_close_matches(str(key).lower(), paths, n=1, cutoff=0)[0]]
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML leaves 1e6 as text, and pydantic would take `yes` for 1."""
+        if not (isinstance(value, bool) or (isinstance(value, str) and _EXPONENT.match(value))):
+            return value
+        if not _NUMBER.search(str(cls.model_fields[info.field_name or ""].annotation)):
+            return value
+        if isinstance(value, bool):
+            raise ValueError(f"give a number, not {value}")
+        return float(value)
 
     @classmethod
     def parse(cls, values: Any, where: str = "") -> Self:

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from rllib_masked_trading import Experiment, load_bars
+from rllib_masked_trading.cli import main
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command line in a folder with `my bars.csv`. Returns its status and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.formatwarning", None)  # `main` replaces it
+    load_bars("sample:sp500").head(400).to_csv("my bars.csv", index=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["masked-trading", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_init_writes_an_experiment_whose_commented_lines_work_too(command, tmp_path):
+    assert command("init", "my bars.csv")[0] == 0
+    path = tmp_path / "experiment.yaml"
+    assert Experiment.load(path).data.source == str(tmp_path / "my bars.csv")
+    path.write_text(path.read_text().replace("  # stop_loss", "  stop_loss"))
+    assert command("init", "my bars.csv")[0] == 2
+    assert Experiment.load(path).rules.stop_loss == 0.02
+
+
+def test_inspect_prints_json(command):
+    status, output = command("inspect", "my bars.csv", "--json", "--set", "data.end=1999-01-06")
+    assert status == 0
+    assert [symbol["bars"] for symbol in json.loads(output)["symbols"].values()] == [2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("train", "sp50"), "or a bundled name: nasdaq, planted, random-walk, sp500"),
+        (("train", "my bars.csv"), "masked-trading init"),
+        (("train", "sp500", "--set", "run.step=5"), "did you mean 'steps'"),
+        (("train", "sp500", "--set", "data.source=missing.csv"), "missing.csv"),
+        (("train", "sp500", "--set", "data.columns=rsi"), "rsi"),
+        (("train", "sp500", "--set", "rules.mask_function=nowhere:f"), "cannot import nowhere:f"),
+        (("train", "sp500", "--set", "rules.trading_hours=[09:30, 16:00]"), "needs intraday bars"),
+        (("train", "sp500", "--set", "run.envs=16000000"), "lower run.envs"),
+        (("train", "sp500", "--out", "."), "is not empty"),
+        (("train", "sp500", "--resume"), "there is no run in runs/sp500"),
+        (("backtest", ".", "--out", "x"), "holds no policy.json"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_before_ray_starts(
+    command, arguments, message, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("rllib_masked_trading.workflows.train.ray_session", None)
+    status, output = command(*arguments)
+    assert status == 2 and output.startswith("error: ") and message in output
+    assert [path.name for path in tmp_path.iterdir()] == ["my bars.csv"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [
+        (["--help"], {"ray", "torch", "pandas", "numba"}),
+        (["inspect", "sample:sp500"], {"ray", "torch"}),
+        (["backtest", "tests/formats/v1", "--out"], {"ray", "torch"}),
+    ],
+    ids=["help", "inspect", "backtest"],
+)
+def test_a_light_command_imports_nothing_heavy(arguments, absent, tmp_path):
+    arguments = arguments + [tmp_path] * (arguments[-1] == "--out")
+    python = [sys.executable, "-X", "importtime", "-m", "rllib_masked_trading"]
+    log = subprocess.run([*python, *arguments], capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in imported and not imported & absent
