@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import itertools
 import statistics
 import time
 
@@ -7,6 +8,7 @@ PLANTED = {
     "hourly": "synthetic:planted",
     "daily": "synthetic:planted?volatility=0.01&interval=1d&bars=50000",
 }
+RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "n_step": 3, "atoms": 51}
 
 
 def rates(runs, repeats=5):
@@ -21,7 +23,7 @@ def rates(runs, repeats=5):
 
 
 def table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain((header, ["---"] * len(header)), rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
 
