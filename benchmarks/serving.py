@@ -18,6 +18,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
+from benchmarks.common import table
 from rllib_masked_trading import Policy, load_bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest import run_policy
@@ -67,7 +68,7 @@ async def latencies(urls, bodies):
     """Median seconds of a lone request to each URL, taking turns."""
     times = {url: [] for url in urls}
     async with aiohttp.ClientSession() as session:
-        for body, url in itertools.product(bodies * 4, urls):
+        for body, url in itertools.product(bodies * 2, urls):
             start = time.perf_counter()
             await post(session, url, body)
             times[url].append(time.perf_counter() - start)
@@ -116,14 +117,12 @@ def speed(server, requests):
     serve.delete("empty")
     ceiling, single, batches = np.median(rounds, axis=0)
     many = batches * SYMBOLS
-    print("| | empty deployment | policy | ratio |\n|---|---|---|---|")
-    print(f"| a lone request, median | {floor * 1e3:.2f} ms | {latency * 1e3:.2f} ms ", end="")
-    print(f"| {latency / floor:.2f}× |")
+    rows = [["a lone request, median", ms(floor), ms(latency), f"{latency / floor:.2f}×"]]
     for name, value in {
         f"requests a second, {CLIENTS} clients": single,
         f"decisions a second, {SYMBOLS} symbols a request": many,
     }.items():
-        print(f"| {name} | {ceiling:,.0f} | {value:,.0f} | {value / ceiling:.2f}× |")
+        rows.append([name, f"{ceiling:,.0f}", f"{value:,.0f}", f"{value / ceiling:.2f}×"])
 
     policy, request = server.policy, requests[-1]
     frame = load_bars(SOURCE).tail(policy.lookback)
@@ -131,7 +130,12 @@ def speed(server, requests):
         calls = timeit.repeat(
             lambda b=bars: policy.act(b, request["account"]), number=1, repeat=999
         )
-        print(f"| `Policy.act` on {name}, median | | {statistics.median(calls) * 1e3:.2f} ms | |")
+        rows.append([f"`Policy.act` on {name}, median", "", ms(statistics.median(calls)), ""])
+    table(["", "empty deployment", "policy", "ratio"], rows)
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:.2f} ms"
 
 
 def replica_pid():
@@ -153,14 +157,15 @@ def replicas_running():
 def kill_a_replica():
     os.kill(replica_pid(), signal.SIGKILL)
     for count in (1, 2):  # noticed, then replaced
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 90
         while replicas_running() != count and time.monotonic() < deadline:
             time.sleep(0.2)
+        assert time.monotonic() < deadline, f"there were never {count} replicas"
 
 
 async def under_load(server, requests, expected, event):
     """Counts of answers while `event` runs, and for a second on each side of it."""
-    counts, done = Counter(), asyncio.Event()
+    counts, failures, done = Counter(), Counter(), asyncio.Event()
     bodies = itertools.cycle(enumerate(json.dumps(request).encode() for request in requests))
 
     async def client():
@@ -169,8 +174,8 @@ async def under_load(server, requests, expected, event):
             counts["requests"] += 1
             try:
                 answer = await post(session, f"{server.url}/v1/act", body)
-            except aiohttp.ClientError:
-                counts["failed"] += 1
+            except aiohttp.ClientError as error:
+                failures[getattr(error, "status", "none")] += 1
             else:
                 right = expected[answer["fingerprint"]][i]
                 counts["wrong"] += (answer["action"], answer["scores"]) != right
@@ -186,7 +191,8 @@ async def under_load(server, requests, expected, event):
         finally:
             done.set()
             await clients
-    return f"{seconds:.0f} s | {counts['requests']:,} | {counts['failed']} | {counts['wrong']}"
+    failed = ", ".join(f"{count} (status {status})" for status, count in failures.items())
+    return [f"{seconds:.0f} s", f"{counts['requests']:,}", failed or 0, counts["wrong"]]
 
 
 def faults(server, requests, other):
@@ -198,9 +204,11 @@ def faults(server, requests, other):
         "one of two replicas is killed, and replaced": kill_a_replica,
         "the policy is swapped": lambda: server.swap(other),
     }
-    print(f"| under {CLIENTS} clients | took | requests | failed | wrong |\n|---|---|---|---|---|")
-    for name, event in events.items():
-        print(f"| {name} | {asyncio.run(under_load(server, requests, expected, event))} |")
+    rows = [
+        [name, *asyncio.run(under_load(server, requests, expected, event))]
+        for name, event in events.items()
+    ]
+    table([f"under {CLIENTS} clients", "took", "requests", "failed", "wrong"], rows)
 
 
 def main(parts):
@@ -215,7 +223,6 @@ def main(parts):
                 speed(server, requests)
         if "faults" in parts:
             with running_server(first, port=0, replicas=2) as server:
-                print()
                 faults(server, requests, second)
 
 

@@ -17,3 +17,4 @@ applications:
       policy: s3://my-bucket/runs/first  # or a folder that every node has
       replicas: 1
       max_replicas: 4
+      cpus_per_replica: 0.25  # a swap waits until there is room for one more replica

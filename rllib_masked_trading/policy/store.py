@@ -86,9 +86,11 @@ def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     forecaster = layers(tensors, "forecaster")
     inputs = spec.observation_size + bool(forecaster)
     outputs = (spec.actions + spec.dueling) * max(len(support), 1)
+    main = _flatten(layers(tensors, "policy"), inputs, outputs)
+    side = _flatten(forecaster, spec.observation_size, 1) if forecaster else _NO_NETWORK
     return Scorer(
-        *_flatten(layers(tensors, "policy"), inputs, outputs),
-        *(_flatten(forecaster, spec.observation_size, 1) if forecaster else _NO_NETWORK),
+        *main,
+        *side,
         tanh=spec.activation == "tanh",
         dueling=spec.dueling,
         support=support,

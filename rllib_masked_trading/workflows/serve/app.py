@@ -53,7 +53,7 @@ def bind(policy: Policy, settings: ServeSettings) -> serve.Application:
         max_queued_requests=settings.max_queued,
         backpressure_config={"retry_after_s": 1},
         max_surge_percent=100,  # in a swap, old replicas serve until new ones are ready
-        max_constructor_retry_count=3,
+        max_constructor_retry_count=2,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.5,
         logging_config={"enable_access_log": False},

@@ -28,9 +28,10 @@ def request_swap(
     """Have the `serve` that was given this host and port swap. Returns the new fingerprint."""
     path = os.fspath(path)
     location = path if is_remote(path) else str(local_path(path).absolute())
+    address = _address(host, port)
     with socket.socket(socket.AF_UNIX) as connection:
         try:
-            connection.connect(str(_address(host, port)))
+            connection.connect(str(address))
             connection.sendall(json.dumps([location, allow_imports]).encode() + b"\n")
             answer = json.loads(connection.makefile().readline())
         except (OSError, ValueError):

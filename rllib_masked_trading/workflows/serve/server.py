@@ -171,7 +171,10 @@ def _deploy(policy: Policy, settings: ServeSettings) -> None:
     try:
         ray_serve.run(bind(policy, settings), name=APPLICATION)
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1]
+        # The error says only that the deployment failed. Its status ends with the reason.
+        application = ray_serve.status().applications.get(APPLICATION)
+        reasons = [d.message for d in application.deployments.values()] if application else []
+        cause = "\n".join([str(error), *reasons]).strip().splitlines()[-1]
         raise _ReplicaError(f"no replica could load the policy: {cause}") from error
 
 

@@ -5,13 +5,14 @@ import os
 import re
 import runpy
 import secrets
+import selectors
 import signal
 import socket
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -38,13 +39,13 @@ from tests.serving import (
     backtest_requests,
     exchange_bars,
     fixed_policy,
-    flat_account,
     hourly,
     long_account,
     other_env_policy,
     strict_policy,
 )
 from tests.workflows.serve.fuzzing import check_on, damaged
+from tests.workflows.serve.watching import replicas, status, steady_load
 
 ROOT = Path(__file__).parents[3]
 TOKEN = "a-token-for-these-tests"
@@ -112,36 +113,6 @@ def serving(server, saved, client):
     return serve
 
 
-def replicas():
-    from ray.serve.context import _get_global_client
-
-    application = _get_global_client().get_serve_details()["applications"][APPLICATION]
-    (deployment,) = application["deployments"].values()
-    return [replica["pid"] for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
-
-
-@contextmanager
-def steady_load(client, body, clients=2):
-    """Yields the list of responses that a few clients get until the block ends."""
-    responses, done = [], threading.Event()
-
-    def ask():
-        while not done.wait(0.03):
-            responses.append(client.post("/v1/act", json=body))
-
-    with ThreadPoolExecutor(clients) as pool:
-        tasks = [pool.submit(ask) for _ in range(clients)]
-        try:
-            wait_for(lambda: responses)
-            yield responses
-            seen = len(responses)
-            wait_for(lambda: len(responses) > seen + 2 * clients)
-        finally:
-            done.set()
-    for task in tasks:
-        task.result()
-
-
 def check_parity(client, server, steps, requests):
     answers = [client.post("/v1/act", json=request).json() for request in requests]
     assert [answer["action"] for answer in answers] == steps["action"].tolist()
@@ -189,7 +160,7 @@ def test_a_bad_request_names_its_field_and_fails_no_other(client, serving):
             "bars": [bar | {"timestamp": 1.7e9 + 60 * i} for i, bar in enumerate(bars)]
         },
         "bars[0].close": {"bars": [bars[0] | {"close": float("nan")}, *bars[1:]]},
-        "account.level": {"account": flat_account(level=0.3)},
+        "account.level": {"account": long_account(level=0.3)},
         "action_mask": {"action_mask": [0] * 6 + [1]},
         "rules.mask_function": {"bars": [bar | {"signal": 13} for bar in bars]},
         "acount": {"acount": {}},
@@ -245,37 +216,41 @@ def test_paper_trading_ends_on_the_backtests_equity(
 
 def test_exports_metrics_and_batches_what_waits(client, server, serving, metrics_port):
     _, (good, *_) = serving("ppo")
-    with ThreadPoolExecutor(QUEUE) as pool:
-        list(pool.map(lambda body: client.post("/v1/act", json=body), [good] * 99 + [{}]))
-
+    client.post("/v1/act", json={})
     wanted = [
         rf'ray_masked_trading_{name}\S+{label}\S*fingerprint="{server.policy.fingerprint}"'
         for name, label in [("refusals", 'field="bars"'), ("decisions", ""), ("blocks", "")]
     ]
 
     def exported():
+        with ThreadPoolExecutor(QUEUE) as pool:
+            list(pool.map(lambda body: client.post("/v1/act", json=body), [good] * 3 * QUEUE))
         headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         text = httpx.get(f"http://127.0.0.1:{metrics_port}", headers=headers, trust_env=False).text
-        requests, batches = (
+        batches, lone = (
             sum(map(float, re.findall(rf"serve_actual_batch_size_{part}\S+ (\S+)", text)))
-            for part in ("sum", "count")
+            for part in ("count", r'bucket\S+le="1.0"')
         )
-        return requests > batches and all(re.search(line, text) for line in wanted) and text
+        return batches > lone > 0 and all(re.search(line, text) for line in wanted) and text
 
     assert 'rule="max_leverage"' in wait_for(exported, 60)
 
 
 def test_a_bad_folder_leaves_the_old_policy_and_a_good_one_swaps_with_no_failure(
-    client, server, saved, serving, tmp_path
+    client, server, saved, serving, tmp_path, monkeypatch
 ):
     _, (good, *_) = serving("ppo")
     old, new = saved["ppo"][1], saved["c51"][1]
-    new.save(tmp_path)
-    (tmp_path / "weights.safetensors").write_bytes(b"half")
+    new.save(tmp_path / "cut")
+    (tmp_path / "cut/weights.safetensors").write_bytes(b"half")
+    monkeypatch.setitem(sys.modules, "here_only", SimpleNamespace(mask=print, __spec__=None))
+    fixed_policy([0] * 5, rules={"mask_function": "here_only:mask"}).save(tmp_path / "local")
     with steady_load(client, good) as responses:
-        with pytest.raises(UserError, match="damaged"):
-            server.swap(tmp_path)
-        assert client.get("/health").json()["fingerprint"] == old.fingerprint
+        for name, message in [("cut", "damaged"), ("local", "no replica could load.*here_only")]:
+            with pytest.raises(UserError, match=message):
+                server.swap(tmp_path / name)
+            assert client.get("/health").json()["fingerprint"] == old.fingerprint
+            assert status() == "RUNNING"
         server.swap(saved["c51"][0], max_replicas=2)
     assert {response.status_code for response in responses} == {200}
     expected = [to_jsonable_python(policy.act_many([good])[0]) for policy in (old, new)]
@@ -304,19 +279,20 @@ def test_a_full_queue_answers_503_and_load_adds_a_replica_that_survives_the_firs
     with ExitStack() as stack:
         stack.callback(hidden.rename, manifest)
 
-        def refused():
-            """One more request whose body never ends. Returns its answer, if it gets one."""
-            connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-            stack.enter_context(connection).sendall(head.encode())
-            connection.settimeout(0.03)
-            try:
-                return connection.recv(999).decode().lower()
-            except TimeoutError:
-                return None
+        stalled = stack.enter_context(selectors.DefaultSelector())
 
-        answer = next(filter(None, (refused() for _ in range(4 * (MAX_ONGOING + QUEUE)))))
+        def stall():
+            """One more request whose body never ends."""
+            connection = stack.enter_context(socket.create_connection((server.host, server.port)))
+            connection.sendall(head.encode())
+            stalled.register(connection, selectors.EVENT_READ)
+
+        for _ in range(2 * (MAX_ONGOING + QUEUE)):  # more than two replicas and the queue hold
+            stall()
+        (first_answered, _), *_ = stalled.select(60)
+        answer = first_answered.fileobj.recv(999).decode().lower()
         assert answer.startswith("http/1.1 503") and "retry-after: 1" in answer
-        wait_for(lambda: len(replicas()) == 2)
+        wait_for(lambda: len(replicas()) == 2 or stall())  # they time out, so keep them coming
     os.kill(first, signal.SIGKILL)
     wait_for(lambda: first not in replicas())
     answers = [client.post("/v1/act", json=good).json() for _ in range(10)]
@@ -378,7 +354,7 @@ def test_the_serve_config_deploys_another_envs_policy_and_survives_a_bad_folder(
         (application,) = config["applications"]
         application["args"]["policy"] = str(folder)
         _get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
-        wait_for(lambda: serve.status().applications[APPLICATION].status == outcome)
+        wait_for(lambda: status() == outcome)
 
     other_env_policy().save(tmp_path / "good")
     fixed_policy([0] * 5, rules={"mask_function": "os:getcwd"}).save(tmp_path / "importing")
