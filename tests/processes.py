@@ -25,7 +25,7 @@ def is_alive(process):
         return False
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=200):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

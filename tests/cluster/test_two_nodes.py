@@ -108,12 +108,16 @@ def test_a_job_reads_and_writes_s3_and_the_run_resumes_from_a_local_copy(
     cluster, s3, project, capsys
 ):
     load_bars("sample:sp500").tail(1000).to_parquet("bucket/bars.parquet", filesystem=s3.filesystem)
-    source, out = f"data.source={s3.uri('bucket/bars.parquet')}", s3.uri("bucket/run")
+    source = f"data.source={s3.uri('key:hush@bucket/bars.parquet')}"
+    out = s3.uri("key:hush@bucket/run")
     train = ["train", "my experiment.yaml"]
     assert submit(cluster.address, [*train, "--set", source, "--out", out]) == 0
     assert Policy.load(local_copy(out)).manifest.network.algorithm == "ppo"
+    output = capsys.readouterr()
+    job = job_name(output.out)
+    assert "hush" not in f"{output} {JobsClient(cluster.address).details(job)}"
     with pytest.raises(UserError, match="writes to s3://bucket/run;"):
-        fetch(cluster.address, job_name(capsys.readouterr().out))
+        fetch(cluster.address, job)
 
     # The same bars from a local file, and a run folder that only this side has.
     for name in s3.files("bucket/run"):

@@ -15,7 +15,14 @@ import pytest
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.cluster import ray_session
-from tests.processes import closed_port, descendants, is_alive, needs_loopback_only, wait_for
+from tests.processes import (
+    closed_port,
+    descendants,
+    is_alive,
+    needs_loopback_only,
+    psutil,
+    wait_for,
+)
 
 PRELUDE = """
 import json, os, signal, sys, time
@@ -118,32 +125,27 @@ def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, 
 
 
 @needs_loopback_only
-def test_actors_outlive_signals_to_the_group_and_end_with_the_session(bare):
-    script = """
-        handler = lambda number, _: received.append(number)
-        received = []
-        signal.signal(signal.SIGINT, handler)
-        signal.signal(signal.SIGTERM, handler)
-        with ray_session():
-            import ray
-            @ray.remote
-            class Actor:
-                def pid(self): return os.getpid()
-            actor = Actor.remote()
-            tell(pid=ray.get(actor.pid.remote()))
-            while len(received) < 2: time.sleep(0.05)
-            time.sleep(1)
-            tell(pid=ray.get(actor.pid.remote(), timeout=20))
-    """
-    with python(script, bare) as child:
-        before = facts(child)
+def test_the_train_command_stays_local_and_leaves_nothing_after_ctrl_c(bare, proxy, tmp_path):
+    run = tmp_path / "run"
+    command = ["-m", "rllib_masked_trading", "train", "sp500", "--out", run]
+    settings = ["run.steps=1000000000", "run.checkpoint_every=1000000000", "run.learners=1"]
+    with python([*command, *(f"--set={setting}" for setting in settings)], bare) as child:
+
+        def is_training():
+            assert child.poll() is None, child.stderr.read()
+            return (run / "result.json").exists() and (run / "result.json").stat().st_size
+
+        wait_for(is_training, 300)
         processes = descendants(child.pid)
-        os.killpg(child.pid, signal.SIGINT)
-        os.killpg(child.pid, signal.SIGTERM)
-        assert facts(child) == before
-        assert (child.wait(), child.stderr.read()) == (0, "")
-    assert before["pid"] in [process.pid for process in processes]
-    assert not any(map(is_alive, processes))
+        assert listening_addresses([psutil.Process(child.pid), *processes]) == {"127.0.0.1"}
+        os.killpg(child.pid, signal.SIGINT)  # as a terminal does
+        _, errors = child.communicate()
+    assert child.returncode == 130 and "Traceback" not in errors
+    # The checkpoint comes from the learner's process, so that outlived the signal.
+    assert len(list(run.glob("checkpoints/*/checkpoint.json"))) == 1
+    assert proxy[1] == []
+    assert os.listdir(bare["HOME"]) == []
+    wait_for(lambda: not any(map(is_alive, processes)), 5)
 
 
 @needs_loopback_only
@@ -175,6 +177,7 @@ def test_ray_is_gone_when_its_driver_is_ended(bare, number, status):
     [
         ("127.0.0.1:{port}", "no Ray cluster answers at RAY_ADDRESS"),
         ("http://127.0.0.1:{port}", "masked-trading submit"),
+        ("ray://me:secret@127.0.0.1:{port}", "RAY_ADDRESS is ray://127.0.0.1"),
     ],
 )
 def test_a_wrong_ray_address_is_refused_at_once(monkeypatch, address, message):
