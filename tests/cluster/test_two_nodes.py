@@ -182,6 +182,7 @@ def test_training_outlives_a_runner_and_then_the_worker_node(cluster, project):
         "rules.mask_function=my_rules:long_only",
         f"algorithm.minibatch_size={2 * ROLLOUT}",
     ]
+    settings += ["algorithm.lr=0.01"]  # so that a sample from one update ago stands out
     command = [sys.executable, "-m", "rllib_masked_trading", "submit", "--address", cluster.address]
     command += ["--", "train", "my experiment.yaml", "--out", "run $HOME"]
     command += [f"--set={setting}" for setting in settings]
