@@ -86,11 +86,13 @@ def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     forecaster = layers(tensors, "forecaster")
     inputs = spec.observation_size + bool(forecaster)
     outputs = (spec.actions + spec.dueling) * max(len(support), 1)
-    main = _flatten(layers(tensors, "policy"), inputs, outputs)
+    weights, sizes = _flatten(layers(tensors, "policy"), inputs, outputs)
     side = _flatten(forecaster, spec.observation_size, 1) if forecaster else _NO_NETWORK
     return Scorer(
-        *main,
-        *side,
+        weights,
+        sizes,
+        forecaster_weights=side[0],
+        forecaster_sizes=side[1],
         tanh=spec.activation == "tanh",
         dueling=spec.dueling,
         support=support,
