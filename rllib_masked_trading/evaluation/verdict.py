@@ -86,7 +86,7 @@ def judge_sweep(test: Figures, sweep: Figures) -> Figures:
     return {
         "luck": not test["edge"],
         "verdict": headline,
-        "reason": f"{picked} Then came the test period. {test['reason']}",
+        "reason": f"{picked} The test period, seen once, decides. {test['reason']}",
     }
 
 

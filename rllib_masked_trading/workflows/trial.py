@@ -63,9 +63,14 @@ class _Seed:
         self.history: list[dict[str, Any]] = []
         self.best = -float("inf")
 
-    def advance(self, steps: int) -> None:
+    def advance(self, steps: int) -> bool:
+        """False if the last sample already went past `steps`, so that nothing new was scored."""
+        if self.training.steps >= steps:
+            self.history.append(self.history[-1])
+            return False
         line = self.training.advance(steps)
         self.history.append(line | {"validation_score": self._validate(self.training.policy())})
+        return True
 
     def _validate(self, policy: Policy) -> float:
         result = run_policy(policy, self.dataset, "validation")
@@ -108,8 +113,8 @@ class Trial:
                 for each in self._seeds:
                     each.restore(Path(folder, str(each.run.seed)))
         stage = len(self._seeds[0].history) + 1
-        for each in self._seeds:
-            each.advance(-(-run.steps * stage // run.validations))
+        steps = -(-run.steps * stage // run.validations)
+        outcome.tries = sum(each.advance(steps) for each in self._seeds)
 
         median = sorted(self._seeds, key=lambda each: each.best)[(len(self._seeds) - 1) // 2]
         curves = [[line["validation_score"] for line in each.history] for each in self._seeds]
@@ -118,7 +123,7 @@ class Trial:
         outcome.seed, outcome.steps = median.run.seed, median.training.steps
         outcome.history, outcome.returns = median.history, median.returns
         outcome.policy = (median.policy.manifest, median.policy.tensors)
-        outcome.tries, outcome.seconds = len(self._seeds), time.perf_counter() - began
+        outcome.seconds = time.perf_counter() - began
         outcome.status = "completed" if stage >= run.validations else "running"
         return statistics.median(curve[-1] for curve in curves)
 

@@ -1,6 +1,7 @@
 """`tune`: run a sweep, test its winner once, and say whether the winner means anything."""
 
 import io
+import itertools
 import json
 import os
 import sys
@@ -250,7 +251,7 @@ def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) ->
         experiment.save(best / "experiment.yaml")
         policy.save(best / "policy")
         with closing(History(best)) as history:
-            for line in winner.history:
+            for line, _ in itertools.groupby(winner.history):  # a sample may span validations
                 history.add(line)
         if state := Ledger(folder / "trials").state(winner.trial):
             checkpoint = best / "checkpoints" / f"{winner.steps:012d}"

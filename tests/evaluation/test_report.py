@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -77,8 +78,10 @@ def test_a_browser_draws_every_chart(written, tmp_path):
     page = written[0] / "report.html"
     options = [
         "--headless",
-        "--no-sandbox",
+        *["--no-sandbox"] * (os.geteuid() == 0),  # as root it will not start otherwise
         "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ]
     command = ["chromium", *options, f"--user-data-dir={tmp_path}", "--dump-dom", page.as_uri()]

@@ -220,6 +220,16 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
     assert "searched account.fee_bps" in result.summary["warnings"][-1]
 
 
+def test_a_sample_that_spans_validations_is_one_try():
+    experiment = Experiment.load(SMALL, {"run.steps": 1024})  # two samples, four validations
+    trial, outcome, tries = Trial(Job(experiment), prepare(experiment.data)), Outcome(0, {}), []
+    while outcome.status == "running":
+        trial.advance(outcome)
+        tries.append(outcome.tries)
+    trial.close()
+    assert tries == [1, 0, 1, 0] and len(outcome.scores) == 4
+
+
 @pytest.mark.parametrize("name", ["quick", "ppo", "a2c", "dqn", "ppo-pbt"])
 def test_a_ready_sweep_trains(name):
     brief = {"run.steps": 512, "run.envs": 8, "run.validations": 2, "algorithm.warmup_steps": 0}

@@ -132,6 +132,7 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
     if numeric:
         wide = min(values) > 0 and max(values) > 20 * min(values)
         axis = {"type": "log" if wide else "linear", "exponentformat": "e"}
+        axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
     x = list(values) if numeric else [html.escape(setting(value), quote=False) for value in values]
     marker = {"color": [BLUE if i == best else "#9ca3af" for i in range(len(x))], "size": 8}
     points = {"x": x, "y": _rounded(np.array(scores)), "mode": "markers", "marker": marker}
