@@ -111,10 +111,11 @@ def _stored_policy(folder: Path, training: Training) -> Policy:
 class _BestPolicy:
     """Keeps the folder holding the policy that has scored highest on validation."""
 
-    def __init__(self, folder: Path, training: Training) -> None:
+    def __init__(self, folder: Path, training: Training, history: History) -> None:
         self._folder, self._training = folder, training
         self._best = -math.inf
-        if folder.exists() and _has(training.dataset, "validation"):
+        # One saved on Ctrl-C before any validation is no rival: an unbroken run never had it.
+        if folder.exists() and any("validation_score" in line for line in history.lines):
             self._best = self._score(_stored_policy(folder, training))
 
     def offer(self) -> dict[str, float]:
@@ -136,7 +137,7 @@ class _BestPolicy:
 
 def _fit(training: Training, folder: OutputFolder, history: History, report: Report) -> None:
     """Validations and checkpoints fall at fixed steps, so a resumed run meets the same ones."""
-    run, best = training.experiment.run, _BestPolicy(folder.path / "policy", training)
+    run, best = training.experiment.run, _BestPolicy(folder.path / "policy", training, history)
     between_validations = -(-run.steps // run.validations)
     with _deferred_signals() as received:
         while training.steps < run.steps and not received:
@@ -155,11 +156,11 @@ def _fit(training: Training, folder: OutputFolder, history: History, report: Rep
                 checkpoints.add_checkpoint(folder.path, training, run.keep_checkpoints)
                 folder.sync()
         checkpoints.add_checkpoint(folder.path, training, run.keep_checkpoints)
+    if not (folder.path / "policy").exists():
+        best.offer()
     if received:
         print(f"Saved at step {training.steps:,}; go on with --resume.", file=sys.stderr)
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-    if not (folder.path / "policy").exists():
-        best.offer()
 
 
 def _next_multiple(steps: int, period: int) -> int:

@@ -149,6 +149,13 @@ def test_after_kill_9_and_sigterm_a_resume_ends_bit_for_bit_like_an_unbroken_run
     assert_same_run(run, train(experiment, tmp_path / "whole").path)
 
 
+def test_a_run_stopped_before_its_first_validation_still_has_a_policy(tmp_path, monkeypatch):
+    monkeypatch.setattr(History, "add", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(SMALL, tmp_path / "run", overrides={"run.validations": 1})
+    assert Policy.load(tmp_path / "run").positions == (-1, -0.5, 0, 0.5, 1)
+
+
 CALLS = []
 
 
