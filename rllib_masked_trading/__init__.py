@@ -22,6 +22,7 @@ _HOMES = {
     "Experiment": "experiment",
     "Policy": "policy.policy",
     "LiveAccount": "policy.account",
+    "Fill": "policy.account",
     "load_bars": "data.load",
     "train": "workflows.train",
     "backtest": "workflows.backtest",

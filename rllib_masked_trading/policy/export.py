@@ -26,7 +26,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         from onnx import TensorProto, helper
     except ImportError:
         raise UserError(
-            "exporting needs ONNX; install it with: pip install 'rllib-masked-trading[onnx]'"
+            "exporting needs ONNX; install it with: pip install onnx onnxscript"
         ) from None
 
     graph = _Graph(onnx)
