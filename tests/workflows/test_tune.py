@@ -17,7 +17,7 @@ from rllib_masked_trading.data import load
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.workflows import checkpoints
+from rllib_masked_trading.workflows import checkpoints, tuner
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.outcomes import Ledger, Outcome
@@ -196,23 +196,28 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
 
     def interrupt_midway(self, outcome):
         record(self, outcome)
-        all_saved = len(list(out.glob("trials/*/state.zip"))) == 4
-        if all_saved and signal.getsignal(signal.SIGINT) is not handler:
+        if len(outcome.scores) >= 2 and signal.getsignal(signal.SIGINT) is not handler:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Ledger, "write", interrupt_midway)
         tune(path, out=out)
     assert "--resume" in capsys.readouterr().err
-    saved = [outcome.history for outcome in Ledger(out / "trials").read()]
+    saved = {outcome.trial: outcome.history for outcome in Ledger(out / "trials").read()}
+    first_results, collect = {}, tuner._Collector.on_trial_result
+
+    def note_first(self, trial, result, **others):  # later, PBT may have replaced the trial
+        first_results.setdefault(result["outcome"].trial, result["outcome"].history)
+        collect(self, trial, result, **others)
+
+    monkeypatch.setattr(tuner._Collector, "on_trial_result", note_first)
     result = tune(path, out=out, resume=True)
     trials = result.trials.set_index("trial").sort_index()
 
     assert signal.getsignal(signal.SIGINT) is handler
     assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
     histories = [outcome.history for outcome in Ledger(out / "trials").read()]
-    for history in histories:  # its lines hold timings, so a repeated step would differ
-        assert any(past and history[: len(past)] == past for past in saved)
+    assert saved and {trial: first_results[trial][:-1] for trial in saved} == saved
     assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first
