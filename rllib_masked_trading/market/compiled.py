@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
 _SHARED_SOURCES = (
     *("market/records.py", "market/ledger.py", "market/rules.py", "market/kernel.py"),
     "policy/scoring.py",
 )
+
+# For the kernel's functions. They stay plain Python, and compiled loops take them in whole.
+inlined = register_jitable(forceinline=True)
 
 
 @cache

@@ -30,6 +30,12 @@ def _step_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> Non
 
 
 @compiled(allocates=False)
+def _advance_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> None:
+    for i in range(len(actions)):
+        kernel.advance_env(i, world, state, actions[i], out)
+
+
+@compiled(allocates=False)
 def _restart_all(world: tuple, state: tuple, ended: np.ndarray, out: Step) -> None:
     for i in range(len(ended)):
         if ended[i]:
@@ -55,14 +61,16 @@ class CpuSimulator:
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Step, and restart at once the episodes that end."""
-        self.step(actions, mask, out)
-        self.restart(out.terminated | out.truncated, out)
+        if self._narrow or self._reshape:  # which must see an episode's end before its restart
+            self.step(actions, mask, out)
+            self.restart(out.terminated | out.truncated, out)
+        else:
+            self._check(actions, mask)
+            _advance_all(self._world, self._state, actions, out)
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""
-        illegal = _first_illegal(actions, mask)
-        if illegal >= 0:
-            raise IllegalActionError(self._explain(illegal, actions[illegal]))
+        self._check(actions, mask)
         _step_all(self._world, self._state, actions, out)
         if self._narrow or self._reshape:
             stepped = actions != SKIP
@@ -107,8 +115,12 @@ class CpuSimulator:
             bits |= MASK_FUNCTION * vetoes[0, action]
         return rule_names(bits)
 
-    def _explain(self, env: int, action: int) -> str:
-        return (
+    def _check(self, actions: np.ndarray, mask: np.ndarray) -> None:
+        env = _first_illegal(actions, mask)
+        if env < 0:
+            return
+        action = actions[env]
+        raise IllegalActionError(
             f"action {action} (level {self.market.levels['value'][action]:g}) in env {env} is "
             f"blocked by {', '.join(self.blocked_by(env, action))}; choose among the actions "
             "that action_mask allows"

@@ -14,20 +14,11 @@ from rllib_masked_trading.market.records import ACCOUNT, EPISODE, FILLS
 THREADS = 128  # a block
 
 
-def advance_env(i: int, world: tuple, state: tuple, actions: Array, out: Step) -> None:
-    kernel.step_env(i, world, state, actions[i], out)
-    if out.terminated[i] or out.truncated[i]:
-        kernel.restart_env(i, world, state, out)
-
-
-_advance_env = cuda.jit(device=True)(advance_env)
-
-
 @cuda.jit(cache=False)
 def _advance_all(world: tuple, state: tuple, actions: Array, out: Step) -> None:
     i = cuda.grid(1)
     if i < len(actions):
-        _advance_env(i, world, state, actions, out)
+        kernel.advance_env(i, world, state, actions[i], out)
 
 
 @cuda.jit(cache=False)

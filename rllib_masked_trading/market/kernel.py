@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from numba.extending import register_jitable
-
+from rllib_masked_trading.market.compiled import inlined
 from rllib_masked_trading.market.ledger import advance, equity_at, reset_account, unrealized_return
 from rllib_masked_trading.market.records import Record
 from rllib_masked_trading.market.rules import blocked_by
@@ -16,7 +15,7 @@ RUIN_FLOOR = 1e-6  # ruin has no logarithm; its reward is that of keeping a mill
 MODULUS = 2**31 - 1  # of the Lehmer generator, whose products fit an int64 on every target
 
 
-@register_jitable
+@inlined
 def observe(
     account: Record, bar: Record, features: Array, row: int, terms: Record, observation: Array
 ) -> None:
@@ -24,26 +23,24 @@ def observe(
 
     `features` is `[bars, width]`.
     """
-    width = features.shape[1]
     size = observation.shape[0] - ACCOUNT_FEATURES
-    if width > 0:
-        window = size // width
-        for lag in range(window):
-            for column in range(width):
-                observation[lag * width + column] = features[row - window + 1 + lag, column]
+    # A window is one run of memory. Known not to be negative, its copy is vectorised.
+    flat, start = features.flat, max((row + 1) * features.shape[1] - size, 0)
+    for i in range(size):
+        observation[i] = flat[start + i]
     gain = unrealized_return(account, bar.close) / (10 * terms.volatility)
     observation[size] = account.level / terms.leverage
     observation[size + 1] = gain / (1 + abs(gain))
     observation[size + 2] = account.bars_in_position / (account.bars_in_position + 16)
 
 
-@register_jitable
+@inlined
 def write_mask(account: Record, bar: Record, levels: Array, terms: Record, mask: Array) -> None:
     for action in range(levels.shape[0]):
         mask[action] = blocked_by(account, bar, levels[action], terms) == 0
 
 
-@register_jitable
+@inlined
 def step(
     account: Record, episode: Record, tape: Array, target: float, terms: Record, fills: Record
 ) -> tuple[float, float, bool, bool]:
@@ -58,7 +55,7 @@ def step(
     return raw, shaped, equity <= 0, equity > 0 and episode.row == episode.last
 
 
-@register_jitable
+@inlined
 def restart(account: Record, episode: Record, spans: Array, length: int, terms: Record) -> None:
     """Start a flat account at a random row of a span, or at a span's first if `length` is 0."""
     episode.random = episode.random * 48271 % MODULUS
@@ -77,7 +74,7 @@ def restart(account: Record, episode: Record, spans: Array, length: int, terms: 
     reset_account(account, terms.cash)
 
 
-@register_jitable
+@inlined
 def label(episode: Record, tape: Array, horizon: int, terms: Record) -> float:
     """The log return over the next `horizon` bars in volatilities, or NaN past the period."""
     if episode.row + horizon > episode.end:
@@ -89,7 +86,7 @@ def label(episode: Record, tape: Array, horizon: int, terms: Record) -> float:
 # `world` is `Market.world()`, `state` is (accounts, episodes, fills), and `out` is a `Step`.
 
 
-@register_jitable
+@inlined
 def _show(i: int, world: tuple, state: tuple, out: Any) -> None:
     tape, features, _, levels, terms, _, horizon = world
     account, episode = state[0][i], state[1][i]
@@ -100,7 +97,7 @@ def _show(i: int, world: tuple, state: tuple, out: Any) -> None:
         out.label[i] = label(episode, tape, horizon, terms[0])
 
 
-@register_jitable
+@inlined
 def step_env(i: int, world: tuple, state: tuple, action: int, out: Any) -> None:
     tape, _, _, levels, terms, _, _ = world
     accounts, episodes, fills = state
@@ -109,7 +106,7 @@ def step_env(i: int, world: tuple, state: tuple, action: int, out: Any) -> None:
     _show(i, world, state, out)
 
 
-@register_jitable
+@inlined
 def restart_env(i: int, world: tuple, state: tuple, out: Any) -> None:
     _, _, spans, levels, terms, length, _ = world
     for column in range(out.observation.shape[1]):
@@ -118,3 +115,10 @@ def restart_env(i: int, world: tuple, state: tuple, out: Any) -> None:
         out.final_mask[i, action] = out.mask[i, action]
     restart(state[0][i], state[1][i], spans, length, terms[0])
     _show(i, world, state, out)
+
+
+@inlined
+def advance_env(i: int, world: tuple, state: tuple, action: int, out: Any) -> None:
+    step_env(i, world, state, action, out)
+    if out.terminated[i] or out.truncated[i]:
+        restart_env(i, world, state, out)

@@ -5,8 +5,7 @@ Plain scalar Python: the CPU loop, the CUDA kernel and a live account all call t
 
 import math
 
-from numba.extending import register_jitable
-
+from rllib_masked_trading.market.compiled import inlined
 from rllib_masked_trading.market.records import YEAR, Record
 
 EXITS = ("", "stop_loss", "trailing_stop", "take_profit", "max_hold_bars", "ruin")
@@ -14,7 +13,7 @@ NO_EXIT, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MAX_HOLD, RUIN = range(len(EXITS
 ROUNDING = 1e-9
 
 
-@register_jitable
+@inlined
 def reset_account(account: Record, cash: float) -> None:
     account.cash = account.day_start_equity = account.peak_equity = cash
     account.quantity = account.level = account.entry_price = account.best_price = 0.0
@@ -22,12 +21,12 @@ def reset_account(account: Record, cash: float) -> None:
     account.bars_held = account.bars_in_position = account.cooldown = account.trades_today = 0
 
 
-@register_jitable
+@inlined
 def equity_at(account: Record, price: float) -> float:
     return account.cash + account.quantity * price
 
 
-@register_jitable
+@inlined
 def unrealized_return(account: Record, price: float) -> float:
     if account.quantity == 0:
         return 0.0
@@ -35,13 +34,13 @@ def unrealized_return(account: Record, price: float) -> float:
     return change if account.quantity > 0 else -change
 
 
-@register_jitable
+@inlined
 def toward_flat(level: float, target: float) -> bool:
     """A flip is not such a move: it opens a new position."""
     return abs(target) < abs(level) and target * level >= 0
 
 
-@register_jitable
+@inlined
 def sized_quantity(account: Record, price: float, target: float, terms: Record) -> float:
     """The quantity q for which, after the order's costs, q × price = target × equity."""
     held = account.quantity * price
@@ -55,13 +54,13 @@ def sized_quantity(account: Record, price: float, target: float, terms: Record) 
     return quantity
 
 
-@register_jitable
+@inlined
 def sells_todays_purchase(account: Record, quantity: float) -> bool:
     """Whether going to `quantity` would sell more than was carried into the day."""
     return account.bought_today > 0 and quantity < min(account.quantity, account.bought_today)
 
 
-@register_jitable
+@inlined
 def can_fill(account: Record, bar: Record, quantity: float, terms: Record) -> bool:
     """Whether the exchange lets the account go to `quantity` during this bar."""
     if quantity > account.quantity:
@@ -71,7 +70,7 @@ def can_fill(account: Record, bar: Record, quantity: float, terms: Record) -> bo
     return bar.in_hours and bar.can_sell
 
 
-@register_jitable
+@inlined
 def book_fill(account: Record, quantity: float, price: float, fee: float, level: float) -> None:
     """Trade to a holding of `quantity`, which stands for `level`."""
     before = account.quantity
@@ -95,7 +94,7 @@ def book_fill(account: Record, quantity: float, price: float, fee: float, level:
     account.trades_today += 1
 
 
-@register_jitable
+@inlined
 def _trade(
     account: Record, quantity: float, quote: float, level: float, terms: Record
 ) -> tuple[float, float, float]:
@@ -106,7 +105,7 @@ def _trade(
     return traded, price, fee
 
 
-@register_jitable
+@inlined
 def open_bar(account: Record, last: Record, bar: Record, terms: Record) -> float:
     """Start a new day if this bar does, and charge for borrowing. Returns the charge."""
     if bar.day != last.day:
@@ -120,7 +119,7 @@ def open_bar(account: Record, last: Record, bar: Record, terms: Record) -> float
     return charge
 
 
-@register_jitable
+@inlined
 def fill_order(account: Record, bar: Record, target: float, terms: Record, fills: Record) -> None:
     quantity = sized_quantity(account, bar.open, target, terms)
     reduces = toward_flat(account.level, target)
@@ -136,7 +135,7 @@ def fill_order(account: Record, bar: Record, target: float, terms: Record, fills
     fills.order_quantity, fills.order_price, fills.order_fee = traded, price, fee
 
 
-@register_jitable
+@inlined
 def stop_price(account: Record, terms: Record) -> tuple[float, int]:
     """The nearer of the hard and the trailing stop, and which it is. NO_EXIT if neither is set."""
     side = math.copysign(1.0, account.quantity)
@@ -150,12 +149,12 @@ def stop_price(account: Record, terms: Record) -> tuple[float, int]:
     return price, kind
 
 
-@register_jitable
+@inlined
 def target_price(account: Record, terms: Record) -> float:
     return account.entry_price * (1 + math.copysign(terms.take_profit, account.quantity))
 
 
-@register_jitable
+@inlined
 def find_exit(account: Record, bar: Record, terms: Record) -> tuple[float, int]:
     """The quote at which this bar closes the open position, and why."""
     side = math.copysign(1.0, account.quantity)
@@ -175,12 +174,12 @@ def find_exit(account: Record, bar: Record, terms: Record) -> tuple[float, int]:
     return 0.0, NO_EXIT
 
 
-@register_jitable
+@inlined
 def start_cooldown(account: Record, terms: Record) -> None:
     account.cooldown = int(terms.cooldown_bars)
 
 
-@register_jitable
+@inlined
 def close_bar(account: Record, bar: Record) -> float:
     """Count the close and mark the account to it. Returns the equity."""
     account.bars_held += 1
@@ -198,7 +197,7 @@ def close_bar(account: Record, bar: Record) -> float:
     return equity
 
 
-@register_jitable
+@inlined
 def advance(
     account: Record, last: Record, bar: Record, target: float, terms: Record, fills: Record
 ) -> float:

@@ -70,7 +70,8 @@ _CAPS = (
     *("max_trades_per_day", "daily_loss_limit", "max_drawdown"),
 )
 _COSTS = ("cash", "fee", "fee_fixed", "slippage", "borrow_rate", "leverage", "volatility")
-TERMS = _record(**dict.fromkeys((*_COSTS, *_FLOORS, *_CAPS, "drawdown_penalty"), "f8"))
+_OTHERS = ("drawdown_penalty", "has_limits")
+TERMS = _record(**dict.fromkeys((*_COSTS, *_FLOORS, *_CAPS, *_OTHERS), "f8"))
 
 LEVEL = _record(value="f8", cleared="?")
 
@@ -104,7 +105,10 @@ def make_terms(
     )
     floors = (getattr(rules, name) or 0 for name in _FLOORS)
     caps = (getattr(rules, name) or np.inf for name in _CAPS)
-    return np.array([(*costs, *floors, *caps, drawdown_penalty)], TERMS)
+    # With no rule set but these, the mask can skip its checks of limits on new exposure.
+    common = {"min_hold_bars", "stop_loss", "take_profit", "trailing_stop", "max_hold_bars"}
+    has_limits = bool(rules.model_dump(exclude=common, exclude_defaults=True))
+    return np.array([(*costs, *floors, *caps, drawdown_penalty, has_limits)], TERMS)
 
 
 def make_levels(account: AccountSettings, rules: RuleSettings) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Which rules block a level: the one source of every mask. Scalar Python, like the ledger."""
 
 import numpy as np
-from numba.extending import register_jitable
 
+from rllib_masked_trading.market.compiled import inlined
 from rllib_masked_trading.market.ledger import (
     ROUNDING,
     equity_at,
@@ -31,7 +31,7 @@ def rule_names(bits: int) -> list[str]:
     return [name for bit, name in enumerate(RULES) if bits >> bit & 1]
 
 
-@register_jitable
+@inlined
 def blocked_by(account: Record, bar: Record, level: Record, terms: Record) -> int:
     """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal."""
     target = level.value
@@ -51,11 +51,13 @@ def blocked_by(account: Record, bar: Record, level: Record, terms: Record) -> in
         return bits  # exits stay open: nothing below may block one
 
     bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
+    bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.fee_fixed)
+    if terms.has_limits == 0:
+        return bits
     bits |= LONG_ONLY * (terms.long_only > 0 and target < 0)
     bits |= ALLOWED * (not level.cleared)
     bits |= LEVERAGE * (abs(target) > terms.max_leverage)
     bits |= STEP * (abs(target - account.level) > terms.max_step + ROUNDING)
-    bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.fee_fixed)
     bits |= LOT * (terms.lot_size > 0 and (traded == 0 or quantity == 0))
     bits |= MIN_ORDER * (abs(traded) * bar.close < terms.min_order_value)
     if terms.max_volume_share > 0:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.kernel import advance_env
 from tests.market.cuda_parity import check_parity, small_market
 
 
@@ -27,15 +28,13 @@ def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
 def test_the_device_code_compiles_for_an_h100(monkeypatch):
     from numba import cuda
 
-    from rllib_masked_trading.market.cuda import advance_env
-
     # For each function that the kernel calls, Numba asks the driver which GPU to compile for.
     h100 = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)
     market = small_market()
     state = CpuSimulator(market, 2, np.random.SeedSequence(0))._state
     out = market.new_step(2)._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
-    arguments = (0, market.world(), state, np.zeros(2, np.int64), out)
+    arguments = (0, market.world(), state, 0, out)
     signature = tuple(map(numba.typeof, arguments))
     ptx, _ = cuda.compile_ptx(advance_env, signature, cc=(9, 0), device=True)
     assert ".target sm_90" in ptx
