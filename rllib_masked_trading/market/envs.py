@@ -17,6 +17,7 @@ from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, maske
 
 Observation = dict[str, np.ndarray]
 EnvConfig = Market | MarketSettings | Mapping[str, Any] | None
+_RESET_NEEDED = "call reset() before step(), and after an episode ends"
 
 
 def build_market(config: EnvConfig = None, **settings: Any) -> Market:
@@ -92,7 +93,7 @@ class TradingVectorEnv(VectorEnv):
     ) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         out, waiting = self._out, self._ended
         if not self._started or (self._mode is AutoresetMode.DISABLED and waiting.any()):
-            raise gym.error.ResetNeeded("call reset() before step(), and after an episode ends")
+            raise gym.error.ResetNeeded(_RESET_NEEDED)
         self._simulator.step(self._checked(actions), out.mask, out)
         if waiting.any():  # Gymnasium's next-step mode: this call resets them, whatever the action
             self._simulator.restart(waiting, out)
@@ -166,26 +167,44 @@ class TradingEnv(gym.Env):
         self.market = self._vector.market
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space
+        self._live, self._action = False, np.zeros(1, np.int64)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        observation, info = self._vector.reset(seed=seed)
-        return _first(observation), _first(info)
+        self._vector.reset(seed=seed)
+        self._live = True
+        return self._show()
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._vector.step(np.reshape(action, -1))
-        ended = bool(terminated[0]), bool(truncated[0])
-        return _first(observation), float(reward[0]), *ended, _first(info)
+        # Not the vector env's `step`: for one account its array operations cost three times more.
+        vector, out = self._vector, self._vector._out
+        if not self._live:
+            raise gym.error.ResetNeeded(_RESET_NEEDED)
+        if type(action) not in (int, np.int64) or not 0 <= action < len(self.market.levels):
+            action = vector._checked(np.reshape(action, -1))[0]
+        self._action[0] = action
+        vector._simulator.step(self._action, out.mask, out)
+        terminated, truncated = out.terminated.item(), out.truncated.item()
+        self._live = not (terminated or truncated)
+        observation, info = self._show()
+        return observation, out.reward.item() * vector._scale, terminated, truncated, info
 
     def action_masks(self) -> np.ndarray:
-        return self._vector.action_masks()[0]
+        return self._vector._out.mask[0].copy()
 
     def blocked_by(self, action: int) -> list[str]:
         """The names of the rules that block `action` now."""
         return self._vector.blocked_by(0, action)
 
-
-def _first(batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    return {key: values[0] for key, values in batch.items() if not key.startswith("_")}
+    def _show(self) -> tuple[Observation, dict[str, Any]]:
+        out, simulator = self._vector._out, self._vector._simulator
+        account, bar = simulator.accounts[0], self.market.tape[simulator.episodes[0]["row"]]
+        info = {
+            ACTION_MASK: out.mask[0].astype(np.int8),
+            "raw_reward": out.raw_reward[0],
+            "equity": account["cash"] + account["quantity"] * bar["close"],
+            "level": account["level"],
+        }
+        return self._vector._observation(out.observation[0], out.mask[0]), info

@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -40,6 +42,19 @@ def test_an_action_outside_the_space_is_refused(action):
     env.reset(seed=0)
     with pytest.raises(IllegalActionError, match="from 0 to 4"):
         env.step(action)
+
+
+def test_a_single_env_and_its_copy_step_as_the_vector_env_does():
+    settings = {"data": {"source": "synthetic:planted?bars=2000"}, "scale_rewards": True}
+    single, vector = TradingEnv(**settings), TradingVectorEnv(**settings)
+    single.reset(seed=0), vector.reset(seed=0)
+    copied = copy.deepcopy(single)
+    for action in (4, np.int32(1), np.array([0]), np.int64(2)):
+        _, reward, _, _, info = vector.step(np.reshape(action, -1))
+        for env in (single, copied):
+            _, own_reward, _, _, own_info = env.step(action)
+            assert own_reward == reward[0]
+            assert all(np.array_equal(value, info[key][0]) for key, value in own_info.items())
 
 
 def test_stepping_needs_a_reset():
