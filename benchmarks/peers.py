@@ -1,13 +1,17 @@
 """The peers, set up for the reference work. Each function returns `run() -> steps taken`.
 
-They get an env that does next to nothing, so that only the library's own cost is counted, while
-our side runs the real simulator.
+`env` is the trading env that our side runs, or `FreeEnv`, which leaves only the library's own cost.
 """
+
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 
+from rllib_masked_trading import TradingEnv
+
 OBSERVED, ACTIONS, EPISODE = 35, 5, 256
+_MAKERS = {}
 _RANDOM = np.random.default_rng(0)
 _OBSERVATIONS = _RANDOM.normal(size=(EPISODE + 1, OBSERVED)).astype(np.float32)
 _MASKS = (_RANDOM.random((EPISODE + 1, ACTIONS)) < 0.7) | (np.arange(ACTIONS) == 2)
@@ -36,16 +40,47 @@ class FreeEnv(gym.Env):
         return _MASKS[self.t]
 
 
-class FreeMaskedEnv(FreeEnv):
-    def __init__(self, config=None):
-        super().__init__()
+class Features(gym.Wrapper):
+    """The trading env without the mask in its observation. It still has `action_masks()`."""
+
+    def __init__(self, market):
+        super().__init__(TradingEnv(market, scale_rewards=True))
+        self.observation_space = self.env.observation_space["observations"]
+        self.action_masks = self.env.action_masks
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)[0]["observations"], {}
+
+    def step(self, action):
+        seen, reward, terminated, truncated, _ = self.env.step(action)
+        return seen["observations"], reward, terminated, truncated, {}
+
+
+class WithMask(gym.ObservationWrapper):
+    """As RLlib's masking example wants it."""
+
+    def __init__(self, env):
+        super().__init__(env)
         mask = gym.spaces.Box(0, 1, (ACTIONS,), np.float32)
         self.observation_space = gym.spaces.Dict(
-            {"observations": self.observation_space, "action_mask": mask}
+            {"observations": env.observation_space, "action_mask": mask}
         )
 
-    def observe(self):
-        return {"observations": super().observe(), "action_mask": _MASKS[self.t].astype("f4")}
+    def observation(self, observation):
+        return {"observations": observation, "action_mask": self.env.action_masks().astype("f4")}
+
+
+def _make(name, config):
+    return _MAKERS[name]()
+
+
+def _registered(make):
+    from ray.tune import register_env
+
+    name = f"peer-{len(_MAKERS)}"
+    _MAKERS[name] = make  # by name, or RLlib would unpickle a copy of the market for each env
+    register_env(name, partial(_make, name))
+    return name
 
 
 def _rllib(config, steps):
@@ -64,7 +99,7 @@ def _rllib(config, steps):
     return run
 
 
-def rllib_ppo():
+def rllib_ppo(env):
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module import RLModuleSpec
     from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
@@ -73,7 +108,7 @@ def rllib_ppo():
     spec = RLModuleSpec(module_class=ActionMaskingTorchRLModule, model_config=model)
     config = (
         PPOConfig()
-        .environment(FreeMaskedEnv)
+        .environment(_registered(lambda: WithMask(env())))
         .env_runners(num_env_runners=0, num_envs_per_env_runner=256, rollout_fragment_length=64)
         .training(train_batch_size_per_learner=256 * 64, num_epochs=4, minibatch_size=2048)
         .rl_module(rl_module_spec=spec)
@@ -81,13 +116,13 @@ def rllib_ppo():
     return _rllib(config, 256 * 64)
 
 
-def rllib_dqn():
+def rllib_dqn(env):
     from ray.rllib.algorithms.dqn import DQNConfig
 
     model = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu", "head_fcnet_hiddens": []}
     config = (
         DQNConfig()
-        .environment(FreeEnv)
+        .environment(_registered(env))
         .env_runners(num_env_runners=0, num_envs_per_env_runner=64, rollout_fragment_length=4)
         .training(
             train_batch_size_per_learner=256,
@@ -121,17 +156,17 @@ def maskable_ppo_model(env, **settings):
     )
 
 
-def maskable_ppo():
+def maskable_ppo(env):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    return _sb3(maskable_ppo_model(DummyVecEnv([FreeEnv] * 256)), 2 * 256 * 64)
+    return _sb3(maskable_ppo_model(DummyVecEnv([env] * 256)), 2 * 256 * 64)
 
 
-def sb3_dqn():
+def sb3_dqn(env):
     from stable_baselines3 import DQN
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     schedule = {"train_freq": 4, "gradient_steps": 4, "batch_size": 256, "learning_starts": 256}
-    env = DummyVecEnv([FreeEnv] * 64)
+    env = DummyVecEnv([env] * 64)
     model = DQN("MlpPolicy", env, policy_kwargs={"net_arch": [64, 64]}, device="cpu", **schedule)
     return _sb3(model, 100 * 256)
