@@ -1,3 +1,4 @@
+import functools
 import math
 from dataclasses import replace
 
@@ -144,6 +145,20 @@ def test_a_non_finite_loss_stops_training_at_the_last_good_weights(name):
     with pytest.raises(NonFiniteError, match=r"step 30 because .*loss"):
         trainer.update([rollout], 30)
     assert all((array == before[key]).all() for key, array in trainer.network.tensors().items())
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_compiled_loss_takes_the_same_step(name, monkeypatch):
+    # This backend traces the loss as the default one does, and needs no C++ compiler.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    trainers = [
+        make_trainer(name=name, compile=on, warmup_steps=0, batch_size=8) for on in (False, True)
+    ]
+    rollout, _ = logged_collector(trainers[0].network)[0].collect(1)
+    for trainer in trainers:
+        trainer.update([rollout], rollout.steps)
+    assert trainers[1].adam.steps > 0
+    torch.testing.assert_close(*(trainer.network.weights for trainer in trainers))
 
 
 def test_adam_equals_torchs():
