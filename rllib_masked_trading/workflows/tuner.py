@@ -176,7 +176,11 @@ def run_trials(
         space, count = {key: tune.choice([0]) for key in search[0]}, len(search)
         proposer = BasicVariantGenerator(points_to_evaluate=list(search))
     collector = _Collector(receive, paused)
-    with _quiet(), _own_handlers(), tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage:
+    with (
+        _quiet(),
+        _own_handlers(),
+        tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage,
+    ):
         tune.Tuner(
             tune.with_resources(trainable, resources),
             param_space=space,

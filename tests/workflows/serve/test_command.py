@@ -17,7 +17,6 @@ from rllib_masked_trading.workflows.serve.control import request_swap
 from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE
 from tests.serving import fixed_policy, hourly
 
-
 COMMAND = [sys.executable, "-m", "rllib_masked_trading"]
 
 
@@ -103,7 +102,7 @@ def test_a_taken_port_is_found_before_ray_starts(start, monkeypatch):
         port = taken.getsockname()[1]
         with pytest.raises(UserError, match=f"127.0.0.1:{port} .*--port"):
             start(port=port)
-        with pytest.raises(UserError, match="cannot listen.*--metrics-port"):
+        with pytest.raises(UserError, match=r"cannot listen.*--metrics-port"):
             start(port=0, metrics_port=port)
 
 
