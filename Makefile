@@ -16,7 +16,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/python -m pytest -q --durations=15
+	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 
 bench-setup: setup  ## Install the peers that benchmarks/ runs against
 	$(INSTALL) --editable '.[bench]'

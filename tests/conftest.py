@@ -1,11 +1,24 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
+
+# Two test files run at a time, and threads that spin for a busy core only slow both.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="module")
 def ray_cluster():
-    """A local Ray for one test module, with room for two runners and two learners."""
-    import ray
+    """A private Ray for one test module, with room for two runners and two learners."""
+    from rllib_masked_trading.workflows.cluster import ray_session
 
-    ray.init(num_cpus=6, include_dashboard=False, object_store_memory=500_000_000)
-    yield
-    ray.shutdown()
+    with ray_session(num_cpus=6, object_store_memory=500_000_000):
+        yield
+
+
+@pytest.fixture
+def ray_folder():
+    """For RAY_TMPDIR. Under pytest's own folders, Ray's socket paths would be too long."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

@@ -56,7 +56,7 @@ COMMANDS = (
 )  # fmt: skip
 
 
-def test_an_autoscaler_is_asked_what_it_can_add(tmp_path):
+def test_an_autoscaler_is_asked_what_it_can_add(tmp_path, ray_folder):
     port, head = closed_port(), "f" * 51 + "00000"
     config = {
         "cluster_name": "test",
@@ -81,7 +81,7 @@ def test_an_autoscaler_is_asked_what_it_can_add(tmp_path):
     }
     (tmp_path / "cluster.json").write_text(json.dumps(config))
     environment = os.environ | {
-        "RAY_TMPDIR": str(tmp_path.parent / "a"),
+        "RAY_TMPDIR": str(ray_folder),
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": head,

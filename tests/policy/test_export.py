@@ -76,7 +76,7 @@ def test_a_missing_extra_or_a_bad_path_gets_a_message(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="is a folder"):
         export_onnx(other_env_policy(), tmp_path)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(UserError, match=r"rllib-masked-trading\[onnx\]"):
+    with pytest.raises(UserError, match="pip install onnx"):
         export_onnx(other_env_policy(), tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == []
 

@@ -84,11 +84,11 @@ def listening_addresses(processes):
 
 
 @needs_loopback_only
-def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, proxy, tmp_path):
+def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, proxy, ray_folder):
     # What `ray start` leaves behind, and a plain `ray.init()` would try to join.
-    bare["RAY_TMPDIR"] = str(tmp_path.parent / "r")
-    (tmp_path.parent / "r/ray").mkdir(parents=True)
-    (tmp_path.parent / "r/ray/ray_current_cluster").write_text(f"127.0.0.1:{closed_port()}")
+    bare["RAY_TMPDIR"] = str(ray_folder)
+    (ray_folder / "ray").mkdir()
+    (ray_folder / "ray/ray_current_cluster").write_text(f"127.0.0.1:{closed_port()}")
     script = """
         import ray
         # This network has only loopback, so stand in for the machine's outside address.
