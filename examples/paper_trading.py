@@ -29,7 +29,11 @@ def connect(url):
     session.mount(url, requests.adapters.HTTPAdapter(max_retries=retry))
 
     def call(route, body=None):
-        response = session.request("POST" if body else "GET", url + route, json=body, timeout=30)
+        try:
+            method = "POST" if body else "GET"
+            response = session.request(method, url + route, json=body, timeout=30)
+        except requests.RequestException:
+            raise SystemExit(f"no answer from {url}; has `serve` printed its address?") from None
         if not response.ok:
             raise SystemExit(f"{route} answered {response.status_code}: {response.text}")
         return response.json()
@@ -59,6 +63,9 @@ def main():
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     args = parser.parse_args()
 
+    if not (args.backtest / "steps.parquet").exists():
+        parser.error(f"{args.backtest} has no steps.parquet; give a folder such as RUN/test")
+
     call = connect(args.url.rstrip("/"))
     policy = call("/v1/policy")
     frame = load_bars(
@@ -69,6 +76,10 @@ def main():
     for symbol, steps in pd.read_parquet(args.backtest / "steps.parquet").groupby("symbol"):
         start, end = steps["timestamp"].iloc[[0, -1]]
         rows = frame.loc[(frame["symbol"] == symbol) & (frame["timestamp"] <= end), sent].dropna()
+        if not (rows["timestamp"] == start).any():
+            raise SystemExit(
+                f"{args.source} has no bar of {symbol} at {start}, as the backtest had"
+            )
         first = int(rows["timestamp"].searchsorted(start))
         bars = rows.assign(timestamp=rows["timestamp"].map(str)).to_dict("records")
         ours += trade(call, policy, symbol, bars, first, steps["equity"].iloc[0])

@@ -58,7 +58,8 @@ def _show(result: Any) -> None:
     if result.summary is None:
         print(f"Saved to {result.path}. There is no test period to report on.")
     else:
-        rich.get_console().print(render(result.summary, result.report))
+        rich.get_console().print(render(result.summary))
+        print(f"Report: {result.report}")  # plain, so that a long path stays whole
 
 
 @app.command()
@@ -72,8 +73,11 @@ def init(
 
     if out.exists():
         raise UserError(f"{out} already exists; give another name with --out")
-    write_file(out, starter_experiment(source, out.absolute().parent).encode())
+    text = starter_experiment(source, out.absolute().parent)
+    write_file(out, text.encode())
     print(f"Wrote {out}. Edit it, then run: masked-trading train {out}")
+    if "# To do" in text:
+        print("This data needs a setting first: see the comment at the top of that file.")
 
 
 @app.command()

@@ -50,7 +50,11 @@ class Section(BaseModel):
             for name, field in cls.model_fields.items()
             for inner in getattr(field.annotation, "model_fields", ())
         } | {name: name for name in cls.model_fields}
-        return paths[difflib.get_close_matches(str(key).lower(), paths, n=1, cutoff=0)[0]]
+        initials = "".join(word[:1] for word in str(key).split("_"))  # learning_rate is lr
+        return (
+            paths.get(initials)
+            or paths[difflib.get_close_matches(str(key).lower(), paths, n=1, cutoff=0)[0]]
+        )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -77,6 +81,8 @@ class Section(BaseModel):
 def _describe(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "model_type" and key:
+        message = f"this is a section; set its keys, as in {key}.KEY=VALUE"
     if problem["type"] not in ("value_error", "missing"):
         message += f", not {problem['input']!r:.80}"
     return f"{key}: {message}" if key else message

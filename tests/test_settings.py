@@ -53,6 +53,8 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, text, encoding):
             "unknown key 'stoploss'; did you mean 'stop_loss'",
         ),
         (CLEAN.replace("stop_loss", "STOP_LOSS"), "did you mean 'stop_loss'"),
+        (CLEAN.replace("lr:", "learning_rate:"), "did you mean 'lr'"),
+        (CLEAN + "reward: clamp\n", r"reward: this is a section; .* reward\.KEY=VALUE"),
         (CLEAN + "stop_loss: 0.1\n", "did you mean 'rules.stop_loss'"),
         (CLEAN.replace("0.02", "2"), "rules.stop_loss: Input should be less than 1"),
         (CLEAN.replace("0.02", "0,02"), "rules.stop_loss: .* not '0,02'"),
@@ -67,7 +69,7 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, text, encoding):
         ("a: &a [1]\nb: [*a, *a]", "an alias may repeat one value only"),
         ("#" * (1 << 20) + "\n", "over 1 MiB"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

@@ -8,6 +8,7 @@ import numpy as np
 PRICES = ("open", "high", "low", "close")
 FLAGS = ("can_buy", "can_sell", "can_short")  # optional 0/1 columns that the rules read
 DAY = 86_400_000_000
+UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MAX_BARS = 50_000_000
 MAX_SYMBOLS = 20_000
@@ -50,3 +51,12 @@ def bar_interval(bars: Bars) -> int:
 
 def iso_time(microseconds: int) -> str:
     return (EPOCH + timedelta(microseconds=int(microseconds))).isoformat()
+
+
+def duration(microseconds: int) -> str:
+    """Its two largest units: `1h`, `2d 17h`."""
+    parts = []
+    for unit, size in UNITS.items():
+        count, microseconds = divmod(microseconds, size)
+        parts += [f"{count}{unit}"] if count else []
+    return " ".join(parts[:2])

@@ -7,14 +7,13 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, iso_time
+from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import check_periods, split_times
 from rllib_masked_trading.errors import UserError
 
 SHOWN_SYMBOLS = 30
-UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
 
 
 def inspect(settings: DataSettings) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def inspect(settings: DataSettings) -> dict[str, Any]:
         "source": settings.source_name,
         "roles": reading.roles,
         "columns": list(bars.columns),
-        "interval": _duration(interval) if len(bars) > len(bars.symbols) else None,
+        "interval": duration(interval) if len(bars) > len(bars.symbols) else None,
         "symbols": {
             symbol: _symbol(bars, bars.rows(i), reading.closes[i], interval)
             for i, symbol in enumerate(bars.symbols)
@@ -57,17 +56,8 @@ def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> dict[
         "gaps": int(gaps.sum()),
         "longest_gap": None
         if longest is None
-        else {"after": iso_time(time[longest]), "length": _duration(int(steps[longest]))},
+        else {"after": iso_time(time[longest]), "length": duration(int(steps[longest]))},
     }
-
-
-def _duration(microseconds: int) -> str:
-    """Its two largest units: `1h`, `2d 17h`."""
-    parts = []
-    for unit, size in UNITS.items():
-        count, microseconds = divmod(microseconds, size)
-        parts += [f"{count}{unit}"] if count else []
-    return " ".join(parts[:2])
 
 
 def render(summary: dict[str, Any]) -> Group:

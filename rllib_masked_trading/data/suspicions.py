@@ -30,8 +30,8 @@ def unadjusted_splits(rows: Rows, factor: np.ndarray) -> list[str]:
             notes.append(
                 f"{rows.where(i + 1)}: warning: {rows.symbols[rows['symbol'][i]]} jumps from "
                 f"{rows['close'][i]:.6g} to {rows['open'][i + 1]:.6g}, which looks like an "
-                f"unadjusted {terms} split. Use adjusted prices or an Adj Close column, or start "
-                "after it with data.start"
+                f"unadjusted {terms} split. Use adjusted prices, or an Adj Close column with "
+                "data.adjust: true, or start after it with data.start"
             )
     return notes
 

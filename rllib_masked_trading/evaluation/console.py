@@ -1,6 +1,5 @@
 """The short result that a command prints."""
 
-from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -11,7 +10,7 @@ from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.wording import number, percent, share
 
 
-def render(summary: dict[str, Any], report: str | Path | None = None) -> RenderableType:
+def render(summary: dict[str, Any]) -> RenderableType:
     """For the summary of a backtest, a sweep or a walk-forward. Users' text is never markup."""
     table = Table("", wording.subject(summary), "Buy and hold", box=None, padding=(0, 2, 0, 0))
     for column in table.columns[1:]:
@@ -32,8 +31,6 @@ def render(summary: dict[str, Any], report: str | Path | None = None) -> Rendera
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
     lines += [Text(f"Warning: {warning}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {_printable(note)}") for note in summary["notes"]]
-    if report:
-        lines.append(Text(f"Report: {report}", no_wrap=True, overflow="ignore"))
     return Group(*lines)
 
 

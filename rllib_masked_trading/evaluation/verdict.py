@@ -60,7 +60,7 @@ def _doubt(figures: Figures) -> str | None:
         )
     if found["p_timing"] > LEVEL:
         return (
-            "The profit can be explained by being on the side that the market moved to: timing "
+            "The profit can be explained by the market's own drift: timing "
             f"added {percent(found['timing_return'])} a year, which is within chance "
             f"({p_value(found['p_timing'])})."
         )

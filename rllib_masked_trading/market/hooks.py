@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,14 +14,19 @@ Columns = dict[str, np.ndarray]
 Hook = Callable[..., Any]
 
 
+class _Fields(Columns):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"{name} is not among {', '.join(self)}")
+
+
 def import_function(path: str, setting: str) -> Hook:
     module, name = path.split(":")
     try:
         function = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"{setting}: cannot import {path} ({error}); put the module beside the experiment "
-            "file or on PYTHONPATH"
+            f"{setting}: cannot import {path} ({error}); put the module in the working directory "
+            "or on PYTHONPATH. For training, it may also lie beside the experiment file"
         ) from None
     if not callable(function):
         raise UserError(f"{setting}: the module {module} has no function {name}")
@@ -38,7 +43,7 @@ def hook_arguments(
     bar["timestamp"] = bars["time"].astype("M8[us]")
     account = {name: accounts[name].copy() for name in accounts.dtype.names or ()}
     account["equity"] = account["cash"] + account["quantity"] * bar["close"]
-    return account, bar
+    return _Fields(account), _Fields(bar)
 
 
 def vetoes(function: Hook, account: Columns, bar: Columns, positions: np.ndarray) -> np.ndarray:

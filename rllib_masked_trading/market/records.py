@@ -3,13 +3,12 @@
 Records, unlike arrays, pass between compiled functions at no cost, on the CPU and in CUDA.
 """
 
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import Bars, duration
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings, minute_of_day
 
@@ -135,7 +134,7 @@ def check_tape(tape: np.ndarray, rules: RuleSettings, interval: int) -> None:
     if rules.trading_hours and (interval >= DAY or not tape["can_order"].any()):
         raise UserError(
             f"rules.trading_hours needs intraday bars inside those hours in {rules.timezone}; "
-            f"these bars are {timedelta(microseconds=interval)} apart. Check rules.timezone"
+            f"these bars are {duration(interval)} apart. Check rules.timezone"
         )
     if rules.max_volume_share and not tape["volume"].any():
         raise UserError("rules.max_volume_share needs volume, and these bars have none")

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICES, Bars, iso_time
+from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICES, Bars, duration, iso_time
 from rllib_masked_trading.data.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.times import EARLIEST, LATEST
@@ -52,8 +52,12 @@ class WindowReader:
         assert spec and data
         # A mean of exactly 0 shows that the training bars had no ranges, or no volume.
         varied = {name for name, mean in zip(spec.features, spec.mean, strict=False) if mean}
-        ranged = ("high", "low") if "range" in varied else ()
+        ranged: tuple[str, ...] = ("high", "low") if "range" in varied else ()
         volume = ("volume",) if "volume" in varied or manifest.rules.max_volume_share else ()
+        if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
+            lacked = set(spec.features) - varied
+            ranged = () if "range" in lacked else ("open", "high", "low")
+            volume = () if "volume" in lacked else ("volume",)
         kept = {key: data.settings[key] for key in READING if key in data.settings}
         reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
         return cls(
@@ -100,8 +104,8 @@ class WindowReader:
         if self.spacing and wrong_interval(time, *self.spacing):
             raise InputError(
                 "bars.timestamp",
-                f"these bars are {timedelta(microseconds=np.median(np.diff(time)))} apart, but the "
-                f"policy's bar interval is {timedelta(microseconds=self.spacing[0])}",
+                f"these bars are {duration(int(np.median(np.diff(time))))} apart, but the "
+                f"policy's bar interval is {duration(self.spacing[0])}",
             )
         for name, flag in zip(FLAGS, flags, strict=True):
             if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):

@@ -4,14 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars, bar_interval, iso_time
+from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.load import read_bars
 from rllib_masked_trading.data.splits import PERIODS
@@ -213,8 +212,8 @@ def _check_interval(bars: Bars, trained: int, source: str) -> None:
         and not 1 / _SAME_INTERVAL < interval / trained < _SAME_INTERVAL
     ):
         raise UserError(
-            f"the bars of {source} are {timedelta(microseconds=interval)} apart, but the policy "
-            f"learned on bars {timedelta(microseconds=trained)} apart. Resample them, or train on "
+            f"the bars of {source} are {duration(interval)} apart, but the policy "
+            f"learned on bars {duration(trained)} apart. Resample them, or train on "
             "this interval"
         )
 

@@ -26,7 +26,7 @@ _OUTAGE_SECONDS = 60  # for which a followed job may be out of reach
 _STOP_SECONDS = 60  # that `ray job stop` leaves for a last checkpoint; Ray's default is 3
 _LOG_BYTES_A_SECOND = 100_000  # each look fetches the whole log, so long ones get fewer looks
 _JOB_NOTE = ".job"  # names the job whose results may still replace what is in a folder
-_CLUSTER_PREFIX = re.compile(rf"/[^\s\"']*/_ray_pkg_\w+/{entrypoint.DATA}(?=/)".encode())
+_CLUSTER_PREFIX = re.compile(rf"/[^\s\"'<>]{{0,500}}/_ray_pkg_\w+/{entrypoint.DATA}(?=/)".encode())
 
 
 def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
@@ -64,7 +64,7 @@ def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
         if not wait:
             return 0
         try:
-            details = _follow(client, job)
+            details = _follow(client, job, out)
             fetched = local is not None and _download(client, details, local)
         except KeyboardInterrupt:
             print(f"\nThe job stays on the cluster.\n{later}", file=sys.stderr)
@@ -126,7 +126,7 @@ def _instructions(address: str, job: str, out: str) -> str:
     return "\n".join(f"  {label + ':':9}{line}" for label, line in lines.items())
 
 
-def _follow(client: JobsClient, job: str) -> dict[str, Any]:
+def _follow(client: JobsClient, job: str, out: str) -> dict[str, Any]:
     """Print the job's log as it grows, and return the job's details when it has ended."""
     printed, heard_at = 0, time.monotonic()
     while True:
@@ -137,11 +137,16 @@ def _follow(client: JobsClient, job: str) -> dict[str, Any]:
             if time.monotonic() - heard_at > _OUTAGE_SECONDS:
                 raise
         else:
-            print(log[printed:], end="", flush=True)
+            print(_in_own_paths(log[printed:], job, out), end="", flush=True)
             printed, heard_at = max(printed, len(log)), time.monotonic()
             if details["status"] in _ENDED:
                 return details
         time.sleep(0.5 + printed / _LOG_BYTES_A_SECOND)
+
+
+def _in_own_paths(log: str, job: str, out: str) -> str:
+    results = rf"/\S*/{re.escape(entrypoint.results_folder(job))}"
+    return re.sub(results, lambda _: out, _CLUSTER_PREFIX.sub(b"", log.encode()).decode())
 
 
 def _exit_status(details: dict[str, Any]) -> int:
@@ -172,8 +177,9 @@ def _download(client: JobsClient, details: dict[str, Any], out: Path) -> bool:
             )
         except OSError as error:
             raise UserError(f"cannot fetch the results: {error}. Try `fetch` again") from None
-        # So that `backtest` and `--resume` find the data where it is on this machine.
-        for path in (*arrived.rglob("*.yaml"), *arrived.rglob("policy.json")):
+        # So that `backtest`, `--resume` and the notes name the data where it is on this machine.
+        patterns = ("*.yaml", "policy.json", "summary.json", "report.html")
+        for path in (path for pattern in patterns for path in arrived.rglob(pattern)):
             path.write_bytes(_CLUSTER_PREFIX.sub(b"", path.read_bytes()))
         entries = list(arrived.iterdir())
         for entry in entries:

@@ -60,11 +60,13 @@ def train(
         latest = _checkpoint_to_resume(folder.path, experiment, dataset) if resume else None
         with ray_session(len(bundles)), progress_bar(experiment.run.steps, progress) as report:
             require_resources(bundles, "this run")
+            if progress and len(bundles) > 1:
+                print(f"Starting {len(bundles) - 1} remote worker(s)", flush=True)
             with closing(Training(experiment, dataset, market)) as training:
                 if latest:
                     training.restore(latest)
                 experiment.save(folder.path / "experiment.yaml")
-                with closing(History(folder.path, training.steps)) as history:
+                with _history(folder.path, training.steps, resume) as history:
                     _fit(training, folder, history, report)
         policy = _stored_policy(folder.path / "policy", training)
         if not _has(dataset, "test"):
@@ -97,6 +99,21 @@ def _checkpoint_to_resume(folder: Path, experiment: Experiment, dataset: Dataset
         raise UserError(f"{folder} has no checkpoint to resume from; give another --out")
     remove_folder(folder / "policy")  # killed before its first checkpoint, so it starts again
     return None
+
+
+@contextmanager
+def _history(folder: Path, steps: int, resumed: bool) -> Iterator[History]:
+    """A new run that fails in its first iteration leaves the folder free for the next try."""
+    history = History(folder, steps)
+    try:
+        with closing(history):
+            yield history
+    except Exception:
+        if not (resumed or history.lines or (folder / "policy").exists()):
+            for pattern in ("experiment.yaml", "result.json", "events.out.tfevents.*"):
+                for path in folder.glob(pattern):
+                    path.unlink()
+        raise
 
 
 def _has(dataset: Dataset, period: str) -> bool:

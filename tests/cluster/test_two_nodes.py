@@ -216,7 +216,7 @@ def test_training_outlives_a_runner_and_then_the_worker_node(cluster, project):
         finally:
             client.kill()
 
-    assert "steps/s" in log
+    assert "steps/s" in log and "Report: run $HOME/test/report.html" in log
     run = project / "run $HOME"
     lines = results(run)
     assert lines[: len(early)] == early

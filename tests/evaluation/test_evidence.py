@@ -33,7 +33,7 @@ def test_timing_is_an_edge_in_a_rising_market_too():
 def test_being_long_at_random_times_in_a_rising_market_is_no_edge(seed):
     summary = analyse(trade(RISING.format(seed), lambda bars: follow(bars).clip(0))).summary
     assert summary["evidence"]["p_profit"] < 0.001  # the profit itself is beyond doubt
-    assert not summary["edge"] and "side that the market moved to" in summary["reason"]
+    assert not summary["edge"] and "market's own drift" in summary["reason"]
 
 
 @pytest.mark.parametrize("level", [0.5, 1, 3])

@@ -91,9 +91,9 @@ def test_a_browser_draws_every_chart(written, tmp_path):
 
 def test_the_console_shows_users_text_as_it_is(written):
     console = Console(file=io.StringIO(), width=200)
-    console.print(render(written[2] | {"notes": [HOSTILE + "\x1b[2J"]}, "out/[x]/report.html"))
+    console.print(render(written[2] | {"notes": [HOSTILE + "\x1b[2J"]}))
     text = console.file.getvalue()
-    assert HOSTILE in text and "out/[x]/report.html" in text and "\x1b" not in text
+    assert HOSTILE in text and "\x1b" not in text
     assert "Buy and hold" in text and written[2]["verdict"] in text
 
 

@@ -211,3 +211,15 @@ def test_a_fresh_process_acts_without_torch_or_ray(tmp_path):
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert output.stdout == "0.5 set()\n", output.stderr
+
+
+def no_shorts_on_a_rise(account, bar, positions):
+    return ~((bar["close"] > bar["open"])[:, None] & (positions < 0))
+
+
+def test_a_mask_function_is_never_shown_a_stand_in_for_a_missing_field():
+    data = {"source": "synthetic:random-walk?bars=500", "features": ["returns"]}
+    rules = {"mask_function": f"{__name__}:no_shorts_on_a_rise"}
+    policy, _ = random_policy({"data": data, "rules": rules})
+    with pytest.raises(InputError, match="open"):
+        policy.act(load_bars(data["source"]).tail(30).drop(columns="open"))

@@ -72,7 +72,7 @@ def test_costs_and_rules_can_be_changed_and_are_noted(run):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"data": walk(freq="h")}, "1:00:00 apart, but the policy learned on bars 1 day"),
+        ({"data": walk(freq="h")}, "1h apart, but the policy learned on bars 1d"),
         ({"data": walk(20)}, "needs 29 bars"),
         ({"data": walk(100), "split": "test"}, "Use --split all"),
         ({"split": "holdout"}, "--split must be one of"),

@@ -156,6 +156,16 @@ def test_a_run_stopped_before_its_first_validation_still_has_a_policy(tmp_path, 
     assert Policy.load(tmp_path / "run").positions == (-1, -0.5, 0, 0.5, 1)
 
 
+def misspelt(account, bar, positions):
+    return bar["Close"]
+
+
+def test_a_bug_in_the_first_iteration_is_named_and_leaves_the_folder_free(tmp_path):
+    with pytest.raises(KeyError, match="Close is not among open, high, low, close"):
+        train(SMALL, tmp_path / "run", overrides={"rules.mask_function": f"{__name__}:misspelt"})
+    assert not (tmp_path / "run").exists()
+
+
 CALLS = []
 
 

@@ -16,7 +16,8 @@ def masked_module_class(config: Any) -> type:
     if not isinstance(config, PPOConfig | DQNConfig):
         raise MaskError(
             f"add_masking takes a PPOConfig or a DQNConfig, not {type(config).__name__}: "
-            "no other stock algorithm is known to honour a mask in its loss."
+            "no other stock algorithm is known to honour a mask in its loss, and this package's "
+            "own configs are masked already."
         )
     if not (config.enable_rl_module_and_learner and config.enable_env_runner_and_connector_v2):
         raise MaskError(
