@@ -105,6 +105,12 @@ def hourly(*closes):
     ]
 
 
+def whole_bars(*closes):
+    """With every field, as a policy with a mask function needs them."""
+    prices = ("open", "high", "low")
+    return [bar | dict.fromkeys(prices, bar["close"]) | {"volume": 1} for bar in hourly(*closes)]
+
+
 def as_json(bars):
     return bars.assign(timestamp=bars["timestamp"].map(pd.Timestamp.isoformat)).to_dict("records")
 

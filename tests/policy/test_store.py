@@ -9,7 +9,14 @@ import pytest
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
-from tests.serving import exchange_bars, fixed_policy, hourly, other_env_policy, strict_policy
+from tests.serving import (
+    exchange_bars,
+    fixed_policy,
+    hourly,
+    other_env_policy,
+    strict_policy,
+    whole_bars,
+)
 
 
 @pytest.fixture
@@ -59,7 +66,7 @@ def test_a_mask_function_is_neither_imported_nor_dropped_unless_allowed(folder, 
     with pytest.raises(UserError, match=r"desk_rules:flat.*allow_imports"):
         Policy.load(folder)
     assert "desk_rules" not in sys.modules
-    assert Policy.load(folder, allow_imports=True).act(hourly(1, 1)).target == 0
+    assert Policy.load(folder, allow_imports=True).act(whole_bars(1, 1)).target == 0
     del sys.modules["desk_rules"]
 
 

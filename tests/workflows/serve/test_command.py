@@ -15,7 +15,7 @@ from rllib_masked_trading.policy.store import write_policy
 from rllib_masked_trading.workflows.serve import server
 from rllib_masked_trading.workflows.serve.control import request_swap
 from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE
-from tests.serving import fixed_policy, hourly
+from tests.serving import fixed_policy, whole_bars
 
 COMMAND = [sys.executable, "-m", "rllib_masked_trading"]
 
@@ -36,7 +36,7 @@ def test_serves_swaps_and_stops_on_sigterm(tmp_path):
     with subprocess.Popen(serve, **options) as process:
 
         def target():
-            body = {"bars": hourly(1, 1)}
+            body = {"bars": whole_bars(1, 1)}
             return httpx.post(f"{url}/v1/act", json=body, trust_env=False).json()["target"]
 
         def swap(*flags):

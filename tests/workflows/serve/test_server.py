@@ -130,7 +130,7 @@ def test_describes_itself(client, server, serving):
     serving("ppo")
     about = client.get("/v1/policy").json()
     assert (about["lookback"], about["positions"]) == (28, COSTS["positions"])
-    assert about["columns"] == ["timestamp", "high", "low", "close", "volume", "signal"]
+    assert about["columns"] == ["timestamp", "open", "high", "low", "close", "volume", "signal"]
     assert about["rules"].items() >= EVERY_RULE.items()
     assert "/openapi.json" in client.get("/docs").text
     paths = client.get("/openapi.json").json()["paths"]
