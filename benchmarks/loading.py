@@ -20,7 +20,7 @@ import pyarrow.parquet
 
 from rllib_masked_trading.data.bars import PRICES
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.settings import DataSettings
 
 

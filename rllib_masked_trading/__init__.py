@@ -23,7 +23,7 @@ _HOMES = {
     "Policy": "policy.policy",
     "LiveAccount": "policy.account",
     "Fill": "policy.account",
-    "load_bars": "data.load",
+    "load_bars": "data.reading.load",
     "train": "workflows.train",
     "backtest": "workflows.backtest",
     "tune": "workflows.tune",

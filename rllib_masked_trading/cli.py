@@ -68,7 +68,7 @@ def init(
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("experiment.yaml"),
 ) -> None:
     """Write a commented experiment for your data."""
-    from rllib_masked_trading.data.starter import starter_experiment
+    from rllib_masked_trading.data.reading.starter import starter_experiment
     from rllib_masked_trading.files import write_file
 
     if out.exists():
@@ -89,7 +89,7 @@ def inspect(
     """Show what was understood of a source of bars."""
     import rich
 
-    from rllib_masked_trading.data import inspect as inspection
+    from rllib_masked_trading.data.reading import inspect as inspection
     from rllib_masked_trading.market.settings import MarketSettings
     from rllib_masked_trading.settings import apply_overrides
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rllib_masked_trading.data.bars import PRICES, Bars, bar_interval
-from rllib_masked_trading.data.features import FeatureSpec
+from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import (
     PERIODS,
@@ -52,7 +52,7 @@ def prepare(
     is given. `periods` replaces `settings.split`."""
     if bars is None:
         # Imported here so that serving and runners, which are handed bars, start without pandas.
-        from rllib_masked_trading.data.load import read_bars
+        from rllib_masked_trading.data.reading.load import read_bars
 
         bars = read_bars(
             settings.model_copy(update={"columns": spec.columns}) if spec else settings

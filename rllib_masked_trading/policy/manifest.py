@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rllib_masked_trading.data.dataset import Dataset
-from rllib_masked_trading.data.features import FeatureSpec
+from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.market.settings import (
     AccountSettings,
     MarketSettings,

@@ -17,10 +17,10 @@ from typing import NoReturn
 
 import rllib_masked_trading
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features import history
-from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.features.spec import history
+from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.settings import is_local
-from rllib_masked_trading.data.sources import find_files
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.folds import make_folds
 from rllib_masked_trading.experiment import Experiment

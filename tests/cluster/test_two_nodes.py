@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest

@@ -1,7 +1,7 @@
 import pytest
 
 from rllib_masked_trading import errors
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.data.load import load_bars, read_bars
+from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 
 

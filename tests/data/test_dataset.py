@@ -6,8 +6,8 @@ import pytest
 
 from rllib_masked_trading.data.bars import DAY, PRICES, Bars
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features import FeatureSpec
-from rllib_masked_trading.data.load import load_bars, read_bars
+from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

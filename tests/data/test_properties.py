@@ -6,7 +6,7 @@ import pandas as pd
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
 
 QUICK = settings(

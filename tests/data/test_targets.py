@@ -1,8 +1,8 @@
 import pytest
 
-from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.targets import read_targets
 from rllib_masked_trading.errors import UserError
 
 BARS = "date,symbol,close\n2024-01-12,A,1\n2024-01-15,A,1\n2024-01-16,A,1\n2024-01-15,B,1\n"

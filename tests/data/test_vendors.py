@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 
 VALUES = [[1200.5, 1210.25, 1190.0, 1205.75, 1500], [1206.0, 1230.5, 1201.0, 1222.0, 2500]]
 A, B = "1200.5,1210.25,1190,1205.75", "1206,1230.5,1201,1222"

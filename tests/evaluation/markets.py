@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.load import read_bars
+from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest import run_targets
 from rllib_masked_trading.market.settings import MarketSettings
 

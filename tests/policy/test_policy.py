@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.market.rules import RULES
 from rllib_masked_trading.policy.decision import Blocked, Order
 from rllib_masked_trading.policy.inputs import InputError

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.window import MAX_BARS, WindowReader
 from tests.policies import random_policy

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import yaml
 
-from rllib_masked_trading.data.load import load_bars
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows import bundle
 from rllib_masked_trading.workflows.submit import submit

@@ -13,8 +13,8 @@ import pytest
 import ray
 import yaml
 
-from rllib_masked_trading.data import load
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.reading import load
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.workflows import checkpoints, tuner

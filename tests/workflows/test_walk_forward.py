@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.load import load_bars, read_bars
+from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.console import render
 from rllib_masked_trading.experiment import Experiment

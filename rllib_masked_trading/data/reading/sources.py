@@ -21,8 +21,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
+from rllib_masked_trading.data.reading.vendors import FILE_NAMES
 from rllib_masked_trading.data.settings import without_secrets
-from rllib_masked_trading.data.vendors import FILE_NAMES
 from rllib_masked_trading.errors import UserError
 
 MAX_FILES = 100_000

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, duration, iso_time
-from rllib_masked_trading.data.load import read_source
+from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import check_periods, split_times
 from rllib_masked_trading.errors import UserError

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from rllib_masked_trading.data.vendors import HEADINGS, VENDORS, Vendor
+from rllib_masked_trading.data.reading.vendors import HEADINGS, VENDORS, Vendor
 from rllib_masked_trading.errors import UserError
 
 VALUES = ("open", "high", "low", "close", "adj_close", "volume")

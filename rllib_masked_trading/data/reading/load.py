@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.data import checks, headings, suspicions
 from rllib_masked_trading.data.bars import PRICES, Bars
-from rllib_masked_trading.data.rows import Rows, table_rows
-from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.sources import file_symbols, find_files
-from rllib_masked_trading.data.synthetic import synthetic_bars
-from rllib_masked_trading.data.tables import (
+from rllib_masked_trading.data.reading import checks, headings, suspicions
+from rllib_masked_trading.data.reading.rows import Rows, table_rows
+from rllib_masked_trading.data.reading.sources import file_symbols, find_files
+from rllib_masked_trading.data.reading.tables import (
     EmptyFileError,
     Table,
     check_size,
     frame_table,
     open_table,
 )
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
 ALIKE_NOTES = 3  # a folder of a thousand files would otherwise say the same a thousand times

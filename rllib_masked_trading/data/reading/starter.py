@@ -8,7 +8,7 @@ from string import Template
 import yaml
 
 from rllib_masked_trading.data.bars import FLAGS
-from rllib_masked_trading.data.inspect import inspect
+from rllib_masked_trading.data.reading.inspect import inspect
 from rllib_masked_trading.data.settings import DataSettings, is_local
 from rllib_masked_trading.errors import UserError
 

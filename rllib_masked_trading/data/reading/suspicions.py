@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import within_symbol
-from rllib_masked_trading.data.headings import listing
-from rllib_masked_trading.data.rows import Rows
+from rllib_masked_trading.data.reading.headings import listing
+from rllib_masked_trading.data.reading.rows import Rows
 
 SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
 SUSPICIOUS = 0.35  # rank correlation with the next return; real predictors stay far below it

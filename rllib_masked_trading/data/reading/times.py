@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.data.cells import (
+from rllib_masked_trading.data.reading.cells import (
     SAMPLE,
     Column,
     as_numpy,

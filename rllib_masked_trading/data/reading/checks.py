@@ -3,8 +3,8 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import FLAGS, PRICES, iso_time
-from rllib_masked_trading.data.headings import listing
-from rllib_masked_trading.data.rows import Rows, and_more
+from rllib_masked_trading.data.reading.headings import listing
+from rllib_masked_trading.data.reading.rows import Rows, and_more
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rllib_masked_trading.data.bars import MAX_BARS
-from rllib_masked_trading.data.cells import Column
-from rllib_masked_trading.data.headings import plain, role_of, unique
+from rllib_masked_trading.data.reading.cells import Column
+from rllib_masked_trading.data.reading.headings import plain, role_of, unique
+from rllib_masked_trading.data.reading.sources import PARQUET, File, not_text
+from rllib_masked_trading.data.reading.vendors import TICKER_ROW, VENDORS, Vendor
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.sources import PARQUET, File, not_text
-from rllib_masked_trading.data.vendors import TICKER_ROW, VENDORS, Vendor
 from rllib_masked_trading.errors import UserError
 
 MAX_WIDTH = 10_000  # columns

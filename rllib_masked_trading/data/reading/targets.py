@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rllib_masked_trading.data import headings
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.data.cells import Column, decimal_mark, numbers
-from rllib_masked_trading.data.rows import read_symbols, rows_with_values, table_times
+from rllib_masked_trading.data.reading import headings
+from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.reading.rows import read_symbols, rows_with_values, table_times
+from rllib_masked_trading.data.reading.sources import find_files
+from rllib_masked_trading.data.reading.tables import Table, open_table
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.sources import find_files
-from rllib_masked_trading.data.tables import Table, open_table
 from rllib_masked_trading.errors import UserError
 
 TOLERANCE = 1e-4  # 0.3333 means a third

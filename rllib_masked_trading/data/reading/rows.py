@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rllib_masked_trading.data import headings
 from rllib_masked_trading.data.bars import DAY, FLAGS, MAX_SYMBOLS, PRICES
-from rllib_masked_trading.data.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.reading import headings
+from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.reading.tables import Table, check_size
+from rllib_masked_trading.data.reading.times import RoundedTimesError, read_times
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
-from rllib_masked_trading.data.tables import Table, check_size
-from rllib_masked_trading.data.times import RoundedTimesError, read_times
 from rllib_masked_trading.errors import UserError
 
 _SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|average|mean)\b"

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rllib_masked_trading.data.vendors import MISSING
+from rllib_masked_trading.data.reading.vendors import MISSING
 from rllib_masked_trading.errors import UserError
 
 SAMPLE = 2000  # cells that usually settle the decimal mark

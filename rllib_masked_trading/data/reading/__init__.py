@@ -1,0 +1,1 @@
+"""From files, as vendors and people save them, to checked bars."""
