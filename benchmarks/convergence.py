@@ -15,7 +15,7 @@ from benchmarks.common import PLANTED, share_of_optimum, table
 from benchmarks.peers import maskable_ppo_model
 from rllib_masked_trading import Experiment, Policy, TradingVectorEnv
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.learning.optimizer import lr_share
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.training import Training

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.common import table
-from rllib_masked_trading.evaluation.wording import number, percent
+from rllib_masked_trading.evaluation.report.wording import number, percent
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.tune import tune
 

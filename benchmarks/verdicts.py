@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.common import table
 from rllib_masked_trading import Experiment, train
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import run_targets
-from rllib_masked_trading.evaluation.summary import analyse
-from rllib_masked_trading.evaluation.wording import percent
+from rllib_masked_trading.evaluation.backtest.run import run_targets
+from rllib_masked_trading.evaluation.report.wording import percent
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.cluster import ray_session
 
 STEPS = 300_000

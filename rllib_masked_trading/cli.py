@@ -53,7 +53,7 @@ def _permit(allow_imports: bool) -> bool:
 def _show(result: Any) -> None:
     import rich
 
-    from rllib_masked_trading.evaluation.console import render
+    from rllib_masked_trading.evaluation.report.console import render
 
     if result.summary is None:
         print(f"Saved to {result.path}. There is no test period to report on.")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.reading.load import load_bars
-from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
 from tests.policies import random_policy

@@ -16,9 +16,9 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation import output
-from rllib_masked_trading.evaluation.backtest import Backtest, data_of, run_policy, run_targets
-from rllib_masked_trading.evaluation.summary import Analysis, analyse
+from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
+from rllib_masked_trading.evaluation.report import output
+from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import find_policy

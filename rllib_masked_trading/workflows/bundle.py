@@ -22,7 +22,7 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.settings import is_local
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.folds import make_folds
+from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.hooks import import_function
 from rllib_masked_trading.settings import parse_overrides

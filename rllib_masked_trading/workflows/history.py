@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorboardX import SummaryWriter
 
-from rllib_masked_trading.evaluation.output import read_history
+from rllib_masked_trading.evaluation.report.output import read_history
 from rllib_masked_trading.files import write_file
 
 

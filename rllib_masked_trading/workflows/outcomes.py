@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.output import write_parquet
+from rllib_masked_trading.evaluation.report.output import write_parquet
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.manifest import Manifest

@@ -15,8 +15,8 @@ from typing import Any
 
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
-from rllib_masked_trading.evaluation.backtest import run_policy
-from rllib_masked_trading.evaluation.output import REPORT, write_backtest
+from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.report.output import REPORT, write_backtest
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import remove_folder
 from rllib_masked_trading.policy.policy import Policy

@@ -14,7 +14,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.splits import Span
-from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy import store

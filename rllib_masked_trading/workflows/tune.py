@@ -17,11 +17,11 @@ import pyarrow as pa
 
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation import output, selection, verdict
-from rllib_masked_trading.evaluation.backtest import run_policy
-from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.summary import Analysis, analyse, json_ready
-from rllib_masked_trading.evaluation.wording import count, number, setting
+from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report.wording import count, number, setting
+from rllib_masked_trading.evaluation.statistics import selection, verdict
+from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy

@@ -17,13 +17,12 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.settings import history
 from rllib_masked_trading.data.splits import decision_rows
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation import output
-from rllib_masked_trading.evaluation.backtest import Backtest, run_relay
-from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.folds import Fold, make_folds
-from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.summary import analyse, json_ready
-from rllib_masked_trading.evaluation.wording import count, number, percent
+from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
+from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
+from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report.wording import count, number, percent
+from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy

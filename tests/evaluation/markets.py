@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import run_targets
+from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.market.settings import MarketSettings
 
 FREE = {"fee_bps": 0, "slippage_bps": 0}

@@ -7,8 +7,8 @@ import pytest
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest import run_policy, run_relay
-from rllib_masked_trading.evaluation.summary import analyse
+from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.records import ACCOUNT

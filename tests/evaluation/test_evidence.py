@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rllib_masked_trading.evaluation import evidence
-from rllib_masked_trading.evaluation.summary import analyse
+from rllib_masked_trading.evaluation.statistics import evidence
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.evaluation.markets import frame, trade
 
 COSTS = {"fee_bps": 1, "slippage_bps": 1}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rllib_masked_trading.evaluation.overfitting import (
+from rllib_masked_trading.evaluation.statistics.overfitting import (
     deflated_sharpe,
     expected_best_sharpe,
     overfitting_probability,

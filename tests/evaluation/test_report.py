@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 from rich.console import Console
 
-from rllib_masked_trading.evaluation.backtest import run_policy
-from rllib_masked_trading.evaluation.console import render
-from rllib_masked_trading.evaluation.output import read_history, write_backtest
+from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
+from rllib_masked_trading.evaluation.report.console import render
+from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
 from tests.evaluation.markets import frame, trade
 from tests.policies import random_policy
 

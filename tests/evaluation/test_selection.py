@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from rllib_masked_trading.evaluation.selection import importance
-from rllib_masked_trading.evaluation.verdict import judge_sweep
+from rllib_masked_trading.evaluation.statistics.selection import importance
+from rllib_masked_trading.evaluation.statistics.verdict import judge_sweep
 
 
 def test_importance_finds_a_peak_and_a_choice_and_nothing_in_noise():

@@ -11,7 +11,7 @@ from rich.console import Console
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.console import render
+from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.baselines import NAMES
-from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.summary import Analysis
-from rllib_masked_trading.evaluation.wording import setting
+from rllib_masked_trading.evaluation.backtest.baselines import NAMES
+from rllib_masked_trading.evaluation.report.wording import setting
+from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.summary import Analysis
 
 Figure = dict[str, Any]
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import jinja2
 
-from rllib_masked_trading.evaluation import wording
-from rllib_masked_trading.evaluation.baselines import NAMES
-from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.summary import Analysis
+from rllib_masked_trading.evaluation.backtest.baselines import NAMES
+from rllib_masked_trading.evaluation.report import charts, wording
+from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.summary import Analysis
 
 # What keeps a page under 10 MB, of which the chart library takes nearly half.
 MAX_PRICE_CHARTS = 8

@@ -22,7 +22,7 @@ from jsonschema import Draft202012Validator, validate
 from pydantic_core import to_jsonable_python
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest import run_policy
+from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.window import MAX_BARS
 from rllib_masked_trading.workflows.serve.server import APPLICATION, running_server
 from rllib_masked_trading.workflows.serve.settings import (

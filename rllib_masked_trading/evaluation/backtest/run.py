@@ -11,10 +11,10 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, bar_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation import tables
-from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.replay import Desk, Log, Trader, replay
+from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.replay import Desk, Log, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
+from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy

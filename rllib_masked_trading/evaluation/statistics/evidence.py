@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rllib_masked_trading.evaluation import tables
-from rllib_masked_trading.evaluation.backtest import Backtest
+from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.run import Backtest
 
 LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval
 MIN_RETURNS = 30

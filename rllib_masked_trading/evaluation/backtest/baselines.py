@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest import Backtest
-from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.replay import Desk, Trader, replay
+from rllib_masked_trading.evaluation.backtest.replay import Desk, Trader, replay
+from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.settings import RuleSettings
 
 NAMES = {

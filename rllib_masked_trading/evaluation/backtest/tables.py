@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.replay import Desk, Log
+from rllib_masked_trading.evaluation.backtest.replay import Desk, Log
 from rllib_masked_trading.market.ledger import EXITS, RUIN
 from rllib_masked_trading.market.rules import rule_names
 

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.evaluation import evidence, tables, verdict
-from rllib_masked_trading.evaluation.backtest import Backtest
-from rllib_masked_trading.evaluation.baselines import baselines
-from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.baselines import baselines
+from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.statistics import evidence, verdict
+from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.rules import RULES
 
 FORMAT_VERSION = 1

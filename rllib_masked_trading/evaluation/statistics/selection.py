@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.evaluation.curve import YEAR, sharpe_per_bar
-from rllib_masked_trading.evaluation.overfitting import deflated_sharpe, overfitting_probability
+from rllib_masked_trading.evaluation.statistics.curve import YEAR, sharpe_per_bar
+from rllib_masked_trading.evaluation.statistics.overfitting import (
+    deflated_sharpe,
+    overfitting_probability,
+)
 
 
 def luck_figures(returns: pd.DataFrame, winner: str, tries: int) -> dict[str, Any]:

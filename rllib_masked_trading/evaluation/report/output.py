@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_masked_trading.evaluation import tables
-from rllib_masked_trading.evaluation.backtest import Backtest
+from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.summary import Analysis, Summary, analyse
+from rllib_masked_trading.evaluation.statistics.summary import Analysis, Summary, analyse
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"

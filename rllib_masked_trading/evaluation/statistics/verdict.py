@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest import Backtest
-from rllib_masked_trading.evaluation.evidence import LEVEL, MIN_RETURNS
-from rllib_masked_trading.evaluation.wording import count, number, p_value, percent, share
+from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.report.wording import count, number, p_value, percent, share
+from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS
 
 MIN_TRADES = 10
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach

@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.evaluation import wording
-from rllib_masked_trading.evaluation.wording import number, percent, share
+from rllib_masked_trading.evaluation.report import wording
+from rllib_masked_trading.evaluation.report.wording import number, percent, share
 
 
 def render(summary: dict[str, Any]) -> RenderableType:

@@ -1,0 +1,1 @@
+"""Trading a policy or a file of targets over bars."""

@@ -1,0 +1,1 @@
+"""What a backtest's figures are, and whether they can be believed."""
