@@ -18,7 +18,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.learning.optimizer import lr_share
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.training import Training
+from rllib_masked_trading.workflows.train.algorithm import Training
 
 SAMPLE, GOAL, SEEDS = 256 * 64, 0.95, (0, 1, 2)
 

@@ -14,7 +14,7 @@ from benchmarks.common import rates, table
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.training import Training
+from rllib_masked_trading.workflows.train.algorithm import Training
 
 ENVS = 1024
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.common import table
 from rllib_masked_trading.evaluation.report.wording import number, percent
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.tune import tune
+from rllib_masked_trading.workflows.sweep.command import tune
 
 QUICK = Path(__file__).parents[1] / "tuning" / "quick.yaml"
 

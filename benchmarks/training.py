@@ -14,7 +14,7 @@ from benchmarks.common import rates, table
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.training import Training, training_market
+from rllib_masked_trading.workflows.train.algorithm import Training, training_market
 
 # The DQN peers cannot mask, so their market has no rule that would make an action illegal.
 REFERENCE = {

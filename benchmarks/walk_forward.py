@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.common import table
 from rllib_masked_trading.evaluation.report.wording import number, percent, share
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.walk_forward import walk_forward
+from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 
 NAMES = ("sp500", "nasdaq")
 

@@ -24,10 +24,10 @@ _HOMES = {
     "LiveAccount": "policy.account",
     "Fill": "policy.account",
     "load_bars": "data.reading.load",
-    "train": "workflows.train",
+    "train": "workflows.train.command",
     "backtest": "workflows.backtest",
-    "tune": "workflows.tune",
-    "walk_forward": "workflows.walk_forward",
+    "tune": "workflows.sweep.command",
+    "walk_forward": "workflows.sweep.walk_forward",
     "UserError": "errors",
 }
 __all__ = list(_HOMES)

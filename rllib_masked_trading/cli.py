@@ -106,7 +106,7 @@ def train(
     experiment: ExperimentArgument, assignments: Set = None, out: Out = None, resume: Resume = False
 ) -> None:
     """Train a policy, then backtest it on the test period."""
-    from rllib_masked_trading.workflows.train import train
+    from rllib_masked_trading.workflows.train.command import train
 
     _show(train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True))
 
@@ -142,7 +142,7 @@ def tune(
     resume: Resume = False,
 ) -> None:
     """Search settings with Ray Tune, and say whether the winner means anything."""
-    from rllib_masked_trading.workflows.tune import tune
+    from rllib_masked_trading.workflows.sweep.command import tune
 
     _show(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
 
@@ -150,7 +150,7 @@ def tune(
 @app.command()
 def walk_forward(experiment: ExperimentArgument, assignments: Set = None, out: Out = None) -> None:
     """Train fold by fold, and join the test periods into one out-of-sample curve."""
-    from rllib_masked_trading.workflows.walk_forward import walk_forward
+    from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 
     _show(walk_forward(experiment, _overrides(assignments), out, progress=True))
 
@@ -162,7 +162,7 @@ def submit(
     wait: Annotated[bool, typer.Option(help="Stream the log, and fetch the results.")] = True,
 ) -> None:
     """Run a command as a job on a Ray cluster."""
-    from rllib_masked_trading.workflows.submit import submit
+    from rllib_masked_trading.workflows.submit.command import submit
 
     raise typer.Exit(submit(address, command, wait))
 
@@ -174,7 +174,7 @@ def fetch(
     out: Out = None,
 ) -> None:
     """Bring a job's results back from a cluster."""
-    from rllib_masked_trading.workflows.submit import fetch
+    from rllib_masked_trading.workflows.submit.command import fetch
 
     print(f"Results: {fetch(address, job, out)}")
 
@@ -223,7 +223,7 @@ def export(
     """Write a policy's network as ONNX, with the mask as an input."""
     from rllib_masked_trading.policy.export import export_onnx
     from rllib_masked_trading.policy.policy import Policy
-    from rllib_masked_trading.workflows.storage import local_copy
+    from rllib_masked_trading.workflows.storage.folders import local_copy
 
     if out.exists():
         raise UserError(f"{out} already exists; give another name with --out")

@@ -58,7 +58,7 @@ def test_inspect_prints_json(command):
 def test_a_mistake_exits_2_with_one_message_before_ray_starts(
     command, arguments, message, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("rllib_masked_trading.workflows.train.ray_session", None)
+    monkeypatch.setattr("rllib_masked_trading.workflows.train.command.ray_session", None)
     status, output = command(*arguments)
     assert status == 2 and output.startswith("error: ") and message in output
     assert [path.name for path in tmp_path.iterdir()] == ["my bars.csv"]

@@ -23,7 +23,7 @@ from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import find_policy
 from rllib_masked_trading.settings import apply_overrides
-from rllib_masked_trading.workflows.storage import (
+from rllib_masked_trading.workflows.storage.folders import (
     display,
     is_remote,
     local_copy,

@@ -17,9 +17,9 @@ from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
-from rllib_masked_trading.workflows.jobs import JobsClient
-from rllib_masked_trading.workflows.storage import local_copy
-from rllib_masked_trading.workflows.submit import fetch, submit
+from rllib_masked_trading.workflows.storage.folders import local_copy
+from rllib_masked_trading.workflows.submit.command import fetch, submit
+from rllib_masked_trading.workflows.submit.jobs import JobsClient
 from tests.processes import closed_port, descendants, is_alive, psutil, wait_for
 from tests.s3 import s3_server
 

@@ -12,7 +12,7 @@ import pytest
 
 from rllib_masked_trading import UserError, backtest, train
 from rllib_masked_trading.policy import manifest
-from rllib_masked_trading.workflows import checkpoints
+from rllib_masked_trading.workflows.storage import checkpoints
 
 HERE = Path(__file__).parent
 VERSIONS = sorted(path.name for path in HERE.glob("v[0-9]*"))

@@ -9,8 +9,8 @@ import yaml
 
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows import bundle
-from rllib_masked_trading.workflows.submit import submit
+from rllib_masked_trading.workflows.submit import bundle
+from rllib_masked_trading.workflows.submit.command import submit
 from tests.processes import closed_port
 
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.jobs import JobsClient
+from rllib_masked_trading.workflows.submit.jobs import JobsClient
 from tests.processes import closed_port
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
-from rllib_masked_trading.workflows.mirror import download, visible
-from rllib_masked_trading.workflows.storage import display, local_copy, output_folder
+from rllib_masked_trading.workflows.storage.folders import display, local_copy, output_folder
+from rllib_masked_trading.workflows.storage.mirror import download, visible
 from tests.s3 import s3_server
 
 CHECKPOINT = ["a.pkl", "checkpoint.json", "learner/state.pkl", "z.pkl"]
@@ -54,7 +54,7 @@ def test_a_folder_with_results_is_refused_unless_resumed(tmp_path):
 
 def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path):
     code = (
-        "import sys; from rllib_masked_trading.workflows.storage import output_folder\n"
+        "import sys; from rllib_masked_trading.workflows.storage.folders import output_folder\n"
         "with output_folder(sys.argv[1], resume=False): print(flush=True); input()"
     )
     command = [sys.executable, "-c", code, tmp_path]

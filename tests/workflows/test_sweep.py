@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.search import make_scheduler, propose
-from rllib_masked_trading.workflows.sweep import Sweep
-from rllib_masked_trading.workflows.tune import tune
+from rllib_masked_trading.workflows.sweep.command import tune
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.searcher import make_scheduler, propose
+from rllib_masked_trading.workflows.sweep.settings import Sweep
 
 LR = {"algorithm.lr": {"loguniform": [1e-5, 1e-2]}}
 
@@ -78,7 +78,7 @@ def test_a_bad_sweep_is_refused_with_its_cause(write, keys, words):
     ],
 )
 def test_what_the_bars_rule_out_is_refused_before_ray(write, tmp_path, monkeypatch, keys, words):
-    monkeypatch.setattr("rllib_masked_trading.workflows.tune.ray_session", None)
+    monkeypatch.setattr("rllib_masked_trading.workflows.sweep.command.ray_session", None)
     with pytest.raises(UserError, match=words):
         tune(write(experiment="sp500", **keys), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()

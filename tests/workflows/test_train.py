@@ -13,8 +13,8 @@ import yaml
 
 from rllib_masked_trading import Experiment, Policy, UserError, load_bars, train
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.workflows.checkpoints import list_checkpoints, read_header
-from rllib_masked_trading.workflows.history import History
+from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_header
+from rllib_masked_trading.workflows.train.history import History
 from tests.processes import wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

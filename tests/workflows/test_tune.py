@@ -17,13 +17,14 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading import load
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.workflows import checkpoints, tuner
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.outcomes import Ledger, Outcome
-from rllib_masked_trading.workflows.sweep import Sweep
-from rllib_masked_trading.workflows.trial import Job, Trial
-from rllib_masked_trading.workflows.tune import tune
+from rllib_masked_trading.workflows.storage import checkpoints
+from rllib_masked_trading.workflows.sweep import trainable
+from rllib_masked_trading.workflows.sweep.command import tune
+from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
+from rllib_masked_trading.workflows.sweep.settings import Sweep
+from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.test_report import Page
 from tests.processes import wait_for
@@ -204,13 +205,13 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
         tune(path, out=out)
     assert "--resume" in capsys.readouterr().err
     saved = {outcome.trial: outcome.history for outcome in Ledger(out / "trials").read()}
-    first_results, collect = {}, tuner._Collector.on_trial_result
+    first_results, collect = {}, trainable._Collector.on_trial_result
 
     def note_first(self, trial, result, **others):  # later, PBT may have replaced the trial
         first_results.setdefault(result["outcome"].trial, result["outcome"].history)
         collect(self, trial, result, **others)
 
-    monkeypatch.setattr(tuner._Collector, "on_trial_result", note_first)
+    monkeypatch.setattr(trainable._Collector, "on_trial_result", note_first)
     result = tune(path, out=out, resume=True)
     trials = result.trials.set_index("trial").sort_index()
 

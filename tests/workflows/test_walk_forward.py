@@ -16,9 +16,9 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.trial import Job, Trial
-from rllib_masked_trading.workflows.walk_forward import walk_forward
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.trial import Job, Trial
+from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.test_report import Page
 

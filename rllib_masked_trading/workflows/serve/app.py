@@ -23,7 +23,7 @@ from rllib_masked_trading.workflows.serve import routes
 from rllib_masked_trading.workflows.serve.access import Guard
 from rllib_masked_trading.workflows.serve.schema import example_request
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
-from rllib_masked_trading.workflows.storage import local_copy
+from rllib_masked_trading.workflows.storage.folders import local_copy
 
 METRICS = {  # name: its label and its help
     "decisions": ("outcome", "Decisions, by buy, sell, hold, gated or observation."),

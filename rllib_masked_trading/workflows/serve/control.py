@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.storage import is_remote, local_path
+from rllib_masked_trading.workflows.storage.folders import is_remote, local_path
 
 Swap = Callable[[str, bool], str]  # from a location and allow_imports to the new fingerprint
 

@@ -23,7 +23,7 @@ from rllib_masked_trading.workflows.serve.settings import (
     ServeSettings,
     token_digest,
 )
-from rllib_masked_trading.workflows.storage import display, local_copy
+from rllib_masked_trading.workflows.storage.folders import display, local_copy
 
 APPLICATION = "masked-trading"
 Location = str | os.PathLike[str]

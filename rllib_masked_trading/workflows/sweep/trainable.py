@@ -26,9 +26,9 @@ from ray.tune.search import BasicVariantGenerator
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.search import Searcher
-from rllib_masked_trading.workflows.trial import Job, Trial
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.searcher import Searcher
+from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 
 # A trial's config is a point of the space, and its number under "trial".
 Config = dict[str, Any]

@@ -21,13 +21,13 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import remove_folder
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import read_policy
-from rllib_masked_trading.workflows import checkpoints
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.history import History
-from rllib_masked_trading.workflows.progress import Report, progress_bar
-from rllib_masked_trading.workflows.storage import OutputFolder, output_folder
-from rllib_masked_trading.workflows.training import Training, training_market
+from rllib_masked_trading.workflows.storage import checkpoints
+from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
+from rllib_masked_trading.workflows.train.algorithm import Training, training_market
+from rllib_masked_trading.workflows.train.history import History
+from rllib_masked_trading.workflows.train.progress import Report, progress_bar
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from urllib.parse import quote
 import requests
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.mirror import Name, visible
-from rllib_masked_trading.workflows.storage import display
+from rllib_masked_trading.workflows.storage.folders import display
+from rllib_masked_trading.workflows.storage.mirror import Name, visible
 
 _TIMEOUT = (10, 120)  # seconds to connect, and of silence
 _FIND_ADDRESS = "Give the URL of the cluster's dashboard, such as http://127.0.0.1:8265"

@@ -26,9 +26,9 @@ from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.hooks import import_function
 from rllib_masked_trading.settings import parse_overrides
-from rllib_masked_trading.workflows.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
-from rllib_masked_trading.workflows.sweep import Sweep
-from rllib_masked_trading.workflows.training import training_market
+from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
+from rllib_masked_trading.workflows.sweep.settings import Sweep
+from rllib_masked_trading.workflows.train.algorithm import training_market
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
 COMMANDS = ("train", "tune", "walk-forward")

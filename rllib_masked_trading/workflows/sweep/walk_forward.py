@@ -28,10 +28,10 @@ from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.storage import OutputFolder, output_folder
-from rllib_masked_trading.workflows.train import default_out
-from rllib_masked_trading.workflows.trial import Job
+from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.trial import Job
+from rllib_masked_trading.workflows.train.command import default_out
 
 Outcomes = dict[tuple[int, int], Outcome]  # by seed and fold, which counts from 1
 
@@ -96,7 +96,7 @@ def _train(
             print(f"[{len(outcomes)}/{len(points)}] Fold {fold}, seed {seed}: {result}", flush=True)
 
     with ray_session(Job(experiment).cpus):
-        from rllib_masked_trading.workflows.tuner import run_trials
+        from rllib_masked_trading.workflows.sweep.trainable import run_trials
 
         require_resources(experiment.run.bundles(), "one fold")
         experiment.save(folder.path / "experiment.yaml")

@@ -15,11 +15,11 @@ from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import remove_folder, write_file
-from rllib_masked_trading.workflows import entrypoint
-from rllib_masked_trading.workflows.bundle import job_archive, package_archive, parse_command
-from rllib_masked_trading.workflows.jobs import JobsClient, UnreachableError
-from rllib_masked_trading.workflows.mirror import download
-from rllib_masked_trading.workflows.storage import display, output_folder
+from rllib_masked_trading.workflows.storage.folders import display, output_folder
+from rllib_masked_trading.workflows.storage.mirror import download
+from rllib_masked_trading.workflows.submit import entrypoint
+from rllib_masked_trading.workflows.submit.bundle import job_archive, package_archive, parse_command
+from rllib_masked_trading.workflows.submit.jobs import JobsClient, UnreachableError
 
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _OUTAGE_SECONDS = 60  # for which a followed job may be out of reach

@@ -19,8 +19,8 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.training import Training, training_market
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.train.algorithm import Training, training_market
 
 
 @dataclass(frozen=True)

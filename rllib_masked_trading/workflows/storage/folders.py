@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from rllib_masked_trading.data.settings import without_secrets
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.mirror import Mirror
+from rllib_masked_trading.workflows.storage.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 

@@ -27,12 +27,12 @@ from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.history import History
-from rllib_masked_trading.workflows.outcomes import Ledger, Outcome, ranked
-from rllib_masked_trading.workflows.storage import OutputFolder, display, output_folder
-from rllib_masked_trading.workflows.sweep import Sweep
-from rllib_masked_trading.workflows.train import default_out
-from rllib_masked_trading.workflows.trial import Job
+from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
+from rllib_masked_trading.workflows.sweep.settings import Sweep
+from rllib_masked_trading.workflows.sweep.trial import Job
+from rllib_masked_trading.workflows.train.command import default_out
+from rllib_masked_trading.workflows.train.history import History
 
 FORMAT_VERSION = 1
 IDENTITY = "sweep.json"
@@ -158,7 +158,7 @@ def _search(
     if not numbers:
         return list(finished.values())
     with ray_session(max(job.cpus for job in jobs)):
-        from rllib_masked_trading.workflows import search, tuner
+        from rllib_masked_trading.workflows.sweep import searcher, trainable
 
         for bundles in {str(job.bundles()): job.bundles() for job in jobs}.values():
             require_resources(bundles, "one trial")
@@ -166,12 +166,12 @@ def _search(
         sweep.save(folder.path)
         if progress:
             print(f"Running {count(len(numbers), 'trial')} of {settings.trials}", flush=True)
-        configs: Any = search.Searcher(sweep, numbers, finished, min(job.cpus for job in jobs))
+        configs: Any = searcher.Searcher(sweep, numbers, finished, min(job.cpus for job in jobs))
         if settings.scheduler == "pbt":
             points = {outcome.trial: outcome.point for outcome in paused}
             configs = [{"trial": n, **points.get(n, sweep.random_point(n))} for n in numbers]
-        scheduler = search.make_scheduler(sweep, finished.values())
-        tuner.run_trials(
+        scheduler = searcher.make_scheduler(sweep, finished.values())
+        trainable.run_trials(
             job_of, shared, configs, receive, scheduler=scheduler, paused=paused, keep_state=True
         )
     return list(finished.values())

@@ -9,7 +9,7 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.checkpoints import read_checkpoint, write_checkpoint
+from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
 
 
 def training_market(experiment: Experiment, dataset: Dataset) -> Market:

@@ -9,8 +9,8 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
-from rllib_masked_trading.workflows.outcomes import Outcome
-from rllib_masked_trading.workflows.sweep import Dimension, Point, Sweep
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.settings import Dimension, Point, Sweep
 
 
 def propose(sweep: Sweep, number: int, finished: Iterable[Outcome]) -> Point:

@@ -1,0 +1,1 @@
+"""Where runs are kept: folders, URIs and checkpoints."""

@@ -1,0 +1,1 @@
+"""Running a command as a job on a Ray cluster."""
