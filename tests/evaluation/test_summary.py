@@ -90,7 +90,7 @@ def test_the_summary_of_an_idle_account_is_strict_json(bars):
 
 
 @pytest.mark.parametrize(
-    ("liking", "sections", "words"),
+    ("preference", "sections", "words"),
     [
         ([1, 0, 0.5, 0, 0], {"rules": {"long_only": True}}, "stays flat. long_only blocked"),
         ([0, 0, 0, 0, 0.1], {"rules": {"min_confidence": 0.9}}, "rules.min_confidence"),
@@ -98,10 +98,10 @@ def test_the_summary_of_an_idle_account_is_strict_json(bars):
         ([0, 0, 0, 0, 1], {}, "stays at level 1. No rule forced that"),
     ],
 )
-def test_a_constant_policy_is_flagged_with_its_cause(liking, sections, words):
+def test_a_constant_policy_is_flagged_with_its_cause(preference, sections, words):
     policy, dataset = random_policy({"data": {"source": "synthetic:planted?bars=900"}, **sections})
     tensors = {name: 0 * tensor for name, tensor in policy.tensors.items()}
-    tensors["policy.2.bias"] = np.array(liking, np.float32)
+    tensors["policy.2.bias"] = np.array(preference, np.float32)
     summary = analyse(run_policy(Policy(policy.manifest, tensors), dataset, "test")).summary
     assert summary["constant_policy"] and not summary["edge"]
     assert words in summary["warnings"][0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.replay import Desk, Trader, replay
+from rllib_masked_trading.evaluation.backtest.replay import Scenario, Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.settings import RuleSettings
@@ -24,35 +24,37 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
     A holder who is stopped out no longer holds, so `buy_and_hold` obeys only the exchange. Where
     the account's own rules would change it, `long_under_rules` obeys those too.
     """
-    desk, time = backtest.desk, backtest.curve.time
-    exchange = desk.rules.model_dump(include={"lot_size", "trading_hours", "timezone"})
+    scenario, time = backtest.scenario, backtest.curve.time
+    exchange = scenario.rules.model_dump(include={"lot_size", "trading_hours", "timezone"})
     holder = replace(
-        desk,
-        account=desk.account.model_copy(update={"positions": (0.0, 1.0)}),
+        scenario,
+        account=scenario.account.model_copy(update={"positions": (0.0, 1.0)}),
         rules=RuleSettings(**exchange),
     )
-    curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(desk)}
+    curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(scenario)}
     if np.array_equal(curves["buy_and_hold"].equity, curves["long_under_rules"].equity):
         del curves["long_under_rules"]
-    curves["flat"] = Curve(time, np.full(len(time), desk.account.cash))
-    curves["random_legal"] = _random_play(desk, len(backtest.log.row))
+    curves["flat"] = Curve(time, np.full(len(time), scenario.account.cash))
+    curves["random_legal"] = _random_play(scenario, len(backtest.log.row))
     return curves
 
 
-def _play(desk: Desk, trader: Trader) -> Curve:
-    return Backtest(desk, replay(desk, trader, desk.new_log()), "baseline").curve
+def _play(scenario: Scenario, trader: Trader) -> Curve:
+    return Backtest(scenario, replay(scenario, trader, scenario.new_log()), "baseline").curve
 
 
-def _stay_long(desk: Desk) -> Curve:
+def _stay_long(scenario: Scenario) -> Curve:
     """At each bar, the legal long level nearest to 1."""
-    levels = desk.levels["value"]
-    return _play(desk, Trader(liking=np.where(levels > 0, -np.abs(levels - 1), levels - 1e3)))
+    levels = scenario.levels["value"]
+    return _play(
+        scenario, Trader(preference=np.where(levels > 0, -np.abs(levels - 1), levels - 1e3))
+    )
 
 
-def _random_play(desk: Desk, entries: int) -> Curve:
+def _random_play(scenario: Scenario, entries: int) -> Curve:
     """The median of several plays, or of fewer where each is slow."""
-    budget = 10_000 if desk.rules.mask_function else 1_000_000
+    budget = 10_000 if scenario.rules.mask_function else 1_000_000
     count = min(budget // entries | 1, MAX_RANDOM_PLAYS)
     rng = np.random.default_rng(0)
-    plays = [_play(desk, Trader(draws=rng.random(entries))) for _ in range(count)]
+    plays = [_play(scenario, Trader(draws=rng.random(entries))) for _ in range(count)]
     return sorted(plays, key=lambda curve: curve.total_return)[count // 2]

@@ -37,7 +37,7 @@ class Log(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Desk:
+class Scenario:
     """What is traded, and on what terms."""
 
     bars: Bars
@@ -86,14 +86,14 @@ _NO_SCORER = Scorer(_NO_WEIGHTS, _NO_SIZES, _NO_WEIGHTS, _NO_SIZES, False, False
 
 
 class Trader(NamedTuple):
-    """Who decides: a file of targets, else chance, else a fixed order of liking, else a network.
+    """Who decides: a file of targets, else chance, else a fixed preference, else a network.
 
     One type serves all four, so that the loop is compiled once.
     """
 
     targets: np.ndarray = _NO_SIZES  # an action for each of the bars; -1 keeps the level
     draws: np.ndarray = np.zeros(0)  # in [0, 1), for each entry of the log
-    liking: np.ndarray = np.zeros(0)  # for each action
+    preference: np.ndarray = np.zeros(0)  # for each action
     scorer: Scorer = _NO_SCORER
     features: np.ndarray = np.zeros((0, 0), np.float32)
     window: int = 0
@@ -113,28 +113,30 @@ class Trader(NamedTuple):
         )
 
 
-def replay(desk: Desk, trader: Trader, log: Log, entries: np.ndarray | None = None) -> Log:
+def replay(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray | None = None) -> Log:
     """Fill `entries` of the log (by default all), carrying on from those before them."""
     entries = np.arange(len(log.row)) if entries is None else entries
-    terms = records.make_terms(desk.account, desk.rules, trader.volatility)
-    terms["cash"] /= len(desk.symbols)
+    terms = records.make_terms(scenario.account, scenario.rules, trader.volatility)
+    terms["cash"] /= len(scenario.symbols)
     features = trader.features.view()
     features.flags.writeable = False  # as Ray's shared copies are: a second type would recompile
-    world = (desk.tape, desk.levels, terms, trader._replace(features=features), log)
-    no_vetoes = np.zeros((0, len(desk.levels)), bool)
-    if not desk.rules.mask_function:
+    world = (scenario.tape, scenario.levels, terms, trader._replace(features=features), log)
+    no_vetoes = np.zeros((0, len(scenario.levels)), bool)
+    if not scenario.rules.mask_function:
         _walk(*world, entries, no_vetoes, True, True)
         return log
 
     # The user's function runs between a bar and its decision, on all symbols at once.
-    function = hooks.import_function(desk.rules.mask_function, "rules.mask_function")
+    function = hooks.import_function(scenario.rules.mask_function, "rules.mask_function")
     starts = np.flatnonzero(log.first[entries] | (np.diff(entries, prepend=-2) > 1))
     lengths = np.diff(starts, append=len(entries))
     for age in range(lengths.max(initial=0)):
         now = entries[starts[lengths > age] + age]
         _walk(*world, now, no_vetoes, True, False)
-        seen = hooks.hook_arguments(log.account[now], desk.tape, desk.bars.columns, log.row[now])
-        _walk(*world, now, hooks.vetoes(function, *seen, desk.levels["value"]), False, True)
+        seen = hooks.hook_arguments(
+            log.account[now], scenario.tape, scenario.bars.columns, log.row[now]
+        )
+        _walk(*world, now, hooks.vetoes(function, *seen, scenario.levels["value"]), False, True)
     return log
 
 
@@ -179,8 +181,8 @@ def _walk(
             action = preferred if mask[preferred] else hold
         elif len(trader.draws):
             preferred = action = _draw(mask, trader.draws[i])
-        elif len(trader.liking):
-            preferred = action = choose(trader.liking, mask, 1.0, scores)
+        elif len(trader.preference):
+            preferred = action = choose(trader.preference, mask, 1.0, scores)
         else:
             observe(account, tape[row], trader.features, row, terms[0], observation)
             values = action_values(trader.scorer, observation, mask)

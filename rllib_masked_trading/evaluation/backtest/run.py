@@ -12,7 +12,7 @@ from rllib_masked_trading.data.bars import Bars, bar_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.replay import Desk, Log, Trader, replay
+from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
@@ -22,7 +22,7 @@ from rllib_masked_trading.policy.policy import Policy
 
 @dataclass(frozen=True)
 class Backtest:
-    desk: Desk
+    scenario: Scenario
     log: Log
     kind: Literal["policy", "targets", "walk-forward", "baseline"]
     split: str = "all"
@@ -32,8 +32,8 @@ class Backtest:
     @cached_property
     def timeline(self) -> tuple[np.ndarray, np.ndarray]:
         """Every time at which a symbol has a bar, and each log entry's place among them."""
-        times = self.desk.bars.time[self.log.row]
-        if len(self.desk.symbols) == 1:
+        times = self.scenario.bars.time[self.log.row]
+        if len(self.scenario.symbols) == 1:
             return times, np.arange(len(times))
         return np.unique(times, return_inverse=True)
 
@@ -46,7 +46,7 @@ class Backtest:
 
         A symbol counts with its first value before its first bar, and its latest between bars.
         """
-        if len(self.desk.symbols) == 1:
+        if len(self.scenario.symbols) == 1:
             return values
         changes = np.where(self.log.first, 0, np.diff(values, prepend=0))
         return values[self.log.first].sum() + np.cumsum(np.bincount(self.timeline[1], changes))
@@ -65,11 +65,11 @@ class Backtest:
 
     def steps_frame(self) -> pd.DataFrame:
         """steps.parquet, as pandas reads it."""
-        return tables.steps_table(self.desk, self.log).to_pandas()
+        return tables.steps_table(self.scenario, self.log).to_pandas()
 
     def trades_frame(self) -> pd.DataFrame:
         """trades.parquet, as pandas reads it."""
-        return tables.trades_frame(self.desk, self.log)
+        return tables.trades_frame(self.scenario, self.log)
 
 
 def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
@@ -80,24 +80,24 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
         raise ValueError("prepare the dataset with spec=policy.manifest.features")
     if dataset.periods[split].max() < 0:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
-    desk = _desk(policy, dataset.bars, dataset.periods[split])
-    log = replay(desk, Trader.of(policy, dataset.features), desk.new_log())
-    return Backtest(desk, log, "policy", split, _unseen(policy, dataset.bars.time[log.row]))
+    scenario = _scenario(policy, dataset.bars, dataset.periods[split])
+    log = replay(scenario, Trader.of(policy, dataset.features), scenario.new_log())
+    return Backtest(scenario, log, "policy", split, _unseen(policy, dataset.bars.time[log.row]))
 
 
 def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
     """One account, handed to each policy in turn where that policy's test period starts."""
-    desk = _desk(policies[0], bars, periods)
-    log = desk.new_log()
+    scenario = _scenario(policies[0], bars, periods)
+    log = scenario.new_log()
     times = bars.time[log.row]
     turn = np.searchsorted([data_of(p).periods["test"][0] for p in policies[1:]], times, "right")
     held_out = True
     for i, policy in enumerate(policies):
         assert policy.manifest.features
         trader = Trader.of(policy, policy.manifest.features.compute(bars))
-        replay(desk, trader, log, np.flatnonzero(turn == i))
+        replay(scenario, trader, log, np.flatnonzero(turn == i))
         held_out &= _unseen(policy, times[turn == i])
-    return Backtest(desk, log, "walk-forward", "test", held_out)
+    return Backtest(scenario, log, "walk-forward", "test", held_out)
 
 
 def run_targets(
@@ -105,8 +105,10 @@ def run_targets(
 ) -> Backtest:
     """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
     periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
-    desk = Desk(bars, periods, account, rules, bar_interval(bars))
-    return Backtest(desk, replay(desk, Trader(targets=targets), desk.new_log()), "targets")
+    scenario = Scenario(bars, periods, account, rules, bar_interval(bars))
+    return Backtest(
+        scenario, replay(scenario, Trader(targets=targets), scenario.new_log()), "targets"
+    )
 
 
 def data_of(policy: Policy) -> DataSpec:
@@ -115,9 +117,9 @@ def data_of(policy: Policy) -> DataSpec:
     return policy.manifest.data
 
 
-def _desk(policy: Policy, bars: Bars, periods: np.ndarray) -> Desk:
+def _scenario(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
     manifest = policy.manifest
-    return Desk(bars, periods, manifest.account, manifest.rules, data_of(policy).interval)
+    return Scenario(bars, periods, manifest.account, manifest.rules, data_of(policy).interval)
 
 
 def _unseen(policy: Policy, times: np.ndarray) -> bool:

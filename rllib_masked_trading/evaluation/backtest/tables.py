@@ -4,27 +4,27 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest.replay import Desk, Log
+from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
 from rllib_masked_trading.market.ledger import EXITS, RUIN
 from rllib_masked_trading.market.rules import rule_names
 
 
 def owners(log: Log) -> np.ndarray:
-    """For each entry, the index of its symbol in `Desk.symbols`."""
+    """For each entry, the index of its symbol in `Scenario.symbols`."""
     return np.cumsum(log.first) - 1
 
 
-def steps_table(desk: Desk, log: Log) -> pa.Table:
-    fields, positions = log.account.dtype.names or (), desk.levels["value"]
+def steps_table(scenario: Scenario, log: Log) -> pa.Table:
+    fields, positions = log.account.dtype.names or (), scenario.levels["value"]
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
     starts = np.arange(0, log.mask.size + 1, len(positions))
     masks = pa.ListArray if log.mask.size < 2**31 else pa.LargeListArray
     return pa.table(
         {
-            "timestamp": pa.array(desk.bars.time[log.row], pa.timestamp("us", "UTC")),
-            "symbol": pa.array(desk.symbols).take(owners(log)),
-            "close": desk.bars.close[log.row],
+            "timestamp": pa.array(scenario.bars.time[log.row], pa.timestamp("us", "UTC")),
+            "symbol": pa.array(scenario.symbols).take(owners(log)),
+            "close": scenario.bars.close[log.row],
             "equity": log.equity,
             "account": pa.StructArray.from_arrays([log.account[name] for name in fields], fields),
             "action_mask": masks.from_arrays(starts, log.mask.ravel()),
@@ -37,7 +37,7 @@ def steps_table(desk: Desk, log: Log) -> pa.Table:
     )
 
 
-def trades_frame(desk: Desk, log: Log) -> pd.DataFrame:
+def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     """A row for each fill and each unfilled order, by symbol and in the order they happened."""
     fills = log.fills
     orders = np.flatnonzero((fills["order_quantity"] != 0) | fills["unfilled"])
@@ -53,23 +53,23 @@ def trades_frame(desk: Desk, log: Log) -> pd.DataFrame:
     entries, nothing = column(orders, exits), np.zeros(len(exits))
     reason = column(np.zeros(len(orders), int), fills["exit"][exits])
     quantity, price, fee = filled("quantity"), filled("price"), filled("fee")
-    target = column(desk.levels["value"][log.action[orders - 1]], nothing)
+    target = column(scenario.levels["value"][log.action[orders - 1]], nothing)
     # An order leaves what the bar's exit then closed, or else what the account still holds.
     left = log.account["quantity"][orders] - fills["exit_quantity"][orders]
     position = column(left, nothing)
     cash = log.account["cash"][orders - 1] - fills["borrow_cost"][orders]
     cash -= fills["order_quantity"][orders] * fills["order_price"][orders]
     cash = column(cash - fills["order_fee"][orders], log.account["cash"][exits])
-    slip = np.where(reason == RUIN, 0, np.sign(quantity) * desk.account.slippage_bps / 1e4)
+    slip = np.where(reason == RUIN, 0, np.sign(quantity) * scenario.account.slippage_bps / 1e4)
     direction = np.where(quantity != 0, quantity, target - log.account["level"][entries - 1])
     owner = owners(log)[entries]
     profit, gain = _round_trips(owner, quantity, position, cash + position * price, fee, log)
     return pd.DataFrame(
         {
             "timestamp": pd.DatetimeIndex(
-                desk.bars.time[log.row[entries]].astype("M8[us]"), tz="UTC"
+                scenario.bars.time[log.row[entries]].astype("M8[us]"), tz="UTC"
             ),
-            "symbol": pd.array(desk.symbols, "str").take(owner),
+            "symbol": pd.array(scenario.symbols, "str").take(owner),
             "reason": pd.array(["order", *EXITS[1:]], "str").take(reason),
             "filled": quantity != 0,
             "side": pd.array(["sell", "buy"], "str").take((direction > 0).astype(int)),

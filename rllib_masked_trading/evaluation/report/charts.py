@@ -76,12 +76,12 @@ def drawdown(analysis: Analysis, name: str) -> Figure:
 
 def trades(analysis: Analysis, symbol: int) -> tuple[Figure, int]:
     """One symbol's price with its latest fills, over its level. Also how many are left out."""
-    desk, log = analysis.backtest.desk, analysis.backtest.log
+    scenario, log = analysis.backtest.scenario, analysis.backtest.log
     edges = [*np.flatnonzero(log.first), len(log.row)]
     entries = slice(edges[symbol], edges[symbol + 1])
-    time, close = desk.bars.time[log.row[entries]], desk.bars.close[log.row[entries]]
+    time, close = scenario.bars.time[log.row[entries]], scenario.bars.close[log.row[entries]]
     fills = analysis.trades
-    fills = fills[fills["filled"] & (fills["symbol"] == desk.symbols[symbol])]
+    fills = fills[fills["filled"] & (fills["symbol"] == scenario.symbols[symbol])]
     left_out, fills = max(len(fills) - MARKERS, 0), fills.tail(MARKERS)
     when, level = fills["timestamp"].astype("int64").to_numpy(), log.account["level"][entries]
     if left_out:

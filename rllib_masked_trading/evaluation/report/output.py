@@ -35,7 +35,7 @@ def write_analysis(analysis: Analysis, folder: Path, *, history: History | None 
 
 def write_tables(analysis: Analysis, folder: Path) -> None:
     backtest = analysis.backtest
-    write_parquet(folder / STEPS, tables.steps_table(backtest.desk, backtest.log))
+    write_parquet(folder / STEPS, tables.steps_table(backtest.scenario, backtest.log))
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
 
 

@@ -43,7 +43,7 @@ def render_page(
         equity=charts.equity(analysis, name, seeds),
         drawdown=charts.drawdown(analysis, name),
         prices=[
-            (analysis.backtest.desk.symbols[i], *charts.trades(analysis, i))
+            (analysis.backtest.scenario.symbols[i], *charts.trades(analysis, i))
             for i in sorted(busiest[:MAX_PRICE_CHARTS])
         ],
         symbols=symbols,

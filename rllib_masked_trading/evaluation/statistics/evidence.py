@@ -41,13 +41,13 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     being long at random times in a rising market. It uses the chosen level, not the exposure: that
     drifts with the price, and a drift that follows past prices would pass for skill.
     """
-    log, close = backtest.log, backtest.desk.bars.close
+    log, close = backtest.log, backtest.scenario.bars.close
     now = np.flatnonzero(~log.first)
     before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
     price, equity = close[log.row[before]], log.equity[before]
     market = close[log.row[now]] / price - 1
     quantity = log.account["quantity"][before] + fills["order_quantity"]
-    chosen = backtest.desk.levels["value"][log.action[before]]
+    chosen = backtest.scenario.levels["value"][log.action[before]]
     level = np.where(fills["unfilled"], log.account["level"][before], chosen)
     frictions = log.equity[now] - equity - quantity * price * market
     frictions = np.divide(frictions, equity, out=np.zeros(len(now)), where=equity > 0)
@@ -57,7 +57,7 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
 
     timing = centred(level) * centred(market) + frictions
     time, place = backtest.timeline
-    return np.bincount(place[now], timing, len(time))[1:] / len(backtest.desk.symbols)
+    return np.bincount(place[now], timing, len(time))[1:] / len(backtest.scenario.symbols)
 
 
 def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> Evidence:

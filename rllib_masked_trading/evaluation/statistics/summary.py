@@ -54,7 +54,7 @@ def analyse(backtest: Backtest) -> Analysis:
         "format_version": FORMAT_VERSION,
         **verdict.judge(figures),
         "warnings": verdict.warnings(figures, backtest),
-        "notes": [*backtest.notes, *backtest.desk.bars.notes],
+        "notes": [*backtest.notes, *backtest.scenario.bars.notes],
         **figures,
     }
     return Analysis(backtest, trades, others, json_ready(summary))
@@ -90,13 +90,13 @@ def trade_figures(trades: pd.DataFrame) -> Summary:
 def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     log, curve, fills = backtest.log, backtest.curve, backtest.log.fills
     traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
-    held = np.abs(log.account["quantity"]) * backtest.desk.bars.close[log.row]
+    held = np.abs(log.account["quantity"]) * backtest.scenario.bars.close[log.row]
     solvent = np.where(curve.equity > 0, curve.equity, np.inf)
     # Each basis point of fee takes that share of the traded value out of a compounding equity.
     turned = np.sum(np.bincount(backtest.timeline[1], traded)[1:] / solvent[:-1])
     fee = -1.0
     if turned > 0 and curve.total_return > -1:
-        fee = backtest.desk.account.fee_bps + 1e4 * math.log1p(curve.total_return) / turned
+        fee = backtest.scenario.account.fee_bps + 1e4 * math.log1p(curve.total_return) / turned
     costs = {
         "fees": trades["fee"].sum(),
         "slippage": trades["slippage"].sum(),
@@ -106,7 +106,7 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
         "turnover": turned / curve.years if curve.years else 0.0,
         "exposure": np.mean(backtest.total(held)[1:] / solvent[1:]) if curve.years else 0.0,
         "costs": {**costs, "total": sum(costs.values())},
-        "fee_bps": backtest.desk.account.fee_bps,
+        "fee_bps": backtest.scenario.account.fee_bps,
         "break_even_fee_bps": fee if fee >= 0 else None,
     }
 
@@ -126,17 +126,17 @@ def _rule_figures(backtest: Backtest) -> Summary:
 def _is_constant(backtest: Backtest) -> bool:
     """It always wants one level, or never changes its mind after a first order."""
     log = backtest.log
-    ordered = backtest.desk.levels["value"][log.action] != log.account["level"]
+    ordered = backtest.scenario.levels["value"][log.action] != log.account["level"]
     return np.ptp(log.preferred) == 0 or np.bincount(tables.owners(log), ordered).max() <= 1
 
 
 def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summary]:
-    log, bars = backtest.log, backtest.desk.bars
+    log, bars = backtest.log, backtest.scenario.bars
     by_symbol = trades.assign(won=np.sign(trades["return"]).clip(0)).groupby("symbol")
     counts, win_rates = by_symbol["filled"].sum().to_dict(), by_symbol["won"].mean().to_dict()
     edges = [*np.flatnonzero(log.first), len(log.row)]
     result = {}
-    for name, start, stop in zip(backtest.desk.symbols, edges, edges[1:], strict=False):
+    for name, start, stop in zip(backtest.scenario.symbols, edges, edges[1:], strict=False):
         rows = log.row[start:stop]
         result[name] = {
             "bars": len(rows),

@@ -106,7 +106,7 @@ def warnings(figures: Figures, backtest: Backtest) -> list[str]:
 
 
 def _why_constant(figures: Figures, backtest: Backtest) -> str:
-    log, account = backtest.log, backtest.desk.account
+    log, account = backtest.log, backtest.scenario.account
     level = account.positions[np.bincount(log.action).argmax()]
     what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
     if figures["blocked"] > len(log.row) / 2:
@@ -114,7 +114,7 @@ def _why_constant(figures: Figures, backtest: Backtest) -> str:
         return f"{what} {rule} blocked what it preferred on {share(times / len(log.row))} of bars."
     if figures["gated"]:
         return f"{what} rules.min_confidence made {count(figures['gated'], 'order')} into holds."
-    closes = backtest.desk.bars.close[log.row]
+    closes = backtest.scenario.bars.close[log.row]
     moves = np.abs(closes[1:] / closes[:-1] - 1)[~log.first[1:]]
     move = 1e4 * float(moves.mean())
     cost = 2 * (account.fee_bps + account.slippage_bps + 1e4 * account.fee_fixed / log.equity[0])
