@@ -10,12 +10,12 @@ import torch
 
 from benchmarks.common import rates, table
 from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.sources import market_source, pick_device
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.networks.network import Network
 
 CPU = torch.device("cpu")
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.networks import Network, NoisyWeights
 from rllib_masked_trading.masking.categorical import greedy
+from rllib_masked_trading.networks.network import Network, NoisyWeights
 
 
 class Actor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning.actor import Actor
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.market import Step
+from rllib_masked_trading.networks.network import Network
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 _CARRIED = ("observation", "mask", "label")  # these have one more row than there are steps

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning import perceptron, q_loss
-from rllib_masked_trading.learning.networks import Network, NoisyWeights, q_head, q_head_backward
+from rllib_masked_trading.learning import q_loss
 from rllib_masked_trading.learning.optimizer import epsilon
-from rllib_masked_trading.learning.perceptron import Layers
 from rllib_masked_trading.learning.replay import Replay
 from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.learning.transitions import TransitionMaker, Transitions
+from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.network import Network, NoisyWeights, q_head, q_head_backward
+from rllib_masked_trading.networks.perceptron import Layers
 
 # The target mass on the two end atoms that shows a support to be too narrow, and the gradient
 # steps to wait before judging: an untrained network spreads its mass evenly.

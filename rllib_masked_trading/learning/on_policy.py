@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning import perceptron
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.policy_loss import (
     PolicyBatch,
     advantages,
@@ -15,6 +13,8 @@ from rllib_masked_trading.learning.policy_loss import (
 )
 from rllib_masked_trading.learning.rollout import NO_STEP, Rollout, join
 from rllib_masked_trading.learning.trainer import Plan, Trainer
+from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.network import Network
 
 
 class Rows(NamedTuple):

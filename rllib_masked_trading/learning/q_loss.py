@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.networks import expected
 from rllib_masked_trading.masking.categorical import greedy
+from rllib_masked_trading.networks.network import expected
 
 
 class QLoss(NamedTuple):

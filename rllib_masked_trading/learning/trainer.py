@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.learning import perceptron
 from rllib_masked_trading.learning.clamp import RewardClamp
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
-from rllib_masked_trading.learning.perceptron import Layers
 from rllib_masked_trading.learning.rollout import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.perceptron import Layers
 
 LEARNER_STREAM = 1  # runners' seeds use 0
 

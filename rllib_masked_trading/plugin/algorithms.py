@@ -24,8 +24,8 @@ from ray.tune import PlacementGroupFactory
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import episode_metrics
 from rllib_masked_trading.learning.gym_source import masked_spaces
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.market.envs import trading_spaces
+from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import market_of, one_env

@@ -5,9 +5,9 @@ from typing import Any
 from ray.rllib.algorithms.dqn.default_dqn_rl_module import QF_PREDS
 from torch import Tensor
 
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.masking.flatten import flat_space, flatten
+from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule

@@ -4,12 +4,12 @@ import torch
 from rllib_masked_trading.learning.collector import Collector
 from rllib_masked_trading.learning.dqn import DQNTrainer
 from rllib_masked_trading.learning.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.networks import Network
 from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.networks.network import Network
 from tests.learning.logged_env import ACTIONS, LoggedEnv
 
 torch.set_num_threads(1)

@@ -7,15 +7,15 @@ import torch
 from pytest import approx
 from torch.nn import functional
 
-from rllib_masked_trading.learning import perceptron
 from rllib_masked_trading.learning.collector import Collector
 from rllib_masked_trading.learning.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.networks import q_head
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.q_loss import project, scalar_loss
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.transitions import Transitions
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.network import q_head
 from tests.learning.helpers import logged_collector, make_trainer, run, seed
 
 P = [0.1, 0.2, 0.4, 0.2, 0.1]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from pytest import approx
 
-from rllib_masked_trading.learning.networks import from_tensors
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.networks.network import from_tensors
 from rllib_masked_trading.policy.scoring import score_batch
 from tests.learning.helpers import make_trainer, market_collector, run
 from tests.policies import random_policy

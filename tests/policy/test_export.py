@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.learning.networks import from_tensors
+from rllib_masked_trading.networks.network import from_tensors
 from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.policy import Policy
 from tests.policies import random_policy

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_masked_trading.learning import perceptron
-from rllib_masked_trading.learning.perceptron import Layers
 from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.perceptron import Layers
 
 NOISE_SCALE = 0.5  # σ₀ of noisy nets
 

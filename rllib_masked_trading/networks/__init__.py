@@ -1,0 +1,1 @@
+"""The networks of PPO, A2C and DQN, behind one interface."""
