@@ -1,5 +1,6 @@
 """The `algorithm` section of an experiment."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -15,6 +16,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "a2c": {"rollout_length": 4, "lr": 3e-3, "entropy_coeff": 0.02},
     "dqn": {"rollout_length": 4, "lr": 5e-4, "lr_final_share": 0.02, "input_decay": 0.15},
 }
+SHARES_OF_RUN = {"warmup_steps": 10, "epsilon_steps": 4}  # unset, each is at most 1 / n of it
+_MARKS = re.compile(r"([a-z0-9]+(?:, [a-z0-9]+)*): ")  # begin the help of a key that only some use
 
 
 class ForecasterSettings(Section):
@@ -95,11 +98,11 @@ class AlgorithmSettings(Section):
     priority_decay_after: int = Field(1000, ge=1)
     """dqn: gradient steps between those decays."""
     warmup_steps: int = Field(4096, ge=0)
-    """dqn: steps of random legal play before learning starts."""
+    """dqn: steps of random legal play before learning. Unset, at most a tenth of the run."""
     epsilon_end: float = Field(0.1, ge=0, le=1)
     """dqn: the chance of a random legal action falls from 1 to this. With `noisy` it is 0."""
     epsilon_steps: int = Field(100_000, ge=1)
-    """dqn: steps over which it falls."""
+    """dqn: steps over which it falls. Unset, at most a quarter of the run."""
     tau: float = Field(0.01, gt=0, le=1)
     """dqn: share by which the target network moves to the online one at each gradient step."""
     double: bool = True
@@ -136,6 +139,30 @@ class AlgorithmSettings(Section):
         if self.moving_support and (self.name != "dqn" or self.atoms == 1):
             raise ValueError("moving_support needs name: dqn and more than 1 in atoms")
         return self
+
+    def fitted(self, steps: int) -> Self:
+        """A copy whose unset schedules suit a run of `steps`. They still count as unset."""
+        fitted = self.model_copy()
+        for key, parts in SHARES_OF_RUN.items():
+            if self.name == "dqn" and key not in self.model_fields_set:
+                default = type(self).model_fields[key].default
+                fitted.__dict__[key] = min(default, max(steps // parts, 1))
+        return fitted
+
+    def idle_keys(self) -> list[str]:
+        """The keys that were set to other than their default, and have no effect here."""
+        defaults = type(self)(name=self.name)
+        return [
+            key
+            for key in type(self).model_fields
+            if key in self.model_fields_set
+            and getattr(self, key) != getattr(defaults, key)
+            and not self._uses(key)
+        ]
+
+    def _uses(self, key: str) -> bool:
+        marks = _MARKS.match(type(self).model_fields[key].description or "")
+        return not marks or self.name in marks[1].split(", ")
 
     @property
     def label_horizon(self) -> int:
