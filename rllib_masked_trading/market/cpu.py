@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.errors import IllegalActionError
 from rllib_masked_trading.market import hooks, kernel
-from rllib_masked_trading.market.compiled import compiled
 from rllib_masked_trading.market.market import Market, Step
 from rllib_masked_trading.market.records import ACCOUNT, FILLS
 from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by, rule_names

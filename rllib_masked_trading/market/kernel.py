@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rllib_masked_trading.market.compiled import inlined
+from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.ledger import advance, equity_at, reset_account, unrealized_return
 from rllib_masked_trading.market.records import Record
 from rllib_masked_trading.market.rules import blocked_by

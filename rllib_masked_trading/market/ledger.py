@@ -5,7 +5,7 @@ Plain scalar Python: the CPU loop, the CUDA kernel and a live account all call t
 
 import math
 
-from rllib_masked_trading.market.compiled import inlined
+from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.records import YEAR, Record
 
 EXITS = ("", "stop_loss", "trailing_stop", "take_profit", "max_hold_bars", "ruin")

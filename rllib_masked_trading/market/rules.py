@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rllib_masked_trading.market.compiled import inlined
+from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.ledger import (
     ROUNDING,
     equity_at,

@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market import kernel, ledger
-from rllib_masked_trading.market.compiled import compiled
 from rllib_masked_trading.market.rules import blocked_by, rule_names
 from rllib_masked_trading.policy.scoring import Scorer, action_values, choose, gate
 

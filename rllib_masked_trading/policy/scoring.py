@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from rllib_masked_trading.market.compiled import compiled
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market.ledger import toward_flat
 
 ACTIVATIONS = ("relu", "tanh")

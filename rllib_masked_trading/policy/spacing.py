@@ -8,8 +8,8 @@ length is refused. Every window of the data itself therefore passes.
 import numpy as np
 from numba.extending import register_jitable
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.market.compiled import compiled
 
 SHORT, LONG = 0.75, 1.34  # of the interval; months and the days when clocks change lie between
 MIN_LONG_RUN = 3  # a holiday next to a weekend makes two

@@ -13,11 +13,11 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICES, Bars, duration, iso_time
 from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.market.compiled import compiled
 from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.spacing import wrong_interval

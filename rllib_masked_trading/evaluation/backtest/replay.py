@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numba.extending import register_jitable
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.market import hooks, records
-from rllib_masked_trading.market.compiled import compiled
 from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES, observe
 from rllib_masked_trading.market.ledger import advance, reset_account
 from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by
