@@ -28,6 +28,7 @@ class Bars:
     volume: np.ndarray  # zeros when the source has none
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own, and can_*
     notes: tuple[str, ...] = ()
+    trusted: tuple[str, ...] = ()  # columns that the user vouches for
 
     def __len__(self) -> int:
         return len(self.time)

@@ -7,7 +7,7 @@ import pytest
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
+from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay, without_column
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
@@ -164,6 +164,16 @@ def test_only_bars_outside_training_and_validation_are_held_out():
     assert held_out == {"train": False, "validation": False, "test": True, "all": False}
     with pytest.raises(UserError, match="sharpe, sortino, total_return"):
         run_policy(policy, dataset, "test").score("profit")
+
+
+def test_a_blanked_column_is_seen_at_its_training_mean():
+    policy, dataset = random_policy({"data": DATA})
+    whole = run_policy(policy, dataset, "test")
+    mean = np.full(len(dataset.bars), dataset.spec.mean[-1])
+    bars = replace(dataset.bars, columns={"signal": mean})
+    expected = run_policy(policy, prepare(DataSettings(**DATA), bars, spec=dataset.spec), "test")
+    blanked = without_column(whole, "signal")
+    assert blanked.log.action.tolist() == expected.log.action.tolist() != whole.log.action.tolist()
 
 
 def test_a_relay_hands_one_account_from_policy_to_policy():

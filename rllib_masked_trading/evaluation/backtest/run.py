@@ -1,7 +1,7 @@
 """A policy, or a file of targets, traded over a period."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -28,6 +28,7 @@ class Backtest:
     split: str = "all"
     held_out: bool = True  # False if any bar lies in the training or validation period
     notes: tuple[str, ...] = ()
+    policies: tuple[Policy, ...] = ()  # those that traded, in turn
 
     @cached_property
     def timeline(self) -> tuple[np.ndarray, np.ndarray]:
@@ -82,22 +83,41 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
     scenario = _scenario(policy, dataset.bars, dataset.periods[split])
     log = replay(scenario, Trader.of(policy, dataset.features), scenario.new_log())
-    return Backtest(scenario, log, "policy", split, _unseen(policy, dataset.bars.time[log.row]))
+    held_out = _unseen(policy, dataset.bars.time[log.row])
+    return Backtest(scenario, log, "policy", split, held_out, policies=(policy,))
 
 
 def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
     """One account, handed to each policy in turn where that policy's test period starts."""
     scenario = _scenario(policies[0], bars, periods)
-    log = scenario.new_log()
+    log = _relay(scenario, policies)
     times = bars.time[log.row]
-    turn = np.searchsorted([data_of(p).periods["test"][0] for p in policies[1:]], times, "right")
-    held_out = True
+    turn = _turns(policies, times)
+    held_out = all(_unseen(policy, times[turn == i]) for i, policy in enumerate(policies))
+    return Backtest(scenario, log, "walk-forward", "test", held_out, policies=tuple(policies))
+
+
+def without_column(backtest: Backtest, column: str) -> Backtest:
+    """The same backtest, but its policies see `column` at its training mean on every bar."""
+    return replace(backtest, log=_relay(backtest.scenario, backtest.policies, column))
+
+
+def _relay(scenario: Scenario, policies: Sequence[Policy], blanked: str | None = None) -> Log:
+    log = scenario.new_log()
+    turn = _turns(policies, scenario.bars.time[log.row])
     for i, policy in enumerate(policies):
-        assert policy.manifest.features
-        trader = Trader.of(policy, policy.manifest.features.compute(bars))
-        replay(scenario, trader, log, np.flatnonzero(turn == i))
-        held_out &= _unseen(policy, times[turn == i])
-    return Backtest(scenario, log, "walk-forward", "test", held_out)
+        spec = policy.manifest.features
+        assert spec
+        features = spec.compute(scenario.bars)
+        if blanked is not None:
+            features[:, len(spec.features) + spec.columns.index(blanked)] = 0
+        replay(scenario, Trader.of(policy, features), log, np.flatnonzero(turn == i))
+    return log
+
+
+def _turns(policies: Sequence[Policy], times: np.ndarray) -> np.ndarray:
+    """The index of the policy that decides at each time."""
+    return np.searchsorted([data_of(p).periods["test"][0] for p in policies[1:]], times, "right")
 
 
 def run_targets(
