@@ -5,25 +5,22 @@ import glob
 import os
 import re
 import zoneinfo
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from rllib_masked_trading.data.features.registry import FeatureName
 from rllib_masked_trading.settings import Section
 
 MAX_WINDOW = 1024
 MAX_COLUMNS = 256
 
-SPAN = 20  # bars behind the `volatility` and `volume` features
-HISTORY = {"returns": 1, "volatility": SPAN, "range": 0, "volume": SPAN - 1}  # earlier bars read
-
 _LOGIN = r"(?<=://)[^/@]*:[^@]*@(?:[^/?]*@)?"
 _CREDENTIALS = _LOGIN + r"|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
 
-Feature = Literal["returns", "volatility", "range", "volume"]
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
 
@@ -85,8 +82,8 @@ class DataSettings(Section):
     source: Any
     """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
     `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
-    features: Annotated[list[Feature], BeforeValidator(_listed)] = Field(
-        default=list(get_args(Feature))
+    features: Annotated[list[FeatureName], BeforeValidator(_listed)] = Field(
+        default=["returns", "volatility", "range", "volume"]
     )
     """Built-in features. May be empty."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
@@ -232,8 +229,3 @@ def is_local(source: Any) -> bool:
 def without_secrets(source: str) -> str:
     """A URI without its user, password and options."""
     return re.sub(_LOGIN + r"|\?.*", "", source) if "://" in source else source
-
-
-def history(features: Iterable[str]) -> int:
-    """Earlier bars that these built-in features of one bar read."""
-    return max((HISTORY[name] for name in features), default=0)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.data.settings import DataSettings, history
+from rllib_masked_trading.data.features.registry import history
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 PERIODS = ("train", "validation", "test")

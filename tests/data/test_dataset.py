@@ -6,6 +6,7 @@ import pytest
 
 from rllib_masked_trading.data.bars import DAY, PRICES, Bars
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.features import registry
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
@@ -140,3 +141,20 @@ def test_a_period_without_a_share_needs_no_bars():
 def test_settings_that_cannot_work(settings, message):
     with pytest.raises(UserError, match=message):
         prepare(DataSettings.parse({"source": SOURCE, **settings}))
+
+
+def test_a_registered_formula_is_a_feature_with_no_other_change(monkeypatch):
+    monkeypatch.setitem(registry.FEATURES, "gap", None)  # so that it is removed afterwards
+    with pytest.raises(UserError, match="'gaps' is not one of the built-in features, returns"):
+        DataSettings.parse({"source": SOURCE, "features": ["gaps"]})
+
+    @registry.feature("gap", history=3)
+    def gap(open, close):
+        return open - np.roll(close, 3)
+
+    dataset = prepare(DataSettings(source=SOURCE, features=["gap"], columns=[], window=2))
+    raw = (dataset.bars.open[3:] - dataset.bars.close[:-3])[:98]
+    expected = (raw - dataset.spec.mean[0]) / dataset.spec.scale[0]
+    np.testing.assert_allclose(dataset.features[3:101, 0], expected, atol=1e-6)
+    assert dataset.spec.lookback == 5
+    assert "gap" not in DataSettings(source=SOURCE).features

@@ -1,11 +1,7 @@
-"""What the policy sees of each bar.
+"""Which features a policy sees of each bar, and how they are scaled."""
 
-Every value is computed afresh from a fixed number of earlier bars, never from a running sum, so a
-server that holds only the last `lookback` bars gets bit for bit the observation of the backtest.
-"""
-
-import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Self
 
 import numba
@@ -13,7 +9,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.data.settings import MAX_WINDOW, SPAN, Feature, history
+from rllib_masked_trading.data.features.registry import FEATURES, FeatureName, Formula, history
+from rllib_masked_trading.data.settings import MAX_WINDOW
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
@@ -23,7 +20,7 @@ CLIP = 5.0  # standard deviations
 class FeatureSpec(Section):
     """The features of a policy and their scaling. Built-in features come first, then columns."""
 
-    features: list[Feature]
+    features: list[FeatureName]
     columns: list[str]
     window: int = Field(ge=1, le=MAX_WINDOW)
     mean: list[float]
@@ -46,7 +43,7 @@ class FeatureSpec(Section):
         return history(self.features) + self.window
 
     @classmethod
-    def unscaled(cls, features: list[Feature], columns: list[str], window: int) -> Self:
+    def unscaled(cls, features: list[FeatureName], columns: list[str], window: int) -> Self:
         width = len(features) + len(columns)
         return cls(
             features=features, columns=columns, window=window, mean=[0] * width, scale=[1] * width
@@ -73,57 +70,17 @@ class FeatureSpec(Section):
     def _raw(self, bars: Bars) -> Iterator[np.ndarray]:
         """One feature at a time, to bound memory. A symbol's warm-up rows are garbage."""
         for name in self.features:
-            if name == "returns":
-                yield _returns(bars.close)
-            elif name == "volatility":
-                yield _volatility(_returns(bars.close))
-            elif name == "range":
-                yield _range(bars.high, bars.low)
-            else:
-                yield _relative_volume(bars.volume)
+            yield _compiled(name)(*(getattr(bars, field) for field in FEATURES[name].inputs))
         for column in self.columns:
             if column not in bars.columns:
                 raise UserError(f"the bars have no column {column!r}, which is a feature; add it")
             yield np.asarray(bars.columns[column], np.float64)
 
 
-@numba.njit(cache=True)
-def _returns(close: np.ndarray) -> np.ndarray:
-    result = np.zeros(len(close))
-    for t in range(1, len(close)):
-        result[t] = math.log(close[t] / close[t - 1])
-    return result
-
-
-@numba.njit(cache=True)
-def _volatility(returns: np.ndarray) -> np.ndarray:
-    result = np.zeros(len(returns))
-    for t in range(SPAN, len(returns)):
-        total = 0.0
-        for back in range(SPAN):
-            total += returns[t - back] * returns[t - back]
-        result[t] = math.sqrt(total / SPAN)
-    return result
-
-
-@numba.njit(cache=True)
-def _range(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    result = np.empty(len(high))
-    for t in range(len(high)):
-        result[t] = math.log(high[t] / low[t])
-    return result
-
-
-@numba.njit(cache=True)
-def _relative_volume(volume: np.ndarray) -> np.ndarray:
-    result = np.zeros(len(volume))
-    for t in range(SPAN - 1, len(volume)):
-        total = 0.0
-        for back in range(SPAN):
-            total += volume[t - back]
-        if total > 0:
-            result[t] = math.log1p(volume[t] / total * SPAN)
-    return result
+@cache
+def _compiled(name: str) -> Formula:
+    """Here, not in the registry, so that reading settings does not import Numba."""
+    return numba.njit(cache=True)(FEATURES[name].formula)
 
 
 @numba.njit(cache=True)

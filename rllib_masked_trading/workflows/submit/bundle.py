@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import rllib_masked_trading
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features.spec import history
+from rllib_masked_trading.data.features.registry import history
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.settings import is_local

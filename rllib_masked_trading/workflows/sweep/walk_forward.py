@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.dataset import Dataset, prepare
+from rllib_masked_trading.data.features.registry import history
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.settings import history
 from rllib_masked_trading.data.splits import decision_rows
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
