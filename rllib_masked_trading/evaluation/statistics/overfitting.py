@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from statistics import NormalDist
 
 import numpy as np
@@ -11,6 +12,9 @@ from rllib_masked_trading.evaluation.statistics.curve import sharpe_per_bar
 
 _NORMAL = NormalDist()
 BLOCKS = 16
+
+BlockSums = list[list[float]]  # [3, blocks]: the count, the sum and the sum of squares of returns
+TrialSums = Sequence[Sequence[BlockSums]]  # of each seed's scored checkpoints
 
 # From the count, the sum and the sum of squares of a trial's returns.
 Score = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -49,33 +53,57 @@ def deflated_sharpe(returns: np.ndarray, winner: int, tries: int) -> tuple[float
     return probabilistic_sharpe(sharpes[winner], threshold, len(best), skew, kurtosis), threshold
 
 
+def block_sums(returns: np.ndarray, blocks: int = BLOCKS) -> BlockSums:
+    """All that `overfitting_probability` needs of a checkpoint's returns, ready for JSON."""
+    parts = np.array_split(np.asarray(returns, np.float64), blocks)
+    return [[float(np.sum(part**power)) for part in parts] for power in range(3)]
+
+
 def _sharpe(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    count = np.maximum(count, 1)
     spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
     return np.divide(total / count, spread, out=np.zeros(total.shape), where=spread > 1e-15)
 
 
-def overfitting_probability(
-    returns: np.ndarray, blocks: int = BLOCKS, score: Score = _sharpe
-) -> float | None:
-    """How often the best trial on half of the blocks is no better than the median on the rest.
+def overfitting_probability(trials: Sequence[TrialSums], score: Score = _sharpe) -> float | None:
+    """How often the winner on half of the blocks is no better than the median on the rest.
 
-    Taken over every way to halve them. `returns` is `[bars, trials]`. None if there are too few
-    bars, or no two trials that differ.
+    This is the cross-validation of Bailey, Borwein, López de Prado and Zhu, over every way to halve
+    the blocks. Each half makes all of the sweep's choices again: a seed's best checkpoint, a
+    trial's median seed, the best trial. A checkpoint chosen on all the blocks would do badly on
+    one half wherever it did well on the other, and noise would score about 0.75 instead of 0.5.
+
+    None if no two trials differ.
     """
-    blocks = min(blocks, len(returns) // 2 * 2)
-    if blocks < 2 or (returns == returns[:, :1]).all():
+    if all(trial == trials[0] for trial in trials):
         return None
-    parts = np.array_split(returns, blocks)
-    sums = [
-        np.array([[len(part)] for part in parts]),
-        np.array([part.sum(axis=0, dtype=np.float64) for part in parts]),
-        np.array([np.square(part, dtype=np.float64).sum(axis=0) for part in parts]),
-    ]
-    halves = list(itertools.combinations(range(blocks), blocks // 2))
-    inside = np.zeros((len(halves), blocks))
-    np.put_along_axis(inside, np.array(halves), 1, axis=1)
-    chosen = score(*(inside @ values for values in sums)).argmax(axis=1)
-    later = score(*((1 - inside) @ values for values in sums))
-    own = np.take_along_axis(later, chosen[:, None], axis=1)
-    rank = (later < own).sum(axis=1) + ((later == own).sum(axis=1) + 1) / 2
-    return float(np.mean(rank / (returns.shape[1] + 1) <= 0.5))
+    # Each is [halves, trials].
+    inside, outside = np.stack([_median_seed(trial, score) for trial in trials], axis=2)
+    own = np.take_along_axis(outside, inside.argmax(axis=1)[:, None], axis=1)
+    rank = (outside < own).sum(axis=1) + ((outside == own).sum(axis=1) + 1) / 2
+    # The very middle, of an odd number of trials, is as much above as below.
+    return float(np.mean(np.sign((len(trials) + 1) / 2 - rank) + 1) / 2)
+
+
+def _median_seed(trial: TrialSums, score: Score) -> np.ndarray:
+    """[2, halves]: on each half, the score of what it chooses, and the same on the other half."""
+    seeds = np.stack([_best_checkpoint(np.array(sums), score) for sums in trial])
+    median = seeds[:, :1].argsort(axis=0)[[(len(trial) - 1) // 2]]
+    return np.take_along_axis(seeds, median, axis=0)[0]
+
+
+def _best_checkpoint(sums: np.ndarray, score: Score) -> np.ndarray:
+    """From `[checkpoints, 3, blocks]` to `[2, halves]`, as above."""
+    halves = _halves(sums.shape[2])
+    scores = score(*(halves @ sums.transpose(1, 2, 0)))  # [halves, checkpoints]
+    best = np.arange(len(halves)), scores.argmax(axis=1)
+    return np.stack([scores[best], scores[::-1][best]])
+
+
+@cache
+def _halves(blocks: int) -> np.ndarray:
+    """0 or 1 [halves, blocks]. Read backwards, the rows are their own complements."""
+    chosen = np.array(list(itertools.combinations(range(blocks), blocks // 2)))
+    halves = np.zeros((len(chosen), blocks))
+    np.put_along_axis(halves, chosen, 1, axis=1)
+    return halves

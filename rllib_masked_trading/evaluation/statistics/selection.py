@@ -1,23 +1,31 @@
 """What a sweep's trials say about its winner, and about its settings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.statistics.curve import YEAR, sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.overfitting import (
+    TrialSums,
+    block_sums,
     deflated_sharpe,
     overfitting_probability,
 )
 
 
-def luck_figures(returns: pd.DataFrame, winner: str, tries: int) -> dict[str, Any]:
+def luck_figures(
+    returns: pd.DataFrame, winner: str, tries: int, blocks: Mapping[str, TrialSums] | None = None
+) -> dict[str, float | None]:
     """`returns` has a column of validation returns for each trial, by time.
 
-    `tries` counts every checkpoint that was scored: each was a chance to be lucky.
+    `tries` counts every checkpoint that was scored: each was a chance to be lucky. `blocks` has
+    the sums of those checkpoints, by trial. One that was stored without them cannot be ranked
+    without bias, and is left out of the probability of overfitting.
     """
+    if blocks is None:
+        blocks = {name: [[block_sums(column)]] for name, column in returns.items()}
+    sums = [trial for name, trial in blocks.items() if name in returns and any(trial)]
     values, column = returns.to_numpy(), returns.columns.get_loc(winner)
     years = (returns.index[-1] - returns.index[0]).total_seconds() * 1e6 / YEAR
     annual = np.sqrt((len(returns) - 1) / years) if years else 0.0
@@ -27,7 +35,7 @@ def luck_figures(returns: pd.DataFrame, winner: str, tries: int) -> dict[str, An
         "validation_sharpe": sharpe_per_bar(values[:, column]) * annual,
         "luck_sharpe": threshold * annual,
         "deflated_sharpe": deflated,
-        "overfitting_probability": overfitting_probability(values),
+        "overfitting_probability": overfitting_probability(sums),
     }
 
 
