@@ -17,7 +17,7 @@ from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
-from rllib_masked_trading.evaluation.report import output
+from rllib_masked_trading.evaluation.report import looks, output
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
@@ -87,15 +87,23 @@ def backtest(
     if out is not None and not is_remote(out):
         _check_replaceable(local_path(out), out)  # before the work, not after it
     history: output.History = []
+    look = None
     if targets is not None:
         result = _of_targets(source, os.fspath(targets), split, overrides)
     elif isinstance(source, Policy):
         result = _of_policy(source, split, overrides)
     else:
-        folder = _policy_folder(source)
-        result = _of_policy(Policy.load(folder, allow_imports=allow_imports), split, overrides)
+        given = _local_run(source)
+        folder = find_policy(given)
+        policy = Policy.load(folder, allow_imports=allow_imports)
+        result = _of_policy(policy, split, overrides)
         history = output.read_history(folder.parent / "result.json")
-    analysis = analyse(result)
+        in_a_run = folder != given or (
+            not is_remote(str(source)) and (folder.parent / "experiment.yaml").is_file()
+        )
+        if in_a_run and _sees_test_period(policy, result):
+            look, result = _count_look(str(source), given, folder.parent, result)
+    analysis = analyse(result, look=look)
     if out is None:
         return BacktestResult(analysis.summary, None, analysis)
     with output_folder(out, resume=True) as destination:
@@ -126,13 +134,36 @@ def _check_replaceable(folder: Path, out: str | Path) -> None:
         )
 
 
-def _policy_folder(source: Any) -> Path:
+def _sees_test_period(policy: Policy, result: Backtest) -> bool:
+    start, end = data_of(policy).periods["test"]
+    return bool(((result.curve.time >= start) & (result.curve.time < end)).any())
+
+
+def _count_look(source: str, given: Path, run: Path, result: Backtest) -> tuple[int, Backtest]:
+    """`given` is `source` on this machine, and `run` is that or a sweep's `best` inside it."""
+    number = looks.count(run) + 1
+    try:
+        if not is_remote(source):
+            return looks.record(run, result), result
+        address, mark, options = source.partition("?")
+        uri = f"{address.rstrip('/')}/{run.relative_to(given) / looks.FOLDER}{mark}{options}"
+        with output_folder(uri, resume=True) as stored:
+            return looks.write(stored.path, number, result), result
+    except (OSError, UserError):  # a run that is only readable can still be backtested
+        note = (
+            f"warning: {display(source)} cannot be written to, so later backtests will not count "
+            "this look at its test period"
+        )
+        return number, replace(result, notes=(*result.notes, note))
+
+
+def _local_run(source: "str | os.PathLike[str] | Experiment") -> Path:
     if isinstance(source, MarketSettings) or str(source).endswith((".yaml", ".yml")):
         raise UserError(
             "an experiment has no policy to backtest. Give the folder that `train` wrote, or add "
             "--targets FILE to replay your own signals"
         )
-    return find_policy(local_copy(source))
+    return local_copy(os.fspath(source)).absolute()
 
 
 def _of_targets(

@@ -21,9 +21,11 @@ FILES = (REPORT, SUMMARY, STEPS, TRADES)
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 
-def write_backtest(backtest: Backtest, folder: Path, *, history: History | None = None) -> Summary:
+def write_backtest(
+    backtest: Backtest, folder: Path, *, history: History | None = None, look: int | None = None
+) -> Summary:
     """Write the four files, and return the summary."""
-    analysis = analyse(backtest)
+    analysis = analyse(backtest, look=look)
     write_analysis(analysis, folder, history=history)
     return analysis.summary
 

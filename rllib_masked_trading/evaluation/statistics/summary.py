@@ -28,7 +28,8 @@ class Analysis:
     summary: Summary
 
 
-def analyse(backtest: Backtest) -> Analysis:
+def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
+    """`look` says which of a run's backtests on its test period this is, if they are counted."""
     log, curve = backtest.log, backtest.curve
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
@@ -36,6 +37,7 @@ def analyse(backtest: Backtest) -> Analysis:
         "kind": backtest.kind,
         "split": backtest.split,
         "held_out": backtest.held_out,
+        "test_looks": look,
         "first": iso_time(curve.time[0]),
         "last": iso_time(curve.time[-1]),
         "bars": len(log.row),

@@ -92,6 +92,11 @@ def judge_sweep(test: Figures, sweep: Figures) -> Figures:
 
 def warnings(figures: Figures, backtest: Backtest) -> list[str]:
     found = []
+    if (look := figures["test_looks"] or 0) > 1:
+        found.append(
+            f"This is not the first look: it is backtest {look} of this run on its test period. "
+            "If anything was changed or chosen after an earlier one, these p-values are too small."
+        )
     ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
     if len(ruined):
         found.append(f"Ruin: {count(len(ruined), 'account')} lost everything and stopped trading.")
