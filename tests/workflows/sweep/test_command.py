@@ -239,7 +239,7 @@ def test_a_sample_that_spans_validations_is_one_try():
 @pytest.mark.parametrize("name", ["quick", "ppo", "a2c", "dqn", "ppo-pbt"])
 def test_a_ready_sweep_trains(name):
     brief = {"run.steps": 512, "run.envs": 8, "run.validations": 2, "algorithm.warmup_steps": 0}
-    sweep = Sweep.load(Path(__file__).parents[2] / "tuning" / f"{name}.yaml", brief)
+    sweep = Sweep.load(Path(__file__).parents[3] / "tuning" / f"{name}.yaml", brief)
     outcome = Outcome(0, sweep.random_point(0))
     trial = Trial(Job(sweep.experiment_at(outcome.point)), prepare(sweep.experiment.data))
     trial.advance(outcome)

@@ -128,7 +128,7 @@ def test_a_resumed_asha_remembers_the_finished_trials(write):
 
 
 def test_the_ready_dqn_sweep_fixes_the_architecture():
-    sweep = Sweep.load(Path(__file__).parents[2] / "tuning" / "dqn.yaml")
+    sweep = Sweep.load(Path(__file__).parents[3] / "tuning" / "dqn.yaml")
     assert all(d.uniform or d.loguniform for d in sweep.settings.space.values())
     for a in (experiment.algorithm for experiment in sweep.extremes()):
         assert a.double and a.dueling and a.noisy and a.atoms > 1 and a.replay == "proportional"
