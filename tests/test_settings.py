@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,10 @@ def test_what_goes_into_a_policy_has_no_credentials():
     source = "s3://me:p%2Fs@s@bucket/bars?secret_key=x&scheme=http&endpoint_override=host:9000"
     shared = DataSettings(source=source).shareable()["source"]
     assert shared == "s3://bucket/bars?scheme=http&endpoint_override=host:9000"
+
+
+def test_a_pickle_from_before_a_key_existed_gets_its_default():
+    old = Experiment.load("sp500", {"rules.stop_loss": 0.1})
+    del old.rules.__dict__["cooldown_bars"]
+    rules = pickle.loads(pickle.dumps(old)).rules
+    assert (rules.stop_loss, rules.cooldown_bars) == (0.1, 0)

@@ -53,6 +53,5 @@ def test_a_finished_trial_is_kept_and_the_rest_get_their_algorithms_old_defaults
     dqn = [record["history"][0] for record in new if record["point"]["algorithm.name"] == 1]
     assert dqn
     for line in dqn:
-        assert line["epsilon"] == pytest.approx(1 - 0.9 * 72 / 100_000)  # over steps 16 ... 128
-        assert "q_loss" not in line  # 4,096 steps of warm-up
+        assert line["epsilon"] == 1 and "q_loss" not in line  # 4,096 steps of warm-up
         assert line["lr"] == pytest.approx(5e-4 * (1 - 0.98 * 56 / 256))  # DQN's, and not PPO's

@@ -17,7 +17,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE = (1, 2)  # each part's `set_state` takes its older forms
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
 # What may differ on a resume. The bars' fingerprint stands in for the settings that read them.
@@ -70,7 +71,7 @@ def read_header(folder: Path) -> dict[str, Any]:
     try:
         header = json.loads((folder / HEADER).read_bytes())
         version = header["format_version"]
-        sound = version != FORMAT_VERSION or (
+        sound = version not in READABLE or (
             header["sha256"] == _digest(folder, header["state"])
             and header.keys() >= {"data_fingerprint", "experiment"}
         )
@@ -80,10 +81,10 @@ def read_header(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"the checkpoint {folder} is damaged; delete that folder to resume from the one before"
         )
-    if version != FORMAT_VERSION:
+    if version not in READABLE:
         raise UserError(
             f"the checkpoint {folder} has format version {version!r}, and this release reads "
-            f"version {FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
+            f"up to {FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
         )
     return header
 
