@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Self
 
-import numba
 import numpy as np
 from pydantic import Field, model_validator
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.features.registry import FEATURES, FeatureName, Formula, history
 from rllib_masked_trading.data.settings import MAX_WINDOW
@@ -70,7 +70,8 @@ class FeatureSpec(Section):
     def _raw(self, bars: Bars) -> Iterator[np.ndarray]:
         """One feature at a time, to bound memory. A symbol's warm-up rows are garbage."""
         for name in self.features:
-            yield _compiled(name)(*(getattr(bars, field) for field in FEATURES[name].inputs))
+            feature = FEATURES[name]
+            yield _compiled(feature.formula)(*(getattr(bars, field) for field in feature.inputs))
         for column in self.columns:
             if column not in bars.columns:
                 raise UserError(f"the bars have no column {column!r}, which is a feature; add it")
@@ -78,12 +79,12 @@ class FeatureSpec(Section):
 
 
 @cache
-def _compiled(name: str) -> Formula:
+def _compiled(formula: Formula) -> Formula:
     """Here, not in the registry, so that reading settings does not import Numba."""
-    return numba.njit(cache=True)(FEATURES[name].formula)
+    return compiled(formula)
 
 
-@numba.njit(cache=True)
+@compiled
 def _standardise(
     raw: np.ndarray,
     mean: float,
