@@ -1,7 +1,8 @@
 """How often the report finds an edge, on markets whose truth is known.
 
 `python -m benchmarks.verdicts` trains a policy on each of 30 markets. With `--signals` it replays
-fixed signals on many more, which is cheap enough to estimate the rates.
+fixed signals on many more, which is cheap enough to estimate the rates. With `--tricks` it makes
+each try of benchmarks/tricks.py to fool the verdict; a word after that chooses some by name.
 """
 
 import statistics
@@ -10,12 +11,14 @@ import tempfile
 
 import numpy as np
 
+from benchmarks import tricks
 from benchmarks.common import table
 from rllib_masked_trading import Experiment, train
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.report.wording import percent
 from rllib_masked_trading.evaluation.statistics.summary import analyse
+from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.workflows.cluster import ray_session
 
 STEPS = 300_000
@@ -68,7 +71,22 @@ def row(name, summaries):
     )
 
 
+def tried(makers, seeds, word):
+    for name, make in makers.items():
+        if word in name:
+            summaries = [analyse(make(1000 + seed)).summary for seed in range(seeds)]
+            sharpe = statistics.median(s["sharpe"] for s in summaries)
+            counts = sum(map(passes, summaries)), sum(s["edge"] for s in summaries)
+            yield name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)
+
+
 def main():
+    if "--tricks" in sys.argv:
+        word = "".join(sys.argv[2:])
+        header = ["median Sharpe ratio", "an edge but for the leak test", "`edge: true`"]
+        table(["try", *header], tried(tricks.TRICKS, 20, word))
+        table(["real edge", *header], tried(tricks.EDGES, 10, word))
+        return
     header = ["market", "runs", "`edge: true`", "profit beyond chance", "constant policies"]
     header += ["median trades", "median return"]
     if "--signals" in sys.argv:

@@ -89,6 +89,10 @@ class DataSettings(Section):
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
     policy sees the future. Unset means none; `synthetic:planted` then supplies `signal`."""
+    trusted_columns: Names = Field(default=[])
+    """Columns that you vouch for, as known at each bar's close although they predict suspiciously
+    well. Until it is listed here, such a column rules out an edge. `target` stands for the levels
+    that a policy or a file of targets asks for."""
     window: int = Field(default=8, ge=1, le=MAX_WINDOW)
     """Bars of features in one observation."""
     split: SplitSettings = SplitSettings()

@@ -39,7 +39,7 @@ SPLITS = (*PERIODS, "all")
 _FIXED = ("data.features", "data.columns", "data.window", "data.split", "account.positions")
 # How to treat bars, as opposed to how one file is laid out or which of its rows to keep.
 _CARRIED_TO_OTHER_DATA = (
-    *("features", "window", "timezone", "adjust"),
+    *("features", "trusted_columns", "window", "timezone", "adjust"),
     *("duplicates", "bad_prices", "outside_range", "column_gaps"),
 )
 _SAME_INTERVAL = 1.2  # months differ in length

@@ -153,6 +153,24 @@ def test_an_adjusted_close_removes_a_split_and_its_warning(load):
     assert "row 3" in noted(raw, "unadjusted 4-for-1 split")[0]
 
 
+@pytest.mark.parametrize(
+    ("after", "terms"),
+    [(1.01, "1000-for-1"), (13.27, "75-for-1"), (4, "250-for-1"), (3e6, "1-for-3000")],
+)
+def test_a_large_split_is_warned_of_even_if_dividends_are_adjusted(load, after, terms):
+    for adjusted in (1000, 990):
+        text = f"date,close,adj close\n2024-01-02,1000,{adjusted}\n2024-01-03,{after},{after}\n"
+        assert noted(load(text), f"unadjusted {terms} split")
+
+
+def test_several_symbols_that_all_last_get_a_note_on_survivorship():
+    frame = load_bars("synthetic:random-walk?bars=50&symbols=3")
+    assert not frame.attrs["notes"]
+    assert noted(load_bars(frame[10:]), "survivorship")
+    assert not noted(load_bars(frame[:-5]), "survivorship")
+    assert not noted(load_bars(frame[:50]), "survivorship")
+
+
 def test_the_step_from_one_symbol_to_the_next_is_no_split(load):
     assert not noted(load("date,symbol,close\n2024-01-02,A,100\n2024-01-02,B,50\n"), "split")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -82,10 +82,12 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     closes = _end_closes(rows)
     factor = checks.adjust(rows)
     rows.notes += suspicions.unadjusted_splits(rows, factor)
-    rows.notes += suspicions.look_ahead(rows, settings.source_name)
+    bars = _bars(rows, settings.trusted_columns)
+    rows.notes += suspicions.look_ahead(bars, settings.source_name)
+    rows.notes += suspicions.survivors(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
     rows.notes += suspicions.respelled_symbols(rows, settings.source_name)
-    return Reading(_bars(rows), roles, closes, problem)
+    return Reading(replace(bars, notes=_brief(rows.notes)), roles, closes, problem)
 
 
 def _gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, str]]:
@@ -139,7 +141,9 @@ def _synthetic(settings: DataSettings) -> Reading:
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
     checks.select(rows, settings)
     checks.check_selection(settings, set(bars.symbols), len(rows))
-    return Reading(_bars(rows), {}, _end_closes(rows), None)
+    return Reading(
+        _bars(rows, [*bars.columns, *settings.trusted_columns]), {}, _end_closes(rows), None
+    )
 
 
 def _end_closes(rows: Rows) -> np.ndarray:
@@ -147,14 +151,14 @@ def _end_closes(rows: Rows) -> np.ndarray:
     return rows["close"][np.stack([offsets[:-1], offsets[1:] - 1], axis=1)]
 
 
-def _bars(rows: Rows) -> Bars:
+def _bars(rows: Rows, trusted: list[str]) -> Bars:
     offsets = rows.offsets()
     return Bars(
         symbols=tuple(rows.symbols[code] for code in rows["symbol"][offsets[:-1]]),
         offsets=offsets,
         **{name: rows[name] for name in ("time", *PRICES, "volume")},
         columns=rows.columns,
-        notes=_brief(rows.notes),
+        trusted=tuple(trusted),
     )
 
 

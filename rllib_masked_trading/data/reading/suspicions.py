@@ -3,29 +3,32 @@
 import re
 
 import numpy as np
-import pandas as pd
 
-from rllib_masked_trading.data.bars import within_symbol
+from rllib_masked_trading.data.bars import Bars, within_symbol
+from rllib_masked_trading.data.leaks import TARGETS, LeakTest
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows
 
-SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
-SUSPICIOUS = 0.35  # rank correlation with the next return; real predictors stay far below it
-SAMPLE = 50_000  # rows, enough to measure that to within 0.01
+SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 1000])
+LARGE_JUMP = 8  # from here up, any ratio is likelier a split or a change of units than a real move
+SEVERAL = 3  # symbols
 
 
 def unadjusted_splits(rows: Rows, factor: np.ndarray) -> list[str]:
     """A jump between a close and the next open by about a ratio that shares are split in."""
     offsets = rows.offsets()
     ratio = rows["close"][:-1] / rows["open"][1:]
+    jumps = np.flatnonzero(((ratio > 1.44) | (ratio < 1 / 1.44)) & within_symbol(offsets))
+    sizes = np.maximum(ratio[jumps], 1 / ratio[jumps])
     notes = []
-    for i in np.flatnonzero(((ratio > 1.44) | (ratio < 1 / 1.44)) & within_symbol(offsets))[:1000]:
+    for jump in np.sort(np.argsort(-sizes)[:1000]):
+        i, size = jumps[jump], sizes[jump]
         symbol = np.searchsorted(offsets, i, side="right") - 1
-        if factor[offsets[symbol]] != factor[offsets[symbol + 1] - 1]:
-            continue  # the vendor adjusted this symbol, so the jump is real
-        size = max(ratio[i], 1 / ratio[i])
+        adjusted = factor[offsets[symbol]] != factor[offsets[symbol + 1] - 1]  # so a jump is real
         split = SPLITS[np.abs(np.log(SPLITS / size)).argmin()]
-        if abs(size / split - 1) < (0.04 if split < 2 else 0.12):
+        usual = abs(size / split - 1) < (0.04 if split < 2 else 0.12)
+        if size >= LARGE_JUMP or (usual and not adjusted):
+            split = split if usual else float(f"{size:.2g}")
             terms = f"{split:g}-for-1" if ratio[i] > 1 else f"1-for-{split:g}"
             notes.append(
                 f"{rows.where(i + 1)}: warning: {rows.symbols[rows['symbol'][i]]} jumps from "
@@ -36,40 +39,37 @@ def unadjusted_splits(rows: Rows, factor: np.ndarray) -> list[str]:
     return notes
 
 
-def look_ahead(rows: Rows, source: str) -> list[str]:
-    """A column whose value, or whose change, foretells the next return. The change gives away a
-    column that holds tomorrow's price."""
-    if not rows.columns:
-        return []
-    same = within_symbol(rows.offsets())
-    inner = np.flatnonzero(same[:-1] & same[1:]) + 1
-    inner = inner[:: len(inner) // SAMPLE + 1]
-    close = rows["close"]
-    future, past = close[inner + 1] / close[inner], close[inner] / close[inner - 1]
-    # Where returns follow from the last one, as in a smooth series, any honest indicator predicts.
-    bar = max(SUSPICIOUS, abs(_correlation(past, future)) + 0.1)
-    notes = []
-    for name, values in rows.columns.items():
-        with np.errstate(invalid="ignore"):
-            views = (values[inner], values[inner] - values[inner - 1])
-        strength = max(abs(_correlation(view, future)) for view in views)
-        if strength > min(bar, 0.95):
-            notes.append(
-                f"{source}: warning: the column {name!r} predicts the next return suspiciously "
-                f"well (rank correlation {strength:.2f}), a sign of look-ahead. Unless it is known "
-                "at its bar's close, shift it or keep it out of data.columns"
-            )
+def look_ahead(bars: Bars, source: str) -> list[str]:
+    """Said now, before any training. The verdict makes the same test."""
+    notes = [
+        f"{source}: warning: data.trusted_columns names {name!r}, which is not among data.columns"
+        for name in bars.trusted
+        if name not in (*bars.columns, TARGETS)
+    ]
+    if doubted := [name for name in bars.columns if name not in bars.trusted]:
+        test = LeakTest(bars)
+        notes += [
+            f"{source}: warning: the column {name!r} {leak}, a sign of look-ahead. Shift it, or "
+            "keep it out of data.columns. If each value is known at its bar's close, list it in "
+            "data.trusted_columns"
+            for name in doubted
+            if (leak := test.find(bars.columns[name]))
+        ]
     return notes
 
 
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Spearman's; 0 unless it is five standard errors from 0."""
-    known = np.isfinite(a)
-    a, b = (pd.Series(values[known]).rank().to_numpy() for values in (a, b))
-    if len(a) < 3 or np.ptp(a) == 0 or np.ptp(b) == 0:
-        return 0.0
-    correlation = float(np.corrcoef(a, b)[0, 1])
-    return correlation if abs(correlation) * len(a) ** 0.5 > 5 else 0.0
+def survivors(rows: Rows, source: str) -> list[str]:
+    """Several symbols, of which none ends more than one of its own bars before the last."""
+    offsets = rows.offsets()
+    starts, ends = rows["time"][offsets[:-1]], rows["time"][offsets[1:] - 1]
+    steps = (ends - starts) / np.maximum(np.diff(offsets) - 1, 1)
+    if len(ends) < SEVERAL or (ends + steps < ends.max()).any():
+        return []
+    return [
+        f"{source}: all {len(ends):,} symbols last to the final bar. If they were chosen from "
+        "those that trade today, the failures are missing, and survivorship bias flatters any "
+        "long position"
+    ]
 
 
 def pieces_as_symbols(rows: Rows, source: str) -> list[str]:

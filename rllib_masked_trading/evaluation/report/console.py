@@ -1,16 +1,16 @@
 """The short result that a command prints."""
 
-from typing import Any
-
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.evaluation.report import wording
-from rllib_masked_trading.evaluation.report.wording import number, percent, share
+from rllib_masked_trading.evaluation.report.wording import Summary, number, percent, share
+
+MAX_LINES = 6  # of what is left of an edge
 
 
-def render(summary: dict[str, Any]) -> RenderableType:
+def render(summary: Summary) -> RenderableType:
     """For the summary of a backtest, a sweep or a walk-forward. Users' text is never markup."""
     table = Table("", wording.subject(summary), "Buy and hold", box=None, padding=(0, 2, 0, 0))
     for column in table.columns[1:]:
@@ -29,12 +29,24 @@ def render(summary: dict[str, Any]) -> RenderableType:
     lines += [Text(wording.period(summary)), table, Text()]
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
-    lines += [Text(f"Warning: {warning}", "yellow") for warning in summary["warnings"]]
+    lines += [Text(_printable(line)) for line in _robustness_lines(summary)]
+    lines += [Text(f"Warning: {_printable(warning)}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {_printable(note)}") for note in summary["notes"]]
     return Group(*lines)
 
 
-def _search_lines(summary: dict[str, Any]) -> list[str]:
+def _robustness_lines(summary: Summary) -> list[str]:
+    rows = wording.what_is_left(summary)
+    lines = [
+        f"{change}: return {percent(left['total_return'])}, Sharpe ratio {number(left['sharpe'])}"
+        for change, left in rows[:MAX_LINES]
+    ]
+    if len(rows) > MAX_LINES:
+        lines.append(f"The report has {len(rows) - MAX_LINES} more columns, which matter less.")
+    return lines
+
+
+def _search_lines(summary: Summary) -> list[str]:
     if sweep := summary.get("sweep"):
         chosen = ", ".join(f"{k}={wording.setting(v)}" for k, v in sweep["best_settings"].items())
         return [

@@ -40,6 +40,7 @@ def render_page(
         s=summary,
         name=name,
         baseline_names=NAMES,
+        what_is_left=wording.what_is_left(summary),
         equity=charts.equity(analysis, name, seeds),
         drawdown=charts.drawdown(analysis, name),
         prices=[

@@ -4,6 +4,8 @@ from typing import Any
 
 MISSING = "–"
 
+Summary = dict[str, Any]  # summary.json, or a part of it
+
 
 def percent(value: float | None, sign: str = "+") -> str:
     if value is None:
@@ -27,7 +29,7 @@ def p_value(value: float) -> str:
     return "p < 0.001" if value < 0.001 else f"p = {value:.{3 if value < 0.1 else 2}f}"
 
 
-def setting(value: Any) -> str:
+def setting(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
@@ -35,14 +37,25 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def subject(summary: dict[str, Any]) -> str:
+def subject(summary: Summary) -> str:
     return "Targets" if summary["kind"] == "targets" else "Policy"
 
 
-def period(summary: dict[str, Any]) -> str:
+def period(summary: Summary) -> str:
     name = "Joined test periods" if summary["kind"] == "walk-forward" else None
     name = name or f"{summary['split'].capitalize()} period".replace("All period", "All bars")
     return (
         f"{name}, {summary['first'][:10]} to {summary['last'][:10]}: "
         f"{count(summary['bars'], 'bar')} of {count(len(summary['symbols']), 'symbol')}"
     )
+
+
+def what_is_left(summary: Summary) -> list[tuple[str, Summary]]:
+    """Each change that an edge was put through, and its figures. The costliest column is first."""
+    if not (found := summary.get("robustness")):  # summaries of the first release lack the key
+        return []
+    blanked = sorted(found["blanked"].items(), key=lambda item: item[1]["total_return"] or 0)
+    return [
+        ("With every decision one bar late", found["one_bar_late"]),
+        *((f"With {name!r} blanked", figures) for name, figures in blanked),
+    ]

@@ -11,13 +11,12 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.baselines import baselines
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.statistics import evidence, verdict
+from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.rules import RULES
 
 FORMAT_VERSION = 1
-
-Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,11 @@ def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
         **_rule_figures(backtest),
         "constant_policy": _is_constant(backtest),
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
+        "suspect_columns": robustness.suspect_columns(backtest),
         "baselines": {name: other.figures() for name, other in others.items()},
         "symbols": _symbol_figures(backtest, trades),
     }
+    figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
         **verdict.judge(figures),

@@ -1,27 +1,31 @@
 """What the figures mean, in plain words."""
 
-from typing import Any
-
 import numpy as np
 
+from rllib_masked_trading.data.leaks import TARGETS
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.report.wording import count, number, p_value, percent, share
+from rllib_masked_trading.evaluation.report.wording import (
+    Summary,
+    count,
+    number,
+    p_value,
+    percent,
+    share,
+)
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS
 
 MIN_TRADES = 10
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 
-Figures = dict[str, Any]
 
-
-def judge(figures: Figures) -> Figures:
+def judge(figures: Summary) -> Summary:
     """`edge`, a one-line `verdict`, and the `reason` for it."""
     whose = "The targets" if figures["kind"] == "targets" else "The policy"
     result = (
         f"{whose} returned {percent(figures['total_return'])} after costs, and buy-and-hold "
         f"{percent(figures['baselines']['buy_and_hold']['total_return'])}."
     )
-    doubt = _doubt(figures)
+    doubt = " ".join(filter(None, [_look_ahead(figures), _doubt(figures)]))
     if doubt:
         headline = "No evidence of an edge." if figures["held_out"] else "Not a test of an edge."
         return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"}
@@ -31,12 +35,34 @@ def judge(figures: Figures) -> Figures:
         f"the part that came from timing, not from the market's drift "
         f"({p_value(found['p_timing'])})."
     )
+    if trusted := ", ".join(map(repr, figures["suspect_columns"])):
+        reason += f" It rests on trusting {trusted}, which would otherwise look like look-ahead."
     if figures["kind"] == "targets":
         reason += " That holds only if the targets were fixed without seeing these bars."
     return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason}
 
 
-def _doubt(figures: Figures) -> str | None:
+def passes(figures: Summary) -> bool:
+    """Whether this is an edge, or would be if the user vouched for its suspect columns."""
+    return _doubt(figures) is None
+
+
+def _look_ahead(figures: Summary) -> str | None:
+    found = figures.get("suspect_columns", {})
+    suspects = [name for name, leak in found.items() if not leak["trusted"]]
+    if not suspects:
+        return None
+    first, *others = suspects
+    what = f"The level asked for, {first!r}," if first == TARGETS else f"The column {first!r}"
+    also = f" Also suspect: {', '.join(map(repr, others))}." if others else ""
+    return (
+        f"{what} {found[first]['finding']}, a sign of look-ahead, so the result cannot be "
+        f"believed.{also} If each value was known at its bar's close, vouch for it in "
+        "data.trusted_columns."
+    )
+
+
+def _doubt(figures: Summary) -> str | None:
     found = figures["evidence"]
     if not figures["held_out"]:
         return (
@@ -67,7 +93,7 @@ def _doubt(figures: Figures) -> str | None:
     return None
 
 
-def judge_sweep(test: Figures, sweep: Figures) -> Figures:
+def judge_sweep(test: Summary, sweep: Summary) -> Summary:
     """The test period was seen once, so it decides; the deflated ratio says what to expect."""
     deflated = sweep["deflated_sharpe"]
     picked = (
@@ -79,6 +105,8 @@ def judge_sweep(test: Figures, sweep: Figures) -> Figures:
     )
     if test["edge"]:
         headline = "The winner shows evidence of an edge on the test period."
+    elif _look_ahead(test):
+        headline = "The winner may have seen the future: no evidence of an edge."
     elif deflated >= CONFIDENCE:
         headline = "The winner led on validation but shows no edge on test: treat it as luck."
     else:
@@ -90,7 +118,7 @@ def judge_sweep(test: Figures, sweep: Figures) -> Figures:
     }
 
 
-def warnings(figures: Figures, backtest: Backtest) -> list[str]:
+def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     found = []
     if (look := figures["test_looks"] or 0) > 1:
         found.append(
@@ -110,7 +138,7 @@ def warnings(figures: Figures, backtest: Backtest) -> list[str]:
     return found
 
 
-def _why_constant(figures: Figures, backtest: Backtest) -> str:
+def _why_constant(figures: Summary, backtest: Backtest) -> str:
     log, account = backtest.log, backtest.scenario.account
     level = account.positions[np.bincount(log.action).argmax()]
     what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
