@@ -24,7 +24,7 @@ _CREDENTIALS = _LOGIN + r"|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     """`--set data.columns=rsi` means a list of one, and YAML reads the ticker 7203 as a number."""
     items = [value] if isinstance(value, str | int) else value
     if not isinstance(items, list | tuple):
@@ -36,7 +36,7 @@ def _listed(value: Any) -> Any:
     return names
 
 
-def _moment(value: Any) -> Any:
+def _moment(value: object) -> object:
     if isinstance(value, date | None):
         return value
     try:
@@ -45,10 +45,10 @@ def _moment(value: Any) -> Any:
         raise ValueError(f"{value!r} is not a date written like 2024-01-31") from None
 
 
-def _share_or_moment(value: Any) -> Any:
+def _share_or_moment(value: object) -> object:
     try:
-        share = float(value)
-    except (TypeError, ValueError):
+        share = float(str(value))
+    except ValueError:
         return _moment(value or "")
     if not 0 <= share < 1:
         raise ValueError(f"{value} is neither a share under 1 (0.15) nor a date (2024-01-31)")
@@ -79,7 +79,7 @@ class DataSettings(Section):
     """Where the bars are and what the policy sees of them. Keys from `separator` on are needed
     only when a message names them, or when `inspect` shows a wrong guess."""
 
-    source: Any
+    source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
     `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
     features: Annotated[list[FeatureName], BeforeValidator(_listed)] = Field(
@@ -141,19 +141,19 @@ class DataSettings(Section):
 
     @field_validator("source")
     @classmethod
-    def _text_or_frame(cls, value: Any) -> Any:
+    def _text_or_frame(cls, value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not (value.strip() if isinstance(value, str) else hasattr(value, "iloc")):
             raise ValueError(f"give a path, a URI or sample:sp500, not {value!r:.80}")
         return value
 
     @field_serializer("source", when_used="json")
-    def _name_of_source(self, value: Any) -> str:
+    def _name_of_source(self, value: object) -> str:
         return value if isinstance(value, str) else self.source_name
 
     @field_validator("separator", "decimal", mode="before")
     @classmethod
-    def _named_character(cls, value: Any) -> Any:
+    def _named_character(cls, value: object) -> object:
         names = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
         return names.get(value, value) if isinstance(value, str) else value
 
@@ -166,7 +166,7 @@ class DataSettings(Section):
 
     @field_validator("roles", mode="before")
     @classmethod
-    def _names_are_text(cls, value: Any) -> Any:
+    def _names_are_text(cls, value: object) -> object:
         if not isinstance(value, Mapping):
             return value
         return {role: str(name) if type(name) is int else name for role, name in value.items()}
@@ -221,7 +221,7 @@ class DataSettings(Section):
         return self.model_copy(update={"source": path})
 
 
-def is_local(source: Any) -> bool:
+def is_local(source: object) -> bool:
     """Whether `source` is a path or glob on this machine."""
     return (
         isinstance(source, str)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -18,6 +18,7 @@ from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
 from rllib_masked_trading.evaluation.report import looks, output
+from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
@@ -47,7 +48,7 @@ _SAME_INTERVAL = 1.2  # months differ in length
 
 @dataclass(frozen=True)
 class BacktestResult:
-    summary: dict[str, Any] = field(repr=False)
+    summary: Summary = field(repr=False)
     """summary.json."""
     report: Path | str | None
     """Where report.html is: a path, a URI, or None without `out`."""
@@ -67,10 +68,10 @@ class BacktestResult:
 def backtest(
     source: "str | os.PathLike[str] | Policy | Experiment",
     *,
-    data: Any = None,
+    data: str | os.PathLike[str] | pd.DataFrame | None = None,
     split: str | None = None,
     targets: str | os.PathLike[str] | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     allow_imports: bool = False,
 ) -> BacktestResult:
@@ -167,7 +168,10 @@ def _local_run(source: "str | os.PathLike[str] | Experiment") -> Path:
 
 
 def _of_targets(
-    source: Any, targets: str, split: str | None, overrides: dict[str, Any]
+    source: "str | os.PathLike[str] | Policy | Experiment",
+    targets: str,
+    split: str | None,
+    overrides: dict[str, object],
 ) -> Backtest:
     from rllib_masked_trading.experiment import Experiment
 
@@ -187,7 +191,7 @@ def _of_targets(
     return run_targets(actions, bars, experiment.account, experiment.rules)
 
 
-def _of_policy(policy: Policy, split: str | None, overrides: dict[str, Any]) -> Backtest:
+def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) -> Backtest:
     trained, manifest = data_of(policy), policy.manifest
     settings, other_source = _settings(policy, overrides), "data.source" in overrides
     bars = read_bars(settings.data)
@@ -215,7 +219,7 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, Any]) -> 
     return replace(run_policy(policy, dataset, split), notes=tuple(notes))
 
 
-def _settings(policy: Policy, overrides: dict[str, Any]) -> MarketSettings:
+def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
     manifest, data = policy.manifest, data_of(policy).settings
     assert manifest.features
     for key in overrides:

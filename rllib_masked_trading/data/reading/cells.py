@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 from rllib_masked_trading.data.reading.vendors import MISSING
 from rllib_masked_trading.errors import UserError
+
+Cells: TypeAlias = "pa.Array | pa.ChunkedArray"
 
 SAMPLE = 2000  # cells that usually settle the decimal mark
 _MISSING = pa.array(MISSING)
@@ -22,11 +24,11 @@ _DECORATION = r"""^[A-Z]{3}\s|\s[A-Z]{3}$|^[A-Z]{1,2}\$|[\p{Sc}\p{Z}\s'’"=]"""
 class Column:
     file: str
     name: str
-    cells: Any  # an Arrow array; text is trimmed
+    cells: Cells  # text is trimmed
     rows: np.ndarray  # the number of each cell's row in the file
 
     @classmethod
-    def of(cls, file: str, name: str, cells: Any, rows: np.ndarray) -> Self:
+    def of(cls, file: str, name: str, cells: Cells, rows: np.ndarray) -> Self:
         if pa.types.is_dictionary(cells.type):
             cells = pc.cast(cells, cells.type.value_type)
         if pa.types.is_string_view(cells.type) or pa.types.is_null(cells.type):
@@ -72,11 +74,11 @@ class Column:
             raise UserError(f"{self.file}, row {self.rows[first]}: {name} {value!r:.60} {problem}")
 
 
-def as_numpy(array: Any) -> np.ndarray:
+def as_numpy(array: Cells) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
-def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
+def distinct(cells: Cells) -> tuple[list[str], np.ndarray]:
     values = pc.unique(cells)
     return values.to_pylist(), as_numpy(pc.index_in(cells, values))
 
@@ -88,7 +90,7 @@ def _number(mark: str) -> str:
     return rf"(?:{whole}(?:{point}\d*)?|{point}\d+)(?:e[-+]?\d+)?"
 
 
-def _parts(cells: Any, mark: str) -> Any:
+def _parts(cells: Cells, mark: str) -> Cells:
     """Sign, digits and suffix; null where a cell is no number with this decimal mark."""
     text = pc.ascii_lower(pc.replace_substring_regex(cells, _DECORATION, ""))
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.+)-$", r"-\1\2")  # accountants' minus

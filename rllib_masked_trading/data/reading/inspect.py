@@ -1,6 +1,6 @@
 """What was understood of a source."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from rich.console import Group
@@ -16,7 +16,32 @@ from rllib_masked_trading.errors import UserError
 SHOWN_SYMBOLS = 30
 
 
-def inspect(settings: DataSettings) -> dict[str, Any]:
+class Gap(TypedDict):
+    after: str
+    length: str
+
+
+class SymbolFacts(TypedDict):
+    bars: int
+    first: str
+    last: str
+    first_close: float
+    last_close: float
+    gaps: int
+    longest_gap: Gap | None
+
+
+class Inspection(TypedDict):
+    source: str
+    roles: dict[str, str]
+    columns: list[str]
+    interval: str | None
+    symbols: dict[str, SymbolFacts]
+    problems: list[str]
+    notes: list[str]
+
+
+def inspect(settings: DataSettings) -> Inspection:
     """A JSON-ready account of the source. `problems` would stop training; they are also notes."""
     reading = read_source(settings, every_column=True)
     bars = reading.bars
@@ -40,7 +65,7 @@ def inspect(settings: DataSettings) -> dict[str, Any]:
     }
 
 
-def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> dict[str, Any]:
+def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> SymbolFacts:
     time = bars.time[rows]
     steps = np.diff(time)
     # Between daily bars a long weekend is no gap. Between shorter ones, a night is.
@@ -60,7 +85,7 @@ def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> dict[
     }
 
 
-def render(summary: dict[str, Any]) -> Group:
+def render(summary: Inspection) -> Group:
     """`inspect`'s result for a terminal."""
     symbols = summary["symbols"]
     total = sum(symbol["bars"] for symbol in symbols.values())

@@ -1,9 +1,9 @@
 """From a source to checked bars."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,9 @@ def read_bars(settings: DataSettings) -> Bars:
     return _sound(read_source(settings, every_column=False))
 
 
-def load_bars(source: Any, **data_settings: Any) -> pd.DataFrame:
+def load_bars(
+    source: str | os.PathLike[str] | pd.DataFrame, **data_settings: object
+) -> pd.DataFrame:
     """Checked, adjusted bars, by symbol and oldest first. Keywords are `data.*` settings.
 
     The columns are `timestamp` (UTC), `symbol`, `open`, `high`, `low`, `close`, `volume` and the
@@ -156,7 +158,12 @@ def _bars(rows: Rows, trusted: list[str]) -> Bars:
     return Bars(
         symbols=tuple(rows.symbols[code] for code in rows["symbol"][offsets[:-1]]),
         offsets=offsets,
-        **{name: rows[name] for name in ("time", *PRICES, "volume")},
+        time=rows["time"],
+        open=rows["open"],
+        high=rows["high"],
+        low=rows["low"],
+        close=rows["close"],
+        volume=rows["volume"],
         columns=rows.columns,
         trusted=tuple(trusted),
     )

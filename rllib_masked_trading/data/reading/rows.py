@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -115,7 +115,8 @@ class Layout:
     def find(
         cls, file: str, names: dict[int, str], settings: DataSettings, every_column: bool
     ) -> Self:
-        chosen: dict[Any, str | None] = {"target": None, **settings.roles}
+        chosen: dict[str, str | None] = {"target": None}
+        chosen.update(settings.roles.items())
         roles = headings.find_roles(file, names, chosen)
         if "close" not in roles and "adj_close" in roles:
             roles["close"] = roles.pop("adj_close")

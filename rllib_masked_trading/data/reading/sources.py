@@ -16,7 +16,7 @@ from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import BinaryIO
 
 import pyarrow as pa
 from pyarrow import fs
@@ -33,7 +33,7 @@ SAMPLES = ("sp500", "nasdaq")
 PARQUET = (".parquet", ".pq")
 TABLES = (".csv", ".tsv", *PARQUET, ".zip")
 NOT_TABLES = (".xlsx", ".xls", ".ods", ".json", ".feather", ".pkl", ".h5", ".tar", ".tgz", ".7z")
-DECOMPRESS: dict[str, Callable[[Any], Any]] = {
+DECOMPRESS: dict[str, Callable[[BinaryIO], io.BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -51,7 +51,7 @@ _PERIOD = re.compile(  # the part of a name that tells one piece of a symbol's h
 @dataclass(frozen=True)
 class File:
     name: str  # for messages
-    filesystem: Any
+    filesystem: fs.FileSystem
     location: str
     member: str | None = None  # of a zip archive
 
@@ -80,7 +80,7 @@ class File:
         return count
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self) -> Iterator[BinaryIO]:
         """The decompressed bytes. Damage met while reading them becomes a `UserError`."""
         try:
             with ExitStack() as stack:
@@ -111,13 +111,13 @@ class File:
 class _Limited(io.RawIOBase):
     """Stops a small archive from unpacking into an endless file or line."""
 
-    def __init__(self, stream: Any, name: str) -> None:
+    def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream, self.label, self.total, self.line = stream, name, 0, 0
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         block = self.stream.read(len(buffer))
         self.total += len(block)
         self.line = 0 if b"\n" in block or b"\r" in block else self.line + len(block)
@@ -167,7 +167,8 @@ def _local(source: str) -> tuple[list[File], bool]:
         name = source.removeprefix("sample:")
         if name not in SAMPLES:
             raise UserError(f"unknown source {source}; use sample:sp500 or sample:nasdaq")
-        package: Any = find_spec("arch")  # importing it takes seconds
+        package = find_spec("arch")  # importing it takes seconds
+        assert package and package.origin
         path = Path(package.origin).parent / "data" / name / f"{name}.csv.gz"
         return [File(source, filesystem, str(path))], False
     source = os.path.expanduser(source)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rllib_masked_trading.data.bars import MAX_BARS
-from rllib_masked_trading.data.reading.cells import Column
+from rllib_masked_trading.data.reading.cells import Cells, Column
 from rllib_masked_trading.data.reading.headings import plain, role_of, unique
 from rllib_masked_trading.data.reading.sources import PARQUET, File, not_text
 from rllib_masked_trading.data.reading.vendors import TICKER_ROW, VENDORS, Vendor
@@ -36,7 +36,7 @@ class EmptyFileError(UserError):
 class Table:
     name: str
     header: list[str]
-    fetch: Callable[[list[int]], list[Any]]  # reads only the columns at these positions
+    fetch: Callable[[list[int]], list[Cells]]  # reads only the columns at these positions
     tickers: list[str] | None = None  # the second level of a two-level header
     first_row: int = 1  # the number that the user's editor gives the first row of values
     guessed: Vendor | None = None  # where the header came from, if the file has none
@@ -51,11 +51,26 @@ class Table:
         }
 
 
+class _Head(NamedTuple):
+    """The first lines of a text file, split into cells."""
+
+    separator: str
+    rows: list[list[str]]
+    starts: list[int]  # the line at which each row starts, and the last one ends
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    body: int  # the first row of values
+    tickers: list[str] | None = None
+    guessed: Vendor | None = None
+
+
 def open_table(file: File, settings: DataSettings) -> Table:
     return _parquet(file) if file.suffix in PARQUET else _text(file, settings)
 
 
-def frame_table(frame: Any) -> Table:
+def frame_table(frame: pd.DataFrame | pd.Series) -> Table:
     """The index counts as columns, unless it only numbers the rows."""
     frame = pd.DataFrame(frame)
     check_size("DataFrame", *frame.shape)
@@ -66,7 +81,7 @@ def frame_table(frame: Any) -> Table:
         if level.name not in frame.columns and (level.name or level.dtype.kind not in "iu")
     ]
 
-    def fetch(positions: list[int]) -> list[Any]:
+    def fetch(positions: list[int]) -> list[Cells]:
         count = len(levels)
         return [_arrow(levels[i] if i < count else frame.iloc[:, i - count]) for i in positions]
 
@@ -74,7 +89,7 @@ def frame_table(frame: Any) -> Table:
     return Table("DataFrame", unique([str(name) for name in names]), fetch)
 
 
-def _arrow(values: Any) -> Any:
+def _arrow(values: pd.Series | pd.Index) -> Cells:
     if values.dtype.kind == "O":  # mixed objects, categories, periods: read them as a file has them
         values = values.astype("str")
     return pa.array(values, from_pandas=True)
@@ -93,7 +108,7 @@ def _parquet(file: File) -> Table:
         names = parquet.schema_arrow.names
         check_size(file.name, parquet.metadata.num_rows, len(names))
 
-    def fetch(positions: list[int]) -> list[Any]:
+    def fetch(positions: list[int]) -> list[Cells]:
         with file.open() as stream:
             return pq.ParquetFile(stream).read([names[i] for i in positions]).columns
 
@@ -110,25 +125,21 @@ def _text(file: File, settings: DataSettings) -> Table:
     if not any(line.strip() for line in lines):
         raise EmptyFileError(f"{file.name} is empty")
     separator, rows, starts = _split(file.name, lines, settings)
-    header, tickers, body, guessed = _header(file.name, rows, settings)
-    width = max(len(header), *map(len, rows))
+    header = _header(file.name, rows, settings)
+    width = max(len(header.names), *map(len, rows))
     check_size(file.name, 0, width)
-    above = skipped + starts[body]
+    above = skipped + starts[header.body]
     if len(lines) == HEAD and file.is_local:  # counting is quick, and parsing is not
         check_size(file.name, file.count_lines(MAX_BARS + above) - above)
 
-    def fetch(positions: list[int]) -> list[Any]:
-        return _body(file, settings, separator, above, len(header), width, positions)
+    def fetch(positions: list[int]) -> list[Cells]:
+        return _body(file, settings, separator, above, len(header.names), width, positions)
 
-    return Table(
-        file.name, header if tickers else unique(header), fetch, tickers, above + 1, guessed
-    )
+    names = header.names if header.tickers else unique(header.names)
+    return Table(file.name, names, fetch, header.tickers, above + 1, header.guessed)
 
 
-def _split(
-    name: str, lines: list[str], settings: DataSettings
-) -> tuple[str, list[list[str]], list[int]]:
-    """The separator, the first rows, and the line where each starts (and the last one ends)."""
+def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
     candidates = []
     for separator in settings.separator or SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -142,7 +153,7 @@ def _split(
         widths = Counter(len(row) for row in rows if any(row))
         split = 2 * widths[1] <= widths.total()
         headed = separator != " " and any(_is_header(row, settings) for row in rows)
-        candidates.append(((headed, split), (separator, rows, starts)))
+        candidates.append(((headed, split), _Head(separator, rows, starts)))
     if not any(any(score) for score, _ in candidates):
         raise UserError(f"{name} does not split into columns; if it is a table, set data.separator")
     return max(candidates, key=lambda candidate: candidate[0])[1]
@@ -164,28 +175,25 @@ def _is_values(row: list[str]) -> bool:
     return numeric >= 2 or (numeric == 1 and len(row) > 1 and not row[0][:3].isalpha())
 
 
-def _header(
-    name: str, rows: list[list[str]], settings: DataSettings
-) -> tuple[list[str], list[str] | None, int, Vendor | None]:
-    """The header, its tickers, the first row of the body, and the vendor of a guessed header."""
+def _header(name: str, rows: list[list[str]], settings: DataSettings) -> _Header:
     values = [i for i, row in enumerate(rows) if _is_values(row)]
     if values:  # a title may hold a date or two, but it is narrower than the table
         usual = Counter(_filled(rows[i]) for i in values).most_common(1)[0][0]
         values = [i for i in values if _filled(rows[i]) >= min(usual, 4)]
     if settings.header:
-        return settings.header, None, values[0] if values else 0, None
+        return _Header(settings.header, values[0] if values else 0)
     headers = [i for i, row in enumerate(rows) if _is_header(row, settings)]
     if headers:
         top = max(headers, key=lambda i: len(_roles(rows[i], settings)))
-        return (*_two_levels(rows, top), None)
+        return _two_levels(rows, top)
     first = values[0] if values else len(rows)
     for top in reversed(range(first)):
         if _filled(rows[top]) >= 2 and (not values or len(rows[top]) >= _filled(rows[first])):
-            return rows[top], None, top + 1, None
+            return _Header(rows[top], top + 1)
     row = "|".join(rows[first] if values else []).rstrip("|").replace(",", ".")
     for vendor in VENDORS:
         if vendor.row and re.fullmatch(vendor.row, row):
-            return vendor.header.split()[: row.count("|") + 1], None, first, vendor
+            return _Header(vendor.header.split()[: row.count("|") + 1], first, guessed=vendor)
     raise UserError(
         f"{name} has no header that names its columns. Add one, or list them in data.header, "
         "such as [timestamp, open, high, low, close, volume]"
@@ -196,7 +204,7 @@ def _filled(row: list[str]) -> int:
     return sum(map(bool, row))
 
 
-def _two_levels(rows: list[list[str]], top: int) -> tuple[list[str], list[str] | None, int]:
+def _two_levels(rows: list[list[str]], top: int) -> _Header:
     """yfinance puts a row of tickers below or above the fields, then a row that names the index."""
     fields = rows[top]
     for other in (top + 1, top - 1):
@@ -209,8 +217,8 @@ def _two_levels(rows: list[list[str]], top: int) -> tuple[list[str], list[str] |
             body = max(top, other) + 1
             if body < len(rows) and _filled(rows[body]) == 1 and role_of(rows[body][0]):
                 body += 1
-            return ["Date", *fields[1:]], ["", *row[1 : len(fields)]], body
-    return fields, None, top + 1
+            return _Header(["Date", *fields[1:]], body, tickers=["", *row[1 : len(fields)]])
+    return _Header(fields, top + 1)
 
 
 def _body(
@@ -221,9 +229,9 @@ def _body(
     named: int,
     width: int,
     positions: list[int],
-) -> list[Any]:
+) -> list[Cells]:
     """Columns of text. Blank lines are kept, so that messages can number the rows."""
-    parts: dict[int, list[Any]] = {position: [] for position in positions}
+    parts: dict[int, list[Cells]] = {position: [] for position in positions}
     count = 0
     with file.open_text(settings.encoding) as text:
         for _ in range(above):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,16 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 TOLERANCE = 1e-4  # 0.3333 means a third
+
+
+class _Targets(NamedTuple):
+    """The file's rows. Its columns are kept for the messages, which quote them."""
+
+    time: Column
+    target: Column
+    symbol: Column | None
+    times: np.ndarray  # int64 microseconds
+    levels: np.ndarray
 
 
 def read_targets(
@@ -31,7 +42,7 @@ def read_targets(
         raise UserError(f"--targets takes one file, but {own.source_name} names {len(files)}")
     try:
         table = open_table(files[0], own)
-        time, times, target, levels, symbol = _read(table, own)
+        time, target, symbol, times, levels = _read(table, own)
     except UserError as error:
         raise UserError(_for_targets(str(error))) from None
     distance = np.abs(levels[:, None] - np.asarray(positions))
@@ -69,9 +80,7 @@ def read_targets(
     return actions
 
 
-def _read(
-    table: Table, settings: DataSettings
-) -> tuple[Column, np.ndarray, Column, np.ndarray, Column | None]:
+def _read(table: Table, settings: DataSettings) -> _Targets:
     names = dict(enumerate(table.header))
     roles = headings.find_roles(table.name, names, dict.fromkeys(headings.VALUES))
     if not {"timestamp", "target"} <= roles.keys():
@@ -86,9 +95,9 @@ def _read(
     time, target = columns[roles["timestamp"]], columns[roles["target"]]
     symbol = columns[roles["symbol"]] if "symbol" in roles else None
     if not kept.any():
-        return time, np.zeros(0, np.int64), target, np.zeros(0), symbol
+        return _Targets(time, target, symbol, np.zeros(0, np.int64), np.zeros(0))
     times = table_times(table, names, roles, columns, settings, [])
-    return time, times, target, numbers(target, decimal_mark([target])), symbol
+    return _Targets(time, target, symbol, times, numbers(target, decimal_mark([target])))
 
 
 def _for_targets(message: str) -> str:

@@ -139,7 +139,7 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
     return _figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
 
 
-def _figure(lines: list[Figure], height: int, **layout: Any) -> Figure:
+def _figure(lines: list[Figure], height: int, **layout: object) -> Figure:
     return {"data": lines, "layout": {"height": height, **layout}}
 
 

@@ -12,7 +12,9 @@ from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics.summary import Analysis, Summary, analyse
+from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
@@ -41,9 +43,17 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
 
 
-def write_report(analysis: Analysis, folder: Path, **sections: Any) -> None:
+def write_report(
+    analysis: Analysis,
+    folder: Path,
+    *,
+    learning: Mapping[str, charts.Figure],
+    seeds: Sequence[Curve] = (),
+    trials: Sequence[Summary] = (),
+) -> None:
     """The page, then the summary: a folder that has summary.json is complete."""
-    write_file(folder / REPORT, render_page(analysis, **sections).encode())
+    page = render_page(analysis, learning=learning, seeds=seeds, trials=trials)
+    write_file(folder / REPORT, page.encode())
     write_file(folder / SUMMARY, json.dumps(analysis.summary, indent=2, allow_nan=False).encode())
 
 

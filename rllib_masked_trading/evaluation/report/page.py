@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 
 from rllib_masked_trading.evaluation.backtest.baselines import NAMES
 from rllib_masked_trading.evaluation.report import charts, wording
+from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 
@@ -17,12 +18,24 @@ MAX_ROWS = 200
 MAX_YEARS = 40
 
 
+class _Year(NamedTuple):
+    name: str
+    months: list[float | None]  # the return of each of the twelve
+    total_return: float
+
+
+class _SettingChart(NamedTuple):
+    key: str
+    importance: float | None
+    figure: charts.Figure
+
+
 def render_page(
     analysis: Analysis,
     *,
     learning: Mapping[str, charts.Figure],
     seeds: Sequence[Curve] = (),
-    trials: Sequence[Mapping[str, Any]] = (),
+    trials: Sequence[Summary] = (),
 ) -> str:
     """`seeds` are a walk-forward's other curves. `trials` are a sweep's, best first."""
     from plotly.offline import get_plotlyjs
@@ -50,7 +63,7 @@ def render_page(
         symbols=symbols,
         years=years[-MAX_YEARS:],
         years_left_out=max(len(years) - MAX_YEARS, 0),
-        strongest_month=max((abs(v) for _, row, _ in years for v in row if v), default=1),
+        strongest_month=max((abs(v) for year in years for v in year.months if v), default=1),
         learning=learning,
         trials=trials[:MAX_ROWS],
         settings=_setting_charts(summary, trials),
@@ -74,24 +87,23 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _calendar(curve: Curve) -> list[tuple[str, list[float | None], float]]:
-    """Each year, with the returns of its twelve months and of the whole."""
+def _calendar(curve: Curve) -> list[_Year]:
     months, years = curve.monthly_returns(), []
     for year in dict.fromkeys(month[:-3] for month in months):
         row = [months.get(f"{year}-{month:02}") for month in range(1, 13)]
         growth = 1.0
         for value in row:
             growth *= 1 + (value or 0)
-        years.append((year, row, growth - 1))
+        years.append(_Year(year, row, growth - 1))
     return years
 
 
-def _setting_charts(
-    summary: Mapping[str, Any], trials: Sequence[Mapping[str, Any]]
-) -> list[tuple[str, float | None, charts.Figure]]:
+def _setting_charts(summary: Summary, trials: Sequence[Summary]) -> list[_SettingChart]:
     scored = [trial for trial in trials if trial["score"] is not None][: charts.POINTS]
     scores = [trial["score"] for trial in scored]
     return [
-        (key, weight, charts.scores_by_setting([t["settings"][key] for t in scored], scores, 0))
+        _SettingChart(
+            key, weight, charts.scores_by_setting([t["settings"][key] for t in scored], scores, 0)
+        )
         for key, weight in (summary["sweep"]["importance"].items() if scored else ())
     ]
