@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, bar_interval
 
@@ -153,13 +152,17 @@ def _stretches(span: int, room: int) -> list[Stretch]:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    return pd.Series(values).rank().to_numpy()
+    """Ties share their mean rank."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[which]
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    if len(a) < MIN_STRETCHES or np.ptp(a) == 0 or np.ptp(b) == 0:
+    if len(a) < MIN_STRETCHES:
         return 0.0
-    return float(np.corrcoef(a, b)[0, 1])
+    a, b = a - a.mean(), b - b.mean()
+    spread = math.sqrt((a @ a) * (b @ b))
+    return float(a @ b) / spread if spread else 0.0
 
 
 def _fisher(correlation: float) -> float:

@@ -71,7 +71,8 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
         best = optimal_block_length(pieces[:, [1, 3]])["stationary"].fillna(0).max()
     block = max(float(best), len(pieces) ** (1 / 3))
     sampler = StationaryBootstrap(round(block), pieces, seed=0)
-    count, total, squares, timed = sampler.apply(lambda rows: rows.sum(axis=0), RESAMPLES).T
+    drawn = (np.bincount(sampler.update_indices(), minlength=len(pieces)) for _ in range(RESAMPLES))
+    count, total, squares, timed = np.array([times @ pieces for times in drawn]).T
     mean = total / count
     spread = np.sqrt(np.maximum(squares - total * mean, 0) / (count - 1))
     sharpe = np.divide(mean, spread, out=np.zeros(RESAMPLES), where=spread > 1e-15)
