@@ -13,7 +13,6 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
 SIGNALS = np.array([-1.0, 0.0, 1.0])
-PERSISTENCE = 0.9  # the chance that the signal keeps its value; the other two share the rest
 START = 946_684_800_000_000  # 2000-01-01
 UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
 
@@ -35,6 +34,10 @@ class SyntheticMarket(Section):
     """The next bar's expected simple return is `drift + edge × volatility × signal`."""
     drift: float = Field(default=0, ge=-0.1, le=0.1)
     """The expected simple return of a bar when the signal is 0."""
+    persistence: float = Field(default=0.9, ge=0, le=1)
+    """The chance that the signal keeps its value; the other two share the rest."""
+    lead: int = Field(default=0, ge=0, le=8)
+    """The signal is announced this many bars before it acts."""
 
     @field_validator("interval")
     @classmethod
@@ -76,6 +79,10 @@ class SyntheticMarket(Section):
     def expected_return(self, signal: np.ndarray) -> np.ndarray:
         return self.drift + self.edge * self.volatility * signal
 
+    def acting(self, signal: np.ndarray) -> np.ndarray:
+        """The signal that acts on the bar after each close: 0 until one has been announced."""
+        return np.concatenate([np.zeros(self.lead), signal])[: len(signal)]
+
 
 def synthetic_bars(source: str) -> Bars:
     """The bars of `synthetic:planted?...` or `synthetic:random-walk?...`, with `signal`."""
@@ -100,12 +107,12 @@ def synthetic_bars(source: str) -> Bars:
 
 def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     count, sigma = market.bars, market.volatility
-    change = (1 - PERSISTENCE) / 2
-    moves = rng.choice(3, count, p=[PERSISTENCE, change, change])
+    change = (1 - market.persistence) / 2
+    moves = rng.choice(3, count, p=[market.persistence, change, change])
     signal = SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]
     # Less half the variance, so that the noise multiplies the price by 1 on average.
     returns = rng.normal(-(sigma**2) / 2, sigma, count)
-    returns[1:] += np.log1p(market.expected_return(signal[:-1]))
+    returns[1:] += np.log1p(market.expected_return(market.acting(signal)[:-1]))
     path = np.concatenate([[0.0], np.cumsum(returns)])
     if np.ptp(path) > np.log(1e60):
         raise UserError(
@@ -127,21 +134,28 @@ def optimal_levels(
     """The level that the best policy chooses at each close of one symbol, starting flat.
 
     `cost` is the share of traded value that is lost: `(fee_bps + slippage_bps) / 10_000`. The
-    policy knows the present signal and level only, and maximises the long-run `expected_gain`.
+    policy knows its level and the signals so far, and maximises the long-run `expected_gain`.
     """
-    levels = np.asarray(positions, np.float64)
-    returns = SyntheticMarket.from_source(source).expected_return(SIGNALS)
-    transition = np.where(np.eye(3, dtype=bool), PERSISTENCE, (1 - PERSISTENCE) / 2)
+    levels, market = np.asarray(positions, np.float64), SyntheticMarket.from_source(source)
+    # A state is the last lead + 1 signals, as a number in base 3 whose first digit acts next.
+    waiting = 3**market.lead
+    states = np.arange(3 * waiting)
+    returns = market.expected_return(SIGNALS[states // waiting])
+    following = 3 * (states % waiting)[:, None] + np.arange(3)
+    stays = (states % 3)[:, None] == np.arange(3)
+    chance = np.where(stays, market.persistence, (1 - market.persistence) / 2)
     traded = np.abs(levels[:, None] - levels)
-    # [signal, present level, next level]. The tiny extra cost breaks ties in favour of holding.
+    # [state, present level, next level]. The tiny extra cost breaks ties in favour of holding.
     gain = returns[:, None, None] * levels - (cost + 1e-12) * traded
-    value = np.zeros((3, len(levels)))
+    value = np.zeros((len(states), len(levels)))
     for _ in range(1000):  # relative value iteration
-        worth = gain + (transition @ value)[:, None, :]
+        worth = gain + chance[:, None, :] @ value[following]
         value = worth.max(axis=2) - worth.max()
     policy, action, actions = worth.argmax(axis=2).tolist(), list(positions).index(0), []
+    state = len(states) // 2  # every signal 0
     for value_now in np.asarray(signal).astype(int).tolist():
-        action = policy[value_now + 1][action]
+        state = 3 * (state % waiting) + value_now + 1
+        action = policy[state][action]
         actions.append(action)
     return levels[actions]
 
@@ -151,6 +165,6 @@ def expected_gain(
 ) -> float:
     """The sum of expected simple returns after costs, free of price noise, of starting flat and
     choosing `levels[t]` at the close where the signal is `signal[t]`."""
-    levels = np.asarray(levels, np.float64)
-    returns = SyntheticMarket.from_source(source).expected_return(np.asarray(signal))
+    levels, market = np.asarray(levels, np.float64), SyntheticMarket.from_source(source)
+    returns = market.expected_return(market.acting(np.asarray(signal)))
     return float(levels @ returns - cost * np.abs(np.diff(levels, prepend=0)).sum())

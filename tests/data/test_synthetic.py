@@ -27,6 +27,23 @@ def test_the_signal_predicts_the_next_return_as_stated(source, slope, drift):
     assert 1e-30 < bars.low.min() < bars.high.max() < 1e33
 
 
+def test_an_early_signal_acts_after_its_lead_and_at_no_other_bar():
+    bars = synthetic_bars("synthetic:planted?lead=4&persistence=0.5")
+    signal, returns = bars.columns["signal"], bars.close[1:] / bars.close[:-1] - 1
+    lags = np.stack([signal[6 - lag : -1 - lag] for lag in range(7)], 1)
+    slopes = np.linalg.lstsq(lags, returns[6:])[0] / (0.25 * 0.003)
+    np.testing.assert_allclose(slopes, [0, 0, 0, 0, 1, 0, 0], atol=0.05)
+    assert np.mean(np.diff(signal) == 0) == pytest.approx(0.5, abs=0.005)
+
+
+def test_the_optimum_of_an_early_signal_waits_for_it_and_plans_its_costs():
+    source, signal = "synthetic:planted?lead=2&persistence=0.5", np.array([1, 0, 1, 1, -1, -1, -1])
+    for levels in ([0, 0, 1, 0, 1, 1, -1], optimal_levels(signal, [-1, 0, 1], 0, source)):
+        assert expected_gain(signal, levels, 0, source) == pytest.approx(4 * 0.00075)
+    # A round trip costs more than one bar earns, so it skips a signal that it knows to be alone.
+    assert not optimal_levels(np.array([1, 0, 0, 0]), [-1, 0, 1], 7e-4, source).any()
+
+
 def test_seeds_and_symbols():
     first, again, other = (
         synthetic_bars(f"synthetic:planted?bars=9&symbols=2&seed={s}") for s in "112"
