@@ -41,16 +41,17 @@ def replay_memory(rows=1_000_000, chunk=1000):
 
     from rllib_masked_trading.learning.replay import Replay
     from rllib_masked_trading.learning.settings import AlgorithmSettings
-    from rllib_masked_trading.learning.transitions import Transitions
+    from rllib_masked_trading.learning.transitions import Steps
 
-    seen, mask, number = np.ones((chunk, 35), "f4"), np.ones((chunk, 5), bool), np.ones(chunk, "f4")
-    new = Transitions(seen, mask, np.ones(chunk, int), number, number, seen, mask, number)
+    seen, mask = np.ones((1, chunk, 35), "f4"), np.ones((1, chunk, 5), bool)
+    number, ended = seen[..., 0], mask[..., 0]
+    new = Steps(seen, mask, number.astype(int), number, number, seen, mask, number, seen[..., :0])
     settings, seed = AlgorithmSettings(name="dqn"), np.random.SeedSequence(0)
-    Replay(chunk, settings, seed).add(new)  # loads the compiled code
+    Replay(chunk, settings, seed).add(new, ended)  # loads the compiled code
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     replay = Replay(rows, settings, seed)
     for _ in range(rows // chunk):
-        replay.add(new)
+        replay.add(new, ended)
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) << 10
     raw = sum(column.nbytes for column in new) * rows // chunk
     return f"{rows:,}", raw >> 20, grown >> 20, f"{grown / raw:.2f}×"

@@ -7,6 +7,7 @@ import argparse
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
 from benchmarks.common import rates, table
 from rllib_masked_trading.learning.collector import Collector
@@ -23,7 +24,8 @@ CPU = torch.device("cpu")
 def measure(market, device, envs):
     """The reference PPO, with the minibatch grown in step with the envs."""
     settings, seed = AlgorithmSettings(minibatch_size=8 * envs), np.random.SeedSequence(0)
-    network = Network(market.observation_size, len(market.levels), settings).to(device)
+    space = Box(-10, 10, (market.observation_size,))
+    network = Network(space, len(market.levels), settings.architecture()).to(device)
     source = market_source(market, envs, seed, device)
     collector = Collector(source, network, envs, 64, seed, market.reward_scale)
     trainer = OnPolicyTrainer(network, Plan(settings))

@@ -1,10 +1,20 @@
 """How each algorithm picks actions while sampling. No call here makes a device wait."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from rllib_masked_trading.masking.categorical import greedy
-from rllib_masked_trading.networks.network import Network, NoisyWeights
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.noise import NoisyTower
+from rllib_masked_trading.networks.tower import Inputs
+
+
+class Choice(NamedTuple):
+    action: Tensor  # [N]
+    scores: Tensor  # [A, N]: unmasked logits or Q-values
+    state: Tensor  # [N, S], after the observation
 
 
 class Actor:
@@ -16,14 +26,14 @@ class Actor:
 
     def __init__(self, network: Network, generator: torch.Generator) -> None:
         self._network, self._generator = network, generator
-        self._mean = self._layers = network.policy_layers(network.weights.data)
-        self._noisy = NoisyWeights(network) if network.noisy else None
+        self._tower = network.actor
+        self._noisy = NoisyTower(network.actor, network.weights.data) if network.noisy else None
         self._noise: tuple[Tensor, ...] = ()
         self._at_random: tuple[Tensor, ...] = ()
 
     def prepare(self, length: int, envs: int, epsilon: float | None) -> None:
         """Draw a whole rollout's randomness. `epsilon` is DQN's; None means no exploring at all."""
-        self._layers, self._noise = self._mean, ()
+        self._tower, self._noise = self._network.actor, ()
         if epsilon is None:
             return
         network = self._network
@@ -34,19 +44,25 @@ class Actor:
         else:
             self._noise = uniform.clamp_(min=1e-30).log_().neg_().log_().neg_().unbind()
         if self._noisy:
-            self._layers = self._noisy.draw(network.weights.data, self._generator)
+            self._tower = self._noisy.draw(self._generator)
 
-    def __call__(self, t: int, observation: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions `[N]` for step `t`, and the network's scores `[A, N]`."""
+    def __call__(self, t: int, observation: Tensor, mask: Tensor, state: Tensor) -> Choice:
+        """For step `t` of the rollout, from `observation [N, D]` and `mask [N, A]`."""
         network = self._network
-        scores = network.scores(self._layers, network.inputs(observation), mask.T)
+        features = network.features(observation)
+        output, after = self._tower.forward(Inputs(features, mask, network.actor_state(state)))
+        scores = network.scores(output, mask.T)
+        if after is not None and network.critic:
+            critic = network.critic.forward(Inputs(features, mask, network.critic_state(state)))
+            assert critic.state is not None
+            after = torch.cat([after, critic.state], 1)
         if not self._noise:
             perturbed = scores.T
         elif network.is_q:
             perturbed = torch.where(self._at_random[t], self._noise[t], scores.T)
         else:
             perturbed = self._noise[t] + scores.T
-        return greedy(perturbed, mask), scores
+        return Choice(greedy(perturbed, mask), scores, state if after is None else after)
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self._network.weights.device)

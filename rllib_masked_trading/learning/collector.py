@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning.actor import Actor
-from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
+from rllib_masked_trading.learning.rollout import CARRIED, FINAL, NO_STEP, Rollout
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.market import Step
+from rllib_masked_trading.masking.categorical import log_probabilities
 from rllib_masked_trading.networks.network import Network
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
-_CARRIED = ("observation", "mask", "label")  # these have one more row than there are steps
 
 
 class Source(Protocol):
@@ -40,6 +40,8 @@ def _layout(network: Network, length: int, envs: int) -> Layout:
         "action": (steps, torch.int64),
         "observation": ((*states, size), torch.float32),
         "final_observation": ((*steps, size), torch.float32),
+        "state": ((*states, network.state_size), torch.float32),
+        "final_state": ((*steps, network.state_size), torch.float32),
         "log_p": ((*steps, 0 if network.is_q else actions), torch.float32),
         "label": (states, torch.float32),
         "reward": (steps, torch.float32),
@@ -70,7 +72,7 @@ def _steps(columns: dict[str, Tensor], view: Any) -> list[tuple[Any, Any, Step]]
         (
             view(columns["action"][t]),
             view(columns["mask"][t]),
-            Step(*(view(columns[name][t + (name in _CARRIED)]) for name in Step._fields)),
+            Step(*(view(columns[name][t + (name in CARRIED)]) for name in Step._fields)),
         )
         for t in range(len(columns["action"]))
     ]
@@ -102,7 +104,7 @@ class Collector:
             self._written = _columns(torch.zeros(size, dtype=torch.uint8), self._layout)
         view = source.view if source.on_device else Tensor.numpy  # type: ignore[attr-defined]
         self._steps = _steps(self._written, view)
-        names = ("observation", "mask", "action")
+        names = ("observation", "mask", "state", "action")
         self._slots = list(zip(*(self._written[name].unbind() for name in names), strict=False))
         self._written["label"].fill_(torch.nan)
         source.reset(self._steps[-1][2])
@@ -111,23 +113,32 @@ class Collector:
     def roll(self, epsilon: float | None) -> None:
         """Fill the buffers. With a source on the device, the host never waits in here."""
         columns, device = self._columns, self.device
-        for name in _CARRIED:
+        for name in CARRIED:
             self._written[name][0] = self._written[name][-1]
         self._actor.prepare(self.length, self.envs, epsilon)
         scores = []
-        for t, (observation, mask, action) in enumerate(self._slots):
-            chosen, score = self._actor(t, observation.to(device), mask.to(device))
-            action.copy_(chosen)
-            scores.append(score)
+        for t, (observation, mask, state, action) in enumerate(self._slots):
+            choice = self._actor(t, observation.to(device), mask.to(device), state.to(device))
+            action.copy_(choice.action)
+            scores.append(choice.scores)
             self.source.advance(*self._steps[t])
+            if self.network.state_size:
+                self._carry(t, choice.state)
         if self._written is not columns:
             for name, column in columns.items():
                 column.copy_(self._written[name])
         if not self.network.is_q:
-            mask = columns["mask"][:-1].mT
-            log_p = torch.where(mask, torch.stack(scores), -torch.inf).log_softmax(1)
+            log_p = log_probabilities(torch.stack(scores), columns["mask"][:-1].mT, 1)
             columns["log_p"].copy_(log_p.mT)
         columns["reward"] *= self._reward_scale
+
+    def _carry(self, t: int, state: Tensor) -> None:
+        """Keep a recurrent network's state after step `t`. A new episode starts from zeros."""
+        written = self._written
+        written["final_state"][t] = state
+        restarts = written["terminated"][t] | written["truncated"][t]
+        restarts |= written["action"][t] == NO_STEP
+        written["state"][t + 1] = written["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
 
     def collect(
         self, epsilon: float | None, destination: torch.device | None = None
@@ -136,7 +147,7 @@ class Collector:
         self.roll(epsilon)
         columns = _columns(self._block.to(destination or self.device, copy=True), self._layout)
         ended = (columns["terminated"] | columns["truncated"]).nonzero(as_tuple=True)
-        for name in ("final_observation", "final_mask"):
+        for name in FINAL:
             columns[name] = columns[name][ended]
         raw_reward = columns.pop("raw_reward")
         steps = int((columns["action"] != NO_STEP).sum())
@@ -144,7 +155,7 @@ class Collector:
         return Rollout(**columns, steps=steps, stream=self._stream, index=self._index), raw_reward
 
     def get_state(self) -> dict[str, Any]:
-        state = {name: self._written[name][-1] for name in _CARRIED}
+        state = {name: self._written[name][-1] for name in CARRIED}
         random, source = self._generator.get_state(), self.source.get_state()
         return snapshot(state | {"random": random, "source": source, "index": self._index})
 
@@ -153,5 +164,5 @@ class Collector:
         if state["source"]:  # other envs cannot be saved, so they go on from their own reset
             self.source.set_state(state["source"])
             self._index = state["index"]
-            for name in _CARRIED:
+            for name in state.keys() & CARRIED:  # format 1 has no recurrent state
                 self._written[name][-1] = torch.tensor(state[name])

@@ -1,20 +1,24 @@
-"""The update of DQN, with each part of Rainbow a switch."""
+"""The update of DQN, with each part of Rainbow (Hessel et al. 2018) a switch."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning import q_loss
 from rllib_masked_trading.learning.optimizer import epsilon
-from rllib_masked_trading.learning.replay import Replay
+from rllib_masked_trading.learning.replay import Replay, Unrolled
 from rllib_masked_trading.learning.rollout import Rollout
-from rllib_masked_trading.learning.trainer import Plan, Trainer
-from rllib_masked_trading.learning.transitions import TransitionMaker, Transitions
-from rllib_masked_trading.networks import perceptron
-from rllib_masked_trading.networks.network import Network, NoisyWeights, q_head, q_head_backward
-from rllib_masked_trading.networks.perceptron import Layers
+from rllib_masked_trading.learning.state import snapshot
+from rllib_masked_trading.learning.trainer import Plan, Trainer, not_finite
+from rllib_masked_trading.learning.transitions import Transitions, single_steps
+from rllib_masked_trading.networks.heads import q_head, q_head_backward
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.noise import NoisyTower
+from rllib_masked_trading.networks.tower import Inputs
 
 # The target mass on the two end atoms that shows a support to be too narrow, and the gradient
 # steps to wait before judging: an untrained network spreads its mass evenly.
@@ -26,21 +30,25 @@ class DQNTrainer(Trainer):
 
     def __init__(self, network: Network, plan: Plan) -> None:
         super().__init__(network, plan)
-        settings = self.settings
+        settings, actor = self.settings, network.actor
         self.replay = Replay(-(-settings.replay_capacity // plan.learners), settings, self.seed)
-        self._transitions = TransitionMaker(settings.n_step, settings.gamma)
-        self._online = network.policy_layers(self.adam.weights)
-        self._target = network.policy_layers(network.target)
-        self._d_online = network.policy_layers(self.adam.gradient)
-        self._noise = (NoisyWeights(network), NoisyWeights(network)) if network.noisy else None
+        self._target = actor.twin(network.target[: actor.count])
+        self._noisy: tuple[NoisyTower, ...] = ()  # the online network, and the target
+        if network.noisy:
+            online = NoisyTower(actor, self.adam.weights, self.adam.gradient)
+            self._noisy = (online, NoisyTower(actor, network.target))
         self._loss = self.loss_function(self.loss)
-        self._owed = 0.0  # gradient steps that the replay ratio has earned
+        self._steps_due = 0.0  # gradient steps that the replay ratio has earned
 
     @property
     def beta(self) -> float:
         return self.settings.replay_beta + (1 - self.settings.replay_beta) * self.progress
 
-    def update(self, rollouts: Any, steps: int) -> dict[str, float]:
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        for rollout in (rollout.numpy() for rollout in rollouts):  # before they reach replay
+            values = (rollout.reward, rollout.observation, rollout.final_observation)
+            if not all(np.isfinite(column).all() for column in values):
+                raise not_finite(steps, "a reward or an observation, and so the loss,")
         metrics = super().update(rollouts, steps)
         if metrics.get("edge_mass", 0) > MAX_EDGE_MASS and self.adam.steps > EDGE_PATIENCE:
             warnings.warn(
@@ -51,43 +59,55 @@ class DQNTrainer(Trainer):
         metrics |= {"epsilon": epsilon(self.settings, steps), "replay_rows": len(self.replay)}
         return metrics | ({"replay_beta": self.beta} if self.replay.priorities else {})
 
-    def learn(self, shards: list[Rollout], sampled: int, steps: int) -> None:
-        settings, network = self.settings, self.network
-        for shard in shards:
-            for transitions in self._transitions(shard.numpy()):
-                self.replay.add(transitions)
+    def learn(self, shards: list[Rollout], sampled: int) -> None:
+        settings, network, replay = self.settings, self.network, self.replay
+        for shard in (shard.numpy() for shard in shards):
+            replay.add(single_steps(shard), shard.ended, shard.stream, shard.index)
         if settings.moving_support and self.clamp:
             network.support.copy_(self.clamp.atoms(network.atoms, settings.support_scale))
-        if steps < settings.warmup_steps or not self._all_have_rows():
+        if self.steps < settings.warmup_steps or not self._all_have_rows():
             return
-        self._owed += sampled * settings.replay_ratio / settings.batch_size
-        while self._owed >= 1:
-            self._owed -= 1
-            count = -(-settings.batch_size // self.plan.learners)
-            batch, weights, tickets = self.replay.sample(count, self.beta)
-            *columns, weight = (torch.from_numpy(c).to(self.device) for c in (*batch, weights))
-            td_errors = self.gradient_step(Transitions(*columns), weight)
-            self.replay.update_priorities(tickets, td_errors.cpu().numpy())
+        sample, count = replay.sample, -(-settings.batch_size // self.plan.learners)
+        if network.state_size:
+            sample, count = replay.sample_sequences, -(-count // settings.sequence_length)
+        self._steps_due += sampled * settings.replay_ratio / settings.batch_size
+        while self._steps_due >= 1:
+            self._steps_due -= 1
+            draw = sample(count, self.beta)
+            td_errors = self.gradient_step(
+                Transitions._make(map(self._tensor, draw.transitions)),
+                self._tensor(draw.weights),
+                Unrolled._make(map(self._tensor, draw.unrolled)) if draw.unrolled else None,
+            )
+            if replay.priorities:
+                self._replaced.append((draw.rows, replay.priorities.values[draw.rows]))
+                replay.priorities.update(draw.rows, td_errors.cpu().numpy())
 
-    def gradient_step(self, batch: Transitions, weight: Tensor) -> Tensor:
+    def gradient_step(
+        self, batch: Transitions, weight: Tensor, unrolled: Unrolled | None = None
+    ) -> Tensor:
         """Returns the TD errors."""
         network, adam = self.network, self.adam
-        online, target = self._online, self._target
-        if self._noise:
-            online = self._noise[0].draw(adam.weights, self.generator)
-            target = self._noise[1].draw(network.target, self.generator)
+        online, target = network.actor, self._target
+        if self._noisy:
+            online, target = (tower.draw(self.generator) for tower in self._noisy)
 
-        next_inputs = network.inputs(batch.next_observation)
-        next_target = next_chooser = self._output(target, next_inputs)
-        if self.settings.double:
-            next_chooser = self._output(online, next_inputs)
-        output, inputs = perceptron.forward(online, network.inputs(batch.observation), network.tanh)
+        if unrolled:  # one pass gives the outputs at each observation and at each next one
+            features = network.features(unrolled.observation)
+            inputs = Inputs(features, None, unrolled.state, unrolled.positions)
+            next_target = target.forward(inputs).output.chunk(2, 1)[1]
+            output, next_online = online.record(inputs).chunk(2, 1)
+            next_chooser = next_online if self.settings.double else next_target
+        else:
+            inputs = Inputs(network.features(batch.next_observation), batch.next_mask)
+            next_target = target.forward(inputs).output
+            next_chooser = online.forward(inputs).output if self.settings.double else next_target
+            output = online.record(Inputs(network.features(batch.observation), batch.mask))
         d_output, td_errors, metrics = self._loss(output, next_target, next_chooser, batch, weight)
-        perceptron.backward(online, inputs, d_output, network.tanh, self._d_online)
-        if self._noise:
-            d_mean, d_scale = adam.gradient.chunk(2)
-            torch.mul(d_mean, self._noise[0].noise, out=d_scale)
-        self.descend(adam, self.settings.lr, self._online)
+        online.backward(torch.cat([d_output, 0 * d_output], 1) if unrolled else d_output)
+        if self._noisy:
+            self._noisy[0].backward()
+        self.descend(adam, self.lr, network.actor)
         network.target.lerp_(adam.weights, self.settings.tau)
 
         self.log(metrics)
@@ -122,8 +142,8 @@ class DQNTrainer(Trainer):
         metrics |= {"q_loss": loss.loss.mean(), "q_mean": loss.q.mean()}
         return q_head_backward(loss.d_taken, batch.action, mask, dueling), loss.td_error, metrics
 
-    def _output(self, layers: Layers, inputs: Tensor) -> Tensor:
-        return perceptron.forward(layers, inputs, self.network.tanh)[0]
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def _all_have_rows(self) -> bool:
         """Learners step together, so one with an empty buffer holds back the rest."""
@@ -133,12 +153,27 @@ class DQNTrainer(Trainer):
         self.plan.average(empty)
         return not empty.item()
 
-    def parts(self) -> dict[str, Any]:
-        return super().parts() | {"replay": self.replay, "transitions": self._transitions}
+    def _undo(self) -> Callable[[], None]:
+        """The new rows stay in replay, since nothing is wrong with them."""
+        undo_the_rest, steps_due = super()._undo(), self._steps_due
+        self._replaced: list[tuple[np.ndarray, np.ndarray]] = []  # rows, and their priorities
+
+        def undo() -> None:
+            undo_the_rest()
+            self._steps_due = steps_due
+            if self.replay.priorities:
+                self.replay.priorities.restore(self._replaced)
+
+        return undo
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"owed": self._owed}
+        own = {"replay": snapshot(self.replay.get_state()), "owed": self._steps_due}
+        return super().get_state() | own
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self._owed = state["owed"]
+        self._steps_due = state["owed"]
+        if "transitions" in state:
+            self.replay.set_state_of_format_1(state["replay"], state["transitions"])
+        else:
+            self.replay.set_state(state["replay"])

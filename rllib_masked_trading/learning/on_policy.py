@@ -1,10 +1,12 @@
 """The update of PPO and of A2C, which is one unclipped step on the whole sample."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.policy_loss import (
     PolicyBatch,
     advantages,
@@ -12,86 +14,139 @@ from rllib_masked_trading.learning.policy_loss import (
     policy_metrics,
 )
 from rllib_masked_trading.learning.rollout import NO_STEP, Rollout, join
+from rllib_masked_trading.learning.sequences import Sequences, cut, pad
 from rllib_masked_trading.learning.trainer import Plan, Trainer
-from rllib_masked_trading.networks import perceptron
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.tower import Inputs
 
 
 class Rows(NamedTuple):
     """A flat batch, with a row for each step."""
 
-    inputs: Tensor  # the observation, then any forecast as it was when the action was drawn
-    mask: Tensor
-    action: Tensor
-    log_p: Tensor
+    features: Tensor  # [B, D]: the observation, then any forecast as it was when acting
+    mask: Tensor  # [B, A]
+    action: Tensor  # [B], as are the last three
+    log_p: Tensor  # [B, A]
     advantage: Tensor
     value_target: Tensor
     label: Tensor
+
+    def take(self, chosen: Tensor) -> "Rows":
+        return Rows._make(column.index_select(0, chosen) for column in self)
+
+
+class Minibatch(NamedTuple):
+    rows: Rows
+    inputs: Inputs  # whose outputs are those of `rows`; with the state of actor and critic both
 
 
 class OnPolicyTrainer(Trainer):
     def __init__(self, network: Network, plan: Plan) -> None:
         super().__init__(network, plan)
-        weights, gradient = self.adam.weights, self.adam.gradient
-        self._actor, self._d_actor = network.policy_layers(weights), network.policy_layers(gradient)
-        self._critic = network.critic_layers(weights)
-        self._d_critic = network.critic_layers(gradient)
+        assert network.critic
+        self._actor, self._critic = network.actor, network.critic
         self._is_ppo = self.settings.name == "ppo"
         self._loss = self.loss_function(policy_loss)
 
-    def learn(self, shards: list[Rollout], sampled: int, steps: int) -> None:
-        rows = Rows(*map(join, zip(*map(self.rows, shards), strict=True)))
+    def learn(self, shards: list[Rollout], sampled: int) -> None:
+        rows = Rows._make(map(join, zip(*map(self.rows, shards), strict=True)))
+        sequences = None
+        if self.network.state_size:
+            each = (cut(shard, self.settings.sequence_length) for shard in shards)
+            sequences = Sequences._make(map(join, zip(*each, strict=True)))
         if not self._is_ppo:
-            self.gradient_step(rows, log=True)
+            self.gradient_step(minibatch(rows, sequences), log=True)
             return
-        advantage = rows.advantage - rows.advantage.mean()
-        rows = rows._replace(advantage=advantage / (advantage.square().mean().sqrt() + 1e-8))
+        rows = rows._replace(advantage=self.standardised(rows.advantage))
         # From the count over all learners, which must take their steps together.
-        minibatches = max(round(sampled / self.settings.minibatch_size), 1)
+        parts = max(round(sampled / self.settings.minibatch_size), 1)
+        count = len(sequences.length if sequences else rows.action)
         for remaining in reversed(range(self.settings.epochs)):
-            order = torch.randperm(len(advantage), generator=self.generator, device=self.device)
-            for chosen in order.tensor_split(minibatches):
-                minibatch = Rows(*(column.index_select(0, chosen) for column in rows))
-                self.gradient_step(minibatch, log=remaining == 0)
+            for chosen in self._shuffled(count, parts):
+                self.gradient_step(minibatch(rows, sequences, chosen), log=remaining == 0)
 
     def rows(self, rollout: Rollout) -> Rows:
-        inputs = self.network.inputs(rollout.observation.flatten(0, 1))
-        value = self._values(inputs).view(rollout.label.shape)
-        next_value, ended = value[1:].clone(), rollout.ended
-        next_value[ended] = self._values(self.network.inputs(rollout.final_observation))
+        """Step by step, or for a recurrent network env by env, as `cut` counts them."""
+        features, ended = self.network.features(rollout.observation), rollout.ended
+        value = self._values(features, rollout.mask, rollout.state)
+        next_value = value[1:].clone()
+        next_value[ended] = self._values(
+            self.network.features(rollout.final_observation),
+            rollout.final_mask,
+            rollout.final_state,
+        )
         next_value.masked_fill_(rollout.terminated, 0)
         gamma, lam = self.settings.gamma, self.settings.gae_lambda
         advantage = advantages(rollout.reward, value[:-1], next_value, ended, gamma, lam)
-        columns = (
-            *(rollout.mask[:-1], rollout.action, rollout.log_p),
-            *(advantage, advantage + value[:-1], rollout.label[:-1]),
+        steps = Rows(
+            features=features[:-1],
+            mask=rollout.mask[:-1],
+            action=rollout.action,
+            log_p=rollout.log_p,
+            advantage=advantage,
+            value_target=advantage + value[:-1],
+            label=rollout.label[:-1],
         )
-        rows = Rows(inputs[: ended.numel()], *(column.flatten(0, 1) for column in columns))
+        if self.network.state_size:
+            steps = Rows._make(column.transpose(0, 1) for column in steps)
+        rows = Rows._make(column.flatten(0, 1) for column in steps)
         if rollout.steps == ended.numel():
             return rows
-        return Rows(*(column[rows.action != NO_STEP] for column in rows))
+        return Rows._make(column[rows.action != NO_STEP] for column in rows)
 
-    def gradient_step(self, rows: Rows, log: bool) -> None:
-        settings, tanh, count = self.settings, self.network.tanh, len(rows.action)
+    def standardised(self, advantage: Tensor) -> Tensor:
+        """To mean 0 and deviation 1 over the rows of all learners."""
+        centred = advantage - self.mean(advantage)
+        return centred / (self.mean(centred.square()).sqrt() + 1e-8)
+
+    def gradient_step(self, batch: Minibatch, log: bool) -> None:
+        settings, network, (rows, inputs) = self.settings, self.network, batch
         clip, kl_coeff = (settings.clip_param, settings.kl_coeff) if self._is_ppo else (None, 0)
-        batch = PolicyBatch(rows.mask.T.contiguous(), rows.action, rows.log_p.T, rows.advantage)
+        entropy_coeff = scheduled(settings.entropy_coeff, self.steps)
+        drawn = PolicyBatch(rows.mask.T.contiguous(), rows.action, rows.log_p.T, rows.advantage)
 
-        # One network after the other, so that each one's activations stay in the cache.
-        logits, inputs = perceptron.forward(self._actor, rows.inputs, tanh)
-        loss = self._loss(logits, batch, clip, settings.entropy_coeff, kl_coeff)
-        perceptron.backward(self._actor, inputs, loss.d_logits, tanh, self._d_actor)
-        value, inputs = perceptron.forward(self._critic, rows.inputs, tanh)
+        # One tower after the other, so that each one's activations stay in the cache.
+        logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
+        loss = self._loss(logits, drawn, clip, entropy_coeff, kl_coeff)
+        self._actor.backward(loss.d_logits)
+        value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
         error = value - rows.value_target
-        d_value = error * (2 * settings.vf_loss_coeff / max(count, 1))
-        perceptron.backward(self._critic, inputs, d_value, tanh, self._d_critic)
-        self.descend(self.adam, settings.lr, self._actor, self._critic)
+        self._critic.backward(error * (2 * settings.vf_loss_coeff / max(len(rows.action), 1)))
+        self.descend(self.adam, self.lr, self._actor, self._critic)
 
         if log:
-            self.log(policy_metrics(loss, batch, clip) | {"value_loss": error.square().mean()})
+            self.log(policy_metrics(loss, drawn, clip) | {"value_loss": error.square().mean()})
         if self.forecaster_is_due():
-            self.train_forecaster(rows.inputs[:, :-1], rows.label)
+            self.train_forecaster(rows.features[:, :-1], rows.label)
 
-    def _values(self, inputs: Tensor) -> Tensor:
+    def _shuffled(self, count: int, parts: int) -> Iterator[Tensor]:
+        order = torch.randperm(count, generator=self.generator, device=self.device)
+        if 0 < count < parts:  # or some would be empty
+            order = order.repeat(parts)[:parts]
+        yield from order.tensor_split(parts)
+
+    def _values(self, features: Tensor, mask: Tensor, state: Tensor) -> Tensor:
+        """`[...]` from `features [..., D]`. A recurrent critic takes one step from each state."""
+        shape = features.shape[:-1]
+        if not shape.numel():
+            return features.new_zeros(shape)
         # On a CPU, pieces that fit the cache are faster than the whole.
-        pieces = inputs.split(2048) if inputs.is_cpu else [inputs]
-        return join([perceptron.forward(self._critic, x, self.network.tanh)[0][0] for x in pieces])
+        size = 2048 if features.is_cpu else shape.numel()
+        pieces = (column.flatten(0, -2).split(size) for column in (features, mask, state))
+        values = [
+            self._critic.forward(Inputs(x, legal, self.network.critic_state(before))).output[0]
+            for x, legal, before in zip(*pieces, strict=True)
+        ]
+        return join(values).view(shape)
+
+
+def minibatch(rows: Rows, sequences: Sequences | None, chosen: Tensor | None = None) -> Minibatch:
+    """The `chosen` sequences if there are any, or else rows; all of them unless told."""
+    if sequences is None:
+        rows = rows if chosen is None else rows.take(chosen)
+        return Minibatch(rows, Inputs(rows.features, rows.mask))
+    if chosen is None:
+        chosen = torch.arange(len(sequences.length), device=rows.action.device)
+    padded = pad(sequences, chosen)
+    inputs = Inputs(rows.features[padded.rows], None, sequences.state[chosen], padded.real)
+    return Minibatch(rows.take(padded.rows.flatten()[padded.real]), inputs)

@@ -1,15 +1,24 @@
-"""Adam on one flat vector, and the schedules."""
+"""Adam (Kingma and Ba 2015) on one flat vector, and the schedules."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.learning.settings import AlgorithmSettings, Schedule
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+
+def scheduled(value: float | Schedule, steps: int) -> float:
+    """A number, or a schedule's value after so many steps. It stays at its last."""
+    if not isinstance(value, tuple):
+        return value
+    at, values = np.transpose(value)
+    return float(np.interp(steps, at, values))
 
 
 def lr_share(settings: AlgorithmSettings, progress: float) -> float:
@@ -49,7 +58,7 @@ class Adam:
     ) -> None:
         self.weights, self._clip, self._average = weights, clip, average
         self.gradient, self._mean, self._square = weights.new_zeros((3, len(weights)))
-        self.steps = 0
+        self.moments, self.steps = (self._mean, self._square), 0
 
     def step(self, lr: float) -> None:
         gradient = self.gradient

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.masking.categorical import kl
+from rllib_masked_trading.masking import categorical
 
 
 class PolicyBatch(NamedTuple):
@@ -28,10 +28,11 @@ class PolicyLoss(NamedTuple):
 def policy_loss(
     logits: Tensor, batch: PolicyBatch, clip: float | None, entropy_coeff: float, kl_coeff: float
 ) -> PolicyLoss:
-    """PPO's clipped surrogate, or with `clip=None` A2C's plain -advantage × log-probability."""
-    log_p = torch.where(batch.mask, logits, -torch.inf).log_softmax(0)
+    """PPO's clipped surrogate (Schulman et al. 2017), or with `clip=None` the plain
+    -advantage × log-probability of A2C (Mnih et al. 2016)."""
+    log_p = categorical.log_probabilities(logits, batch.mask, 0)
     p, legal_log_p = log_p.exp(), torch.where(batch.mask, log_p, 0.0)
-    entropy = -(p * legal_log_p).sum(0)
+    entropy = categorical.entropy(p, log_p, batch.mask, 0)
     action = batch.action.unsqueeze(0)
     taken = log_p.gather(0, action)[0]
     ratio = (taken - batch.old_log_p.gather(0, action)[0]).exp()
@@ -54,7 +55,8 @@ def policy_loss(
 def policy_metrics(loss: PolicyLoss, batch: PolicyBatch, clip: float | None) -> dict[str, Tensor]:
     metrics = {"policy_loss": loss.loss.mean(), "entropy": loss.entropy.mean()}
     if clip is not None:
-        metrics["kl"] = kl(batch.old_log_p.T, loss.log_p.T, batch.mask.T).mean()
+        old = batch.old_log_p
+        metrics["kl"] = categorical.kl(old.exp(), old, loss.log_p, batch.mask, 0).mean()
         metrics["clip_fraction"] = ((loss.ratio - 1).abs() > clip).float().mean()
     return metrics
 
@@ -62,7 +64,7 @@ def policy_metrics(loss: PolicyLoss, batch: PolicyBatch, clip: float | None) -> 
 def advantages(
     reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma: float, lam: float
 ) -> Tensor:
-    """Generalised advantage estimates, `[T, N]`.
+    """Generalised advantage estimates (Schulman et al. 2016). Every tensor is `[T, N]`.
 
     Where an episode `ended`, `next_value` is that of its final observation (0 if it terminated),
     and nothing flows back from the next episode.

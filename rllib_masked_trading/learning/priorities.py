@@ -43,7 +43,7 @@ def _find(sums: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 class Priorities:
-    """Probability ∝ priority^alpha, or in rank mode (1 / rank)^alpha.
+    """Probability ∝ priority^alpha, or in rank mode (1 / rank)^alpha (Schaul et al. 2016).
 
     Sorting at every step would cost more than learning. Ranks are exact after each sort, which
     comes once as many priorities have changed as there are rows; between sorts, a changed row
@@ -72,6 +72,14 @@ class Priorities:
             stale = np.flatnonzero(~self._fresh[: self._size])
             self._set(stale, np.maximum(self.values[stale] * decay, MIN_PRIORITY))
             self._fresh[:] = False
+
+    def restore(self, replaced: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Take back some updates, given the rows of each and their `values` before it."""
+        for rows, values in reversed(replaced):
+            self._set(rows, values)
+        self._updates -= len(replaced)
+        if replaced and self._settings.replay == "rank":
+            self._rank()
 
     def draw(self, points: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
         """The rows at `points` in [0, 1), and their weights (N·P)^-beta over the largest."""

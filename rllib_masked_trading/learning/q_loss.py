@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.masking.categorical import greedy
-from rllib_masked_trading.networks.network import expected
+from rllib_masked_trading.networks.heads import expected
 
 
 class QLoss(NamedTuple):
@@ -22,15 +22,19 @@ def pick(head: Tensor, actions: Tensor) -> Tensor:
 
 
 def next_return(target: Tensor, chooser: Tensor, next_mask: Tensor, support: Tensor) -> Tensor:
-    """The target network's row for the legal next action that `chooser` likes best.
+    """The target network's row for the legal next action that `chooser` values most.
 
-    `chooser` is the online network's head for double DQN, and otherwise `target` itself.
+    Both are `[A, atoms, B]`. `chooser` is the online network's head for double DQN (van Hasselt
+    et al. 2016), and otherwise `target` itself.
     """
     return pick(target, greedy(expected(chooser, support).T, next_mask.T))
 
 
 def project(p: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Tensor:
-    """The distribution of reward + discount × Z on the support, where Z has `p [atoms, B]`."""
+    """The distribution of reward + discount × Z on the support, where Z has `p [atoms, B]`.
+
+    C51's projection (Bellemare et al. 2017).
+    """
     last = len(support) - 1
     position = (reward + discount * support.unsqueeze(1) - support[0]) / (support[-1] - support[0])
     position = (position * last).clamp_(0, last)
@@ -42,7 +46,10 @@ def project(p: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Ten
 
 
 def scalar_loss(q: Tensor, target: Tensor, weight: Tensor, huber: bool, cap: float | None) -> QLoss:
-    """Half the squared TD error, or Huber's loss. An error past `cap` pulls as `cap` does."""
+    """Half the squared TD error, or Huber's loss (Mnih et al. 2015). Every tensor is `[B]`.
+
+    An error past `cap` pulls as `cap` does.
+    """
     error = q - target
     if cap is not None:
         error = error.clamp(-cap, cap)
@@ -54,7 +61,10 @@ def scalar_loss(q: Tensor, target: Tensor, weight: Tensor, huber: bool, cap: flo
 def distributional_loss(
     logits: Tensor, target: Tensor, weight: Tensor, support: Tensor, cap: float | None
 ) -> QLoss:
-    """Cross-entropy from the `target` distribution. The TD error is the difference of means."""
+    """Cross-entropy of `logits` from `target`, both `[atoms, B]` (Bellemare et al. 2017).
+
+    The TD error is the difference of their means.
+    """
     log_p = logits.log_softmax(0)
     p = log_p.exp()
     q = support @ p

@@ -13,8 +13,9 @@ Column = Any  # a tensor, or a NumPy array on its way between processes
 # step: its place holds this in `action`, which no env accepts, and learners leave it out.
 NO_STEP = -1
 
-_PER_STEP = ("observation", "mask", "label", "action", "log_p", "reward", "terminated", "truncated")
-_FINAL = ("final_observation", "final_mask")
+CARRIED = ("observation", "mask", "label", "state")  # these have one more row than there are steps
+FINAL = ("final_observation", "final_mask", "final_state")
+_PER_STEP = (*CARRIED, "action", "log_p", "reward", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Rollout:
     observation: Column  # [T + 1, N, D]
     mask: Column  # [T + 1, N, A]
     label: Column  # [T + 1, N]: the realised return for the forecaster, or NaN; never observed
+    state: Column  # [T + 1, N, S]: a recurrent network's, before it reads the observation
     action: Column  # [T, N]
     log_p: Column  # [T, N, A] of the policy that sampled; [T, N, 0] for DQN
     reward: Column  # [T, N], shaped and scaled
@@ -35,6 +37,7 @@ class Rollout:
     truncated: Column  # [T, N]
     final_observation: Column  # [K, D]
     final_mask: Column  # [K, A]
+    final_state: Column  # [K, S]
     steps: int  # T × N, less any NO_STEP
     stream: int = 0  # names the collector
     index: int = 0  # counts that collector's rollouts
@@ -50,7 +53,7 @@ class Rollout:
         return self.terminated | self.truncated
 
     def map(self, function: Callable[[Column], Column]) -> Self:
-        return replace(self, **{name: function(getattr(self, name)) for name in _PER_STEP + _FINAL})
+        return replace(self, **{name: function(getattr(self, name)) for name in _PER_STEP + FINAL})
 
     def numpy(self) -> Self:
         return self.map(lambda c: c if isinstance(c, np.ndarray) else c.cpu().numpy())
@@ -65,7 +68,7 @@ class Rollout:
             return self
         mine = self.ended.nonzero()[:, 1] % count == rank
         columns = {name: getattr(self, name)[:, rank::count] for name in _PER_STEP}
-        columns |= {name: getattr(self, name)[mine] for name in _FINAL}
+        columns |= {name: getattr(self, name)[mine] for name in FINAL}
         return replace(self, **columns, steps=int((columns["action"] != NO_STEP).sum()))
 
 

@@ -1,14 +1,51 @@
 """The `algorithm` section of an experiment."""
 
+import json
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
+from rllib_masked_trading.networks.settings import (
+    OPTIONS,
+    RECURRENT,
+    Activation,
+    Architecture,
+    Hidden,
+    Window,
+    check_network,
+    complete_options,
+    network_name,
+)
 from rllib_masked_trading.settings import Section
 
-Width = Annotated[int, Field(ge=1, le=8192)]
-Hidden = Annotated[tuple[Width, ...], Field(max_length=16)]
+Schedule = tuple[tuple[float, float], ...]  # RLlib's: (step, value), joined by straight lines
+_Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_SCHEDULE: TypeAdapter[Schedule] = TypeAdapter(tuple[tuple[_Size, _Size], ...])
+
+
+def _number_or_schedule(**limit: Any) -> PlainValidator:
+    number: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(allow_inf_nan=False, **limit)])
+
+    def validate(value: Any) -> float | Schedule:
+        if not isinstance(value, list | tuple):
+            return number.validate_python(value)
+        points = _SCHEDULE.validate_python(value)
+        if not points or points[0][0] or any(a[0] >= b[0] for a, b in pairwise(points)):
+            raise ValueError("write a schedule as [[0, value], [step, value], ...], steps rising")
+        number.validate_python(max(value for _, value in points))
+        return points
+
+    return PlainValidator(validate)
+
 
 # Where an algorithm's default differs from PPO's, which the fields below hold.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -28,7 +65,7 @@ class ForecasterSettings(Section):
     hidden: Hidden = (32,)
     """Widths of the forecaster's hidden layers."""
     lr: float = Field(1e-3, gt=0)
-    """The forecaster's learning rate. It follows `algorithm.lr_schedule`."""
+    """The forecaster's learning rate. It falls in step with `algorithm.lr`."""
     every: int = Field(1, ge=1)
     """Update the forecaster on every n-th gradient step of the main network."""
 
@@ -38,20 +75,28 @@ class AlgorithmSettings(Section):
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
     """The algorithm."""
+    network: Annotated[
+        str | type, PlainValidator(check_network), PlainSerializer(network_name, when_used="json")
+    ] = "mlp"
+    """`mlp`, `gru`, `lstm`, `conv`, `attention`, or a torch module of yours as `module:Class`."""
+    network_options: dict[str, Any] = Field(default={})
+    """Keyword arguments of the network's class."""
     hidden: Hidden = (64, 64)
-    """Widths of the hidden layers. The actor and the critic each have their own."""
-    activation: Literal["relu", "tanh"] = "relu"
-    """The hidden layers' activation."""
+    """Widths of a built-in network's hidden layers. Actor and critic each have their own."""
+    activation: Activation = "relu"
+    """Their activation, and the forecaster's."""
+    sequence_length: int = Field(16, ge=1, le=10_000)
+    """With `gru` or `lstm`, the steps in a training sequence."""
     rollout_length: int = Field(64, ge=1, le=100_000)
     """Steps of each env in one sample."""
     episode_length: int = Field(256, ge=1)
     """Bars in a training episode, which starts flat at a random bar of the training period."""
     gamma: float = Field(0.9, ge=0, le=1)
     """Discount. An order moves no price, so it need only reach as far as a trade's costs do."""
-    lr: float = Field(1e-3, gt=0)
-    """Adam's learning rate at the start."""
+    lr: Annotated[float | Schedule, _number_or_schedule(gt=0)] = 1e-3
+    """Adam's learning rate at the start, or a schedule such as `[[0, 1e-3], [100000, 1e-4]]`."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
-    """How the learning rate falls over `run.steps`."""
+    """How the learning rate falls over `run.steps`, unless `lr` is a schedule itself."""
     lr_final_share: float = Field(0.05, ge=0, le=1)
     """Where the schedule ends, as a share of `lr`."""
     grad_clip: float | None = Field(1.0, gt=0)
@@ -66,8 +111,8 @@ class AlgorithmSettings(Section):
 
     gae_lambda: float = Field(0.8, ge=0, le=1)
     """ppo, a2c: λ of generalised advantage estimation."""
-    entropy_coeff: float = Field(0.01, ge=0)
-    """ppo, a2c: weight of the entropy bonus, over legal actions."""
+    entropy_coeff: Annotated[float | Schedule, _number_or_schedule(ge=0)] = 0.01
+    """ppo, a2c: weight of the entropy bonus, over legal actions. It may be a schedule, as `lr`."""
     vf_loss_coeff: float = Field(0.5, ge=0)
     """ppo, a2c: weight of the critic's squared error."""
     epochs: int = Field(4, ge=1, le=1000)
@@ -113,6 +158,8 @@ class AlgorithmSettings(Section):
     """dqn: explore with learned noise on the weights."""
     n_step: int = Field(1, ge=1, le=100)
     """dqn: rewards summed before bootstrapping."""
+    burn_in: int = Field(8, ge=0, le=10_000)
+    """dqn: with `gru` or `lstm`, earlier steps that refresh a replayed sequence's stored state."""
     loss: Literal["huber", "squared"] = "huber"
     """dqn: the loss on a TD error. C51 uses cross-entropy instead."""
     td_cap: float | None = Field(None, gt=0)
@@ -128,12 +175,24 @@ class AlgorithmSettings(Section):
     support_scale: float = Field(5, ge=1)
     """dqn: a moving support is this many times the bounds, as returns are wider than rewards."""
 
+    @field_validator("network_options")
+    @classmethod
+    def _as_saved(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """So that the class gets the same arguments in training as in a saved policy."""
+        try:
+            return json.loads(json.dumps(options, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"give only numbers, text, lists and mappings ({error})") from None
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         # Left out of `model_fields_set`, so that changing `name` later changes them too.
         for key, value in DEFAULTS[self.name].items():
             if key not in self.model_fields_set:
                 self.__dict__[key] = value
+        if self.name == "a2c" and self.recurrent and "rollout_length" not in self.model_fields_set:
+            self.__dict__["rollout_length"] = self.sequence_length  # no sequence outlasts a rollout
+        complete_options(self.network, self.network_options)
         if self.v_min >= self.v_max:
             raise ValueError("v_min must be below v_max")
         if self.moving_support and (self.name != "dqn" or self.atoms == 1):
@@ -162,7 +221,40 @@ class AlgorithmSettings(Section):
 
     def _uses(self, key: str) -> bool:
         marks = _MARKS.match(type(self).model_fields[key].description or "")
-        return not marks or self.name in marks[1].split(", ")
+        if marks and self.name not in marks[1].split(", "):
+            return False
+        built_in, falls = self.network in OPTIONS, not isinstance(self.lr, tuple)
+        return {
+            "hidden": built_in,
+            "activation": built_in or self.forecaster.enabled,
+            "sequence_length": self.recurrent,
+            "burn_in": self.recurrent,
+            "lr_schedule": falls,
+            "lr_final_share": falls,
+        }.get(key, True)
+
+    @property
+    def recurrent(self) -> bool:
+        return self.network in RECURRENT
+
+    def architecture(self, window: Window | None = None) -> Architecture:
+        """`window` is where an observation holds its bars, if the env says."""
+        shared = Architecture(
+            network=self.network,
+            options=complete_options(self.network, self.network_options),
+            hidden=self.hidden,
+            activation=self.activation,
+            window=window,
+            forecaster=self.forecaster.hidden if self.forecaster.enabled else None,
+            critic=self.name != "dqn",
+        )
+        support = (self.v_min, self.v_max)
+        if self.moving_support:
+            support = (-self.support_scale, self.support_scale)
+        rainbow = (
+            self.model_dump(include={"dueling", "noisy", "atoms"}) if self.name == "dqn" else {}
+        )
+        return shared.model_copy(update=rainbow | {"support": support})
 
     @property
     def label_horizon(self) -> int:

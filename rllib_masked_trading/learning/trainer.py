@@ -1,8 +1,10 @@
 """What learning from rollouts involves in every algorithm."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,14 +14,15 @@ from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.clamp import RewardClamp
-from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
+from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.rollout import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.settings import RewardSettings
-from rllib_masked_trading.networks import perceptron
+from rllib_masked_trading.networks.building import seeded
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.perceptron import Layers
+from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.tower import Inputs, Tower
 
 LEARNER_STREAM = 1  # runners' seeds use 0
 
@@ -37,6 +40,13 @@ class Plan:
     average: Callable[[Tensor], None] | None = None  # in place, over the learners
 
 
+def not_finite(steps: int, what: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"training stopped at step {steps:,} because {what} is not finite; "
+        "check the rewards and observations, or lower the learning rate"
+    )
+
+
 class Trainer(ABC):
     """Every learner sees every rollout, so all hold the same clamp; each learns from its shard."""
 
@@ -47,44 +57,78 @@ class Trainer(ABC):
         self.generator = new_generator(self.seed, self.device)
         self.adam = Adam(network.weights.data, self.settings.grad_clip, plan.average)
         self._forecaster_adam = Adam(network.forecaster.data, None, plan.average)
+        network.attach(self.adam.gradient, self._forecaster_adam.gradient)
         self.clamp = None
         if plan.reward.clamp:
             self.clamp = RewardClamp(
                 plan.reward.clamp_alpha, plan.reward.clamp_moving_win_bound, self.device
             )
-        self.progress = 0.0
+        self.steps, self.progress = 0, 0.0
+        self._schedule_lr()
         self._logged: dict[str, list[Tensor]] = {}
 
     @abstractmethod
-    def learn(self, shards: list[Rollout], sampled: int, steps: int) -> None:
-        """Learn from this learner's part of `sampled` new steps, which make `steps` in all."""
+    def learn(self, shards: list[Rollout], sampled: int) -> None:
+        """Learn from this learner's part of `sampled` new steps."""
 
     @torch.no_grad()
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         """Learn from rollouts that bring the run to `steps`, and return what was logged."""
         sampled = sum(rollout.steps for rollout in rollouts)
-        self.progress = min((steps - sampled) / self.plan.total_steps, 1)
-        good = {name: tensor.clone() for name, tensor in self.network.acting_weights().items()}
+        self.steps, self.progress = steps, min((steps - sampled) / self.plan.total_steps, 1)
+        self._schedule_lr()
+        undo = self._undo()
         clamped = self._clamped([rollout.to(self.device) for rollout in rollouts])
-        self.learn([r.shard(self.plan.rank, self.plan.learners) for r in clamped], sampled, steps)
+        shards = [rollout.shard(self.plan.rank, self.plan.learners) for rollout in clamped]
+        draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
+        with seeded(self.generator) if draws else nullcontext():
+            self.learn(shards, sampled)
         metrics = self._drain()
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
-            self.network.load_acting_weights(good)
-            raise NonFiniteError(
-                f"training stopped at step {steps:,} because {', '.join(broken)} is not finite; "
-                "check the rewards and observations, or lower the learning rate"
-            )
-        return metrics | {"lr": self.lr(self.settings.lr)}
+            undo()
+            raise not_finite(steps, ", ".join(broken))
+        return metrics | {"lr": self.lr}
 
-    def lr(self, initial: float) -> float:
-        return initial * lr_share(self.settings, self.progress)
+    def _schedule_lr(self) -> None:
+        lr = self.settings.lr
+        if isinstance(lr, tuple):
+            self.lr = scheduled(lr, self.steps)
+            self._lr_share = self.lr / max(value for _, value in lr)
+        else:
+            self._lr_share = lr_share(self.settings, self.progress)
+            self.lr = lr * self._lr_share
 
-    def descend(self, adam: Adam, initial_lr: float, *networks: Layers) -> None:
-        lr = self.lr(initial_lr)
+    def _undo(self) -> Callable[[], None]:
+        """A call that takes back all that gradient steps change. Nothing leaves the device."""
+        adams = (self.adam, self._forecaster_adam)
+        live = [*self.network.parameters(False), *self.network.buffers()]
+        live += [moment for adam in adams for moment in adam.moments]
+        clamp = copy.copy(self.clamp)  # it replaces its tensors, and never writes to them
+        saved, counts = [tensor.clone() for tensor in live], [adam.steps for adam in adams]
+
+        def undo() -> None:
+            for tensor, value in zip(live, saved, strict=True):
+                tensor.copy_(value)
+            for adam, count in zip(adams, counts, strict=True):
+                adam.steps = count
+            self.clamp = clamp
+
+        return undo
+
+    def descend(self, adam: Adam, lr: float, *towers: Tower) -> None:
         adam.step(lr)
         if amount := lr * self.settings.input_decay:
-            for layers in networks:
-                shrink_inputs(layers[0][0], amount)
+            for tower in towers:
+                for weight in tower.input_weights():
+                    shrink_inputs(weight, amount)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the values of all learners, however many each has."""
+        if not self.plan.average:
+            return values.mean()
+        total = torch.stack([values.sum(), values.new_tensor(len(values))])
+        self.plan.average(total)
+        return total[0] / total[1]
 
     def log(self, metrics: dict[str, Tensor]) -> None:
         for name, value in metrics.items():
@@ -99,14 +143,11 @@ class Trainer(ABC):
 
     def train_forecaster(self, observations: Tensor, labels: Tensor) -> None:
         """One step on the plain mean squared error, over the rows that have a label."""
-        network, adam = self.network, self._forecaster_adam
-        layers = network.forecaster_layers(adam.weights)
-        forecast, inputs = perceptron.forward(layers, observations, network.tanh)
-        known = ~labels.isnan()
+        predictor = self.network.predictor
+        forecast, known = predictor.record(Inputs(observations)), ~labels.isnan()
         error, count = torch.where(known, forecast - labels, 0.0), known.sum().clamp(min=1)
-        into = network.forecaster_layers(adam.gradient)
-        perceptron.backward(layers, inputs, 2 * error / count, network.tanh, into)
-        self.descend(adam, self.settings.forecaster.lr, layers)
+        predictor.backward(2 * error / count)
+        self.descend(self._forecaster_adam, self.settings.forecaster.lr * self._lr_share, predictor)
         self.log({"forecast_loss": error.square().sum() / count})
 
     def _clamped(self, rollouts: list[Rollout]) -> list[Rollout]:
@@ -120,23 +161,25 @@ class Trainer(ABC):
     def _drain(self) -> dict[str, float]:
         """The mean of each logged value, in one read from the device."""
         self.log({"weight_norm": torch.linalg.vector_norm(self.adam.weights)})
+        if self.network.forecasts:
+            self.log({"forecaster_norm": torch.linalg.vector_norm(self.network.forecaster)})
         logged, self._logged = self._logged, {}
         means = torch.stack([torch.stack(values).mean() for values in logged.values()])
         if self.plan.average:
             self.plan.average(means)  # so that all learners stop together
         return dict(zip(logged, means.tolist(), strict=True))
 
-    def parts(self) -> dict[str, Any]:
+    def _parts(self) -> dict[str, Any]:
         """The members that have state of their own."""
         parts = {"adam": self.adam, "forecaster_adam": self._forecaster_adam}
         return parts | ({"clamp": self.clamp} if self.clamp else {})
 
     def get_state(self) -> dict[str, Any]:
         own = {"network": dict(self.network.state_dict()), "random": self.generator.get_state()}
-        return snapshot(own | {name: part.get_state() for name, part in self.parts().items()})
+        return snapshot(own | {name: part.get_state() for name, part in self._parts().items()})
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({k: torch.tensor(v) for k, v in state["network"].items()})
         restore_generator(self.generator, state["random"])
-        for name, part in self.parts().items():
+        for name, part in self._parts().items():
             part.set_state(state[name])

@@ -1,89 +1,97 @@
-"""Rollouts become n-step transitions for the replay buffer."""
+"""Replay holds single steps, each linked to the next of its episode, and no discount.
 
-from typing import Any, NamedTuple
+Returns are summed when rows are drawn, so `gamma` and `n_step` may change at any time, as under
+PBT, and a recurrent network finds its sequences along the same links.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
+from rllib_masked_trading.learning.rollout import Column, Rollout
+
+NO_ROW = -1
+
+
+class Steps(NamedTuple):
+    """What replay stores. Columns begin with `[rows]`, or with `[T, N]` on their way in."""
+
+    observation: np.ndarray
+    mask: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    continuation: np.ndarray  # 1 if `next_observation` has a value, and 0 after a termination
+    next_observation: np.ndarray
+    next_mask: np.ndarray
+    label: np.ndarray
+    state: np.ndarray  # a recurrent network's, before it read `observation`
 
 
 class Transitions(NamedTuple):
-    observation: Any
-    mask: Any
-    action: Any
-    reward: Any  # the discounted sum over up to n steps
-    discount: Any  # of the value of `next_observation`: 0 after a termination
-    next_observation: Any
-    next_mask: Any
-    label: Any
+    """What the loss reads. Columns begin with `[B]`."""
+
+    observation: Column
+    mask: Column
+    action: Column
+    reward: Column  # the discounted sum over up to n steps
+    discount: Column  # of the value of `next_observation`: 0 after a termination
+    next_observation: Column
+    next_mask: Column
+    label: Column
 
 
-def single_steps(rollout: Rollout, gamma: float) -> tuple[Transitions, np.ndarray]:
-    """One-step transitions as `[T, N, ...]`, and where episodes ended."""
-    ended = rollout.ended
+def single_steps(rollout: Rollout) -> Steps:
+    """`[T, N, ...]`, from a rollout of arrays."""
     next_observation, next_mask = rollout.observation[1:], rollout.mask[1:]
     goes_on = ~rollout.terminated
     if len(rollout.final_mask):
-        next_observation, next_mask = next_observation.copy(), next_mask.copy()
+        next_observation, next_mask, ended = (
+            next_observation.copy(),
+            next_mask.copy(),
+            rollout.ended,
+        )
         next_observation[ended], next_mask[ended] = rollout.final_observation, rollout.final_mask
         goes_on &= next_mask.any(-1)  # with no legal action, a state is worth nothing
-    steps = Transitions(
-        *(rollout.observation[:-1], rollout.mask[:-1], rollout.action, rollout.reward),
-        *(goes_on * np.float32(gamma), next_observation, next_mask, rollout.label[:-1]),
+    return Steps(
+        observation=rollout.observation[:-1],
+        mask=rollout.mask[:-1],
+        action=rollout.action,
+        reward=rollout.reward,
+        continuation=goes_on.astype(np.float32),
+        next_observation=next_observation,
+        next_mask=next_mask,
+        label=rollout.label[:-1],
+        state=rollout.state[:-1],
     )
-    return steps, ended
 
 
-def n_step(steps: Transitions, ended: np.ndarray, n: int, count: int) -> Transitions:
-    """Flat transitions from the first `count` steps. A sum stops at an episode's or data's end."""
-    first = Transitions(*(column[:count] for column in steps))
-    if n > 1:
-        last, env = np.indices(first.action.shape)
-        reward, discount = first.reward.copy(), first.discount.copy()
-        for _ in range(n - 1):
-            extends = ~ended[last, env] & (last + 1 < len(ended))
-            last += extends
-            reward += extends * discount * steps.reward[last, env]
-            discount *= np.where(extends, steps.discount[last, env], 1)
-        first = first._replace(
-            reward=reward,
-            discount=discount,
-            next_observation=steps.next_observation[last, env],
-            next_mask=steps.next_mask[last, env],
-        )
-    flat = Transitions(*(column.reshape(-1, *column.shape[2:]) for column in first))
-    real = flat.action != NO_STEP
-    return flat if real.all() else Transitions(*(column[real] for column in flat))
+def follow(links: np.ndarray, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """`rows [B]` and those that `count` links lead to, as `[count + 1, B]`, and how many links
+    each could follow. A path that ends stays at its last row."""
+    path, taken = [rows], np.zeros(len(rows), np.int64)
+    for _ in range(count):
+        onward = links[path[-1]]
+        goes_on = onward != NO_ROW
+        path.append(np.where(goes_on, onward, path[-1]))
+        taken += goes_on
+    return np.stack(path), taken
 
 
-class TransitionMaker:
-    """Holds back each collector's last n - 1 steps until its next rollout completes their sums."""
-
-    def __init__(self, n: int, gamma: float) -> None:
-        self._n, self._gamma = n, gamma
-        self._waiting: dict[str, dict[str, Any]] = {}
-
-    def __call__(self, rollout: Rollout) -> list[Transitions]:
-        steps, ended = single_steps(rollout, self._gamma)
-        made = []
-        if waiting := self._waiting.pop(str(rollout.stream), None):
-            held = Transitions(**waiting["steps"])
-            if waiting["index"] + 1 == rollout.index:
-                steps = Transitions(*map(np.concatenate, zip(held, steps, strict=True)))
-                ended = np.concatenate([waiting["ended"], ended])
-            else:  # a rollout was lost, or the runner restarted: these do not join
-                made.append(n_step(held, waiting["ended"], self._n, len(held.action)))
-        ready = max(len(ended) - self._n + 1, 0)
-        if self._n > 1:
-            self._waiting[str(rollout.stream)] = {
-                "steps": {name: column[ready:].copy() for name, column in steps._asdict().items()},
-                "ended": ended[ready:].copy(),
-                "index": rollout.index,
-            }
-        return [*made, n_step(steps, ended, self._n, ready)]
-
-    def get_state(self) -> dict[str, Any]:
-        return self._waiting
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._waiting = dict(state)
+def n_step(steps: Steps, path: np.ndarray, taken: np.ndarray, gamma: float) -> Transitions:
+    """The transitions along what `follow` gave. A sum stops at an episode's or the data's end."""
+    first, last = path[0], path[-1]
+    reward, discount = steps.reward[first], steps.continuation[first] * np.float32(gamma)
+    for index, rows in enumerate(path[1:], 1):
+        extends = index <= taken
+        reward += extends * discount * steps.reward[rows]
+        discount *= np.where(extends, steps.continuation[rows] * np.float32(gamma), 1)
+    return Transitions(
+        observation=steps.observation.take(first, 0),
+        mask=steps.mask.take(first, 0),
+        action=steps.action[first],
+        reward=reward,
+        discount=discount,
+        next_observation=steps.next_observation.take(last, 0),
+        next_mask=steps.next_mask.take(last, 0),
+        label=steps.label[first],
+    )

@@ -1,24 +1,34 @@
-"""The masked categorical distribution, as pure functions.
+"""The masked categorical distribution (Huang and Ontañón 2022), as pure functions.
 
-Logits and masks are `[..., A]`; masks are boolean. A row with an empty mask (a terminal or
-padded one) gives finite values and gradients, and the caller ignores it.
+The array algorithms and RLlib's own both compute with these. Tensors hold the actions along `dim`,
+and masks are boolean. A row with an empty mask (a terminal or padded one) gives finite values and
+gradients, and the caller ignores it.
 """
 
 import torch
 from torch import Tensor
 
 
-def mask_logits(logits: Tensor, mask: Tensor) -> Tensor:
+def mask_logits(logits: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
     """Replace illegal logits with -inf, so that no size of logit can leak probability."""
-    return torch.where(mask | ~mask.any(-1, keepdim=True), logits, -torch.inf)
+    return torch.where(mask | ~mask.any(dim, keepdim=True), logits, -torch.inf)
 
 
-def kl(log_p: Tensor, log_q: Tensor, mask: Tensor) -> Tensor:
+def log_probabilities(logits: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
+    """-inf where illegal."""
+    return mask_logits(logits, mask, dim).log_softmax(dim)
+
+
+def entropy(p: Tensor, log_p: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
+    """Over the legal entries: 0 × -inf has neither a value nor a gradient."""
+    return -(torch.where(mask, log_p, 0.0) * p).sum(dim)
+
+
+def kl(p: Tensor, log_p: Tensor, log_q: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
     """KL(p ‖ q) over the legal entries, finite even where a probability underflows."""
-    p, q = torch.where(mask, log_p, 0.0), torch.where(mask, log_q, 0.0)
-    return (p.exp() * (p - q)).sum(-1)
+    return (p * torch.where(mask, log_p - log_q, 0.0)).sum(dim)
 
 
 def greedy(scores: Tensor, mask: Tensor) -> Tensor:
-    """The legal action with the highest score."""
+    """The legal action with the highest score, along the last axis."""
     return mask_logits(scores, mask).argmax(-1)

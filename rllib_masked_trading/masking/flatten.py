@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -27,6 +28,14 @@ def flat_space(space: spaces.Space) -> spaces.Box:
     return spaces.Box(-torch.inf, torch.inf, (size,))
 
 
+def box_space(space: spaces.Space) -> spaces.Box:
+    """What a network is shown: a Box keeps its shape and bounds, and all else is flattened."""
+    if isinstance(space, spaces.Box) and space.shape:
+        with np.errstate(over="ignore"):
+            return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
+    return flat_space(space)
+
+
 def flatten(space: spaces.Space, values: Any) -> Tensor:
     """Turn `values`, with any leading dimensions, into float32 rows; discrete parts are one-hot."""
     if isinstance(space, spaces.Dict):
@@ -41,6 +50,25 @@ def flatten(space: spaces.Space, values: Any) -> Tensor:
         columns = zip(rows.unbind(-1), space.start.flat, space.nvec.flat, strict=True)
         return torch.cat([_one_hot(column, int(start), int(n)) for column, start, n in columns], -1)
     return rows.float()
+
+
+def unflatten(space: spaces.Space, rows: Tensor) -> Any:
+    """The inverse of `flatten`, for `rows [B, D]`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = list(space.values() if isinstance(space, spaces.Dict) else space)
+        columns = rows.split([spaces.flatdim(part) for part in parts], 1)
+        values = tuple(unflatten(*pair) for pair in zip(parts, columns, strict=True))
+        return dict(zip(space, values, strict=True)) if isinstance(space, spaces.Dict) else values
+    if isinstance(space, spaces.Discrete):
+        return rows.argmax(1) + int(space.start)
+    assert space.shape is not None
+    if isinstance(space, spaces.MultiDiscrete):
+        each = [column.argmax(1) for column in rows.split(space.nvec.flatten().tolist(), 1)]
+        rows = torch.stack(each, 1) + torch.tensor(space.start.flatten(), device=rows.device)
+    dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
+    return rows.reshape(len(rows), *space.shape).to(
+        rows.dtype if dtype.is_floating_point else dtype
+    )
 
 
 def _one_hot(values: Tensor, start: int, size: int) -> Tensor:

@@ -1,127 +1,167 @@
-"""The networks of PPO, A2C and DQN. Outputs and masks have the batch last, as in `perceptron`."""
+"""The towers of one algorithm, over its flat vectors of weights."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from rllib_masked_trading.learning.settings import AlgorithmSettings
-from rllib_masked_trading.networks import perceptron
-from rllib_masked_trading.networks.perceptron import Layers
-
-NOISE_SCALE = 0.5  # σ₀ of noisy nets
-
-
-def q_head(output: Tensor, mask: Tensor, dueling: bool) -> Tensor:
-    """`[A, atoms, B]` from a Q network's output. The dueling mean is over legal actions alone."""
-    rows = output.view(len(mask) + dueling, -1, output.shape[-1])
-    if not dueling:
-        return rows
-    advantages, value = rows[:-1], rows[-1]
-    legal = torch.where(mask.unsqueeze(1), advantages, 0.0)
-    return advantages + (value - legal.sum(0) / mask.sum(0).clamp(min=1))
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.networks.building import build_tower
+from rllib_masked_trading.networks.heads import expected, q_head
+from rllib_masked_trading.networks.noise import initial_scales
+from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.settings import OPTIONS, Architecture, network_name
+from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
 
 
-def q_head_backward(d_taken: Tensor, actions: Tensor, mask: Tensor, dueling: bool) -> Tensor:
-    """The gradient of the output, given that of the taken action's row of `q_head`."""
-    d = d_taken.new_zeros((len(mask) + dueling, *d_taken.shape))
-    if dueling:
-        d[:-1] = (mask / -mask.sum(0).clamp(min=1)).unsqueeze(1) * d_taken
-        d[-1] = d_taken
-    d.scatter_add_(0, actions.expand(1, *d_taken.shape), d_taken.unsqueeze(0))
-    return d.flatten(0, 1)
-
-
-def expected(head: Tensor, support: Tensor) -> Tensor:
-    """Q-values `[A, B]` from `q_head`."""
-    return head[:, 0] if head.shape[1] == 1 else (head.softmax(1) * support.unsqueeze(1)).sum(1)
+class Towers(NamedTuple):
+    actor: Tower  # the policy, or the Q network
+    critic: Tower | None = None
 
 
 class Network(nn.Module):
-    """All the weights of one algorithm.
+    """`weights` holds the actor, followed by the critic or by the noise scales.
 
-    `weights` holds the policy or Q network, followed by the critic or by the noise scales.
+    A recurrent network's state `[B, state_size]` is the actor's, followed by the critic's.
     """
 
+    weights: Tensor
     support: Tensor
     target: Tensor
 
     def __init__(
-        self, observation_size: int, actions: int, settings: AlgorithmSettings, seed: int = 0
+        self,
+        space: Box,
+        actions: int,
+        architecture: Architecture,
+        seed: int = 0,
+        towers: Towers | None = None,
     ) -> None:
+        """`towers` takes the place of those that the architecture names."""
         super().__init__()
-        self.is_q = settings.name == "dqn"
-        self.tanh = settings.activation == "tanh"
-        self.dueling, self.noisy = self.is_q and settings.dueling, self.is_q and settings.noisy
-        self.observation_size, self.actions = observation_size, actions
-        self.atoms = settings.atoms if self.is_q else 1
-        self.forecasts = settings.forecaster.enabled
-        inputs = observation_size + self.forecasts
-        self.sizes = (inputs, *settings.hidden, (actions + self.dueling) * self.atoms)
-        self.critic_sizes = (inputs, *settings.hidden, 1)
-        self.forecaster_sizes = (observation_size, *settings.forecaster.hidden, 1)
-        self.policy_count = perceptron.count(self.sizes)
-
+        self.space, self.actions, self.architecture = space, actions, architecture
+        self.observation_size = math.prod(space.shape)
+        self.is_q, self.atoms = not architecture.critic, architecture.atoms
+        self.dueling, self.noisy = architecture.dueling, architecture.noisy
+        self.forecasts = architecture.forecaster is not None
         generator = torch.Generator().manual_seed(seed)
-        parts = [perceptron.initial(self.sizes, 0.01, generator)]
-        if not self.is_q:
-            parts.append(perceptron.initial(self.critic_sizes, 0.1, generator))
+        self.actor, self.critic = towers or self._build(generator)
+        self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
+
+        parts = [self.actor.initial()]
+        if self.critic:
+            parts.append(self.critic.initial())
         elif self.noisy:
-            parts.append(torch.empty(self.policy_count))
-            for weight, bias in perceptron.split(parts[1], self.sizes):
-                weight.fill_(NOISE_SCALE / len(weight) ** 0.5)
-                bias.fill_(NOISE_SCALE / len(weight) ** 0.5)
-        self.weights = nn.Parameter(torch.cat(parts))
-        forecaster = perceptron.initial(self.forecaster_sizes, 0.1, generator)
-        self.forecaster = nn.Parameter(forecaster if self.forecasts else torch.zeros(0))
+            parts.append(initial_scales(self.actor))
+            if not parts[1].any():
+                name = network_name(architecture.network)
+                raise UserError(f"noisy acts on nn.Linear layers, and the network {name} has none")
+        if isinstance(self.actor, Perceptron):
+            self.weights = nn.Parameter(torch.cat(parts))
+        else:  # its module's own parameters are views of this
+            self.register_buffer("weights", torch.cat(parts))
+        sizes = (self.observation_size, *(architecture.forecaster or ()), 1)
+        self.predictor = Perceptron(sizes, architecture.activation == "tanh", 0.1, generator)
+        self.forecaster = nn.Parameter(
+            self.predictor.initial() if self.forecasts else torch.zeros(0)
+        )
         self.register_buffer("target", torch.cat(parts) if self.is_q else torch.zeros(0))
-        ends = (settings.v_min, settings.v_max)
-        if settings.moving_support:
-            ends = (-settings.support_scale, settings.support_scale)
-        self.register_buffer("support", torch.linspace(*ends, self.atoms))
+        self.register_buffer("support", torch.linspace(*architecture.support, self.atoms))
+        self.attach()
 
-    def policy_layers(self, flat: Tensor) -> Layers:
-        return perceptron.split(flat, self.sizes)
+    def _build(self, generator: torch.Generator) -> Towers:
+        architecture, space = self.architecture, self.space
+        if self.forecasts:
+            unbounded = np.float32(np.inf)
+            space = Box(np.append(space.low, -unbounded), np.append(space.high, unbounded))
+        outputs = (self.actions + self.dueling) * self.atoms
+        actor = build_tower(architecture, space, outputs, 0.01, generator)
+        if self.is_q:
+            return Towers(actor)
+        return Towers(actor, build_tower(architecture, space, 1, 0.1, generator))
 
-    def critic_layers(self, flat: Tensor) -> Layers:
-        return perceptron.split(flat[self.policy_count :], self.critic_sizes)
+    def attach(self, gradient: Tensor | None = None, d_forecaster: Tensor | None = None) -> None:
+        """Point the towers at the weights, and at where a trainer wants their gradients."""
+        weights, count = self.weights.data, self.actor.count
+        self.actor.attach(weights[:count], None if gradient is None else gradient[:count])
+        if self.critic:
+            self.critic.attach(weights[count:], None if gradient is None else gradient[count:])
+        if self.forecasts:
+            self.predictor.attach(self.forecaster.data, d_forecaster)
 
-    def forecaster_layers(self, flat: Tensor) -> Layers:
-        return perceptron.split(flat, self.forecaster_sizes)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.weights.data_ptr()
+        super()._apply(fn, recurse)
+        if self.weights.data_ptr() != before:  # moved to another device
+            self.attach()
+        return self
 
-    def inputs(self, observations: Tensor) -> Tensor:
-        """The observations, with the forecast after them. No gradient flows back through it."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.attach()  # a copy's views no longer share memory
+
+    def features(self, observations: Tensor) -> Tensor:
+        """The observations `[..., D]`, with the forecast after them. It carries no gradient."""
         if not self.forecasts:
             return observations
-        layers = self.forecaster_layers(self.forecaster.detach())
-        return torch.cat(
-            [observations, perceptron.forward(layers, observations, self.tanh)[0].T], 1
-        )
+        forecast = self.predictor.forward(Inputs(observations.flatten(0, -2))).output
+        return torch.cat([observations, forecast.view(*observations.shape[:-1], 1)], -1)
 
-    def scores(self, layers: Layers, inputs: Tensor, mask: Tensor) -> Tensor:
-        """Unmasked logits or Q-values, `[A, B]`."""
-        output, _ = perceptron.forward(layers, inputs, self.tanh)
+    def actor_state(self, state: Tensor | None) -> Tensor | None:
+        return state[:, : self.actor.state_size] if self.state_size and state is not None else None
+
+    def critic_state(self, state: Tensor | None) -> Tensor | None:
+        return state[:, self.actor.state_size :] if self.state_size and state is not None else None
+
+    def scores(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Unmasked logits or Q-values `[A, B]`, from the actor's output and `mask [A, B]`."""
         return expected(q_head(output, mask, self.dueling), self.support) if self.is_q else output
 
-    def forward(self, observations: Tensor, mask: Tensor, target: bool = False) -> Tensor:
-        """`scores` without noise, in the usual layout: the mask and the result are `[B, A]`."""
-        layers = self.policy_layers(self.target if target else self.weights)
-        return self.scores(layers, self.inputs(observations), mask.T).T
+    def forward(
+        self,
+        observations: Tensor,
+        mask: Tensor | None = None,
+        state: Tensor | None = None,
+        target: bool = False,
+    ) -> Outputs:
+        """`scores` without noise, and the actor's next state. Only a Q network reads the mask.
 
-    def logits(self, observations: Tensor) -> Tensor:
-        layers = self.policy_layers(self.weights)
-        return perceptron.forward(layers, self.inputs(observations), self.tanh)[0].T
+        Observations are `[B, D]`, or for a recurrent network also `[L, B, D]`, and the mask and the
+        scores have `A` in place of `D`. `state` is the actor's alone, and zeros unless given.
+        """
+        tower, weights = self.actor, self.weights[: self.actor.count]
+        if target:
+            weights = self.target[: tower.count]
+            tower = tower.twin(weights)
+        output, state = self._evaluate(tower, weights, Inputs(observations, mask, state))
+        scores = output if mask is None else self.scores(output, mask.flatten(0, -2).T)
+        return Outputs(scores.T.unflatten(0, observations.shape[:-1]), state)
 
-    def values(self, observations: Tensor) -> Tensor:
-        layers = self.critic_layers(self.weights)
-        return perceptron.forward(layers, self.inputs(observations), self.tanh)[0][0]
+    def values(self, observations: Tensor, state: Tensor | None = None) -> Outputs:
+        """The critic's values `[B]` or `[L, B]`, and its next state."""
+        assert self.critic
+        weights = self.weights[self.actor.count :]
+        output, state = self._evaluate(self.critic, weights, Inputs(observations, None, state))
+        return Outputs(output[0].view(observations.shape[:-1]), state)
+
+    def _evaluate(self, tower: Tower, weights: Tensor, inputs: Inputs) -> Outputs:
+        features, state = self.features(inputs.features), inputs.state
+        if isinstance(tower, Perceptron):
+            return Outputs(tower.of(weights, features))
+        if tower.state_size and state is None:
+            state = features.new_zeros(features.shape[-2], tower.state_size)
+        return tower.forward(Inputs(features, inputs.mask, state))
 
     def acting_weights(self) -> dict[str, Tensor]:
-        """All that a runner needs, not copied."""
-        weights = self.weights.data if self.is_q else self.weights.data[: self.policy_count]
-        return {"weights": weights, "forecaster": self.forecaster.data, "support": self.support}
+        """All that a runner needs, not copied. It steps a recurrent critic too, for its state."""
+        whole = self.is_q or self.state_size
+        weights = self.weights.data if whole else self.weights.data[: self.actor.count]
+        vectors = {"weights": weights, "forecaster": self.forecaster.data, "support": self.support}
+        return vectors | dict(self.actor.named_buffers("actor"))
 
     def load_acting_weights(self, weights: Mapping[str, Any]) -> None:
         for name, mine in self.acting_weights().items():
@@ -130,58 +170,30 @@ class Network(nn.Module):
 
     def tensors(self) -> dict[str, np.ndarray]:
         """The tensors of a saved policy."""
-        tensors = {"support": self.support} if self.atoms > 1 else {}
-        return {
-            name: np.array(tensor.cpu().numpy(), order="C")
-            for name, tensor in (tensors | self._saved_views()).items()
+        tensors = {name: np.array(t.cpu().numpy(), order="C") for name, t in self._saved().items()}
+        if self.architecture.network not in OPTIONS:  # a user's class may have read the bounds
+            tensors |= {"space.low": self.space.low, "space.high": self.space.high}
+        return tensors
+
+    def load_tensors(self, tensors: Mapping[str, np.ndarray]) -> None:
+        mine = self._saved()
+        given = {name: array for name, array in tensors.items() if not name.startswith("space.")}
+        for name in sorted(mine.keys() | given.keys()):
+            shapes = [
+                list(side[name].shape) if name in side else "absent" for side in (given, mine)
+            ]
+            if shapes[0] != shapes[1]:
+                raise UserError(
+                    f"the weights do not fit {network_name(self.architecture.network)}: "
+                    f"{name} is {shapes[0]} in the policy and {shapes[1]} in the network"
+                )
+            mine[name].copy_(torch.tensor(given[name]))
+
+    def _saved(self) -> dict[str, Tensor]:
+        towers = {"policy": self.actor} | ({"forecaster": self.predictor} if self.forecasts else {})
+        saved = {
+            f"{name}.{key}": tensor
+            for name, tower in towers.items()
+            for key, tensor in tower.tensors().items()
         }
-
-    def _saved_views(self) -> dict[str, Tensor]:
-        networks = {"policy": self.policy_layers(self.weights.data)}
-        if self.forecasts:
-            networks["forecaster"] = self.forecaster_layers(self.forecaster.data)
-        return {
-            f"{name}.{index}.{part}": tensor
-            for name, layers in networks.items()
-            for index, (weight, bias) in enumerate(layers)
-            for part, tensor in (("weight", weight.T), ("bias", bias))
-        }
-
-
-class NoisyWeights:
-    """One draw of a noisy network's weights: mean + scale × noise."""
-
-    def __init__(self, network: Network) -> None:
-        self._sizes = network.sizes
-        self.noise = network.weights.data.new_zeros(network.policy_count)
-        self._drawn = torch.zeros_like(self.noise)
-        self._noise_layers = network.policy_layers(self.noise)
-        self.layers = network.policy_layers(self._drawn)
-
-    def draw(self, flat: Tensor, generator: torch.Generator) -> Layers:
-        perceptron.factorised_noise(self._sizes, generator, self._noise_layers)
-        mean, scale = flat.chunk(2)
-        torch.addcmul(mean, scale, self.noise, out=self._drawn)
-        return self.layers
-
-
-def from_tensors(tensors: Mapping[str, np.ndarray], activation: str, dueling: bool) -> Network:
-    """The torch network of a saved policy."""
-
-    def widths(name: str) -> list[int]:
-        depth = sum(key.startswith(f"{name}.") for key in tensors) // 2
-        return [len(tensors[f"{name}.{index}.bias"]) for index in range(depth)]
-
-    (*hidden, outputs), forecaster = widths("policy"), widths("forecaster")
-    atoms = len(tensors["support"]) if "support" in tensors else 1
-    # A policy network's logits are computed just as plain Q-values are.
-    settings = AlgorithmSettings.parse(
-        {"name": "dqn", "hidden": hidden, "activation": activation, "dueling": dueling}
-        | {"atoms": atoms, "forecaster": {"enabled": bool(forecaster), "hidden": forecaster[:-1]}}
-    )
-    size = tensors["policy.0.weight"].shape[1] - bool(forecaster)
-    network = Network(size, outputs // atoms - dueling, settings)
-    views = network._saved_views() | {"support": network.support}
-    for name, values in tensors.items():
-        views[name].copy_(torch.tensor(values))
-    return network
+        return saved | ({"support": self.support} if self.atoms > 1 else {})

@@ -44,9 +44,7 @@ def test_a_stored_checkpoint_resumes(run, ray_cluster):
     more = {"run.steps": before["steps"] + 64}
     train(run / "experiment.yaml", run, overrides=more, resume=True)
     after = checkpoints.read_checkpoint(checkpoints.list_checkpoints(run)[-1])
-    assert (
-        after["learners"]["0"]["replay"]["added"] == before["learners"]["0"]["replay"]["added"] + 64
-    )
+    assert after["learners"]["0"]["replay"]["added"] == before["steps"] + 64  # none was lost
     assert after["learners"]["0"]["adam"]["steps"] > before["learners"]["0"]["adam"]["steps"]
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
 from rllib_masked_trading.learning.collector import Collector
 from rllib_masked_trading.learning.dqn import DQNTrainer
@@ -22,7 +23,7 @@ def seed(number=0):
 def make_trainer(size=3, actions=ACTIONS, plan=None, scrambled=False, **settings):
     """`scrambled` gives weights large enough that every output differs."""
     algorithm = AlgorithmSettings.parse({"hidden": [16, 8], "input_decay": 0} | settings)
-    network = Network(size, actions, algorithm)
+    network = Network(Box(-np.inf, np.inf, (size,)), actions, algorithm.architecture())
     if scrambled:
         generator = torch.Generator().manual_seed(1)
         for tensor in (network.weights.data, network.target, network.forecaster.data):

@@ -64,24 +64,45 @@ def test_so_too_for_a_vector_env_in_each_autoreset_mode(mode, mask_in, wrapped):
     assert sorted(episodes[:, 1]) == sorted(row[6][2] for row in logged if row[4] or row[5])
 
 
+def all_transitions(trainer):
+    return trainer.replay.transitions(np.arange(len(trainer.replay)))[0]
+
+
+def assert_n_step_transitions(trainer, envs, n, gamma):
+    logs = {env.name: env.log for env in envs}
+    rows = list(zip(*(column.tolist() for column in all_transitions(trainer)), strict=True))
+    for state, mask, action, reward, discount, after, after_mask, _ in rows:
+        window = [r for r in logs[state[0]] if r[0][1] == state[1] and r[0][2] >= state[2]][:n]
+        assert (state, mask, action) == window[0][:3]
+        assert reward == approx(sum(gamma**k * row[3] for k, row in enumerate(window)))
+        assert discount == (0 if window[-1][4] else gamma ** len(window))
+        assert (after, after_mask) == window[-1][6:]
+    stored = min(sum(map(len, logs.values())), trainer.replay.capacity)
+    assert len({tuple(row[0]) for row in rows}) == len(rows) == stored
+
+
+@pytest.mark.parametrize("capacity", [1000, 50])
 @pytest.mark.parametrize("n", [1, 3, 7])
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_the_replay_buffer_holds_the_logs_n_step_transitions(mode, n):
-    trainer = make_trainer(name="dqn", n_step=n, gamma=0.5)
+def test_the_replay_buffer_holds_the_logs_n_step_transitions(mode, n, capacity):
+    trainer = make_trainer(name="dqn", n_step=n, gamma=0.5, replay_capacity=capacity)
     source, envs = vector_source(mode, "info", wrapped=True, is_q=True)
     collector = Collector(source, trainer.network, 6, 4, seed())
     for _ in range(10):
         trainer.update([collector.collect(1)[0]], 0)
-    logs, count = {env.name: env.log for env in envs}, len(trainer.replay)
-    rows = [[column[i].tolist() for column in trainer.replay.columns] for i in range(count)]
-    for state, mask, action, reward, discount, after, after_mask, _ in rows:
-        window = [r for r in logs[state[0]] if r[0][1] == state[1] and r[0][2] >= state[2]][:n]
-        assert (state, mask, action) == window[0][:3]
-        assert reward == approx(sum(0.5**k * row[3] for k, row in enumerate(window)))
-        assert discount == (0 if window[-1][4] else 0.5 ** len(window))
-        assert (after, after_mask) == window[-1][6:]
-    assert len({tuple(row[0]) for row in rows}) == count
-    assert count >= sum(map(len, logs.values())) - 6 * (n - 1)
+    assert_n_step_transitions(trainer, envs, n, 0.5)
+
+
+@pytest.mark.parametrize(("n", "gamma"), [(1, 0.0), (4, 0.5)])
+def test_old_rows_take_a_new_gamma_and_n_step(n, gamma):
+    donor = make_trainer(name="dqn", n_step=n, gamma=gamma)
+    collector, envs = logged_collector(donor.network)
+    for _ in range(4):
+        donor.update([collector.collect(1)[0]], 0)
+    heir = make_trainer(name="dqn", n_step=2, gamma=0.25)  # as PBT makes one
+    heir.set_state(donor.get_state())
+    heir.update([collector.collect(1)[0]], 0)
+    assert_n_step_transitions(heir, envs, 2, 0.25)
 
 
 def test_a_lost_rollout_is_never_bridged():
@@ -91,7 +112,7 @@ def test_a_lost_rollout_is_never_bridged():
         rollout, _ = collector.collect(1)
         if index % 3 != 1:
             trainer.update([rollout], 0)
-    held = trainer.replay.columns._make(c[: len(trainer.replay)] for c in trainer.replay.columns)
+    held = all_transitions(trainer)
     jump = held.next_observation - held.observation
     assert not jump[:, :2].any()
     assert ((held.discount == 0) | (held.discount == 0.5 ** jump[:, 2])).all()
@@ -116,11 +137,12 @@ def test_rollouts_of_the_kernel_equal_the_vector_envs_steps():
 def frequencies(name, scores, mask, epsilon):
     network = make_trainer(name=name).network
     network.weights.data.zero_()
-    network.policy_layers(network.weights.data)[-1][1].copy_(torch.tensor(scores))
+    network.actor.layers(network.weights.data)[-1].bias.copy_(torch.tensor(scores))
     actor = Actor(network, torch.Generator().manual_seed(0))
     actor.prepare(1, 40_000, epsilon)
     with torch.no_grad():
-        actions, _ = actor(0, torch.zeros(40_000, 3), torch.tensor([mask] * 40_000).bool())
+        masks = torch.tensor([mask] * 40_000).bool()
+        actions = actor(0, torch.zeros(40_000, 3), masks, torch.zeros(40_000, 0)).action
     return (torch.bincount(actions, minlength=4) / 40_000).tolist()
 
 
@@ -186,6 +208,8 @@ class DeviceSource:
 ACTING = [
     {"name": "ppo", "forecaster": {"enabled": True}},
     {"name": "dqn", "dueling": True, "atoms": 11},
+    {"name": "ppo", "network": "lstm"},
+    {"name": "dqn", "network": "attention"},
 ]
 
 

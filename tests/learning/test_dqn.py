@@ -7,6 +7,7 @@ import torch
 from pytest import approx
 from torch.nn import functional
 
+from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.collector import Collector
 from rllib_masked_trading.learning.gym_source import GymSource, vectorise
 from rllib_masked_trading.learning.optimizer import epsilon
@@ -14,8 +15,7 @@ from rllib_masked_trading.learning.q_loss import project, scalar_loss
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.transitions import Transitions
 from rllib_masked_trading.market.settings import RewardSettings
-from rllib_masked_trading.networks import perceptron
-from rllib_masked_trading.networks.network import q_head
+from rllib_masked_trading.networks.heads import q_head
 from tests.learning.helpers import logged_collector, make_trainer, run, seed
 
 P = [0.1, 0.2, 0.4, 0.2, 0.1]
@@ -75,7 +75,7 @@ def random_batch(rows=40):
 
 def plain_head(network, flat, x, mask):
     """`[B, A, atoms]`, row by row."""
-    output = perceptron.forward(network.policy_layers(flat), x, False)[0].T
+    output = network.actor.of(flat, x).T
     output = output.reshape(len(x), -1, network.atoms)
     if not network.dueling:
         return output
@@ -95,8 +95,8 @@ def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy
     torch.testing.assert_close(network.target, 0.99 * target + 0.01 * network.weights.data)
     online = leaf
     if noisy:
-        online = leaf.chunk(2)[0] + leaf.chunk(2)[1] * trainer._noise[0].noise
-        target = target.chunk(2)[0] + target.chunk(2)[1] * trainer._noise[1].noise
+        online = leaf.chunk(2)[0] + leaf.chunk(2)[1] * trainer._noisy[0].noise
+        target = target.chunk(2)[0] + target.chunk(2)[1] * trainer._noisy[1].noise
 
     def mean(head):
         return head[..., 0] if atoms == 1 else head.softmax(-1) @ network.support
@@ -124,7 +124,7 @@ def test_a_huge_q_on_an_illegal_action_changes_no_target(double, dueling, atoms)
         switches = {"double": double, "dueling": dueling, "atoms": atoms}
         trainer = make_trainer(name="dqn", scrambled=True, **switches)
         for flat in (trainer.network.weights.data, trainer.network.target):
-            trainer.network.policy_layers(flat)[-1][1][atoms - 1] += decoy  # action 0's top atom
+            trainer.network.actor.layers(flat)[-1].bias[atoms - 1] += decoy  # action 0's top atom
         with torch.no_grad():
             return trainer.gradient_step(random_batch(), torch.ones(40))
 
@@ -171,7 +171,7 @@ def test_it_learns_the_values_of_a_small_masked_task(switches):
     trainer = make_trainer(4, 3, {"total_steps": 2400}, name="dqn", **schedule, **switches)
     source = GymSource(vectorise([Detour() for _ in range(8)]), seed(), True)
     run(trainer, Collector(source, trainer.network, 8, 4, seed()), 2400)
-    q = trainer.network(torch.eye(4)[:1], torch.tensor([[False, True, True]]))[0]
+    q = trainer.network(torch.eye(4)[:1], torch.tensor([[False, True, True]])).output[0]
     assert q[1:].tolist() == approx([1, 0.9 * 2], abs=0.25)
 
 
@@ -192,6 +192,15 @@ def test_each_step_writes_its_td_errors_back_as_priorities():
     trainer.network.weights.data.zero_()  # so that each TD error is the row's reward
     run(trainer, logged_collector(trainer.network)[0], 30)
     assert trainer.replay.priorities.values[:30] == approx(trainer.replay.columns.reward[:30])
+
+
+def test_a_nan_reward_never_reaches_replay():
+    trainer = make_trainer(name="dqn")
+    rollout, _ = logged_collector(trainer.network)[0].collect(1)
+    rollout.reward[2, 3] = np.nan
+    with pytest.raises(NonFiniteError, match="a reward"):
+        trainer.update([rollout], 30)
+    assert len(trainer.replay) == 0
 
 
 def test_noise_changes_the_choice_when_exploring_and_never_when_greedy():

@@ -6,10 +6,7 @@ import torch
 from pytest import approx
 
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.networks.network import from_tensors
-from rllib_masked_trading.policy.scoring import score_batch
 from tests.learning.helpers import make_trainer, market_collector, run
-from tests.policies import random_policy
 
 ON = {"enabled": True, "lr": 0.005}
 
@@ -27,7 +24,7 @@ def test_it_recovers_a_planted_signal_and_finds_none_in_a_random_walk(name, kind
     run(trainer, market_collector(market_of(kind), trainer.network, 128, 4), 150_000)
     unseen = market_collector(market_of(kind, "test"), trainer.network, 128, 16).collect(0)[0]
     observations = unseen.observation.flatten(0, 1)
-    forecast, signal = trainer.network.inputs(observations)[:, -1], observations[:, 1].round()
+    forecast, signal = trainer.network.features(observations)[:, -1], observations[:, 1].round()
     assert (forecast - edge * signal).square().mean().sqrt() < 0.06
 
 
@@ -35,7 +32,7 @@ def test_its_gradient_is_that_of_the_mean_squared_error_over_known_labels():
     trainer = make_trainer(forecaster=ON, scrambled=True)
     network, x, labels = trainer.network, torch.randn(4, 3), torch.tensor([1, np.nan, -2, 30])
     leaf = network.forecaster.detach().clone().requires_grad_()
-    (first, first_bias), (last, last_bias) = network.forecaster_layers(leaf)
+    (first, first_bias), (last, last_bias) = network.predictor.layers(leaf)
     forecast = ((x @ first + first_bias).relu() @ last + last_bias)[[0, 2, 3], 0]
     loss = torch.nn.functional.mse_loss(forecast, labels[[0, 2, 3]])
     loss.backward()
@@ -43,7 +40,7 @@ def test_its_gradient_is_that_of_the_mean_squared_error_over_known_labels():
         trainer.train_forecaster(x, labels)
     torch.testing.assert_close(trainer._forecaster_adam.gradient, leaf.grad)
     assert trainer._drain()["forecast_loss"] == approx(loss.item())
-    network.logits(x).sum().backward()
+    network(x).output.sum().backward()
     assert network.forecaster.grad is None
 
 
@@ -62,13 +59,3 @@ def test_the_realised_label_is_stored_and_never_observed():
     stored = trainer.replay.columns
     # The next bar's `returns` feature is the same return, standardised.
     assert stored.label[:32] == approx(stored.next_observation[:32, 0], abs=0.02)
-
-
-@pytest.mark.parametrize("options", [{}, {"algorithm": "dqn", "dueling": True, "atoms": 7}])
-def test_a_saved_policy_scores_as_its_torch_network_does(options):
-    policy, _ = random_policy({"data": {"source": "sample:sp500"}}, forecaster=True, **options)
-    network = from_tensors(policy.tensors, "relu", policy.manifest.network.dueling)
-    assert all((array == policy.tensors[key]).all() for key, array in network.tensors().items())
-    x, mask = torch.randn(20, 35), torch.rand(20, 5).index_fill(1, torch.tensor([2]), 1) > 0.5
-    values = score_batch(policy.scorer, x.numpy(), mask.numpy())[2]
-    np.testing.assert_allclose(values, network(x, mask).detach(), atol=1e-4)

@@ -1,18 +1,22 @@
 import functools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
 from torch.distributions import Categorical, kl_divergence
 
-from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.learning.on_policy import Rows
+from rllib_masked_trading.errors import NonFiniteError, UserError
+from rllib_masked_trading.learning.on_policy import Rows, minibatch
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.policy_loss import PolicyBatch, policy_loss, policy_metrics
 from rllib_masked_trading.learning.settings import AlgorithmSettings
-from tests.learning.helpers import logged_collector, make_trainer
+from rllib_masked_trading.market.settings import RewardSettings
+from tests.learning.helpers import logged_collector, make_trainer, run
 
 
 def column(*values):
@@ -64,8 +68,8 @@ def test_the_written_out_gradient_equals_autograds(name, activation, all_legal):
     old = Categorical(logits=torch.randn(50, 4).masked_fill(~mask, -1e9))
     action = old.sample()
 
-    new = Categorical(logits=trainer.network.logits(x).masked_fill(~mask, -1e9))
-    loss = 0.4 * (trainer.network.values(x) - target) ** 2 - 0.3 * new.entropy()
+    new = Categorical(logits=trainer.network(x).output.masked_fill(~mask, -1e9))
+    loss = 0.4 * (trainer.network.values(x).output - target) ** 2 - 0.3 * new.entropy()
     if name == "ppo":
         ratio = (new.log_prob(action) - old.log_prob(action)).exp()
         loss -= torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
@@ -76,7 +80,8 @@ def test_the_written_out_gradient_equals_autograds(name, activation, all_legal):
 
     log_p = old.logits.masked_fill(~mask, -math.inf)
     with torch.no_grad():
-        trainer.gradient_step(Rows(x, mask, action, log_p, advantage, target, target), log=True)
+        rows = Rows(x, mask, action, log_p, advantage, target, target)
+        trainer.gradient_step(minibatch(rows, None), log=True)
     torch.testing.assert_close(trainer.adam.gradient, expected)
     metrics = trainer._drain()
     assert metrics["entropy"] == approx(new.entropy().mean().item())
@@ -104,7 +109,7 @@ def test_the_ratio_is_1_for_every_row_before_the_first_step():
     trainer = make_trainer(scrambled=True, forecaster={"enabled": True})
     rows = trainer.rows(logged_collector(trainer.network, 30)[0].collect(0)[0])
     batch = PolicyBatch(rows.mask.T, rows.action, rows.log_p.T, rows.advantage)
-    loss = policy_loss(trainer.network.logits(rows.inputs[:, :-1]).T, batch, 0.2, 0, 0)
+    loss = policy_loss(trainer.network(rows.features[:, :-1]).output.T, batch, 0.2, 0, 0)
     assert loss.ratio.tolist() == approx([1] * 180, abs=1e-5)
 
 
@@ -115,7 +120,7 @@ def test_truncation_bootstraps_from_the_final_observation_and_termination_does_n
     advantages = trainer.rows(collector.collect(0)[0]).advantage.view(12, 6)
 
     def value(state):
-        return trainer.network.values(torch.tensor([state])).item()
+        return trainer.network.values(torch.tensor([state])).output.item()
 
     for index, env in enumerate(envs):
         later, expected = 0, []
@@ -145,6 +150,49 @@ def test_a_non_finite_loss_stops_training_at_the_last_good_weights(name):
     with pytest.raises(NonFiniteError, match=r"step 30 because .*loss"):
         trainer.update([rollout], 30)
     assert all((array == before[key]).all() for key, array in trainer.network.tensors().items())
+
+
+@pytest.mark.parametrize("network", ["mlp", "gru"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"name": "ppo"}, {"name": "dqn"}, {"name": "dqn", "replay": "rank", "noisy": True}],
+    ids=["ppo", "dqn", "rank"],
+)
+def test_all_that_a_diverging_update_changed_is_taken_back(settings, network):
+    plan = {"reward": RewardSettings(clamp=True)}
+    schedule = {"lr": [[0, 1e-3], [60, 1e-3], [61, 1e30]], "warmup_steps": 0, "batch_size": 7}
+    more = {"network": network, "forecaster": {"enabled": True}}
+    trainer = make_trainer(plan=plan, **settings, **schedule, **more)
+    collector, _ = logged_collector(trainer.network)
+    run(trainer, collector, 60)
+    before = trainer.get_state()
+    with pytest.raises(NonFiniteError):
+        trainer.update([collector.collect(0)[0]], 90)
+    after = trainer.get_state()
+    for part in before.keys() - {"random", "replay"}:
+        np.testing.assert_equal(after[part], before[part], err_msg=part)
+    if "replay" in before:
+        held = before["replay"]["priorities"]["values"]
+        np.testing.assert_equal(after["replay"]["priorities"]["values"][:60], held)
+    assert math.isfinite(trainer.update([collector.collect(0)[0]], 60)["weight_norm"])
+
+
+def test_learners_standardise_advantages_over_the_rows_of_all():
+    barrier, shared = threading.Barrier(2), {}
+
+    def learner(rank, advantages):
+        def average(tensor):
+            shared[rank] = tensor.clone()
+            barrier.wait(10)
+            tensor.copy_((shared[0] + shared[1]) / 2)
+            barrier.wait(10)
+
+        trainer = make_trainer(plan={"rank": rank, "learners": 2, "average": average})
+        return trainer.standardised(torch.tensor(advantages)).tolist()
+
+    with ThreadPoolExecutor(2) as pool:  # all five have mean 3 and deviation 2
+        first, second = pool.map(learner, (0, 1), ([0.0, 2.0], [3.0, 4.0, 6.0]))
+    assert first + second == approx([-1.5, -0.5, 0, 0.5, 1.5])
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
@@ -187,3 +235,29 @@ def test_input_decay_shortens_each_inputs_weights_and_stops_at_zero():
 def test_learning_rate_schedules(schedule, shares):
     settings = AlgorithmSettings(lr_schedule=schedule, lr_final_share=0.2)
     assert [lr_share(settings, progress) for progress in (0, 1 / 3, 1)] == approx(shares)
+
+
+def test_rllibs_schedule_sets_the_size_of_each_step():
+    trainer = make_trainer(name="a2c", lr=[[0, 0.4], [60, 0.1], [90, 0]], scrambled=True)
+    collector, before = logged_collector(trainer.network)[0], trainer.adam.weights.clone()
+    assert trainer.update([collector.collect(0)[0]], 30)["lr"] == approx(0.25)
+    # Adam's first step moves each weight by the learning rate.
+    assert (trainer.adam.weights - before).abs().max().item() == approx(0.25, 1e-3)
+    before = trainer.adam.weights.clone()
+    assert trainer.update([collector.collect(0)[0]], 500)["lr"] == 0
+    assert torch.equal(trainer.adam.weights, before)
+
+
+def test_a_scheduled_entropy_bonus_is_the_number_that_it_has_reached():
+    trainers = [make_trainer(entropy_coeff=each) for each in ([[0, 1], [60, 0]], 0.5, 1)]
+    rollout, _ = logged_collector(trainers[0].network)[0].collect(0)
+    for trainer in trainers:
+        trainer.update([rollout], 30)
+    scheduled, same, other = (trainer.adam.weights for trainer in trainers)
+    assert torch.equal(scheduled, same) and not torch.equal(scheduled, other)
+
+
+@pytest.mark.parametrize("lr", [[], [[5, 0.1]], [[0, 0.1], [0, 0.2]], [[0, 0]], [[0, -1]], [0.1]])
+def test_a_bad_schedule_is_refused(lr):
+    with pytest.raises(UserError, match="lr"):
+        AlgorithmSettings.parse({"lr": lr})

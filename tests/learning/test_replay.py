@@ -5,25 +5,27 @@ from pytest import approx
 from rllib_masked_trading.learning.replay import Replay
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import snapshot
-from rllib_masked_trading.learning.transitions import Transitions
+from rllib_masked_trading.learning.transitions import Steps
 from tests.learning.helpers import seed
 
 
 def rows(*names):
-    return Transitions(*[np.array(names)] * len(Transitions._fields))
+    """One step of as many envs, and that none has ended."""
+    return Steps(*[np.array([names])] * len(Steps._fields)), np.zeros((1, len(names)), bool)
 
 
 def filled(td_errors, capacity=None, **settings):
     count = len(td_errors)
     replay = Replay(capacity or count, AlgorithmSettings(**settings), seed())
-    replay.add(rows(*range(count)))
-    replay.update_priorities(np.arange(count), np.array(td_errors, np.float32))
+    replay.add(*rows(*range(count)))
+    if replay.priorities:
+        replay.priorities.update(np.arange(count), np.array(td_errors, np.float32))
     return replay
 
 
 def drawn(replay, count=200_000):
     """Each row's share of the draws, and its weight."""
-    batch, weights, _ = replay.sample(count, beta=0.4)
+    _, batch, weights, _ = replay.sample(count, beta=0.4)
     _, first, counts = np.unique(batch.action, return_index=True, return_counts=True)
     return counts / count, weights[first]
 
@@ -44,7 +46,7 @@ def test_rank_frequencies_ignore_the_size_of_errors():
 
 def test_between_sorts_a_changed_row_takes_its_place_in_the_last_one():
     replay = filled([4, 3, 2, 1], replay="rank", replay_alpha=1)
-    replay.update_priorities(np.array([3]), np.array([3.5]))
+    replay.priorities.update(np.array([3]), np.array([3.5]))
     assert replay.priorities.masses.tolist() == approx([1, 1 / 2, 1 / 3, 1 / 2])
 
 
@@ -55,43 +57,33 @@ def test_uniform_replay_ignores_priorities():
 
 
 def test_a_stratified_batch_of_equal_rows_has_no_repeat():
-    assert sorted(filled([1] * 50).sample(50, 1)[0].action) == list(range(50))
+    assert sorted(filled([1] * 50).sample(50, 1).transitions.action) == list(range(50))
 
 
 def test_a_new_row_gets_the_present_maximum_and_a_zero_error_stays_drawable():
     replay = filled([9, 0, 3], capacity=4)
-    replay.update_priorities(np.array([0]), np.array([2.0]))
-    replay.add(rows(3))
+    replay.priorities.update(np.array([0]), np.array([2.0]))
+    replay.add(*rows(3))
     assert replay.priorities.values == approx([2 + 1e-6, 1e-6, 3 + 1e-6, 3 + 1e-6], 1e-7)
-
-
-def test_an_overwritten_row_gets_no_stale_priority():
-    replay = filled([1, 1, 1])
-    tickets = replay.sample(3, 1)[2]
-    replay.add(rows(3))
-    replay.update_priorities(tickets, np.array([7.0, 8, 9]))
-    assert replay.priorities.values[:3] == approx([1, 8, 9], 1e-5)
-    batch, _, tickets = replay.sample(20, 1)
-    assert (batch.action == tickets).all()
 
 
 def test_priorities_not_refreshed_for_a_period_decay():
     replay = filled([8, 8], priority_decay=0.5, priority_decay_after=2)
     for _ in range(5):
-        replay.update_priorities(np.array([0]), np.array([8.0]))
+        replay.priorities.update(np.array([0]), np.array([8.0]))
     assert replay.priorities.values == approx([8, 2], 1e-5)
 
 
 def test_more_rows_than_fit_keep_the_newest():
     replay = Replay(3, AlgorithmSettings(), seed())
-    replay.add(rows(*range(8)))
-    assert set(replay.sample(30, 1)[0].action) == {5, 6, 7}
+    replay.add(*rows(*range(8)))
+    assert set(replay.sample(30, 1).transitions.action) == {5, 6, 7}
 
 
 @pytest.mark.parametrize("mode", ["uniform", "proportional", "rank"])
 def test_draws_are_seeded_and_go_on_after_a_restore(mode):
     first, second = (filled(range(20), 33, replay=mode) for _ in range(2))
-    assert (first.sample(9, 1)[2] == second.sample(9, 1)[2]).all()
+    assert (first.sample(9, 1).rows == second.sample(9, 1).rows).all()
     restored = Replay(33, AlgorithmSettings(replay=mode), seed(5))
     restored.set_state(snapshot(first.get_state()))
-    assert (restored.sample(9, 1)[2] == first.sample(9, 1)[2]).all()
+    assert (restored.sample(9, 1).rows == first.sample(9, 1).rows).all()

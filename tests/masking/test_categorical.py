@@ -18,6 +18,6 @@ def test_a_huge_illegal_logit_takes_no_probability():
 def test_a_scaled_kl_has_a_finite_gradient(mask):
     logits = torch.tensor([0.5, -1.0, 9.0, 2.0], requires_grad=True)
     old, new = (mask_logits(values, mask).log_softmax(0) for values in (torch.zeros(4), logits))
-    (1e6 * kl(old, new, mask)).backward()
+    (1e6 * kl(old.exp(), old, new, mask)).backward()
     assert logits.grad.isfinite().all()
     assert logits.grad[2] == 0

@@ -53,7 +53,7 @@ def test_two_runners_store_their_envs_logs_never_sample_stale_and_survive_a_kill
         for rollouts, weights in rounds:  # so PPO's ratio starts at 1
             algorithm.network.load_acting_weights(weights)
             for rollout in (r.to("cpu") for r in rollouts):
-                logits = algorithm.network.logits(rollout.observation[0])
+                logits = algorithm.network(rollout.observation[0]).output
                 log_p = logits.masked_fill(~rollout.mask[0], -torch.inf).log_softmax(1)
                 torch.testing.assert_close(log_p, rollout.log_p[0], atol=1e-4, rtol=1e-4)
 
@@ -133,7 +133,9 @@ def test_two_dqn_learners_each_keep_the_priorities_of_their_own_rows():
     def stored(learner):
         replay = learner.trainer.replay
         rows = type(replay.columns)(*(torch.tensor(c[: len(replay)]) for c in replay.columns))
-        q = learner.trainer.network(rows.observation, rows.mask).gather(1, rows.action[:, None])
+        q = learner.trainer.network(rows.observation, rows.mask).output.gather(
+            1, rows.action[:, None]
+        )
         errors = (q[:, 0] - rows.reward).abs().detach().numpy()
         return rows.observation[:, 0].numpy(), errors, replay.priorities.values[: len(replay)]
 

@@ -8,27 +8,29 @@ action legal, training agrees with stock PPO to the last bit.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from ray.rllib.core.distribution.torch.torch_distribution import (
     TorchCategorical,
     TorchMultiCategorical,
 )
 from torch import Tensor
 
+from rllib_masked_trading.masking import categorical
+
 
 class MaskedCategorical(TorchCategorical):
     """Entropy and KL over the legal entries: torch's are infinite, or have no finite gradient."""
 
     def entropy(self) -> Tensor:
-        log_p = torch.where(self._legal, self._dist.logits, 0.0)
-        return -(log_p * self._dist.probs).sum(-1)
+        return categorical.entropy(*self._probabilities(), self._legal)
 
     def kl(self, other: "MaskedCategorical") -> Tensor:
         # The two masks differ only on the rows that RLlib adds after an episode and then ignores.
-        log_ratio = torch.where(
-            self._legal & other._legal, self._dist.logits - other._dist.logits, 0.0
-        )
-        return (self._dist.probs * log_ratio).sum(-1)
+        legal = self._legal & other._legal
+        return categorical.kl(*self._probabilities(), other._probabilities()[1], legal)
+
+    def _probabilities(self) -> tuple[Tensor, Tensor]:
+        """And their logarithms."""
+        return self._dist.probs, self._dist.logits
 
     @property
     def _legal(self) -> Tensor:

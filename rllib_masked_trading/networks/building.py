@@ -1,0 +1,86 @@
+"""From an architecture to a tower."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.networks.checks import blamed, try_out
+from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
+from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.settings import (
+    Architecture,
+    Window,
+    complete_options,
+    import_class,
+    network_name,
+)
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower, Tower
+
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+
+
+class RecurrentTower(ModuleTower):
+    def call(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        encoder, head = self.module.children()
+        steps = inputs.features if inputs.features.ndim == 3 else inputs.features.unsqueeze(0)
+        encoded, state = encoder(steps, inputs.state)
+        rows, wanted = encoded.flatten(0, 1), inputs.positions
+        return head(rows if wanted is None else rows.index_select(0, wanted)), state
+
+
+def build_tower(
+    architecture: Architecture,
+    space: Box,
+    outputs: int,
+    output_gain: float,
+    generator: torch.Generator,
+) -> Tower:
+    """`output_gain` scales the first weights of a built-in network's last layer."""
+    if architecture.network == "mlp":
+        sizes = (math.prod(space.shape), *architecture.hidden, outputs)
+        return Perceptron(sizes, architecture.activation == "tanh", output_gain, generator)
+    with seeded(generator):
+        if architecture.network in ENCODERS:
+            return _built_in(architecture, space, outputs, output_gain)
+        return _users_own(architecture, space, outputs)
+
+
+@contextmanager
+def seeded(generator: torch.Generator) -> Iterator[None]:
+    """Modules draw from torch's global generator: seed it from ours, and give it back after."""
+    device = generator.device
+    seed = int(torch.randint(2**62, (), generator=generator, device=device))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def _built_in(architecture: Architecture, space: Box, outputs: int, output_gain: float) -> Tower:
+    name, activation = str(architecture.network), ACTIVATIONS[architecture.activation]
+    window = architecture.window or Window.of(space.shape)
+    options = complete_options(name, architecture.options)
+    encoder = ENCODERS[name](math.prod(space.shape), window, activation, **options)
+    head = dense((encoder.size, *architecture.hidden, outputs), activation, output_gain)
+    module = nn.Sequential(OrderedDict(encoder=encoder, head=head))
+    tower = (RecurrentTower if isinstance(encoder, Recurrent) else ModuleTower)(module)
+    tower.state_size = getattr(encoder, "state_size", 0)
+    tower.input_names = [f"encoder.{name}" for name in encoder.input_names]
+    return tower
+
+
+def _users_own(architecture: Architecture, space: Box, outputs: int) -> Tower:
+    kind, name = import_class(architecture.network), network_name(architecture.network)
+    if not issubclass(kind, nn.Module):
+        raise UserError(f"the network {name} must be a subclass of torch.nn.Module")
+    with blamed(name, "cannot be built as Class(observation_space, outputs, **network_options)"):
+        tower = ModuleTower(kind(space, outputs, **architecture.options), space.shape)
+    try_out(tower, name, space, outputs)
+    return tower

@@ -1,0 +1,81 @@
+"""A user's `MaskedPPOModule` or `MaskedDQNModule`, as the network of an array algorithm."""
+
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.dqn.default_dqn_rl_module import QF_LOGITS, QF_PREDS
+from ray.rllib.core.columns import Columns
+from torch import Tensor
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.masking.flatten import box_space, unflatten
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
+from rllib_masked_trading.networks.checks import try_out
+from rllib_masked_trading.networks.network import Network, Towers
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower
+from rllib_masked_trading.plugin.modules import ArrayModule
+from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
+from rllib_masked_trading.plugin.stock.module import MaskedModule
+from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
+
+
+class _Adapter(ModuleTower):
+    module: Any
+
+    def batch(self, inputs: Inputs) -> dict[str, Any]:
+        observations = unflatten(self.module.inner_space, inputs.features.clone())
+        return {Columns.OBS: {OBSERVATIONS: observations, ACTION_MASK: inputs.mask}}
+
+
+class _Policy(_Adapter):
+    def call(self, inputs: Inputs) -> tuple[Tensor, None]:
+        module = self.module
+        forward = module.forward_train if torch.is_grad_enabled() else module.forward_exploration
+        return forward(self.batch(inputs))[Columns.ACTION_DIST_INPUTS], None
+
+
+class _Critic(_Adapter):
+    """The policy's tower holds all the module's weights, and this one's gradient adds to that."""
+
+    def call(self, inputs: Inputs) -> tuple[Tensor, None]:
+        return self.module.compute_values(self.batch(inputs)).unsqueeze(1), None
+
+    def trained(self) -> list[torch.nn.Parameter]:
+        return []
+
+
+class _QValues(_Adapter):
+    def call(self, inputs: Inputs) -> tuple[Tensor, None]:
+        observations = self.batch(inputs)[Columns.OBS][OBSERVATIONS]
+        outputs = self.module.raw_q_values(observations, inputs.mask, target=False)
+        if self.module.num_atoms > 1:
+            return outputs[QF_LOGITS].flatten(1), None
+        assert inputs.mask is not None
+        return torch.where(inputs.mask, outputs[QF_PREDS], 0.0), None  # illegal ones may be -inf
+
+
+def network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
+    """The network that computes with the module's own parameters."""
+    if isinstance(module, ArrayModule):
+        return module.network
+    name, is_q = type(module).__name__, settings.name == "dqn"
+    base = MaskedDQNModule if is_q else MaskedPPOModule
+    if not isinstance(module, base):
+        raise UserError(f"rl_module_spec: {name} must be a subclass of {base.__name__}")
+    for problem, holds in {
+        "has a state; for memory, set network to gru or lstm": module.is_stateful(),
+        "cannot read the forecast; give a class as `network`": settings.forecaster.enabled,
+        "has its own atoms, so moving_support cannot work": settings.moving_support,
+        f"takes the place of network={settings.network}; drop one": settings.network != "mlp",
+    }.items():
+        if holds:
+            raise UserError(f"rl_module_spec: {name} {problem}")
+
+    actor, critic = (_QValues(module), None) if is_q else (_Policy(module), _Critic(module))
+    space, actions = box_space(module.inner_space), module.mask_length
+    architecture = settings.architecture().model_copy(update={"network": name, "dueling": False})
+    try_out(actor, name, space, actions * architecture.atoms, actions)
+    if critic:
+        try_out(critic, f"{name}, as a critic,", space, 1, actions)
+    return Network(space, actions, architecture, towers=Towers(actor, critic))
