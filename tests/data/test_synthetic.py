@@ -40,8 +40,9 @@ def test_the_optimum_of_an_early_signal_waits_for_it_and_plans_its_costs():
     source, signal = "synthetic:planted?lead=2&persistence=0.5", np.array([1, 0, 1, 1, -1, -1, -1])
     for levels in ([0, 0, 1, 0, 1, 1, -1], optimal_levels(signal, [-1, 0, 1], 0, source)):
         assert expected_gain(signal, levels, 0, source) == pytest.approx(4 * 0.00075)
-    # A round trip costs more than one bar earns, so it skips a signal that it knows to be alone.
-    assert not optimal_levels(np.array([1, 0, 0, 0]), [-1, 0, 1], 7e-4, source).any()
+    # It skips a signal that it knows will last one bar, if the round trip costs more than that.
+    brief = np.array([1, -1, -1, -1])
+    assert [optimal_levels(brief, [-1, 0, 1], c, source).max() for c in (1e-4, 7e-4)] == [1, 0]
 
 
 def test_seeds_and_symbols():
