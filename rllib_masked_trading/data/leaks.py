@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars, bar_interval
+from rllib_masked_trading.data.bars import Bars, bar_interval, within_symbol
 
 TARGETS = "target"  # the levels that are asked for, as `data.trusted_columns` names them
 SUSPICIOUS = 0.35  # rank correlation; real predictors stay far below it
@@ -52,11 +52,13 @@ class LeakTest:
             periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
         self._bars, self._interval = bars, bar_interval(bars)
         self._first, self._last = periods[periods[:, 0] >= 0].T
+        self._returns = np.diff(np.log(bars.close)) * within_symbol(bars.offsets)
         self._limits: dict[int, float] = {}
 
     def find(self, values: np.ndarray) -> Leak | None:
         """The strongest sign that `values` (float [bars], NaN if unknown) see the future."""
-        leaks = (leak for rows in _changes(values) for leak in self._leaks(values, rows))
+        changes = _changes(values, self._returns)
+        leaks = (leak for rows in changes for leak in self._leaks(values, rows))
         return max(leaks, default=None)
 
     def _leaks(self, values: np.ndarray, changes: np.ndarray) -> Iterator[Leak]:
@@ -116,16 +118,21 @@ class LeakTest:
         return self._limits[length]
 
 
-def _changes(values: np.ndarray) -> Iterator[np.ndarray]:
-    """The rows at which a value first appears. If a few steps make up most of the movement, as in
-    a day's return over a running volatility, then also those alone."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        moves = np.diff(values) ** 2
-    rows = np.flatnonzero(np.isfinite(moves) & (values[1:] != values[:-1]))
+def _changes(values: np.ndarray, returns: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows at which a value first appears.
+
+    A day's return over a running volatility, or the day's high over each close, changes with every
+    bar, and yet has news once a day. So if a few steps make up most of the movement that the bar's
+    own return does not explain, those rows follow by themselves.
+    """
+    with np.errstate(invalid="ignore"):
+        moves = np.diff(values)
+    rows = np.flatnonzero(np.isfinite(moves) & (moves != 0))
     yield rows + 1
-    moves = moves[rows]
-    steps = moves * len(moves) > moves.sum()
-    if steps.sum() < len(moves) / 8 and moves[steps].sum() > 0.8 * moves.sum():
+    moves, returns = moves[rows], returns[rows]
+    news = (moves - returns * (moves @ returns) / (returns @ returns or 1)) ** 2
+    steps = news * len(news) > news.sum()
+    if steps.sum() < len(news) / 8 and news[steps].sum() > 0.8 * news.sum():
         yield rows[steps] + 1
 
 

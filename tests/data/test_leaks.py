@@ -31,6 +31,12 @@ def test_a_days_return_hides_from_the_next_bar_and_not_from_its_own_span(walk):
     assert "the return of the next 24 bars" in warned(frame)["x"]
 
 
+def test_news_once_a_day_is_found_in_a_column_that_moves_with_every_bar(walk):
+    high = walk["high"].groupby(walk.index // 24).transform("max")
+    notes = warned(walk.assign(ratio=high / walk["close"], gap=high - walk["close"]))
+    assert all("correlation 0.8" in notes[name] for name in ("ratio", "gap"))  # else under 0.5
+
+
 def test_prices_from_the_future_are_warned_of(walk):
     frame = walk.assign(
         days_close=of_own_day(walk, lambda close: close),
