@@ -1,48 +1,62 @@
 """Returns and lengths of episodes, which span rollouts."""
 
-from typing import Any
-
 import numba
 import numpy as np
+from torch import Tensor
 
 from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
+
+FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 
 
 @numba.njit(cache=True, nogil=True)
 def _tally(
-    reward: np.ndarray, ended: np.ndarray, action: np.ndarray, running: np.ndarray
-) -> np.ndarray:
-    finished, count = np.empty((ended.sum(), 3)), 0
+    reward: np.ndarray,  # [T, N], as are the next two
+    ended: np.ndarray,
+    action: np.ndarray,
+    running: np.ndarray,
+    finished: np.ndarray,
+) -> None:
+    count = 0
     for t in range(reward.shape[0]):
         for env in range(reward.shape[1]):
             running[env, 0] += reward[t, env]
             running[env, 1] += action[t, env] != NO_STEP
             if ended[t, env]:
-                finished[count] = running[env, 0], running[env, 1], float(env)
+                episode = finished[count]
+                episode["return"], episode["length"] = running[env, 0], running[env, 1]
+                episode["env"] = env
                 running[env] = 0
                 count += 1
-    return finished
 
 
 class EpisodeTally:
     def __init__(self, envs: int) -> None:
-        self.running = np.zeros((envs, 2))
+        self.running = np.zeros((envs, 2))  # each env's return and length so far; it is stored
 
-    def __call__(self, rollout: Rollout, raw_reward: Any) -> np.ndarray:
-        """A row (return, length, env) for each episode that ended, in order of time."""
+    def __call__(self, rollout: Rollout, raw_reward: Tensor) -> np.ndarray:
+        """A FINISHED record for each episode that ended, in order of time."""
         columns = (raw_reward, rollout.ended, rollout.action)
-        return _tally(*(column.cpu().numpy() for column in columns), self.running)
+        reward, ended, action = (column.cpu().numpy() for column in columns)
+        finished = np.empty(ended.sum(), FINISHED)
+        _tally(reward, ended, action, self.running, finished)
+        return finished
+
+
+def episode_quota(episodes: int, envs: int) -> np.ndarray:
+    """Each env's share of an evaluation. Taking the first to end would favour short episodes."""
+    return np.bincount(np.arange(episodes) % envs, minlength=envs)
 
 
 def episode_metrics(episodes: np.ndarray) -> dict[str, float]:
-    """Under RLlib's names. With no episode there is no mean, so it is absent."""
+    """Of FINISHED records, under RLlib's names. With no episode there is no mean to give."""
     if not len(episodes):
         return {"num_episodes": 0}
-    returns = episodes[:, 0]
+    returns = episodes["return"]
     return {
         "num_episodes": len(episodes),
         "episode_return_mean": float(returns.mean()),
         "episode_return_min": float(returns.min()),
         "episode_return_max": float(returns.max()),
-        "episode_len_mean": float(episodes[:, 1].mean()),
+        "episode_len_mean": float(episodes["length"].mean()),
     }

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import iterate
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.learning.rollout import NO_STEP
+from rllib_masked_trading.learning.watching import Seen, Watcher, unbatch
 from rllib_masked_trading.market.market import Step
 from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space, split_space
@@ -57,8 +58,13 @@ class GymSource:
     on_device = False
 
     def __init__(
-        self, env: VectorEnv, seed: np.random.SeedSequence, needs_final_mask: bool
+        self,
+        env: VectorEnv,
+        seed: np.random.SeedSequence,
+        needs_final_mask: bool,
+        watcher: Watcher | None = None,
     ) -> None:
+        self._watcher = watcher
         self.env, self._seed, self._needs_final_mask = env, seed, needs_final_mask
         self._inner, self._actions = split_space(*masked_spaces(env))
         self._in_observation = _holds_mask(env.single_observation_space)
@@ -72,6 +78,7 @@ class GymSource:
     def reset(self, out: Step) -> None:
         observation, info = self.env.reset(seed=int(self._seed.generate_state(1)[0] >> 1))
         out.observation[:], out.mask[:] = self._read(observation, info, live=True)
+        self._show_starts(np.ones(self.env.num_envs, bool), observation, info)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         observation, reward, terminated, truncated, info = self.env.step(actions.copy())
@@ -81,6 +88,7 @@ class GymSource:
         live = ~ended | (self._mode is AutoresetMode.SAME_STEP)
         out.observation[:], out.mask[:] = self._read(observation, info, live)
         actions[self._waiting], out.reward[self._waiting] = NO_STEP, 0
+        self._show_steps(actions, observation, info, out)
         self._waiting = ended & (self._mode is AutoresetMode.NEXT_STEP)
         if not ended.any():
             return
@@ -94,14 +102,36 @@ class GymSource:
             out.mask[ended],
         )
         if self._mode is AutoresetMode.DISABLED:
-            fresh = self._read(*self.env.reset(options={"reset_mask": ended.copy()}), live=ended)
-            out.observation[ended], out.mask[ended] = fresh[0][ended], fresh[1][ended]
+            observation, info = self.env.reset(options={"reset_mask": ended.copy()})
+            features, fresh_mask = self._read(observation, info, live=ended)
+            out.observation[ended], out.mask[ended] = features[ended], fresh_mask[ended]
+            self._show_starts(ended, observation, info)
 
     def get_state(self) -> dict[str, Any]:
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """An arbitrary env's state cannot be saved."""
+
+    def _show_starts(self, started: np.ndarray, observation: Any, info: dict) -> None:
+        if self._watcher:
+            shown = unbatch(self.env, observation, info)
+            for index in np.flatnonzero(started).tolist():
+                self._watcher.start(index, shown[index])
+
+    def _show_steps(self, actions: np.ndarray, observation: Any, info: dict, out: Step) -> None:
+        if not self._watcher:
+            return
+        for index, seen in enumerate(unbatch(self.env, observation, info)):
+            ended, action = out.terminated[index] or out.truncated[index], int(actions[index])
+            if action == NO_STEP:
+                self._watcher.start(index, seen)
+            elif ended and self._mode is AutoresetMode.SAME_STEP:
+                final = Seen(seen.info.pop("final_obs"), seen.info.pop("final_info", {}))
+                self._watcher.step(index, action, final, out)
+                self._watcher.start(index, seen)
+            else:
+                self._watcher.step(index, action, seen, out)
 
     def _read(self, observation: Any, info: dict, live: Any) -> tuple[np.ndarray, np.ndarray]:
         space = self.env.observation_space

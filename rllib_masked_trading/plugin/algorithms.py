@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import ray
+from gymnasium import Space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -22,13 +24,14 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.learning.episodes import episode_metrics
+from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
 from rllib_masked_trading.learning.gym_source import masked_spaces
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
-from rllib_masked_trading.plugin.envs import market_of, one_env
+from rllib_masked_trading.plugin.envs import env_context, market_of
+from rllib_masked_trading.plugin.idle import changed_in_vain, idle_hooks, idle_settings
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
@@ -39,36 +42,53 @@ TRAINING_STATE = "array_training"
 
 
 class ArrayAlgorithm(Algorithm):
-    config: Any
+    config: ArrayConfig
 
-    def setup(self, config: Any) -> None:
+    def __init__(
+        self, config: ArrayConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        # A checkpoint's config arrives in this form, and its user can no longer change it.
+        self._warns = not (isinstance(config, dict) and "class" in config)
+        super().__init__(config, *args, **kwargs)
+
+    def setup(self, config: ArrayConfig) -> None:
         self._market = market_of(self.config)
         self.config = self._completed(self.config.copy(copy_frozen=False))
         self.config.freeze()
         with on_node_address(), _config_by_value():
             super().setup(self.config)
+        self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
         self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
         self.steps = 0
         self.step_limit = math.inf  # an iteration ends early on reaching it
         self._remote_node_steps = 0
+        self._recent = np.empty(0, FINISHED)  # the episodes that metrics are smoothed over
         self._start_window()
 
-    def _completed(self, config: Any) -> Any:
+    def _completed(self, config: ArrayConfig) -> ArrayConfig:
         """Look at the env here, so that a mistake in it shows at once and not in an actor."""
+        defaults = CONFIGS[config.algorithm_name]()
+        self._warn_of(idle_settings(config, defaults))
+        for name in changed_in_vain(config, defaults):  # RLlib's own loop would trip over some
+            setattr(config, name, getattr(defaults, name))
+        spaces: tuple[Space, Space]
         if self._market:
-            config.observation_space, config.action_space = trading_spaces(self._market)
+            spaces = trading_spaces(self._market)
             if "market" in config.env_config and not config.evaluation_interval:
                 config.env_config = {}  # or RLlib would send each actor a copy
         elif config.algorithm_settings().forecaster.enabled:
             raise UserError("the forecaster learns from prices, so it needs the trading env")
         else:
-            env = one_env(config, self.env_creator)
-            config.observation_space, config.action_space = masked_spaces(env)
+            env = self.env_creator(env_context(config))
+            spaces = masked_spaces(env)
             env.close()
+        for name, space in zip(("observation_space", "action_space"), spaces, strict=True):
+            if getattr(config, name) not in (None, space):
+                self._warn_of([name])
+            setattr(config, name, space)
         if config.seed is None:
             config.seed = secrets.randbelow(2**30)  # learners must start from the same weights
-        config.create_local_env_runner = True
         gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
         gpus += [config.num_gpus_per_learner] * config.num_learners
         if any(gpus):  # or Ray would wait for them for ever
@@ -76,6 +96,10 @@ class ArrayAlgorithm(Algorithm):
                 ray.init()
             require_resources([{"GPU": share} for share in gpus if share], "this algorithm")
         return config
+
+    def _warn_of(self, names: list[str]) -> None:
+        for name in names if self._warns else ():
+            warnings.warn(f"{name} has no effect on this {type(self).__name__}", stacklevel=1)
 
     @classmethod
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
@@ -90,17 +114,19 @@ class ArrayAlgorithm(Algorithm):
     def training_step(self) -> None:
         before = self.steps
         goal = min(before + self.config.iteration_steps, self.step_limit)
-        self._round()
+        self._round(goal)
         while self.steps < goal:
-            self._round()
+            self._round(goal)
         self.network.load_acting_weights(self._weights)
         key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
         self.metrics.log_value(key, self.steps - before, reduce="lifetime_sum")
 
-    def _round(self) -> None:
+    def _round(self, goal: float) -> None:
         samples = self._sampler.take(self._weights, self.steps)
         rollouts: Any = [sample.rollout for sample in samples]
         steps = self.steps + sum(rollout.steps for rollout in rollouts)
+        if steps >= goal and self.env_runner.hooks:  # once, or a mean would be one of means
+            self.metrics.aggregate(self._sampler.logged(), key=ENV_RUNNER_RESULTS)
         if self.config.algorithm_name == "dqn":  # off-policy, so runners need not wait
             self._sampler.ask(self._weights, steps)
         if self.config.num_learners:
@@ -119,7 +145,7 @@ class ArrayAlgorithm(Algorithm):
     def step(self) -> dict[str, Any]:
         """RLlib's result, in which each metric is finite or absent."""
         result = super().step()
-        sampling = episode_metrics(np.concatenate(self._episodes))
+        sampling = result[ENV_RUNNER_RESULTS] | self._episode_metrics()
         sampling |= {"runner_nodes": len(self._nodes), "remote_node_steps": self._remote_node_steps}
         result[NUM_ENV_STEPS_SAMPLED_LIFETIME] = self.steps
         result[ENV_RUNNER_RESULTS] = sampling | {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.steps}
@@ -127,6 +153,12 @@ class ArrayAlgorithm(Algorithm):
         result[LEARNER_RESULTS] = {DEFAULT_MODULE_ID: learning}
         self._start_window()
         return _finite(result)
+
+    def _episode_metrics(self) -> dict[str, float]:
+        ended = np.concatenate(self._episodes)
+        if window := self.config.metrics_num_episodes_for_smoothing:
+            self._recent = np.concatenate([self._recent, ended])[-window:]
+        return episode_metrics(self._recent if window else ended) | {"num_episodes": len(ended)}
 
     def _start_window(self) -> None:
         self._logged: dict[str, list[float]] = defaultdict(list)
@@ -175,7 +207,7 @@ class ArrayAlgorithm(Algorithm):
             "remote_node_steps": self._remote_node_steps,
             "learners": {str(rank): state for rank, state in states},
             "runner": {} if self._sampler.remote else self.env_runner.sampling_state(),
-        }
+        } | ({"recent_episodes": self._recent.view(np.uint8)} if len(self._recent) else {})
 
     def resume_training(self, state: dict[str, Any]) -> None:
         if len(state["learners"]) != max(self.config.num_learners, 1):
@@ -191,6 +223,7 @@ class ArrayAlgorithm(Algorithm):
         self.network.load_acting_weights(self._weights)
         self.steps, self._iteration = state["steps"], state["iteration"]
         self._remote_node_steps = state["remote_node_steps"]
+        self._recent = np.array(state.get("recent_episodes", []), np.uint8).view(FINISHED)
         if state["runner"] and not self._sampler.remote:
             order = Order(self._weights, self.steps, self._market)
             self.env_runner.resume_sampling(order, state["runner"])
@@ -206,9 +239,13 @@ class ArrayAlgorithm(Algorithm):
         else:
             self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
 
-    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+    def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         """A restarted runner needs no state: the weights come with each call."""
-        return env_runner_group.probe_unhealthy_env_runners()
+        restarted = set(env_runner_group.probe_unhealthy_env_runners())
+        if env_runner_group is self.env_runner_group:
+            restarted |= self._sampler.restarted
+            self._sampler.restarted.clear()
+        return sorted(restarted)
 
     def _setup_logdir(self) -> None:
         if self._storage:

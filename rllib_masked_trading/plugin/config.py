@@ -1,6 +1,7 @@
 """RLlib's config, holding the `algorithm` settings as attributes that Tune can search."""
 
 import dataclasses
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module import RLModuleSpec
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.learning.settings import SHARES_OF_RUN, AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.plugin.envs import TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
@@ -27,6 +28,7 @@ RLLIB_NAMES = {
 ATTRIBUTES = {key: RLLIB_NAMES.get(key, key) for key in AlgorithmSettings.model_fields}
 del ATTRIBUTES["name"]
 EXTRAS = ("total_steps", "iteration_steps", "reward_scale", "reward_clamp", "torch_threads")
+UNSET = tuple(SHARES_OF_RUN)  # None until the user sets them, as their defaults follow other keys
 MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
 
 
@@ -39,7 +41,7 @@ class ArrayConfig(AlgorithmConfig):
         super().__init__(algo_class=algo_class)
         defaults = AlgorithmSettings.parse({"name": self.algorithm_name}).model_dump()
         for key, attribute in ATTRIBUTES.items():
-            setattr(self, attribute, defaults[key])
+            setattr(self, attribute, None if key in UNSET else defaults[key])
         self.gamma, self.input_decay = 0.99, 0.0  # for any env; an experiment's are for markets
         self.total_steps = 1_000_000  # where the schedules end
         self.iteration_steps = 16_384  # sampled by one `train()`, at least
@@ -52,6 +54,7 @@ class ArrayConfig(AlgorithmConfig):
         self.train_batch_size = None
         self.evaluation_config = {"explore": False}
         self.log_sys_usage = False
+        self.metrics_num_episodes_for_smoothing: int | None = None  # those of the iteration
         self.sample_timeout_s = 300
         self.env_runner_health_probe_timeout_s = 0.05  # a lost runner must not hold up the rest
         self.broadcast_env_runner_states = self.merge_env_runner_states = False
@@ -79,7 +82,7 @@ class ArrayConfig(AlgorithmConfig):
 
     def algorithm_settings(self) -> AlgorithmSettings:
         values = {key: getattr(self, attribute) for key, attribute in ATTRIBUTES.items()}
-        values = {key: _plain(value) for key, value in values.items()}
+        values = {k: _plain(v) for k, v in values.items() if v is not None or k not in UNSET}
         if values["rollout_length"] == "auto":
             del values["rollout_length"]
         if self.algorithm_name == "dqn":
@@ -91,7 +94,22 @@ class ArrayConfig(AlgorithmConfig):
                     f"{' and '.join(MODEL_KEYS)}; for {key}, use add_masking on a stock config"
                 )
             values[MODEL_KEYS[key]] = value
-        return AlgorithmSettings.parse({"name": self.algorithm_name, **values}, type(self).__name__)
+        values["name"] = self.algorithm_name
+        return AlgorithmSettings.parse(values, type(self).__name__).fitted(int(self.total_steps))
+
+    def reward_bounds(self) -> tuple[float, float] | None:
+        """The lowest and the highest reward that `clip_rewards` lets through."""
+        match self.clip_rewards:
+            case None | False:
+                return None
+            case Real() as size if float(size) > 0:
+                return -float(size), float(size)
+            case (Real() as low, Real() as high) if float(low) < float(high):
+                return float(low), float(high)
+        raise UserError(
+            "clip_rewards takes True for the sign, a size above 0, or (low, high), not "
+            f"{self.clip_rewards!r:.80}"
+        )
 
     def reward_settings(self) -> RewardSettings:
         given = self.env_config.get("reward") if self.env in TRADING_ENVS else None
@@ -133,6 +151,16 @@ class ArrayConfig(AlgorithmConfig):
             )
         if self.num_envs_per_env_runner < self.num_learners:
             raise UserError("each learner takes a share of the envs; give at least as many envs")
+        for name, given, base in (
+            ("env_runner_cls", self.env_runner_cls, ArrayEnvRunner),
+            ("learner_class", self.learner_class, ArrayLearner),
+        ):
+            if not (isinstance(given, type) and issubclass(given, base)):
+                raise UserError(f"{name} must derive from {base.__module__}.{base.__name__}")
+        window = self.metrics_num_episodes_for_smoothing
+        if window is not None and not (isinstance(window, Integral) and window > 0):
+            raise UserError(f"metrics_num_episodes_for_smoothing must be 1 or more, not {window!r}")
+        self.reward_bounds()
         reward = self.reward_settings()
         try:
             self.algorithm_settings().check_clamp(reward.clamp, reward.clamp_moving_win_bound)

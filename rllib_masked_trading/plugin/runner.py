@@ -1,11 +1,13 @@
 """An RLlib EnvRunner that returns arrays instead of episodes."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import ray
 import torch
+from gymnasium import Space
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
@@ -13,15 +15,26 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_masked_trading.learning.collector import Collector, Source
-from rllib_masked_trading.learning.episodes import EpisodeTally, episode_metrics
+from rllib_masked_trading.learning.episodes import (
+    FINISHED,
+    EpisodeTally,
+    episode_metrics,
+    episode_quota,
+)
 from rllib_masked_trading.learning.gym_source import GymSource
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.sources import market_source, pick_device
+from rllib_masked_trading.learning.watching import WatchedSimulator
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.plugin.envs import EnvCreator, market_of, vector_env
+from rllib_masked_trading.plugin.callbacks import EpisodeRecorder, runner_hooks
+from rllib_masked_trading.plugin.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.failure import guarded
 
+if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.config import ArrayConfig
+
+Components = str | Collection[str] | None
 TRAINING_STREAM, EVALUATION_STREAM = 0, 2  # learners' seeds use 1
 
 
@@ -30,12 +43,12 @@ class Order(NamedTuple):
 
     weights: dict[str, Any]
     steps: int
-    market: Any  # a Market, a reference to one in the object store, or None
+    market: "Market | ray.ObjectRef | None"
 
 
 class Sample(NamedTuple):
     rollout: Rollout
-    episodes: np.ndarray
+    episodes: np.ndarray  # FINISHED records
     node: str
 
 
@@ -44,7 +57,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
 
     num_env_steps_sampled_lifetime: int
 
-    def __init__(self, *, config: Any, env_creator: EnvCreator, **kwargs: Any) -> None:
+    def __init__(self, *, config: "ArrayConfig", env_creator: EnvCreator, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
         self._creator, self._settings = env_creator, config.algorithm_settings()
         if config.torch_threads:
@@ -54,6 +67,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self.collector: Collector | None = None
         self.market: Market | None = None
         self._tally = EpisodeTally(0)
+        self.hooks = runner_hooks(config)
+        self._recorder = EpisodeRecorder(self, self.hooks) if self.hooks else None
         self._evaluations = 0
         self.node = ray.get_runtime_context().get_node_id()
 
@@ -64,9 +79,16 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         beside_learner = not (self.worker_index or self.config.num_learners)
         stays = beside_learner and self.config.num_gpus_per_learner
         rollout, raw_reward = collector.collect(
-            epsilon(self._settings, order.steps), None if stays else torch.device("cpu")
+            epsilon(self._settings, order.steps) if self.config.explore else None,
+            None if stays else torch.device("cpu"),
         )
+        if self.config.clip_rewards is True:
+            rollout.reward.sign_()
+        elif bounds := self.config.reward_bounds():
+            rollout.reward.clamp_(*bounds)
         episodes = self._tally(rollout, raw_reward)
+        if self._recorder:
+            self._recorder.end_sample()
         return Sample(rollout if beside_learner else rollout.numpy(), episodes, self.node)
 
     def start(self, order: Order) -> Collector:
@@ -75,7 +97,9 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             self.market = ray.get(order.market) if shared else order.market
             # With the step count in its seed, a restarted runner does not repeat its past.
             count = self.config.num_envs_per_env_runner
-            self.collector = self._new_collector(count, TRAINING_STREAM, order.steps)
+            self.collector = self._new_collector(
+                count, TRAINING_STREAM, order.steps, self._recorder
+            )
             self._tally = EpisodeTally(self.collector.envs)
         return self.collector
 
@@ -92,38 +116,54 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self._evaluations += 1
         envs = self.config.num_envs_per_env_runner
         envs = min(envs, num_episodes or envs)
-        collector = self._new_collector(envs, EVALUATION_STREAM, self._evaluations)
+        recorder = EpisodeRecorder(self, self.hooks, num_episodes) if self.hooks else None
+        collector = self._new_collector(envs, EVALUATION_STREAM, self._evaluations, recorder)
         chance = epsilon(self._settings, self.num_env_steps_sampled_lifetime)
         explores = self.config.explore if explore is None else explore
-        # Each env owes its own first episodes; taking the first to end would favour short ones.
-        owed = np.bincount(np.arange(num_episodes or 0) % collector.envs, minlength=collector.envs)
+        quota = episode_quota(num_episodes or 0, collector.envs)
         tally, rollouts, episodes = EpisodeTally(collector.envs), [], []
         steps = 1 if num_timesteps is None and num_episodes is None else num_timesteps or 0
-        while steps > 0 or owed.max() > 0:
+        while steps > 0 or quota.max() > 0:
             rollout, raw_reward = collector.collect(chance if explores else None)
             for episode in tally(rollout, raw_reward):
-                if num_episodes is None or owed[int(episode[2])] > 0:
+                if num_episodes is None or quota[episode["env"]] > 0:
                     episodes.append(episode)
-                    owed[int(episode[2])] -= 1
+                    quota[episode["env"]] -= 1
             rollouts.append(rollout.numpy())
             steps -= rollout.steps
+        if recorder:
+            recorder.end_sample()
         _close(collector)
-        for name, value in episode_metrics(np.array(episodes)).items():
+        for name, value in episode_metrics(np.array(episodes, FINISHED)).items():
             how = {"reduce": "sum"} if name == "num_episodes" else {"reduce": "mean", "window": 1}
             self.metrics.log_value(name, value, **how)
         return rollouts
 
-    def _new_collector(self, count: int, stream: int, epoch: int) -> Collector:
+    def _new_collector(
+        self, count: int, stream: int, epoch: int, recorder: EpisodeRecorder | None
+    ) -> Collector:
         config, index = self.config, self.worker_index or 0
         device = pick_device(config.num_gpus_per_env_runner, "run.gpus_per_runner")
         entropy = None if config.seed is None else [config.seed, stream, index, epoch]
         env_seed, action_seed = np.random.SeedSequence(entropy).spawn(2)
         source: Source
-        if self.market:
-            source = market_source(self.market, count, env_seed, device)
-        else:
+        if not self.market:
             env = vector_env(config, self._creator, index, count)
-            source, count = GymSource(env, env_seed, self._settings.name == "dqn"), env.num_envs
+            source = GymSource(env, env_seed, self._settings.name == "dqn", recorder)
+            count = env.num_envs
+        elif recorder:
+            if device.type != "cpu":
+                warnings.warn(
+                    "callbacks are Python, so accounts step on the CPU and only the network runs "
+                    "on the GPU",
+                    stacklevel=1,
+                )
+            source = WatchedSimulator(self.market, count, env_seed, recorder)
+            env = source.env
+        else:
+            source = market_source(self.market, count, env_seed, device)
+        if recorder:
+            recorder.attach(env, env_context(config, index))
         scale = config.reward_scale or (self.market.reward_scale if self.market else 1)
         network, length = self.module.network.to(device), config.rollout_length(count)
         return Collector(source, network, count, length, action_seed, scale, index)
@@ -144,19 +184,21 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             if state["collector"]["source"]:
                 self._tally.running[:] = state["running"]
 
-    def get_spaces(self) -> dict[str, Any]:
+    def get_spaces(self) -> dict[str, tuple[Space, Space]]:
         spaces = (self.config.observation_space, self.config.action_space)
         return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
 
-    def get_metrics(self) -> Any:
+    def get_metrics(self) -> dict[str, Any]:
         return self.metrics.reduce()
 
-    def get_state(self, components: Any = None, *, not_components: Any = None, **_: Any) -> Any:
+    def get_state(
+        self, components: Components = None, *, not_components: Components = None, **_: Any
+    ) -> dict[str, Any]:
         if not self._check_component(COMPONENT_RL_MODULE, components, not_components):
             return {}
         return {COMPONENT_RL_MODULE: self.module.get_state()}
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         steps = state.get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
         self.num_env_steps_sampled_lifetime = steps or self.num_env_steps_sampled_lifetime
         if weights := state.get(COMPONENT_RL_MODULE):

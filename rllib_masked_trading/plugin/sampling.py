@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_masked_trading.market.market import Market
@@ -17,16 +18,19 @@ TAG = "fill"
 
 
 class Sampler:
-    def __init__(self, group: EnvRunnerGroup, market: Market | None, config: Any) -> None:
+    def __init__(
+        self, group: EnvRunnerGroup, market: Market | None, config: AlgorithmConfig
+    ) -> None:
         self._group, self._market, self._config = group, market, config
         self.remote = config.num_env_runners > 0
         self._shared = _share(market) if market and self.remote else None
         self._asked = False
+        self.restarted: set[int] = set()  # runners that came back, for callbacks to be told of
 
     def ask(self, weights: dict[str, Any], steps: int) -> None:
         """Start the remote runners on their next rollouts, unless they are at them already."""
         if self.remote and not self._asked:
-            self._group.probe_unhealthy_env_runners()
+            self.restarted.update(self._group.probe_unhealthy_env_runners())
             order = Order(weights, steps, self._shared)
             self._group.foreach_env_runner_async(lambda runner: runner.fill(order), TAG)
             self._asked = True
@@ -46,6 +50,13 @@ class Sampler:
             time.sleep(0.5)
         return [self._group.local_env_runner.fill(Order(weights, steps, self._market))]
 
+    def logged(self) -> list[dict[str, Any]]:
+        """What callbacks have logged on each runner since the last call."""
+        answers = self._group.foreach_env_runner(
+            lambda runner: runner.get_metrics(), timeout_seconds=self._config.sample_timeout_s
+        )
+        return [dict(answer) for answer in answers]  # which raises if it is a Failure
+
     def drain(self) -> list[Sample]:
         """Wait for what was asked."""
         if not self._asked:
@@ -58,7 +69,7 @@ class Sampler:
         return [Sample(*answer) for _, answer in sorted(answers, key=lambda pair: pair[0])]
 
 
-def _share(market: Market) -> Any:
+def _share(market: Market) -> ray.ObjectRef:
     """Put the market in the object store once; the runners of a node then map the same pages."""
     libraries = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
     for function in (market.mask_function, market.reward_function):

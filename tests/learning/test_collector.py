@@ -61,7 +61,7 @@ def test_so_too_for_a_vector_env_in_each_autoreset_mode(mode, mask_in, wrapped):
     assert sorted(actions.tolist()) == sorted(row[2] for row in logged)
     assert sum(rollout.steps for rollout in rollouts) == len(logged)
     episodes = np.concatenate([tally(*pair) for pair in collected])
-    assert sorted(episodes[:, 1]) == sorted(row[6][2] for row in logged if row[4] or row[5])
+    assert sorted(episodes["length"]) == sorted(row[6][2] for row in logged if row[4] or row[5])
 
 
 def all_transitions(trainer):

@@ -12,13 +12,21 @@ from tests.plugin.stock.restore import restore
 
 
 def small(kind, env=StrictEnv):
+    own = {
+        "ppo": {"minibatch_size": 64},
+        "dqn": {
+            "warmup_steps": 64,
+            "batch_size": 32,
+            "epsilon_steps": 1000,
+            "replay_capacity": 10_000,
+        },
+    }
     return (
         kind()
         .environment(env)
         .env_runners(num_envs_per_env_runner=8)
-        .training(hidden=[16], rollout_length=16, minibatch_size=64, iteration_steps=256)
-        .training(warmup_steps=64, batch_size=32, epsilon_steps=1000, replay_capacity=10_000)
-        .training(torch_threads=1)
+        .training(hidden=[16], rollout_length=16, iteration_steps=256)
+        .training(torch_threads=1, **own.get(kind.algorithm_name, {}))
         .debugging(seed=0)
     )
 

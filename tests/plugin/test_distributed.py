@@ -40,6 +40,10 @@ def on_learners(algorithm, function):
 
 def test_two_runners_store_their_envs_logs_never_sample_stale_and_survive_a_kill():
     config = small(MaskedPPOConfig, LoggedEnv).env_runners(num_env_runners=2)
+    told = []
+    config.callbacks(
+        on_env_runners_recreated=lambda env_runner_indices, **_: told.extend(env_runner_indices)
+    )
     with built(config.training(iteration_steps=1024, reward_scale=1)) as algorithm:
         rounds = recorded(algorithm)
         algorithm.train()
@@ -65,7 +69,8 @@ def test_two_runners_store_their_envs_logs_never_sample_stale_and_survive_a_kill
                 break
             time.sleep(0.2)
             algorithm.train()
-    assert len(rounds[-1][0]) == 2
+        algorithm.train()
+    assert len(rounds[-1][0]) == 2 and told == [1]
     for rollout in (rollout for rollouts, _ in rounds[:20] + rounds[-5:] for rollout in rollouts):
         for state, mask, action, *_ in stored_rows([rollout], 0):
             assert mask == mask_of(state) and mask[action]

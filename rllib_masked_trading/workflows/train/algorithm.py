@@ -35,7 +35,7 @@ def _config(experiment: Experiment, market: Market) -> Any:
             num_gpus_per_learner=run.gpus_per_learner,
         )
         .training(
-            **algorithm.model_dump(exclude={"name"}),
+            **algorithm.model_dump(exclude={"name", *algorithm.idle_keys()}),
             total_steps=run.steps,
             reward_clamp=clamp,
             torch_threads=run.threads,
