@@ -1,5 +1,7 @@
 """The simulator alone, observations and masks included, on one core."""
 
+from copy import deepcopy
+
 import numpy as np
 import pandas as pd
 from gym_trading_env.environments import TradingEnv as PeerEnv
@@ -25,7 +27,7 @@ def ours(bars, rules=None):
     market = build_market(data={"source": source}, rules=rules)
     simulator, out = CpuSimulator(market, ENVS, np.random.SeedSequence(0)), market.new_step(ENVS)
     simulator.reset(out)
-    start = {key: array.copy() for key, array in simulator.get_state().items()}
+    start = deepcopy(simulator.get_state())
     first_mask, random, recorded = out.mask.copy(), np.random.default_rng(0), []
     for _ in range(STEPS):
         recorded.append((random.random(out.mask.shape) * out.mask).argmax(1))

@@ -11,7 +11,7 @@ from rllib_masked_trading import Experiment, load_bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
-from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES
+from rllib_masked_trading.market.observation import ACCOUNT_FEATURES
 from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 

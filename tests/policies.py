@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES
+from rllib_masked_trading.market.observation import ACCOUNT_FEATURES, LIMIT_FEATURES
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
@@ -16,6 +16,7 @@ def random_policy(sections, *, algorithm="ppo", dueling=False, atoms=1, forecast
     settings = MarketSettings.parse(sections)
     dataset = prepare(settings.data)
     size = dataset.spec.window * dataset.spec.width + ACCOUNT_FEATURES
+    size += LIMIT_FEATURES * settings.rules.observe_limits
     actions = len(settings.account.positions)
     networks = {"policy": [size + forecaster, 16, 16, (actions + dueling) * atoms]}
     if forecaster:

@@ -18,6 +18,7 @@ EVERY_RULE = {
     "max_hold_bars": 12,
     "allowed_positions": [-1, -0.5, 0, 0.02, 0.5, 1],
     "max_leverage": 1,
+    "max_real_leverage": 1,
     "lot_size": 20,
     "min_order_value": 2500,
     "max_step": 1,
@@ -37,6 +38,7 @@ COSTS = {
     "fee_bps": 2,
     "fee_fixed": 1,
     "borrow_rate": 0.05,
+    "maintenance_margin": 0.5,
 }
 
 

@@ -6,10 +6,13 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 PRICES = ("open", "high", "low", "close")
-FLAGS = ("can_buy", "can_sell", "can_short")  # optional 0/1 columns that the rules read
+# Optional 0/1 columns that the rules read. Where one of the last three is 0, a price is a stand-in.
+PRICE_FLAGS = ("has_open", "has_high", "has_low")
+FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 DAY = 86_400_000_000
 UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+SAME_INTERVAL = 1.2  # the ratio within which two are one, since months differ in length
 MAX_BARS = 50_000_000
 MAX_SYMBOLS = 20_000
 
@@ -26,7 +29,7 @@ class Bars:
     low: np.ndarray
     close: np.ndarray
     volume: np.ndarray  # zeros when the source has none
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own, and can_*
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own, and FLAGS
     notes: tuple[str, ...] = ()
     trusted: tuple[str, ...] = ()  # columns that the user vouches for
 
@@ -48,6 +51,24 @@ def bar_interval(bars: Bars) -> int:
     """The typical step between bars in microseconds; a day when no symbol has two bars."""
     steps = np.diff(bars.time)[within_symbol(bars.offsets)]
     return int(np.quantile(steps, 0.5, method="lower")) if len(steps) else DAY
+
+
+def symbol_intervals(bars: Bars) -> np.ndarray:
+    """int64 [symbols]: each one's typical step. That of all the bars, if it is near or unknown."""
+    common = bar_interval(bars)
+    intervals = np.full(len(bars.symbols), common)
+    if len(intervals) == 1:
+        return intervals
+    for symbol in np.flatnonzero(np.diff(bars.offsets) > 1).tolist():
+        steps = np.diff(bars.time[bars.rows(symbol)])
+        middle = (len(steps) - 1) // 2
+        own = np.partition(steps, middle)[middle]
+        intervals[symbol] = common if same_interval(own, common) else own
+    return intervals
+
+
+def same_interval(one: int, other: int) -> bool:
+    return 1 / SAME_INTERVAL < one / other < SAME_INTERVAL
 
 
 def iso_time(microseconds: int) -> str:

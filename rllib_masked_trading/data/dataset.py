@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import PRICES, Bars, bar_interval
+from rllib_masked_trading.data.bars import PRICE_FLAGS, PRICES, Bars, bar_interval
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import (
@@ -32,7 +32,7 @@ class Dataset:
     periods: dict[str, np.ndarray]
     spans: dict[str, Span]  # the three periods as times; `prepare(periods=...)` takes them back
     volatility: float  # standard deviation of close-to-close log returns in training
-    interval: int  # microseconds
+    interval: int  # of all the bars together, in microseconds
     fingerprint: str
 
     @property
@@ -88,7 +88,8 @@ def fingerprint(bars: Bars) -> str:
     """A hash of the times, prices and columns. Not of symbols, which follow file names."""
     digest = hashlib.sha256()
     arrays = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
-    for array in arrays + [bars.columns[name] for name in sorted(bars.columns)]:
+    names = sorted(bars.columns.keys() - PRICE_FLAGS)  # those follow from the prices
+    for array in arrays + [bars.columns[name] for name in names]:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
 

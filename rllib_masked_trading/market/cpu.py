@@ -6,8 +6,9 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.errors import IllegalActionError
-from rllib_masked_trading.market import hooks, kernel
-from rllib_masked_trading.market.market import Market, Step
+from rllib_masked_trading.market import hooks, kernel, stored
+from rllib_masked_trading.market.kernel import MarketArrays, State, Step
+from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.records import ACCOUNT, FILLS
 from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by, rule_names
 
@@ -23,23 +24,23 @@ def _first_illegal(actions: np.ndarray, mask: np.ndarray) -> int:
 
 
 @compiled(allocates=False)
-def _step_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> None:
+def _step_all(market: MarketArrays, state: State, actions: np.ndarray, out: Step) -> None:
     for i in range(len(actions)):
         if actions[i] != SKIP:
-            kernel.step_env(i, world, state, actions[i], out)
+            kernel.step_env(i, market, state, actions[i], out)
 
 
 @compiled(allocates=False)
-def _advance_all(world: tuple, state: tuple, actions: np.ndarray, out: Step) -> None:
+def _advance_all(market: MarketArrays, state: State, actions: np.ndarray, out: Step) -> None:
     for i in range(len(actions)):
-        kernel.advance_env(i, world, state, actions[i], out)
+        kernel.advance_env(i, market, state, actions[i], out)
 
 
 @compiled(allocates=False)
-def _restart_all(world: tuple, state: tuple, ended: np.ndarray, out: Step) -> None:
+def _restart_all(market: MarketArrays, state: State, ended: np.ndarray, out: Step) -> None:
     for i in range(len(ended)):
         if ended[i]:
-            kernel.restart_env(i, world, state, out)
+            kernel.restart_env(i, market, state, out)
 
 
 class CpuSimulator:
@@ -52,66 +53,66 @@ class CpuSimulator:
         self.accounts = np.zeros(count, ACCOUNT)
         self.episodes = market.new_episodes(count, seed)
         self.fills = np.zeros(count, FILLS)
-        self._world = market.world()
-        self._state = (self.accounts, self.episodes, self.fills)
-        self._narrow, self._reshape = market.mask_function, market.reward_function
+        self._arrays = market.arrays()
+        self._state = State(self.accounts, self.episodes, self.fills)
+        self._mask_function, self._reward_function = market.mask_function, market.reward_function
 
     def reset(self, out: Step) -> None:
         self.restart(np.ones(len(self.accounts), bool), out)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Step, and restart at once the episodes that end."""
-        if self._narrow or self._reshape:  # which must see an episode's end before its restart
+        if self._mask_function or self._reward_function:  # they see an end before its restart
             self.step(actions, mask, out)
             self.restart(out.terminated | out.truncated, out)
         else:
             self._check(actions, mask)
-            _advance_all(self._world, self._state, actions, out)
+            _advance_all(self._arrays, self._state, actions, out)
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""
         self._check(actions, mask)
-        _step_all(self._world, self._state, actions, out)
-        if self._narrow or self._reshape:
+        _step_all(self._arrays, self._state, actions, out)
+        if self._mask_function or self._reward_function:
             stepped = actions != SKIP
             self._apply_mask_function(stepped, out)
-            if self._reshape and stepped.any():
-                arguments = self._hook_arguments(stepped)
-                out.reward[stepped] = hooks.reshaped(self._reshape, out.reward[stepped], *arguments)
+            if self._reward_function and stepped.any():
+                out.reward[stepped] = hooks.reshaped(
+                    self._reward_function, out.reward[stepped], self._closes(stepped)
+                )
 
     def restart(self, ended: np.ndarray, out: Step) -> None:
         """Start new episodes where `ended`, moving what `out` showed of them to its `final_*`."""
-        _restart_all(self._world, self._state, ended, out)
+        _restart_all(self._arrays, self._state, ended, out)
         self._apply_mask_function(ended, out)
 
     def get_state(self) -> dict[str, Any]:
-        return {"accounts": self.accounts.view(np.uint8), "episodes": self.episodes.view(np.uint8)}
+        accounts = stored.store_accounts(self.accounts)
+        return {"accounts": accounts, "episodes": self.episodes.view(np.uint8)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.accounts[:] = np.asarray(state["accounts"]).view(ACCOUNT)
+        self.accounts[:] = stored.restore_accounts(state["accounts"])
         self.episodes[:] = np.asarray(state["episodes"]).view(self.episodes.dtype)
 
     def _apply_mask_function(self, chosen: np.ndarray, out: Step) -> None:
-        if self._narrow and chosen.any():
-            positions = self.market.levels["value"]
-            out.mask[chosen] &= ~hooks.vetoes(
-                self._narrow, *self._hook_arguments(chosen), positions
-            )
+        if self._mask_function and chosen.any():
+            out.mask[chosen] &= ~self._vetoes(self._mask_function, chosen)
 
-    def _hook_arguments(self, chosen: np.ndarray) -> tuple[hooks.Columns, hooks.Columns]:
+    def _vetoes(self, function: hooks.Hook, chosen: np.ndarray) -> np.ndarray:
+        market = self._arrays
+        return hooks.vetoes(function, self._closes(chosen), market.levels, market.terms)
+
+    def _closes(self, chosen: np.ndarray) -> hooks.Closes:
         rows = self.episodes["row"][chosen]
-        return hooks.hook_arguments(
-            self.accounts[chosen], self.market.tape, self.market.columns, rows
-        )
+        return hooks.Closes(self.accounts[chosen], rows, self._arrays.tape, self.market.columns)
 
     def blocked_by(self, env: int, action: int) -> list[str]:
         """The names of the rules that block `action` in `env` now."""
         market = self.market
         bar = market.tape[self.episodes["row"][env]]
         bits = blocked_by(self.accounts[env], bar, market.levels[action], market.terms[0])
-        if self._narrow:
-            arguments = self._hook_arguments(np.arange(len(self.accounts)) == env)
-            vetoes = hooks.vetoes(self._narrow, *arguments, market.levels["value"])
+        if self._mask_function:
+            vetoes = self._vetoes(self._mask_function, np.arange(len(self.accounts)) == env)
             bits |= MASK_FUNCTION * vetoes[0, action]
         return rule_names(bits)
 

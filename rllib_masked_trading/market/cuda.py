@@ -6,26 +6,26 @@ import numpy as np
 import torch
 from numba import config, cuda
 
-from rllib_masked_trading.market import kernel
-from rllib_masked_trading.market.kernel import Array
-from rllib_masked_trading.market.market import Market, Step
+from rllib_masked_trading.market import kernel, stored
+from rllib_masked_trading.market.kernel import MarketArrays, State, Step
+from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.records import ACCOUNT, EPISODE, FILLS
 
 THREADS = 128  # a block
 
 
 @cuda.jit(cache=False)
-def _advance_all(world: tuple, state: tuple, actions: Array, out: Step) -> None:
+def _advance_all(market: MarketArrays, state: State, actions: np.ndarray, out: Step) -> None:
     i = cuda.grid(1)
     if i < len(actions):
-        kernel.advance_env(i, world, state, actions[i], out)
+        kernel.advance_env(i, market, state, actions[i], out)
 
 
 @cuda.jit(cache=False)
-def _reset_all(world: tuple, state: tuple, out: Step) -> None:
+def _reset_all(market: MarketArrays, state: State, out: Step) -> None:
     i = cuda.grid(1)
-    if i < len(state[0]):
-        kernel.restart_env(i, world, state, out)
+    if i < len(state.accounts):
+        kernel.restart_env(i, market, state, out)
 
 
 class CudaSimulator:
@@ -37,14 +37,13 @@ class CudaSimulator:
     on_device = True
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
-        self._world = tuple(
+        self._arrays = MarketArrays._make(
             cuda.to_device(part) if isinstance(part, np.ndarray) else part
-            for part in market.world()
+            for part in market.arrays()
         )
-        episodes = market.new_episodes(count, seed)
-        self._state = tuple(
-            map(cuda.to_device, (np.zeros(count, ACCOUNT), episodes, np.zeros(count, FILLS)))
-        )
+        self._accounts = cuda.to_device(np.zeros(count, ACCOUNT))
+        self._episodes = cuda.to_device(market.new_episodes(count, seed))
+        self._state = State(self._accounts, self._episodes, cuda.to_device(np.zeros(count, FILLS)))
         stream = 0
         if not config.ENABLE_CUDASIM:
             cuda.synchronize()
@@ -52,22 +51,22 @@ class CudaSimulator:
         self._launch = (-(-count // THREADS), THREADS, stream)
 
     @staticmethod
-    def view(tensor: torch.Tensor) -> Array:
+    def view(tensor: torch.Tensor) -> np.ndarray:
         """The tensor's own memory, as the kernel takes it."""
         return tensor.numpy() if config.ENABLE_CUDASIM else cuda.as_cuda_array(tensor, sync=False)
 
     def reset(self, out: Step) -> None:
-        _reset_all[self._launch](self._world, self._state, out)
+        _reset_all[self._launch](self._arrays, self._state, out)
 
-    def advance(self, actions: Array, mask: Array, out: Step) -> None:
-        _advance_all[self._launch](self._world, self._state, actions, out)
+    def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
+        _advance_all[self._launch](self._arrays, self._state, actions, out)
 
     def get_state(self) -> dict[str, Any]:
         cuda.synchronize()
-        accounts, episodes = (part.copy_to_host().view(np.uint8) for part in self._state[:2])
-        return {"accounts": accounts, "episodes": episodes}
+        accounts, episodes = self._accounts.copy_to_host(), self._episodes.copy_to_host()
+        return {"accounts": stored.store_accounts(accounts), "episodes": episodes.view(np.uint8)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._state[0].copy_to_device(np.array(state["accounts"]).view(ACCOUNT))
-        self._state[1].copy_to_device(np.array(state["episodes"]).view(EPISODE))
+        self._accounts.copy_to_device(stored.restore_accounts(state["accounts"]))
+        self._episodes.copy_to_device(np.array(state["episodes"]).view(EPISODE))
         cuda.synchronize()

@@ -1,63 +1,114 @@
 """One account's part in a step of a vector of episodes. The CPU and CUDA loops both call these."""
 
 import math
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market.ledger import advance, equity_at, reset_account, unrealized_return
-from rllib_masked_trading.market.records import Record
+from rllib_masked_trading.market.execution import advance
+from rllib_masked_trading.market.exits import delisting_price
+from rllib_masked_trading.market.ledger import equity_at, reset_account, unrealized_return
+from rllib_masked_trading.market.observation import observe
+from rllib_masked_trading.market.records import Episode, Terms
 from rllib_masked_trading.market.rules import blocked_by
 
-Array = Any  # a NumPy or a device array
-
-ACCOUNT_FEATURES = 3
 RUIN_FLOOR = 1e-6  # ruin has no logarithm; its reward is that of keeping a millionth
 MODULUS = 2**31 - 1  # of the Lehmer generator, whose products fit an int64 on every target
 
+# In the CUDA loop, each array of these three records is a device array.
 
-@inlined
-def observe(
-    account: Record, bar: Record, features: Array, row: int, terms: Record, observation: Array
-) -> None:
-    """Write the window of features that ends at `row`, oldest first, then the account's state.
 
-    `features` is `[bars, width]`.
+class MarketArrays(NamedTuple):
+    """What the kernel reads of a `Market`."""
+
+    tape: np.ndarray  # BAR [bars]
+    features: np.ndarray  # float32 [bars, width]
+    spans: np.ndarray  # SPAN [symbols]
+    levels: np.ndarray  # LEVEL [actions]
+    terms: np.ndarray  # TERMS [1]
+    episode_length: int
+    horizon: int
+
+
+class State(NamedTuple):
+    """What the kernel changes, with a record for each env."""
+
+    accounts: np.ndarray
+    episodes: np.ndarray
+    fills: np.ndarray
+
+
+class Step(NamedTuple):
+    """Where a step writes, with a row for each env.
+
+    After `restart`, an env that ended shows its new episode in `observation` and `mask`, and the
+    old one's end in `final_observation` and `final_mask`.
     """
-    size = observation.shape[0] - ACCOUNT_FEATURES
-    # A window is one run of memory. Known not to be negative, its copy is vectorised.
-    flat, start = features.flat, max((row + 1) * features.shape[1] - size, 0)
-    for i in range(size):
-        observation[i] = flat[start + i]
-    gain = unrealized_return(account, bar.close) / (10 * terms.volatility)
-    observation[size] = account.level / terms.leverage
-    observation[size + 1] = gain / (1 + abs(gain))
-    observation[size + 2] = account.bars_in_position / (account.bars_in_position + 16)
+
+    observation: np.ndarray
+    mask: np.ndarray
+    label: np.ndarray  # of `observation`, for the forecaster; NaN where there is none
+    reward: np.ndarray
+    raw_reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observation: np.ndarray
+    final_mask: np.ndarray
 
 
 @inlined
-def write_mask(account: Record, bar: Record, levels: Array, terms: Record, mask: Array) -> None:
-    for action in range(levels.shape[0]):
-        mask[action] = blocked_by(account, bar, levels[action], terms) == 0
-
-
-@inlined
-def step(
-    account: Record, episode: Record, tape: Array, target: float, terms: Record, fills: Record
-) -> tuple[float, float, bool, bool]:
-    """Returns the raw reward, the shaped one, and whether it terminated or was truncated."""
-    last = tape[episode.row]
+def step_env(i: int, market: MarketArrays, state: State, action: int, out: Step) -> None:
+    account, episode, terms = state.accounts[i], state.episodes[i], market.terms[0]
+    last = market.tape[episode.row]
     episode.row += 1
-    bar = tape[episode.row]
+    bar = market.tape[episode.row]
     before = equity_at(account, last.close)
-    equity = advance(account, last, bar, target, terms, fills)
-    raw = math.log(max(equity / before, RUIN_FLOOR))
-    shaped = raw + terms.drawdown_penalty * min(unrealized_return(account, bar.close), 0.0)
-    return raw, shaped, equity <= 0, equity > 0 and episode.row == episode.last
+    equity = advance(account, last, bar, market.levels[action].value, terms, state.fills[i])
+    worth = equity
+    if bar.delisted and episode.row == episode.end:  # no later step would bear the loss
+        worth = equity_at(account, delisting_price(bar, terms))
+    raw = math.log(max(worth / before, RUIN_FLOOR))
+    out.raw_reward[i] = raw
+    out.reward[i] = raw + terms.drawdown_penalty * min(unrealized_return(account, bar.close), 0.0)
+    out.terminated[i] = equity <= 0
+    out.truncated[i] = equity > 0 and episode.row == episode.last
+    _write_view(i, market, state, out)
 
 
 @inlined
-def restart(account: Record, episode: Record, spans: Array, length: int, terms: Record) -> None:
-    """Start a flat account at a random row of a span, or at a span's first if `length` is 0."""
+def restart_env(i: int, market: MarketArrays, state: State, out: Step) -> None:
+    for column in range(out.observation.shape[1]):
+        out.final_observation[i, column] = out.observation[i, column]
+    for action in range(market.levels.shape[0]):
+        out.final_mask[i, action] = out.mask[i, action]
+    _draw_episode(state.episodes[i], market.spans, market.episode_length)
+    reset_account(state.accounts[i], market.terms[0].cash)
+    _write_view(i, market, state, out)
+
+
+@inlined
+def advance_env(i: int, market: MarketArrays, state: State, action: int, out: Step) -> None:
+    step_env(i, market, state, action, out)
+    if out.terminated[i] or out.truncated[i]:
+        restart_env(i, market, state, out)
+
+
+@inlined
+def _write_view(i: int, market: MarketArrays, state: State, out: Step) -> None:
+    """The observation, the mask and the label."""
+    account, episode, terms = state.accounts[i], state.episodes[i], market.terms[0]
+    bar = market.tape[episode.row]
+    observe(account, bar, market.features, episode.row, terms, out.observation[i])
+    for action in range(market.levels.shape[0]):
+        out.mask[i, action] = blocked_by(account, bar, market.levels[action], terms) == 0
+    if market.horizon > 0:
+        out.label[i] = _label(episode, market.tape, market.horizon, terms)
+
+
+@inlined
+def _draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
+    """Start at a random row of a span, or at a span's first if `length` is 0."""
     episode.random = episode.random * 48271 % MODULUS
     low, high = 0, spans.shape[0] - 1
     start = episode.random % (spans[high].before + spans[high].last - spans[high].first)
@@ -71,54 +122,12 @@ def restart(account: Record, episode: Record, spans: Array, length: int, terms: 
     episode.end = span.last
     episode.row = span.first + start - span.before if length > 0 else span.first
     episode.last = min(episode.row + length, span.last) if length > 0 else span.last
-    reset_account(account, terms.cash)
 
 
 @inlined
-def label(episode: Record, tape: Array, horizon: int, terms: Record) -> float:
+def _label(episode: Episode, tape: np.ndarray, horizon: int, terms: Terms) -> float:
     """The log return over the next `horizon` bars in volatilities, or NaN past the period."""
     if episode.row + horizon > episode.end:
         return math.nan
     change = math.log(tape[episode.row + horizon].close / tape[episode.row].close)
     return change / (terms.volatility * math.sqrt(horizon))
-
-
-# `world` is `Market.world()`, `state` is (accounts, episodes, fills), and `out` is a `Step`.
-
-
-@inlined
-def _show(i: int, world: tuple, state: tuple, out: Any) -> None:
-    tape, features, _, levels, terms, _, horizon = world
-    account, episode = state[0][i], state[1][i]
-    bar = tape[episode.row]
-    observe(account, bar, features, episode.row, terms[0], out.observation[i])
-    write_mask(account, bar, levels, terms[0], out.mask[i])
-    if horizon > 0:
-        out.label[i] = label(episode, tape, horizon, terms[0])
-
-
-@inlined
-def step_env(i: int, world: tuple, state: tuple, action: int, out: Any) -> None:
-    tape, _, _, levels, terms, _, _ = world
-    accounts, episodes, fills = state
-    result = step(accounts[i], episodes[i], tape, levels[action].value, terms[0], fills[i])
-    out.raw_reward[i], out.reward[i], out.terminated[i], out.truncated[i] = result
-    _show(i, world, state, out)
-
-
-@inlined
-def restart_env(i: int, world: tuple, state: tuple, out: Any) -> None:
-    _, _, spans, levels, terms, length, _ = world
-    for column in range(out.observation.shape[1]):
-        out.final_observation[i, column] = out.observation[i, column]
-    for action in range(levels.shape[0]):
-        out.final_mask[i, action] = out.mask[i, action]
-    restart(state[0][i], state[1][i], spans, length, terms[0])
-    _show(i, world, state, out)
-
-
-@inlined
-def advance_env(i: int, world: tuple, state: tuple, action: int, out: Any) -> None:
-    step_env(i, world, state, action, out)
-    if out.terminated[i] or out.truncated[i]:
-        restart_env(i, world, state, out)

@@ -1,36 +1,21 @@
 """Everything that a simulator needs, in a few arrays that Ray can share without copying."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
+from rllib_masked_trading.data.bars import symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import records
+from rllib_masked_trading.market import records, stored
 from rllib_masked_trading.market.hooks import Hook, import_function
-from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES, MODULUS, Array
+from rllib_masked_trading.market.kernel import MODULUS, MarketArrays, Step
+from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 
 EPISODE_LENGTH = 256
-
-
-class Step(NamedTuple):
-    """Where a step writes, with a row for each env.
-
-    After `restart`, an env that ended shows its new episode in `observation` and `mask`, and the
-    old one's end in `final_observation` and `final_mask`.
-    """
-
-    observation: Array
-    mask: Array
-    label: Array  # of `observation`, for the forecaster; NaN where there is none
-    reward: Array
-    raw_reward: Array
-    terminated: Array
-    truncated: Array
-    final_observation: Array
-    final_mask: Array
 
 
 @dataclass(frozen=True)
@@ -58,36 +43,49 @@ class Market:
         horizon: int = 0,
     ) -> Self:
         account, rules, reward = settings.account, settings.rules, settings.reward
-        tape = records.make_tape(dataset.bars, rules, dataset.interval)
-        records.check_tape(tape, rules, dataset.interval)
+        bars, spans = dataset.bars, _spans(dataset, split)
+        intervals = symbol_intervals(bars)
+        tape = make_tape(bars, rules, intervals)
+        check_tape(tape, rules, intervals)
+        tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1
         return cls(
             tape=tape,
             features=dataset.features,
-            spans=_spans(dataset, split),
+            spans=spans,
             levels=records.make_levels(account, rules),
-            terms=records.make_terms(account, rules, dataset.volatility, reward.drawdown_penalty),
+            terms=records.make_terms(
+                account, rules, dataset.volatility, reward.drawdown_penalty, len(spans)
+            ),
             window=dataset.spec.window,
             episode_length=episode_length,
             horizon=horizon,
             reward_scale=reward.scale or 1 / (dataset.volatility * account.leverage),
             mask_function=_imported(rules.mask_function, "rules.mask_function"),
             reward_function=_imported(reward.function, "reward.function"),
-            columns=dataset.bars.columns if rules.mask_function or reward.function else {},
+            columns=bars.columns if rules.mask_function or reward.function else {},
         )
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self  # RLlib copies configs many times over, and nothing writes to a market
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tape, terms = stored.upgrade_tape(state["tape"]), stored.upgrade_terms(state["terms"])
+        self.__dict__.update(state, tape=tape, terms=terms)
+
     @property
     def observation_size(self) -> int:
-        return self.window * self.features.shape[1] + ACCOUNT_FEATURES
+        return self.window * self.features.shape[1] + account_features(self.terms[0])
 
-    def world(self) -> tuple:
-        """What the kernel reads. Read-only, as Ray's shared copies are, so it compiles once."""
-        arrays = [a.view() for a in (self.tape, self.features, self.spans, self.levels, self.terms)]
-        for array in arrays:
-            array.flags.writeable = False
-        return (*arrays, self.episode_length, self.horizon)
+    def arrays(self) -> MarketArrays:
+        return MarketArrays(
+            tape=records.read_only(self.tape),
+            features=records.read_only(self.features),
+            spans=records.read_only(self.spans),
+            levels=records.read_only(self.levels),
+            terms=records.read_only(self.terms),
+            episode_length=self.episode_length,
+            horizon=self.horizon,
+        )
 
     def new_episodes(self, count: int, seed: np.random.SeedSequence) -> np.ndarray:
         episodes = np.zeros(count, records.EPISODE)
@@ -96,13 +94,17 @@ class Market:
 
     def new_step(self, count: int) -> Step:
         """Arrays for a step, with rewards in full precision."""
-        observations = np.zeros((2, count, self.observation_size), np.float32)
-        masks = np.zeros((2, count, len(self.levels)), bool)
-        rewards, flags = np.zeros((2, count)), np.zeros((2, count), bool)
-        label = np.zeros(count, np.float32)
+        observations, masks = (count, self.observation_size), (count, len(self.levels))
         return Step(
-            *(observations[0], masks[0], label, rewards[0], rewards[1]),
-            *(flags[0], flags[1], observations[1], masks[1]),
+            observation=np.zeros(observations, np.float32),
+            mask=np.zeros(masks, bool),
+            label=np.zeros(count, np.float32),
+            reward=np.zeros(count),
+            raw_reward=np.zeros(count),
+            terminated=np.zeros(count, bool),
+            truncated=np.zeros(count, bool),
+            final_observation=np.zeros(observations, np.float32),
+            final_mask=np.zeros(masks, bool),
         )
 
 

@@ -34,7 +34,7 @@ def minute_of_day(clock: str) -> int:
 
 class AccountSettings(Section):
     cash: float = Field(100_000, gt=0, le=1e15)
-    """Starting cash. A backtest shares it equally among the symbols."""
+    """Starting cash, shared equally among the symbols in training and in a backtest."""
     positions: tuple[float, ...] = (-1, -0.5, 0, 0.5, 1)
     """Action i asks for level `positions[i]`, a multiple of equity. 0 must be among them."""
     fee_bps: float = Field(1, ge=0, le=1000)
@@ -45,6 +45,12 @@ class AccountSettings(Section):
     """How far each fill price moves against the account, in basis points."""
     borrow_rate: float = Field(0, ge=0, le=100)
     """Yearly rate (0.03 is 3%) on short value and on negative cash; a year is 365 days."""
+    maintenance_margin: float = Field(0, ge=0, lt=1)
+    """Liquidate a position when equity falls to this share of its value."""
+    delist_after_days: float = Field(14, gt=0, le=100_000)
+    """Close a symbol that has had no bar for this many calendar days while others had."""
+    delist_loss: float = Field(0, ge=0, le=1)
+    """A delisted symbol is closed at its last price less this share of it."""
 
     @field_validator("positions")
     @classmethod
@@ -84,7 +90,9 @@ class RuleSettings(Section):
     allowed_positions: tuple[float, ...] | None = None
     """The levels that this account is cleared to enter."""
     max_leverage: Positive | None = None
-    """Block levels larger than this in size."""
+    """Block levels larger than this in size. A losing position can still drift past it."""
+    max_real_leverage: Positive | None = None
+    """Cut a position back to its level when a bar opens with its value over this × equity."""
     lot_size: Positive | None = None
     """Hold whole multiples of this quantity, rounded toward flat."""
     min_order_value: Positive | None = None
@@ -113,6 +121,14 @@ class RuleSettings(Section):
     """A greedy decision that adds exposure with less confidence than this becomes a hold."""
     confidence_temperature: Positive = 0.1
     """A Q network's confidence is the softmax of its legal Q-values over this temperature."""
+    observe_limits: bool = False
+    """Let the policy see its cooldown and how near it is to each limit: 11 more observed values."""
+
+    @property
+    def need_clock(self) -> bool:
+        """Whether the mask depends on when a bar ends."""
+        daily = self.max_trades_per_day or self.daily_loss_limit or self.t_plus_one
+        return bool(daily or self.trading_hours)
 
     @field_validator("trading_hours")
     @classmethod

@@ -10,11 +10,14 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import ledger, records
-from rllib_masked_trading.market.records import Record
+from rllib_masked_trading.market import exits, ledger, records
+from rllib_masked_trading.market.execution import advance
+from rllib_masked_trading.market.records import Account, Bar, Fills
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.policy import inputs
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.reconcile import reconcile
 from rllib_masked_trading.policy.window import WindowReader
 
 
@@ -59,23 +62,22 @@ class LiveAccount:
         self._positions = settings.positions
         self._rules = RuleSettings.parse(about["rules"])
         self._terms = records.make_terms(settings, self._rules, volatility=1.0)[0]
-        self._interval = round(about["interval_seconds"] * 1e6)
         self._reader = WindowReader(
             timezone=about["timezone"], outside_range=about["outside_range"]
         )
-        self._last = self._read(bar)
-        self._account = np.zeros(1, records.ACCOUNT)[0]
+        tape, accounts = self._read(bar), np.zeros(1, records.ACCOUNT)
+        self._last, self._account = tape[0], accounts[0]
         if state is None:
             ledger.reset_account(self._account, settings.cash)
         else:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
-            row = inputs.account_row(state, self._positions)
-            self._account = np.array([row], records.ACCOUNT)[0]
+            accounts[0] = inputs.account_row(state, self._positions)
+            reconcile(accounts, tape, np.arange(2))
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, float]:
         """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
-        return dict(zip(inputs.ACCOUNT_FIELDS, self._account.item(), strict=True))
+        return dict(zip(records.ACCOUNT_FIELDS, self._account.item(), strict=True))
 
     @property
     def equity(self) -> float:
@@ -84,13 +86,13 @@ class LiveAccount:
     @property
     def stop_price(self) -> float | None:
         """Where the stop order belongs during the next bar."""
-        price, kind = ledger.stop_price(self._account, self._terms)
-        return float(price) if self._account.quantity and kind != ledger.NO_EXIT else None
+        price, kind = exits.stop_price(self._account, self._terms)
+        return float(price) if self._account.quantity and kind != exits.NO_EXIT else None
 
     @property
     def target_price(self) -> float | None:
         """Where the take-profit order belongs during the next bar."""
-        price = float(ledger.target_price(self._account, self._terms))
+        price = float(exits.target_price(self._account, self._terms))
         return price if self._rules.take_profit and price > 0 else None
 
     @property
@@ -98,6 +100,11 @@ class LiveAccount:
         """Whether `max_hold_bars` ends the present position at the next bar's close."""
         due = self._account.bars_in_position + 1 >= self._terms.max_hold_bars
         return bool(self._account.quantity and due)
+
+    @property
+    def exit_due(self) -> str | None:
+        """The exit that a halt, closed hours or T+1 held up. Make it at the first chance."""
+        return exits.EXITS[self._account.exit_due] or None
 
     def update(
         self, bar: Mapping[str, Any], fills: Iterable[Fill] = (), *, cash: float | None = None
@@ -108,10 +115,15 @@ class LiveAccount:
         after a dividend. An error leaves the account as it was.
         """
         record, account = self._next(bar), self._account.copy()
+        fills = list(fills)
         ledger.open_bar(account, self._last, record, self._terms)
         # The partial fills of one order are one trade.
         for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
             self._book(account, list(parts))
+        # An exit falls due when the exchange would have refused it to a backtest.
+        paper, _ = self._on_paper(record, fills[0].target if fills else self._account.level)
+        if paper.quantity * account.quantity > 0:
+            account.exit_due = account.exit_due or paper.exit_due
         if cash is not None:
             if not math.isfinite(cash):
                 raise UserError(f"cash must be a finite number, not {cash}")
@@ -125,19 +137,21 @@ class LiveAccount:
         A paper broker: it changes nothing until the fills are given to `update`.
         """
         self._check_level(target)
-        record, account = self._next(bar), self._account.copy()
-        made = np.zeros(1, records.FILLS)[0]
-        ledger.advance(account, self._last, record, target, self._terms, made)
+        record, level = self._next(bar), float(self._account.level)
+        _, made = self._on_paper(record, target)
         fills = []
-        if target != self._account.level and not made.unfilled and self.equity > 0:
-            price = float(made.order_price or record.open)  # no trade, if the lots already fit
-            fills.append(Fill(float(made.order_quantity), price, target, float(made.order_fee)))
-        if made.exit != ledger.NO_EXIT:
+        relabelled = target not in (level, 0) and not made.unfilled and self.equity > 0
+        if made.order_quantity or relabelled:  # with no trade, if the lots already fit
+            quantity, price = float(made.order_quantity), float(made.order_price or record.open)
+            fills.append(
+                Fill(quantity, price, level if made.cut else target, float(made.order_fee))
+            )
+        if made.exit != exits.NO_EXIT:
             quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
-            fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= ledger.TRAILING_STOP)))
+            fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= exits.TRAILING_STOP)))
         return fills
 
-    def _book(self, account: Record, parts: list[Fill]) -> None:
+    def _book(self, account: Account, parts: list[Fill]) -> None:
         target, traded = parts[0].target, sum(part.quantity for part in parts)
         self._check_level(target)
         quantity = account.quantity + traded
@@ -151,24 +165,33 @@ class LiveAccount:
                 "has a positive quantity and a sale a negative one"
             )
         fee = sum(part.fee for part in parts)
+        stop = exits.STOP_LOSS if parts[0].stop else account.exit_due if not quantity else 0
         if traded:
+            bars_held, reduced = account.bars_held, abs(quantity) < abs(account.quantity)
+            cut = self._rules.max_real_leverage and reduced and target == account.level
             price = sum(part.quantity / traded * part.price for part in parts)
             ledger.book_fill(account, quantity, price, fee, level)
+            account.bars_held = bars_held if cut else account.bars_held
         else:
             account.level, account.cash = level if quantity else 0.0, account.cash - fee
-        if parts[0].stop:
-            ledger.start_cooldown(account, self._terms)
+        if stop:
+            exits.start_cooldown(account, stop, self._terms)
+
+    def _on_paper(self, bar: Bar, target: float) -> tuple[Account, Fills]:
+        account, made = self._account.copy(), np.zeros(1, records.FILLS)[0]
+        advance(account, self._last, bar, target, self._terms, made)
+        return account, made
 
     def _check_level(self, target: float) -> None:
         if target not in self._positions:
             raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
 
-    def _read(self, bar: Mapping[str, Any]) -> Record:
+    def _read(self, bar: Mapping[str, Any]) -> np.ndarray:
         bars = self._reader.join([self._reader.read([bar])])
-        return records.make_tape(bars, self._rules, self._interval)[0]
+        return make_tape(bars, self._rules, np.zeros(1, np.int64))  # only masks need an interval
 
-    def _next(self, bar: Mapping[str, Any]) -> Record:
-        record = self._read(bar)
+    def _next(self, bar: Mapping[str, Any]) -> Bar:
+        record = self._read(bar)[0]
         if record.time <= self._last.time:
             raise UserError(
                 f"the bar of {iso_time(record.time)} is not after that of "

@@ -1,4 +1,4 @@
-"""A decision, and the compiled steps that lead to it: the backtest's own, an account at a time."""
+"""A decision as a caller gets it, with the order that follows from it."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,10 @@ from typing import Literal
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.market import kernel, ledger
-from rllib_masked_trading.market.rules import blocked_by, rule_names
-from rllib_masked_trading.policy.scoring import Scorer, action_values, choose, gate
-
-GATES = ("open", "held", "no_hold")
-OPEN, HELD, NO_HOLD = range(len(GATES))
+from rllib_masked_trading.market import exits, ledger
+from rllib_masked_trading.market.execution import cut_quantity
+from rllib_masked_trading.market.rules import exchange_rules, rule_names
+from rllib_masked_trading.policy.step import Scene
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +27,7 @@ class Blocked:
 class Order:
     """What to send the broker, estimated as if the next bar opened at the last close.
 
+    An exit that is due, or a cut by `rules.max_real_leverage`, is an order even beside a hold.
     `stop_price` and `target_price` are those of the position after the order, or after a hold.
     They are null when it is flat, or the policy has no such rule.
     """
@@ -85,53 +84,25 @@ def order(traded: float, stop: float, target: float) -> Order:
 
 
 @compiled
-def rule_bits(
-    accounts: np.ndarray, tape: np.ndarray, rows: np.ndarray, levels: np.ndarray, terms: np.ndarray
+def plan_orders(
+    scene: Scene, accounts: np.ndarray, rows: np.ndarray, actions: np.ndarray
 ) -> np.ndarray:
-    """`[N, A]`: the rules that block each action of each account at its row."""
-    bits = np.empty((len(accounts), len(levels)), np.int64)
-    for i in range(len(accounts)):
-        for action in range(len(levels)):
-            bits[i, action] = blocked_by(accounts[i], tape[rows[i]], levels[action], terms[0])
-    return bits
-
-
-@compiled
-def decide(
-    scorer: Scorer,
-    threshold: float,
-    accounts: np.ndarray,
-    masks: np.ndarray,
-    world: tuple,
-    observation: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Actions, GATES, scores, raw values and orders `[N, (traded, stop, target)]`.
-
-    `observation` is scratch space, and `accounts` are left as their orders would leave them.
-    A row with an empty mask has no meaning.
-    """
-    tape, features, rows, levels, terms = world
-    actions, gates = np.zeros(len(rows), np.int64), np.full(len(rows), OPEN)
-    scores, values, orders = np.zeros(masks.shape), np.zeros(masks.shape), np.zeros((len(rows), 3))
-    for i in range(len(rows)):
-        account, bar, term = accounts[i], tape[rows[i]], terms[0]
-        if not masks[i].any():
-            continue
-        kernel.observe(account, bar, features, rows[i], term, observation)
-        values[i] = action_values(scorer, observation, masks[i])
-        action = choose(values[i], masks[i], scorer.temperature, scores[i])
-        gated = gate(action, scores[i, action], threshold, account.level, levels)
-        if gated != action:
-            gates[i] = HELD if masks[i, gated] else NO_HOLD
-        actions[i] = gated if masks[i, gated] else action
-
-        level = levels[actions[i]].value
-        if level != account.level:
-            quantity = ledger.sized_quantity(account, bar.close, level, term)
-            orders[i, 0] = quantity - account.quantity
-            price = bar.close * (1 + math.copysign(term.slippage, orders[i, 0]))
-            ledger.book_fill(account, quantity, price, 0.0, level)
+    """`[N, 3]`: the arguments of `order`. Leaves `accounts` as their orders would."""
+    orders, terms = np.zeros((len(rows), 3)), scene.terms[0]
+    for i, row in enumerate(rows):
+        account, bar, level = accounts[i], scene.tape[row], scene.levels[actions[i]].value
+        if account.exit_due and not exchange_rules(account, bar, 0.0, terms):
+            quantity = 0.0
+        elif level != account.level:
+            quantity = ledger.sized_quantity(account, bar.close, level, terms)
+        else:
+            quantity = account.quantity
+            if terms.max_real_leverage < math.inf:
+                cut = cut_quantity(account, bar.close, terms)
+                quantity = quantity if exchange_rules(account, bar, cut, terms) else cut
+        if quantity != account.quantity:
+            orders[i, 0] = ledger.trade(account, quantity, bar.close, level, terms)[0]
         if account.quantity != 0:
-            orders[i, 1] = ledger.stop_price(account, term)[0]
-            orders[i, 2] = ledger.target_price(account, term) if term.take_profit > 0 else 0.0
-    return actions, gates, scores, values, orders
+            orders[i, 1] = exits.stop_price(account, terms)[0]
+            orders[i, 2] = exits.target_price(account, terms) if terms.take_profit > 0 else 0.0
+    return orders

@@ -3,14 +3,19 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import layers
+from rllib_masked_trading.policy.store import layers, make_perceptron
+
+if TYPE_CHECKING:
+    from onnx import NodeProto, TensorProto
 
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes that trading terminals embed
 
@@ -65,18 +70,18 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
 class _Graph:
     """Calling it adds a node and returns the name of its output. Arrays become constants."""
 
-    def __init__(self, onnx: Any) -> None:
+    def __init__(self, onnx: ModuleType) -> None:
         self._onnx = onnx
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
 
-    def __call__(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+    def __call__(self, operator: str, *inputs: ArrayLike, name: str = "", **attributes: int) -> str:
         names = [item if isinstance(item, str) else self._constant(item) for item in inputs]
         name = name or f"{operator.lower()}_{len(self.nodes)}"
         self.nodes.append(self._onnx.helper.make_node(operator, names, [name], **attributes))
         return name
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: ArrayLike) -> str:
         array, name = np.asarray(value), f"constant_{len(self.constants)}"
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
         self.constants.append(self._onnx.numpy_helper.from_array(array, name))
@@ -93,7 +98,8 @@ def _perceptron(node: _Graph, policy: Policy, name: str, x: str) -> str:
 
 def _values(node: _Graph, policy: Policy) -> str:
     """Logits or Q-values, as `scoring.action_values` computes them."""
-    scorer, actions = policy.scorer, policy.manifest.network.actions
+    scorer = make_perceptron(policy.manifest, policy.tensors)
+    actions = policy.manifest.network.actions
     x = "observations"
     if len(scorer.forecaster_sizes):
         x = node("Concat", x, _perceptron(node, policy, "forecaster", x), axis=1)

@@ -1,17 +1,18 @@
 """What a caller sends for one decision, checked: the request, its account and its mask."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, NotRequired, Required
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.market.exits import CAN_BE_DUE, EXITS
+from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.masking.checks import check_mask
 
-ACCOUNT_FIELDS = ACCOUNT.names or ()
 HUGE = 1e150  # beyond any account, yet every product with a price is finite
 
 Amount = Annotated[float, Field(ge=-HUGE, le=HUGE)]
@@ -48,6 +49,7 @@ class Account(TypedDict):
     day_loss: Size
     peak_equity: Annotated[Size, Field(gt=0)]
     max_drawdown: Size
+    exit_due: NotRequired[Count]
 
 
 # A misspelt `account` must not pass for a new flat one.
@@ -59,12 +61,13 @@ class ActRequest(TypedDict, total=False):
     bars: Required[Any]
     account: Account | None
     action_mask: Any
+    interval_seconds: Annotated[float, Field(ge=1e-6, le=1e10)] | None
 
 
 REQUEST, ACCOUNT_SHAPE = TypeAdapter(ActRequest), TypeAdapter(Account)
 
 
-def validated(shape: TypeAdapter, value: Any, *within: str) -> Any:
+def validated(shape: TypeAdapter, value: object, *within: str) -> Any:
     """`value` as `shape` wants it, or an `InputError` for its first fault."""
     try:
         return shape.validate_python(value)
@@ -80,7 +83,7 @@ def validated(shape: TypeAdapter, value: Any, *within: str) -> Any:
     )
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A caller's value, short enough for a message."""
     return f"{value.item() if isinstance(value, np.generic) else value!r:.60}"
 
@@ -99,9 +102,12 @@ def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple
     for name in ("entry_price", "best_price"):
         if quantity and account[name] < 1 / HUGE:
             raise InputError(f"account.{name}", "must be positive while a position is open")
-    for name in ("entry_price", "best_price", "bars_in_position"):
-        if not quantity and account[name]:
+    for name in ("entry_price", "best_price", "bars_in_position", "exit_due"):
+        if not quantity and account.get(name):
             raise InputError(f"account.{name}", "must be 0 when the account is flat")
+    if account.get("exit_due", 0) not in (0, *CAN_BE_DUE):
+        kinds = ", ".join(f"{kind} ({EXITS[kind]})" for kind in CAN_BE_DUE)
+        raise InputError("account.exit_due", f"must be 0 or one of {kinds}")
     if account["bought_today"] > max(quantity, 0):
         raise InputError("account.bought_today", "cannot exceed the quantity held long")
     if account["max_drawdown"] < 1:
@@ -111,10 +117,10 @@ def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple
                     f"account.{name}",
                     "must be positive, unless the account is ruined (max_drawdown of 1 or more)",
                 )
-    return tuple(account[name] for name in ACCOUNT_FIELDS)
+    return tuple(account.get(name, 0) for name in ACCOUNT_FIELDS)
 
 
-def read_mask(mask: Any, actions: int) -> np.ndarray:
+def read_mask(mask: ArrayLike, actions: int) -> np.ndarray:
     try:
         allowed = check_mask(mask, actions, live=False)
     except MaskError as error:
@@ -124,7 +130,7 @@ def read_mask(mask: Any, actions: int) -> np.ndarray:
     return allowed
 
 
-def read_observation(observation: Any, size: int) -> np.ndarray:
+def read_observation(observation: ArrayLike, size: int) -> np.ndarray:
     try:
         values = np.asarray(observation, np.float64).ravel()
     except (TypeError, ValueError, OverflowError):

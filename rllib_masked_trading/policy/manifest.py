@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from rllib_masked_trading.data.bars import same_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.market.settings import (
@@ -12,10 +13,23 @@ from rllib_masked_trading.market.settings import (
     RewardSettings,
     RuleSettings,
 )
-from rllib_masked_trading.policy.spacing import odd_runs
+from rllib_masked_trading.policy.spacing import Spacing, find_spacings
 from rllib_masked_trading.settings import Section
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# The keys of format 1. Any other counts in a fingerprint only when it is not at its default.
+_FIRST_KEYS = {
+    "network": "algorithm observation_size actions activation dueling",
+    "features": "features columns window mean scale",
+    "account": "cash positions fee_bps fee_fixed slippage_bps borrow_rate",
+    "rules": """min_hold_bars stop_loss take_profit trailing_stop max_hold_bars long_only
+        allowed_positions max_leverage lot_size min_order_value max_step max_volume_share
+        cooldown_bars max_trades_per_day daily_loss_limit max_drawdown trading_hours timezone
+        t_plus_one mask_function min_confidence confidence_temperature""",
+    "reward": "drawdown_penalty function scale clamp clamp_alpha clamp_moving_win_bound",
+    "data": "settings fingerprint periods interval volatility odd_runs",
+}
 
 
 class NetworkSpec(Section):
@@ -34,9 +48,20 @@ class DataSpec(Section):
     settings: dict[str, Any]  # the experiment's `data` section, to read them again
     fingerprint: str
     periods: dict[str, tuple[int, int]]  # train, validation and test, as `Dataset.spans`
-    interval: int = Field(gt=0)  # microseconds
+    interval: int = Field(gt=0)  # of all the bars together, in microseconds
     volatility: float = Field(gt=0)
-    odd_runs: tuple[int, int] = (0, 0)  # see policy/spacing.py
+    odd_runs: tuple[int, int] = (0, 0)  # as in `Spacing`, when every symbol has that interval
+    spacings: tuple[Spacing, ...] = ()  # when they differ
+
+    @property
+    def known_spacings(self) -> tuple[Spacing, ...]:
+        return self.spacings or (Spacing(interval=self.interval, odd_runs=self.odd_runs),)
+
+    def matching(self, interval: int) -> int | None:
+        """The policy's own interval that counts as this one, if any does."""
+        known = (self.interval, *(spacing.interval for spacing in self.spacings))
+        nearest = min(known, key=lambda own: abs(own - interval))
+        return nearest if same_interval(nearest, interval) else None
 
 
 class Manifest(Section):
@@ -50,8 +75,24 @@ class Manifest(Section):
     reward: RewardSettings = RewardSettings()  # a record: acting computes no reward
     data: DataSpec | None = None
 
+    def identity(self) -> bytes:
+        """Its settings as format 1 wrote them, so that a policy keeps its fingerprint."""
+        unused = {
+            name: {
+                key
+                for key, field in type(section).model_fields.items()
+                if key not in first.split() and getattr(section, key) == field.default
+            }
+            for name, first in _FIRST_KEYS.items()
+            if (section := getattr(self, name))
+        }
+        first_format = self.model_copy(update={"format_version": 1})
+        return first_format.model_dump_json(exclude=unused).encode()
+
 
 def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Dataset) -> Manifest:
+    spacings = find_spacings(dataset.bars)
+    alike = [spacing.interval for spacing in spacings] == [dataset.interval]
     return Manifest(
         network=network,
         features=dataset.spec,
@@ -64,6 +105,7 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             periods=dataset.spans,
             interval=dataset.interval,
             volatility=dataset.volatility,
-            odd_runs=odd_runs(dataset.bars, dataset.interval),
+            odd_runs=spacings[0].odd_runs if alike else (0, 0),
+            spacings=() if alike else spacings,
         ),
     )

@@ -2,32 +2,42 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rllib_masked_trading.data.bars import FLAGS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import hooks, records
-from rllib_masked_trading.market.kernel import ACCOUNT_FEATURES
 from rllib_masked_trading.market.ledger import reset_account
-from rllib_masked_trading.market.rules import CLIENT, MASK_FUNCTION, rule_names
+from rllib_masked_trading.market.observation import account_features
+from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
-from rllib_masked_trading.policy import decision, inputs, store
+from rllib_masked_trading.market.tape import make_tape
+from rllib_masked_trading.policy import decision, inputs, step, store
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.manifest import Manifest
-from rllib_masked_trading.policy.scoring import score_batch
+from rllib_masked_trading.policy.reconcile import reconcile
+from rllib_masked_trading.policy.scoring import Scorer, score_batch
 from rllib_masked_trading.policy.window import FIELDS, Window, WindowReader
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class _Question(NamedTuple):
+GivenBars: TypeAlias = "pd.DataFrame | Sequence[Mapping[str, object]] | Mapping[str, object]"
+
+
+class _Request(NamedTuple):
+    """One that has been checked."""
+
     symbol: str | None
     window: Window
-    account: tuple
+    account: tuple[float, ...]  # a row of ACCOUNT
     allowed: np.ndarray | None
 
 
@@ -38,18 +48,16 @@ class Policy:
         """Imports the manifest's mask function: for a manifest from a file, use `load`."""
         self.manifest = manifest
         self.tensors = tensors
-        self.scorer = store.make_scorer(manifest, tensors)
+        self.scorer: Scorer = store.make_perceptron(manifest, tensors)
         account, rules, features = manifest.account, manifest.rules, manifest.features
-        if features:
-            sizes = features.window * features.width + ACCOUNT_FEATURES, len(account.positions)
-            if not manifest.data or sizes != (
-                manifest.network.observation_size,
-                manifest.network.actions,
-            ):
-                raise UserError("policy.json is damaged: its features or positions misfit it")
-        self._window_reader = WindowReader.of(manifest) if features else None
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = records.make_terms(account, rules, volatility)
+        if features:
+            size = features.window * features.width + account_features(self.terms[0])
+            trained = manifest.network.observation_size, manifest.network.actions
+            if not manifest.data or (size, len(account.positions)) != trained:
+                raise UserError("policy.json is damaged: its features or positions misfit it")
+        self._window_reader = WindowReader.of(manifest) if features else None
         self.levels = records.make_levels(account, rules)
         self.mask_function = None
         if rules.mask_function:
@@ -76,7 +84,7 @@ class Policy:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights or any setting do."""
-        content = self.manifest.model_dump_json().encode() + store.checksum(self.tensors)
+        content = self.manifest.identity() + store.checksum(self.tensors)
         return hashlib.sha256(content).hexdigest()[:16]
 
     @property
@@ -105,6 +113,9 @@ class Policy:
         description = {"fingerprint": self.fingerprint, **network}
         if not (manifest.features and manifest.data):
             return description
+        if spacings := manifest.data.spacings:
+            seconds = {name: s.interval / 1e6 for s in spacings for name in s.symbols}
+            description["symbol_intervals"] = seconds
         return description | {
             "lookback": self.lookback,
             "columns": self.columns,
@@ -118,28 +129,38 @@ class Policy:
         }
 
     def act(
-        self, bars: Any, account: Mapping[str, Any] | None = None, *, action_mask: Any = None
+        self,
+        bars: GivenBars,
+        account: Mapping[str, float] | None = None,
+        *,
+        action_mask: ArrayLike | None = None,
+        symbol: str | None = None,
+        interval_seconds: float | None = None,
     ) -> Decision:
         """Decide at the close of the last bar, or raise an `InputError` that names the field.
 
         `bars` are one symbol's, oldest first and at least `lookback`: a DataFrame as `load_bars`
         gives, a list of dicts or a dict of columns. `account` is as in steps.parquet; omitted, it
-        is a new flat one. `action_mask` can forbid more actions, and never allows one.
+        is a new flat one. `action_mask` can forbid more actions, and never allows one. A policy
+        that knows several bar intervals takes this one from `interval_seconds` or the `symbol`.
         """
-        (result,) = self.act_many([{"bars": bars, "account": account, "action_mask": action_mask}])
+        request = {"bars": bars, "account": account, "action_mask": action_mask}
+        (result,) = self.act_many(
+            [request | {"symbol": symbol, "interval_seconds": interval_seconds}]
+        )
         if isinstance(result, InputError):
             raise result
         return result
 
-    def act_many(self, requests: Iterable[Any]) -> list[Decision | InputError]:
-        """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments, and
-        may name its `symbol`. A bad one gets an error in its place and harms no other."""
+    def act_many(self, requests: Iterable[Mapping[str, object]]) -> list[Decision | InputError]:
+        """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments.
+        A bad one gets an error in its place and harms no other."""
         read = [self._read(request) for request in requests]
-        questions = [item for item in read if isinstance(item, _Question)]
-        answers = iter(self._answer(questions) if questions else ())
+        sound = [item for item in read if isinstance(item, _Request)]
+        answers = iter(self._answer(sound) if sound else ())
         return [item if isinstance(item, InputError) else next(answers) for item in read]
 
-    def act_on_observation(self, observation: Any, action_mask: Any) -> Choice:
+    def act_on_observation(self, observation: ArrayLike, action_mask: ArrayLike) -> Choice:
         """The greedy legal action for a ready observation. No account rule or gate applies."""
         network = self.manifest.network
         ready = inputs.read_observation(observation, network.observation_size)
@@ -147,7 +168,18 @@ class Policy:
         actions, scores, values = score_batch(self.scorer, ready[None], mask[None])
         if not np.isfinite(values).all():
             raise InputError("observation", "is so large that the network overflows; scale it")
-        return Choice(*self._choice(actions.item(), mask.tolist(), scores[0].tolist(), values[0]))
+        return Choice(
+            action=actions.item(),
+            action_mask=mask.tolist(),
+            scores=scores[0].tolist(),
+            confidence=float(scores.max()),
+            q_values=values[0].tolist() if self._has_q_values else None,
+            fingerprint=self.fingerprint,
+        )
+
+    @property
+    def _has_q_values(self) -> bool:
+        return self.manifest.network.algorithm == "dqn"
 
     @property
     def _reader(self) -> WindowReader:
@@ -160,58 +192,64 @@ class Policy:
         return self._window_reader
 
     @cached_property
-    def _new_account(self) -> tuple:
+    def _new_account(self) -> tuple[float, ...]:
         account = np.zeros(1, records.ACCOUNT)[0]
         reset_account(account, self.manifest.account.cash)
         return account.item()
 
-    def _read(self, request: Any) -> _Question | InputError:
+    def _read(self, given: object) -> _Request | InputError:
         try:
-            request = inputs.validated(inputs.REQUEST, request)
+            request = inputs.validated(inputs.REQUEST, given)
+            symbol, seconds = request.get("symbol"), request.get("interval_seconds")
             account, mask = request.get("account"), request.get("action_mask")
-            return _Question(
-                request.get("symbol"),
-                self._reader.read(request["bars"]),
+            return _Request(
+                symbol,
+                self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
                 inputs.account_row(account, self.positions) if account else self._new_account,
                 None if mask is None else inputs.read_mask(mask, len(self.levels)),
             )
         except InputError as error:
             return error
 
-    def _answer(self, questions: list[_Question]) -> list[Decision | InputError]:
+    def _answer(self, requests: list[_Request]) -> list[Decision | InputError]:
         manifest = self.manifest
-        assert manifest.features and manifest.data
-        bars = self._reader.join([question.window for question in questions])
+        assert manifest.features
+        bars = self._reader.join([request.window for request in requests])
+        intervals = np.array([request.window.interval for request in requests])
+        scene = step.Scene(
+            tape=make_tape(bars, manifest.rules, intervals),
+            features=records.read_only(manifest.features.compute(bars)),
+            levels=self.levels,
+            terms=self.terms,
+            observation_size=manifest.network.observation_size,
+        )
+        accounts = np.array([request.account for request in requests], records.ACCOUNT)
+        reconcile(accounts, scene.tape, bars.offsets)
         rows = bars.offsets[1:] - 1
-        tape = records.make_tape(bars, manifest.rules, manifest.data.interval)
-        accounts = np.array([question.account for question in questions], records.ACCOUNT)
+        try:
+            blocked = step.mask(scene, accounts, rows, self.mask_function, bars.columns)
+        except Exception as error:  # the user's function: find out whose input it fails on
+            if not self.mask_function:
+                raise
+            if len(requests) > 1:
+                return [self._answer([request])[0] for request in requests]
+            failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
+            failure.__cause__ = error
+            return [failure]
+        for i, request in enumerate(requests):
+            if request.allowed is not None:
+                blocked[i] |= CLIENT * ~request.allowed
 
-        bits = decision.rule_bits(accounts, tape, rows, self.levels, self.terms)
-        if self.mask_function:
-            arguments = hooks.hook_arguments(accounts, tape, bars.columns, rows)
-            try:
-                vetoes = hooks.vetoes(self.mask_function, *arguments, self.levels["value"])
-            except Exception as error:  # the user's code: find out whose input it fails on
-                if len(questions) > 1:
-                    return [self._answer([question])[0] for question in questions]
-                failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
-                failure.__cause__ = error
-                return [failure]
-            bits |= MASK_FUNCTION * vetoes
-        for i, question in enumerate(questions):
-            if question.allowed is not None:
-                bits[i] |= CLIENT * ~question.allowed
-
-        world = (tape, manifest.features.compute(bars), rows, self.levels, self.terms)
-        scratch = np.empty(manifest.network.observation_size, np.float32)
-        threshold = float(manifest.rules.min_confidence)
-        results = decision.decide(self.scorer, threshold, accounts, bits == 0, world, scratch)
-        columns = (array.tolist() for array in (bits, *results))
-        return [self._decision(*row) for row in zip(questions, *columns, strict=True)]
+        state = np.zeros((len(requests), self.scorer.state_size), np.float32)
+        made = step.decide(self.scorer, scene, accounts, rows, blocked == 0, state)
+        orders = decision.plan_orders(scene, accounts, rows, made.action)
+        columns = (blocked, made.action, made.gate, made.scores, made.values, orders)
+        lists = (column.tolist() for column in columns)
+        return [self._decision(*row) for row in zip(requests, *lists, strict=True)]
 
     def _decision(
         self,
-        question: _Question,
+        request: _Request,
         bits: list[int],
         action: int,
         gate: int,
@@ -228,16 +266,15 @@ class Policy:
                 "present level, which is always legal",
             )
         return Decision(
-            *self._choice(action, [not row for row in bits], scores, values),
+            action=action,
+            action_mask=[not row for row in bits],
+            scores=scores,
+            confidence=max(scores),
+            q_values=values if self._has_q_values else None,
+            fingerprint=self.fingerprint,
             target=float(positions[action]),
-            gate=decision.GATES[gate],  # type: ignore[arg-type]
+            gate=step.GATES[gate],  # type: ignore[arg-type]
             blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
             order=decision.order(*order),
-            symbol=question.symbol,
+            symbol=request.symbol,
         )
-
-    def _choice(
-        self, action: int, mask: list[bool], scores: list[float], values: Iterable[float]
-    ) -> tuple[int, list[bool], list[float], float, list[float] | None, str]:
-        q_values = list(map(float, values)) if self.manifest.network.algorithm == "dqn" else None
-        return action, mask, scores, max(scores), q_values, self.fingerprint

@@ -1,36 +1,77 @@
-"""A trained network's greedy decision, in compiled scalar code.
+"""The scoring part of a decision: a network's values, and the greedy choice among them.
 
 One row at a time and in a fixed order of additions, so that a backtest, `Policy.act` and a server
-agree to the last bit whatever their batch sizes, and none of them needs torch.
+agree to the last bit whatever their batch sizes. A perceptron needs no torch.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.market.ledger import toward_flat
-
-ACTIVATIONS = ("relu", "tanh")
 
 
-class Scorer(NamedTuple):
-    """A network as flat arrays. Each layer is its `[inputs, outputs]` weights, then its biases."""
+class Scorer(Protocol):
+    """A trained network, as the decision step uses it."""
 
-    weights: np.ndarray
-    sizes: np.ndarray
-    forecaster_weights: np.ndarray
-    forecaster_sizes: np.ndarray  # empty without a forecaster
-    tanh: bool
-    dueling: bool  # the output has one more row of atoms, the last, for the state's value
-    support: np.ndarray  # of C51; empty otherwise
-    temperature: float  # 1 for a policy network
+    @property
+    def state_size(self) -> int:
+        """How many numbers it carries from bar to bar for an account. They start at 0."""
+
+    @property
+    def temperature(self) -> float:
+        """Of the softmax that gives its confidence: 1 for a policy network."""
+
+    def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """float64 `[N, A]` logits or Q-values, from float32 `[N, size]` and bool `[N, A]`.
+
+        Moves `state` (float32 `[N, state_size]`) on in place. No row's result may depend on the
+        other rows, even in its last bit.
+        """
+
+
+class Perceptron(NamedTuple):
+    """A `Scorer` that compiled loops can call, through `action_values`.
+
+    Its weights are flat: each layer's `[inputs, outputs]` matrix, then its biases.
+    """
+
+    weights: np.ndarray = np.zeros(0, np.float32)
+    sizes: np.ndarray = np.zeros(0, np.int64)
+    forecaster_weights: np.ndarray = np.zeros(0, np.float32)
+    forecaster_sizes: np.ndarray = np.zeros(0, np.int64)  # empty without a forecaster
+    tanh: bool = False
+    dueling: bool = False  # the output has one more row of atoms, the last, for the state's value
+    support: np.ndarray = np.zeros(0, np.float32)  # of C51; empty otherwise
+    temperature: float = 1.0
+
+    @property
+    def state_size(self) -> int:
+        return 0
+
+    def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        return _values_of_all(self, observations, masks)
+
+
+class Scored(NamedTuple):
+    actions: np.ndarray  # [N], greedy
+    scores: np.ndarray  # [N, A]: the softmax over legal actions
+    values: np.ndarray  # [N, A]
+
+
+def score_batch(
+    scorer: Scorer, observations: np.ndarray, masks: np.ndarray, state: np.ndarray | None = None
+) -> Scored:
+    """For ready observations, from a new state unless one is given. No mask may be empty."""
+    if state is None:
+        state = np.zeros((len(masks), scorer.state_size), np.float32)
+    return _choose_all(scorer.values(observations, masks, state), masks, scorer.temperature)
 
 
 @register_jitable
-def _perceptron(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarray) -> np.ndarray:
+def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarray) -> np.ndarray:
     start = 0
     for layer in range(1, len(sizes)):
         inputs, outputs = sizes[layer - 1], sizes[layer]
@@ -49,13 +90,13 @@ def _perceptron(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarra
 
 
 @register_jitable
-def action_values(scorer: Scorer, observation: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def action_values(scorer: Perceptron, observation: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Logits or Q-values of every action. The mask enters the dueling mean only."""
     x = observation.copy()
     if len(scorer.forecaster_sizes):
-        forecast = _perceptron(scorer.forecaster_weights, scorer.forecaster_sizes, scorer.tanh, x)
+        forecast = _forward(scorer.forecaster_weights, scorer.forecaster_sizes, scorer.tanh, x)
         x = np.append(x, forecast)
-    output = _perceptron(scorer.weights, scorer.sizes, scorer.tanh, x)
+    output = _forward(scorer.weights, scorer.sizes, scorer.tanh, x)
     actions, atoms = len(mask), max(len(scorer.support), 1)
     if scorer.dueling:
         for atom in range(atoms):
@@ -96,25 +137,17 @@ def choose(values: np.ndarray, mask: np.ndarray, temperature: float, scores: np.
     return best
 
 
-@register_jitable
-def gate(action: int, confidence: float, threshold: float, level: float, levels: np.ndarray) -> int:
-    """Turn an unsure action that adds exposure into a hold. `levels` holds LEVEL records."""
-    if confidence >= threshold or toward_flat(level, levels[action].value):
-        return action
-    for hold in range(len(levels)):
-        if levels[hold].value == level:
-            return hold
-    return action
+@compiled
+def _values_of_all(scorer: Perceptron, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    values = np.empty(masks.shape)
+    for i in range(len(masks)):
+        values[i] = action_values(scorer, observations[i], masks[i])
+    return values
 
 
 @compiled
-def score_batch(
-    scorer: Scorer, observations: np.ndarray, masks: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Greedy actions `[N]`, scores `[N, A]` and raw values `[N, A]`. No mask may be empty."""
-    actions = np.empty(len(masks), np.int64)
-    scores, values = np.empty(masks.shape), np.empty(masks.shape)
+def _choose_all(values: np.ndarray, masks: np.ndarray, temperature: float) -> Scored:
+    actions, scores = np.empty(len(masks), np.int64), np.empty(masks.shape)
     for i in range(len(masks)):
-        values[i] = action_values(scorer, observations[i], masks[i])
-        actions[i] = choose(values[i], masks[i], scorer.temperature, scores[i])
-    return actions, scores, values
+        actions[i] = choose(values[i], masks[i], temperature, scores[i])
+    return Scored(actions, scores, values)

@@ -16,7 +16,7 @@ from safetensors.numpy import load, save
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import new_folder, write_file
 from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
-from rllib_masked_trading.policy.scoring import Scorer
+from rllib_masked_trading.policy.scoring import Perceptron
 
 MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
 Tensors = dict[str, np.ndarray]
@@ -57,11 +57,12 @@ def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
         version = values["format_version"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(folder / MANIFEST, repr(error)) from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{folder / MANIFEST} has format version {version!r}, and this release reads version "
+            f"{folder / MANIFEST} has format version {version!r}, and this release reads 1 to "
             f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
         )
+    values["format_version"] = FORMAT_VERSION  # version 1 lacks only keys that have defaults
     manifest = Manifest.parse(values, f"{folder / MANIFEST} is damaged")
     try:
         tensors = load((folder / WEIGHTS).read_bytes())
@@ -79,7 +80,7 @@ def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(tensors[f"{name}.{i}.weight"], tensors[f"{name}.{i}.bias"]) for i in range(count)]
 
 
-def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
+def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
     """Compiled code checks no bounds, so every shape is checked here."""
     spec = manifest.network
     support = tensors.get("support", np.zeros(0)).astype(np.float32)
@@ -87,20 +88,18 @@ def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     inputs = spec.observation_size + bool(forecaster)
     outputs = (spec.actions + spec.dueling) * max(len(support), 1)
     weights, sizes = _flatten(layers(tensors, "policy"), inputs, outputs)
-    side = _flatten(forecaster, spec.observation_size, 1) if forecaster else _NO_NETWORK
-    return Scorer(
+    perceptron = Perceptron(
         weights,
         sizes,
-        forecaster_weights=side[0],
-        forecaster_sizes=side[1],
         tanh=spec.activation == "tanh",
         dueling=spec.dueling,
         support=support,
         temperature=float(manifest.rules.confidence_temperature if spec.algorithm == "dqn" else 1),
     )
-
-
-_NO_NETWORK = (np.zeros(0, np.float32), np.zeros(0, np.int64))
+    if not forecaster:
+        return perceptron
+    weights, sizes = _flatten(forecaster, spec.observation_size, 1)
+    return perceptron._replace(forecaster_weights=weights, forecaster_sizes=sizes)
 
 
 def _flatten(

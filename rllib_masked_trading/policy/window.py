@@ -3,6 +3,7 @@
 The checks and the stand-ins for absent prices are those of `load_bars`, one window at a time.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
@@ -14,13 +15,14 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICES, Bars, duration, iso_time
+from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICE_FLAGS, PRICES, Bars, iso_time
+from rllib_masked_trading.data.features.registry import FEATURES
 from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
-from rllib_masked_trading.policy.spacing import wrong_interval
+from rllib_masked_trading.policy.spacing import Intervals
 
 MAX_BARS = 2000  # above the longest lookback that the settings allow
 FIELDS = (*PRICES, "volume")
@@ -34,6 +36,7 @@ class Window(NamedTuple):
     time: np.ndarray  # [lookback]
     values: np.ndarray  # [FIELDS and then the policy's own columns, lookback]
     flags: tuple[float, ...]  # the last bar's FLAGS
+    interval: int  # in microseconds; 0 if the reader knows none
 
 
 @dataclass(frozen=True)
@@ -43,30 +46,30 @@ class WindowReader:
     needed: tuple[str, ...] = ("close",)  # among FIELDS
     own: tuple[str, ...] = ()
     outside_range: str = "error"  # as `data.outside_range`
-    spacing: tuple[int, int, int] | None = None  # the interval, and `spacing.odd_runs`
+    intervals: Intervals | None = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         """Asks for a field only if the policy's decisions depend on it."""
         spec, data = manifest.features, manifest.data
         assert spec and data
-        # A mean of exactly 0 shows that the training bars had no ranges, or no volume.
-        varied = {name for name, mean in zip(spec.features, spec.mean, strict=False) if mean}
-        ranged: tuple[str, ...] = ("high", "low") if "range" in varied else ()
-        volume = ("volume",) if "volume" in varied or manifest.rules.max_volume_share else ()
+        # A mean of exactly 0 shows that the training bars lacked what the feature reads.
+        means = dict(zip(spec.features, spec.mean, strict=False))
+        needed = {"close"} | {f for name in means if means[name] for f in FEATURES[name].inputs}
+        if manifest.rules.max_volume_share:
+            needed.add("volume")
         if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
-            lacked = set(spec.features) - varied
-            ranged = () if "range" in lacked else ("open", "high", "low")
-            volume = () if "volume" in lacked else ("volume",)
+            lacked = {f for name in means if not means[name] for f in FEATURES[name].inputs}
+            needed |= set(FIELDS) - lacked - ({"open"} if "high" in lacked else set())
         kept = {key: data.settings[key] for key in READING if key in data.settings}
         reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
         return cls(
             lookback=spec.lookback,
             timezone=reading.timezone,
-            needed=(*ranged, "close", *volume),
+            needed=tuple(name for name in FIELDS if name in needed),
             own=tuple(spec.columns),
             outside_range=reading.outside_range,
-            spacing=(data.interval, *data.odd_runs),
+            intervals=Intervals(data.known_spacings, manifest.rules.need_clock),
         )
 
     @property
@@ -82,7 +85,7 @@ class WindowReader:
     def _optional(self) -> np.ndarray:
         return np.array([name not in self.needed for name in FIELDS])
 
-    def read(self, bars: Any) -> Window:
+    def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
         (stamps, *cells), flags, skipped = _cells(bars, ("timestamp", *self._names))
         if len(stamps) < self.lookback:
@@ -91,6 +94,7 @@ class WindowReader:
             )
         time, values = self._times(stamps, skipped), self._numbers(cells, skipped)
         closes_only = self.outside_range == "close-only"
+        given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
         fault, column, row = _check(
             *(time, values, self._optional, self.lookback),
             closes_only or self.outside_range == "widen",
@@ -101,17 +105,17 @@ class WindowReader:
             name = "timestamp" if fault == UNORDERED else self._names[column]
             problem = _problem(fault, column, time[row - 1 : row + 1], values[:, row])
             raise InputError(f"bars[{row + skipped}].{name}", problem)
-        if self.spacing and wrong_interval(time, *self.spacing):
-            raise InputError(
-                "bars.timestamp",
-                f"these bars are {duration(int(np.median(np.diff(time))))} apart, but the "
-                f"policy's bar interval is {duration(self.spacing[0])}",
-            )
+        own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
         for name, flag in zip(FLAGS, flags, strict=True):
             if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
                 field = f"bars[{len(time) + skipped - 1}].{name}"
                 raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
-        return Window(time[-self.lookback :], values[:, -self.lookback :], flags)
+        if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
+            given = [False] * len(given)
+        if not all(given):
+            real = dict(zip(PRICE_FLAGS, given, strict=True))
+            flags = tuple(f * real.get(name, True) for name, f in zip(FLAGS, flags, strict=True))
+        return Window(time[-self.lookback :], values[:, -self.lookback :], flags, own_interval)
 
     def join(self, windows: Sequence[Window]) -> Bars:
         """Each window as a symbol of its own, with its last bar's flags on every row."""
@@ -165,7 +169,7 @@ class WindowReader:
         return values
 
 
-def _cells(bars: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, ...], int]:
+def _cells(bars: object, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, ...], int]:
     """Each name's last MAX_BARS cells, the last bar's flags, and how many bars were left out."""
     if isinstance(bars, list | tuple) and bars:
         recent = bars[-MAX_BARS:]
@@ -192,7 +196,7 @@ def _cells(bars: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, ...
     return cells, flags, count - len(absent)
 
 
-def _columns(bars: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _columns(bars: object, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(bars, pd.DataFrame | Mapping):
         raise InputError("bars", f"must be a list of bars, or named columns, not {brief(bars)}")
     columns = {name: bars[name] for name in names if name in bars}
@@ -208,7 +212,7 @@ def _columns(bars: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return columns
 
 
-def _one_symbol(first: Any, last: Any) -> None:
+def _one_symbol(first: object, last: object) -> None:
     if first is not last and first != last:
         raise InputError(
             "bars.symbol", f"has both {brief(first)} and {brief(last)}; give one symbol's bars"

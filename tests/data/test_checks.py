@@ -134,7 +134,8 @@ def test_an_indicator_may_warm_up(load):
 def test_training_keeps_only_the_columns_asked_for_and_the_flags(write):
     path = write("date,close,RSI,other,Can_Short\n2024-01-02,1,30,9,False\n")
     bars = read_bars(DataSettings(source=path, columns=["rsi"]))
-    assert {k: list(v) for k, v in bars.columns.items()} == {"rsi": [30], "can_short": [0]}
+    flags = dict.fromkeys(("can_short", "has_open", "has_high", "has_low"), 0)
+    assert {k: v.item() for k, v in bars.columns.items()} == {"rsi": 30, **flags}
 
 
 def test_symbols_and_dates_select_bars(load):

@@ -63,7 +63,7 @@ def test_the_starter_points_at_its_source_from_its_own_folder(write, tmp_path, m
     text = starter_experiment(name, tmp_path / "experiments")
     assert yaml.safe_load(text)["data"]["source"] == f"../{name}"
     data = DataSettings.parse(yaml.safe_load(text.replace("# columns:", "columns:"))["data"])
-    assert list(read_bars(data.relative_to(tmp_path / "experiments")).columns) == ["x: [1]\nrun: 2"]
+    assert "x: [1]\nrun: 2" in read_bars(data.relative_to(tmp_path / "experiments")).columns
 
 
 def test_the_starter_says_what_a_file_needs_and_refuses_a_missing_one(write, tmp_path):

@@ -27,6 +27,7 @@ HOOK = {"mask_function": "tests.evaluation.markets:only_with_the_signal"}
     ("rules", "network"),
     [
         (RULES, {}),
+        (RULES | {"observe_limits": True}, {}),
         (RULES | HOOK, {"algorithm": "dqn", "dueling": True, "atoms": 5, "forecaster": True}),
     ],
 )
@@ -63,6 +64,33 @@ def test_the_mask_function_sees_each_symbol_on_its_own_calendar():
     assert flat[log.first].all()
     assert (log.mask[flat, 0] == (signal[flat] < 0)).all()
     assert (log.mask[flat, 4] == (signal[flat] > 0)).all()
+
+
+class InPython:
+    """Scores as `scorer` does, from outside compiled code, and counts each account's bars."""
+
+    state_size = 1
+
+    def __init__(self, scorer):
+        self.scorer, self.temperature, self.state = scorer, scorer.temperature, None
+
+    def values(self, observations, masks, state):
+        self.state = state if self.state is None else self.state
+        state += 1
+        return self.scorer.values(observations, masks, state)
+
+
+def test_a_scorer_in_python_gives_the_compiled_loops_log_and_carries_each_symbols_state():
+    rng = np.random.default_rng(0)
+    parts = [frame(100 + rng.normal(size=n).cumsum(), name) for name, n in (("A", 90), ("B", 200))]
+    rules = RULES | {"min_confidence": 0.3, "observe_limits": True}
+    policy, dataset = random_policy({"data": {"source": pd.concat(parts)}, "rules": rules})
+    fused = run_policy(policy, dataset, "all").log
+    policy.scorer = InPython(policy.scorer)
+    stepped = run_policy(policy, dataset, "all").log
+    assert all(np.array_equal(a, b) for a, b in zip(fused, stepped, strict=True))
+    assert fused.gated.any() and fused.blocked.any()
+    assert sorted(policy.scorer.state[:, 0]) == [90 - 27, 200 - 27]
 
 
 def test_later_bars_change_no_earlier_step():
@@ -117,7 +145,8 @@ def test_after_a_stop_bars_without_a_row_stay_flat():
 
 
 def test_a_ruined_account_stays_flat_with_its_debt():
-    result = trade(frame([100, 100, 250, 50, 400]), [-1, None, 1, 1, 1])
+    closes = [100, 100, 250, 50, 400]
+    result = trade(frame(closes, open=closes), [-1, None, 1, 1, 1])
     assert result.curve.equity.tolist() == pytest.approx([1e5, 1e5, -5e4, -5e4, -5e4])
     assert result.returns.tolist() == [0, -1, 0, 0]
     assert result.trades_frame()["reason"].tolist() == ["order", "ruin"]

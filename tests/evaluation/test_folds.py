@@ -1,10 +1,10 @@
 import pytest
 
+from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.synthetic import START, synthetic_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
-from rllib_masked_trading.market.records import DAY
 
 BARS = synthetic_bars("synthetic:planted?bars=101&interval=1d&symbols=2")
 

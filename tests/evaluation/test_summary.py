@@ -4,10 +4,10 @@ import math
 import numpy as np
 import pytest
 
+from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from rllib_masked_trading.market.records import DAY
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.markets import FREE, frame, trade
 from tests.policies import random_policy

@@ -5,7 +5,8 @@ import torch
 
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.market.cpu import CpuSimulator
-from rllib_masked_trading.market.market import Market, Step
+from rllib_masked_trading.market.kernel import Step
+from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
 from tests.market.helpers import random_frame, sections
 
@@ -15,12 +16,15 @@ EVERY_RULE = {
     **{"max_volume_share": 0.9, "cooldown_bars": 2, "max_trades_per_day": 6, "t_plus_one": True},
     **{"daily_loss_limit": 0.05, "max_drawdown": 0.2, "trading_hours": ["01:00", "23:00"]},
     **{"max_leverage": 1, "allowed_positions": [-1, -0.5, 1]},
+    **{"max_real_leverage": 1, "observe_limits": True},
 }
 
 
 def small_market():
     bars = random_frame(np.random.default_rng(0), 200, flags=True)
-    account, reward = {"borrow_rate": 0.1, "fee_fixed": 1}, {"drawdown_penalty": 0.1}
+    bars["has_open"] = np.arange(200) % 3 > 0
+    account = {"borrow_rate": 0.1, "fee_fixed": 1, "maintenance_margin": 0.97}
+    reward = {"drawdown_penalty": 0.1}
     values = sections(bars, account, EVERY_RULE, reward, features=["returns"], window=2)
     settings = MarketSettings.parse(values)
     return Market.build(settings, prepare(settings.data), episode_length=15, horizon=3)

@@ -34,7 +34,7 @@ def test_the_device_code_compiles_for_an_h100(monkeypatch):
     market = small_market()
     state = CpuSimulator(market, 2, np.random.SeedSequence(0))._state
     out = market.new_step(2)._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
-    arguments = (0, market.world(), state, 0, out)
+    arguments = (0, market.arrays(), state, 0, out)
     signature = tuple(map(numba.typeof, arguments))
     ptx, _ = cuda.compile_ptx(advance_env, signature, cc=(9, 0), device=True)
     assert ".target sm_90" in ptx

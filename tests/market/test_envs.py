@@ -11,7 +11,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
-from tests.market.helpers import FLAT, Game, random_frame
+from tests.market.helpers import FLAT, FREE, LONG, Game, frame, random_frame
 
 SMALL = {"data": {"source": "synthetic:planted?bars=400&symbols=3"}}
 
@@ -117,6 +117,28 @@ def test_the_observation_is_the_window_of_features_then_the_account():
     observation = game.observation["observations"]
     assert observation[:6].tolist() == game.env.market.features[2:5].ravel().tolist()
     assert observation[6] == 0.5
+
+
+def test_the_policy_can_observe_how_near_each_limit_is():
+    rules = {"cooldown_bars": 4, "max_drawdown": 0.2, "daily_loss_limit": 0.1, "t_plus_one": True}
+    rules |= {"max_trades_per_day": 5, "min_hold_bars": 8, "max_hold_bars": 10, "stop_loss": 0.1}
+    rules |= {"take_profit": 0.2, "max_real_leverage": 2, "observe_limits": True}
+    bars = frame([100, 100, 96, 105, 85, 85, 85], "2024-01-01 19:00", "1h")
+    game = Game(bars, FREE | {"maintenance_margin": 0.3}, rules)
+
+    def limits(*actions):
+        return game.play(*actions).observation["observations"][3:].tolist()
+
+    assert limits() == [0] * 11
+    losing = [0, 0.04 / 0.2, 0.04 / 0.1, 1 / 5, 1, 6 / 8, 2 / 10, 4 / 10, 0, 1 / 2, 0.3]
+    assert limits(LONG, LONG) == pytest.approx(losing)
+    assert limits(LONG)[7:9] == pytest.approx([0, 5 / 20])
+    assert limits(LONG)[2:8] == pytest.approx(
+        [0, 0, 0, 4 / 8, 4 / 10, 1]
+    )  # midnight; a stop is due
+    assert limits(LONG) == pytest.approx([1, 20 / 105 / 0.2, 0, 1 / 5] + [0] * 7)
+    assert limits(FLAT)[0] == 3 / 4
+    assert len(Game(bars).observation["observations"]) == 3
 
 
 def test_episodes_and_labels_stay_inside_the_training_period_and_reach_all_of_it():

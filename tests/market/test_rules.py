@@ -106,7 +106,8 @@ def test_t_plus_one_holds_a_purchase_and_its_stop_until_the_next_day():
     game = Game(bars, rules={"t_plus_one": True, "stop_loss": 0.05}).play(HALF)
     assert game.blocked == {a: ["t_plus_one"] for a in (SHORT, HALF_SHORT, FLAT)}
     assert game.play(HALF).account.level == 0.5
-    assert game.play(HALF).blocked == {}  # an order now would fill tomorrow
+    # An order now would fill tomorrow, so only the stop that is due blocks any.
+    assert game.play(HALF).blocked == {a: ["exit_due"] for a in (SHORT, HALF_SHORT, LONG)}
     assert game.play(HALF).fills.exit_price == 80
 
 
@@ -196,6 +197,7 @@ ANY_RULES = st.fixed_dictionaries(
         "long_only": st.booleans(),
         "allowed_positions": st.lists(st.sampled_from(POSITIONS.tolist()), unique=True),
         "max_leverage": st.floats(0.1, 2),
+        "max_real_leverage": st.floats(0.5, 2),
         "lot_size": st.sampled_from([1, 100, 700]),
         "min_order_value": st.floats(1, 2e5),
         "max_step": st.floats(0.1, 3),
@@ -216,15 +218,19 @@ ANY_RULES = st.fixed_dictionaries(
 def test_no_mask_is_empty_and_exits_stay_open_under_any_rules(rules, seed):
     rng = np.random.default_rng(seed)
     account = {"positions": POSITIONS.tolist(), "fee_fixed": 20, "borrow_rate": 0.1}
-    game = Game(random_frame(rng, 60, flags=True), account, rules)
+    bars, row = random_frame(rng, 60, flags=True), 0
+    game = Game(bars, account, rules)
     may_block_exits = {"min_hold_bars", "t_plus_one", "trading_hours", "can_buy", "can_sell"}
     while not game.done:
         level, blocked = game.account.level, game.blocked
         assert POSITIONS.tolist().index(level) not in blocked
         for action, names in blocked.items():
-            if min(0, level) <= POSITIONS[action] <= max(0, level):
+            shares = POSITIONS[action] * game.equity / bars["close"][row]
+            smaller = min(0, level) <= POSITIONS[action] <= max(0, level)
+            if smaller and abs(shares) < abs(game.account.quantity):
                 assert set(names) <= may_block_exits
         game.play(rng.choice(np.flatnonzero(game.env.action_masks())))
+        row += 1
         assert np.isfinite(game.account.tolist()).all()
         assert (game.account.level == 0) == (game.account.quantity == 0)
         if "lot_size" in rules:

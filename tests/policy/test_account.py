@@ -19,9 +19,15 @@ def part(account, *names):
     return tuple(account.state[name] for name in names)
 
 
-@pytest.mark.parametrize("rules", [{}, {"t_plus_one": False, "max_drawdown": None}])
-def test_follows_the_backtests_account_on_every_bar_through_restarts(rules):
-    bars = exchange_bars(1000)
+LOOSE = {"t_plus_one": False, "max_drawdown": None}
+
+
+@pytest.mark.parametrize(
+    ("rules", "missing"),
+    [({}, []), (LOOSE, []), ({}, ["open"]), (LOOSE, ["open", "high", "low"])],
+)
+def test_follows_the_backtests_account_on_every_bar_through_restarts(rules, missing):
+    bars = exchange_bars(1000).drop(columns=missing)
     policy, dataset = strict_policy(bars, rules)
     steps, requests = backtest_requests(policy, dataset, bars)
     about = json.loads(json.dumps(policy.describe()))
@@ -36,6 +42,7 @@ def test_follows_the_backtests_account_on_every_bar_through_restarts(rules):
             account = LiveAccount(about, bar, json.loads(json.dumps(account.state)))
         fills += made
     assert len(fills) > 20 and any(fill.stop for fill in fills)
+    assert steps["account"].str["exit_due"].any()
 
 
 def test_partial_fills_of_one_order_are_one_trade_at_their_mean_price(account):
@@ -52,6 +59,25 @@ def test_an_exit_filled_in_part_keeps_its_level_until_the_rest_is_sold(account):
     account.update(BARS[3], [Fill(-0.2, 90, target=0, stop=True)])
     assert part(account, "level", "quantity", "entry_price", "cooldown") == (0, 0, 0, 3)
     assert (account.stop_price, account.target_price) == (None, None)
+
+
+def test_a_stop_that_a_halt_held_up_is_due_and_then_starts_the_cooldown(account):
+    account.update(BARS[1], [Fill(10, 100, target=0.5)])
+    account.update(BARS[2] | {"close": 80, "can_sell": 0})
+    assert account.exit_due == "stop_loss"
+    account.update(BARS[3] | {"close": 100}, [Fill(-10, 100, target=0)])
+    assert (account.exit_due, account.state["cooldown"]) == (None, 3)
+
+
+def test_a_cut_of_leverage_is_filled_on_paper_and_restarts_no_hold():
+    terms = {"positions": [0, 3], "fee_bps": 0, "slippage_bps": 0}
+    policy = fixed_policy([0, 0], account=terms, rules={"max_real_leverage": 3.2})
+    account = LiveAccount(policy, BARS[0])
+    account.update(BARS[1], [Fill(3000, 100, target=3)])
+    (cut,) = account.paper_fills(BARS[3], 3)
+    assert (cut.quantity, cut.target) == pytest.approx((3 * 70_000 / 90 - 3000, 3))
+    account.update(BARS[3], [cut])
+    assert part(account, "level", "bars_held") == (3, 2)
 
 
 def test_says_when_the_holding_time_runs_out(account):

@@ -1,6 +1,8 @@
 import pytest
 
 from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.policy.account import LiveAccount
+from rllib_masked_trading.policy.decision import Blocked
 from rllib_masked_trading.policy.inputs import Account, InputError
 from tests.serving import fixed_policy, flat_account, hourly, long_account
 
@@ -43,6 +45,8 @@ def test_no_account_is_a_new_flat_one(policy):
         (long_account(entry_price=0), "entry_price"),
         (long_account(best_price=0), "best_price"),
         (long_account(bought_today=1001), "bought_today"),
+        (flat_account(exit_due=1), "exit_due"),
+        (long_account(exit_due=3), "exit_due"),
     ],
 )
 def test_an_impossible_account_is_named(policy, account, field):
@@ -50,6 +54,31 @@ def test_an_impossible_account_is_named(policy, account, field):
         policy.act(BARS, account)
     assert error.value.field == f"account.{field}"
     assert len(str(error.value)) < 150
+
+
+@pytest.mark.parametrize(
+    ("account", "rules"),
+    [
+        (flat_account() | {"cash": 40_000}, {"max_drawdown": 0.3}),
+        (flat_account() | {"cash": 40_000}, {"daily_loss_limit": 0.3}),
+        (flat_account(40_000, day_start_equity=100_000), {"max_drawdown": 0.3}),
+        (flat_account(day_loss=0.4), {"max_drawdown": 0.3}),
+        (long_account(cash=-60_000), {"max_drawdown": 0.3}),
+        (long_account(), {"max_trades_per_day": 1}),  # it was filled during the last bar
+        (long_account(), {"t_plus_one": True}),
+    ],
+)
+def test_what_follows_from_the_other_fields_is_recomputed(account, rules):
+    policy = fixed_policy([9, 0, 0, 0, 0], rules=rules)
+    assert policy.act(BARS, account).blocked[0] == Blocked(0, -1, tuple(rules))
+    restarted = LiveAccount(policy, BARS[-1], account).state
+    assert restarted != account | {"exit_due": 0}
+    assert policy.act(BARS, restarted) == policy.act(BARS, account)
+
+
+def test_the_trailing_stop_follows_the_last_close_if_the_best_price_lags():
+    policy = fixed_policy([0, 0, 0, 0, 1], rules={"trailing_stop": 0.1})
+    assert policy.act(hourly(100, 200), long_account()).order.stop_price == 180
 
 
 def test_a_live_position_that_has_lost_everything_can_still_be_closed(policy):

@@ -53,6 +53,11 @@ def test_decides_as_the_backtest_under_every_rule(network):
         assert policy.act_many([request]) == [decision]  # every score, whatever the batch
 
 
+def test_decides_as_the_backtest_when_it_observes_its_limits():
+    bars = exchange_bars()
+    assert_parity(*strict_policy(bars, {"observe_limits": True}), bars)
+
+
 def test_the_parity_cases_meet_every_rule_and_the_gate():
     bars, named, gates = exchange_bars(), set(), set()
     for rules in ({}, {"long_only": True, "max_drawdown": 0.01, "lot_size": 100}):
@@ -76,7 +81,7 @@ def test_a_ruined_account_is_answered_as_in_the_backtest():
     account = {"positions": [-50, 0, 50]}
     policy, dataset = random_policy({"data": {"source": source}, "account": account})
     steps, _, decisions = assert_parity(policy, dataset, load_bars(source), "all")
-    assert steps["equity"].iloc[-1] < 0
+    assert steps["equity"].iloc[-1] <= 0
     assert decisions[-1].action_mask == [False, True, False]
 
 
@@ -159,6 +164,17 @@ def test_the_order_describes_the_position_that_follows(best, order):
     rules = {"trailing_stop": 0.25, "take_profit": 0.5}
     policy = fixed_policy(np.eye(5)[best], account=FREE, rules=rules)
     assert policy.act(BARS, long_account(best_price=120)).order == order
+
+
+def test_the_order_makes_an_exit_that_is_due_and_a_cut_of_leverage():
+    account = FREE | {"positions": [0, 1, 3]}
+    policy = fixed_policy([0, 1, 0], account=account, rules={"stop_loss": 0.1})
+    assert policy.act(BARS, long_account(exit_due=1)).order == Order("sell", 1000, None, None)
+    halted = [BARS[0], BARS[1] | {"can_sell": 0}]
+    assert policy.act(halted, long_account(exit_due=1)).order.side == "hold"
+    policy = fixed_policy([0, 0, 1], account=account, rules={"max_real_leverage": 4})
+    levered = long_account(cash=-200_000, quantity=3000, level=3)
+    assert policy.act(hourly(100, 80), levered).order == Order("sell", 1500, None, None)
 
 
 def test_a_bad_request_or_a_failing_mask_function_harms_no_other():

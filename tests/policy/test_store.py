@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +58,15 @@ def test_the_fingerprint_follows_weights_and_rules():
     assert len(set(prints)) == 3 and prints[0] == prints[3]
 
 
+def test_a_policy_of_the_first_format_keeps_its_fingerprint_when_read_and_saved(tmp_path):
+    policy = Policy.load(Path(__file__).parents[1] / "formats/v1")
+    policy.save(tmp_path)
+    assert json.loads((tmp_path / store.MANIFEST).read_text())["format_version"] == 2
+    assert policy.fingerprint == Policy.load(tmp_path).fingerprint == "8a25e20ae80fcf22"
+    edit_manifest(tmp_path, lambda values: values["account"].update(maintenance_margin=0.1))
+    assert Policy.load(tmp_path).fingerprint != policy.fingerprint
+
+
 def test_a_mask_function_is_neither_imported_nor_dropped_unless_allowed(folder, monkeypatch):
     (folder / "desk_rules.py").write_text(
         "def flat(account, bar, levels): return levels[None] == 0"
@@ -84,7 +94,7 @@ def test_a_reward_function_is_never_imported(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda values: values.update(format_version=2, novelty=1), "version 2.*upgrade"),
+        (lambda values: values.update(format_version=99, novelty=1), "version 99.*upgrade"),
         (lambda values: values.pop("format_version"), "damaged"),
         (lambda values: values.pop("data"), "damaged"),
         (lambda values: values["rules"].update(stop_los=0.1), "damaged.*stop_los"),

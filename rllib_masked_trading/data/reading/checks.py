@@ -10,6 +10,7 @@ from rllib_masked_trading.errors import UserError
 
 ROUNDING = 1e-6  # how far outside its bar a price may be, as a share: float32 is this coarse
 PRICE_RANGE = (1e-100, 1e100)  # so that every ratio of two prices is finite
+MOVES_TO_TELL = 100  # no real price equals its stand-in through this many moves of the close
 
 
 def select(rows: Rows, settings: DataSettings) -> None:
@@ -98,15 +99,36 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
     rows.drop(bad, "having a missing or non-positive price")
     for name in ("open", "high", "low", "volume"):
         fields.setdefault(name, np.full(len(rows), np.nan))
-    no_open = np.isnan(fields["open"])
+    no_open = _stand_in(rows, "open", fields["close"])
     if no_open.any():
         rows.notes.append(
             f"{rows.files[rows['file'][no_open.argmax()]]}: close-only data, with no open, so "
             "orders fill at the next close"
         )
-        fields["open"][no_open] = fields["close"][no_open]
-    for name, extreme in (("high", np.maximum), ("low", np.minimum)):
-        extreme(fields["open"], fields["close"], out=fields[name], where=np.isnan(fields[name]))
+    for name, extreme, side in (("high", np.maximum, "short"), ("low", np.minimum, "long")):
+        missing = _stand_in(rows, name, extreme(fields["open"], fields["close"]))
+        rows.note(missing & ~no_open, f"no real {name}, so a {side}'s stop fills at a close")
+
+
+def _stand_in(rows: Rows, name: str, values: np.ndarray) -> np.ndarray:
+    """Put `values` where the price `name` is missing, or only ever copies them. Returns where."""
+    missing = np.isnan(rows[name])
+    copied = rows[name] == values
+    if copied.any():
+        offsets = rows.offsets()
+        moved = np.append(False, rows["close"][1:] != rows["close"][:-1])
+        always = np.logical_and.reduceat(copied, offsets[:-1])
+        for symbol in np.flatnonzero(always):
+            own = slice(offsets[symbol], offsets[symbol + 1])
+            missing[own] = np.count_nonzero(moved[own][1:]) >= MOVES_TO_TELL
+    np.copyto(rows[name], values, where=missing)
+    _flag_missing(rows, name, missing)
+    return missing
+
+
+def _flag_missing(rows: Rows, name: str, missing: np.ndarray) -> None:
+    if missing.any():
+        rows.columns[f"has_{name}"] = np.where(missing, 0.0, rows.columns.get(f"has_{name}", 1.0))
 
 
 def complete_volume(rows: Rows) -> None:
@@ -141,6 +163,8 @@ def outside_range(rows: Rows, settings: DataSettings) -> str | None:
         flat = rows.whole_symbols(outside)
         rows.note(flat, "only the close is used, so orders fill at the next close")
         opens[flat] = high[flat] = low[flat] = close[flat]
+        for name in ("open", "high", "low"):
+            _flag_missing(rows, name, flat)
     elif settings.outside_range == "widen":
         rows.note(outside, "low..high was widened to hold the open and close")
     for name, extreme in (("high", np.maximum), ("low", np.minimum)):

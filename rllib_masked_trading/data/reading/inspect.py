@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, duration, iso_time
+from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import check_periods, split_times
@@ -54,7 +54,7 @@ def inspect(settings: DataSettings) -> Inspection:
     return {
         "source": settings.source_name,
         "roles": reading.roles,
-        "columns": list(bars.columns),
+        "columns": [name for name in bars.columns if name not in PRICE_FLAGS],
         "interval": duration(interval) if len(bars) > len(bars.symbols) else None,
         "symbols": {
             symbol: _symbol(bars, bars.rows(i), reading.closes[i], interval)

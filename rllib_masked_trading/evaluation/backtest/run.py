@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars, bar_interval
+from rllib_masked_trading.data.bars import Bars, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest import ends, tables
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
@@ -40,7 +41,51 @@ class Backtest:
 
     @cached_property
     def curve(self) -> Curve:
-        return Curve(self.timeline[0], self.total(self.log.equity))
+        time, place = self.timeline
+        equity, closed = self.total(self.log.equity), ends.closures(self.scenario, self.log)
+        if closed.loss.any():  # each counts from when it is declared until the log shows it
+            changes = np.zeros(len(time))
+            np.add.at(changes, np.searchsorted(time, closed.time), -closed.loss)
+            np.add.at(changes, place[closed.entry[closed.resumed] + 1], closed.loss[closed.resumed])
+            equity = equity + np.cumsum(changes)
+        return Curve(time, equity)
+
+    def symbol_curves(self) -> dict[str, Curve]:
+        """Each account's equity at its own closes, and at the delisting that ends it."""
+        closed, times = ends.closures(self.scenario, self.log), self.scenario.bars.time
+        final = {closed.entry[i]: i for i in np.flatnonzero(~closed.resumed & (closed.loss != 0))}
+        edges = pairwise([*np.flatnonzero(self.log.first), len(self.log.row)])
+        curves = {}
+        for name, (start, stop) in zip(self.scenario.symbols, edges, strict=True):
+            time, equity = times[self.log.row[start:stop]], self.log.equity[start:stop]
+            if (i := final.get(stop - 1)) is not None:
+                time = np.append(time, closed.time[i])
+                equity = np.append(equity, equity[-1] - closed.loss[i])
+            curves[name] = Curve(time, equity)
+        return curves
+
+    @cached_property
+    def largest_leverage(self) -> float:
+        """The most that any account held over its equity, at a close or just after an order."""
+        log, tape = self.log, self.scenario.tape
+        ordered = np.flatnonzero(log.fills["order_quantity"])
+        before, fills = log.account[ordered - 1], log.fills[ordered]
+        value = (before["quantity"] + fills["order_quantity"]) * tape["open"][log.row[ordered]]
+        paid = fills["order_quantity"] * fills["order_price"] + fills["order_fee"]
+        equity = np.append(log.equity, before["cash"] - fills["borrow_cost"] - paid + value)
+        value = np.append(log.account["quantity"] * tape["close"][log.row], value)
+        return float(np.max(np.abs(value[equity > 0]) / equity[equity > 0]))
+
+    @property
+    def delistings(self) -> pd.DataFrame:
+        """A row for each: its `symbol`, `last_bar` and `timestamp`, the `quantity` that was closed,
+        at what `price` and `loss`, and whether its bars `resumed`."""
+        return ends.delistings_frame(self.scenario, self.log)
+
+    @property
+    def warnings(self) -> list[str]:
+        """About symbols that were delisted, that stop just before the end, or that cannot trade."""
+        return ends.warnings(self.scenario, self.log)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """A value of each log entry, summed over the symbols at each time.
@@ -125,7 +170,7 @@ def run_targets(
 ) -> Backtest:
     """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
     periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
-    scenario = Scenario(bars, periods, account, rules, bar_interval(bars))
+    scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars))
     return Backtest(
         scenario, replay(scenario, Trader(targets=targets), scenario.new_log()), "targets"
     )
@@ -138,8 +183,11 @@ def data_of(policy: Policy) -> DataSpec:
 
 
 def _scenario(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
-    manifest = policy.manifest
-    return Scenario(bars, periods, manifest.account, manifest.rules, data_of(policy).interval)
+    manifest, trained = policy.manifest, data_of(policy)
+    # The policy's own, where a symbol's is near one: the server knows only those.
+    own, which = np.unique(symbol_intervals(bars), return_inverse=True)
+    intervals = np.array([trained.matching(interval) or interval for interval in own])[which]
+    return Scenario(bars, periods, manifest.account, manifest.rules, intervals)
 
 
 def _unseen(policy: Policy, times: np.ndarray) -> bool:

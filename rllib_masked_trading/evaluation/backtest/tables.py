@@ -1,12 +1,19 @@
 """steps.parquet and trades.parquet, from a backtest's log."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from rllib_masked_trading.evaluation.backtest import ends
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
-from rllib_masked_trading.market.ledger import EXITS, RUIN
+from rllib_masked_trading.market.exits import DELISTED, EXITS, RUIN
+from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rules import rule_names
+
+REASONS = ("order", *EXITS[1:], "max_real_leverage")
+ORDER, CUT = 0, len(EXITS)
 
 
 def owners(log: Log) -> np.ndarray:
@@ -15,7 +22,7 @@ def owners(log: Log) -> np.ndarray:
 
 
 def steps_table(scenario: Scenario, log: Log) -> pa.Table:
-    fields, positions = log.account.dtype.names or (), scenario.levels["value"]
+    fields, positions = ACCOUNT_FIELDS, scenario.levels["value"]
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
     starts = np.arange(0, log.mask.size + 1, len(positions))
@@ -37,51 +44,128 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
     )
 
 
+class _Trades(NamedTuple):
+    """Columns of one length. A number stands for a column of itself."""
+
+    entry: np.ndarray
+    time: np.ndarray
+    reason: np.ndarray | int  # indexes REASONS
+    previous_level: np.ndarray
+    cash: np.ndarray  # after it
+    position: np.ndarray | float = 0.0
+    target: np.ndarray | float = 0.0
+    quantity: np.ndarray | float = 0.0
+    price: np.ndarray | float = np.nan
+    fee: np.ndarray | float = 0.0
+    reduce_only: np.ndarray | bool = True
+
+
 def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     """A row for each fill and each unfilled order, by symbol and in the order they happened."""
-    fills = log.fills
-    orders = np.flatnonzero((fills["order_quantity"] != 0) | fills["unfilled"])
-    exits = np.flatnonzero(fills["exit_quantity"] != 0)
-    order = np.argsort(np.concatenate([orders, exits]), kind="stable")
-
-    def column(of_orders: np.ndarray, of_exits: np.ndarray) -> np.ndarray:
-        return np.concatenate([of_orders, of_exits])[order]
-
-    def filled(name: str) -> np.ndarray:
-        return column(fills[f"order_{name}"][orders], fills[f"exit_{name}"][exits])
-
-    entries, nothing = column(orders, exits), np.zeros(len(exits))
-    reason = column(np.zeros(len(orders), int), fills["exit"][exits])
-    quantity, price, fee = filled("quantity"), filled("price"), filled("fee")
-    target = column(scenario.levels["value"][log.action[orders - 1]], nothing)
-    # An order leaves what the bar's exit then closed, or else what the account still holds.
-    left = log.account["quantity"][orders] - fills["exit_quantity"][orders]
-    position = column(left, nothing)
-    cash = log.account["cash"][orders - 1] - fills["borrow_cost"][orders]
-    cash -= fills["order_quantity"][orders] * fills["order_price"][orders]
-    cash = column(cash - fills["order_fee"][orders], log.account["cash"][exits])
-    slip = np.where(reason == RUIN, 0, np.sign(quantity) * scenario.account.slippage_bps / 1e4)
-    direction = np.where(quantity != 0, quantity, target - log.account["level"][entries - 1])
-    owner = owners(log)[entries]
-    profit, gain = _round_trips(owner, quantity, position, cash + position * price, fee, log)
+    delisted, unfilled = _delisted(scenario, log), _unfilled(scenario, log)
+    parts = [delisted, unfilled, _filled(scenario, log), _exits(scenario, log)]
+    columns = zip(*(np.broadcast_arrays(*part) for part in parts), strict=True)
+    joined = {name: np.concatenate(c) for name, c in zip(_Trades._fields, columns, strict=True)}
+    owner = owners(log)[joined["entry"]]
+    order = np.lexsort((joined["time"], owner))
+    owner, rows = owner[order], {name: column[order] for name, column in joined.items()}
+    reason, quantity, price, position = (
+        rows[name] for name in ("reason", "quantity", "price", "position")
+    )
+    costless = np.isin(reason, (RUIN, DELISTED))
+    slip = np.where(costless, 0, np.sign(quantity) * scenario.account.slippage_bps / 1e4)
+    # The side of an unfilled order is the one that it had at the last close.
+    held = log.account["quantity"][rows["entry"] - 1]
+    wanted = np.where(rows["reduce_only"], -held, rows["target"])
+    worth = rows["cash"] + position * price
+    profit, gain = _round_trips(owner, quantity, position, worth, rows["fee"], log)
+    buys = np.where(quantity != 0, quantity, wanted) > 0
     return pd.DataFrame(
         {
-            "timestamp": pd.DatetimeIndex(
-                scenario.bars.time[log.row[entries]].astype("M8[us]"), tz="UTC"
-            ),
+            "timestamp": ends.timestamps(rows["time"]),
             "symbol": pd.array(scenario.symbols, "str").take(owner),
-            "reason": pd.array(["order", *EXITS[1:]], "str").take(reason),
+            "reason": pd.array(REASONS, "str").take(reason),
             "filled": quantity != 0,
-            "side": pd.array(["sell", "buy"], "str").take((direction > 0).astype(int)),
-            "target": target,
+            "side": pd.array(["sell", "buy"], "str").take(buys.astype(int)),
+            "target": rows["target"],
             "quantity": quantity,
-            "price": np.where(quantity != 0, price, np.nan),
-            "fee": fee,
-            "slippage": quantity * price * slip / (1 + slip),
+            "price": price,
+            "fee": rows["fee"],
+            "slippage": np.where(quantity != 0, quantity * price * slip / (1 + slip), 0.0),
             "position": position,
             "profit": profit,
             "return": gain,
+            **{name: rows[name] for name in ("previous_level", "reduce_only", "cash")},
         }
+    )
+
+
+def _delisted(scenario: Scenario, log: Log) -> _Trades:
+    closed = ends.closures(scenario, log)
+    closed = ends.Closures._make(column[closed.quantity != 0] for column in closed)
+    before = log.account[closed.entry]
+    return _Trades(
+        entry=closed.entry,
+        time=closed.time,
+        reason=DELISTED,
+        previous_level=before["level"],
+        cash=before["cash"] + closed.quantity * closed.price,
+        quantity=-closed.quantity,
+        price=closed.price,
+    )
+
+
+def _unfilled(scenario: Scenario, log: Log) -> _Trades:
+    entry = np.flatnonzero(log.fills["unfilled"])
+    before, fills = log.account[entry - 1], log.fills[entry]
+    delisted = fills["exit"] == DELISTED
+    return _Trades(
+        entry=entry,
+        time=scenario.bars.time[log.row[entry]],
+        reason=ORDER,
+        previous_level=before["level"],
+        cash=np.where(delisted, log.account["cash"][entry], before["cash"] - fills["borrow_cost"]),
+        position=np.where(delisted, 0, before["quantity"]),
+        target=scenario.levels["value"][log.action[entry - 1]],
+        reduce_only=fills["reduce_only"],
+    )
+
+
+def _filled(scenario: Scenario, log: Log) -> _Trades:
+    """The policy's orders, and cuts of leverage."""
+    entry = np.flatnonzero(log.fills["order_quantity"])
+    before, fills = log.account[entry - 1], log.fills[entry]
+    quantity, price, fee = (fills[f"order_{name}"] for name in ("quantity", "price", "fee"))
+    chosen = scenario.levels["value"][log.action[entry - 1]]
+    return _Trades(
+        entry=entry,
+        time=scenario.bars.time[log.row[entry]],
+        reason=np.where(fills["cut"], CUT, ORDER),
+        previous_level=before["level"],
+        cash=before["cash"] - fills["borrow_cost"] - quantity * price - fee,
+        # What the bar's exit then closed, or else what the account still holds.
+        position=log.account["quantity"][entry] - fills["exit_quantity"],
+        target=np.where(fills["cut"], before["level"], chosen),
+        quantity=quantity,
+        price=price,
+        fee=fee,
+        reduce_only=fills["reduce_only"] | fills["cut"],
+    )
+
+
+def _exits(scenario: Scenario, log: Log) -> _Trades:
+    entry = np.flatnonzero((log.fills["exit_quantity"] != 0) & (log.fills["exit"] != DELISTED))
+    fills, chosen = log.fills[entry], scenario.levels["value"][log.action[entry - 1]]
+    ordered = (fills["order_quantity"] != 0) & ~fills["cut"]
+    return _Trades(
+        entry=entry,
+        time=scenario.bars.time[log.row[entry]],
+        reason=fills["exit"],
+        previous_level=np.where(ordered, chosen, log.account["level"][entry - 1]),
+        cash=log.account["cash"][entry],
+        quantity=fills["exit_quantity"],
+        price=fills["exit_price"],
+        fee=fills["exit_fee"],
     )
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rllib_masked_trading.market.records import DAY
+from rllib_masked_trading.data.bars import DAY
 
 YEAR = 365.25 * DAY
 

@@ -1,0 +1,58 @@
+"""Records in checkpoints: how accounts are stored, and the layouts of earlier formats."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rllib_masked_trading.market import records
+from rllib_masked_trading.market.records import ACCOUNT, ACCOUNT_FIELDS, BAR, TERMS
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+
+StoredAccounts = Mapping[str, np.ndarray] | np.ndarray
+
+# Version 1 of a run's checkpoint holds the bytes of these records.
+_ACCOUNT_V1 = np.dtype(
+    [
+        *[(name, "f8") for name in ("cash", "quantity", "level", "entry_price")],
+        *[("bars_held", "i8"), ("bars_in_position", "i8"), ("best_price", "f8")],
+        *[("cooldown", "i8"), ("trades_today", "i8"), ("bought_today", "f8")],
+        *[(name, "f8") for name in ("day_start_equity", "day_loss", "peak_equity", "max_drawdown")],
+    ]
+)
+
+
+def store_accounts(accounts: np.ndarray) -> dict[str, np.ndarray]:
+    """By field, so that a record can gain one."""
+    return {name: accounts[name].copy() for name in ACCOUNT_FIELDS}
+
+
+def restore_accounts(stored: StoredAccounts) -> np.ndarray:
+    """A field that was not stored is 0."""
+    fields = stored if isinstance(stored, Mapping) else _fields(stored.view(_ACCOUNT_V1))
+    return _filled(np.zeros(len(fields["cash"]), ACCOUNT), fields)
+
+
+def upgrade_tape(tape: np.ndarray) -> np.ndarray:
+    """The tape of a Market that an RLlib checkpoint pickled."""
+    if tape.dtype == BAR:
+        return tape
+    added = dict.fromkeys(("has_open", "has_high", "has_low"), np.ones(1, bool))
+    added["ends_today"] = tape["order_day"] == tape["day"]
+    return _filled(np.zeros(len(tape), BAR), _fields(tape) | added)
+
+
+def upgrade_terms(terms: np.ndarray) -> np.ndarray:
+    """Its terms. A rule that they lack is off."""
+    if terms.dtype == TERMS:
+        return terms
+    return _filled(records.make_terms(AccountSettings(), RuleSettings(), 1.0), _fields(terms))
+
+
+def _fields(array: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: array[name] for name in array.dtype.names or ()}
+
+
+def _filled(array: np.ndarray, fields: Mapping[str, np.ndarray]) -> np.ndarray:
+    for name in fields.keys() & set(array.dtype.names or ()):
+        array[name] = fields[name]
+    return array

@@ -1,0 +1,83 @@
+"""The tape: bars as the kernel reads them, with the exchange's calendar and its delistings."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.bars import DAY, FLAGS, PRICES, UNITS, Bars, duration, within_symbol
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market.records import BAR
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings, minute_of_day
+
+
+class Delistings(NamedTuple):
+    row: np.ndarray  # the last bar before each
+    time: np.ndarray  # when it is declared
+
+
+def make_tape(bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> np.ndarray:
+    """A BAR record for each bar, given each symbol's interval. Timestamps mark where bars begin."""
+    tape = np.zeros(len(bars), BAR)
+    for name in ("time", *PRICES, "volume"):
+        tape[name] = getattr(bars, name)
+    for name in FLAGS:
+        tape[name] = bars.columns[name] != 0 if name in bars.columns else True
+    np.copyto(tape["open"], bars.close, where=~tape["has_open"])
+    begins = _wall_clock(bars.time, rules.timezone)
+    ends = begins + np.repeat(intervals, np.diff(bars.offsets))
+    tape["day"] = day = begins // DAY
+    tape["ends_today"] = ends // DAY == day
+    tape["in_hours"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
+    return tape
+
+
+def check_tape(tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> None:
+    """Refuse a rule that would forbid every order on these bars."""
+    finest = int(intervals.min())
+    if rules.trading_hours and (finest >= DAY or not tape["can_order"].any()):
+        raise UserError(
+            f"rules.trading_hours needs intraday bars inside those hours in {rules.timezone}; "
+            f"these bars are {duration(finest)} apart. Check rules.timezone"
+        )
+    if rules.max_volume_share and not tape["volume"].any():
+        raise UserError("rules.max_volume_share needs volume, and these bars have none")
+
+
+def find_delistings(
+    bars: Bars, intervals: np.ndarray, periods: np.ndarray, account: AccountSettings
+) -> Delistings:
+    """Those that are declared within `periods`, each symbol's first and last row.
+
+    A symbol is delisted when another has a bar `delist_after_days` after its own last bar ended.
+    Whether its own bars ever come back is not known then, and makes no difference.
+    """
+    if len(bars.symbols) == 1:
+        return Delistings(*np.zeros((2, 0), np.int64))
+    last_rows = periods[periods[:, 0] >= 0, 1]
+    until = bars.time[last_rows].max()
+    waits = intervals + round(account.delist_after_days * DAY)
+    earliest = bars.time + np.repeat(waits, np.diff(bars.offsets))
+    # The symbol's own next bar, or the first moment after the period.
+    limit = np.append(np.where(within_symbol(bars.offsets), bars.time[1:], until + 1), until + 1)
+    np.minimum(limit, until + 1, out=limit)
+    row = np.flatnonzero(earliest < limit)
+    first, last = periods[np.searchsorted(bars.offsets, row, "right") - 1].T
+    row = row[(first <= row) & (row <= last)]
+    times = np.unique(bars.time) if len(row) else bars.time[:0]
+    time = times[np.searchsorted(times, earliest[row])]
+    return Delistings(row[time < limit[row]], time[time < limit[row]])
+
+
+def _wall_clock(time: np.ndarray, timezone: str) -> np.ndarray:
+    if timezone == "UTC":
+        return time
+    instants = pd.DatetimeIndex(time.view("M8[us]"), tz="UTC")
+    return instants.tz_convert(timezone).tz_localize(None).asi8
+
+
+def _within(clock: np.ndarray, rules: RuleSettings) -> np.ndarray | bool:
+    if not rules.trading_hours:
+        return True
+    opens, closes = (minute_of_day(text) * UNITS["m"] for text in rules.trading_hours)
+    return (clock - opens) % DAY < ((closes - opens) % DAY or DAY)

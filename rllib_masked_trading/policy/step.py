@@ -1,0 +1,136 @@
+"""The decision step: mask, observe, score, gate. Validation, the backtest and the server take it.
+
+`mask` and `decide` work on a batch of accounts with any `Scorer`. The backtest of a perceptron
+fuses the same scalar functions into one compiled loop, and a test holds the two equal.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.market import hooks
+from rllib_masked_trading.market.observation import observe
+from rllib_masked_trading.market.records import Account, Bar
+from rllib_masked_trading.market.rules import MASK_FUNCTION, adds_exposure, blocked_by
+from rllib_masked_trading.policy.scoring import Scorer, choose
+
+GATES = ("open", "held", "no_hold")
+OPEN, HELD, NO_HOLD = range(len(GATES))
+
+
+class Scene(NamedTuple):
+    """All that a decision reads, beside its account and its row."""
+
+    tape: np.ndarray  # BAR [bars]
+    features: np.ndarray  # float32 [bars, width]
+    levels: np.ndarray  # LEVEL [A]
+    terms: np.ndarray  # TERMS [1]
+    observation_size: int
+
+
+class Decisions(NamedTuple):
+    """A row for each account. One whose mask is empty has no meaning."""
+
+    action: np.ndarray  # [N]
+    gate: np.ndarray  # [N], indexing GATES
+    scores: np.ndarray  # [N, A]: the softmax over legal actions
+    values: np.ndarray  # [N, A]: logits or Q-values, unmasked
+
+
+def mask(
+    scene: Scene,
+    accounts: np.ndarray,
+    rows: np.ndarray,
+    function: hooks.Hook | None,
+    columns: Mapping[str, np.ndarray],
+) -> np.ndarray:
+    """`[N, A]`: the rules, as bits, that block each action, the user's mask `function` included."""
+    blocked = _mask_all(scene, accounts, rows)
+    if function:
+        closes = hooks.Closes(accounts, rows, scene.tape, columns)
+        blocked |= MASK_FUNCTION * hooks.vetoes(function, closes, scene.levels, scene.terms)
+    return blocked
+
+
+def decide(
+    scorer: Scorer,
+    scene: Scene,
+    accounts: np.ndarray,
+    rows: np.ndarray,
+    masks: np.ndarray,
+    state: np.ndarray,
+) -> Decisions:
+    """Observe, score and gate. Moves the scorer's `state` (`[N, state_size]`) on, in place."""
+    values = scorer.values(_observe_all(scene, accounts, rows), masks, state)
+    return _conclude_all(scene, accounts, rows, masks, values, scorer.temperature)
+
+
+@inlined
+def write_blocked(scene: Scene, account: Account, bar: Bar, blocked: np.ndarray) -> None:
+    for action in range(len(scene.levels)):
+        blocked[action] = blocked_by(account, bar, scene.levels[action], scene.terms[0])
+
+
+@inlined
+def hold_action(levels: np.ndarray, account: Account) -> int:
+    for action in range(len(levels)):
+        if levels[action].value == account.level:
+            return action
+    return -1
+
+
+@register_jitable
+def conclude(
+    scene: Scene,
+    account: Account,
+    bar: Bar,
+    legal: np.ndarray,
+    values: np.ndarray,
+    temperature: float,
+    scores: np.ndarray,
+) -> tuple[int, int]:
+    """The best legal action, or a hold if it is unsure and adds exposure; and which of GATES."""
+    best, terms = choose(values, legal, temperature, scores), scene.terms[0]
+    sure = scores[best] >= terms.min_confidence
+    if sure or not adds_exposure(account, bar, scene.levels[best].value, terms):
+        return best, OPEN
+    hold = hold_action(scene.levels, account)
+    return (hold, HELD) if legal[hold] else (best, NO_HOLD)
+
+
+@compiled
+def _mask_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    blocked = np.empty((len(rows), len(scene.levels)), np.int64)
+    for i, row in enumerate(rows):
+        write_blocked(scene, accounts[i], scene.tape[row], blocked[i])
+    return blocked
+
+
+@compiled
+def _observe_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    observations = np.empty((len(rows), scene.observation_size), np.float32)
+    for i, row in enumerate(rows):
+        observe(accounts[i], scene.tape[row], scene.features, row, scene.terms[0], observations[i])
+    return observations
+
+
+@compiled
+def _conclude_all(
+    scene: Scene,
+    accounts: np.ndarray,
+    rows: np.ndarray,
+    masks: np.ndarray,
+    values: np.ndarray,
+    temperature: float,
+) -> Decisions:
+    actions, gates = np.zeros(len(rows), np.int64), np.full(len(rows), OPEN)
+    scores = np.zeros(masks.shape)
+    for i, row in enumerate(rows):
+        if masks[i].any():
+            actions[i], gates[i] = conclude(
+                scene, accounts[i], scene.tape[row], masks[i], values[i], temperature, scores[i]
+            )
+    return Decisions(actions, gates, scores, values)
