@@ -4,7 +4,7 @@ The public names load on first use, so that importing the package starts neither
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import gymnasium
 
@@ -25,12 +25,13 @@ _HOMES = {
     "Fill": "policy.account",
     "load_bars": "data.reading.load",
     "train": "workflows.train.command",
+    "Callback": "workflows.train.callbacks",
+    "Validation": "workflows.train.callbacks",
     "backtest": "workflows.backtest",
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
     "UserError": "errors",
 }
-__all__ = list(_HOMES)
 
 # RLlib looks up env names in Gymnasium's registry too.
 gymnasium.register(
@@ -39,8 +40,36 @@ gymnasium.register(
     vector_entry_point=f"{__name__}.market.envs:TradingVectorEnv",
 )
 
+if TYPE_CHECKING:  # the same names, for type checkers and editors
+    from rllib_masked_trading.data.reading.load import load_bars as load_bars
+    from rllib_masked_trading.errors import UserError as UserError
+    from rllib_masked_trading.experiment import Experiment as Experiment
+    from rllib_masked_trading.market.envs import TradingEnv as TradingEnv
+    from rllib_masked_trading.market.envs import TradingVectorEnv as TradingVectorEnv
+    from rllib_masked_trading.masking.conformance import check_masked_env as check_masked_env
+    from rllib_masked_trading.masking.wrapper import MaskedEnv as MaskedEnv
+    from rllib_masked_trading.plugin.algorithms import MaskedA2CConfig as MaskedA2CConfig
+    from rllib_masked_trading.plugin.algorithms import MaskedDQNConfig as MaskedDQNConfig
+    from rllib_masked_trading.plugin.algorithms import MaskedPPOConfig as MaskedPPOConfig
+    from rllib_masked_trading.plugin.stock.config import add_masking as add_masking
+    from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule as MaskedDQNModule
+    from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule as MaskedPPOModule
+    from rllib_masked_trading.policy.account import Fill as Fill
+    from rllib_masked_trading.policy.account import LiveAccount as LiveAccount
+    from rllib_masked_trading.policy.policy import Policy as Policy
+    from rllib_masked_trading.workflows.backtest import backtest as backtest
+    from rllib_masked_trading.workflows.sweep.command import tune as tune
+    from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward as walk_forward
+    from rllib_masked_trading.workflows.train.callbacks import Callback as Callback
+    from rllib_masked_trading.workflows.train.callbacks import Validation as Validation
+    from rllib_masked_trading.workflows.train.command import train as train
+else:  # hidden from them, so that a misspelt name is an error there too
+    __all__ = list(_HOMES)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -4,11 +4,16 @@ import json
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rllib_masked_trading.errors import NonFiniteError, UserError
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.workflows.sweep.command import SweepResult
+    from rllib_masked_trading.workflows.sweep.walk_forward import WalkForwardResult
+    from rllib_masked_trading.workflows.train.command import Run
 
 app = typer.Typer(
     help="Train, test and serve trading agents that obey an action mask, on Ray RLlib.",
@@ -50,16 +55,22 @@ def _permit(allow_imports: bool) -> bool:
     return allow_imports
 
 
-def _show(result: Any) -> None:
+def _show(summary: dict[str, Any], report: Path | str | None) -> None:
     import rich
 
     from rllib_masked_trading.evaluation.report.console import render
 
-    if result.summary is None:
-        print(f"Saved to {result.path}. There is no test period to report on.")
+    rich.get_console().print(render(summary))
+    print(f"Report: {report}")  # plain, so that a long path stays whole
+
+
+def _show_run(run: "Run | SweepResult | WalkForwardResult") -> None:
+    """Less the notes on its bars, which it printed at the start."""
+    if run.summary is None:
+        print(f"Saved to {run.path}. There is no test period to report on.")
     else:
-        rich.get_console().print(render(result.summary))
-        print(f"Report: {result.report}")  # plain, so that a long path stays whole
+        notes = [note for note in run.summary["notes"] if note not in run.notes]
+        _show(run.summary | {"notes": notes}, run.report)
 
 
 @app.command()
@@ -108,7 +119,9 @@ def train(
     """Train a policy, then backtest it on the test period."""
     from rllib_masked_trading.workflows.train.command import train
 
-    _show(train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True))
+    _show_run(
+        train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True)
+    )
 
 
 @app.command()
@@ -131,7 +144,8 @@ def backtest(
 
     options: dict[str, Any] = {"data": data, "split": split, "targets": targets, "out": out}
     overrides, allowed = _overrides(assignments), _permit(allow_imports)
-    _show(backtest(source, overrides=overrides, allow_imports=allowed, **options))
+    result = backtest(source, overrides=overrides, allow_imports=allowed, **options)
+    _show(result.summary, result.report)
 
 
 @app.command()
@@ -144,7 +158,7 @@ def tune(
     """Search settings with Ray Tune, and say whether the winner means anything."""
     from rllib_masked_trading.workflows.sweep.command import tune
 
-    _show(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
+    _show_run(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
 
 
 @app.command()
@@ -152,7 +166,7 @@ def walk_forward(experiment: ExperimentArgument, assignments: Set = None, out: O
     """Train fold by fold, and join the test periods into one out-of-sample curve."""
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 
-    _show(walk_forward(experiment, _overrides(assignments), out, progress=True))
+    _show_run(walk_forward(experiment, _overrides(assignments), out, progress=True))
 
 
 @app.command()

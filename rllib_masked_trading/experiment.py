@@ -19,6 +19,7 @@ from rllib_masked_trading.settings import apply_overrides, read_yaml
 
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
+MIN_CHECKPOINTS = 4  # in a run that leaves their period unset
 
 
 class Experiment(MarketSettings):
@@ -27,6 +28,16 @@ class Experiment(MarketSettings):
     algorithm: AlgorithmSettings = AlgorithmSettings()
     run: RunSettings = RunSettings()
     walk_forward: WalkForwardSettings = WalkForwardSettings()
+
+    @model_validator(mode="after")
+    def _fit_defaults(self) -> Self:
+        # They still count as unset, so that they follow a later change of `run.steps`.
+        self.__dict__["algorithm"] = self.algorithm.fitted(self.run.steps)
+        if "checkpoint_every" not in self.run.model_fields_set:
+            default = RunSettings.model_fields["checkpoint_every"].default
+            run = self.__dict__["run"] = self.run.model_copy()
+            run.__dict__["checkpoint_every"] = min(default, -(-run.steps // MIN_CHECKPOINTS))
+        return self
 
     @model_validator(mode="after")
     def _check_clamp(self) -> Self:
@@ -72,9 +83,34 @@ class Experiment(MarketSettings):
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return self.load(self, overrides)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every setting, defaults included."""
-        values = self.model_dump(mode="json")
+    def idle_keys(self) -> list[str]:
+        """The dotted keys that were changed from their defaults, and have no effect."""
+        defaults = type(self).parse({"data": {"source": "any"}}).flat()
+        values = self.flat()
+        switched_off = [key for key, on in self._switches().items() if not on]
+        return [
+            *(f"algorithm.{key}" for key in self.algorithm.idle_keys()),
+            *(key for key in switched_off if values[key] != defaults[key]),
+        ]
+
+    def uses(self, key: str) -> bool:
+        """For a key that `idle_keys` can name."""
+        if key in (switches := self._switches()):
+            return switches[key]
+        return self.algorithm._uses(key.removeprefix("algorithm."))
+
+    def _switches(self) -> dict[str, bool]:
+        """The keys that another one turns on, beyond those that `algorithm` knows of."""
+        forecaster = self.algorithm.forecaster
+        return {
+            **{f"algorithm.forecaster.{key}": forecaster.enabled for key in forecaster.flat()},
+            "reward.clamp_alpha": self.reward.clamp,
+            "rules.confidence_temperature": self.algorithm.name == "dqn",
+        }
+
+    def save(self, path: str | os.PathLike[str], *, given_only: bool = False) -> None:
+        """Write every setting, defaults included, or only those that were set."""
+        values = self.model_dump(mode="json", exclude_unset=given_only)
         write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
 
 

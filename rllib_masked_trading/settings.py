@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,8 +16,11 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from rllib_masked_trading.errors import UserError
+
+Flat = dict[str, Any]  # JSON values by dotted key, as `--set` takes them
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 20
@@ -50,7 +53,7 @@ class Section(BaseModel):
         return values
 
     @classmethod
-    def _nearest(cls, key: Any) -> str:
+    def _nearest(cls, key: object) -> str:
         """Among this section's keys and its subsections', since an indent is easily lost."""
         paths = {
             inner: f"{name}.{inner}"
@@ -84,8 +87,24 @@ class Section(BaseModel):
             problems = "; ".join(_describe(problem) for problem in error.errors())
             raise UserError(f"{where}: {problems}" if where else problems) from None
 
+    def flat(self, *, given_only: bool = False) -> Flat:
+        """Each setting of this section and its subsections, or only those that were set."""
+        values: Flat = {}
+        for name, value in self.model_dump(mode="json", exclude_unset=given_only).items():
+            if isinstance(inner := getattr(self, name), Section):
+                values |= {f"{name}.{k}": v for k, v in inner.flat(given_only=given_only).items()}
+            else:
+                values[name] = value
+        return values
 
-def _describe(problem: Any) -> str:
+    def inheriting(self, values: Flat) -> Self:
+        """A copy in which each key that was left unset is taken from `values`, if it is there."""
+        unset = self.flat().keys() - self.flat(given_only=True).keys()
+        inherited = {key: value for key, value in values.items() if key in unset}
+        return self.parse(apply_overrides(self.model_dump(exclude_unset=True), inherited))
+
+
+def _describe(problem: ErrorDetails) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "model_type" and key:
@@ -100,7 +119,7 @@ class _Loader(yaml.SafeLoader):
 
     depth = 0
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         if self.check_event(yaml.AliasEvent):
             event = self.peek_event()
             if not isinstance(self.anchors.get(event.anchor), yaml.ScalarNode | None):
@@ -115,7 +134,7 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -125,7 +144,7 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
-    def construct_integer(self, node: Any) -> Any:
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         # YAML 1.1 reads the time 16:00 as 960, and 010 as 8.
         text = node.value
         octal = text.startswith("0") and text.isdigit() and len(text) > 1

@@ -1,8 +1,10 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+import ray
 
 from rllib_masked_trading import Experiment, load_bars
 from rllib_masked_trading.cli import main
@@ -62,6 +64,25 @@ def test_a_mistake_exits_2_with_one_message_before_ray_starts(
     status, output = command(*arguments)
     assert status == 2 and output.startswith("error: ") and message in output
     assert [path.name for path in tmp_path.iterdir()] == ["my bars.csv"]
+
+
+def test_a_run_prints_each_note_and_each_warning_once(ray_cluster, tmp_path):
+    bars = load_bars("sample:sp500").head(400)
+    bars.iloc[[*range(400), 399]].to_csv(tmp_path / "bars.csv", index=False)
+    (tmp_path / "e.yaml").write_text(
+        "data: {source: bars.csv, duplicates: last}\nalgorithm: {tau: 0.5}\nrun: {steps: 1}"
+    )
+    command = [sys.executable, "-m", "rllib_masked_trading", "train", "e.yaml", "--out", "run"]
+    environment = os.environ | {
+        "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+        "COLUMNS": "999",
+    }
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    output = done.stdout + done.stderr
+    assert done.returncode == 0, output
+    notes = json.loads((tmp_path / "run/test/summary.json").read_text())["notes"]
+    assert notes and [output.count(note) for note in notes] == [1] * len(notes)
+    assert output.count("no effect") == output.count("warning: algorithm.tau has no effect") == 1
 
 
 @pytest.mark.parametrize(

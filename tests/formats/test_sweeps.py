@@ -17,8 +17,8 @@ SWEEPS = Path(__file__).parent / "v1" / "sweeps"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_cpu():
-    with ray_session(num_cpus=1):
+def two_cpus():
+    with ray_session(num_cpus=2):
         yield
 
 

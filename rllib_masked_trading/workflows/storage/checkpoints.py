@@ -15,30 +15,37 @@ from safetensors.numpy import load_file, save_file
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import new_folder, remove_folder, write_file
+from rllib_masked_trading.files import new_folder, remove_folder
+from rllib_masked_trading.workflows.storage.resuming import (
+    FIXED_DATA,
+    kept_settings,
+    refuse_changes,
+    stored_settings,
+)
 
 FORMAT_VERSION = 2
 READABLE = (1, 2)  # each part's `set_state` takes its older forms
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
-# What may differ on a resume. The bars' fingerprint stands in for the settings that read them.
-FIXED_DATA = ("data.features", "data.columns", "data.window", "data.split.")
+# A resume may change the keys under FREE, but for these and FIXED_DATA.
 FIXED_RUN = ("run.seed", "run.envs", "run.metric")
 FREE = ("data.", "run.", "walk_forward.", "algorithm.compile")
 
 
-def _leaves(tree: dict[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _arrays(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _leaves(value, separator, f"{prefix}{key}{separator}")
-        else:
-            yield f"{prefix}{key}", value
+            yield from _arrays(value, f"{prefix}{key}/")
+        elif isinstance(value, np.ndarray):
+            yield f"{prefix}{key}", np.asarray(value, order="C")
 
 
-def _without_arrays(tree: Any) -> Any:
-    if not isinstance(tree, dict):
-        return tree
-    return {k: _without_arrays(v) for k, v in tree.items() if not isinstance(v, np.ndarray)}
+def _without_arrays(tree: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_arrays(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if not isinstance(value, np.ndarray)
+    }
 
 
 def _digest(folder: Path, state: dict[str, Any]) -> str:
@@ -51,19 +58,19 @@ def _digest(folder: Path, state: dict[str, Any]) -> str:
 def write_checkpoint(
     folder: Path, state: dict[str, Any], experiment: Experiment, fingerprint: str
 ) -> None:
-    """Fill `folder`. The header comes last, so a folder with one is complete."""
-    folder.mkdir(parents=True, exist_ok=True)
-    arrays = {name: leaf for name, leaf in _leaves(state, "/") if isinstance(leaf, np.ndarray)}
-    save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, folder / ARRAYS)
-    rest = _without_arrays(state)
-    header = {
-        "format_version": FORMAT_VERSION,
-        "sha256": _digest(folder, rest),
-        "data_fingerprint": fingerprint,
-        "experiment": experiment.model_dump(mode="json") | {"data": experiment.data.shareable()},
-        "state": rest,
-    }
-    write_file(folder / HEADER, json.dumps(header, indent=1).encode())
+    """`folder` appears in one step."""
+    with new_folder(folder) as temporary:
+        save_file(dict(_arrays(state)), temporary / ARRAYS)
+        rest = _without_arrays(state)
+        settings = experiment.model_dump(mode="json") | {"data": experiment.data.shareable()}
+        header = {
+            "format_version": FORMAT_VERSION,
+            "sha256": _digest(temporary, rest),
+            "data_fingerprint": fingerprint,
+            "experiment": settings,
+            "state": rest,
+        }
+        (temporary / HEADER).write_text(json.dumps(header, indent=1))
 
 
 def read_header(folder: Path) -> dict[str, Any]:
@@ -106,34 +113,33 @@ def list_checkpoints(run: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name))
 
 
-def add_checkpoint(run: Path, training: Any, keep: int) -> None:
-    folder = run / "checkpoints" / f"{training.steps:012d}"
-    if not folder.exists():
-        with new_folder(folder) as temporary:
-            training.save(temporary)
+def checkpoint_folder(run: Path, steps: int) -> Path:
+    return run / "checkpoints" / f"{steps:012d}"
+
+
+def prune(run: Path, keep: int) -> None:
     for old in list_checkpoints(run)[:-keep]:
         remove_folder(old)
-    for leftover in folder.parent.glob(".*.partial"):  # of a killed run
+    for leftover in (run / "checkpoints").glob(".*.partial"):  # of a killed run
         remove_folder(leftover)
 
 
-def check_resumable(header: dict[str, Any], experiment: Experiment, fingerprint: str) -> None:
-    stored = Experiment.parse(header["experiment"], "the checkpoint's experiment")
-    then, now = (dict(_leaves(e.model_dump(mode="json"), ".")) for e in (stored, experiment))
-    changed = [
-        key
-        for key in now
-        if now[key] != then.get(key)
-        and (key.startswith(FIXED_DATA + FIXED_RUN) or not key.startswith(FREE))
+def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experiment:
+    """`experiment`, with the checkpoint's value for each key that it leaves unset."""
+    then = stored_settings(header["experiment"], "the checkpoint's experiment")
+    kept = kept_settings(experiment, then)
+    now = experiment.flat() | kept
+    fixed = [
+        key for key in now if key.startswith(FIXED_DATA + FIXED_RUN) or not key.startswith(FREE)
     ]
-    if max(stored.run.learners, 1) != max(experiment.run.learners, 1):
-        changed.append("run.learners")
-    if changed:
-        differences = ", ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
-        raise UserError(
-            f"cannot resume: {differences}. Resume with the run's own experiment.yaml, or start a "
-            "new run with another --out"
-        )
+    if max(then["run.learners"], 1) != max(now["run.learners"], 1):
+        fixed.append("run.learners")
+    advice = "Resume with the run's own experiment.yaml, or start a new run with another --out"
+    refuse_changes(then, {key: now[key] for key in fixed}, advice)
+    return experiment.inheriting(kept)
+
+
+def check_bars(header: dict[str, Any], experiment: Experiment, fingerprint: str) -> None:
     if header["data_fingerprint"] != fingerprint:
         raise UserError(
             f"cannot resume: the data in {experiment.data.source_name} has changed since this run "

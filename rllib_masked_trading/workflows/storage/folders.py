@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import itertools
 import logging
 import os
 import re
@@ -68,7 +69,7 @@ def display(location: str | Path) -> str:
 @contextmanager
 def _local_folder(out: str | Path, resume: bool) -> Iterator[OutputFolder]:
     path = local_path(out).absolute()
-    is_new = not path.exists()
+    created = list(itertools.takewhile(lambda folder: not folder.exists(), [path, *path.parents]))
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path, prefix=".").close()
@@ -88,9 +89,9 @@ def _local_folder(out: str | Path, resume: bool) -> Iterator[OutputFolder]:
         try:
             yield OutputFolder(path, lambda: None)
         except BaseException:
-            if is_new:
-                with suppress(OSError):
-                    path.rmdir()  # only if nothing was written
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()  # only if nothing was written
             raise
     finally:
         os.close(handle)

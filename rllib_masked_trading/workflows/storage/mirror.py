@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
@@ -21,7 +21,14 @@ _LAST = (*_SEALS, "summary.json")
 _READ_ATTEMPTS = 5
 
 Name = PurePosixPath  # of a file, relative to the run folder
-Stamp = tuple[int, int, int]
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file does."""
+
+    inode: int
+    size: int
+    modified_ns: int
 
 
 class Mirror:
@@ -87,7 +94,7 @@ class Mirror:
             for path in (Path(folder, name) for name in files if not name.startswith(".")):
                 status = path.stat()
                 name = Name(path.relative_to(self._local).as_posix())
-                stamps[name] = (status.st_ino, status.st_size, status.st_mtime_ns)
+                stamps[name] = Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
         return stamps
 
 

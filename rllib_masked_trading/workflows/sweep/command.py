@@ -27,15 +27,17 @@ from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
-from rllib_masked_trading.workflows.sweep.trial import Job
+from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
 from rllib_masked_trading.workflows.train.command import default_out
 from rllib_masked_trading.workflows.train.history import History
+from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.progress import show_notes
 
-FORMAT_VERSION = 1
-IDENTITY = "sweep.json"
 _COSTS = [f"account.{key}" for key in ("fee_bps", "fee_fixed", "slippage_bps", "borrow_rate")]
 
 
@@ -47,6 +49,8 @@ class SweepResult:
     trials: pd.DataFrame = field(repr=False)
     """trials.parquet."""
     report: Path | str
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    """On the bars. With `progress`, they were printed at the start."""
 
 
 def tune(
@@ -63,12 +67,17 @@ def tune(
         sweep = Sweep.load(Path(sweep), overrides)
     elif overrides:
         raise UserError("give overrides to Sweep.load, or give tune the path of the sweep")
-    jobs = [Job(experiment, sweep.settings.seeds) for experiment in sweep.extremes()]
-    shared = _checked_data(sweep, jobs)
-    for note in shared.bars.notes if progress else ():
-        print(note, file=sys.stderr)
     with output_folder(out, resume=resume) as folder:
-        _check_resumable(folder.path, out, _identity(sweep, shared))
+        fingerprint = None
+        if any(not path.name.startswith(".") for path in folder.path.iterdir()):
+            sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
+        else:
+            warn_of_idle_keys(sweep.examples(), "sweep")
+        jobs = [Job(experiment, sweep.settings.seeds) for experiment in sweep.extremes()]
+        shared = _checked_data(sweep, jobs)
+        if fingerprint:
+            resuming.check_bars(fingerprint, shared.fingerprint)
+        show_notes(shared.bars.notes, progress)
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
             try:
                 outcomes = _search(sweep, jobs, shared, folder, progress)
@@ -78,7 +87,7 @@ def tune(
             _conclude(sweep, shared, ranked(outcomes), folder.path)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         trials = pd.read_parquet(folder.path / "trials.parquet")
-    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT))
+    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT), shared.bars.notes)
 
 
 def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset:
@@ -92,42 +101,13 @@ def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset:
                 "a sweep ranks trials on validation and judges the winner on test; give "
                 f"data.split.{name} a share above 0"
             )
-    for job in {_marks(job): job for job in jobs}.values():
+    for job in {_data_and_rules(job): job for job in jobs}.values():
         job.check(shared)
     return shared
 
 
-def _marks(job: Job) -> str:
+def _data_and_rules(job: Job) -> str:
     return job.experiment.model_dump_json(include={"data", "rules", "reward"})
-
-
-def _identity(sweep: Sweep, shared: Dataset) -> dict[str, Any]:
-    """What must not change on a resume. The fingerprint stands for how the bars are read."""
-    experiment = sweep.experiment.model_dump(mode="json", exclude={"walk_forward"})
-    data = experiment["data"]
-    experiment["data"] = {key: data[key] for key in ("features", "columns", "window", "split")}
-    own = {"space", "trials", "search", "scheduler", "seeds", "seed"}
-    return {
-        "format_version": FORMAT_VERSION,
-        "the fingerprint of the bars": shared.fingerprint,
-        **sweep.settings.model_dump(mode="json", include=own, exclude_none=True),
-        **{f"{name}.{k}": v for name, section in experiment.items() for k, v in section.items()},
-    }
-
-
-def _check_resumable(folder: Path, out: str | Path, now: dict[str, Any]) -> None:
-    if not any(not path.name.startswith(".") for path in folder.iterdir()):
-        return
-    try:
-        then = dict(json.loads((folder / IDENTITY).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        raise UserError(f"{display(out)} holds no sweep to resume; give another --out") from None
-    for key in then.keys() | now.keys():
-        if then.get(key) != now.get(key):
-            raise UserError(
-                f"cannot resume: {key} was {then.get(key)} and is now {now.get(key)}. Resume with "
-                "the sweep.yaml in that folder, or start a new sweep with another --out"
-            )
 
 
 def _search(
@@ -162,14 +142,17 @@ def _search(
 
         for bundles in {str(job.bundles()): job.bundles() for job in jobs}.values():
             require_resources(bundles, "one trial")
-        write_file(folder.path / IDENTITY, json.dumps(_identity(sweep, shared), indent=1).encode())
         sweep.save(folder.path)
+        if not (folder.path / resuming.RECORD).exists():
+            resuming.write_record(folder.path, sweep, shared.fingerprint)
         if progress:
             print(f"Running {count(len(numbers), 'trial')} of {settings.trials}", flush=True)
-        configs: Any = searcher.Searcher(sweep, numbers, finished, min(job.cpus for job in jobs))
+        configs: list[trainable.Config] | searcher.Searcher
         if settings.scheduler == "pbt":
             points = {outcome.trial: outcome.point for outcome in paused}
             configs = [{"trial": n, **points.get(n, sweep.random_point(n))} for n in numbers]
+        else:
+            configs = searcher.Searcher(sweep, numbers, finished, min(job.cpus for job in jobs))
         scheduler = searcher.make_scheduler(sweep, finished.values())
         trainable.run_trials(
             job_of, shared, configs, receive, scheduler=scheduler, paused=paused, keep_state=True
@@ -194,6 +177,7 @@ def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Pa
     output.write_parquet(folder / "validation_returns.parquet", pa.Table.from_pandas(returns))
 
     choices = [key for key, dimension in sweep.settings.space.items() if dimension.choice]
+    tries, blocks = sum(o.tries for o in outcomes), {str(o.trial): o.blocks for o in outcomes}
     figures = {
         "trials": len(outcomes),
         "failed": len(outcomes) - len(scored),
@@ -201,7 +185,7 @@ def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Pa
         "best_trial": winner.trial,
         "best_score": winner.score,
         "best_settings": sweep.values(winner.point),
-        **selection.luck_figures(returns, str(winner.trial), sum(o.tries for o in outcomes)),
+        **selection.luck_figures(returns, str(winner.trial), tries, blocks),
         "importance": selection.importance(
             [o.point for o in scored], [o.scores[-1] for o in scored], choices
         ),
@@ -243,19 +227,20 @@ def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) ->
     """Lay the winner out as a run. This is the one place where a sweep trades the test period."""
     assert winner.policy
     experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
-    dataset, (manifest, tensors) = Job(experiment).dataset(shared), winner.policy
-    policy = Policy(trading_manifest(manifest.network, experiment, dataset), tensors)
-    analysis = analyse(run_policy(policy, dataset, "test"))
+    dataset = Job(experiment).dataset(shared)
+    manifest = trading_manifest(winner.policy.manifest.network, experiment, dataset)
+    policy = Policy(manifest, winner.policy.tensors)
+    analysis = analyse(run_policy(policy, dataset, "test"), look=1)
     remove_folder(folder / "best")
     with new_folder(folder / "best") as best:
         experiment.save(best / "experiment.yaml")
         policy.save(best / "policy")
         with closing(History(best)) as history:
             for line, _ in itertools.groupby(winner.history):  # a sample may span validations
-                history.add(line)
+                history.on_iteration(line)
         if state := Ledger(folder / "trials").state(winner.trial):
-            checkpoint = best / "checkpoints" / f"{winner.steps:012d}"
-            for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/training/").iterdir():
+            checkpoint = checkpoint_folder(best, winner.steps)
+            for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/{CHECKPOINT}/").iterdir():
                 write_file(checkpoint / file.name, file.read_bytes())
         output.write_analysis(analysis, best / "test", history=winner.history)
     return analysis

@@ -4,20 +4,29 @@ import json
 import shutil
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.report.output import write_parquet
+from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.workflows.train.callbacks import Metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks `blocks`
 RECORD, RETURNS, STATE = "trial.json", "validation_returns.parquet", "state.zip"
 _FILES = ("returns", "policy", "state")
+
+
+class StoredPolicy(NamedTuple):
+    """A policy as data, which imports nothing that its manifest names."""
+
+    manifest: Manifest
+    tensors: store.Tensors
 
 
 @dataclass
@@ -34,9 +43,10 @@ class Outcome:
     steps: int = 0
     tries: int = 0  # checkpoints that were scored on validation
     seconds: float = 0.0  # spent building, training and validating
-    history: list[dict[str, Any]] = field(default_factory=list)  # as lines of result.json
+    history: list[Metrics] = field(default_factory=list)  # a line for each validation
+    blocks: list[list[BlockSums]] = field(default_factory=list)  # by seed, then by try
     returns: pd.Series | None = None  # of the best policy on validation, by time
-    policy: tuple[Manifest, store.Tensors] | None = None
+    policy: StoredPolicy | None = None
     state: bytes | None = None  # an archive from which training can go on
 
     @property
@@ -75,12 +85,12 @@ class Ledger:
         for path in sorted(self._folder.glob(f"*/{RECORD}")):
             try:
                 record = json.loads(path.read_bytes())
-                if record.pop("format_version") != FORMAT_VERSION:
-                    raise ValueError("it was written by another release")
+                if record.pop("format_version") not in (1, FORMAT_VERSION):
+                    raise ValueError("it was written by a newer release")
                 outcome = Outcome(**record)
                 if outcome.scores:
                     (path.parent / "policy" / store.MANIFEST).stat()
-                    outcome.policy = store.read_policy(path.parent / "policy")
+                    outcome.policy = StoredPolicy(*store.read_policy(path.parent / "policy"))
                     outcome.returns = pd.read_parquet(path.parent / RETURNS)["return"]
             except FileNotFoundError:
                 continue

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import optuna
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, TrialScheduler
+from ray.tune.search.sample import Domain
 
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.settings import Dimension, Point, Sweep
@@ -52,7 +52,7 @@ class Searcher(tune.search.Searcher):
         self._sweep, self.numbers, self._finished = sweep, list(numbers), finished
         self._cpus, self._live = cpus, 0
 
-    def suggest(self, trial_id: str) -> Any:
+    def suggest(self, trial_id: str) -> Point | str | None:
         if not self.numbers:
             return self.FINISHED
         # One more waits: it takes over the next free actor, and tells an autoscaler to grow.
@@ -63,11 +63,11 @@ class Searcher(tune.search.Searcher):
         number = self.numbers.pop(0)
         return {"trial": number, **propose(self._sweep, number, self._finished.values())}
 
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+    def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None:
         self._live -= 1
 
 
-def make_scheduler(sweep: Sweep, finished: Iterable[Outcome]) -> Any:
+def make_scheduler(sweep: Sweep, finished: Iterable[Outcome]) -> TrialScheduler | None:
     stages = sweep.experiment.run.validations
     if sweep.settings.scheduler == "pbt":
         space = {key: sweep.settings.space[key] for key in sweep.settings.mutable}
@@ -98,7 +98,7 @@ def make_scheduler(sweep: Sweep, finished: Iterable[Outcome]) -> Any:
     return asha
 
 
-def _domain(dimension: Dimension) -> Any:
+def _domain(dimension: Dimension) -> list[int] | Domain:
     if dimension.choice:
         return list(range(len(dimension.choice)))
     if dimension.randint:

@@ -1,9 +1,10 @@
 """A sweep file: an experiment, a space of its settings, and how to search it. No Ray."""
 
+import contextlib
 import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,7 +16,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.settings import Section, apply_overrides, read_yaml
+from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_yaml
 
 # A number for each key of the space. For a choice it is the index, as a value may be a list.
 Point = dict[str, float]
@@ -23,6 +24,7 @@ Point = dict[str, float]
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
 _SHARED = ("data", "run.metric", "run.validations", "walk_forward")
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
+_EXAMPLES = 100
 # What PBT may change in the middle of training. Other keys are copied with the weights.
 _MUTABLE = (
     *("lr", "gamma", "gae_lambda", "entropy_coeff", "vf_loss_coeff", "clip_param", "kl_coeff"),
@@ -136,6 +138,8 @@ class SweepSettings(Section):
 class Sweep:
     settings: SweepSettings
     experiment: Experiment  # with `set` and the overrides applied
+    # On a resume, by algorithm: what the keys that a trial leaves unset were when the sweep began.
+    defaults: Mapping[str, Flat] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -180,8 +184,7 @@ class Sweep:
 
         Defaults are left out of that, since some depend on keys that the space may change.
         """
-        given = self.experiment.model_dump(mode="json", exclude_unset=True)
-        write_file(folder / "experiment.yaml", yaml.safe_dump(given, sort_keys=False).encode())
+        self.experiment.save(folder / "experiment.yaml", given_only=True)
         values = self.settings.model_dump(mode="json", exclude_none=True, exclude={"set", "metric"})
         values |= {"experiment": "experiment.yaml", "scheduler": self.settings.scheduler or "none"}
         write_file(folder / "sweep.yaml", yaml.safe_dump(values, sort_keys=False).encode())
@@ -190,7 +193,12 @@ class Sweep:
         return {key: dimension.value(point[key]) for key, dimension in self.settings.space.items()}
 
     def experiment_at(self, point: Mapping[str, float]) -> Experiment:
-        return self.experiment.with_overrides(self.values(point))
+        return self._experiment_with(self.values(point))
+
+    def _experiment_with(self, values: Flat) -> Experiment:
+        experiment = self.experiment.with_overrides(values)
+        earlier = self.defaults.get(experiment.algorithm.name)
+        return experiment.inheriting(earlier) if earlier else experiment
 
     def random_point(self, number: int) -> Point:
         rng = random.Random(f"{self.settings.seed} {number}")
@@ -209,12 +217,24 @@ class Sweep:
                 )
         return [self._allowing(key, value) for key in space for value in space[key].samples()]
 
+    def examples(self) -> list[Experiment]:
+        """Trials that could be drawn: each choice and end of a range, and many mixtures."""
+        space = self.settings.space
+        ends = [{key: value} for key in space for value in space[key].samples()]
+        examples = []
+        for number, fixed in enumerate([*ends, *[{}] * _EXAMPLES]):
+            with contextlib.suppress(UserError):  # such a trial fails by itself
+                examples.append(
+                    self._experiment_with(self.values(self.random_point(number)) | fixed)
+                )
+        return examples
+
     def _allowing(self, key: str, value: Any) -> Experiment:
         """A value may be valid only beside some value of another key in the space."""
         errors = []
         for others in ({}, *(self.values(self.random_point(n)) for n in range(20))):
             try:
-                return self.experiment.with_overrides({**others, key: value})
+                return self._experiment_with({**others, key: value})
             except UserError as error:
                 errors.append(error)
         raise UserError(f"space: {key} cannot be {value!r:.80}: {errors[0]}")

@@ -21,6 +21,8 @@ from unittest.mock import patch
 import ray
 from ray import tune
 from ray.train._internal.session import _TrainingResult
+from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from rllib_masked_trading.data.dataset import Dataset
@@ -57,7 +59,7 @@ class _Trainable(tune.Trainable):
         config: Config,
         job_of: Callable[[Config], Job],
         shared: Dataset,
-        states: Mapping[int, Any],
+        states: Mapping[int, ray.ObjectRef],
         keep_state: bool,
         import_paths: list[str],
     ) -> None:
@@ -110,11 +112,11 @@ class _Collector(tune.Callback):
         self._latest: dict[str, Outcome] = {}
         self.ended = 0
 
-    def on_trial_start(self, trial: Any, **_: Any) -> None:
+    def on_trial_start(self, trial: TuneTrial, **_: object) -> None:
         blank = _blank(trial.config)
         self._latest.setdefault(trial.trial_id, self._earlier.get(blank.trial, blank))
 
-    def on_trial_result(self, trial: Any, result: dict[str, Any], **_: Any) -> None:
+    def on_trial_result(self, trial: TuneTrial, result: dict[str, Any], **_: object) -> None:
         before, now = self._latest[trial.trial_id], result.pop("outcome")
         if now.status == "failed":
             now = replace(before, status="failed", error=now.error)
@@ -123,18 +125,18 @@ class _Collector(tune.Callback):
             now = replace(now, trial=before.trial, **totals)
         self._latest[trial.trial_id] = now
 
-    def on_checkpoint(self, trial: Any, checkpoint: _Carried, **_: Any) -> None:
+    def on_checkpoint(self, trial: TuneTrial, checkpoint: _Carried, **_: object) -> None:
         if trial.trial_id in self._latest:
             self._receive(replace(self._latest[trial.trial_id], state=checkpoint.state))
 
-    def on_trial_complete(self, trial: Any, **_: Any) -> None:
+    def on_trial_complete(self, trial: TuneTrial, **_: object) -> None:
         self.ended += 1
         outcome = self._latest.pop(trial.trial_id)
         self._receive(
             replace(outcome, status="stopped") if outcome.status == "running" else outcome
         )
 
-    def on_trial_error(self, trial: Any, **_: Any) -> None:
+    def on_trial_error(self, trial: TuneTrial, **_: object) -> None:
         self.ended += 1
         outcome = self._latest.pop(trial.trial_id, None) or _blank(trial.config)
         error = "its process died twice, perhaps for lack of memory"
@@ -147,7 +149,7 @@ def run_trials(
     search: Sequence[Config] | Searcher,
     receive: Callable[[Outcome], None],
     *,
-    scheduler: Any = None,
+    scheduler: TrialScheduler | None = None,
     paused: Sequence[Outcome] = (),
     keep_state: bool = False,
 ) -> None:

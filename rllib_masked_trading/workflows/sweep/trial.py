@@ -1,26 +1,25 @@
 """One trial: an experiment trained with one or more seeds, and scored on validation as it goes."""
 
 import io
+import itertools
 import json
 import statistics
 import tempfile
 import time
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
 
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.splits import Span
-from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import write_file
-from rllib_masked_trading.policy import store
-from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market
+from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
+from rllib_masked_trading.workflows.train.loop import Loop, validation_step
+
+CHECKPOINT = "training"  # in each seed's folder of a trial's state
 
 
 @dataclass(frozen=True)
@@ -54,89 +53,97 @@ class Job:
         return prepare(data, bars, periods=self.periods)
 
 
-class _Seed:
-    """A training, and the best policy that it has shown on validation."""
+@dataclass
+class _Stages(Callback):
+    """One seed's record, with an entry for each of `run.validations` that it has passed."""
 
-    def __init__(self, experiment: Experiment, dataset: Dataset) -> None:
-        self.run, self.dataset = experiment.run, dataset
-        self.training = Training(experiment, dataset)
-        self.history: list[dict[str, Any]] = []
-        self.best = -float("inf")
+    history: list[Metrics] = field(default_factory=list)  # the latest value of each metric
+    blocks: list[BlockSums] = field(default_factory=list)  # of each checkpoint that was scored
+    _line: Metrics = field(default_factory=dict)
 
-    def advance(self, steps: int) -> bool:
-        """False if the last sample already went past `steps`, so that nothing new was scored."""
-        if self.training.steps >= steps:
-            self.history.append(self.history[-1])
-            return False
-        line = self.training.advance(steps)
-        self.history.append(line | {"validation_score": self._validate(self.training.policy())})
-        return True
+    def on_iteration(self, metrics: Metrics) -> None:
+        self._line |= metrics
 
-    def _validate(self, policy: Policy) -> float:
-        result = run_policy(policy, self.dataset, "validation")
-        score = result.score(self.run.metric)
-        if score > self.best:
-            times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC")
-            self.returns = pd.Series(result.returns, times.rename("timestamp"), name="return")
-            self.best, self.policy = score, policy
-        return score
+    def on_validation(self, validation: Validation) -> None:
+        self.history.append(self._line)
+        self.blocks.append(block_sums(validation.returns.to_numpy()))
+        self._line = {}
 
-    def save(self, folder: Path) -> None:
-        self.training.save(folder / "training")
-        self.policy.save(folder / "policy")
-        write_file(folder / "history.json", json.dumps(self.history).encode())
-
-    def restore(self, folder: Path) -> None:
-        self.training.restore(folder / "training")
-        self._validate(Policy(*store.read_policy(folder / "policy")))
-        self.history = json.loads((folder / "history.json").read_bytes())
+    @property
+    def scores(self) -> list[float]:
+        return [line["validation_score"] for line in self.history]
 
 
 class Trial:
-    """It never trades the test period."""
+    """A training loop for each seed, run a stage at a time. It never trades the test period."""
 
     def __init__(self, job: Job, shared: Dataset) -> None:
         self._job, self._shared = job, shared
-        self._seeds: list[_Seed] = []
+        self._loops: dict[int, Loop] = {}  # by seed
+        self._stages: dict[int, _Stages] = {}
 
     def advance(self, outcome: Outcome, state: bytes | None = None) -> float:
         """Train to the next validation, from `state` if given. Returns the latest median score."""
         began, run = time.perf_counter(), self._job.experiment.run
-        if not self._seeds:
-            dataset = self._job.dataset(self._shared)
-            for seed in range(run.seed, run.seed + self._job.seeds):
-                experiment = self._job.experiment.with_overrides({"run.seed": seed})
-                self._seeds.append(_Seed(experiment, dataset))
+        if not self._loops:
+            self._start()
         if state:
-            with tempfile.TemporaryDirectory() as folder:
-                zipfile.ZipFile(io.BytesIO(state)).extractall(folder)
-                for each in self._seeds:
-                    each.restore(Path(folder, str(each.run.seed)))
-        stage = len(self._seeds[0].history) + 1
-        steps = -(-run.steps * stage // run.validations)
-        outcome.tries = sum(each.advance(steps) for each in self._seeds)
-
-        median = sorted(self._seeds, key=lambda each: each.best)[(len(self._seeds) - 1) // 2]
-        curves = [[line["validation_score"] for line in each.history] for each in self._seeds]
-        outcome.scores = [statistics.median(max(c[: i + 1]) for c in curves) for i in range(stage)]
-        outcome.seed_scores = [each.best for each in self._seeds]
-        outcome.seed, outcome.steps = median.run.seed, median.training.steps
-        outcome.history, outcome.returns = median.history, median.returns
-        outcome.policy = (median.policy.manifest, median.policy.tensors)
+            self._restore(state)
+        stage = len(self._stages[run.seed].history) + 1
+        steps, outcome.tries = validation_step(run, stage), 0
+        for seed, loop in self._loops.items():
+            stages = self._stages[seed]
+            if loop.training.steps < steps:
+                loop.run(steps, [stages])
+                outcome.tries += 1
+            else:  # the last sample went past this stage too, so there is nothing new to score
+                stages.history.append(stages.history[-1])
+        self._describe(outcome)
         outcome.seconds = time.perf_counter() - began
         outcome.status = "completed" if stage >= run.validations else "running"
-        return statistics.median(curve[-1] for curve in curves)
+        return statistics.median(stages.scores[-1] for stages in self._stages.values())
+
+    def _start(self) -> None:
+        experiment, dataset = self._job.experiment, self._job.dataset(self._shared)
+        for seed in range(experiment.run.seed, experiment.run.seed + self._job.seeds):
+            seeded = experiment.with_overrides({"run.seed": seed})
+            self._loops[seed], self._stages[seed] = Loop(Training(seeded, dataset)), _Stages()
+
+    def _describe(self, outcome: Outcome) -> None:
+        best = {seed: loop.best for seed, loop in self._loops.items() if loop.best}
+        median = sorted(best, key=lambda seed: best[seed].score)[(len(best) - 1) // 2]
+        curves = [itertools.accumulate(stages.scores, max) for stages in self._stages.values()]
+        outcome.scores = [statistics.median(scores) for scores in zip(*curves, strict=True)]
+        outcome.seed_scores = [validation.score for validation in best.values()]
+        outcome.blocks = [stages.blocks for stages in self._stages.values()]
+        outcome.seed, outcome.steps = median, self._loops[median].training.steps
+        outcome.history, outcome.returns = self._stages[median].history, best[median].returns
+        outcome.policy = StoredPolicy(best[median].policy.manifest, best[median].policy.tensors)
 
     def state(self) -> bytes:
         """A zip archive with a folder for each seed."""
         buffer = io.BytesIO()
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(buffer, "w") as archive:
-            for each in self._seeds:
-                each.save(Path(folder, str(each.run.seed)))
-            for path in Path(folder).rglob("*"):
-                archive.write(path, path.relative_to(folder))
+        with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(buffer, "w") as archive:
+            for seed, loop in self._loops.items():
+                folder, stages = Path(name, str(seed)), self._stages[seed]
+                loop.save(folder / CHECKPOINT, folder / "policy")
+                (folder / "history.json").write_text(json.dumps(stages.history))
+                (folder / "blocks.json").write_text(json.dumps(stages.blocks))
+            for path in Path(name).rglob("*"):
+                archive.write(path, path.relative_to(name))
         return buffer.getvalue()
 
+    def _restore(self, state: bytes) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            zipfile.ZipFile(io.BytesIO(state)).extractall(name)
+            for seed, loop in self._loops.items():
+                folder = Path(name, str(seed))
+                stages = _Stages(json.loads((folder / "history.json").read_bytes()))
+                if (folder / "blocks.json").exists():  # version 1 has none
+                    stages.blocks = json.loads((folder / "blocks.json").read_bytes())
+                loop.restore(folder / CHECKPOINT, folder / "policy", stages.history)
+                self._stages[seed] = stages
+
     def close(self) -> None:
-        while self._seeds:
-            self._seeds.pop().training.close()
+        while self._loops:
+            self._loops.popitem()[1].training.close()

@@ -1,11 +1,10 @@
 """`walk-forward`: train on each fold's earlier bars, and trade the test periods as one account."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,8 +31,16 @@ from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.train.command import default_out
+from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.progress import show_notes
 
-Outcomes = dict[tuple[int, int], Outcome]  # by seed and fold, which counts from 1
+
+class Slot(NamedTuple):
+    seed: int
+    fold: int  # from 1
+
+
+Outcomes = dict[Slot, Outcome]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class WalkForwardResult:
     summary: dict[str, Any] = field(repr=False)
     """The median seed's joined backtest, with the folds and seeds under `walk_forward`."""
     report: Path | str
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    """On the bars. With `progress`, they were printed at the start."""
 
 
 def walk_forward(
@@ -60,12 +69,12 @@ def walk_forward(
     folds = make_folds(bars, settings, gap, history(data.features) + data.window)
     shared = prepare(data, bars, periods=folds[0])
     Job(experiment).check(shared)
-    for note in bars.notes if progress else ():
-        print(note, file=sys.stderr)
+    warn_of_idle_keys([experiment], "walk-forward")
+    show_notes(bars.notes, progress)
     with output_folder(out, resume=False) as folder:
         outcomes = _train(experiment, shared, folds, folder, progress)
         summary = _conclude(shared, folds, outcomes, folder.path)
-    return WalkForwardResult(inside(out), summary, inside(out, output.REPORT))
+    return WalkForwardResult(inside(out), summary, inside(out, output.REPORT), bars.notes)
 
 
 def _train(
@@ -85,7 +94,7 @@ def _train(
 
     def receive(outcome: Outcome) -> None:
         seed, fold = int(outcome.point["seed"]), int(outcome.point["fold"])
-        outcomes[seed, fold] = outcome
+        outcomes[Slot(seed, fold)] = outcome
         if outcome.policy and not outcome.error:
             store.write_policy(
                 folder.path / "policies" / f"fold-{fold}-seed-{seed}", *outcome.policy
@@ -117,16 +126,16 @@ def _conclude(
     periods = decision_rows(shared.bars, span, shared.spec.lookback)
 
     def joined(seed: int) -> Backtest:
-        stored = [outcomes[seed, fold + 1].policy for fold in range(len(folds))]
+        stored = [outcomes[Slot(seed, fold + 1)].policy for fold in range(len(folds))]
         return run_relay([Policy(*parts) for parts in stored if parts], shared.bars, periods)
 
     curves, seeds = {}, []
-    for seed in sorted({seed for seed, _ in outcomes}):  # one at a time, as a log is large
+    for seed in sorted({slot.seed for slot in outcomes}):  # one at a time, as a log is large
         result = joined(seed)
         curves[seed], trades = result.curve, result.trades_frame()["filled"].sum()
         seeds.append({"seed": seed, **result.curve.figures(), "trades": trades})
     median = sorted(curves, key=lambda seed: curves[seed].total_return)[(len(curves) - 1) // 2]
-    analysis = analyse(joined(median))
+    analysis = analyse(joined(median), look=1)
 
     by_fold = {seed: _fold_returns(curve, folds) for seed, curve in curves.items()}
     held = _fold_returns(analysis.baselines["buy_and_hold"], folds)
@@ -154,7 +163,7 @@ def _conclude(
     equity = {"timestamp": times} | {f"seed_{seed}": c.equity for seed, c in curves.items()}
     output.write_parquet(folder / "equity.parquet", pa.table(equity))
     output.write_tables(analysis, folder)
-    order = sorted(outcomes, key=lambda key: key != (median, len(folds)))
+    order = sorted(outcomes, key=lambda key: key != Slot(median, len(folds)))
     output.write_report(
         replace(analysis, summary=summary),
         folder,

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.experiment import Experiment
@@ -10,13 +10,17 @@ from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
+from rllib_masked_trading.workflows.train.callbacks import Metrics
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.config import ArrayConfig
 
 
 def training_market(experiment: Experiment, dataset: Dataset) -> Market:
     return Market.build(experiment, dataset, "train", experiment.algorithm.episode_length)
 
 
-def _config(experiment: Experiment, market: Market) -> Any:
+def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
     from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
 
     run, algorithm = experiment.run, experiment.algorithm
@@ -35,6 +39,7 @@ def _config(experiment: Experiment, market: Market) -> Any:
             num_gpus_per_learner=run.gpus_per_learner,
         )
         .training(
+            # The user has been told of idle keys, and each trial's config would tell them again.
             **algorithm.model_dump(exclude={"name", *algorithm.idle_keys()}),
             total_steps=run.steps,
             reward_clamp=clamp,
@@ -60,7 +65,7 @@ class Training:
     def steps(self) -> int:
         return self.algorithm.steps
 
-    def iterate(self, limit: int) -> dict[str, float]:
+    def iterate(self, limit: int) -> Metrics:
         """One iteration, cut short on reaching `limit` steps. Returns its metrics, flat."""
         before, self.algorithm.step_limit = self.steps, limit
         result = self.algorithm.train()
@@ -68,28 +73,27 @@ class Training:
             "training_iteration": result["training_iteration"],
             "steps": self.steps,
             "steps_per_second": (self.steps - before) / result["time_this_iter_s"],
-            **{key: result[key] for key in ("time_this_iter_s", "time_total_s", "timestamp")},
+            **{key: result[key] for key in ("time_this_iter_s", "timestamp")},
             **result["env_runners"],
             **result["learners"]["default_policy"],
         }
 
-    def advance(self, steps: int) -> dict[str, float]:
-        """Train until `steps` have been sampled. Returns the latest value of each metric."""
-        metrics: dict[str, float] = {"steps": self.steps}
+    def advance(self, steps: int) -> None:
+        """Train until `steps` have been sampled, with no validation. Benchmarks time this."""
         while self.steps < steps:
-            metrics |= self.iterate(steps)
-        return metrics
+            self.iterate(steps)
 
     def policy(self) -> Policy:
+        """A copy of the present weights. Nothing else in a workflow reaches into the network."""
         return Policy(self.manifest, self.algorithm.network.tensors())
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: Path) -> None:
         state = self.algorithm.training_state()
-        write_checkpoint(Path(folder), state, self.experiment, self.dataset.fingerprint)
+        write_checkpoint(folder, state, self.experiment, self.dataset.fingerprint)
 
-    def restore(self, folder: str | Path) -> None:
+    def restore(self, folder: Path) -> None:
         """Go on from a checkpoint, with this experiment's own hyperparameters."""
-        self.algorithm.resume_training(read_checkpoint(Path(folder)))
+        self.algorithm.resume_training(read_checkpoint(folder))
 
     def close(self) -> None:
         self.algorithm.stop()

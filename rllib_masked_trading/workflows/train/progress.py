@@ -1,35 +1,55 @@
 """A progress bar on a terminal, and plain lines in a log."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-Report = Callable[[dict[str, float]], None]
+from rllib_masked_trading.evaluation.report.console import _printable
+from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics
+
 LOG_LINES = 10
 
 
-def _describe(metrics: dict[str, float], total: int) -> str:
+def show_notes(notes: Iterable[str], shown: bool) -> None:
+    """Before training, while a fault in the bars is still cheap to mend."""
+    for note in notes if shown else ():
+        print(_printable(note), file=sys.stderr)
+
+
+def _describe(metrics: Metrics, total: int) -> str:
     return f"{metrics['steps']:,} / {total:,} steps, {metrics['steps_per_second']:,.0f} steps/s"
 
 
+class _Bar(Callback):
+    def __init__(self, bar: Progress, total: int) -> None:
+        self._bar, self._total = bar, total
+        self._task = bar.add_task("starting", total=total)
+
+    def on_iteration(self, metrics: Metrics) -> None:
+        description = _describe(metrics, self._total)
+        self._bar.update(self._task, completed=metrics["steps"], description=description)
+
+
+class _Lines(Callback):
+    def __init__(self, total: int) -> None:
+        self._total, self._printed = total, -1
+
+    def on_iteration(self, metrics: Metrics) -> None:
+        part = int(metrics["steps"] * LOG_LINES // self._total)
+        if part > self._printed:
+            print(f"Training: {_describe(metrics, self._total)}", flush=True)
+        self._printed = part
+
+
 @contextmanager
-def progress_bar(total: int, shown: bool) -> Iterator[Report]:
+def progress_bar(total: int, shown: bool) -> Iterator[Callback]:
     console = Console()
     if shown and console.is_terminal:
         columns = ("Training", BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         with Progress(*columns, console=console) as bar:
-            task = bar.add_task("starting", total=total)
-            yield lambda m: bar.update(task, completed=m["steps"], description=_describe(m, total))
-        return
-    printed = -1
-
-    def report(metrics: dict[str, float]) -> None:
-        nonlocal printed
-        part = int(metrics["steps"] * LOG_LINES // total)
-        if shown and part > printed:
-            print(f"Training: {_describe(metrics, total)}", flush=True)
-        printed = part
-
-    yield report
+            yield _Bar(bar, total)
+    else:
+        yield _Lines(total) if shown else Callback()

@@ -110,7 +110,8 @@ def test_best_is_laid_out_as_a_run_that_can_be_resumed(swept):
     experiment = Experiment.load(best / "experiment.yaml")
     assert experiment.algorithm.lr == result.trials["algorithm.lr"][0]
     header = checkpoints.read_header(checkpoints.list_checkpoints(best)[-1])
-    checkpoints.check_resumable(header, experiment, prepare(experiment.data).fingerprint)
+    assert checkpoints.resumed_experiment(header, experiment).flat() == experiment.flat()
+    checkpoints.check_bars(header, experiment, prepare(experiment.data).fingerprint)
     assert len((best / "result.json").read_text().splitlines()) == 4
     tested = json.loads((best / "test" / "summary.json").read_text())
     assert tested["total_return"] == result.summary["total_return"]
@@ -137,6 +138,8 @@ def test_stopped_and_failed_trials_are_recorded(swept):
     sweep = result.summary["sweep"]
     assert sweep["validation_sharpe"] == pytest.approx(sweep["best_score"])
     assert sweep["tries"] == 3 * trials["steps"].sum() // 1024
+    outcomes = Ledger(folder / "out" / "trials").read()
+    assert sum(len(blocks) for outcome in outcomes for blocks in outcome.blocks) == sweep["tries"]
 
 
 def test_the_sweeps_page(swept):
@@ -219,6 +222,7 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
     assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
     histories = [outcome.history for outcome in Ledger(out / "trials").read()]
     assert saved and {trial: first_results[trial][:-1] for trial in saved} == saved
+    assert {len(outcome.blocks[0]) for outcome in Ledger(out / "trials").read()} == {8}
     assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first

@@ -1,0 +1,126 @@
+"""sweep.json: what a sweep began with, so that a resumed one runs the same trials."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.files import write_file
+from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
+from rllib_masked_trading.workflows.storage.resuming import (
+    ADDED_KEYS,
+    FIXED_DATA,
+    kept_settings,
+    refuse_changes,
+    stored_settings,
+)
+from rllib_masked_trading.workflows.sweep.settings import Sweep, SweepSettings
+
+FORMAT_VERSION = 2
+RECORD = "sweep.json"
+FINGERPRINT = "the fingerprint of the bars"
+_OWN = ("space", "trials", "search", "scheduler", "seeds", "seed")
+_ADVICE = "Resume with the sweep.yaml in that folder, or start a new sweep with another --out"
+
+# Version 1 holds only the defaults of the experiment's own algorithm. These were each one's.
+_V1_KEYS = ("rollout_length", "lr", "lr_final_share", "entropy_coeff", "input_decay")
+_V1_DEFAULTS = {
+    "ppo": (64, 1e-3, 0.05, 0.01, 0.3),
+    "a2c": (4, 3e-3, 0.05, 0.02, 0.3),
+    "dqn": (4, 5e-4, 0.02, 0.01, 0.15),
+}
+
+
+def write_record(folder: Path, sweep: Sweep, fingerprint: str) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        FINGERPRINT: fingerprint,
+        **_own(sweep.settings),
+        **_fixed(sweep.experiment.flat()),
+        "defaults": _defaults(sweep),
+    }
+    write_file(folder / RECORD, json.dumps(record, indent=1).encode())
+
+
+def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str]:
+    """`sweep` with the earlier value of each key that it leaves unset; the bars' fingerprint."""
+    record = _read_record(folder, name)
+    given = Experiment.parse(read_yaml(folder / "experiment.yaml"), name)
+    data = given.model_dump(mode="json", include={"data", "walk_forward"}, exclude_unset=True)
+    data["data"]["source"] = given.data.shareable()["source"]
+    dotted = {key: value for key, value in record.items() if "." in key}
+    stored = stored_settings(apply_overrides(data, dotted), name)
+    kept = kept_settings(sweep.experiment, stored)
+    refuse_changes(stored, _fixed(sweep.experiment.flat() | kept), _ADVICE)
+
+    own = {key: record.get(key) for key in _OWN}
+    settings = sweep.settings.inheriting(own)
+    refuse_changes(_own(SweepSettings.parse(own | {"experiment": name})), _own(settings), _ADVICE)
+
+    # Each trial's algorithm has defaults of its own, so the experiment must not take these on.
+    were_given = {*given.flat(given_only=True), "algorithm.name"}
+    unset = {k: v for k, v in stored.items() if k.startswith("algorithm.") and k not in were_given}
+    experiment = sweep.experiment.inheriting({k: v for k, v in kept.items() if k not in unset})
+    by_name = record["defaults"] if record["format_version"] > 1 else _v1_defaults(unset)
+    defaults = {algorithm: ADDED_KEYS | values for algorithm, values in by_name.items()}
+    sweep = replace(sweep, settings=settings, experiment=experiment, defaults=defaults)
+
+    newly_set = {k: v for k, v in experiment.flat(given_only=True).items() if k in unset}
+    for algorithm in {trial.algorithm.name for trial in sweep.examples()}:
+        refuse_changes(unset | defaults.get(algorithm, {}), newly_set, _ADVICE)
+    return sweep, record[FINGERPRINT]
+
+
+def check_bars(then: str, now: str) -> None:
+    refuse_changes({FINGERPRINT: then}, {FINGERPRINT: now}, _ADVICE)
+
+
+def _read_record(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        record = dict(json.loads((folder / RECORD).read_bytes()))
+        version = record["format_version"]
+    except (OSError, ValueError, TypeError, KeyError):
+        raise UserError(f"{name} holds no sweep to resume; give another --out") from None
+    if version not in (1, FORMAT_VERSION):
+        raise UserError(
+            f"the sweep in {name} has format version {version!r}, and this release reads up to "
+            f"{FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
+        )
+    return record
+
+
+def _own(settings: SweepSettings) -> Flat:
+    values = settings.model_dump(mode="json", include=set(_OWN), exclude_none=True)
+    return {"search": None, "scheduler": "none"} | values
+
+
+def _fixed(settings: Flat) -> Flat:
+    return {
+        key: value
+        for key, value in settings.items()
+        if key.startswith(FIXED_DATA) or not key.startswith(("data.", "walk_forward."))
+    }
+
+
+def _defaults(sweep: Sweep) -> dict[str, Flat]:
+    """By algorithm, its unset keys. One that follows a searched key has no single value to keep."""
+    defaults: dict[str, Flat] = {}
+    for experiment in sweep.examples():
+        given = experiment.algorithm.flat(given_only=True)
+        unset = {
+            f"algorithm.{k}": v for k, v in experiment.algorithm.flat().items() if k not in given
+        }
+        seen = defaults.get(experiment.algorithm.name, unset)
+        defaults[experiment.algorithm.name] = {
+            k: v for k, v in seen.items() if unset.get(k, v) == v
+        }
+    return defaults
+
+
+def _v1_defaults(shared: Flat) -> dict[str, Flat]:
+    keys = [f"algorithm.{key}" for key in _V1_KEYS]
+    return {
+        name: shared | dict(zip(keys, values, strict=True)) for name, values in _V1_DEFAULTS.items()
+    }

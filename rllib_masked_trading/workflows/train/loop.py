@@ -1,0 +1,84 @@
+"""The training loop of train, tune and walk-forward: train, validate, keep the best, save."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.plugin.settings import RunSettings
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.store import read_policy
+from rllib_masked_trading.workflows.train.algorithm import Training
+from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
+
+
+def validation_step(run: RunSettings, number: int) -> int:
+    """When a validation is due, counting from 1. Fixed, so that a resumed run meets the same."""
+    return -(-run.steps * number // run.validations)
+
+
+class Loop:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.best: Validation | None = None
+        self._seconds = 0.0  # RLlib's own total starts again with each process
+
+    def run(self, until: int, callbacks: Sequence[Callback]) -> bool:
+        """Train until `until` steps have been sampled. False if a callback asked to stop."""
+        training, run = self.training, self.training.experiment.run
+        while training.steps < until:
+            due = validation_step(run, training.steps * run.validations // run.steps + 1)
+            metrics = training.iterate(min(due, until))
+            self._seconds += metrics["time_this_iter_s"]
+            metrics["time_total_s"] = self._seconds
+            validation = self.validate() if training.steps >= due else None
+            if validation:
+                metrics["validation_score"] = validation.score
+            answers = [callback.on_iteration(dict(metrics)) for callback in callbacks]
+            if validation:
+                answers += [callback.on_validation(validation) for callback in callbacks]
+            # Not any true value: `return tracker.log(...)` must not end a run.
+            if any(answer is True or answer is np.True_ for answer in answers):
+                return False
+        return True
+
+    def validate(self) -> Validation | None:
+        """Score the present weights. None if there is no validation period."""
+        has_period = self.training.dataset.periods["validation"].max() >= 0
+        return self._offer(self.training.policy()) if has_period else None
+
+    def _offer(self, policy: Policy) -> Validation:
+        result = run_policy(policy, self.training.dataset, "validation")
+        score = result.score(self.training.experiment.run.metric)
+        times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
+        validation = Validation(
+            steps=self.training.steps,
+            score=score,
+            is_best=self.best is None or score > self.best.score,
+            policy=policy,
+            returns=pd.Series(result.returns, times, name="return"),
+        )
+        if validation.is_best:
+            self.best = validation
+        return validation
+
+    def policy(self) -> Policy:
+        """The best on validation, or the present one while none has been validated."""
+        return self.best.policy if self.best else self.training.policy()
+
+    def save(self, checkpoint: Path, policy: Path) -> None:
+        """The policy first: whoever finds the checkpoint counts on it."""
+        self.policy().save(policy)
+        self.training.save(checkpoint)
+
+    def restore(self, checkpoint: Path, policy: Path, history: Sequence[Metrics]) -> None:
+        """Go on from what `save` wrote, and the metrics up to then."""
+        self.training.restore(checkpoint)
+        self._seconds = history[-1].get("time_total_s", 0) if history else 0
+        self.best = None
+        # One saved before any validation is no rival: an unbroken run never had it.
+        if policy.exists() and any("validation_score" in line for line in history):
+            # With the experiment's own manifest: a stored one could name other code to import.
+            self._offer(Policy(self.training.manifest, read_policy(policy)[1]))
