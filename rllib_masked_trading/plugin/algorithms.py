@@ -3,12 +3,10 @@
 import math
 import os
 import secrets
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import ray
@@ -22,12 +20,14 @@ from ray.rllib.utils.metrics import (
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
 from ray.tune import PlacementGroupFactory
+from ray.tune.result import TRAINING_ITERATION
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
 from rllib_masked_trading.learning.gym_source import masked_spaces
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import env_context, market_of
@@ -41,7 +41,7 @@ from rllib_masked_trading.policy.policy import Policy
 TRAINING_STATE = "array_training"
 
 
-class ArrayAlgorithm(Algorithm):
+class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     config: ArrayConfig
 
     def __init__(
@@ -55,7 +55,7 @@ class ArrayAlgorithm(Algorithm):
         self._market = market_of(self.config)
         self.config = self._completed(self.config.copy(copy_frozen=False))
         self.config.freeze()
-        with on_node_address(), _config_by_value():
+        with on_node_address(), ray_private.config_by_value():
             super().setup(self.config)
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
@@ -221,7 +221,8 @@ class ArrayAlgorithm(Algorithm):
         self._sampler.drain()  # sampled with the weights that are being replaced
         self._weights = self._on_learners(restore)[0][0]
         self.network.load_acting_weights(self._weights)
-        self.steps, self._iteration = state["steps"], state["iteration"]
+        self.steps = state["steps"]
+        super().set_state({TRAINING_ITERATION: state["iteration"]})
         self._remote_node_steps = state["remote_node_steps"]
         self._recent = np.array(state.get("recent_episodes", []), np.uint8).view(FINISHED)
         if state["runner"] and not self._sampler.remote:
@@ -246,19 +247,6 @@ class ArrayAlgorithm(Algorithm):
             restarted |= self._sampler.restarted
             self._sampler.restarted.clear()
         return sorted(restarted)
-
-    def _setup_logdir(self) -> None:
-        if self._storage:
-            super()._setup_logdir()
-        else:  # outside Tune nothing is written there, so leave no folder in ~/ray_results
-            self._logdir = tempfile.gettempdir()
-
-
-def _config_by_value() -> Any:
-    """RLlib sends runners a reference, and Ray then warns, wrongly, that they may not restart."""
-    name = "_remote_config_obj_ref"
-    value = property(lambda own: own._remote_config, lambda own, ref: vars(own).update({name: ref}))
-    return patch.object(EnvRunnerGroup, name, value, create=True)
 
 
 def _finite(result: dict[str, Any]) -> dict[str, Any]:

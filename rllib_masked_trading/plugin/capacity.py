@@ -1,12 +1,12 @@
 """Refuse work that a cluster cannot place. Ray would wait for it for ever."""
 
-import json
 import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.plugin import ray_private
 
 Resources = Mapping[str, float]
 
@@ -69,15 +69,11 @@ def _autoscaler_accepts(bundles: Sequence[Resources]) -> bool | None:
     Ray does not publish an autoscaler's node types, so ask for the resources and read its verdict.
     """
     import ray
-    from ray.autoscaler.v2.utils import is_autoscaler_v2
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
-    gcs = ray._private.worker.global_worker.gcs_client
-    if not is_autoscaler_v2(fetch_from_server=True):
+    node_types = ray_private.first_autoscalers_node_types()
+    if node_types is not None:
         # The first autoscaler gives no verdict, so it gets the benefit of the doubt. A fixed
         # cluster runs it too, with a made-up type for each node.
-        status = json.loads(gcs.internal_kv_get(b"__autoscaling_status", None) or "{}")
-        node_types = (status.get("autoscaler_report") or {}).get("active_nodes", ())
         return any(not name.startswith("node_") for name in node_types) or None
 
     group = ray.util.placement_group([dict(bundle) for bundle in bundles])
@@ -85,15 +81,12 @@ def _autoscaler_accepts(bundles: Sequence[Resources]) -> bool | None:
         asked_at = None
         deadline = time.monotonic() + _AUTOSCALER_SECONDS
         while time.monotonic() < deadline and not group.wait(timeout_seconds=0.2):
-            reply = GetClusterStatusReply.FromString(gcs.get_cluster_status(timeout_s=10))
-            demand, verdict = reply.cluster_resource_state, reply.autoscaling_state
+            demand = ray_private.autoscaler_demand()
             if asked_at is None:
-                pending = demand.pending_gang_resource_requests
-                if any(group.id.hex() in request.details for request in pending):
-                    asked_at = demand.cluster_resource_state_version
-            elif verdict.last_seen_cluster_resource_state_version >= asked_at:
-                refused = verdict.infeasible_gang_resource_requests
-                return not any(group.id.hex() in request.details for request in refused)
+                if any(group.id.hex() in request for request in demand.pending):
+                    asked_at = demand.version
+            elif demand.version_judged >= asked_at:
+                return not any(group.id.hex() in request for request in demand.refused)
         return True
     finally:
         ray.util.remove_placement_group(group)

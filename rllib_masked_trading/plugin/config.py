@@ -11,6 +11,7 @@ from ray.rllib.core.rl_module import RLModuleSpec
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import SHARES_OF_RUN, AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.envs import TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.modules import ArrayPolicyModule, ArrayQModule
@@ -32,12 +33,11 @@ UNSET = tuple(SHARES_OF_RUN)  # None until the user sets them, as their defaults
 MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
 
 
-class ArrayConfig(AlgorithmConfig):
+class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
     algorithm_name: ClassVar[str]
+    aliases = ATTRIBUTES  # so that a dict for Tune may use either name, as `training` may
 
     def __init__(self, algo_class: type | None = None) -> None:
-        self.exploration_config: dict[str, Any] = {}
-        self._prior_exploration_config: dict[str, Any] = {}
         super().__init__(algo_class=algo_class)
         defaults = AlgorithmSettings.parse({"name": self.algorithm_name}).model_dump()
         for key, attribute in ATTRIBUTES.items():
@@ -58,7 +58,7 @@ class ArrayConfig(AlgorithmConfig):
         self.sample_timeout_s = 300
         self.env_runner_health_probe_timeout_s = 0.05  # a lost runner must not hold up the rest
         self.broadcast_env_runner_states = self.merge_env_runner_states = False
-        self._dont_auto_sync_env_runner_states = True
+        ray_private.stop_syncing_runners(self)
 
     def training(self, **settings: Any) -> Self:
         """Takes the keys of an experiment's `algorithm` section, and RLlib's names for them."""
@@ -75,11 +75,6 @@ class ArrayConfig(AlgorithmConfig):
                 raise UserError(f"{type(self).__name__}.training does not take {key}")
         return self
 
-    @staticmethod
-    def _translate_special_keys(key: str, warn_deprecated: bool = True) -> str:
-        """So that a dict for Tune may use either name, as `training` may."""
-        return AlgorithmConfig._translate_special_keys(ATTRIBUTES.get(key, key), warn_deprecated)
-
     def algorithm_settings(self) -> AlgorithmSettings:
         values = {key: getattr(self, attribute) for key, attribute in ATTRIBUTES.items()}
         values = {k: _plain(v) for k, v in values.items() if v is not None or k not in UNSET}
@@ -87,7 +82,7 @@ class ArrayConfig(AlgorithmConfig):
             del values["rollout_length"]
         if self.algorithm_name == "dqn":
             values["batch_size"] = self._batch_size() or values["batch_size"]
-        for key, value in _chosen(self._model_config).items():
+        for key, value in _chosen(ray_private.given(self).model_config).items():
             if key not in MODEL_KEYS:
                 raise UserError(
                     f"{type(self).__name__} has plain networks, so its model_config takes only "
@@ -122,7 +117,7 @@ class ArrayConfig(AlgorithmConfig):
         return self.algorithm_settings().rollout_length
 
     def _batch_size(self) -> int | None:
-        each = self._train_batch_size_per_learner
+        each = ray_private.given(self).train_batch_size_per_learner
         return each * max(self.num_learners, 1) if each else self.train_batch_size
 
     @property
@@ -134,7 +129,7 @@ class ArrayConfig(AlgorithmConfig):
 
     @train_batch_size_per_learner.setter
     def train_batch_size_per_learner(self, size: int) -> None:
-        self._train_batch_size_per_learner = size
+        AlgorithmConfig.train_batch_size_per_learner.fset(self, size)
 
     @property
     def model_config(self) -> dict[str, Any]:
@@ -143,8 +138,9 @@ class ArrayConfig(AlgorithmConfig):
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
             raise UserError("masking needs RLlib's new API stack; remove the api_stack() call")
-        custom = (self._env_to_module_connector, self._module_to_env_connector)
-        if any((*custom, self._learner_connector, self._rl_module_spec, self.is_multi_agent)):
+        own = ray_private.given(self)
+        custom = (own.env_to_module_connector, own.module_to_env_connector, own.learner_connector)
+        if any((*custom, own.rl_module_spec, self.is_multi_agent)):
             raise UserError(
                 f"{type(self).__name__} runs one agent, its own module and no connectors; for "
                 "those, use add_masking on a stock config"

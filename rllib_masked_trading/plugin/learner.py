@@ -14,6 +14,7 @@ from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.learning.trainer import Plan
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.failure import guarded
 
 
@@ -29,9 +30,8 @@ class ArrayLearner(TorchLearner):
         config = self.config
         if config.torch_threads:
             torch.set_num_threads(config.torch_threads)
-        self._device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
-        self._module = self._make_module()
-        self._is_built = True
+        device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
+        ray_private.build_module_only(self, device)
         several = config.num_learners > 1
         plan = Plan(
             config.algorithm_settings(),
@@ -42,7 +42,7 @@ class ArrayLearner(TorchLearner):
             learners=max(config.num_learners, 1),
             average=_average if several else None,
         )
-        network = self.module[DEFAULT_MODULE_ID].network.to(self._device)
+        network = self.module[DEFAULT_MODULE_ID].network.to(device)
         self.trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, plan)
 
     def learn(self, rollouts: Sequence[Rollout], steps: int) -> tuple[dict[str, float], Any]:

@@ -4,18 +4,18 @@ import os
 import socket
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
-from unittest.mock import patch
 
 from torch import distributed
 
+from rllib_masked_trading.plugin import ray_private
 
-def on_node_address() -> AbstractContextManager[Any]:
+
+def on_node_address() -> AbstractContextManager[None]:
     """Learners that start in this block listen on their node's address: loopback, if private."""
-    return patch("ray.train.torch.config._setup_torch_process_group", _join)
+    return ray_private.joining_learners_with(_join)
 
 
-def _join(backend: str, world_rank: int, world_size: int, timeout_s: int, **_: Any) -> None:
+def _join(backend: str, world_rank: int, world_size: int, timeout_s: int, **_: object) -> None:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     first, timeout = world_rank == 0, timedelta(seconds=timeout_s)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

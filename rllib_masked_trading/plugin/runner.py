@@ -1,7 +1,7 @@
 """An RLlib EnvRunner that returns arrays instead of episodes."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -27,14 +27,15 @@ from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.sources import market_source, pick_device
 from rllib_masked_trading.learning.watching import WatchedSimulator
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.callbacks import EpisodeRecorder, runner_hooks
 from rllib_masked_trading.plugin.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.failure import guarded
+from rllib_masked_trading.plugin.ray_private import Components
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.config import ArrayConfig
 
-Components = str | Collection[str] | None
 TRAINING_STREAM, EVALUATION_STREAM = 0, 2  # learners' seeds use 1
 
 
@@ -194,7 +195,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
     def get_state(
         self, components: Components = None, *, not_components: Components = None, **_: Any
     ) -> dict[str, Any]:
-        if not self._check_component(COMPONENT_RL_MODULE, components, not_components):
+        if not ray_private.is_asked_for(self, COMPONENT_RL_MODULE, components, not_components):
             return {}
         return {COMPONENT_RL_MODULE: self.module.get_state()}
 

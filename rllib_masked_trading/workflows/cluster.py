@@ -13,17 +13,17 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.workflows.storage.folders import display
 
-__all__ = ["confined", "ray_session", "require_resources"]
+__all__ = ["confined", "environment", "ray_session", "require_resources"]
 
-_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -89,25 +89,20 @@ def _private_ray(
     cpus: float | None, metrics_port: int | None, options: dict[str, Any]
 ) -> Iterator[None]:
     with confined() as starting, ExitStack() as stack:
-        from ray._private.utils import get_num_cpus
-
         settings = {
             "address": "local",  # None would join whichever Ray last ran `ray start` here
-            "num_cpus": max(math.ceil(cpus or 0), get_num_cpus()),
+            "num_cpus": max(math.ceil(cpus or 0), ray_private.cpu_count()),
             "include_dashboard": False,
-            "_metrics_export_port": metrics_port,
-            "_system_config": {
-                "enable_metrics_collection": metrics_port is not None,
-                # Idle workers would take the CPU from a driver that may never need them.
-                "enable_worker_prestart": False,
-                "prestart_worker_first_driver": False,
-            },
+            **ray_private.lean_init_options(metrics_port),
             **_QUIET,
             **options,
         }
         with starting:
             if not settings["include_dashboard"]:
-                _skip_idle_services(starting, settings)
+                logs, metrics = settings["log_to_driver"], metrics_port is not None
+                starting.enter_context(
+                    ray_private.without_idle_services(logs=logs, metrics=metrics)
+                )
             _init(stack, **settings)
         yield
 
@@ -120,7 +115,7 @@ def confined() -> Iterator[ExitStack]:
     """
     loopback = "lo" if sys.platform == "linux" else "lo0"
     variables = {
-        _MULTI_NODE: "0",  # the node's address is then 127.0.0.1, on Linux too
+        ray_private.MULTI_NODE: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head can report that statistics are off
         "GLOO_SOCKET_IFNAME": loopback,  # learners would listen on the host name's address
@@ -130,33 +125,20 @@ def confined() -> Iterator[ExitStack]:
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
     with ExitStack() as stack:
-        stack.callback(_reload_environment)
-        stack.enter_context(_environment(variables))
-        _reload_environment()  # Ray may have been imported, and have read it, before now
-        from ray._private import services
+        stack.callback(ray_private.reload_environment)
+        stack.enter_context(environment(variables))
+        ray_private.reload_environment()
 
         # Without this file in its home, the head asks the cloud metadata addresses where it is.
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="masked-trading-home-"))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        launcher = _Launcher(services.ConsolePopen, home)
+        launcher = _Launcher(home)
         stack.callback(launcher.end_all)
 
         starting = stack.enter_context(ExitStack())
-        starting.enter_context(_environment({"HOME": home}))
-        starting.enter_context(patch.object(services, "ConsolePopen", launcher))
+        starting.enter_context(environment({"HOME": home}))
+        starting.enter_context(ray_private.launching_with(launcher))
         yield starting
-
-
-def _skip_idle_services(stack: ExitStack, settings: Mapping[str, Any]) -> None:
-    """Ray starts these even with nothing for them to do, and they take most of its start-up."""
-    from ray._private import node, utils
-
-    stack.enter_context(patch.object(node.Node, "start_api_server"))
-    stack.enter_context(patch.object(node.Node, "start_monitor"))
-    if not settings["log_to_driver"]:
-        stack.enter_context(patch.object(node.Node, "start_log_monitor"))
-    if settings["_metrics_export_port"] is None:  # the node's agent, as in a minimal install
-        stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
 
 
 class _Launcher:
@@ -166,8 +148,8 @@ class _Launcher:
     # to close, then kills the process groups that were written to it.
     _WATCHDOG = 'groups=$(cat); kill -9 $groups; rm -rf "$0"'
 
-    def __init__(self, popen: Any, private_home: str) -> None:
-        self._popen = popen
+    def __init__(self, private_home: str) -> None:
+        self._popen = ray_private.popen_class()
         self._real_home = str(Path.home())
         self._started: list[subprocess.Popen] = []
         self._watchdog = subprocess.Popen(
@@ -179,7 +161,9 @@ class _Launcher:
             start_new_session=True,
         )
 
-    def __call__(self, command: list[str], *, env: dict[str, str], **options: Any) -> Any:
+    def __call__(
+        self, command: list[str], *, env: dict[str, str], **options: Any
+    ) -> subprocess.Popen:
         if Path(command[0]).name == "raylet":
             # Workers inherit this, and need it to find cloud credentials.
             env = {**env, "HOME": self._real_home}
@@ -195,7 +179,7 @@ class _Launcher:
         """`ray.shutdown` alone leaves workers to notice by themselves, and a half-started Ray."""
         import ray
 
-        psutil = ray._private.services.psutil  # the copy that Ray ships
+        psutil = ray_private.bundled_psutil()
         processes = []
         for started in self._started:
             if started.poll() is None:
@@ -226,21 +210,13 @@ def _init(stack: ExitStack, **settings: Any) -> None:
     signal.signal(signal.SIGTERM, _exit if handler is signal.SIG_DFL else handler)
 
 
-def _exit(number: int, _frame: Any) -> None:
+def _exit(number: int, _frame: FrameType | None) -> None:
     sys.exit(128 + number)
 
 
-def _reload_environment() -> None:
-    """Have Ray read again the variables that it reads only once."""
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
-
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(_MULTI_NODE, sys.platform == "linux")
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -8,6 +8,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
 from rllib_masked_trading.plugin.stock.runner import MaskedEnvRunner
 from rllib_masked_trading.plugin.stock.support import masked_module_class, require_masked_module
@@ -34,7 +35,7 @@ def add_masking(config: Config) -> Config:
             f"The config's env runner, {runner_class.__name__}, would not check masks. Derive it "
             f"from {MaskedEnvRunner.__module__}.MaskedEnvRunner, or leave env_runner_cls unset."
         )
-    spec = config._rl_module_spec or RLModuleSpec()
+    spec = ray_private.given(config).rl_module_spec or RLModuleSpec()
     if spec.module_class in (None, config.get_default_rl_module_spec().module_class):
         config.rl_module(rl_module_spec=dataclasses.replace(spec, module_class=module_class))
     require_masked_module(config)

@@ -6,18 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.connectors.common.frame_stacking import FrameStacking
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
+from rllib_masked_trading.plugin import ray_private
 
 
 class InnerPipeline(ConnectorPipelineV2):
     """Connectors that see only the "observations" part of each episode's newest observation."""
 
-    def __call__(self, *, episodes: list[Any], **kwargs: Any) -> dict[str, Any]:
+    def __call__(self, *, episodes: list[SingleAgentEpisode], **kwargs: Any) -> dict[str, Any]:
         newest = [episode.get_observations(-1) for episode in episodes]
         for episode, masked in zip(episodes, newest, strict=True):
             episode.set_observations(at_indices=-1, new_data=masked[OBSERVATIONS])
@@ -32,12 +36,12 @@ class InnerPipeline(ConnectorPipelineV2):
 
     @property
     def observation_space(self) -> gym.Space | None:
-        return self._observation_space
+        return ConnectorV2.observation_space.fget(self)  # a pipeline gives its last connector's
 
     def recompute_output_observation_space(
         self, input_observation_space: gym.spaces.Dict, input_action_space: gym.Space
     ) -> gym.Space:
-        self._fix_spaces(input_observation_space[OBSERVATIONS], input_action_space)
+        ray_private.chain_spaces(self, input_observation_space[OBSERVATIONS], input_action_space)
         inner = self.connectors[-1].observation_space
         mask = input_observation_space[ACTION_MASK]
         return gym.spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: mask})
@@ -79,8 +83,8 @@ class InnerConnectors:
         return [InnerPipeline(connectors=connectors)] if connectors else []
 
 
-def keep_mask_from_connectors(config: Any) -> None:
+def keep_mask_from_connectors(config: AlgorithmConfig) -> None:
     """Wrap the config's `env_to_module_connector`, if it has one that is not wrapped yet."""
-    make = config._env_to_module_connector
+    make = ray_private.given(config).env_to_module_connector
     if make is not None and not isinstance(make, InnerConnectors):
         config.env_runners(env_to_module_connector=InnerConnectors(make))

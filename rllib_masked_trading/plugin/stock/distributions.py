@@ -15,6 +15,7 @@ from ray.rllib.core.distribution.torch.torch_distribution import (
 from torch import Tensor
 
 from rllib_masked_trading.masking import categorical
+from rllib_masked_trading.plugin import ray_private
 
 
 class MaskedCategorical(TorchCategorical):
@@ -30,7 +31,8 @@ class MaskedCategorical(TorchCategorical):
 
     def _probabilities(self) -> tuple[Tensor, Tensor]:
         """And their logarithms."""
-        return self._dist.probs, self._dist.logits
+        inner = ray_private.torch_distribution(self)
+        return inner.probs, inner.logits
 
     @property
     def _legal(self) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.categorical import greedy, mask_logits
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.stock.module import MaskedModule
 
 
@@ -51,18 +52,20 @@ class MaskedDQNModule(MaskedModule, DefaultDQNTorchRLModule):
         They are `QF_PREDS [B, A]` and, with several atoms, `ATOMS`, `QF_LOGITS` and `QF_PROBS`.
         The values of illegal actions are ignored. The mask is here for the dueling mean alone.
         """
-        prefix = "_target_" if target else ""
-        encoder, head = getattr(self, f"{prefix}encoder"), getattr(self, f"{prefix}af")
+
+        def part(name: str) -> torch.nn.Module:
+            return getattr(self, ray_private.DQN_TARGETS[name] if target else name)
+
+        head: object = part("af")
         if self.uses_dueling:
-            network = head
 
             def advantages(embeddings: Tensor) -> Tensor:
                 # RLlib leaves -inf out of the mean. With atoms it takes no mean over actions.
-                raw = network(embeddings)
+                raw = part("af")(embeddings)
                 return mask_logits(raw, mask) if self.num_atoms == 1 else raw
 
-            head = {"af": advantages, "vf": getattr(self, f"{prefix}vf")}
-        return self._qf_forward_helper(self._encoder_input(observations), encoder, head)
+            head = {"af": advantages, "vf": part("vf")}
+        return ray_private.q_outputs(self, self._encoder_input(observations), part("encoder"), head)
 
     def compute_q_values(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         observations, mask = self._split(batch)
@@ -80,7 +83,7 @@ class MaskedDQNModule(MaskedModule, DefaultDQNTorchRLModule):
         return outputs
 
     def get_non_inference_attributes(self) -> list[str]:
-        return ["_target_encoder", "_target_af", "_target_vf"]
+        return list(ray_private.DQN_TARGETS.values())
 
     def _complete(self, model_config: dict[str, Any]) -> dict[str, Any]:
         return DQNConfig().model_config | model_config

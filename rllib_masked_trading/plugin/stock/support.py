@@ -1,17 +1,17 @@
 """Which stock configs can honour a mask."""
 
-from typing import Any
-
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
 
 
-def masked_module_class(config: Any) -> type:
+def masked_module_class(config: AlgorithmConfig) -> type:
     """The module that masks `config`'s algorithm. Raises `MaskError` if none can."""
     if not isinstance(config, PPOConfig | DQNConfig):
         raise MaskError(
@@ -24,7 +24,9 @@ def masked_module_class(config: Any) -> type:
             "Masking needs RLlib's new API stack, and this config asks for the old API stack. "
             "Remove the call to api_stack()."
         )
-    if config.is_multi_agent or not isinstance(config._rl_module_spec, RLModuleSpec | None):
+    if config.is_multi_agent or not isinstance(
+        ray_private.given(config).rl_module_spec, RLModuleSpec | None
+    ):
         raise MaskError(
             "add_masking is for one agent, and this config is multi-agent. "
             "Remove multi_agent() and any MultiRLModuleSpec."
@@ -36,7 +38,7 @@ def masked_module_class(config: Any) -> type:
     return MaskedPPOModule if isinstance(config, PPOConfig) else MaskedDQNModule
 
 
-def require_masked_module(config: Any) -> None:
+def require_masked_module(config: AlgorithmConfig) -> None:
     """Raise `MaskError` unless `config` is supported and builds a masked module."""
     needed, given = masked_module_class(config), config.rl_module_spec.module_class
     if not issubclass(given, needed):

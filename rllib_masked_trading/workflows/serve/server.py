@@ -13,6 +13,7 @@ from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.serve import control
@@ -151,7 +152,7 @@ def _serve_started(host: str, port: int, private: bool) -> Iterator[None]:
     finally:
         ray_serve.delete(APPLICATION)  # lets open requests finish
         if private or ray_serve.status().applications:  # it ends with Ray, or others now use it
-            ray_serve.context._disconnect()
+            ray_private.disconnect_serve()
         else:
             ray_serve.shutdown()
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import remove_folder, write_file
+from rllib_masked_trading.plugin.ray_private import PACKAGE_PREFIX
 from rllib_masked_trading.workflows.storage.folders import display, output_folder
 from rllib_masked_trading.workflows.storage.mirror import download
 from rllib_masked_trading.workflows.submit import entrypoint
@@ -26,7 +27,9 @@ _OUTAGE_SECONDS = 60  # for which a followed job may be out of reach
 _STOP_SECONDS = 60  # that `ray job stop` leaves for a last checkpoint; Ray's default is 3
 _LOG_BYTES_A_SECOND = 100_000  # each look fetches the whole log, so long ones get fewer looks
 _JOB_NOTE = ".job"  # names the job whose results may still replace what is in a folder
-_CLUSTER_PREFIX = re.compile(rf"/[^\s\"'<>]{{0,500}}/_ray_pkg_\w+/{entrypoint.DATA}(?=/)".encode())
+_CLUSTER_PREFIX = re.compile(
+    rf"/[^\s\"'<>]{{0,500}}/{PACKAGE_PREFIX}\w+/{entrypoint.DATA}(?=/)".encode()
+)
 
 
 def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:

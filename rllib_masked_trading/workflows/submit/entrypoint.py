@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.cluster import ray_session
 
 # In a job's folder, which other jobs with the same inputs share and none may write in:
@@ -21,15 +22,12 @@ def results_folder(job: str) -> str:
 
 
 def main(job: str) -> None:
-    import ray
-
     os.chdir(next(folder for folder in sys.path if Path(folder, ARGUMENTS).is_file()))
     request = json.loads(Path(ARGUMENTS).read_text())
     arguments = request["arguments"]
     with ray_session():
         if request["keep_results"]:
-            logs = ray._private.worker.global_worker.node.get_logs_dir_path()
-            out = Path(logs, results_folder(job))
+            out = ray_private.logs_folder() / results_folder(job)
             if Path(EARLIER_RUN).exists():
                 shutil.copytree(EARLIER_RUN, out)
             arguments.append(f"--out={out}")

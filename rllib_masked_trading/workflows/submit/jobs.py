@@ -14,6 +14,7 @@ from urllib.parse import quote
 import requests
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.plugin.ray_private import PACKAGE_PREFIX
 from rllib_masked_trading.workflows.storage.folders import display
 from rllib_masked_trading.workflows.storage.mirror import Name, visible
 
@@ -56,7 +57,7 @@ class JobsClient:
 
     def upload(self, archive: bytes) -> str:
         """Store a zip file on the cluster, unless it is there, and return its URI."""
-        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        name = f"{PACKAGE_PREFIX}{hashlib.sha256(archive).hexdigest()[:32]}.zip"
         try:
             self._request("GET", f"/api/packages/gcs/{name}")
         except FileNotFoundError:

@@ -16,11 +16,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import tune
-from ray.train._internal.session import _TrainingResult
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator
@@ -28,6 +26,8 @@ from ray.tune.search import BasicVariantGenerator
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
+from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.workflows.cluster import environment
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.searcher import Searcher
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
@@ -86,12 +86,12 @@ class _Trainable(tune.Trainable):
         scores = {"score": outcome.score, "latest": latest, "stage": len(outcome.scores)}
         return {"outcome": outcome, "done": outcome.status == "completed", **scores}
 
-    def save(self, checkpoint_dir: str | None = None) -> _TrainingResult:
+    def save(self, checkpoint_dir: str | None = None) -> "ray_private.TrainingResult":
         assert self._trial
-        checkpoint = _Carried(f"{self._storage.trial_fs_path}/carried", self._trial.state())
-        return _TrainingResult(checkpoint, {"training_iteration": self.iteration})
+        checkpoint = _Carried(f"{ray_private.trial_folder(self)}/carried", self._trial.state())
+        return ray_private.training_result(checkpoint, {"training_iteration": self.iteration})
 
-    def restore(self, checkpoint_path: _TrainingResult) -> None:
+    def restore(self, checkpoint_path: "ray_private.TrainingResult") -> None:
         self._state = checkpoint_path.checkpoint.state
 
     def reset_config(self, new_config: Config) -> bool:
@@ -218,7 +218,7 @@ def _described(error: Exception) -> str:
 def _quiet() -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("ray.tune", "ray.train", "ray.air")]
     levels = [logger.level for logger in loggers]
-    with patch.dict(os.environ, _ENVIRONMENT), warnings.catch_warnings():
+    with environment(_ENVIRONMENT), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"ray\.")
         try:
             for logger in loggers:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
@@ -55,8 +56,7 @@ class Training:
     ) -> None:
         self.experiment, self.dataset = experiment, dataset
         config = _config(experiment, market or training_market(experiment, dataset))
-        # RLlib announces its own deprecations each time it builds a module.
-        logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)
+        ray_private.silence_deprecations()
         logging.getLogger("ray.rllib").setLevel(logging.ERROR)
         self.algorithm = config.build_algo()
         self.manifest = trading_manifest(self.algorithm.network_spec(), experiment, dataset)
