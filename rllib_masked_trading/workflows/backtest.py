@@ -21,6 +21,7 @@ from rllib_masked_trading.evaluation.report import looks, output
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import find_policy
 from rllib_masked_trading.settings import apply_overrides
@@ -37,13 +38,15 @@ if TYPE_CHECKING:
 
 SPLITS = (*PERIODS, "all")
 # The weights depend on these.
-_FIXED = ("data.features", "data.columns", "data.window", "data.split", "account.positions")
+_FIXED = (
+    *("data.features", "data.columns", "data.window", "data.split"),
+    *("account.positions", "rules.observe_limits"),
+)
 # How to treat bars, as opposed to how one file is laid out or which of its rows to keep.
 _CARRIED_TO_OTHER_DATA = (
     *("features", "trusted_columns", "window", "timezone", "adjust"),
     *("duplicates", "bad_prices", "outside_range", "column_gaps"),
 )
-_SAME_INTERVAL = 1.2  # months differ in length
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,7 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) 
     trained, manifest = data_of(policy), policy.manifest
     settings, other_source = _settings(policy, overrides), "data.source" in overrides
     bars = read_bars(settings.data)
-    _check_interval(bars, trained.interval, settings.data.source_name)
+    _check_interval(bars, trained, settings.data.source_name)
 
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
     notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]
@@ -240,15 +243,12 @@ def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
     return MarketSettings.parse(apply_overrides(sections, overrides))
 
 
-def _check_interval(bars: Bars, trained: int, source: str) -> None:
+def _check_interval(bars: Bars, trained: DataSpec, source: str) -> None:
     interval = bar_interval(bars)
-    if (
-        len(bars) > len(bars.symbols)
-        and not 1 / _SAME_INTERVAL < interval / trained < _SAME_INTERVAL
-    ):
+    if len(bars) > len(bars.symbols) and trained.matching(interval) is None:
         raise UserError(
             f"the bars of {source} are {duration(interval)} apart, but the policy "
-            f"learned on bars {duration(trained)} apart. Resample them, or train on "
+            f"learned on bars {duration(trained.interval)} apart. Resample them, or train on "
             "this interval"
         )
 

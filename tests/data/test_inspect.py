@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 import yaml
 from rich.console import Console
@@ -71,3 +72,13 @@ def test_the_starter_says_what_a_file_needs_and_refuses_a_missing_one(write, tmp
     assert "data.date_order" in text and "data" in yaml.safe_load(text)
     with pytest.raises(UserError, match="no such file"):
         starter_experiment(str(tmp_path / "none.csv"), tmp_path)
+
+
+def test_each_symbols_gaps_are_judged_by_its_own_interval():
+    frames = [
+        pd.DataFrame({"symbol": freq, "close": 1.0}, pd.date_range("2024", periods=n, freq=freq))
+        for freq, n in (("h", 500), ("D", 20))
+    ]
+    summary = inspect(DataSettings(source=pd.concat(frames)))
+    assert [symbol["gaps"] for symbol in summary["symbols"].values()] == [0, 0]
+    assert "1h, 1d" in shown(summary)

@@ -15,7 +15,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
 from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
-from tests.evaluation.markets import frame, trade
+from tests.evaluation.markets import FREE, frame, trade
 from tests.policies import random_policy
 
 HOSTILE = '</script><img src=x onerror=alert(1)>{{7*7}}[/bold]"'
@@ -114,3 +114,45 @@ def test_thinning_keeps_the_ends_and_the_extremes():
 def test_half_a_line_of_history_is_passed_over(tmp_path):
     (tmp_path / "result.json").write_text('{"steps": 1}\n{"ste')
     assert read_history(tmp_path / "result.json") == [{"steps": 1}]
+
+
+def shown(result, folder):
+    """The summary, and the text of the page and of the console."""
+    summary = write_backtest(result, folder)
+    console = Console(file=io.StringIO(), width=300)
+    console.print(render(summary))
+    return summary, "\n".join(Page(folder / "report.html").texts), console.file.getvalue()
+
+
+def test_leverage_that_drifts_past_its_limit_is_shown(tmp_path):
+    account = FREE | {"positions": [0, 3]}
+    result = trade(frame([100, 100, 80]), [3, None, None], account, {"max_leverage": 3})
+    summary, *texts = shown(result, tmp_path)
+    assert summary["largest_leverage"] == pytest.approx(240 / 40)
+    assert all("6.00×" in text and "Real leverage reached 6.00" in text for text in texts)
+
+
+def test_a_liquidation_is_shown(tmp_path):
+    account = FREE | {"positions": [0, 3], "maintenance_margin": 0.25}
+    summary, *texts = shown(trade(frame([100, 100, 80]), [3, None, None], account), tmp_path)
+    assert summary["liquidations"] == 1
+    assert all("Liquidated: 1 position" in text for text in texts)
+
+
+def test_a_delisting_is_shown_with_its_loss(tmp_path):
+    bars = pd.concat([frame([100] * 3, HOSTILE), frame([100] * 40, "Z")])
+    summary, page, console = shown(trade(bars, [1] * 43, FREE | {"delist_loss": 0.3}), tmp_path)
+    (row,) = summary["delistings"]
+    assert (row["symbol"], row["last_bar"][:10]) == (HOSTILE, "2024-01-03")
+    assert row["loss"] == pytest.approx(15_000)  # 30% of half the cash
+    assert summary["symbols"][HOSTILE]["total_return"] == pytest.approx(-0.3)
+    assert "Delistings" in page and "15,000" in page
+    assert all("Delisted after 14 days" in text and HOSTILE in text for text in (page, console))
+
+
+def test_the_console_shows_a_summary_of_the_first_release(written):
+    added = ("test_looks", "suspect_columns", "robustness", "largest_leverage", "liquidations")
+    old = {key: value for key, value in written[2].items() if key not in (*added, "delistings")}
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(old))
+    assert old["verdict"] in console.file.getvalue()

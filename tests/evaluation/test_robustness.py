@@ -36,6 +36,11 @@ def test_a_leak_is_no_edge_whatever_it_earns(name, column):
     assert repr(column) in summary["reason"] and "data.trusted_columns" in summary["reason"]
 
 
+@pytest.mark.parametrize("name", [name for name in tricks.TRICKS if "coin flips" in name])
+def test_exits_make_no_edge_of_coin_flips_whichever_prices_are_missing(name):
+    assert not analyse(tricks.TRICKS[name](1)).summary["edge"]
+
+
 @pytest.mark.parametrize("name", tricks.EDGES)
 def test_a_planted_signal_in_a_users_table_is_an_edge(name):
     summary = analyse(tricks.EDGES[name](1)).summary

@@ -16,9 +16,8 @@ from tests.s3 import s3_server
 
 
 def walk(count=600, seed=0, **options):
-    return frame(
-        100 * np.exp(np.random.default_rng(seed).normal(0, 0.01, count).cumsum()), **options
-    )
+    closes = 100 * np.exp(np.random.default_rng(seed).normal(0, 0.01, count).cumsum())
+    return frame(closes, **options).eval("high = high * 1.001").eval("low = low * 0.999")
 
 
 @pytest.fixture
@@ -80,6 +79,7 @@ def test_costs_and_rules_can_be_changed_and_are_noted(run):
         ({"data": walk(100), "split": "test"}, "Use --split all"),
         ({"split": "holdout"}, "--split must be one of"),
         ({"overrides": {"account.positions": [0, 1]}}, "cannot change once"),
+        ({"overrides": {"rules.observe_limits": True}}, "cannot change once"),
         ({"overrides": {"data.split.test": 0.5}}, "cannot change once"),
         ({"overrides": {"rules.stop_los": 0.1}}, "did you mean 'stop_loss'"),
     ],

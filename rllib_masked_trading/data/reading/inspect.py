@@ -7,7 +7,15 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, bar_interval, duration, iso_time
+from rllib_masked_trading.data.bars import (
+    DAY,
+    PRICE_FLAGS,
+    Bars,
+    bar_interval,
+    duration,
+    iso_time,
+    symbol_intervals,
+)
 from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import check_periods, split_times
@@ -35,7 +43,8 @@ class Inspection(TypedDict):
     source: str
     roles: dict[str, str]
     columns: list[str]
-    interval: str | None
+    interval: str | None  # of all the bars together
+    intervals: list[str]  # those that the symbols have
     symbols: dict[str, SymbolFacts]
     problems: list[str]
     notes: list[str]
@@ -50,14 +59,15 @@ def inspect(settings: DataSettings) -> Inspection:
         check_periods(settings, bars, split_times(settings, bars))
     except UserError as error:
         problems.append(str(error))
-    interval = bar_interval(bars)
+    interval, intervals = bar_interval(bars), symbol_intervals(bars).tolist()
     return {
         "source": settings.source_name,
         "roles": reading.roles,
         "columns": [name for name in bars.columns if name not in PRICE_FLAGS],
         "interval": duration(interval) if len(bars) > len(bars.symbols) else None,
+        "intervals": [duration(own) for own in sorted(set(intervals))],
         "symbols": {
-            symbol: _symbol(bars, bars.rows(i), reading.closes[i], interval)
+            symbol: _symbol(bars, bars.rows(i), reading.closes[i], intervals[i])
             for i, symbol in enumerate(bars.symbols)
         },
         "problems": problems,
@@ -97,7 +107,7 @@ def render(summary: Inspection) -> Group:
     for label, value in (
         ("Source", summary["source"]),
         ("Bars", f"{total:,} of {len(symbols):,} symbol{'s' * (len(symbols) > 1)}"),
-        ("Interval", summary["interval"]),
+        ("Interval", summary["interval"] and ", ".join(summary["intervals"])),
         ("Read", roles),
         ("Other columns", ", ".join(summary["columns"])),
     ):

@@ -23,15 +23,17 @@ def render(summary: Summary) -> RenderableType:
     ):
         table.add_row(label, show(summary[key]), show(held[key]))
     table.add_row("Trades", f"{summary['trades']:,}", "")
+    if "largest_leverage" in summary:  # summaries of the first release lack it
+        table.add_row("Largest leverage", f"{number(summary['largest_leverage'])}×", "")
     table.add_row("Illegal actions", f"{summary['illegal_actions']:,}", "")
 
     lines: list[RenderableType] = [Text(line) for line in _search_lines(summary)]
     lines += [Text(wording.period(summary)), table, Text()]
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
-    lines += [Text(_printable(line)) for line in _robustness_lines(summary)]
-    lines += [Text(f"Warning: {_printable(warning)}", "yellow") for warning in summary["warnings"]]
-    lines += [Text(f"Note: {_printable(note)}") for note in summary["notes"]]
+    lines += [Text(printable(line)) for line in _robustness_lines(summary)]
+    lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
+    lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
     return Group(*lines)
 
 
@@ -50,7 +52,7 @@ def _search_lines(summary: Summary) -> list[str]:
     if sweep := summary.get("sweep"):
         chosen = ", ".join(f"{k}={wording.setting(v)}" for k, v in sweep["best_settings"].items())
         return [
-            f"Best of {wording.count(sweep['trials'], 'trial')}: {_printable(chosen)}",
+            f"Best of {wording.count(sweep['trials'], 'trial')}: {printable(chosen)}",
             f"Validation {sweep['metric']} {number(sweep['best_score'])}; probability of "
             f"overfitting {number(sweep['overfitting_probability'])}",
         ]
@@ -63,6 +65,6 @@ def _search_lines(summary: Summary) -> list[str]:
     return []
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A symbol's name could hold a terminal's escape sequence."""
     return "".join(c if c.isprintable() else "?" for c in text)

@@ -61,6 +61,7 @@ def render_page(
             for i in sorted(busiest[:MAX_PRICE_CHARTS])
         ],
         symbols=symbols,
+        delistings=sorted(summary["delistings"], key=lambda row: -abs(row["loss"]))[:MAX_ROWS],
         years=years[-MAX_YEARS:],
         years_left_out=max(len(years) - MAX_YEARS, 0),
         strongest_month=max((abs(v) for year in years for v in year.months if v), default=1),

@@ -8,14 +8,13 @@ import pandas as pd
 from rllib_masked_trading.evaluation.statistics.curve import YEAR, sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.overfitting import (
     TrialSums,
-    block_sums,
     deflated_sharpe,
     overfitting_probability,
 )
 
 
 def luck_figures(
-    returns: pd.DataFrame, winner: str, tries: int, blocks: Mapping[str, TrialSums] | None = None
+    returns: pd.DataFrame, winner: str, tries: int, blocks: Mapping[str, TrialSums]
 ) -> dict[str, float | None]:
     """`returns` has a column of validation returns for each trial, by time.
 
@@ -23,8 +22,6 @@ def luck_figures(
     the sums of those checkpoints, by trial. One that was stored without them cannot be ranked
     without bias, and is left out of the probability of overfitting.
     """
-    if blocks is None:
-        blocks = {name: [[block_sums(column)]] for name, column in returns.items()}
     sums = [trial for name, trial in blocks.items() if name in returns and any(trial)]
     values, column = returns.to_numpy(), returns.columns.get_loc(winner)
     years = (returns.index[-1] - returns.index[0]).total_seconds() * 1e6 / YEAR

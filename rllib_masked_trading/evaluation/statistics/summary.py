@@ -45,6 +45,9 @@ def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
         "sharpe_interval": list(found.sharpe_interval) if found else None,
         **trade_figures(trades),
         **_cost_figures(backtest, trades),
+        "largest_leverage": backtest.largest_leverage,
+        "liquidations": int(trades["reason"].isin(["liquidation", "ruin"]).sum()),
+        "delistings": _delistings(backtest),
         **_rule_figures(backtest),
         "constant_policy": _is_constant(backtest),
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
@@ -114,6 +117,11 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     }
 
 
+def _delistings(backtest: Backtest) -> list[Summary]:
+    rows = backtest.delistings.to_dict("records")
+    return [row | {key: row[key].isoformat() for key in ("last_bar", "timestamp")} for row in rows]
+
+
 def _rule_figures(backtest: Backtest) -> Summary:
     log = backtest.log
     blocked = log.blocked[log.blocked != 0]
@@ -138,12 +146,12 @@ def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summa
     by_symbol = trades.assign(won=np.sign(trades["return"]).clip(0)).groupby("symbol")
     counts, win_rates = by_symbol["filled"].sum().to_dict(), by_symbol["won"].mean().to_dict()
     edges = [*np.flatnonzero(log.first), len(log.row)]
-    result = {}
+    result, curves = {}, backtest.symbol_curves()
     for name, start, stop in zip(backtest.scenario.symbols, edges, edges[1:], strict=False):
         rows = log.row[start:stop]
         result[name] = {
             "bars": len(rows),
-            **Curve(bars.time[rows], log.equity[start:stop]).figures(),
+            **curves[name].figures(),
             "price_change": bars.close[rows[-1]] / bars.close[rows[0]] - 1,
             "trades": counts.get(name, 0),
             "win_rate": win_rates.get(name),

@@ -15,6 +15,7 @@ from rllib_masked_trading.evaluation.report.wording import (
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS
 
 MIN_TRADES = 10
+DRIFT = 1.1  # times `max_leverage`, past which real leverage gets a warning
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 
 
@@ -128,6 +129,17 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
     if len(ruined):
         found.append(f"Ruin: {count(len(ruined), 'account')} lost everything and stopped trading.")
+    if calls := figures["exits"].get("liquidation"):
+        found.append(
+            f"Liquidated: {count(calls, 'position')}, as equity fell to account.maintenance_margin."
+        )
+    limit, largest = backtest.scenario.rules.max_leverage, figures["largest_leverage"]
+    if limit and largest > DRIFT * limit and not backtest.scenario.rules.max_real_leverage:
+        found.append(
+            f"Real leverage reached {number(largest)}, although rules.max_leverage is {limit:g}: "
+            "that limits only the level asked for. rules.max_real_leverage cuts a position back."
+        )
+    found += backtest.warnings
     if figures["constant_policy"] and figures["kind"] != "targets":
         found.append(_why_constant(figures, backtest))
     if figures["blocked"] and figures["kind"] == "targets":

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from rllib_masked_trading.evaluation.report.console import _printable
+from rllib_masked_trading.evaluation.report.console import printable
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics
 
 LOG_LINES = 10
@@ -16,7 +16,7 @@ LOG_LINES = 10
 def show_notes(notes: Iterable[str], shown: bool) -> None:
     """Before training, while a fault in the bars is still cheap to mend."""
     for note in notes if shown else ():
-        print(_printable(note), file=sys.stderr)
+        print(printable(note), file=sys.stderr)
 
 
 def _describe(metrics: Metrics, total: int) -> str:
