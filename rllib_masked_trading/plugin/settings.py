@@ -30,7 +30,8 @@ class RunSettings(Section):
     validations: int = Field(10, ge=1, le=10_000)
     """Times that the policy is scored on the validation period, evenly over the run."""
     checkpoint_every: int = Field(250_000, ge=1)
-    """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM."""
+    """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. Unset,
+    at most a quarter of the run."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept."""
 

@@ -93,7 +93,7 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
         if sweep:
             replace(sweep, experiment=experiment).save(folder)
         else:
-            experiment.save(folder / "experiment.yaml")
+            experiment.save(folder / "experiment.yaml", given_only=True)
         files |= {path.name: path.read_bytes() for path in folder.iterdir()}
 
     file = "sweep.yaml" if sweep else "experiment.yaml"
