@@ -1,6 +1,6 @@
 """Any Gymnasium vector env with masks, as a source for the collector."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,11 @@ from rllib_masked_trading.market.market import Step
 from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space, split_space
 from rllib_masked_trading.masking.wrapper import MaskedEnv
+
+
+class _Inputs(NamedTuple):
+    features: np.ndarray  # [N, D], or [D] for one env
+    mask: np.ndarray  # [N, A], or [A]
 
 
 def _holds_mask(space: gym.Space) -> bool:
@@ -103,8 +108,8 @@ class GymSource:
         )
         if self._mode is AutoresetMode.DISABLED:
             observation, info = self.env.reset(options={"reset_mask": ended.copy()})
-            features, fresh_mask = self._read(observation, info, live=ended)
-            out.observation[ended], out.mask[ended] = features[ended], fresh_mask[ended]
+            fresh = self._read(observation, info, live=ended)
+            out.observation[ended], out.mask[ended] = fresh.features[ended], fresh.mask[ended]
             self._show_starts(ended, observation, info)
 
     def get_state(self) -> dict[str, Any]:
@@ -133,7 +138,7 @@ class GymSource:
             else:
                 self._watcher.step(index, action, seen, out)
 
-    def _read(self, observation: Any, info: dict, live: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, observation: Any, info: dict, live: bool | np.ndarray) -> _Inputs:
         space = self.env.observation_space
         if self._in_observation:
             space = space[OBSERVATIONS]  # type: ignore[index]
@@ -142,8 +147,9 @@ class GymSource:
             masked = {OBSERVATIONS: observation, ACTION_MASK: self._mask_beside(info)}
         mask = check_observation(masked, self._actions, live=live, rows=self.env.num_envs)
         if isinstance(self._inner, gym.spaces.Box):
-            return np.reshape(masked[OBSERVATIONS], (self.env.num_envs, -1)), mask
-        return np.stack([self._flat(one) for one in iterate(space, masked[OBSERVATIONS])]), mask
+            return _Inputs(np.reshape(masked[OBSERVATIONS], (self.env.num_envs, -1)), mask)
+        rows = [self._flat(one) for one in iterate(space, masked[OBSERVATIONS])]
+        return _Inputs(np.stack(rows), mask)
 
     def _mask_beside(self, info: dict) -> Any:
         base = self.env.unwrapped
@@ -163,22 +169,21 @@ class GymSource:
             f'{ACTION_MASK}"], and no action_masks() method.'
         )
 
-    def _read_final(self, env: int, info: dict, terminated: bool) -> tuple[np.ndarray, Any]:
+    def _read_final(self, env: int, info: dict, terminated: bool) -> _Inputs:
         final = info["final_obs"][env]
         if self._in_observation:
-            return self._flat(final[OBSERVATIONS]), check_observation(
-                final, self._actions, live=False
-            )
+            mask = check_observation(final, self._actions, live=False)
+            return _Inputs(self._flat(final[OBSERVATIONS]), mask)
         masks = info.get("final_info", {}).get(ACTION_MASK)
         if masks is not None:
-            return self._flat(final), check_mask(masks[env], self._actions, live=False)
+            return _Inputs(self._flat(final), check_mask(masks[env], self._actions, live=False))
         if self._needs_final_mask and not terminated:
             raise MaskError(
                 "DQN needs the mask of a truncated episode's final state, which a same-step vector "
                 f'env has lost by the time action_masks() is called. Give it in info["{ACTION_MASK}'
                 '"], or wrap each sub-env in MaskedEnv.'
             )
-        return self._flat(final), False
+        return _Inputs(self._flat(final), np.zeros(self._actions, bool))
 
     def _flat(self, observation: Any) -> np.ndarray:
         return np.asarray(gym.spaces.flatten(self._inner, observation))

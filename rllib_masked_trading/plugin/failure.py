@@ -23,7 +23,7 @@ class Failure:
     def __iter__(self) -> NoReturn:
         raise self.error
 
-    def __getitem__(self, key: Any) -> NoReturn:
+    def __getitem__(self, key: object) -> NoReturn:
         raise self.error
 
 

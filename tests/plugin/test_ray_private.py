@@ -95,13 +95,15 @@ def inherited(module):
     return set(re.findall(rf"(?:self\.|    def )({PRIVATE.pattern})", text))
 
 
+def module_name(path):
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
 @pytest.fixture(scope="module")
 def sources():
-    files = (path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__main"))
-    return {
-        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_text()
-        for path in files
-    }
+    files = (path for path in PACKAGE.rglob("*.py") if path.name != "__main__.py")
+    return {module_name(path): path.read_text() for path in files}
 
 
 def test_no_other_module_uses_a_private_part_of_ray_or_a_mock(sources):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import torch
+from gymnasium.vector import VectorEnv
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.connectors.common.frame_stacking import FrameStacking
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
@@ -68,9 +70,14 @@ class InnerPipeline(ConnectorPipelineV2):
 class InnerConnectors:
     """An `env_to_module_connector` function that puts another's connectors in `InnerPipeline`."""
 
-    make: Callable[..., Any]
+    make: Callable[..., ConnectorV2 | list[ConnectorV2]]
 
-    def __call__(self, env: Any, spaces: Any, device: Any) -> list[InnerPipeline]:
+    def __call__(
+        self,
+        env: VectorEnv | None,
+        spaces: dict[str, tuple[gym.Space, gym.Space]] | None,
+        device: torch.device | None,
+    ) -> list[InnerPipeline]:
         takes_env_alone = len(inspect.signature(self.make).parameters) == 1  # RLlib's older form
         connectors = force_list(
             self.make(env) if takes_env_alone else self.make(env, spaces, device)

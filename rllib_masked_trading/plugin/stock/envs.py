@@ -65,7 +65,9 @@ class CheckedVectorEnv(VectorWrapper):
         actions = np.stack([branch.argmax(-1) for branch in branches], -1)
         return actions.reshape(self.action_space.shape)
 
-    def _checked_copy(self, observations: Mapping[str, Any], live: Any) -> dict[str, Any]:
+    def _checked_copy(
+        self, observations: Mapping[str, Any], live: bool | np.ndarray
+    ) -> dict[str, Any]:
         self._mask = check_observation(observations, self._branches, live=live, rows=self.num_envs)
         # The runner stores views of these arrays, and a vector env may write to them again.
         return {

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -20,14 +21,17 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+class Access(NamedTuple):
+    token_digest: bytes | None
+    allow_anonymous: bool
+
+
 class Guard:
     """ASGI middleware. It judges each connection, since a Serve config, which the application
     never sees, chooses the address to listen on, and by default that is every one."""
 
-    def __init__(self, app: ASGIApp, token_digest: bytes | None, allow_anonymous: bool) -> None:
-        self._app = app
-        self._token_digest = token_digest
-        self._allow_anonymous = allow_anonymous
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
@@ -35,15 +39,16 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         public = scope["path"].removeprefix(scope.get("root_path", "")) in PUBLIC
-        if self._token_digest:
+        if expected := self._access.token_digest:
             scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(digest(token.strip().encode()), self._token_digest)
+            matches = hmac.compare_digest(digest(token.strip().encode()), expected)
             if public or (matches and scheme.lower() == "bearer"):
                 return None
             detail = f"send the server's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`"
             return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         # The connection's own end, which unlike the client's no header can change.
-        if public or self._allow_anonymous or is_loopback((scope.get("server") or ("",))[0]):
+        host, _ = scope.get("server") or ("", None)
+        if public or self._access.allow_anonymous or is_loopback(host):
             return None
         detail = (
             f"this server answers only its own machine; deploy it with {TOKEN_VARIABLE} set, or "

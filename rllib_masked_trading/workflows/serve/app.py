@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastapi import FastAPI
@@ -20,15 +20,21 @@ from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import Tensors
 from rllib_masked_trading.workflows.serve import routes
-from rllib_masked_trading.workflows.serve.access import Guard
+from rllib_masked_trading.workflows.serve.access import Access, Guard
 from rllib_masked_trading.workflows.serve.schema import example_request
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
 from rllib_masked_trading.workflows.storage.folders import local_copy
 
-METRICS = {  # name: its label and its help
-    "decisions": ("outcome", "Decisions, by buy, sell, hold, gated or observation."),
-    "blocks": ("rule", "Decisions in which this rule blocked an action."),
-    "refusals": ("field", "Requests that could not be decided, by the part at fault."),
+
+class Metric(NamedTuple):
+    label: str
+    help: str
+
+
+METRICS = {
+    "decisions": Metric("outcome", "Decisions, by buy, sell, hold, gated or observation."),
+    "blocks": Metric("rule", "Decisions in which this rule blocked an action."),
+    "refusals": Metric("field", "Requests that could not be decided, by the part at fault."),
 }
 
 
@@ -58,7 +64,7 @@ def bind(policy: Policy, settings: ServeSettings) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.5,
         logging_config={"enable_access_log": False},
     )
-    access = {"token_digest": token_digest(), "allow_anonymous": settings.allow_anonymous}
+    access = Access(token_digest(), settings.allow_anonymous)
     return deployment.bind(policy.manifest, policy.tensors, _import_root(policy), access)
 
 
@@ -72,7 +78,7 @@ def _import_root(policy: Policy) -> str | None:
 
 class PolicyServer:
     def __init__(
-        self, manifest: Manifest, tensors: Tensors, import_root: str | None, access: dict[str, Any]
+        self, manifest: Manifest, tensors: Tensors, import_root: str | None, access: Access
     ) -> None:
         if import_root:
             sys.path.append(import_root)
@@ -88,12 +94,12 @@ class PolicyServer:
     async def __serve_build_asgi_app__(self) -> FastAPI:
         self._reporter = asyncio.create_task(self._report())
         api = routes.make_api(self._policy, self._decide, self._tally)
-        api.add_middleware(Guard, **self._access)
+        api.add_middleware(Guard, self._access)
         return api
 
     # No waiting: a batch is whatever arrived while the last one ran.
     @serve.batch(max_batch_size=MAX_ONGOING, batch_wait_timeout_s=0)
-    async def _decide(self, requests: list[Any]) -> list[routes.Result]:
+    async def _decide(self, requests: list[object]) -> list[routes.Result]:
         return routes.decide(self._policy, requests)
 
     async def _report(self) -> None:
@@ -105,6 +111,6 @@ class PolicyServer:
         while True:
             await asyncio.sleep(1)
             for (name, value), count in self._tally.items():
-                tags = {METRICS[name][0]: value, "fingerprint": self._policy.fingerprint}
+                tags = {METRICS[name].label: value, "fingerprint": self._policy.fingerprint}
                 counters[name].inc(count, tags)
             self._tally.clear()

@@ -31,7 +31,9 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 _WRITERS = {kind: TypeAdapter(kind) for kind in (Decision, Choice, BatchAnswer, Problem)}
 
 
-def make_api(policy: Policy, batched: Callable[[Any], Awaitable[Result]], tally: Tally) -> FastAPI:
+def make_api(
+    policy: Policy, batched: Callable[[object], Awaitable[Result]], tally: Tally
+) -> FastAPI:
     """`batched` passes one request to `decide`, with whichever others are waiting."""
     api = FastAPI(title="Masked trading", version="1", redoc_url=None)
     bodies = schema.request_schemas(policy)
@@ -98,13 +100,13 @@ def decide(policy: Policy, requests: list[Any]) -> list[Result]:
     return [next(results) if fit else InputError("bars", problem) for fit in fits]
 
 
-def _bar_count(request: Any) -> int:
+def _bar_count(request: object) -> int:
     bars = request.get("bars") if isinstance(request, dict) else None
     bars = bars.get("timestamp") if isinstance(bars, dict) else bars
     return len(bars) if isinstance(bars, list) else 0
 
 
-async def _read(request: Request) -> Any:
+async def _read(request: Request) -> object:
     body, size = bytearray(), int(request.headers.get("content-length", 0))
     try:
         if size <= MAX_BODY_BYTES:
@@ -122,7 +124,7 @@ async def _read(request: Request) -> Any:
         raise InputError("body", f"is not JSON: {error}") from None
 
 
-def _respond(answer: Any, status: int = 200) -> Response:
+def _respond(answer: Decision | Choice | BatchAnswer | Problem, status: int = 200) -> Response:
     return Response(_WRITERS[type(answer)].dump_json(answer), status, media_type="application/json")
 
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import remove_folder, write_file
@@ -20,7 +19,7 @@ from rllib_masked_trading.workflows.storage.folders import display, output_folde
 from rllib_masked_trading.workflows.storage.mirror import download
 from rllib_masked_trading.workflows.submit import entrypoint
 from rllib_masked_trading.workflows.submit.bundle import job_archive, package_archive, parse_command
-from rllib_masked_trading.workflows.submit.jobs import JobsClient, UnreachableError
+from rllib_masked_trading.workflows.submit.jobs import JobDetails, JobsClient, UnreachableError
 
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _OUTAGE_SECONDS = 60  # for which a followed job may be out of reach
@@ -129,7 +128,7 @@ def _instructions(address: str, job: str, out: str) -> str:
     return "\n".join(f"  {label + ':':9}{line}" for label, line in lines.items())
 
 
-def _follow(client: JobsClient, job: str, out: str) -> dict[str, Any]:
+def _follow(client: JobsClient, job: str, out: str) -> JobDetails:
     """Print the job's log as it grows, and return the job's details when it has ended."""
     printed, heard_at = 0, time.monotonic()
     while True:
@@ -152,7 +151,7 @@ def _in_own_paths(log: str, job: str, out: str) -> str:
     return re.sub(results, lambda _: out, _CLUSTER_PREFIX.sub(b"", log.encode()).decode())
 
 
-def _exit_status(details: dict[str, Any]) -> int:
+def _exit_status(details: JobDetails) -> int:
     status = details.get("driver_exit_code")
     if details["status"] == "SUCCEEDED":
         return 0
@@ -162,12 +161,10 @@ def _exit_status(details: dict[str, Any]) -> int:
     return 128 - status if status < 0 else status
 
 
-def _download(client: JobsClient, details: dict[str, Any], out: Path) -> bool:
+def _download(client: JobsClient, details: JobDetails, out: Path) -> bool:
     """False if the job wrote nothing. `out` changes only once everything has arrived."""
-    node, source = (
-        details.get("driver_node_id"),
-        entrypoint.results_folder(details["submission_id"]),
-    )
+    node = details.get("driver_node_id")
+    source = entrypoint.results_folder(details["submission_id"])
     if not node:
         return False
     with tempfile.TemporaryDirectory(dir=out, prefix=".fetching-") as name:

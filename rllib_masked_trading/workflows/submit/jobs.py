@@ -8,7 +8,7 @@ import os
 import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from urllib.parse import quote
 
 import requests
@@ -25,6 +25,17 @@ _FIND_TOKEN = "Put the cluster's token in RAY_AUTH_TOKEN (`ray get-auth-token` o
 
 class UnreachableError(UserError):
     """The cluster did not answer, which may pass."""
+
+
+class JobDetails(TypedDict):
+    """The part of the cluster's answer that is read here."""
+
+    submission_id: str
+    status: str
+    message: str | None
+    metadata: dict[str, str] | None
+    driver_node_id: str | None
+    driver_exit_code: int | None
 
 
 class JobsClient:
@@ -67,7 +78,7 @@ class JobsClient:
     def start(self, job: str, **fields: Any) -> None:
         self._request("POST", "/api/jobs/", json={"submission_id": job, **fields})
 
-    def details(self, job: str) -> dict[str, Any]:
+    def details(self, job: str) -> JobDetails:
         try:
             return self._request("GET", f"/api/jobs/{quote(job, safe='')}").json()
         except FileNotFoundError:
@@ -90,7 +101,7 @@ class JobsClient:
         query = {"node_id": node, "filename": path, "lines": -1}
         return self._request("GET", "/api/v0/logs/file", params=query).content
 
-    def _authorize(self, request: Any) -> Any:
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._token:
             request.headers["Authorization"] = f"Bearer {self._token}"
         return request
