@@ -10,6 +10,11 @@ from rllib_masked_trading.settings import Flat
 # Each key that the first release lacked, with the value that does what was done before it came.
 ADDED_KEYS: Flat = {
     "data.trusted_columns": [],
+    "account.maintenance_margin": 0,
+    "account.delist_after_days": 14,  # never closing such a symbol was a fault, and is not kept
+    "account.delist_loss": 0,
+    "rules.max_real_leverage": None,
+    "rules.observe_limits": False,
     "algorithm.network": "mlp",
     "algorithm.network_options": {},
     "algorithm.sequence_length": 16,
