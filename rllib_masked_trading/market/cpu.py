@@ -23,24 +23,28 @@ def _first_illegal(actions: np.ndarray, mask: np.ndarray) -> int:
     return -1
 
 
+# Numba takes microseconds longer to recognise a named tuple than a plain one, on every call. So
+# these three take plain ones, and name them again.
+
+
 @compiled(allocates=False)
-def _step_all(market: MarketArrays, state: State, actions: np.ndarray, out: Step) -> None:
+def _step_all(market: tuple, state: tuple, actions: np.ndarray, out: tuple) -> None:
     for i in range(len(actions)):
         if actions[i] != SKIP:
-            kernel.step_env(i, market, state, actions[i], out)
+            kernel.step_env(i, MarketArrays(*market), State(*state), actions[i], Step(*out))
 
 
 @compiled(allocates=False)
-def _advance_all(market: MarketArrays, state: State, actions: np.ndarray, out: Step) -> None:
+def _advance_all(market: tuple, state: tuple, actions: np.ndarray, out: tuple) -> None:
     for i in range(len(actions)):
-        kernel.advance_env(i, market, state, actions[i], out)
+        kernel.advance_env(i, MarketArrays(*market), State(*state), actions[i], Step(*out))
 
 
 @compiled(allocates=False)
-def _restart_all(market: MarketArrays, state: State, ended: np.ndarray, out: Step) -> None:
+def _restart_all(market: tuple, state: tuple, ended: np.ndarray, out: tuple) -> None:
     for i in range(len(ended)):
         if ended[i]:
-            kernel.restart_env(i, market, state, out)
+            kernel.restart_env(i, MarketArrays(*market), State(*state), Step(*out))
 
 
 class CpuSimulator:
@@ -53,8 +57,8 @@ class CpuSimulator:
         self.accounts = np.zeros(count, ACCOUNT)
         self.episodes = market.new_episodes(count, seed)
         self.fills = np.zeros(count, FILLS)
-        self._arrays = market.arrays()
-        self._state = State(self.accounts, self.episodes, self.fills)
+        self._arrays = tuple(market.arrays())
+        self._state = tuple(State(self.accounts, self.episodes, self.fills))
         self._mask_function, self._reward_function = market.mask_function, market.reward_function
 
     def reset(self, out: Step) -> None:
@@ -67,12 +71,12 @@ class CpuSimulator:
             self.restart(out.terminated | out.truncated, out)
         else:
             self._check(actions, mask)
-            _advance_all(self._arrays, self._state, actions, out)
+            _advance_all(self._arrays, self._state, actions, tuple(out))
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""
         self._check(actions, mask)
-        _step_all(self._arrays, self._state, actions, out)
+        _step_all(self._arrays, self._state, actions, tuple(out))
         if self._mask_function or self._reward_function:
             stepped = actions != SKIP
             self._apply_mask_function(stepped, out)
@@ -83,7 +87,7 @@ class CpuSimulator:
 
     def restart(self, ended: np.ndarray, out: Step) -> None:
         """Start new episodes where `ended`, moving what `out` showed of them to its `final_*`."""
-        _restart_all(self._arrays, self._state, ended, out)
+        _restart_all(self._arrays, self._state, ended, tuple(out))
         self._apply_mask_function(ended, out)
 
     def get_state(self) -> dict[str, Any]:
@@ -99,12 +103,11 @@ class CpuSimulator:
             out.mask[chosen] &= ~self._vetoes(self._mask_function, chosen)
 
     def _vetoes(self, function: hooks.Hook, chosen: np.ndarray) -> np.ndarray:
-        market = self._arrays
-        return hooks.vetoes(function, self._closes(chosen), market.levels, market.terms)
+        return hooks.vetoes(function, self._closes(chosen), self.market.levels, self.market.terms)
 
     def _closes(self, chosen: np.ndarray) -> hooks.Closes:
         rows = self.episodes["row"][chosen]
-        return hooks.Closes(self.accounts[chosen], rows, self._arrays.tape, self.market.columns)
+        return hooks.Closes(self.accounts[chosen], rows, self.market.tape, self.market.columns)
 
     def blocked_by(self, env: int, action: int) -> list[str]:
         """The names of the rules that block `action` in `env` now."""

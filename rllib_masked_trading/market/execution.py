@@ -35,27 +35,25 @@ def advance(
     if equity_at(account, last.close) <= 0:
         return account.cash
     ordered = target != account.level
-    if ordered and target * account.quantity >= 0 and account.quantity != 0:
-        at_close = sized_quantity(account, last.close, target, terms)
-        fills.reduce_only = is_exit(account, target, at_close)
+    at_close = sized_quantity(account, last.close, target, terms)
+    fills.reduce_only = ordered & is_exit(account, target, at_close)
     if last.delisted and account.quantity != 0:
         exits.write_off(account, exits.delisting_price(last, terms), DELISTED, fills)
     fills.borrow_cost = open_bar(account, last, bar, terms)
 
     # Without an open, orders fill at the close, and so the bar's range comes before them.
-    if account.quantity != 0 and not bar.has_open:
+    if not bar.has_open and account.quantity != 0:
         exits.exit_inside(account, bar, terms, fills)
-    if account.quantity != 0:
-        exits.exit_at_open(account, bar, terms, fills)
+    exits.exit_at_open(account, bar, terms, fills)
     if fills.exit != NO_EXIT or last.delisted:
         fills.unfilled = ordered and target != 0
     elif ordered:
         _fill_order(account, last, bar, target, terms, fills)
-    if account.quantity != 0 and terms.max_real_leverage < math.inf:
+    if terms.max_real_leverage < math.inf and account.quantity != 0:
         _cut_leverage(account, bar, terms, fills)
     if account.quantity != 0 and bar.has_open:
         exits.exit_inside(account, bar, terms, fills)
-    if account.quantity != 0 and account.bars_in_position + 1 >= terms.max_hold_bars:
+    if account.bars_in_position + 1 >= terms.max_hold_bars and account.quantity != 0:
         exits.force_exit(account, bar, bar.close, MAX_HOLD, terms, fills)
     return close_bar(account, bar)
 

@@ -77,9 +77,12 @@ def force_exit(
 def exit_at_open(account: Account, bar: Bar, terms: Terms, fills: Fills) -> None:
     """What comes before the bar's order: ruin, an exit that is due, or a want of margin."""
     equity = equity_at(account, bar.open)
+    needed = terms.maintenance_margin * abs(account.quantity) * bar.open
+    if (equity > needed and not account.exit_due) or account.quantity == 0:
+        return
     if equity <= 0:
         write_off(account, bar.open, RUIN, fills)
-    elif account.exit_due or equity <= terms.maintenance_margin * abs(account.quantity) * bar.open:
+    else:
         kind = account.exit_due if account.exit_due else LIQUIDATION
         force_exit(account, bar, bar.open, kind, terms, fills)
 

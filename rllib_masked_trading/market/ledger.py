@@ -57,9 +57,8 @@ def is_exit(account: Account, target: float, quantity: float) -> bool:
     decides.
     """
     held = account.quantity
-    if quantity == held:
-        return abs(target) < abs(account.level) and target * held >= 0
-    return abs(quantity) < abs(held) and target * held >= 0
+    smaller = abs(target) < abs(account.level) if quantity == held else abs(quantity) < abs(held)
+    return smaller & (target * held >= 0)
 
 
 @inlined

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rllib_masked_trading.market.cpu import CpuSimulator
-from rllib_masked_trading.market.kernel import advance_env
+from rllib_masked_trading.market.kernel import State, advance_env
 from tests.market.cuda_parity import check_parity, small_market
 
 
@@ -32,7 +32,7 @@ def test_the_device_code_compiles_for_an_h100(monkeypatch):
     h100 = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)
     market = small_market()
-    state = CpuSimulator(market, 2, np.random.SeedSequence(0))._state
+    state = State(*CpuSimulator(market, 2, np.random.SeedSequence(0))._state)
     out = market.new_step(2)._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
     arguments = (0, market.arrays(), state, 0, out)
     signature = tuple(map(numba.typeof, arguments))
