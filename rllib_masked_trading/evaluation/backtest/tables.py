@@ -156,7 +156,7 @@ def _filled(scenario: Scenario, log: Log) -> _Trades:
 def _exits(scenario: Scenario, log: Log) -> _Trades:
     entry = np.flatnonzero((log.fills["exit_quantity"] != 0) & (log.fills["exit"] != DELISTED))
     fills, chosen = log.fills[entry], scenario.levels["value"][log.action[entry - 1]]
-    ordered = (fills["order_quantity"] != 0) & ~fills["cut"]
+    ordered = (chosen != 0) & ~fills["unfilled"]  # after a filled order to 0, nothing is left
     return _Trades(
         entry=entry,
         time=scenario.bars.time[log.row[entry]],
