@@ -6,15 +6,15 @@ are the second half.
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 
 MIN_PRIORITY = 1e-6
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _write(
     sums: np.ndarray, maxima: np.ndarray, rows: np.ndarray, masses: np.ndarray, values: np.ndarray
 ) -> None:
@@ -28,7 +28,7 @@ def _write(
         sums[1], maxima[1] = total, top
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _find(sums: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The leaf under each point of the cumulative mass. Rounding never leads to an empty one."""
     leaves = len(sums) // 2

@@ -28,9 +28,9 @@ ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 class RecurrentTower(ModuleTower):
     def call(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         encoder, head = self.module.children()
-        steps = inputs.features if inputs.features.ndim == 3 else inputs.features.unsqueeze(0)
-        encoded, state = encoder(steps, inputs.state)
-        rows, wanted = encoded.flatten(0, 1), inputs.positions
+        encode = encoder if inputs.features.ndim == 3 else encoder.step
+        encoded, state = encode(inputs.features, inputs.state)  # type: ignore[operator]
+        rows, wanted = encoded.flatten(0, -2), inputs.positions
         return head(rows if wanted is None else rows.index_select(0, wanted)), state
 
 

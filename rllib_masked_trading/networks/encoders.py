@@ -70,6 +70,15 @@ class Recurrent(nn.Module):
         y, pair = self.cell(x, [part.contiguous() for part in state.unsqueeze(0).chunk(2, 2)])
         return y, torch.cat(pair, 2)[0]
 
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` for one step `[B, D]`, without the cost of setting up a sequence."""
+        weights = self.cell.all_weights[0]
+        if isinstance(self.cell, nn.GRU):
+            hidden = torch.gru_cell(x, state, *weights)
+            return hidden, hidden
+        pair = torch.lstm_cell(x, state.chunk(2, 1), *weights)
+        return pair[0], torch.cat(pair, 1)
+
 
 class Conv(nn.Module):
     """Causal convolutions along the bars. Every bar's channels go on to the hidden layers."""
