@@ -9,6 +9,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.collector import Source
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.networks.settings import Window
 
 
 def pick_device(gpus: float, setting: str) -> torch.device:
@@ -20,6 +21,10 @@ def pick_device(gpus: float, setting: str) -> torch.device:
             f"run it where there is one, with a CUDA build of torch, or set {setting} to 0"
         )
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def window_of(market: Market) -> Window:
+    return Window(bars=market.window, width=market.features.shape[1])
 
 
 def market_source(

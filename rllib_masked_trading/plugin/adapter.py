@@ -1,23 +1,33 @@
-"""A user's `MaskedPPOModule` or `MaskedDQNModule`, as the network of an array algorithm."""
+"""From a config's RLModule to the network that samples and learns.
 
-from typing import Any
+A user's `MaskedPPOModule` or `MaskedDQNModule` is wrapped in towers that call its own methods.
+"""
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 from ray.rllib.algorithms.dqn.default_dqn_rl_module import QF_LOGITS, QF_PREDS
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module import MultiRLModule
 from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.masking.flatten import box_space, unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
-from rllib_masked_trading.networks.checks import try_out
+from rllib_masked_trading.networks.building import seeded
+from rllib_masked_trading.networks.checks import blamed, try_out
 from rllib_masked_trading.networks.network import Network, Towers
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower
 from rllib_masked_trading.plugin.modules import ArrayModule
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.config import ArrayConfig
 
 
 class _Adapter(ModuleTower):
@@ -55,7 +65,18 @@ class _QValues(_Adapter):
         return torch.where(inputs.mask, outputs[QF_PREDS], 0.0), None  # illegal ones may be -inf
 
 
-def network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
+def build_module(config: "ArrayConfig") -> tuple[MultiRLModule, Network]:
+    """The config's module and its network, with the same first weights in every process."""
+    spaces = {DEFAULT_MODULE_ID: (config.observation_space, config.action_space)}
+    spec = config.get_multi_rl_module_spec(spaces=spaces)
+    name = spec.rl_module_specs[DEFAULT_MODULE_ID].module_class.__name__
+    with seeded(torch.Generator().manual_seed(config.seed or 0)):
+        with blamed(name, "cannot be built") if config.has_own_module else nullcontext():
+            modules = spec.build()
+        return modules, _network_of(modules[DEFAULT_MODULE_ID], config.algorithm_settings())
+
+
+def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
     """The network that computes with the module's own parameters."""
     if isinstance(module, ArrayModule):
         return module.network
@@ -68,6 +89,9 @@ def network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
         "cannot read the forecast; give a class as `network`": settings.forecaster.enabled,
         "has its own atoms, so moving_support cannot work": settings.moving_support,
         f"takes the place of network={settings.network}; drop one": settings.network != "mlp",
+        "has another num_atoms than the config; set it in training()": (
+            is_q and module.num_atoms != settings.atoms
+        ),
     }.items():
         if holds:
             raise UserError(f"rl_module_spec: {name} {problem}")

@@ -25,9 +25,12 @@ from ray.tune.result import TRAINING_ITERATION
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
 from rllib_masked_trading.learning.gym_source import masked_spaces
+from rllib_masked_trading.learning.sources import window_of
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.settings import OPTIONS, import_class
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import env_context, market_of
@@ -35,6 +38,7 @@ from rllib_masked_trading.plugin.idle import changed_in_vain, idle_hooks, idle_s
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
+from rllib_masked_trading.plugin.shipping import send_by_value
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
 
@@ -75,6 +79,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         spaces: tuple[Space, Space]
         if self._market:
             spaces = trading_spaces(self._market)
+            config.observation_window = window_of(self._market).model_dump()
             if "market" in config.env_config and not config.evaluation_interval:
                 config.env_config = {}  # or RLlib would send each actor a copy
         elif config.algorithm_settings().forecaster.enabled:
@@ -89,6 +94,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             setattr(config, name, space)
         if config.seed is None:
             config.seed = secrets.randbelow(2**30)  # learners must start from the same weights
+        if config.network not in OPTIONS:
+            config.network = import_class(config.network)
+        if config.has_own_module or config.network not in OPTIONS:
+            send_by_value(config.network)
+            send_by_value(config.rl_module_spec.module_class)
+            build_module(config)  # which tries it out
         gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
         gpus += [config.num_gpus_per_learner] * config.num_learners
         if any(gpus):  # or Ray would wait for them for ever
@@ -177,10 +188,15 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     @property
     def network(self) -> Network:
         """The driver's copy, with the weights to act on as of the last iteration."""
-        return self.env_runner.module.network
+        return self.env_runner.network
 
     def network_spec(self) -> NetworkSpec:
         settings, network = self.config.algorithm_settings(), self.network
+        if self.config.has_own_module:
+            raise UserError(
+                f"{network.architecture.network} is an RLModule, which only RLlib's checkpoints "
+                "can hold; to save a policy, give a plain torch module as training(network=...)"
+            )
         return NetworkSpec(
             algorithm=settings.name,
             observation_size=network.observation_size,

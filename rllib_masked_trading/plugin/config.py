@@ -14,7 +14,7 @@ from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.envs import TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
-from rllib_masked_trading.plugin.modules import ArrayPolicyModule, ArrayQModule
+from rllib_masked_trading.plugin.modules import ArrayModule, ArrayPolicyModule, ArrayQModule
 from rllib_masked_trading.plugin.runner import ArrayEnvRunner
 
 # Where RLlib has its own name for a setting, the attribute has that name. `training` takes both.
@@ -43,6 +43,9 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         for key, attribute in ATTRIBUTES.items():
             setattr(self, attribute, None if key in UNSET else defaults[key])
         self.gamma, self.input_decay = 0.99, 0.0  # for any env; an experiment's are for markets
+        if self.algorithm_name == "a2c":
+            self.rollout_fragment_length = "auto"  # since it is longer for a recurrent network
+        self.observation_window: dict[str, int] | None = None  # the algorithm reads it off the env
         self.total_steps = 1_000_000  # where the schedules end
         self.iteration_steps = 16_384  # sampled by one `train()`, at least
         self.reward_scale: float | None = None  # the trading env's own, or else 1
@@ -82,11 +85,11 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             del values["rollout_length"]
         if self.algorithm_name == "dqn":
             values["batch_size"] = self._batch_size() or values["batch_size"]
-        for key, value in _chosen(ray_private.given(self).model_config).items():
+        for key, value in ({} if self.has_own_module else self._model_keys()).items():
             if key not in MODEL_KEYS:
                 raise UserError(
-                    f"{type(self).__name__} has plain networks, so its model_config takes only "
-                    f"{' and '.join(MODEL_KEYS)}; for {key}, use add_masking on a stock config"
+                    f"{type(self).__name__}'s model_config takes only {' and '.join(MODEL_KEYS)}; "
+                    f"for {key}, set training(network=...), or use add_masking on a stock config"
                 )
             values[MODEL_KEYS[key]] = value
         values["name"] = self.algorithm_name
@@ -133,16 +136,36 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
 
     @property
     def model_config(self) -> dict[str, Any]:
-        return {"algorithm": self.algorithm_settings().model_dump(), "seed": self.seed or 0}
+        settings = self.algorithm_settings()
+        if not self.has_own_module:
+            own = {"seed": self.seed or 0, "window": self.observation_window}
+            return {"algorithm": settings.model_dump(), **own}
+        # Under RLlib's names, which its catalogs read.
+        values = {"fcnet_hiddens": list(settings.hidden), "fcnet_activation": settings.activation}
+        if settings.name == "dqn":
+            rainbow = ("double", "dueling", "atoms", "v_min", "v_max")
+            values |= {ATTRIBUTES[key]: getattr(settings, key) for key in rainbow}
+        return values | self._model_keys()
+
+    @property
+    def has_own_module(self) -> bool:
+        """Whether `rl_module_spec` names a class of the user's."""
+        given = self.rl_module_spec
+        return not (isinstance(given, RLModuleSpec) and issubclass(given.module_class, ArrayModule))
+
+    def _model_keys(self) -> dict[str, Any]:
+        """What the user chose, in `model_config` or in the spec of a module of ours."""
+        in_spec = None if self.has_own_module else self.rl_module_spec.model_config
+        return _chosen(ray_private.given(self).model_config) | _chosen(in_spec or {})
 
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
             raise UserError("masking needs RLlib's new API stack; remove the api_stack() call")
         own = ray_private.given(self)
         custom = (own.env_to_module_connector, own.module_to_env_connector, own.learner_connector)
-        if any((*custom, own.rl_module_spec, self.is_multi_agent)):
+        if any(custom) or self.is_multi_agent or not isinstance(self.rl_module_spec, RLModuleSpec):
             raise UserError(
-                f"{type(self).__name__} runs one agent, its own module and no connectors; for "
+                f"{type(self).__name__} runs one agent, one module and no connectors; for "
                 "those, use add_masking on a stock config"
             )
         if self.num_envs_per_env_runner < self.num_learners:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor, distributed
 
@@ -15,6 +14,7 @@ from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.failure import guarded
 
 
@@ -31,18 +31,19 @@ class ArrayLearner(TorchLearner):
         if config.torch_threads:
             torch.set_num_threads(config.torch_threads)
         device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
-        ray_private.build_module_only(self, device)
+        module, network = build_module(config)
+        ray_private.build_module_only(self, module, device)
         several = config.num_learners > 1
         plan = Plan(
             config.algorithm_settings(),
             config.reward_settings(),
             config.total_steps,
-            config.model_config["seed"],
+            config.seed or 0,
             rank=distributed.get_rank() if several else 0,
             learners=max(config.num_learners, 1),
             average=_average if several else None,
         )
-        network = self.module[DEFAULT_MODULE_ID].network.to(device)
+        network = network.to(device)
         self.trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, plan)
 
     def learn(self, rollouts: Sequence[Rollout], steps: int) -> tuple[dict[str, float], Any]:

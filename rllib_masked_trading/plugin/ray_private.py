@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
     from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
     from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-    from ray.rllib.core.rl_module import RLModule, RLModuleSpec
+    from ray.rllib.core.rl_module import MultiRLModule, RLModule, RLModuleSpec
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
     from ray.rllib.utils.checkpoints import Checkpointable
     from ray.train._internal.session import _TrainingResult as TrainingResult
@@ -308,10 +308,12 @@ class EnvCalls(_Mixin):
         return super()._try_env_step(actions)
 
 
-def build_module_only(learner: "TorchLearner", device: "torch.device") -> None:
+def build_module_only(
+    learner: "TorchLearner", module: "MultiRLModule", device: "torch.device"
+) -> None:
     """`Learner.build` would also make connectors, optimizers and a DDP wrapper."""
     learner._device = device
-    learner._module = learner._make_module()
+    learner._module = module
     learner._is_built = True
 
 

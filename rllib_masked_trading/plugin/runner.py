@@ -28,6 +28,7 @@ from rllib_masked_trading.learning.sources import market_source, pick_device
 from rllib_masked_trading.learning.watching import WatchedSimulator
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.callbacks import EpisodeRecorder, runner_hooks
 from rllib_masked_trading.plugin.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.failure import guarded
@@ -63,8 +64,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self._creator, self._settings = env_creator, config.algorithm_settings()
         if config.torch_threads:
             torch.set_num_threads(config.torch_threads)
-        spec = config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
-        self.module = spec.build()[DEFAULT_MODULE_ID]
+        modules, self.network = build_module(config)
+        self.module = modules[DEFAULT_MODULE_ID]
         self.collector: Collector | None = None
         self.market: Market | None = None
         self._tally = EpisodeTally(0)
@@ -166,7 +167,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         if recorder:
             recorder.attach(env, env_context(config, index))
         scale = config.reward_scale or (self.market.reward_scale if self.market else 1)
-        network, length = self.module.network.to(device), config.rollout_length(count)
+        network, length = self.network.to(device), config.rollout_length(count)
         return Collector(source, network, count, length, action_seed, scale, index)
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -205,7 +206,9 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         if weights := state.get(COMPONENT_RL_MODULE):
             weights = ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
             weights = weights.get(DEFAULT_MODULE_ID, weights)
-            self.module.load_state_dict({k: torch.tensor(v) for k, v in weights.items()})
+            # RLlib sends a runner only what acting needs, so a critic may be missing.
+            tensors = {name: torch.tensor(array) for name, array in weights.items()}
+            self.module.load_state_dict(tensors, strict=False)
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple, dict[str, Any]]:
         return (), {"config": self.config, "env_creator": self._creator}

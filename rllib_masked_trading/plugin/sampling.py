@@ -1,18 +1,16 @@
 """Getting one round of samples from the env runners, whichever of them are alive."""
 
-import sys
-import sysconfig
 import time
 import warnings
 from typing import Any
 
 import ray
-from ray import cloudpickle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.runner import Order, Sample
+from rllib_masked_trading.plugin.shipping import send_by_value
 
 TAG = "fill"
 
@@ -71,9 +69,6 @@ class Sampler:
 
 def _share(market: Market) -> ray.ObjectRef:
     """Put the market in the object store once; the runners of a node then map the same pages."""
-    libraries = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
     for function in (market.mask_function, market.reward_function):
-        module = sys.modules.get(getattr(function, "__module__", ""))
-        if module and not (module.__file__ or "").startswith(libraries):
-            cloudpickle.register_pickle_by_value(module)  # workers may not have the user's file
+        send_by_value(function)
     return ray.put(market)

@@ -5,9 +5,10 @@ import pytest
 import torch
 import tree
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.masking.flatten import flat_space, flatten
+from rllib_masked_trading.masking.flatten import flat_space, flatten, unflatten
 from tests.masking.envs import NESTED
 
 
@@ -32,3 +33,10 @@ def test_flatten_agrees_with_gymnasium(space, leading):
 def test_a_space_without_a_fixed_size_is_refused():
     with pytest.raises(UserError, match="cannot read the observation space Sequence"):
         flat_space(spaces.Dict({"orders": spaces.Sequence(spaces.Discrete(2))}))
+
+
+def test_unflatten_gives_back_what_was_flattened():
+    batches = batch_space(NESTED, 7)
+    batches.seed(0)
+    values = tree.map_structure(torch.tensor, batches.sample())
+    torch.testing.assert_close(unflatten(NESTED, flatten(NESTED, values)), values)

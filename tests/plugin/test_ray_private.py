@@ -287,7 +287,7 @@ def test_an_algorithm_syncs_no_runner_and_its_learner_has_only_a_module(ray_clus
     assert not ray_private.is_asked_for(runner, "a", None, "a")
     spec = config.get_multi_rl_module_spec(spaces=runner.get_spaces())
     learner = config.learner_class(config=config, module_spec=spec)
-    ray_private.build_module_only(learner, torch.device("cpu"))
+    ray_private.build_module_only(learner, spec.build(), torch.device("cpu"))
     assert learner.device == torch.device("cpu") and list(learner.module.keys()) == [
         "default_policy"
     ]

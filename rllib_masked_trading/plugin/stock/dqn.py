@@ -102,11 +102,11 @@ class MaskedDQNModule(MaskedModule, DefaultDQNTorchRLModule):
         _, mask = self._split(batch)
         # The runner also asks for an action in a terminal state, whose mask may be empty.
         weights = mask | ~mask.any(-1, keepdim=True)
-        random = torch.multinomial(weights.float(), 1).squeeze(-1)
+        random = torch.multinomial(weights.flatten(0, -2).float(), 1).view(mask.shape[:-1])
         epsilon = self.epsilon_schedule.get_current_value()
         explores = torch.rand(random.shape, device=random.device) < epsilon
-        best = self._forward_inference(batch)[Columns.ACTIONS]
-        return {Columns.ACTIONS: torch.where(explores, random, best)}
+        best = self._forward_inference(batch)
+        return best | {Columns.ACTIONS: torch.where(explores, random, best[Columns.ACTIONS])}
 
 
 def _distribution_at_zero(atoms: Tensor) -> Tensor:
