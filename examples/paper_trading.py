@@ -43,10 +43,12 @@ def connect(url):
 
 def trade(call, policy, symbol, bars, first, cash):
     """Decide at the close of `bars[first]` and of each later bar. Returns the last equity."""
-    account = LiveAccount(policy, bars[first], cash=cash)
+    account, state = LiveAccount(policy, bars[first], cash=cash), None
     for now in range(first, len(bars) - 1):
         window = bars[now + 1 - policy["lookback"] : now + 1]
-        decision = call("/v1/act", {"symbol": symbol, "bars": window, "account": account.state})
+        request = {"symbol": symbol, "bars": window, "account": account.state, "state": state}
+        decision = call("/v1/act", request)
+        state = decision["state"]  # a recurrent policy's memory
 
         bar = bars[now + 1]  # the next bar opens, the order fills, and the bar closes
         fills = account.paper_fills(bar, decision["target"])

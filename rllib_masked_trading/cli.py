@@ -37,7 +37,7 @@ Address = Annotated[str, typer.Option(help="The Jobs API, such as http://127.0.0
 Host = Annotated[str, typer.Option(help="The address that the server listens on.")]
 Port = Annotated[int, typer.Option(help="The server's port.")]
 AllowImports = Annotated[
-    bool, typer.Option("--allow-imports", help="Run the mask function that the policy names.")
+    bool, typer.Option("--allow-imports", help="Run the code that the policy names.")
 ]
 
 

@@ -14,6 +14,7 @@ from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.settings import apply_overrides, read_yaml
 
@@ -75,13 +76,23 @@ class Experiment(MarketSettings):
             path = _find(source)
             values, folder, where = read_yaml(path), path.absolute().parent, os.fspath(source)
         experiment = cls.parse(apply_overrides(values, overrides), where)
-        if experiment.rules.mask_function or experiment.reward.function:
+        if experiment.imports:
             allow_imports_from(folder, Path.cwd())
         base = Path.cwd() if overrides.keys() & {"data", "data.source"} else folder
         return experiment.model_copy(update={"data": experiment.data.relative_to(base)})
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return self.load(self, overrides)
+
+    @property
+    def imports(self) -> dict[str, str]:
+        """The user's own code that it names, as `module:name`, by setting."""
+        paths = {
+            "rules.mask_function": self.rules.mask_function,
+            "reward.function": self.reward.function,
+            "algorithm.network": network_name(self.algorithm.network),
+        }
+        return {setting: path for setting, path in paths.items() if path and ":" in path}
 
     def idle_keys(self) -> list[str]:
         """The dotted keys that were changed from their defaults, and have no effect."""
@@ -97,7 +108,7 @@ class Experiment(MarketSettings):
         """For a key that `idle_keys` can name."""
         if key in (switches := self._switches()):
             return switches[key]
-        return self.algorithm._uses(key.removeprefix("algorithm."))
+        return self.algorithm.uses(key.removeprefix("algorithm."))
 
     def _switches(self) -> dict[str, bool]:
         """The keys that another one turns on, beyond those that `algorithm` knows of."""
@@ -115,7 +126,7 @@ class Experiment(MarketSettings):
 
 
 def allow_imports_from(*folders: Path) -> None:
-    """Let the user's own functions be found there. Installed packages still come first."""
+    """Let the user's own code be found there. Installed packages still come first."""
     sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
 
 

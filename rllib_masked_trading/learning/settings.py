@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    PlainSerializer,
     PlainValidator,
     TypeAdapter,
     field_validator,
@@ -20,10 +19,9 @@ from rllib_masked_trading.networks.settings import (
     Activation,
     Architecture,
     Hidden,
+    NetworkKind,
     Window,
-    check_network,
     complete_options,
-    network_name,
 )
 from rllib_masked_trading.settings import Section
 
@@ -75,9 +73,7 @@ class AlgorithmSettings(Section):
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
     """The algorithm."""
-    network: Annotated[
-        str | type, PlainValidator(check_network), PlainSerializer(network_name, when_used="json")
-    ] = "mlp"
+    network: NetworkKind = "mlp"
     """`mlp`, `gru`, `lstm`, `conv`, `attention`, or a torch module of yours as `module:Class`."""
     network_options: dict[str, Any] = Field(default={})
     """Keyword arguments of the network's class."""
@@ -216,21 +212,29 @@ class AlgorithmSettings(Section):
             for key in type(self).model_fields
             if key in self.model_fields_set
             and getattr(self, key) != getattr(defaults, key)
-            and not self._uses(key)
+            and not self.uses(key)
         ]
 
-    def _uses(self, key: str) -> bool:
+    def uses(self, key: str) -> bool:
+        """Whether the key has an effect, given the others."""
         marks = _MARKS.match(type(self).model_fields[key].description or "")
         if marks and self.name not in marks[1].split(", "):
             return False
         built_in, falls = self.network in OPTIONS, not isinstance(self.lr, tuple)
+        prioritized = self.replay != "uniform"
         return {
             "hidden": built_in,
             "activation": built_in or self.forecaster.enabled,
             "sequence_length": self.recurrent,
             "burn_in": self.recurrent,
             "lr_schedule": falls,
-            "lr_final_share": falls,
+            "lr_final_share": falls and self.lr_schedule != "constant",
+            **dict.fromkeys(("epsilon_end", "epsilon_steps"), not self.noisy),
+            **dict.fromkeys(("v_min", "v_max"), self.atoms > 1 and not self.moving_support),
+            "support_scale": self.moving_support,
+            "loss": self.atoms == 1,
+            **dict.fromkeys(("replay_alpha", "replay_beta", "priority_decay"), prioritized),
+            "priority_decay_after": prioritized and self.priority_decay < 1,
         }.get(key, True)
 
     @property

@@ -15,7 +15,6 @@ from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.settings import (
     Architecture,
-    Window,
     complete_options,
     import_class,
     network_name,
@@ -65,9 +64,8 @@ def seeded(generator: torch.Generator) -> Iterator[None]:
 
 def _built_in(architecture: Architecture, space: Box, outputs: int, output_gain: float) -> Tower:
     name, activation = str(architecture.network), ACTIVATIONS[architecture.activation]
-    window = architecture.window or Window.of(space.shape)
     options = complete_options(name, architecture.options)
-    encoder = ENCODERS[name](math.prod(space.shape), window, activation, **options)
+    encoder = ENCODERS[name](math.prod(space.shape), architecture.window, activation, **options)
     head = dense((encoder.size, *architecture.hidden, outputs), activation, output_gain)
     module = nn.Sequential(OrderedDict(encoder=encoder, head=head))
     tower = (RecurrentTower if isinstance(encoder, Recurrent) else ModuleTower)(module)

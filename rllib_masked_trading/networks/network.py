@@ -14,7 +14,7 @@ from rllib_masked_trading.networks.building import build_tower
 from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
 from rllib_masked_trading.networks.perceptron import Perceptron
-from rllib_masked_trading.networks.settings import OPTIONS, Architecture, network_name
+from rllib_masked_trading.networks.settings import OPTIONS, Architecture, Window, network_name
 from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
 
 
@@ -43,6 +43,8 @@ class Network(nn.Module):
     ) -> None:
         """`towers` takes the place of those that the architecture names."""
         super().__init__()
+        if architecture.window is None:
+            architecture = architecture.model_copy(update={"window": Window.of(space.shape)})
         self.space, self.actions, self.architecture = space, actions, architecture
         self.observation_size = math.prod(space.shape)
         self.is_q, self.atoms = not architecture.critic, architecture.atoms

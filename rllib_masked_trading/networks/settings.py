@@ -5,7 +5,7 @@ import pkgutil
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
@@ -80,15 +80,21 @@ def network_name(network: str | type) -> str:
     return network if isinstance(network, str) else f"{network.__module__}:{network.__qualname__}"
 
 
-def check_network(network: Any) -> str | type:
+def _check_network(network: Any) -> str | type:
     if isinstance(network, type) or (
         isinstance(network, str)
-        and (network in OPTIONS or re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", network))
+        and (network in OPTIONS or re.fullmatch(r"\w+(\.\w+)*:[\w.<>]+", network))
     ):
         return network
     raise ValueError(
         f"give {', '.join(OPTIONS)}, or a class of your own as module:Class, not {network!r:.80}"
     )
+
+
+# A class is kept as it is, so that one with no import path still trains. Files hold its name.
+NetworkKind = Annotated[
+    str | type, PlainValidator(_check_network), PlainSerializer(network_name, when_used="json")
+]
 
 
 def complete_options(network: str | type, options: dict[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         super().__init__(config, *args, **kwargs)
 
     def setup(self, config: ArrayConfig) -> None:
-        self._market = market_of(self.config)
+        self._market, self._network_as_given = market_of(self.config), self.config.network
         self.config = self._completed(self.config.copy(copy_frozen=False))
         self.config.freeze()
         with on_node_address(), ray_private.config_by_value():
@@ -99,7 +99,9 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         if config.has_own_module or config.network not in OPTIONS:
             send_by_value(config.network)
             send_by_value(config.rl_module_spec.module_class)
-            build_module(config)  # which tries it out
+            network = build_module(config)[1]  # which tries it out
+            if config.input_decay and not network.actor.input_weights():
+                self._warn_of(["input_decay, which needs an nn.Linear that reads the observation,"])
         gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
         gpus += [config.num_gpus_per_learner] * config.num_learners
         if any(gpus):  # or Ray would wait for them for ever
@@ -197,12 +199,9 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
                 f"{network.architecture.network} is an RLModule, which only RLlib's checkpoints "
                 "can hold; to save a policy, give a plain torch module as training(network=...)"
             )
-        return NetworkSpec(
-            algorithm=settings.name,
-            observation_size=network.observation_size,
-            actions=network.actions,
-            activation=settings.activation,
-            dueling=network.dueling,
+        architecture = network.architecture.model_copy(update={"network": self._network_as_given})
+        return NetworkSpec.of(
+            settings.name, network.observation_size, network.actions, architecture
         )
 
     def save_policy(self, folder: str | os.PathLike[str]) -> None:

@@ -1,7 +1,7 @@
 """A decision as a caller gets it, with the order that follows from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -44,6 +44,7 @@ class Choice:
 
     `scores` is the softmax over legal actions, 0 where blocked, and `confidence` is its largest
     value. `q_values` is null for a policy network. `fingerprint` names the policy that answered.
+    `state` is a recurrent policy's memory, to be sent back with the next request; otherwise null.
     """
 
     action: int
@@ -52,6 +53,7 @@ class Choice:
     confidence: float
     q_values: list[float] | None
     fingerprint: str
+    state: list[float] | None = field(default=None, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

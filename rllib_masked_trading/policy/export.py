@@ -12,19 +12,21 @@ from numpy.typing import ArrayLike
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import layers, make_perceptron
+from rllib_masked_trading.policy.store import layers
 
 if TYPE_CHECKING:
-    from onnx import NodeProto, TensorProto
+    from onnx import ModelProto, NodeProto, TensorProto
 
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes that trading terminals embed
+TORCH_OPSET = 18  # the oldest that torch's exporter writes
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     """Write a graph from `observations` and `action_mask` to `action`, `scores` and `values`.
 
     Features, rules and the confidence gate stay outside it; its metadata holds their settings.
-    `action` is -1 for a row whose mask is empty.
+    `action` is -1 for a row whose mask is empty. A recurrent policy also takes `state` and gives
+    `next_state`.
     """
     try:
         import onnx
@@ -47,9 +49,12 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         tensor("scores", TensorProto.FLOAT, per_action),
         tensor("values", TensorProto.FLOAT, per_action),
     ]
+    if size := policy.scorer.state_size:
+        inputs.append(tensor("state", TensorProto.FLOAT, ["batch", size]))
+        outputs.append(tensor("next_state", TensorProto.FLOAT, ["batch", size]))
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET if network.name == "mlp" else TORCH_OPSET)],
         ir_version=IR_VERSION,
         producer_name="rllib-masked-trading",
     )
@@ -81,6 +86,15 @@ class _Graph:
         self.nodes.append(self._onnx.helper.make_node(operator, names, [name], **attributes))
         return name
 
+    def splice(self, model: "ModelProto", *inputs: str) -> list[str]:
+        """Add a whole model that reads `inputs`. Returns the names of its outputs."""
+        graph = self._onnx.compose.add_prefix(model, "network/").graph
+        for given, own in zip(inputs, graph.input, strict=True):
+            self("Identity", given, name=own.name)
+        self.nodes += graph.node
+        self.constants += graph.initializer
+        return [output.name for output in graph.output]
+
     def _constant(self, value: ArrayLike) -> str:
         array, name = np.asarray(value), f"constant_{len(self.constants)}"
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
@@ -96,24 +110,37 @@ def _perceptron(node: _Graph, policy: Policy, name: str, x: str) -> str:
     return x
 
 
+def _actor(node: _Graph, policy: Policy, x: str) -> str:
+    spec = policy.manifest.network
+    if spec.name == "mlp":
+        return _perceptron(node, policy, "policy", x)
+    from rllib_masked_trading.networks.tracing import traced_actor  # these import torch
+    from rllib_masked_trading.policy.torch_scorer import load_network
+
+    model = traced_actor(load_network(spec, policy.tensors), TORCH_OPSET)
+    if not policy.scorer.state_size:
+        return node.splice(model, x)[0]
+    output, state = node.splice(model, x, "state")
+    node("Identity", state, name="next_state")
+    return output
+
+
 def _values(node: _Graph, policy: Policy) -> str:
     """Logits or Q-values, as `scoring.action_values` computes them."""
-    scorer = make_perceptron(policy.manifest, policy.tensors)
-    actions = policy.manifest.network.actions
-    x = "observations"
-    if len(scorer.forecaster_sizes):
+    spec, support = policy.manifest.network, policy.tensors.get("support", np.zeros(1))
+    x, actions = "observations", spec.actions
+    if layers(policy.tensors, "forecaster"):
         x = node("Concat", x, _perceptron(node, policy, "forecaster", x), axis=1)
-    shape = [-1, actions + scorer.dueling, max(len(scorer.support), 1)]
-    x = node("Reshape", _perceptron(node, policy, "policy", x), shape)
-    if scorer.dueling:
+    x = node("Reshape", _actor(node, policy, x), [-1, actions + spec.dueling, len(support)])
+    if spec.dueling:
         advantage = node("Slice", x, [0], [actions], [1])
         value = node("Slice", x, [actions], [actions + 1], [1])
         legal = node("Unsqueeze", node("Where", "action_mask", 1.0, 0.0), [2])
         total = node("ReduceSum", node("Mul", advantage, legal), [1])
         mean = node("Div", total, node("Max", node("ReduceSum", legal, [1]), 1.0))
         x = node("Add", advantage, node("Sub", value, mean))
-    if len(scorer.support) > 1:
-        x = node("Mul", node("Softmax", x, axis=2), scorer.support)
+    if len(support) > 1:
+        x = node("Mul", node("Softmax", x, axis=2), support)
     return node("ReduceSum", x, [2], keepdims=0, name="values")
 
 

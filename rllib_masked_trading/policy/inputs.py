@@ -61,6 +61,7 @@ class ActRequest(TypedDict, total=False):
     bars: Required[Any]
     account: Account | None
     action_mask: Any
+    state: Any
     interval_seconds: Annotated[float, Field(ge=1e-6, le=1e10)] | None
 
 
@@ -130,14 +131,20 @@ def read_mask(mask: ArrayLike, actions: int) -> np.ndarray:
     return allowed
 
 
-def read_observation(observation: ArrayLike, size: int) -> np.ndarray:
+def read_state(state: ArrayLike | None, size: int) -> np.ndarray:
+    if state is not None and not size:
+        raise InputError("state", "this policy is not recurrent, so it has none; leave it out")
+    return np.zeros(size, np.float32) if state is None else read_floats("state", state, size)
+
+
+def read_floats(field: str, given: ArrayLike, size: int) -> np.ndarray:
     try:
-        values = np.asarray(observation, np.float64).ravel()
+        values = np.asarray(given, np.float64).ravel()
     except (TypeError, ValueError, OverflowError):
         values = np.zeros(0)
     if len(values) != size:
-        raise InputError("observation", f"must be an array of {size} numbers")
+        raise InputError(field, f"must be an array of {size} numbers")
     wrong = ~(np.abs(values) <= np.finfo(np.float32).max)
     if wrong.any():
-        raise InputError(f"observation[{wrong.argmax()}]", "must be a finite 32-bit float")
+        raise InputError(f"{field}[{wrong.argmax()}]", "must be a finite 32-bit float")
     return values.astype(np.float32)

@@ -1,8 +1,8 @@
 """The contents of policy.json."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rllib_masked_trading.data.bars import same_interval
 from rllib_masked_trading.data.dataset import Dataset
@@ -12,6 +12,13 @@ from rllib_masked_trading.market.settings import (
     MarketSettings,
     RewardSettings,
     RuleSettings,
+)
+from rllib_masked_trading.networks.settings import (
+    Architecture,
+    Hidden,
+    NetworkKind,
+    Window,
+    network_name,
 )
 from rllib_masked_trading.policy.spacing import Spacing, find_spacings
 from rllib_masked_trading.settings import Section
@@ -40,6 +47,26 @@ class NetworkSpec(Section):
     actions: int = Field(ge=1)
     activation: Literal["relu", "tanh"]
     dueling: bool = False
+    name: NetworkKind = "mlp"  # a perceptron's weights say the rest
+    options: dict[str, Any] = Field(default={})
+    hidden: Hidden = ()
+    window: Window | None = None
+
+    @classmethod
+    def of(
+        cls, algorithm: str, observation_size: int, actions: int, architecture: Architecture
+    ) -> Self:
+        sizes = {"observation_size": observation_size, "actions": actions}
+        values = architecture.model_dump(include={"activation", "dueling"})
+        if architecture.network != "mlp":
+            values |= architecture.model_dump(include={"options", "hidden", "window"})
+        return cls.parse({"algorithm": algorithm, "name": architecture.network, **sizes, **values})
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window and self.window.bars * self.window.width > self.observation_size:
+            raise ValueError("the window is larger than the observation")
+        return self
 
 
 class DataSpec(Section):
@@ -74,6 +101,20 @@ class Manifest(Section):
     rules: RuleSettings = RuleSettings()
     reward: RewardSettings = RewardSettings()  # a record: acting computes no reward
     data: DataSpec | None = None
+
+    @property
+    def imports(self) -> dict[str, str]:
+        """The user's own code that acting runs, as `module:name`, by setting."""
+        paths = {
+            "rules.mask_function": self.rules.mask_function,
+            "algorithm.network": network_name(self.network.name),
+        }
+        return {setting: path for setting, path in paths.items() if path and ":" in path}
+
+    @property
+    def temperature(self) -> float:
+        """Of the softmax that gives a decision's confidence."""
+        return float(self.rules.confidence_temperature if self.network.algorithm == "dqn" else 1)
 
     def identity(self) -> bytes:
         """Its settings as format 1 wrote them, so that a policy keeps its fingerprint."""

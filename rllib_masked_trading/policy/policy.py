@@ -1,6 +1,7 @@
 """A trained policy, with everything that it needs to decide."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -18,6 +19,7 @@ from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.market.tape import make_tape
+from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy import decision, inputs, step, store
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.inputs import InputError
@@ -39,16 +41,20 @@ class _Request(NamedTuple):
     window: Window
     account: tuple[float, ...]  # a row of ACCOUNT
     allowed: np.ndarray | None
+    state: np.ndarray
 
 
 class Policy:
-    """Decides as its backtest does, to the last bit, without torch or Ray. It keeps no state."""
+    """Decides as its backtest does, to the last bit. It needs no Ray, and an `mlp` no torch.
+
+    It keeps no state: a recurrent network's goes out with each answer, for the caller to send back.
+    """
 
     def __init__(self, manifest: Manifest, tensors: store.Tensors) -> None:
-        """Imports the manifest's mask function: for a manifest from a file, use `load`."""
+        """Imports the code that the manifest names: for a manifest from a file, use `load`."""
         self.manifest = manifest
         self.tensors = tensors
-        self.scorer: Scorer = store.make_perceptron(manifest, tensors)
+        self.scorer: Scorer = store.make_scorer(manifest, tensors)
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = records.make_terms(account, rules, volatility)
@@ -67,14 +73,15 @@ class Policy:
     def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Self:
         """Open a policy folder, or the policy of a run or a sweep.
 
-        A policy with a `rules.mask_function` runs that code, so it needs `allow_imports`.
+        One with a mask function or a network class of the user's runs that code, so it needs
+        `allow_imports`.
         """
         manifest, tensors = store.read_policy(store.find_policy(Path(path)))
-        if manifest.rules.mask_function and not allow_imports:
+        if manifest.imports and not allow_imports:
+            named = " and ".join(f"{path} as {key}" for key, path in manifest.imports.items())
             raise UserError(
-                f"this policy's rules include the function {manifest.rules.mask_function}, and "
-                "loading it would run that code; if you trust it, pass allow_imports=True "
-                "(--allow-imports on the command line)"
+                f"this policy names {named}, and loading it would run that code; if you trust it, "
+                "pass allow_imports=True (--allow-imports on the command line)"
             )
         return cls(manifest, tensors)
 
@@ -110,7 +117,9 @@ class Policy:
         """What a client needs to know, ready for JSON. `LiveAccount` can be built from it."""
         manifest = self.manifest
         network = manifest.network.model_dump(include={"algorithm", "observation_size", "actions"})
+        network |= {"network": network_name(manifest.network.name)}
         description = {"fingerprint": self.fingerprint, **network}
+        description["state_size"] = self.scorer.state_size
         if not (manifest.features and manifest.data):
             return description
         if spacings := manifest.data.spacings:
@@ -136,6 +145,7 @@ class Policy:
         action_mask: ArrayLike | None = None,
         symbol: str | None = None,
         interval_seconds: float | None = None,
+        state: ArrayLike | None = None,
     ) -> Decision:
         """Decide at the close of the last bar, or raise an `InputError` that names the field.
 
@@ -143,8 +153,9 @@ class Policy:
         gives, a list of dicts or a dict of columns. `account` is as in steps.parquet; omitted, it
         is a new flat one. `action_mask` can forbid more actions, and never allows one. A policy
         that knows several bar intervals takes this one from `interval_seconds` or the `symbol`.
+        `state` is that of this symbol's last decision; omitted, a recurrent policy starts afresh.
         """
-        request = {"bars": bars, "account": account, "action_mask": action_mask}
+        request = {"bars": bars, "account": account, "action_mask": action_mask, "state": state}
         (result,) = self.act_many(
             [request | {"symbol": symbol, "interval_seconds": interval_seconds}]
         )
@@ -160,12 +171,15 @@ class Policy:
         answers = iter(self._answer(sound) if sound else ())
         return [item if isinstance(item, InputError) else next(answers) for item in read]
 
-    def act_on_observation(self, observation: ArrayLike, action_mask: ArrayLike) -> Choice:
+    def act_on_observation(
+        self, observation: ArrayLike, action_mask: ArrayLike, *, state: ArrayLike | None = None
+    ) -> Choice:
         """The greedy legal action for a ready observation. No account rule or gate applies."""
         network = self.manifest.network
-        ready = inputs.read_observation(observation, network.observation_size)
+        ready = inputs.read_floats("observation", observation, network.observation_size)
         mask = inputs.read_mask(action_mask, network.actions)
-        actions, scores, values = score_batch(self.scorer, ready[None], mask[None])
+        memory = inputs.read_state(state, self.scorer.state_size)
+        actions, scores, values = score_batch(self.scorer, ready[None], mask[None], memory[None])
         if not np.isfinite(values).all():
             raise InputError("observation", "is so large that the network overflows; scale it")
         return Choice(
@@ -175,6 +189,7 @@ class Policy:
             confidence=float(scores.max()),
             q_values=values[0].tolist() if self._has_q_values else None,
             fingerprint=self.fingerprint,
+            state=memory.tolist() or None,
         )
 
     @property
@@ -207,6 +222,7 @@ class Policy:
                 self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
                 inputs.account_row(account, self.positions) if account else self._new_account,
                 None if mask is None else inputs.read_mask(mask, len(self.levels)),
+                inputs.read_state(request.get("state"), self.scorer.state_size),
             )
         except InputError as error:
             return error
@@ -240,10 +256,10 @@ class Policy:
             if request.allowed is not None:
                 blocked[i] |= CLIENT * ~request.allowed
 
-        state = np.zeros((len(requests), self.scorer.state_size), np.float32)
+        state = np.array([request.state for request in requests])
         made = step.decide(self.scorer, scene, accounts, rows, blocked == 0, state)
         orders = decision.plan_orders(scene, accounts, rows, made.action)
-        columns = (blocked, made.action, made.gate, made.scores, made.values, orders)
+        columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
         lists = (column.tolist() for column in columns)
         return [self._decision(*row) for row in zip(requests, *lists, strict=True)]
 
@@ -256,6 +272,7 @@ class Policy:
         scores: list[float],
         values: list[float],
         order: list[float],
+        state: list[float],
     ) -> Decision | InputError:
         positions = self.positions
         if all(bits):
@@ -265,6 +282,8 @@ class Policy:
                 f"every action that it allows is blocked, by {', '.join(rules)}; allow the "
                 "present level, which is always legal",
             )
+        if not math.isfinite(sum(values) + sum(state)):
+            return InputError("state" if state else "bars", "the network gives NaN or infinity")
         return Decision(
             action=action,
             action_mask=[not row for row in bits],
@@ -277,4 +296,5 @@ class Policy:
             blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
             order=decision.order(*order),
             symbol=request.symbol,
+            state=state or None,
         )

@@ -1,8 +1,10 @@
 """A policy's folder: policy.json and weights.safetensors.
 
 The tensors are `policy.N.weight` (`[outputs, inputs]`) and `policy.N.bias` for each layer, the
-same under `forecaster.` if there is one, and `support` for C51. They carry their own checksum, so
-a run can replace them alone, in one step, each time it finds better ones.
+same under `forecaster.` if there is one, and `support` for C51. Any other network than a
+perceptron has its `state_dict` under `policy.`, and a user's class also `space.low` and
+`space.high`. They carry their own checksum, so a run can replace them alone, in one step, each
+time it finds better ones.
 """
 
 import hashlib
@@ -16,7 +18,7 @@ from safetensors.numpy import load, save
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import new_folder, write_file
 from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
-from rllib_masked_trading.policy.scoring import Perceptron
+from rllib_masked_trading.policy.scoring import Perceptron, Scorer
 
 MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
 Tensors = dict[str, np.ndarray]
@@ -80,6 +82,14 @@ def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(tensors[f"{name}.{i}.weight"], tensors[f"{name}.{i}.bias"]) for i in range(count)]
 
 
+def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
+    if manifest.network.name == "mlp":
+        return make_perceptron(manifest, tensors)
+    from rllib_masked_trading.policy.torch_scorer import TorchScorer, load_network
+
+    return TorchScorer(load_network(manifest.network, tensors), manifest.temperature)
+
+
 def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
     """Compiled code checks no bounds, so every shape is checked here."""
     spec = manifest.network
@@ -94,7 +104,7 @@ def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
         tanh=spec.activation == "tanh",
         dueling=spec.dueling,
         support=support,
-        temperature=float(manifest.rules.confidence_temperature if spec.algorithm == "dqn" else 1),
+        temperature=manifest.temperature,
     )
     if not forecaster:
         return perceptron

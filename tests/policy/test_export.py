@@ -5,15 +5,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box
 from typer.testing import CliRunner
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.settings import Architecture
 from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.torch_scorer import load_network
 from tests.policies import random_policy
 from tests.serving import fixed_policy, other_env_policy
 
@@ -29,21 +27,6 @@ NETWORKS = {
 def exported(policy, folder):
     export_onnx(policy, folder / "policy.onnx")
     return onnxruntime.InferenceSession(folder / "policy.onnx")
-
-
-def torch_network(policy):
-    spec, tensors = policy.manifest.network, policy.tensors
-    architecture = Architecture(
-        hidden=(16, 16),
-        activation=spec.activation,
-        forecaster=(8,) if "forecaster.0.weight" in tensors else None,
-        critic=spec.algorithm != "dqn",
-        dueling=spec.dueling,
-        atoms=len(tensors.get("support", [0])),
-    )
-    network = Network(Box(-10, 10, (spec.observation_size,)), spec.actions, architecture)
-    network.load_tensors(tensors)
-    return network
 
 
 def run(session, observations, masks):
@@ -64,7 +47,7 @@ def test_the_graph_equals_torch_and_the_policy(tmp_path, network, activation):
 
     actions, scores, values = run(exported(policy, tmp_path), observations, masks)
 
-    module = torch_network(policy)
+    module = load_network(spec.model_copy(update={"hidden": (16, 16)}), policy.tensors)
     expected = module(torch.tensor(observations), torch.tensor(masks)).output.detach().numpy()
     np.testing.assert_allclose(values[masks], expected[masks], atol=1e-5)
     assert actions.tolist() == np.where(masks, expected, -np.inf).argmax(1).tolist()

@@ -11,7 +11,8 @@ import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import compiled, inlined
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import hooks, records
 from rllib_masked_trading.market.execution import advance
 from rllib_masked_trading.market.ledger import reset_account
@@ -171,6 +172,9 @@ def _walk_in_python(
         log.mask[now] = masks = blocked == 0
         if scene.observation_size:
             made = step.decide(trader.scorer, scene, accounts, rows, masks, state[: len(now)])
+            if not np.isfinite(made.values).all():
+                when = iso_time(scenario.bars.time[rows[~np.isfinite(made.values).all(1)][0]])
+                raise UserError(f"the policy's network gives NaN or infinity at the bar of {when}")
             _note_all(log, now, made, blocked)
         else:
             _follow_all(scene, trader, log, now, blocked)

@@ -65,23 +65,22 @@ def bind(policy: Policy, settings: ServeSettings) -> serve.Application:
         logging_config={"enable_access_log": False},
     )
     access = Access(token_digest(), settings.allow_anonymous)
-    return deployment.bind(policy.manifest, policy.tensors, _import_root(policy), access)
+    return deployment.bind(policy.manifest, policy.tensors, _import_roots(policy), access)
 
 
-def _import_root(policy: Policy) -> str | None:
-    """Where the mask function was found, which a replica's own search path may lack."""
-    path = policy.rules.mask_function
-    top = sys.modules[path.partition(":")[0].partition(".")[0]] if path else None
-    location = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
-    return str(Path(location).parent) if location else None
+def _import_roots(policy: Policy) -> list[str]:
+    """Where the user's code was found, which a replica's own search path may lack."""
+    names = (path.partition(":")[0].partition(".")[0] for path in policy.manifest.imports.values())
+    tops = [sys.modules[name] for name in names]
+    found = (next(iter(getattr(m, "__path__", ())), getattr(m, "__file__", None)) for m in tops)
+    return [str(Path(location).parent) for location in found if location]
 
 
 class PolicyServer:
     def __init__(
-        self, manifest: Manifest, tensors: Tensors, import_root: str | None, access: Access
+        self, manifest: Manifest, tensors: Tensors, import_roots: list[str], access: Access
     ) -> None:
-        if import_root:
-            sys.path.append(import_root)
+        sys.path += import_roots
         self._policy = policy = Policy(manifest, tensors)
         self._access = access
         self._tally: routes.Tally = Counter()

@@ -132,7 +132,7 @@ def _count(tally: Tally, results: Iterable[Result]) -> None:
     for result in results:
         if isinstance(result, InputError):
             # A client's own text must not become a label: each costs the exporter memory.
-            parts = ("bars", "account", "action_mask", "observation", "rules")
+            parts = ("bars", "account", "action_mask", "observation", "state", "rules")
             tally["refusals", next(filter(result.field.startswith, parts), "body")] += 1
         else:
             tally["decisions", "gated" if result.gate == "held" else result.order.side] += 1

@@ -1,7 +1,7 @@
 """The shapes of the routes' bodies, and their OpenAPI description for one policy."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
@@ -26,6 +26,7 @@ class BatchRequest(TypedDict):
 class ObservationRequest(TypedDict):
     observation: Any
     action_mask: Any
+    state: NotRequired[Any]
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     mask = _array(flag, network.actions, network.actions)
     size = network.observation_size
     ready = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
-    schemas = {"/v1/observation": _object(ready, list(ready))}
+    state: Schema = {"type": "null"}
+    if memory := policy.scorer.state_size:
+        state = {"anyOf": [_array({"type": "number"}, memory, memory), state]}
+    schemas = {"/v1/observation": _object(ready | {"state": state}, list(ready))}
     if not policy.manifest.features:
         return schemas
 
@@ -92,6 +96,7 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         "bars": {"anyOf": [as_rows, _object(columns, policy.columns, extra=True)]},
         "account": {"anyOf": [account, {"type": "null"}]},
         "action_mask": {"anyOf": [mask, {"type": "null"}]},
+        "state": state,
     }
     example = example_request(policy)
     batch = _object({"requests": _array(act, 0, MAX_REQUESTS)}, ["requests"])

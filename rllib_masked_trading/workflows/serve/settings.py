@@ -22,7 +22,7 @@ class ServeSettings(Section):
     policy: str = Field(min_length=1)
     """A policy folder, a run or a sweep: a local path, or a URI such as `s3://bucket/run`."""
     allow_imports: bool = False
-    """Let the policy's `rules.mask_function` be imported and run."""
+    """Let the policy's mask function and network class be imported and run."""
     allow_anonymous: bool = False
     """Answer other machines without a token."""
     replicas: int = Field(1, ge=1, le=1000)

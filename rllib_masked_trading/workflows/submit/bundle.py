@@ -28,7 +28,7 @@ from rllib_masked_trading.market.hooks import import_function
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
 from rllib_masked_trading.workflows.sweep.settings import Sweep
-from rllib_masked_trading.workflows.train.algorithm import training_market
+from rllib_masked_trading.workflows.train.algorithm import training_market, try_network
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
 COMMANDS = ("train", "tune", "walk-forward")
@@ -121,20 +121,16 @@ def _check_data(experiment: Experiment, walk_forward: bool) -> None:
     if walk_forward:
         gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
         periods = make_folds(bars, settings, gap, history(data.features) + data.window)[0]
-    training_market(experiment, prepare(data, bars, periods=periods))
+    try_network(experiment, training_market(experiment, prepare(data, bars, periods=periods)))
 
 
 def _user_modules(experiments: Sequence[Experiment]) -> Files:
-    """The user's functions, and what they import from beside them, unless pip installed them."""
+    """The user's code, and what it imports from beside it, unless pip installed it."""
     named = set()
     for experiment in experiments:
-        for setting, path in (
-            ("rules.mask_function", experiment.rules.mask_function),
-            ("reward.function", experiment.reward.function),
-        ):
-            if path:
-                import_function(path, setting)
-                named.add(path.partition(":")[0].partition(".")[0])
+        for setting, path in experiment.imports.items():
+            import_function(path, setting)
+            named.add(path.partition(":")[0].partition(".")[0])
     places = {name: place for name in list(sys.modules) if named and (place := _place(name))}
     installed = {Path(folder) for folder in sysconfig.get_paths().values()}
     folders = {places[name].parent for name in named & places.keys()} - installed

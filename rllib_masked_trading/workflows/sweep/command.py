@@ -101,13 +101,15 @@ def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset:
                 "a sweep ranks trials on validation and judges the winner on test; give "
                 f"data.split.{name} a share above 0"
             )
-    for job in {_data_and_rules(job): job for job in jobs}.values():
+    for job in {_what_is_checked(job): job for job in jobs}.values():
         job.check(shared)
     return shared
 
 
-def _data_and_rules(job: Job) -> str:
-    return job.experiment.model_dump_json(include={"data", "rules", "reward"})
+def _what_is_checked(job: Job) -> str:
+    sections = dict.fromkeys(("data", "rules", "reward"), True)
+    network = {"algorithm": {"network", "network_options", "noisy"}}
+    return job.experiment.model_dump_json(include={**sections, **network})
 
 
 def _search(
@@ -228,7 +230,11 @@ def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) ->
     assert winner.policy
     experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
     dataset = Job(experiment).dataset(shared)
-    manifest = trading_manifest(winner.policy.manifest.network, experiment, dataset)
+    # The name is the experiment's, since a stored file must not choose what code runs.
+    network = winner.policy.manifest.network.model_copy(
+        update={"name": experiment.algorithm.network}
+    )
+    manifest = trading_manifest(network, experiment, dataset)
     policy = Policy(manifest, winner.policy.tensors)
     analysis = analyse(run_policy(policy, dataset, "test"), look=1)
     remove_folder(folder / "best")

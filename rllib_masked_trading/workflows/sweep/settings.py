@@ -175,7 +175,7 @@ class Sweep:
         if settings.scheduler == "pbt" and experiment.run.validations < 2:
             raise UserError("pbt acts between validations; set run.validations to 2 or more")
         sweep = cls(settings, experiment)
-        if any(e.rules.mask_function or e.reward.function for e in sweep.extremes()):
+        if any(experiment.imports for experiment in sweep.extremes()):
             allow_imports_from(beside.absolute().parent, path.absolute().parent)
         return sweep
 

@@ -15,7 +15,7 @@ from rllib_masked_trading.data.splits import Span
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy
-from rllib_masked_trading.workflows.train.algorithm import Training, training_market
+from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 from rllib_masked_trading.workflows.train.loop import Loop, validation_step
 
@@ -38,8 +38,8 @@ class Job:
         return sum(bundle["CPU"] for bundle in self.bundles())
 
     def check(self, shared: Dataset) -> None:
-        """Refuse now what would fail in an actor: too few bars, or a rule that cannot apply."""
-        training_market(self.experiment, self.dataset(shared))
+        """Refuse now what would fail in an actor: too few bars, or a wrong rule or network."""
+        try_network(self.experiment, training_market(self.experiment, self.dataset(shared)))
 
     def dataset(self, shared: Dataset) -> Dataset:
         """`shared` if it suits, or else its bars with other features and scaling."""

@@ -4,9 +4,13 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gymnasium.spaces import Box
+
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
@@ -19,6 +23,16 @@ if TYPE_CHECKING:
 
 def training_market(experiment: Experiment, dataset: Dataset) -> Market:
     return Market.build(experiment, dataset, "train", experiment.algorithm.episode_length)
+
+
+def try_network(experiment: Experiment, market: Market) -> None:
+    """Refuse a user's class that cannot work, with no need of Ray."""
+    if "algorithm.network" in experiment.imports:
+        from rllib_masked_trading.networks.network import Network  # torch takes seconds to import
+
+        space = trading_spaces(market)[0][OBSERVATIONS]
+        assert isinstance(space, Box)
+        Network(space, len(market.levels), experiment.algorithm.architecture())
 
 
 def _config(experiment: Experiment, market: Market) -> "ArrayConfig":

@@ -22,7 +22,7 @@ from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
-from rllib_masked_trading.workflows.train.algorithm import Training, training_market
+from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
@@ -68,6 +68,7 @@ def train(
         if header:
             checkpoints.check_bars(header, experiment, dataset.fingerprint)
         market, bundles = training_market(experiment, dataset), experiment.run.bundles()
+        try_network(experiment, market)
         show_notes(dataset.bars.notes, progress)
         with ray_session(len(bundles)), progress_bar(experiment.run.steps, progress) as bar:
             require_resources(bundles, "this run")

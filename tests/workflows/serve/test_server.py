@@ -31,6 +31,7 @@ from rllib_masked_trading.workflows.serve.settings import (
     MAX_REQUESTS,
     TOKEN_VARIABLE,
 )
+from tests.networks.policies import RAINBOW, with_network
 from tests.policies import random_policy
 from tests.processes import closed_port, wait_for
 from tests.serving import (
@@ -61,10 +62,17 @@ def short_policy():
     return random_policy(sections, algorithm="a2c")
 
 
+def other_network(kind, **settings):
+    policy, dataset = strict_policy(BARS, {"min_confidence": 0.25})
+    return with_network(policy, kind, **settings)[0], dataset
+
+
 POLICIES = {
     "ppo": lambda: strict_policy(BARS, forecaster=True),
     "c51": lambda: strict_policy(BARS, algorithm="dqn", dueling=True, atoms=11),
     "a2c": short_policy,
+    "lstm": lambda: other_network("lstm"),
+    "class": lambda: other_network("tests.networks.custom:Fancy", **RAINBOW),
 }
 
 

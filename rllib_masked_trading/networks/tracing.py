@@ -1,0 +1,49 @@
+"""A network's actor as an ONNX model, by torch's exporter."""
+
+import logging
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from rllib_masked_trading.networks.checks import blamed
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.settings import network_name
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class _Actor(nn.Module):
+    def __init__(self, tower: ModuleTower) -> None:
+        super().__init__()
+        self.tower = tower
+
+    def forward(self, features: Tensor, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        output, after = self.tower.call(Inputs(features, None, state))
+        return (output,) if after is None else (output, after)
+
+
+def traced_actor(network: Network, opset: int) -> "ModelProto":
+    """From features `[B, D]`, and any state, to the output `[B, outputs]` and the next state."""
+    tower = network.actor
+    assert isinstance(tower, ModuleTower)
+    widths = filter(None, (network.observation_size + network.forecasts, tower.state_size))
+    examples = tuple(torch.zeros(3, width) for width in widths)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    name = network_name(network.architecture.network)
+    with blamed(name, "cannot be exported to ONNX"), warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Actor(tower).eval(),
+            examples,
+            dynamic_shapes=[{0: torch.export.Dim("batch")}] * len(examples),
+            opset_version=opset,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of the machine that exported it
+    return model
