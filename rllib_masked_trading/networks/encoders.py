@@ -53,14 +53,16 @@ class Recurrent(nn.Module):
         super().__init__()
         self.cell = (nn.LSTM if lstm else nn.GRU)(inputs, size)
         self.size, self.state_size = size, size * (1 + lstm)
-        inward, onward, *biases = self.cell.parameters()
-        nn.init.normal_(inward, 0, 1 / math.sqrt(inputs))
+        # Start near a linear, orthogonal network, whose state tells each recent input from the
+        # next. With torch's own start it is a blur of them all, and exact lags are slow to learn.
+        inward, onward, bias, second_bias = self.cell.parameters()
+        nn.init.normal_(inward, 0, 0.5 / math.sqrt(inputs))
         for gate in onward.split(size):
             nn.init.orthogonal_(gate)
-        for bias in biases:
-            nn.init.zeros_(bias)
-        # The second gate of either cell keeps the state. Start with it open.
-        nn.init.ones_(biases[0][size : 2 * size])
+        nn.init.zeros_(second_bias)
+        gates = bias.detach().fill_(2).split(size)  # open, but for these two of either cell:
+        gates[1].copy_(torch.linspace(-3, 1, size))  # how much each unit keeps of its own past
+        gates[2].zero_()  # the new value
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """From `[L, B, D]` and the state `[B, S]` to `[L, B, size]` and the state after them."""

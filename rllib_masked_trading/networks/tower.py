@@ -99,8 +99,8 @@ class ModuleTower(Tower):
 
     def call(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         """The module's own output `[rows, outputs]`, and its state."""
-        rows = inputs.features
-        return self.module(rows.view(len(rows), *self._shape).clone()), None  # it may write to it
+        rows = inputs.features.unflatten(1, self._shape)
+        return self.module(rows.clone()), None  # it may write to its input
 
     def initial(self) -> Tensor:
         return torch.cat([torch.zeros(0), *(p.detach().flatten() for p in self.trained())])

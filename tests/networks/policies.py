@@ -21,7 +21,7 @@ def with_network(policy, kind, **settings):
     window = Window(bars=features.window, width=features.width)
     space = Box(-10, 10, (old.observation_size,))
     network = Network(space, old.actions, algorithm.architecture(window))
-    network.weights.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
+    network.weights.data.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))
     spec = NetworkSpec.of(algorithm.name, old.observation_size, old.actions, network.architecture)
     return Policy(policy.manifest.model_copy(update={"network": spec}), network.tensors()), network
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rllib_masked_trading import Policy, UserError, backtest, train, tune, walk_forward
+from rllib_masked_trading import Callback, Policy, UserError, backtest, train, tune, walk_forward
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.submit import bundle
 from tests.networks import custom
@@ -59,7 +59,7 @@ def test_a_job_takes_the_class_along(experiment, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, RAINBOW], ids=["ppo", "rainbow"])
 def test_a_recurrent_run_resumes_as_if_never_stopped(settings, two_cpus, tmp_path):
-    class Stop:
+    class Stop(Callback):
         def on_validation(self, validation):
             return True
 

@@ -31,7 +31,7 @@ from rllib_masked_trading.workflows.serve.settings import (
     MAX_REQUESTS,
     TOKEN_VARIABLE,
 )
-from tests.networks.policies import RAINBOW, with_network
+from tests.networks.policies import RAINBOW, carrying_state, with_network
 from tests.policies import random_policy
 from tests.processes import closed_port, wait_for
 from tests.serving import (
@@ -305,6 +305,17 @@ def test_a_full_queue_answers_503_and_load_adds_a_replica_that_survives_the_firs
     wait_for(lambda: first not in replicas())
     answers = [client.post("/v1/act", json=good).json() for _ in range(10)]
     assert answers == to_jsonable_python(server.policy.act_many([good] * 10))
+
+
+@pytest.mark.parametrize("name", ["lstm", "class"])
+def test_a_torch_network_gives_the_backtests_decisions(client, server, serving, name):
+    steps, requests = serving(name)
+    answers = carrying_state(lambda body: client.post("/v1/act", json=body).json(), requests)
+    assert [answer["action"] for answer in answers] == steps["action"].tolist()
+    assert steps["action"].nunique() > 1
+    own = carrying_state(lambda body: to_jsonable_python(server.policy.act(**body)), requests)
+    assert answers == own  # scores and states, to the bit
+    assert len(answers[0]["state"] or ()) == client.get("/v1/policy").json()["state_size"]
 
 
 def test_a2c_on_closes_alone_gives_the_backtests_decisions(client, server, serving):
