@@ -8,6 +8,7 @@ PLANTED = {
     "hourly": "synthetic:planted",
     "daily": "synthetic:planted?volatility=0.01&interval=1d&bars=50000",
 }
+OWN_NETWORK = "examples.network:Plain"
 RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "n_step": 3, "atoms": 51}
 
 

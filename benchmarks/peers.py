@@ -162,6 +162,23 @@ def maskable_ppo(env):
     return _sb3(maskable_ppo_model(DummyVecEnv([env] * 256)), 2 * 256 * 64)
 
 
+def recurrent_ppo(env):
+    """It cannot mask, so give it an env in which every action is legal."""
+    import torch
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    network = {"net_arch": {"pi": [64, 64], "vf": [64, 64]}, "activation_fn": torch.nn.ReLU}
+    model = RecurrentPPO(
+        "MlpLstmPolicy",
+        DummyVecEnv([env] * 256),
+        policy_kwargs=network | {"lstm_hidden_size": 64},
+        device="cpu",
+        **{"n_steps": 64, "n_epochs": 4, "batch_size": 2048},
+    )
+    return _sb3(model, EPISODE * 256)  # a whole episode: it is far slower where one begins
+
+
 def sb3_dqn(env):
     from stable_baselines3 import DQN
     from stable_baselines3.common.vec_env import DummyVecEnv

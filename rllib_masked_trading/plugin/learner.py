@@ -12,10 +12,16 @@ from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
 from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.state import snapshot
-from rllib_masked_trading.learning.trainer import Plan
+from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.failure import guarded
+
+TRAINERS: dict[str, type[Trainer]] = {
+    "ppo": OnPolicyTrainer,
+    "a2c": OnPolicyTrainer,
+    "dqn": DQNTrainer,
+}
 
 
 def _average(tensor: Tensor) -> None:
@@ -43,8 +49,7 @@ class ArrayLearner(TorchLearner):
             learners=max(config.num_learners, 1),
             average=_average if several else None,
         )
-        network = network.to(device)
-        self.trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, plan)
+        self.trainer = TRAINERS[plan.algorithm.name](network.to(device), plan)
 
     def learn(self, rollouts: Sequence[Rollout], steps: int) -> tuple[dict[str, float], Any]:
         """The metrics of the update, and the weights to sample with next."""

@@ -7,6 +7,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 from pytest import approx
 
+from examples.network import Plain
 from rllib_masked_trading.learning.collector import Collector
 from rllib_masked_trading.learning.gym_source import GymSource, vectorise
 from rllib_masked_trading.learning.on_policy import minibatch
@@ -15,7 +16,7 @@ from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, run, seed
 from tests.learning.test_collector import vector_source
 from tests.learning.test_forecaster import market_of
-from tests.networks.custom import Fancy, Plain
+from tests.networks.custom import Fancy
 
 RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "atoms": 11, "n_step": 3}
 ALGORITHMS = {"ppo": {}, "a2c": {"name": "a2c"}, "dqn": {"name": "dqn"}, "rainbow": RAINBOW}

@@ -1,25 +1,7 @@
-"""Networks as users write them."""
-
-import math
+"""A network that tries what `examples.network` does not."""
 
 import torch
 from torch import nn
-
-
-class Plain(nn.Module):
-    def __init__(self, observation_space, outputs, width=64):
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Flatten(),
-            nn.Linear(math.prod(observation_space.shape), width),
-            nn.ReLU(),
-            nn.Linear(width, width),
-            nn.ReLU(),
-            nn.Linear(width, outputs),
-        )
-
-    def forward(self, observations):
-        return self.layers(observations)
 
 
 class Fancy(nn.Module):

@@ -7,13 +7,14 @@ import torch
 from gymnasium.spaces import Box
 from torch import nn
 
+from examples.network import Plain
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.settings import Window
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower
-from tests.networks.custom import Fancy, Plain
+from tests.networks.custom import Fancy
 
 SPACE = Box(-10, 10, (11,))  # four bars of two features, and three more values
 

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 import torch
 
+from examples.network import Plain
 from rllib_masked_trading import Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.inputs import InputError
-from tests.networks.custom import Plain
 from tests.networks.policies import NETWORKS, RAINBOW, carrying_state, with_network
 from tests.policies import random_policy
 from tests.serving import backtest_requests, exchange_bars, strict_policy
@@ -95,14 +95,16 @@ def test_a_users_class_is_imported_only_with_leave(strict, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "their_class.py").write_text("raise SystemExit('imported')")
     with_network(strict[0], Plain, network_options={"width": 8})[0].save(tmp_path)
-    assert Policy.load(tmp_path, allow_imports=True).describe()["network"].endswith("custom:Plain")
+    assert (
+        Policy.load(tmp_path, allow_imports=True).describe()["network"] == "examples.network:Plain"
+    )
     file = tmp_path / "policy.json"
     saved = file.read_text()
-    file.write_text(saved.replace("tests.networks.custom", "their_class"))
+    file.write_text(saved.replace("examples.network", "their_class"))
     with pytest.raises(UserError, match=r"their_class:Plain as algorithm.network.*allow_imports"):
         Policy.load(tmp_path)
     file.write_text(saved.replace('"width": 8', '"width": 9'))  # as if the class had been edited
-    with pytest.raises(UserError, match=r"do not fit tests.networks.custom:Plain: policy.layers.1"):
+    with pytest.raises(UserError, match=r"do not fit examples.network:Plain: policy.layers.1"):
         Policy.load(tmp_path, allow_imports=True)
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from examples import network
 from rllib_masked_trading import Callback, Policy, UserError, backtest, train, tune, walk_forward
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.submit import bundle
-from tests.networks import custom
 from tests.workflows.test_bundle import unpack
 from tests.workflows.train.test_command import RAINBOW, assert_same_run
 
@@ -32,7 +32,7 @@ def experiment(tmp_path, monkeypatch):
     """A file that names a class beside it, which nothing else can import."""
     monkeypatch.setattr(sys, "path", [*sys.path])
     name = f"net_{tmp_path.name}"
-    (tmp_path / f"{name}.py").write_text(Path(custom.__file__).read_text())
+    (tmp_path / f"{name}.py").write_text(Path(network.__file__).read_text())
     algorithm = SMALL["algorithm"] | {"network": f"{name}:Plain"}
     (tmp_path / "base.yaml").write_text(yaml.safe_dump(SMALL | {"algorithm": algorithm}))
     return tmp_path / "base.yaml"
@@ -72,7 +72,7 @@ def test_a_recurrent_run_resumes_as_if_never_stopped(settings, two_cpus, tmp_pat
 
 
 def test_a_class_with_no_import_path_trains_and_its_saved_policy_says_so(two_cpus, tmp_path):
-    class Local(custom.Plain):
+    class Local(network.Plain):
         pass
 
     run = train(SMALL, tmp_path, overrides={"algorithm.network": Local})
