@@ -13,6 +13,7 @@ import ray
 from gymnasium import Space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module import RLModule
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -34,7 +35,9 @@ from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import env_context, market_of
+from rllib_masked_trading.plugin.failure import Answer, unwrapped
 from rllib_masked_trading.plugin.idle import changed_in_vain, idle_hooks, idle_settings
+from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
@@ -63,7 +66,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             super().setup(self.config)
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
-        self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
+        self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
         self.steps = 0
         self.step_limit = math.inf  # an iteration ends early on reaching it
         self._remote_node_steps = 0
@@ -136,7 +139,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def _round(self, goal: float) -> None:
         samples = self._sampler.take(self._weights, self.steps)
-        rollouts: Any = [sample.rollout for sample in samples]
+        rollouts = [sample.rollout for sample in samples]
         steps = self.steps + sum(rollout.steps for rollout in rollouts)
         if steps >= goal and self.env_runner.hooks:  # once, or a mean would be one of means
             self.metrics.aggregate(self._sampler.logged(), key=ENV_RUNNER_RESULTS)
@@ -147,8 +150,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             results = self._on_learners(lambda learner: learner.learn(ray.get(shared), steps))
         else:
             results = self._on_learners(lambda learner: learner.learn(rollouts, steps))
-        (metrics, self._weights), self.steps = results[0], steps
-        for name, value in metrics.items():
+        self._weights, self.steps = results[0].weights, steps
+        for name, value in results[0].metrics.items():
             self._logged[name].append(value)
         for sample in samples:
             self._episodes.append(sample.episodes)
@@ -178,13 +181,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._episodes: list[np.ndarray] = []
         self._nodes: set[str] = set()
 
-    def _on_learners(self, function: Callable[[Any], tuple]) -> list[tuple]:
-        """Each learner's answer. Making it a tuple raises if it is a Failure."""
+    def _on_learners(self, function: Callable[[ArrayLearner], Answer]) -> list[Answer]:
         answers = []
         for result in self.learner_group.foreach_learner(function):
             if not result.ok:
                 raise result.get()
-            answers.append(tuple(result.get()))
+            answers.append(unwrapped(result.get()))
         return answers
 
     @property
@@ -208,7 +210,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         """Write a pickle-free policy that decides from ready observations and masks."""
         Policy(Manifest(network=self.network_spec()), self.network.tensors()).save(folder)
 
-    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
+    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> RLModule:
         """The module with all the learner's weights, the critic's too."""
         self.env_runner.set_state(self.learner_group.get_state("learner/rl_module")["learner"])
         return super().get_module(module_id)
@@ -229,12 +231,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             raise UserError(f"this checkpoint needs {len(state['learners'])} learner(s) to go on")
         states = state["learners"]
 
-        def restore(learner: Any) -> tuple:
+        def restore(learner: ArrayLearner) -> dict[str, Any]:
             learner.trainer.set_state(states[str(learner.trainer.plan.rank)])
-            return (learner.acting_weights(),)
+            return learner.acting_weights()
 
         self._sampler.drain()  # sampled with the weights that are being replaced
-        self._weights = self._on_learners(restore)[0][0]
+        self._weights = self._on_learners(restore)[0]
         self.network.load_acting_weights(self._weights)
         self.steps = state["steps"]
         super().set_state({TRAINING_ITERATION: state["iteration"]})
@@ -244,7 +246,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             order = Order(self._weights, self.steps, self._market)
             self.env_runner.resume_sampling(order, state["runner"])
 
-    def get_state(self, components: Any = None, **kwargs: Any) -> dict[str, Any]:
+    def get_state(self, components: ray_private.Components = None, **kwargs: Any) -> dict[str, Any]:
         state = super().get_state(components, **kwargs)
         return state if components else state | {TRAINING_STATE: self.training_state()}
 
@@ -253,7 +255,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         if TRAINING_STATE in state:
             self.resume_training(state[TRAINING_STATE])
         else:
-            self._weights = self._on_learners(lambda learner: (learner.acting_weights(),))[0][0]
+            self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
 
     def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         """A restarted runner needs no state: the weights come with each call."""

@@ -2,9 +2,11 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from rllib_masked_trading.errors import NonFiniteError, UserError
+
+Answer = TypeVar("Answer")
 
 
 class Failure:
@@ -25,6 +27,12 @@ class Failure:
 
     def __getitem__(self, key: object) -> NoReturn:
         raise self.error
+
+
+def unwrapped(answer: Answer | Failure) -> Answer:
+    if isinstance(answer, Failure):
+        raise answer.error
+    return answer
 
 
 def guarded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

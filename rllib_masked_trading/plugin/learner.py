@@ -1,7 +1,7 @@
 """An RLlib Learner that keeps the batch in tensors and leaves the update to a trainer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
@@ -22,6 +22,11 @@ TRAINERS: dict[str, type[Trainer]] = {
     "a2c": OnPolicyTrainer,
     "dqn": DQNTrainer,
 }
+
+
+class Update(NamedTuple):
+    metrics: dict[str, float]
+    weights: dict[str, Any]  # to sample with next
 
 
 def _average(tensor: Tensor) -> None:
@@ -51,9 +56,8 @@ class ArrayLearner(TorchLearner):
         )
         self.trainer = TRAINERS[plan.algorithm.name](network.to(device), plan)
 
-    def learn(self, rollouts: Sequence[Rollout], steps: int) -> tuple[dict[str, float], Any]:
-        """The metrics of the update, and the weights to sample with next."""
-        return self.trainer.update(rollouts, steps), self.acting_weights()
+    def learn(self, rollouts: Sequence[Rollout], steps: int) -> Update:
+        return Update(self.trainer.update(rollouts, steps), self.acting_weights())
 
     def acting_weights(self) -> dict[str, Any]:
         weights = self.trainer.network.acting_weights()

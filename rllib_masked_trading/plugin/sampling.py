@@ -9,6 +9,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.plugin.failure import unwrapped
 from rllib_masked_trading.plugin.runner import Order, Sample
 from rllib_masked_trading.plugin.shipping import send_by_value
 
@@ -53,7 +54,7 @@ class Sampler:
         answers = self._group.foreach_env_runner(
             lambda runner: runner.get_metrics(), timeout_seconds=self._config.sample_timeout_s
         )
-        return [dict(answer) for answer in answers]  # which raises if it is a Failure
+        return [unwrapped(answer) for answer in answers]
 
     def drain(self) -> list[Sample]:
         """Wait for what was asked."""
@@ -63,8 +64,7 @@ class Sampler:
         answers = self._group.fetch_ready_async_reqs(
             tags=TAG, timeout_seconds=self._config.sample_timeout_s
         )
-        # Unpacking raises if the answer is a Failure.
-        return [Sample(*answer) for _, answer in sorted(answers, key=lambda pair: pair[0])]
+        return [unwrapped(answer) for _, answer in sorted(answers, key=lambda pair: pair[0])]
 
 
 def _share(market: Market) -> ray.ObjectRef:
