@@ -118,7 +118,7 @@ def open_bar(account: Account, last: Bar, bar: Bar, terms: Terms) -> float:
         account.day_loss = account.bought_today = 0.0
         account.trades_today = 0
     account.cooldown = max(account.cooldown - 1, 0)
-    if terms.borrow_rate == 0:
+    if terms.borrow_rate == 0 or last.delisted:
         return 0.0
     borrowed = max(-account.quantity * last.close, 0.0) + max(-account.cash, 0.0)
     charge = borrowed * terms.borrow_rate * (bar.time - last.time) / YEAR

@@ -149,6 +149,13 @@ def test_a_delisting_does_not_know_whether_the_bars_come_back():
     assert patient.delistings.empty and patient.curve.equity[-1] == 150_000
 
 
+def test_a_debt_that_a_delisting_leaves_does_not_grow_when_the_bars_come_back():
+    bars, account = ends_early(resumes=True), {"borrow_rate": 0.1, "delist_loss": 1}
+    result = trade(bars, [2] + [None] * (len(bars) - 1), FREE | account | {"positions": [0, 2]})
+    debt = result.trades_frame().set_index("reason")["cash"]["delisted"]
+    assert result.symbol_curves()["GONE"].equity[-1] == debt < 0
+
+
 def test_bars_that_stop_just_before_the_end_keep_their_value_with_a_word():
     result = hold(ends_early(days=8), delist_loss=1)
     assert result.delistings.empty and result.curve.equity[-1] == 90_000
