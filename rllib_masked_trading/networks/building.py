@@ -14,6 +14,7 @@ from rllib_masked_trading.networks.checks import blamed, try_out
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.settings import (
+    RECURRENT,
     Architecture,
     complete_options,
     import_class,
@@ -64,6 +65,8 @@ def seeded(generator: torch.Generator) -> Iterator[None]:
 
 def _built_in(architecture: Architecture, space: Box, outputs: int, output_gain: float) -> Tower:
     name, activation = str(architecture.network), ACTIVATIONS[architecture.activation]
+    if name not in RECURRENT and architecture.window and not architecture.window.width:
+        raise UserError(f"the network {name} reads a window of features, and there are none")
     options = complete_options(name, architecture.options)
     encoder = ENCODERS[name](math.prod(space.shape), architecture.window, activation, **options)
     head = dense((encoder.size, *architecture.hidden, outputs), activation, output_gain)

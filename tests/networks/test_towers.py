@@ -138,6 +138,12 @@ def test_a_wrong_network_is_refused_by_name(network, settings, message):
         built(network, **settings)
 
 
+def test_a_window_with_no_features_is_refused_by_name():
+    architecture = AlgorithmSettings(network="conv").architecture(Window(bars=4, width=0))
+    with pytest.raises(UserError, match="conv reads a window of features"):
+        Network(SPACE, 3, architecture)
+
+
 def test_input_decay_finds_the_layer_that_reads_the_observation():
     assert built(Plain).actor.input_names == ["layers.1.weight"]
     assert built(Fancy).actor.input_names == ["first.weight"]
