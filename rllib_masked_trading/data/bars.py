@@ -32,6 +32,7 @@ class Bars:
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own, and FLAGS
     notes: tuple[str, ...] = ()
     trusted: tuple[str, ...] = ()  # columns that the user vouches for
+    loose_wicks: bool = False  # a random walk's highs and lows, which no path of it reached
 
     def __len__(self) -> int:
         return len(self.time)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -38,6 +38,8 @@ class SyntheticMarket(Section):
     """The chance that the signal keeps its value; the other two share the rest."""
     lead: int = Field(default=0, ge=0, le=8)
     """The signal is announced this many bars before it acts."""
+    wicks: Literal["loose", "bridge"] = "loose"
+    """Highs and lows are drawn apart from the bar's move, or are those of a Brownian bridge."""
 
     @field_validator("interval")
     @classmethod
@@ -102,6 +104,7 @@ def synthetic_bars(source: str) -> Bars:
         close=close,
         volume=volume,
         columns={"signal": signal},
+        loose_wicks=market.wicks == "loose" and not market.edge,
     )
 
 
@@ -123,8 +126,13 @@ def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.n
         path -= (path.max() + path.min()) / 2
     price = 100 * np.exp(path)
     opens, close = price[:-1], price[1:]
-    high = np.maximum(opens, close) * np.exp(np.abs(rng.normal(0, sigma / 2, count)))
-    low = np.minimum(opens, close) * np.exp(-np.abs(rng.normal(0, sigma / 2, count)))
+    if market.wicks == "bridge":  # how far a walk goes past its ends, by the reflection principle
+        reach = np.sqrt(returns**2 + 2 * sigma**2 * rng.exponential(size=(2, count)))
+        above, below = (reach - np.abs(returns)) / 2
+    else:
+        above, below = np.abs(rng.normal(0, sigma / 2, (2, count)))
+    high = np.maximum(opens, close) * np.exp(above)
+    low = np.minimum(opens, close) * np.exp(-below)
     return opens, high, low, close, np.round(rng.lognormal(9, 0.5, count)), signal
 
 

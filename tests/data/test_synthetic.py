@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from rllib_masked_trading import Experiment, backtest, load_bars
 from rllib_masked_trading.data.synthetic import expected_gain, optimal_levels, synthetic_bars
 from rllib_masked_trading.errors import UserError
 
@@ -86,3 +87,22 @@ def test_no_policy_of_signal_and_level_beats_the_optimum(cost):
 def test_options_are_checked(source, message):
     with pytest.raises(UserError, match=message):
         synthetic_bars(f"synthetic:{source}")
+
+
+def test_the_default_bars_are_those_of_the_first_release():
+    bars = synthetic_bars("synthetic:random-walk?bars=50&seed=3")
+    last = [bars.high[-1], bars.low[-1], bars.volume[-1]]
+    assert last == pytest.approx([97.77787239507562, 97.62226532305918, 8636.0], rel=1e-12)
+
+
+@pytest.mark.parametrize(("wicks", "gains"), [("loose", True), ("bridge", False)])
+def test_coin_flips_with_a_take_profit_are_no_edge(wicks, gains, tmp_path):
+    source = f"synthetic:random-walk?bars=20000&wicks={wicks}"
+    flips = load_bars(source)[["timestamp"]]
+    flips["target"] = np.random.default_rng(0).choice([-1, 1], len(flips))
+    flips.to_parquet(tmp_path / "flips.parquet")
+    free = {"fee_bps": 0, "slippage_bps": 0}
+    experiment = Experiment(data={"source": source}, account=free, rules={"take_profit": 0.001})
+    summary = backtest(experiment, targets=tmp_path / "flips.parquet").summary
+    assert not summary["edge"]
+    assert (summary["sharpe"] > 2, "wicks=bridge" in summary["reason"]) == (gains, gains)

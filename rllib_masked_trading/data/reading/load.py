@@ -143,9 +143,8 @@ def _synthetic(settings: DataSettings) -> Reading:
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
     checks.select(rows, settings)
     checks.check_selection(settings, set(bars.symbols), len(rows))
-    return Reading(
-        _bars(rows, [*bars.columns, *settings.trusted_columns]), {}, _end_closes(rows), None
-    )
+    selected = _bars(rows, [*bars.columns, *settings.trusted_columns])
+    return Reading(replace(selected, loose_wicks=bars.loose_wicks), {}, _end_closes(rows), None)
 
 
 def _end_closes(rows: Rows) -> np.ndarray:

@@ -58,7 +58,7 @@ def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
     figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
-        **verdict.judge(figures),
+        **verdict.judge(figures, backtest),
         "warnings": verdict.warnings(figures, backtest),
         "notes": [*backtest.notes, *backtest.scenario.bars.notes],
         **figures,

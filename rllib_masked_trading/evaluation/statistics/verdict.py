@@ -19,14 +19,16 @@ DRIFT = 1.1  # times `max_leverage`, past which real leverage gets a warning
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 
 
-def judge(figures: Summary) -> Summary:
+def judge(figures: Summary, backtest: Backtest) -> Summary:
     """`edge`, a one-line `verdict`, and the `reason` for it."""
     whose = "The targets" if figures["kind"] == "targets" else "The policy"
     result = (
         f"{whose} returned {percent(figures['total_return'])} after costs, and buy-and-hold "
         f"{percent(figures['baselines']['buy_and_hold']['total_return'])}."
     )
-    doubt = " ".join(filter(None, [_look_ahead(figures), _doubt(figures)]))
+    doubt = " ".join(
+        filter(None, [_look_ahead(figures), _doubt(figures) or _wicks(figures, backtest)])
+    )
     if doubt:
         headline = "No evidence of an edge." if figures["held_out"] else "Not a test of an edge."
         return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"}
@@ -60,6 +62,15 @@ def _look_ahead(figures: Summary) -> str | None:
         f"{what} {found[first]['finding']}, a sign of look-ahead, so the result cannot be "
         f"believed.{also} If each value was known at its bar's close, vouch for it in "
         "data.trusted_columns."
+    )
+
+
+def _wicks(figures: Summary, backtest: Backtest) -> str | None:
+    if not (backtest.scenario.bars.loose_wicks and figures["exits"].get("take_profit")):
+        return None
+    return (
+        "This random walk's highs and lows are drawn apart from its moves, and a take-profit earns "
+        "from that alone. Add wicks=bridge to the source."
     )
 
 
