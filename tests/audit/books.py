@@ -1,0 +1,120 @@
+"""One account's shares and cash, rebuilt from its fills."""
+
+import math
+from typing import NamedTuple
+
+from tests.audit.tape import DAY
+
+ERROR = 1e-9  # the relative error that docs/rules.md allows at each limit
+STOPS = ("stop_loss", "trailing_stop")
+FREE = ("ruin", "delisted")
+
+
+class Row(NamedTuple):
+    """A row of trades.parquet."""
+
+    time: int
+    reason: str
+    filled: bool
+    quantity: float
+    price: float
+    fee: float
+    position: float
+    cash: float
+    target: float
+    previous_level: float
+    reduce_only: bool
+
+
+def sign(value):
+    return (value > 0) - (value < 0)
+
+
+def near(a, b, scale=0.0):
+    return abs(a - b) <= ERROR * max(abs(a), abs(b), scale)
+
+
+def adds(before, after):
+    return abs(after) > abs(before) or before * after < 0
+
+
+class Books:
+    def __init__(self, cash, account, rules):
+        self.account, self.rules = account, rules
+        self.slippage, self.fee_rate = account.slippage_bps / 1e4, account.fee_bps / 1e4
+        self.cash, self.shares, self.level = cash, 0.0, 0.0
+        self.entry = self.best = 0.0
+        self.now = 0  # the present bar's number, which the next three hold too
+        self.opened = self.ordered = self.stopped = -math.inf
+        self.due = set()  # several only where prices tie
+        self.surely_due = False  # a price that only just touches a stop may count or not
+        self.ruined = False
+        self.closing_cash = self.closing_equity = self.peak = self.day_start = cash
+        self.day, self.fills_today, self.bought_today = None, 0, 0.0
+        self.day_loss = self.drawdown = 0.0
+
+    def equity(self, price):
+        return self.cash + self.shares * price
+
+    def start_day(self, day):
+        self.day, self.fills_today, self.bought_today = day, 0, 0.0
+        self.day_start, self.day_loss = self.closing_equity, 0.0
+
+    def pay_borrowing(self, last, bar):
+        borrowed = max(-self.shares, 0) * last.close + max(-self.cash, 0)
+        self.cash -= borrowed * self.account.borrow_rate * (bar.time - last.time) / (365 * DAY)
+
+    def close_bar(self, bar):
+        shares = self.shares
+        if shares and (bar.has_open or self.opened != self.now):
+            self.best = max(self.best, bar.high) if shares > 0 else min(self.best, bar.low)
+        self.closing_cash = self.cash
+        self.closing_equity = equity = self.cash + shares * bar.close
+        if equity > self.peak:
+            self.peak = equity
+        elif equity <= 0:
+            self.ruined = True
+        self.drawdown = max(self.drawdown, 1 - equity / self.peak)
+        self.day_loss = max(self.day_loss, 1 - equity / self.day_start)
+
+    def sizes(self, level, price, cash):
+        """The least and the most shares that `level` can mean at `price`, after costs and lots."""
+        if level == 0:
+            return 0.0, 0.0
+        value = self.shares * price
+        short_by = level * (cash + value - self.account.fee_fixed) - value
+        side = sign(short_by)
+        cost = self.slippage + (1 + side * self.slippage) * self.fee_rate
+        exact = self.shares + short_by / (price * (1 + level * side * cost))
+        error = ERROR * (1 + abs(level)) * (abs(cash) + abs(value)) / price
+        least, most = (max(exact * sign(level) + off, 0) for off in (-error, error))
+        if lot := self.rules.lot_size:
+            least, most = math.floor(least / lot) * lot, math.floor(most / lot) * lot
+        return least * sign(level), most * sign(level)
+
+    def book(self, row):
+        """Enter a fill. Returns the columns in which it disagrees with the books."""
+        before, after, paid = self.shares, row.position, row.quantity * row.price
+        fee = 0 if row.reason in FREE else abs(paid) * self.fee_rate + self.account.fee_fixed
+        agrees = (
+            ("fee", near(row.fee, fee)),
+            ("position", row.quantity and near(after, before + row.quantity, abs(before))),
+            ("cash", near(row.cash, self.cash - paid - row.fee, abs(paid) + abs(self.cash))),
+        )
+        # Going on from the row's own figures keeps rounding from piling up.
+        self.shares, self.cash, self.level = after, row.cash, row.target
+        self.fills_today += 1
+        self.bought_today += max(max(after, 0) - max(before, 0), 0)
+        if sign(after) != sign(before):
+            self.entry = self.best = row.price
+            self.opened, self.due, self.surely_due = self.now, set(), False
+        elif abs(after) > abs(before):
+            self.entry = (before * self.entry + paid) / after
+        if after == 0:
+            self.ordered, self.bought_today = -math.inf, 0.0
+        elif row.reason == "order":
+            self.ordered = self.now
+        if row.reason in STOPS:
+            self.stopped = self.now
+        self.ruined |= row.reason == "ruin"
+        return [name for name, right in agrees if not right]

@@ -1,0 +1,86 @@
+"""The user's bars as docs/rules.md reads them: stand-ins, days, hours and delistings."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+DAY = 86_400 * 10**9
+
+
+class Bar(NamedTuple):
+    time: int
+    day: int
+    open: float
+    high: float
+    low: float
+    close: float
+    volume: float
+    has_open: bool
+    has_high: bool
+    has_low: bool
+    can_buy: bool
+    can_sell: bool
+    can_short: bool
+    in_hours: bool
+    delisted: int | None
+    """When the symbol is delisted, if that falls between this bar and its next."""
+
+
+def nanoseconds(times):
+    return pd.DatetimeIndex(times).as_unit("ns").asi8
+
+
+def tapes(frame, account, rules):
+    """Each symbol with its bars, oldest first. `frame.timestamp` carries its zone."""
+    frame = frame.assign(time=nanoseconds(frame["timestamp"])).sort_values(["symbol", "time"])
+    local = nanoseconds(frame["timestamp"].dt.tz_convert(rules.timezone).dt.tz_localize(None))
+    frame = frame.assign(day=local // DAY, in_hours=_in_hours(local % DAY, rules.trading_hours))
+    clock = np.unique(frame["time"])
+    columns = {name: frame[name].to_numpy() for name in frame if name != "timestamp"}
+    rows = frame.groupby("symbol").indices
+    steps = {symbol: np.diff(columns["time"][at]) for symbol, at in rows.items()}
+    common = np.median(np.concatenate(list(steps.values())))
+    for symbol, at in rows.items():
+        given = {name: values[at] for name, values in columns.items()}
+        own = np.median(steps[symbol]) if len(at) > 1 else common
+        interval = common if abs(own - common) <= 0.2 * common else own
+        wait = int(interval) + round(account.delist_after_days * DAY)
+        fields = {
+            **{name: given[name] for name in ("time", "day", "in_hours")},
+            **_prices(given),
+            **{name: _flag(given, name) for name in ("can_buy", "can_sell", "can_short")},
+            "volume": given.get("volume", np.zeros(len(at))),
+            "delisted": _delistings(given["time"], clock, wait),
+        }
+        yield symbol, list(map(Bar, *(fields[name].tolist() for name in Bar._fields)))
+
+
+def _in_hours(time_of_day, hours):
+    if hours is None:
+        return True
+    opens, closes = (pd.Timedelta(f"{hour}:00").value for hour in hours)
+    return (time_of_day - opens) % DAY < (closes - opens) % DAY
+
+
+def _flag(given, name):
+    return given.get(name, np.ones(len(given["close"]))) != 0
+
+
+def _prices(given):
+    close = given["close"]
+    prices = {"close": close}
+    long_enough = np.count_nonzero(np.diff(close)) >= 100
+    for name, pick in (("open", np.maximum), ("high", np.maximum), ("low", np.minimum)):
+        stand_in = pick(prices.get("open", close), close)
+        values = given.get(name, np.full(len(close), np.nan))
+        real = ~np.isnan(values) & _flag(given, f"has_{name}")
+        prices[name] = np.where(real, values, stand_in)
+        prices[f"has_{name}"] = real & ~(long_enough & (prices[name] == stand_in).all())
+    return prices
+
+
+def _delistings(time, clock, wait):
+    never = np.iinfo(np.int64).max
+    declared = np.append(clock, never)[np.searchsorted(clock, time + wait)]
+    return np.where(declared < np.append(time[1:], never), declared.astype(object), None)
