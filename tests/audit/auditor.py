@@ -1,7 +1,7 @@
 """Check a backtest against docs/rules.md, as a broker's back office would.
 
 It is written from that page and imports nothing of the package. It sees the bars, the settings
-and trades.parquet: not the orders that were asked for, nor the mask, nor the simulator's accounts.
+and trades.parquet, and never the mask or the simulator's accounts.
 """
 
 from collections import Counter, deque
@@ -52,28 +52,35 @@ class Findings:
     violations: list = field(default_factory=list)
 
 
-def audit(bars, account, rules, trades, findings=None):
-    """Add to `findings` what is in one backtest's `trades`. Settings are plain dicts."""
+def audit(bars, account, rules, trades, targets=None, findings=None):
+    """Add to `findings` what is in one backtest's `trades`. Settings are plain dicts.
+
+    A blocked order leaves no row. With the user's `targets` too, it checks that no exit was
+    blocked without cause, and that no order was made up.
+    """
     findings = findings or Findings()
     unknown = (account.keys() - ACCOUNT.keys()) | (rules.keys() - RULES.keys())
     assert not unknown, f"the auditor does not know {unknown}"
     account, rules = SimpleNamespace(**ACCOUNT | account), SimpleNamespace(**RULES | rules)
+    if targets is not None:
+        bars = bars.merge(targets, how="left", on=["timestamp", "symbol"])
     trades = trades.assign(time=nanoseconds(trades["timestamp"]))
     rows = {symbol: deque() for symbol in bars["symbol"].unique()}
     for symbol, *row in zip(*(trades[n].tolist() for n in ("symbol", *Row._fields)), strict=True):
         rows[symbol].append(Row(*row))
     for symbol, tape in tapes(bars, account, rules):
         books = Books(account.cash / len(rows), account, rules)
-        _Audit(symbol, books, rows[symbol], findings).walk(tape)
+        _Audit(symbol, books, rows[symbol], findings, targets is not None).walk(tape)
     return findings
 
 
 class _Audit:
     """One symbol. The books follow the rows, right or wrong, so that one fault hides no other."""
 
-    def __init__(self, symbol, books, rows, findings):
+    def __init__(self, symbol, books, rows, findings, knows_targets):
         self.symbol, self.books, self.rows, self.findings = symbol, books, rows, findings
         self.account, self.rules = books.account, books.rules
+        self.knows_targets = knows_targets
 
     def walk(self, tape):
         books = self.books
@@ -81,14 +88,16 @@ class _Audit:
             if books.ruined:
                 break
             books.now += 1
-            cancelled = last.delisted is not None and self.delist(last)
+            leaving = books.shares and promises.must_pass(books, last)
             if bar.day != books.day:
                 books.start_day(bar.day)
+            if last.delisted is not None:
+                self.delist(last)
             if books.shares:
                 books.pay_borrowing(last, bar)
             self.time = bar.time
             if books.shares or (self.rows and self.rows[0].time <= bar.time):
-                self.step(last, bar, cancelled)
+                self.step(last, bar, leaving)
             books.close_bar(bar)
         else:
             if tape[-1].delisted is not None and not books.ruined:
@@ -98,20 +107,24 @@ class _Audit:
             self.time = row.time
             self.fault("ruin" if books.ruined else row.reason, f"after the account's end: {row}")
 
-    def step(self, last, bar, cancelled):
+    def step(self, last, bar, leaving):
         """Steps 2 to 6 of the list under "Within a bar", in order."""
         books = self.books
         unfilled = self.take("order", filled=False)
         held = books.shares
+        if unfilled and not (unfilled.position == held and self.same_cash(unfilled, bar)):
+            self.fault("unfilled", f"it changed {held} shares or {books.cash} in cash: {unfilled}")
         if books.shares and not bar.has_open:
             self.force(bar, promises.in_range(books, bar))
         if books.shares:
             self.at_the_open(bar)
-        cancelled = cancelled or bool(held and not books.shares)
+        cancelled = last.delisted is not None or bool(held and not books.shares)
         if unfilled:
             self.unfilled(last, bar, unfilled, cancelled)
         elif row := self.take("order"):
             self.order(last, bar, row, cancelled)
+        elif leaving and not cancelled:
+            self.fault("exits_stay_open", f"nothing came of the target of {last}")
         if books.shares and self.rules.max_real_leverage:
             self.cut(bar)
         if books.shares and bar.has_open:
@@ -144,6 +157,10 @@ class _Audit:
         if row.previous_level != self.books.level and not self.rules.lot_size:
             self.fault("level", f"the level was {self.books.level}: {row}")
         self.books.level = row.previous_level
+
+    def same_cash(self, row, bar):
+        books = self.books
+        return near(row.cash, books.cash, abs(books.shares) * bar.open + books.closing_equity)
 
     def price(self, row, quote):
         slippage = 0 if row.reason in FREE else self.books.slippage
@@ -183,7 +200,6 @@ class _Audit:
                 self.book(last, row, last.close * (1 - loss))
             else:
                 self.fault("delisted", f"{books.shares} shares were not closed")
-        return True
 
     def at_the_open(self, bar):
         books, margin = self.books, self.account.maintenance_margin
@@ -235,12 +251,9 @@ class _Audit:
         books = self.books
         if row.target not in self.account.positions or row.target == books.level:
             self.fault("level", f"not an order: {row}")
-        if books.shares * row.target < 0 or not books.shares:
-            possible = {False}
-        else:
-            sizes = books.sizes(row.target, last.close, books.closing_cash)
-            possible = {abs(size) < abs(books.shares) * (1 - 1e-12) for size in sizes}
-        if row.reduce_only not in possible:
+        if self.knows_targets and row.target != last.target:
+            self.fault("level", f"the target was {last.target}: {row}")
+        if row.reduce_only not in books.exits(row.target, last):
             self.fault("reduce_only", f"from {books.shares} shares at {last.close}: {row}")
 
     def order(self, last, bar, row, cancelled):

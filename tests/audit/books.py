@@ -51,14 +51,14 @@ class Books:
         self.ruined = False
         self.closing_cash = self.closing_equity = self.peak = self.day_start = cash
         self.day, self.fills_today, self.bought_today = None, 0, 0.0
-        self.day_loss = self.drawdown = 0.0
+        self.trough, self.drawdown = cash, 0.0  # the day's lowest close, and the worst ever
 
     def equity(self, price):
         return self.cash + self.shares * price
 
     def start_day(self, day):
         self.day, self.fills_today, self.bought_today = day, 0, 0.0
-        self.day_start, self.day_loss = self.closing_equity, 0.0
+        self.day_start = self.trough = self.closing_equity
 
     def pay_borrowing(self, last, bar):
         borrowed = max(-self.shares, 0) * last.close + max(-self.cash, 0)
@@ -74,8 +74,10 @@ class Books:
             self.peak = equity
         elif equity <= 0:
             self.ruined = True
-        self.drawdown = max(self.drawdown, 1 - equity / self.peak)
-        self.day_loss = max(self.day_loss, 1 - equity / self.day_start)
+        if equity < self.trough:
+            self.trough = equity
+        if equity < self.peak * (1 - self.drawdown):
+            self.drawdown = 1 - equity / self.peak
 
     def sizes(self, level, price, cash):
         """The least and the most shares that `level` can mean at `price`, after costs and lots."""
@@ -92,17 +94,28 @@ class Books:
             least, most = math.floor(least / lot) * lot, math.floor(most / lot) * lot
         return least * sign(level), most * sign(level)
 
+    def exits(self, level, last):
+        """Whether an order for `level` is an exit at the close of `last`. Both, if it is a tie."""
+        held = abs(self.shares)
+        if self.shares * level < 0 or not held:
+            return {False}
+        return {
+            abs(level) < abs(self.level) if abs(size) == held else abs(size) < held
+            for size in self.sizes(level, last.close, self.closing_cash)
+        }
+
     def book(self, row):
         """Enter a fill. Returns the columns in which it disagrees with the books."""
         before, after, paid = self.shares, row.position, row.quantity * row.price
         fee = 0 if row.reason in FREE else abs(paid) * self.fee_rate + self.account.fee_fixed
+        scale = abs(paid) + abs(self.cash) + abs(before) * self.entry
         agrees = (
             ("fee", near(row.fee, fee)),
             ("position", row.quantity and near(after, before + row.quantity, abs(before))),
-            ("cash", near(row.cash, self.cash - paid - row.fee, abs(paid) + abs(self.cash))),
+            ("cash", near(row.cash, self.cash - paid - row.fee, scale)),
         )
         # Going on from the row's own figures keeps rounding from piling up.
-        self.shares, self.cash, self.level = after, row.cash, row.target
+        self.shares, self.cash, self.level = after, row.cash, row.target if after else 0.0
         self.fills_today += 1
         self.bought_today += max(max(after, 0) - max(before, 0), 0)
         if sign(after) != sign(before):

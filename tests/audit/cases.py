@@ -44,6 +44,9 @@ def random_case(seed, symbols, length):
     account = _account(rng, sorted([0, *levels]), symbols)
     rules = _rules(rng, account, account["cash"] / symbols)
     bars = random_bars(rng, symbols, length, account["cash"] / symbols)
+    steps = bars.groupby("symbol")["timestamp"].diff().groupby(bars["symbol"]).median()
+    if steps.min() > pd.Timedelta(hours=4):  # daily bars have no hours, and the rule is refused
+        rules.pop("trading_hours", None)
     return Case(bars, account, rules, random_targets(rng, bars, account["positions"]))
 
 

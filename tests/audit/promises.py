@@ -58,7 +58,8 @@ def _risk(books, last, bar, level, after, slack):
         yield "cooldown_bars"
     if rules.max_trades_per_day and books.fills_today >= rules.max_trades_per_day:
         yield "max_trades_per_day"
-    if rules.daily_loss_limit and books.day_loss >= rules.daily_loss_limit * loose:
+    day_loss = 1 - books.trough / books.day_start
+    if rules.daily_loss_limit and day_loss >= rules.daily_loss_limit * loose:
         yield "daily_loss_limit"
     if rules.max_drawdown and books.drawdown >= rules.max_drawdown * loose:
         yield "max_drawdown"
@@ -89,6 +90,21 @@ def _levels(books, level, slack):
         yield "maintenance_margin"
     if rules.max_step and abs(level - books.level) > rules.max_step * loose:
         yield "max_step"
+
+
+def must_pass(books, last):
+    """Whether the target at the close of `last` is an exit that the mask has no cause to block."""
+    level = last.target
+    if level == books.level or (level and books.rules.lot_size) or not books.shares * level >= 0:
+        return False
+    if books.exits(level, last) != {True}:
+        return False
+    after = books.sizes(level, last.close, books.closing_cash)[0]
+    causes = {
+        *exchange(books, last._replace(in_hours=last.ends_in_hours), after, -ERROR),
+        *order(books, last, last, level, after, True, -ERROR),
+    }
+    return not (causes if last.ends_today else causes - {"t_plus_one"})
 
 
 def margin_price(books, share):
@@ -128,7 +144,10 @@ def in_range(books, bar):
             exits.append(Exit("take_profit", target, surely))
             maybe, surely = reached(target, bar.open, -side)
             if maybe and bar.has_open:
-                exits.insert(0, Exit("take_profit", bar.open, surely))
+                gapped = [reached(limit, bar.open, side) for _, limit in hit]
+                if not any(stopped for _, stopped in gapped):
+                    sure = surely and not any(touched for touched, _ in gapped)
+                    exits.insert(0, Exit("take_profit", bar.open, sure))
     return exits
 
 

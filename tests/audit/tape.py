@@ -23,6 +23,10 @@ class Bar(NamedTuple):
     can_sell: bool
     can_short: bool
     in_hours: bool
+    ends_in_hours: bool
+    ends_today: bool
+    target: float
+    """The level that was asked for at its close; NaN if none was, or that is not known."""
     delisted: int | None
     """When the symbol is delisted, if that falls between this bar and its next."""
 
@@ -35,19 +39,25 @@ def tapes(frame, account, rules):
     """Each symbol with its bars, oldest first. `frame.timestamp` carries its zone."""
     frame = frame.assign(time=nanoseconds(frame["timestamp"])).sort_values(["symbol", "time"])
     local = nanoseconds(frame["timestamp"].dt.tz_convert(rules.timezone).dt.tz_localize(None))
-    frame = frame.assign(day=local // DAY, in_hours=_in_hours(local % DAY, rules.trading_hours))
+    frame = frame.assign(local=local)
     clock = np.unique(frame["time"])
     columns = {name: frame[name].to_numpy() for name in frame if name != "timestamp"}
     rows = frame.groupby("symbol").indices
     steps = {symbol: np.diff(columns["time"][at]) for symbol, at in rows.items()}
-    common = np.median(np.concatenate(list(steps.values())))
+    common = _median(np.concatenate(list(steps.values())))
     for symbol, at in rows.items():
         given = {name: values[at] for name, values in columns.items()}
-        own = np.median(steps[symbol]) if len(at) > 1 else common
-        interval = common if abs(own - common) <= 0.2 * common else own
-        wait = int(interval) + round(account.delist_after_days * DAY)
+        own = _median(steps[symbol]) if len(at) > 1 else common
+        interval = common if max(own, common) < 1.2 * min(own, common) else own
+        wait = interval + round(account.delist_after_days * DAY)
+        begins, ends = given["local"], given["local"] + interval
         fields = {
-            **{name: given[name] for name in ("time", "day", "in_hours")},
+            "time": given["time"],
+            "day": begins // DAY,
+            "in_hours": _in_hours(begins, rules.trading_hours),
+            "ends_in_hours": _in_hours(ends, rules.trading_hours),
+            "ends_today": ends // DAY == begins // DAY,
+            "target": given.get("target", np.full(len(at), np.nan)),
             **_prices(given),
             **{name: _flag(given, name) for name in ("can_buy", "can_sell", "can_short")},
             "volume": given.get("volume", np.zeros(len(at))),
@@ -56,11 +66,15 @@ def tapes(frame, account, rules):
         yield symbol, list(map(Bar, *(fields[name].tolist() for name in Bar._fields)))
 
 
-def _in_hours(time_of_day, hours):
+def _median(steps):
+    return int(np.sort(steps)[(len(steps) - 1) // 2])
+
+
+def _in_hours(local, hours):
     if hours is None:
-        return True
+        return np.ones(len(local), bool)
     opens, closes = (pd.Timedelta(f"{hour}:00").value for hour in hours)
-    return (time_of_day - opens) % DAY < (closes - opens) % DAY
+    return (local - opens) % DAY < (closes - opens) % DAY
 
 
 def _flag(given, name):
