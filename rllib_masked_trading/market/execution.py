@@ -37,9 +37,9 @@ def advance(
     ordered = target != account.level
     at_close = sized_quantity(account, last.close, target, terms)
     fills.reduce_only = ordered & is_exit(account, target, at_close)
-    if last.delisted and account.quantity != 0:
-        exits.write_off(account, exits.delisting_price(last, terms), DELISTED, fills)
     fills.borrow_cost = open_bar(account, last, bar, terms)
+    if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
+        exits.write_off(account, exits.delisting_price(last, terms), DELISTED, fills)
 
     # Without an open, orders fill at the close, and so the bar's range comes before them.
     if not bar.has_open and account.quantity != 0:

@@ -156,6 +156,28 @@ def test_a_debt_that_a_delisting_leaves_does_not_grow_when_the_bars_come_back():
     assert result.symbol_curves()["GONE"].equity[-1] == debt < 0
 
 
+def back_after_a_delisting(levels, rules=None):
+    """Hourly bars that stop on one day, and are delisted and come back on the next."""
+    gone, back = (
+        frame([100] * 4, at, "1h", symbol="A") for at in ("2024-01-01", "2024-01-02 06:00")
+    )
+    bars = pd.concat([gone, back, frame([10] * 48, freq="1h", symbol="B")])
+    account = FREE | {"delist_after_days": 1, "delist_loss": 0.25}
+    return trade(bars, levels + [None] * (len(bars) - len(levels)), account, rules).trades_frame()
+
+
+@pytest.mark.parametrize("rules", [{"daily_loss_limit": 0.2}, {"max_trades_per_day": 1}])
+def test_a_delisting_counts_toward_the_daily_rules_when_the_bars_come_back(rules):
+    levels = [1, None, None, None, 1]
+    assert back_after_a_delisting(levels)["reason"].tolist() == ["order", "delisted", "order"]
+    assert back_after_a_delisting(levels, rules)["reason"].tolist() == ["order", "delisted"]
+
+
+def test_the_order_that_a_delisting_cancels_is_from_level_0():
+    row = back_after_a_delisting([1, None, None, 0.5]).iloc[-1]
+    assert row[["filled", "target", "previous_level", "position"]].tolist() == [False, 0.5, 0, 0]
+
+
 def test_bars_that_stop_just_before_the_end_keep_their_value_with_a_word():
     result = hold(ends_early(days=8), delist_loss=1)
     assert result.delistings.empty and result.curve.equity[-1] == 90_000

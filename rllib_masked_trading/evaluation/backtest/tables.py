@@ -123,7 +123,7 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
         entry=entry,
         time=scenario.bars.time[log.row[entry]],
         reason=ORDER,
-        previous_level=before["level"],
+        previous_level=np.where(delisted, 0, before["level"]),
         cash=np.where(delisted, log.account["cash"][entry], before["cash"] - fills["borrow_cost"]),
         position=np.where(delisted, 0, before["quantity"]),
         target=scenario.levels["value"][log.action[entry - 1]],
