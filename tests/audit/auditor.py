@@ -7,6 +7,7 @@ and trades.parquet, and never the mask or the simulator's accounts.
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import isnan
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -88,12 +89,12 @@ class _Audit:
             if books.ruined:
                 break
             books.now += 1
-            leaving = books.shares and promises.must_pass(books, last)
+            leaving = books.shares and not isnan(last.target) and promises.must_pass(books, last)
             if bar.day != books.day:
                 books.start_day(bar.day)
             if last.delisted is not None:
                 self.delist(last)
-            if books.shares:
+            if books.shares and self.account.borrow_rate:
                 books.pay_borrowing(last, bar)
             self.time = bar.time
             if books.shares or (self.rows and self.rows[0].time <= bar.time):
@@ -203,6 +204,9 @@ class _Audit:
 
     def at_the_open(self, bar):
         books, margin = self.books, self.account.maintenance_margin
+        value = abs(books.shares) * bar.open
+        if not books.due and books.equity(bar.open) > (margin + 0.01) * value:
+            return  # nowhere near, as on most bars
         self.force(bar, promises.at_price(books, bar.open, "ruin"))
         if books.due and not any(promises.exchange(books, bar, 0.0)):
             due = [Exit(reason, bar.open, False) for reason in sorted(books.due)]

@@ -13,7 +13,8 @@ MISSING = [names for count in range(4) for names in itertools.combinations(PRICE
 ZONES = ("UTC", "America/New_York", "Asia/Shanghai", "Asia/Kolkata", "Australia/Lord_Howe")
 HOURS = (["09:30", "16:00"], ["22:00", "15:00"], ["00:00", "20:00"], ["03:00", "01:00"])
 MINUTES = (5, 30, 60, 65, 240, 1440)
-LEVELS = (-10, -3, -2, -1, -0.5, -0.1, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 10)
+LEVELS = (-10, -3, -2, -1, -0.51, -0.49, 0.1, 0.5, 0.99, 1.01, 2, 3, 10)
+MODEST = (-0.5, 0, 1)  # always on offer, so that no mix of level rules leaves nothing to trade
 
 
 class Case(NamedTuple):
@@ -40,10 +41,10 @@ def no_shorts_after_a_rise(account, bar, positions):
 def random_case(seed, symbols, length):
     """About `length` bars of each symbol."""
     rng = np.random.default_rng(seed)
-    levels = rng.choice(LEVELS, rng.integers(2, 8), replace=False).tolist()
-    account = _account(rng, sorted([0, *levels]), symbols)
+    levels = rng.choice(LEVELS, rng.integers(9), replace=False).tolist()
+    account = _account(rng, sorted({*MODEST, *levels}), symbols)
     rules = _rules(rng, account, account["cash"] / symbols)
-    bars = random_bars(rng, symbols, length, account["cash"] / symbols)
+    bars = _lose_prices(rng, random_bars(rng, symbols, length, account["cash"] / symbols))
     steps = bars.groupby("symbol")["timestamp"].diff().groupby(bars["symbol"]).median()
     if steps.min() > pd.Timedelta(hours=4):  # daily bars have no hours, and the rule is refused
         rules.pop("trading_hours", None)
@@ -59,7 +60,6 @@ def random_targets(rng, bars, positions):
 
 
 def random_bars(rng, symbols, length, cash):
-    """Columns are missing from the whole table, from whole symbols, or from single bars."""
     start = pd.Timestamp("2024-03-01", tz="UTC") + pd.Timedelta(days=int(rng.integers(240)))
     minutes = rng.choice(MINUTES, rng.integers(1, 4))
     tables = []
@@ -71,6 +71,11 @@ def random_bars(rng, symbols, length, cash):
         tables.append(table)
     bars = pd.DataFrame({name: np.concatenate([t[name] for t in tables]) for name in tables[0]})
     bars["timestamp"] = pd.to_datetime(bars["timestamp"], utc=True).dt.tz_convert(_one(rng, ZONES))
+    return bars
+
+
+def _lose_prices(rng, bars):
+    """From the whole table, from single bars, or from whole symbols: as copies, or left empty."""
     style = rng.integers(4)
     if style == 0:
         bars = bars.drop(columns=list(_one(rng, MISSING)))
@@ -100,12 +105,14 @@ def _one(rng, choices):
 
 
 def _times(rng, count, minutes):
-    """Minutes from the start: a late listing, nights, and gaps long enough for a delisting."""
+    """Minutes from the start: a late listing, nights, gaps long enough for a delisting, and
+    bars that come sooner than their interval, and so on a day that the mask did not expect."""
     steps = np.ones(count, dtype=np.int64)
     steps[0] = rng.choice([0, 0, rng.integers(200)])
     steps += (rng.random(count) < rng.choice([0, 0.02, 0.1])) * rng.integers(1, 20, count)
     steps += (rng.random(count) < 0.002) * rng.integers(1, 30 * 1440 // minutes, count)
-    return np.cumsum(steps) * minutes
+    early = (rng.random(count) < rng.choice([0, 0.3])) & (steps == 1)
+    return np.cumsum(np.where(early, minutes // 5, steps * minutes))
 
 
 def _symbol(rng, count, cash):
@@ -160,7 +167,7 @@ def _rules(rng, account, cash):
         **dict.fromkeys(("max_leverage", "max_real_leverage", "max_step"), (1, 2, 3, 10)),
         "max_hold_bars": (1, 5, 8, 30),
         "long_only": (True,),
-        "allowed_positions": ([p for p in account["positions"] if p == 0 or rng.random() < 0.8],),
+        "allowed_positions": (sorted({*MODEST, *account["positions"][::2]}),),
         "lot_size": (0.001, 0.1, 1, 100),
         "min_order_value": (0.1 * cash, 0.5 * cash),
         "max_volume_share": (0.1, 0.5),
@@ -168,8 +175,9 @@ def _rules(rng, account, cash):
         "max_drawdown": (0.3, 0.6, 0.9),
         "trading_hours": HOURS,
         "t_plus_one": (True,),
-        "mask_function": (f"{__name__}:{no_shorts_after_a_rise.__name__}",),
     }
     share = _one(rng, (0.15, 0.35, 0.6))
     rules = {name: _one(rng, values) for name, values in choices.items() if rng.random() < share}
+    if rng.random() < 0.12:  # seldom, since it takes the backtest out of its compiled loop
+        rules["mask_function"] = f"{__name__}:{no_shorts_after_a_rise.__name__}"
     return {**rules, "timezone": _one(rng, ZONES)}

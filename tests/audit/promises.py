@@ -41,7 +41,7 @@ def order(books, last, bar, level, after, is_exit, slack=ERROR):
     if adding:
         yield from _risk(books, last, bar, level, after, slack)
     if adding or (is_exit and abs(level) > abs(books.level)):
-        yield from _levels(books, level, slack)
+        yield from _levels(books, level)
 
 
 def _risk(books, last, bar, level, after, slack):
@@ -76,26 +76,26 @@ def _user_allows(books, last, level):
     return pkgutil.resolve_name(books.rules.mask_function)(*arrays, np.array([level]))[0, 0]
 
 
-def _levels(books, level, slack):
-    rules, loose = books.rules, 1 + slack
+def _levels(books, level):
+    rules = books.rules
     if rules.long_only and level < 0:
         yield "long_only"
     if rules.allowed_positions is not None and level not in rules.allowed_positions:
         yield "allowed_positions"
-    if rules.max_leverage and abs(level) > rules.max_leverage * loose:
+    if rules.max_leverage and abs(level) > rules.max_leverage:
         yield "max_leverage"
-    if rules.max_real_leverage and abs(level) > rules.max_real_leverage * loose:
+    if rules.max_real_leverage and abs(level) > rules.max_real_leverage:
         yield "max_real_leverage"
     if abs(level) * books.account.maintenance_margin >= 1:
         yield "maintenance_margin"
-    if rules.max_step and abs(level - books.level) > rules.max_step * loose:
+    if rules.max_step and abs(level - books.level) > rules.max_step * (1 + ERROR):
         yield "max_step"
 
 
 def must_pass(books, last):
     """Whether the target at the close of `last` is an exit that the mask has no cause to block."""
     level = last.target
-    if level == books.level or (level and books.rules.lot_size) or not books.shares * level >= 0:
+    if level == books.level or (level and books.rules.lot_size) or books.shares * level < 0:
         return False
     if books.exits(level, last) != {True}:
         return False

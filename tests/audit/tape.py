@@ -63,7 +63,8 @@ def tapes(frame, account, rules):
             "volume": given.get("volume", np.zeros(len(at))),
             "delisted": _delistings(given["time"], clock, wait),
         }
-        yield symbol, list(map(Bar, *(fields[name].tolist() for name in Bar._fields)))
+        listed = (fields[name].tolist() for name in Bar._fields)
+        yield symbol, list(map(Bar._make, zip(*listed, strict=True)))
 
 
 def _median(steps):
