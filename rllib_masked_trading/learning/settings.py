@@ -51,6 +51,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "a2c": {"rollout_length": 4, "lr": 3e-3, "entropy_coeff": 0.02},
     "dqn": {"rollout_length": 4, "lr": 5e-4, "lr_final_share": 0.02, "input_decay": 0.15},
 }
+# A signal reaches a recurrent cell's loss by a longer way, and the usual decay would drop it too.
+RECURRENT_INPUT_DECAY = {"ppo": 0.1, "a2c": 0.1, "dqn": 0.05}
 SHARES_OF_RUN = {"warmup_steps": 10, "epsilon_steps": 4}  # unset, each is at most 1 / n of it
 _MARKS = re.compile(r"([a-z0-9]+(?:, [a-z0-9]+)*): ")  # begin the help of a key that only some use
 
@@ -99,7 +101,8 @@ class AlgorithmSettings(Section):
     """Largest norm of a gradient."""
     input_decay: float = Field(0.3, ge=0, le=10)
     """How far each input's weights shrink at a step, in learning rates (a group lasso). Most of a
-    market's features are noise, and this drops those that do not keep earning their place."""
+    market's features are noise, and this drops those that do not keep earning their place.
+    For `gru` and `lstm` the default is a third as large."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
     forecaster: ForecasterSettings = ForecasterSettings()
@@ -183,11 +186,14 @@ class AlgorithmSettings(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         # Left out of `model_fields_set`, so that changing `name` later changes them too.
-        for key, value in DEFAULTS[self.name].items():
+        defaults = dict(DEFAULTS[self.name])
+        if self.recurrent:
+            defaults["input_decay"] = RECURRENT_INPUT_DECAY[self.name]
+        if self.recurrent and self.name == "a2c":  # no sequence outlasts a rollout
+            defaults["rollout_length"] = self.sequence_length
+        for key, value in defaults.items():
             if key not in self.model_fields_set:
                 self.__dict__[key] = value
-        if self.name == "a2c" and self.recurrent and "rollout_length" not in self.model_fields_set:
-            self.__dict__["rollout_length"] = self.sequence_length  # no sequence outlasts a rollout
         complete_options(self.network, self.network_options)
         if self.v_min >= self.v_max:
             raise ValueError("v_min must be below v_max")
