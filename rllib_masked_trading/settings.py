@@ -114,6 +114,15 @@ def _describe(problem: ErrorDetails) -> str:
     return f"{key}: {message}" if key else message
 
 
+def with_numbers(value: Any) -> Any:
+    """For values that no field describes: 1e-5, which YAML leaves as text, becomes a number."""
+    if isinstance(value, dict):
+        return {key: with_numbers(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(part) for part in value]
+    return float(value) if isinstance(value, str) and _EXPONENT.match(value) else value
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses what plain YAML would misread in silence, or expand without bound."""
 

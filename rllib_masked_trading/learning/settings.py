@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    PlainSerializer,
     PlainValidator,
     TypeAdapter,
     field_validator,
@@ -23,7 +24,7 @@ from rllib_masked_trading.networks.settings import (
     Window,
     complete_options,
 )
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.settings import Section, with_numbers
 
 Schedule = tuple[tuple[float, float], ...]  # RLlib's: (step, value), joined by straight lines
 _Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -37,13 +38,15 @@ def _number_or_schedule(**limit: Any) -> PlainValidator:
         if not isinstance(value, list | tuple):
             return number.validate_python(value)
         points = _SCHEDULE.validate_python(value)
-        if not points or points[0][0] or any(a[0] >= b[0] for a, b in pairwise(points)):
+        if len(points) < 2 or points[0][0] or any(a[0] >= b[0] for a, b in pairwise(points)):
             raise ValueError("write a schedule as [[0, value], [step, value], ...], steps rising")
         number.validate_python(max(value for _, value in points))
         return points
 
     return PlainValidator(validate)
 
+
+_AS_IT_IS = PlainSerializer(lambda value: value)  # or pydantic warns that a schedule is no float
 
 # Where an algorithm's default differs from PPO's, which the fields below hold.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -91,7 +94,7 @@ class AlgorithmSettings(Section):
     """Bars in a training episode, which starts flat at a random bar of the training period."""
     gamma: float = Field(0.9, ge=0, le=1)
     """Discount. An order moves no price, so it need only reach as far as a trade's costs do."""
-    lr: Annotated[float | Schedule, _number_or_schedule(gt=0)] = 1e-3
+    lr: Annotated[float | Schedule, _number_or_schedule(gt=0), _AS_IT_IS] = 1e-3
     """Adam's learning rate at the start, or a schedule such as `[[0, 1e-3], [100000, 1e-4]]`."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
     """How the learning rate falls over `run.steps`, unless `lr` is a schedule itself."""
@@ -110,7 +113,7 @@ class AlgorithmSettings(Section):
 
     gae_lambda: float = Field(0.8, ge=0, le=1)
     """ppo, a2c: λ of generalised advantage estimation."""
-    entropy_coeff: Annotated[float | Schedule, _number_or_schedule(ge=0)] = 0.01
+    entropy_coeff: Annotated[float | Schedule, _number_or_schedule(ge=0), _AS_IT_IS] = 0.01
     """ppo, a2c: weight of the entropy bonus, over legal actions. It may be a schedule, as `lr`."""
     vf_loss_coeff: float = Field(0.5, ge=0)
     """ppo, a2c: weight of the critic's squared error."""
@@ -179,7 +182,7 @@ class AlgorithmSettings(Section):
     def _as_saved(cls, options: dict[str, Any]) -> dict[str, Any]:
         """So that the class gets the same arguments in training as in a saved policy."""
         try:
-            return json.loads(json.dumps(options, allow_nan=False))
+            return json.loads(json.dumps(with_numbers(options), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise ValueError(f"give only numbers, text, lists and mappings ({error})") from None
 

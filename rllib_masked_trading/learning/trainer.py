@@ -101,13 +101,16 @@ class Trainer(ABC):
     def _undo(self) -> Callable[[], None]:
         """A call that takes back all that gradient steps change. Nothing leaves the device."""
         adams = (self.adam, self._forecaster_adam)
-        live = [*self.network.parameters(False), *self.network.buffers()]
-        live += [moment for adam in adams for moment in adam.moments]
+
+        def live() -> list[Tensor]:  # asked for again, as a module may replace a buffer
+            moments = (moment for adam in adams for moment in adam.moments)
+            return [*self.network.parameters(False), *self.network.buffers(), *moments]
+
         clamp = copy.copy(self.clamp)  # it replaces its tensors, and never writes to them
-        saved, counts = [tensor.clone() for tensor in live], [adam.steps for adam in adams]
+        saved, counts = [tensor.clone() for tensor in live()], [adam.steps for adam in adams]
 
         def undo() -> None:
-            for tensor, value in zip(live, saved, strict=True):
+            for tensor, value in zip(live(), saved, strict=True):
                 tensor.copy_(value)
             for adam, count in zip(adams, counts, strict=True):
                 adam.steps = count

@@ -1,5 +1,6 @@
 """From an architecture to a tower."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.networks.checks import blamed, try_out
+from rllib_masked_trading.networks.checks import check_restored, try_out
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.settings import (
@@ -20,7 +21,7 @@ from rllib_masked_trading.networks.settings import (
     import_class,
     network_name,
 )
-from rllib_masked_trading.networks.tower import Inputs, ModuleTower, Tower
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower, Tower, blamed
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
@@ -82,6 +83,9 @@ def _users_own(architecture: Architecture, space: Box, outputs: int) -> Tower:
     if not issubclass(kind, nn.Module):
         raise UserError(f"the network {name} must be a subclass of torch.nn.Module")
     with blamed(name, "cannot be built as Class(observation_space, outputs, **network_options)"):
-        tower = ModuleTower(kind(space, outputs, **architecture.options), space.shape)
-    try_out(tower, name, space, outputs)
+        modules = [kind(space, outputs, **copy.deepcopy(architecture.options)) for _ in range(2)]
+    tower, other = (ModuleTower(module, space.shape) for module in modules)
+    tower.name = name
+    try_out(tower, space, outputs)
+    check_restored(tower, other, space)
     return tower

@@ -174,7 +174,7 @@ class Network(nn.Module):
         """The tensors of a saved policy."""
         tensors = {name: np.array(t.cpu().numpy(), order="C") for name, t in self._saved().items()}
         if self.architecture.network not in OPTIONS:  # a user's class may have read the bounds
-            tensors |= {"space.low": self.space.low, "space.high": self.space.high}
+            tensors |= {"space.low": self.space.low.copy(), "space.high": self.space.high.copy()}
         return tensors
 
     def load_tensors(self, tensors: Mapping[str, np.ndarray]) -> None:

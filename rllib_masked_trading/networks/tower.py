@@ -10,12 +10,15 @@ actions runs along whole vector registers.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+
+from rllib_masked_trading.errors import UserError
 
 
 class Layer(NamedTuple):
@@ -37,6 +40,14 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     output: Tensor  # [outputs, B], or [outputs, L × B] with the steps one after another
     state: Tensor | None = None  # [B, S], after the last step
+
+
+@contextmanager
+def blamed(name: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"the network {name} {problem}: {error!r:.500}") from error
 
 
 class Tower(nn.Module, ABC):
@@ -77,7 +88,13 @@ class Tower(nn.Module, ABC):
 
     def twin(self, weights: Tensor, gradient: Tensor | None = None) -> Self:
         """The same function of other weights. Buffers, such as batch statistics, are shared."""
-        twin = copy.deepcopy(self, {id(buffer): buffer for buffer in self.buffers()})
+        kept: dict[int, object] = {}
+        for module in self.modules():
+            kept[id(module._buffers)] = module._buffers  # the dict, as a buffer may be replaced
+            # An activation that a module holds on to cannot be copied, and need not be.
+            held = (value for value in vars(module).values() if isinstance(value, Tensor))
+            kept |= {id(tensor): tensor.detach() for tensor in held if not tensor.is_leaf}
+        twin = copy.deepcopy(self, kept)
         twin.attach(weights, gradient)
         return twin
 
@@ -88,6 +105,7 @@ class ModuleTower(Tower):
     def __init__(self, module: nn.Module, shape: Sequence[int] = (-1,)) -> None:
         super().__init__()
         self.module, self._shape = module, tuple(shape)
+        self.name = type(module).__name__  # for messages
         self.input_names: list[str] = []  # of the parameters behind `input_weights`
         self._recorded: Tensor | None = None
         self._gradient: Tensor | None = None
@@ -122,14 +140,15 @@ class ModuleTower(Tower):
     def record(self, inputs: Inputs) -> Tensor:
         if not self.module.training:
             self.module.train()
-        with torch.enable_grad():
+        with torch.enable_grad(), blamed(self.name, "fails when learning"):
             self._recorded = self.call(inputs)[0]
         return self._recorded.detach().T.contiguous()
 
     def backward(self, d_output: Tensor) -> None:
         assert self._recorded is not None and self._gradient is not None
         self._gradient.zero_()
-        self._recorded.backward(d_output.T)
+        with blamed(self.name, "fails when learning"):
+            self._recorded.backward(d_output.T)
         self._recorded = None
 
     def layers(self, flat: Tensor) -> list[Layer]:

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from rllib_masked_trading.networks.checks import blamed
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.networks.tower import Inputs, ModuleTower
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower, blamed
 
 if TYPE_CHECKING:
     from onnx import ModelProto

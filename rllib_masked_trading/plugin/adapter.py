@@ -18,9 +18,9 @@ from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.masking.flatten import box_space, unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.networks.building import seeded
-from rllib_masked_trading.networks.checks import blamed, try_out
+from rllib_masked_trading.networks.checks import try_out
 from rllib_masked_trading.networks.network import Network, Towers
-from rllib_masked_trading.networks.tower import Inputs, ModuleTower
+from rllib_masked_trading.networks.tower import Inputs, ModuleTower, blamed
 from rllib_masked_trading.plugin.modules import ArrayModule
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
@@ -99,7 +99,8 @@ def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
     actor, critic = (_QValues(module), None) if is_q else (_Policy(module), _Critic(module))
     space, actions = box_space(module.inner_space), module.mask_length
     architecture = settings.architecture().model_copy(update={"network": name, "dueling": False})
-    try_out(actor, name, space, actions * architecture.atoms, actions)
+    try_out(actor, space, actions * architecture.atoms, actions)
     if critic:
-        try_out(critic, f"{name}, as a critic,", space, 1, actions)
+        critic.name = f"{name}, as a critic,"
+        try_out(critic, space, 1, actions)
     return Network(space, actions, architecture, towers=Towers(actor, critic))

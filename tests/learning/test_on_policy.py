@@ -257,7 +257,15 @@ def test_a_scheduled_entropy_bonus_is_the_number_that_it_has_reached():
     assert torch.equal(scheduled, same) and not torch.equal(scheduled, other)
 
 
-@pytest.mark.parametrize("lr", [[], [[5, 0.1]], [[0, 0.1], [0, 0.2]], [[0, 0]], [[0, -1]], [0.1]])
+@pytest.mark.parametrize(
+    "lr", [[], [[0, 1]], [[5, 1], [6, 1]], [[0, 1], [0, 2]], [[0, 0], [1, 0]], [0.1]]
+)
 def test_a_bad_schedule_is_refused(lr):
     with pytest.raises(UserError, match="lr"):
         AlgorithmSettings.parse({"lr": lr})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedule_is_written_as_it_was_read():
+    settings = AlgorithmSettings.parse({"lr": [[0, "1e-3"], ["1e5", 0]]})  # as YAML reads it
+    assert settings.model_dump(mode="json")["lr"] == [[0, 0.001], [100_000, 0]]

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from gymnasium.spaces import Box
 from torch import nn
@@ -109,9 +110,26 @@ class NoLinear(nn.Module):
         return observations @ self.weight
 
 
+class Reservoir(Plain):
+    def __init__(self, observation_space, outputs):
+        super().__init__(observation_space, outputs)
+        self.mixing = torch.randn(11, 11)
+
+    def forward(self, observations):
+        return self.layers(observations @ self.mixing)
+
+
+class Annotated(Plain):
+    def get_extra_state(self):
+        return {"version": 2}
+
+
 @pytest.mark.parametrize(
     ("network", "settings", "message"),
     [
+        (Reservoir, {}, "Reservoir depends on random values outside its state_dict"),
+        (Annotated, {}, "Annotated must have only tensors"),
+        (wrong(lambda y: y.relu().add_(y)), {}, "Wrong fails when learning"),
         (NoOutputs, {}, r"NoOutputs cannot be built as Class\(observation_space, outputs"),
         (Plain, {"network_options": {"depth": 2}}, "Plain cannot be built .*depth"),
         (dict, {}, "dict must be a subclass of torch.nn.Module"),
@@ -136,6 +154,37 @@ class NoLinear(nn.Module):
 def test_a_wrong_network_is_refused_by_name(network, settings, message):
     with pytest.raises(UserError, match=message):
         built(network, **settings)
+
+
+class Restless(Plain):
+    """Replaces a buffer as it learns, and holds on to an activation."""
+
+    def __init__(self, observation_space, outputs, rate):
+        super().__init__(observation_space, outputs)
+        self.rate = rate
+        self.register_buffer("mean", torch.zeros(observation_space.shape))
+
+    def forward(self, observations):
+        if self.training:
+            self.mean = self.mean.lerp(observations.mean(0), self.rate)
+        self.last = self.layers(observations - self.mean)
+        return self.last
+
+
+def test_a_twin_stays_the_same_function_while_its_tower_learns():
+    network = built(Restless, name="dqn", network_options={"rate": "5e-1"})  # as YAML reads it
+    tower, inputs = network.actor, Inputs(torch.ones(2, 11))
+    tower.record(inputs)
+    twin = tower.twin(network.target)
+    tower.record(inputs)
+    assert tower.module.mean.tolist() == [0.75] * 11
+    assert torch.equal(twin.forward(inputs).output, tower.forward(inputs).output)
+
+
+def test_transposed_bounds_are_saved_in_the_order_that_they_are_read():
+    high = np.arange(1, 7, dtype=np.float32).reshape(2, 3).T
+    tensors = safetensors.numpy.load(safetensors.numpy.save(built(Plain, Box(0, high)).tensors()))
+    assert tensors["space.high"].tolist() == high.tolist()
 
 
 def test_a_window_with_no_features_is_refused_by_name():
