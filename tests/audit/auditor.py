@@ -50,6 +50,8 @@ class Findings:
     """The fills of exits that had been due."""
     unfilled: Counter = field(default_factory=Counter)
     """Unfilled orders, under each cause that they had."""
+    prices: set = field(default_factory=set)
+    """Each (reason, has_open, has_high, has_low) among the fills."""
     violations: list = field(default_factory=list)
 
 
@@ -192,6 +194,7 @@ class _Audit:
         for column in books.book(row):
             self.fault(column, f"{had}: {row}")
         self.findings.fills[row.reason] += 1
+        self.findings.prices.add((row.reason, bar.has_open, bar.has_high, bar.has_low))
 
     def delist(self, last):
         self.time, books = last.delisted, self.books

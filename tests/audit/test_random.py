@@ -1,6 +1,7 @@
 """Random rules, levels and markets, with every trade audited."""
 
 import ast
+import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -50,6 +51,11 @@ def test_every_rule_and_exit_came_into_play(audited):
     assert set(findings.waited) == EXITS
     assert AT_THE_FILL - set(findings.unfilled) == set()
     assert set(blocked) == IN_THE_MASK
+
+
+def test_orders_and_the_exit_rules_met_every_subset_of_missing_prices(audited):
+    reasons = ("order", "stop_loss", "trailing_stop", "take_profit", "max_hold_bars")
+    assert set(itertools.product(reasons, *[(False, True)] * 3)) - audited[0].prices == set()
 
 
 def test_the_auditor_knows_every_setting_that_binds_a_fill():

@@ -128,6 +128,13 @@ def test_a_take_profit_that_could_not_fill_does_not_sell_lower_later():
     assert Game(bars, rules={"take_profit": 0.05}).play(LONG, LONG, LONG).account.level == 1
 
 
+def test_an_open_beyond_both_the_target_and_the_trailing_stop_is_the_stop():
+    bars = frame([100, (100, 120, 100, 120), 110])
+    rules = {"take_profit": 0.05, "trailing_stop": 0.05, "t_plus_one": True}
+    result = trade(bars, [1, None, None], rules=rules)
+    assert fills(result, "reason", "price") == [("order", 100), ("trailing_stop", 110)]
+
+
 def test_a_margin_call_stays_due_through_a_halt():
     bars = frame([100, 100, (100, 100, 93, 100), 101], can_sell=[1, 1, 0, 1])
     result = trade(bars, [10, None, None, None], TENFOLD | {"maintenance_margin": 0.05})
