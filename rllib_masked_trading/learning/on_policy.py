@@ -49,6 +49,8 @@ class OnPolicyTrainer(Trainer):
         self._loss = self.loss_function(policy_loss)
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
+        if not sampled:  # every env spent a short rollout on its reset
+            return
         rows = Rows._make(map(join, zip(*map(self.rows, shards), strict=True)))
         sequences = None
         if self.network.state_size:

@@ -54,8 +54,12 @@ def check_restored(tower: ModuleTower, other: ModuleTower, space: Box) -> None:
 
 
 def _examples(space: Box, actions: int = 0, count: int = EXAMPLES) -> Inputs:
+    """Rows that differ from each other, and lie inside the bounds and not on them."""
     noise = torch.randn(EXAMPLES, *space.shape, generator=torch.Generator().manual_seed(0))
-    rows = noise.clamp(torch.tensor(space.low), torch.tensor(space.high)).flatten(1)
+    low, high = torch.tensor(space.low), torch.tensor(space.high)
+    inward = noise.sigmoid() * (high - low).clamp(max=1)
+    rows = torch.where(noise <= low, low + inward, torch.where(noise >= high, high - inward, noise))
+    rows = rows.flatten(1)
     return Inputs(rows[:count], torch.ones(count, actions, dtype=torch.bool))
 
 

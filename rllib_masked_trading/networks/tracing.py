@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower, blamed
@@ -43,6 +44,11 @@ def traced_actor(network: Network, opset: int) -> "ModelProto":
         )
     assert program is not None
     model = program.model_proto
+    if not model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        raise UserError(
+            f"the network {name} cannot be exported to ONNX, since it fixes the size of the batch; "
+            "write x.shape[0] in place of len(x)"
+        )
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the machine that exported it
     return model

@@ -65,6 +65,13 @@ class _QValues(_Adapter):
         return torch.where(inputs.mask, outputs[QF_PREDS], 0.0), None  # illegal ones may be -inf
 
 
+def rainbow_keys(settings: AlgorithmSettings) -> dict[str, Any]:
+    """DQN's settings that a user's module is told of, under RLlib's names."""
+    named = {"double_q": settings.double, "num_atoms": settings.atoms}
+    keys = named | settings.model_dump(include={"dueling", "v_min", "v_max"})
+    return keys if settings.name == "dqn" else {}
+
+
 def build_module(config: "ArrayConfig") -> tuple[MultiRLModule, Network]:
     """The config's module and its network, with the same first weights in every process."""
     spaces = {DEFAULT_MODULE_ID: (config.observation_space, config.action_space)}
@@ -89,12 +96,12 @@ def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
         "cannot read the forecast; give a class as `network`": settings.forecaster.enabled,
         "has its own atoms, so moving_support cannot work": settings.moving_support,
         f"takes the place of network={settings.network}; drop one": settings.network != "mlp",
-        "has another num_atoms than the config; set it in training()": (
-            is_q and module.num_atoms != settings.atoms
-        ),
     }.items():
         if holds:
             raise UserError(f"rl_module_spec: {name} {problem}")
+    for key, value in rainbow_keys(settings).items():
+        if key != "dueling" and module.model_config[key] != value:  # the trainer reads these
+            raise UserError(f"rl_module_spec: give {name}'s {key} to training(), not model_config")
 
     actor, critic = (_QValues(module), None) if is_q else (_Policy(module), _Critic(module))
     space, actions = box_space(module.inner_space), module.mask_length

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 from gymnasium import Space
+from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module import RLModule
@@ -29,7 +30,8 @@ from rllib_masked_trading.learning.gym_source import masked_spaces
 from rllib_masked_trading.learning.sources import window_of
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.settings import OPTIONS, import_class
+from rllib_masked_trading.networks.settings import OPTIONS, import_class, network_name
+from rllib_masked_trading.networks.tower import blamed
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.capacity import require_resources
@@ -97,14 +99,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             setattr(config, name, space)
         if config.seed is None:
             config.seed = secrets.randbelow(2**30)  # learners must start from the same weights
-        if config.network not in OPTIONS:
-            config.network = import_class(config.network)
         if config.has_own_module or config.network not in OPTIONS:
-            send_by_value(config.network)
-            send_by_value(config.rl_module_spec.module_class)
-            network = build_module(config)[1]  # which tries it out
-            if config.input_decay and not network.actor.input_weights():
-                self._warn_of(["input_decay, which needs an nn.Linear that reads the observation,"])
+            self._prepare_own_network(config)
         gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
         gpus += [config.num_gpus_per_learner] * config.num_learners
         if any(gpus):  # or Ray would wait for them for ever
@@ -112,6 +108,18 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
                 ray.init()
             require_resources([{"GPU": share} for share in gpus if share], "this algorithm")
         return config
+
+    def _prepare_own_network(self, config: ArrayConfig) -> None:
+        if config.network not in OPTIONS:
+            config.network = import_class(config.network)
+        network = build_module(config)[1]  # which tries it out
+        if config.input_decay and not network.actor.input_weights():
+            self._warn_of(["input_decay, which needs an nn.Linear that reads the observation,"])
+        if config.num_env_runners or config.num_learners or config.evaluation_num_env_runners:
+            kind = config.rl_module_spec.module_class if config.has_own_module else config.network
+            send_by_value(kind)
+            with blamed(network_name(kind), "cannot be sent to remote workers"):
+                cloudpickle.dumps(kind)
 
     def _warn_of(self, names: list[str]) -> None:
         for name in names if self._warns else ():

@@ -12,6 +12,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import SHARES_OF_RUN, AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.adapter import rainbow_keys
 from rllib_masked_trading.plugin.envs import TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.modules import ArrayModule, ArrayPolicyModule, ArrayQModule
@@ -91,7 +92,10 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
                     f"{type(self).__name__}'s model_config takes only {' and '.join(MODEL_KEYS)}; "
                     f"for {key}, set training(network=...), or use add_masking on a stock config"
                 )
-            values[MODEL_KEYS[key]] = value
+            own = MODEL_KEYS[key]
+            if values[own] not in (value, AlgorithmSettings.model_fields[own].default):
+                raise UserError(f"{own} and model_config's {key} differ; give one of them")
+            values[own] = value
         values["name"] = self.algorithm_name
         return AlgorithmSettings.parse(values, type(self).__name__).fitted(int(self.total_steps))
 
@@ -142,10 +146,15 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             return {"algorithm": settings.model_dump(), **own}
         # Under RLlib's names, which its catalogs read.
         values = {"fcnet_hiddens": list(settings.hidden), "fcnet_activation": settings.activation}
-        if settings.name == "dqn":
-            rainbow = ("double", "dueling", "atoms", "v_min", "v_max")
-            values |= {ATTRIBUTES[key]: getattr(settings, key) for key in rainbow}
-        return values | self._model_keys()
+        return values | rainbow_keys(settings) | self._model_keys()
+
+    @property
+    def rl_module_spec(self) -> RLModuleSpec:
+        """A dataclass's defaults must not take the place of what `training` was given."""
+        spec = super().rl_module_spec
+        if isinstance(spec, RLModuleSpec) and spec.model_config:
+            spec.model_config = _chosen(spec.model_config)
+        return spec
 
     @property
     def has_own_module(self) -> bool:
@@ -156,7 +165,7 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
     def _model_keys(self) -> dict[str, Any]:
         """What the user chose, in `model_config` or in the spec of a module of ours."""
         in_spec = None if self.has_own_module else self.rl_module_spec.model_config
-        return _chosen(ray_private.given(self).model_config) | _chosen(in_spec or {})
+        return _chosen(ray_private.given(self).model_config) | (in_spec or {})
 
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
@@ -195,6 +204,8 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
     return value.item() if isinstance(value, np.generic) else value  # as Tune's samplers give
 
 

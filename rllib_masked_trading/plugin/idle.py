@@ -67,6 +67,8 @@ def idle_settings(config: ArrayConfig, defaults: ArrayConfig) -> list[str]:
     keys, default = settings.idle_keys(), AlgorithmSettings(name=settings.name)
     if config.env not in TRADING_ENVS and settings.episode_length != default.episode_length:
         keys.append("episode_length")
+    if not settings.forecaster.enabled and settings.forecaster != default.forecaster:
+        keys.append("forecaster")
     if config.rollout_length(config.num_envs_per_env_runner) != settings.rollout_length and (
         config.rollout_fragment_length not in ("auto", defaults.rollout_fragment_length)
     ):

@@ -210,6 +210,10 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             tensors = {name: torch.tensor(array) for name, array in weights.items()}
             self.module.load_state_dict(tensors, strict=False)
 
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        """`Algorithm.set_weights` calls this."""
+        self.set_state({COMPONENT_RL_MODULE: weights})
+
     def get_ctor_args_and_kwargs(self) -> tuple[tuple, dict[str, Any]]:
         return (), {"config": self.config, "env_creator": self._creator}
 

@@ -69,6 +69,5 @@ class Sampler:
 
 def _share(market: Market) -> ray.ObjectRef:
     """Put the market in the object store once; the runners of a node then map the same pages."""
-    for function in (market.mask_function, market.reward_function):
-        send_by_value(function)
+    send_by_value(market.mask_function, market.reward_function)
     return ray.put(market)

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from pytest import approx
 
 from examples.network import Plain
@@ -122,6 +122,14 @@ def test_the_burn_in_refreshes_a_stored_state_that_older_weights_made(burn_in, f
     expected = [net(episode_so_far(row)).output[-1, 0] for row in draw.transitions.observation]
     assert torch.allclose(output, torch.stack(expected), atol=1e-5) == fresh
     assert len(output) <= 30 * 2  # the burn-in's steps carry no loss
+
+
+@pytest.mark.parametrize("network", ["mlp", "gru"])
+def test_a_rollout_of_resets_alone_is_passed_over(network):
+    trainer = make_trainer(2, 3, network=network)
+    envs = VectorWrapper(SyncVectorEnv([Recall] * 2))  # which spend their fifth step on a reset
+    collector = Collector(GymSource(envs, seed(), False), trainer.network, 2, 1, seed())
+    assert ["entropy" in line for line in run(trainer, collector, 10)] == [1, 1, 1, 1, 0, 1]
 
 
 class Recall(gym.Env):

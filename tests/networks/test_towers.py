@@ -187,6 +187,13 @@ def test_transposed_bounds_are_saved_in_the_order_that_they_are_read():
     assert tensors["space.high"].tolist() == high.tolist()
 
 
+def test_a_class_is_tried_on_distinct_rows_inside_the_bounds():
+    logs = type("Logs", (Plain,), {"forward": lambda self, x: self.layers(x.log())})
+    assert built(logs, Box(0, np.inf, (4,))).actor.count
+    with pytest.raises(UserError, match="different outputs"):
+        built(wrong(lambda y: y - y.mean(0)), Box(50, 150, (4,)))
+
+
 def test_a_window_with_no_features_is_refused_by_name():
     architecture = AlgorithmSettings(network="conv").architecture(Window(bars=4, width=0))
     with pytest.raises(UserError, match="conv reads a window of features"):

@@ -7,8 +7,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import tree
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_masked_trading import (
@@ -127,6 +129,26 @@ def test_a_module_that_cannot_work_is_refused_by_name(module, settings, message)
         config.build_algo()
 
 
+@pytest.mark.parametrize("key", [{"v_min": -1}, {"double_q": False}, {"num_atoms": 3}])
+def test_what_the_trainer_reads_is_not_taken_from_the_module(key):
+    config = learning(MaskedDQNConfig, **DISCRETE)
+    config.rl_module(rl_module_spec=RLModuleSpec(QTable, model_config=key))
+    with pytest.raises(UserError, match=f"give QTable's {min(key)} to training"):
+        config.build_algo()
+
+
+def test_a_model_configs_defaults_do_not_replace_hidden_and_weights_can_be_set():
+    spec = RLModuleSpec(MaskedPPOModule, model_config=DefaultModelConfig(vf_share_layers=False))
+    with built(small(MaskedPPOConfig).rl_module(rl_module_spec=spec)) as algorithm:
+        weights = algorithm.get_weights()
+        assert max(max(w.shape, default=0) for w in weights["default_policy"].values()) == 16
+        algorithm.set_weights(tree.map_structure(np.zeros_like, weights))
+        assert not algorithm.network.weights.any()
+    config = small(MaskedPPOConfig).rl_module(model_config={"fcnet_hiddens": [5]})
+    with pytest.raises(UserError, match="hidden and model_config's fcnet_hiddens differ"):
+        config.build_algo()
+
+
 @pytest.mark.parametrize(("kind", "network"), [(MaskedA2CConfig, "lstm"), (MaskedDQNConfig, "gru")])
 def test_a_recurrent_module_follows_rllibs_state_interface(kind, network):
     with built(small(kind).training(network=network, lr=0.01)) as algorithm:
@@ -154,11 +176,12 @@ def test_a2c_samples_whole_sequences_for_a_recurrent_network_unless_told():
 
 
 def test_a_class_that_only_the_driver_can_import_trains_on_remote_workers(tmp_path, monkeypatch):
-    (tmp_path / "their_layers.py").write_text(
+    (tmp_path / "their_layers").mkdir()
+    (tmp_path / "their_layers/heads.py").write_text(
         "from torch.nn import Linear\nclass Head(Linear): ..."
     )
     (tmp_path / "their_net.py").write_text(
-        "from their_layers import Head\n"
+        "from their_layers.heads import Head\n"
         "class Net(Head):\n"
         "    def __init__(self, space, outputs, bias):\n"
         "        super().__init__(space.shape[0], outputs, bias)\n"

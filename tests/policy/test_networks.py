@@ -108,6 +108,16 @@ def test_a_users_class_is_imported_only_with_leave(strict, tmp_path, monkeypatch
         Policy.load(tmp_path, allow_imports=True)
 
 
+class Counting(Plain):
+    def forward(self, observations):
+        return self.layers(observations.view(len(observations), -1))
+
+
+def test_a_graph_that_would_take_one_batch_size_alone_is_not_written(strict, tmp_path):
+    with pytest.raises(UserError, match=r"Counting cannot be exported.*shape\[0\]"):
+        export_onnx(with_network(strict[0], Counting)[0], tmp_path / "policy.onnx")
+
+
 class Fragile(Plain):
     def forward(self, observations):
         return self.layers(observations) + (3.5 - observations.amax(1, keepdim=True)).log()

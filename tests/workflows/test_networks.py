@@ -57,6 +57,7 @@ def test_a_job_takes_the_class_along(experiment, tmp_path):
     assert f"net_{tmp_path.name}.py" in unpack(["train", str(experiment)], tmp_path / "job")
 
 
+@pytest.mark.filterwarnings("error:.*has no effect")
 @pytest.mark.parametrize("settings", [{}, RAINBOW], ids=["ppo", "rainbow"])
 def test_a_recurrent_run_resumes_as_if_never_stopped(settings, two_cpus, tmp_path):
     class Stop(Callback):

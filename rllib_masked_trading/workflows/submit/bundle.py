@@ -6,8 +6,6 @@ Ray's own upload obeys `.gitignore`, which would leave most users' data behind w
 import argparse
 import io
 import json
-import sys
-import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +23,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.hooks import import_function
+from rllib_masked_trading.plugin.shipping import users_modules
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
 from rllib_masked_trading.workflows.sweep.settings import Sweep
@@ -130,25 +129,12 @@ def _user_modules(experiments: Sequence[Experiment]) -> Files:
     for experiment in experiments:
         for setting, path in experiment.imports.items():
             import_function(path, setting)
-            named.add(path.partition(":")[0].partition(".")[0])
-    places = {name: place for name in list(sys.modules) if named and (place := _place(name))}
-    installed = {Path(folder) for folder in sysconfig.get_paths().values()}
-    folders = {places[name].parent for name in named & places.keys()} - installed
-
+            named.add(path.partition(":")[0])
     files: Files = {}
-    for name, place in places.items():
-        if place.parent in folders and name not in (rllib_masked_trading.__name__, "__main__"):
-            found = _tree(place, name) if place.is_dir() else [(place.name, place)]
-            files |= {inner: file for inner, file in found if file.suffix == ".py"}
+    for name, place in users_modules(named).items():
+        found = _tree(place, name) if place.is_dir() else [(place.name, place)]
+        files |= {inner: file for inner, file in found if file.suffix == ".py"}
     return files
-
-
-def _place(name: str) -> Path | None:
-    """The file or folder of an imported top-level module."""
-    spec = None if "." in name else getattr(sys.modules[name], "__spec__", None)
-    if spec and spec.submodule_search_locations:
-        return Path(next(iter(spec.submodule_search_locations)))
-    return Path(spec.origin) if spec and spec.has_location else None
 
 
 def _tree(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:

@@ -40,6 +40,9 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
 
     run, algorithm = experiment.run, experiment.algorithm
     clamp = experiment.reward.model_dump(include={"clamp", "clamp_alpha", "clamp_moving_win_bound"})
+    # The user has been told of idle keys, and each trial's config would tell them again.
+    idle = [key for key in type(algorithm).model_fields if not algorithm.uses(key)]
+    idle += [] if algorithm.forecaster.enabled else ["forecaster"]
     return (
         CONFIGS[algorithm.name]()
         .environment("MaskedTrading-v0", env_config={"market": market})
@@ -54,8 +57,7 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
             num_gpus_per_learner=run.gpus_per_learner,
         )
         .training(
-            # The user has been told of idle keys, and each trial's config would tell them again.
-            **algorithm.model_dump(exclude={"name", *algorithm.idle_keys()}),
+            **algorithm.model_dump(exclude={"name", *idle}),
             total_steps=run.steps,
             reward_clamp=clamp,
             torch_threads=run.threads,
