@@ -139,7 +139,7 @@ algorithm:
   support_scale: 5.0
 run:
   steps: 512
-  seed: 0
+  seed: 11
   envs: 4
   runners: 0
   gpus_per_runner: 0.0
