@@ -90,9 +90,9 @@ algorithm:
   gamma: 0.9
   lr:
   - - 0.0
-    - 0.001
+    - 1.0e-05
   - - 512.0
-    - 0.0001
+    - 1.0e-06
   lr_schedule: linear
   lr_final_share: 0.02
   grad_clip: 1.0
@@ -139,7 +139,7 @@ algorithm:
   support_scale: 5.0
 run:
   steps: 512
-  seed: 11
+  seed: 0
   envs: 4
   runners: 0
   gpus_per_runner: 0.0
