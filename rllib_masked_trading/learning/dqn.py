@@ -1,5 +1,6 @@
 """The update of DQN, with each part of Rainbow (Hessel et al. 2018) a switch."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,9 +46,9 @@ class DQNTrainer(Trainer):
         return self.settings.replay_beta + (1 - self.settings.replay_beta) * self.progress
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        for rollout in (rollout.numpy() for rollout in rollouts):  # before they reach replay
+        for rollout in rollouts:  # before they reach replay
             values = (rollout.reward, rollout.observation, rollout.final_observation)
-            if not all(np.isfinite(column).all() for column in values):
+            if not all(math.isfinite(column.sum()) for column in values):
                 raise not_finite(steps, "a reward or an observation, and so the loss,")
         metrics = super().update(rollouts, steps)
         if metrics.get("edge_mass", 0) > MAX_EDGE_MASS and self.adam.steps > EDGE_PATIENCE:

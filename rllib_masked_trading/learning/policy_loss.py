@@ -31,8 +31,8 @@ def policy_loss(
     """PPO's clipped surrogate (Schulman et al. 2017), or with `clip=None` the plain
     -advantage × log-probability of A2C (Mnih et al. 2016)."""
     log_p = categorical.log_probabilities(logits, batch.mask, 0)
-    p, legal_log_p = log_p.exp(), torch.where(batch.mask, log_p, 0.0)
-    entropy = categorical.entropy(p, log_p, batch.mask, 0)
+    p, legal_log_p = log_p.exp(), categorical.legal_part(log_p, batch.mask)
+    entropy = categorical.entropy(legal_log_p, p, 0)
     action = batch.action.unsqueeze(0)
     taken = log_p.gather(0, action)[0]
     ratio = (taken - batch.old_log_p.gather(0, action)[0]).exp()

@@ -48,7 +48,7 @@ class Replay:
         serial = self.added - 1 + real.cumsum().reshape(real.shape)  # among all ever added
         open_ends = np.where(real & ~ended, serial, NO_ROW)
         last = self._open.get(str(stream))
-        before = np.roll(open_ends, 1, 0)
+        before = open_ends[np.arange(-1, len(real) - 1)]
         if last and last["index"] + 1 == index and len(last["ends"]) == real.shape[1]:
             before[0] = last["ends"]
         else:  # a rollout was lost, or the runner restarted
@@ -62,7 +62,10 @@ class Replay:
         rows, before = serial[kept] % self.capacity, before[kept]
         orphans = self._next[rows[rows < held]]  # of the rows that are overwritten
         self._previous[orphans[orphans != NO_ROW]] = NO_ROW
-        self._store(rows, Steps._make(column[kept] for column in steps))
+        if len(rows) == kept.size:  # as nearly always, and then nothing need be copied twice
+            self._store(rows, Steps._make(c.reshape(len(rows), *c.shape[2:]) for c in steps))
+        else:
+            self._store(rows, Steps._make(column[kept] for column in steps))
         linked = before >= oldest
         self._next[rows], self._previous[rows] = NO_ROW, NO_ROW
         self._previous[rows[linked]] = before[linked] % self.capacity

@@ -68,13 +68,13 @@ def single_steps(rollout: Rollout) -> Steps:
 def follow(links: np.ndarray, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """`rows [B]` and those that `count` links lead to, as `[count + 1, B]`, and how many links
     each could follow. A path that ends stays at its last row."""
-    path, taken = [rows], np.zeros(len(rows), np.int64)
-    for _ in range(count):
-        onward = links[path[-1]]
+    path, taken = rows[None].repeat(count + 1, 0), np.zeros(len(rows), np.int64)
+    for step in range(count):
+        onward = links[path[step]]
         goes_on = onward != NO_ROW
-        path.append(np.where(goes_on, onward, path[-1]))
+        path[step + 1] = np.where(goes_on, onward, path[step])
         taken += goes_on
-    return np.stack(path), taken
+    return path, taken
 
 
 def n_step(steps: Steps, path: np.ndarray, taken: np.ndarray, gamma: float) -> Transitions:

@@ -19,14 +19,18 @@ def log_probabilities(logits: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
     return mask_logits(logits, mask, dim).log_softmax(dim)
 
 
-def entropy(p: Tensor, log_p: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
-    """Over the legal entries: 0 × -inf has neither a value nor a gradient."""
-    return -(torch.where(mask, log_p, 0.0) * p).sum(dim)
+def legal_part(log_p: Tensor, mask: Tensor) -> Tensor:
+    """0 where illegal, since 0 × -inf has neither a value nor a gradient."""
+    return torch.where(mask, log_p, 0.0)
+
+
+def entropy(legal_log_p: Tensor, p: Tensor, dim: int = -1) -> Tensor:
+    return -(legal_log_p * p).sum(dim)
 
 
 def kl(p: Tensor, log_p: Tensor, log_q: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
     """KL(p ‖ q) over the legal entries, finite even where a probability underflows."""
-    return (p * torch.where(mask, log_p - log_q, 0.0)).sum(dim)
+    return (p * legal_part(log_p - log_q, mask)).sum(dim)
 
 
 def greedy(scores: Tensor, mask: Tensor) -> Tensor:

@@ -75,7 +75,9 @@ def rainbow_keys(settings: AlgorithmSettings) -> dict[str, Any]:
 def build_module(config: "ArrayConfig") -> tuple[MultiRLModule, Network]:
     """The config's module and its network, with the same first weights in every process."""
     spaces = {DEFAULT_MODULE_ID: (config.observation_space, config.action_space)}
-    spec = config.get_multi_rl_module_spec(spaces=spaces)
+    spec = config.get_multi_rl_module_spec(
+        spaces=spaces, single_agent_rl_module_spec=config.rl_module_spec
+    )
     name = spec.rl_module_specs[DEFAULT_MODULE_ID].module_class.__name__
     with seeded(torch.Generator().manual_seed(config.seed or 0)):
         with blamed(name, "cannot be built") if config.has_own_module else nullcontext():

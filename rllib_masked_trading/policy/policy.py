@@ -117,9 +117,10 @@ class Policy:
         """What a client needs to know, ready for JSON. `LiveAccount` can be built from it."""
         manifest = self.manifest
         network = manifest.network.model_dump(include={"algorithm", "observation_size", "actions"})
-        network |= {"network": network_name(manifest.network.name)}
+        if manifest.network.name != "mlp":
+            name = network_name(manifest.network.name)
+            network |= {"network": name, "state_size": self.scorer.state_size}
         description = {"fingerprint": self.fingerprint, **network}
-        description["state_size"] = self.scorer.state_size
         if not (manifest.features and manifest.data):
             return description
         if spacings := manifest.data.spacings:

@@ -22,17 +22,14 @@ class MaskedCategorical(TorchCategorical):
     """Entropy and KL over the legal entries: torch's are infinite, or have no finite gradient."""
 
     def entropy(self) -> Tensor:
-        return categorical.entropy(*self._probabilities(), self._legal)
+        own = ray_private.torch_distribution(self)
+        return categorical.entropy(categorical.legal_part(own.logits, self._legal), own.probs)
 
     def kl(self, other: "MaskedCategorical") -> Tensor:
         # The two masks differ only on the rows that RLlib adds after an episode and then ignores.
         legal = self._legal & other._legal
-        return categorical.kl(*self._probabilities(), other._probabilities()[1], legal)
-
-    def _probabilities(self) -> tuple[Tensor, Tensor]:
-        """And their logarithms."""
-        inner = ray_private.torch_distribution(self)
-        return inner.probs, inner.logits
+        own, theirs = map(ray_private.torch_distribution, (self, other))
+        return categorical.kl(own.probs, own.logits, theirs.logits, legal)
 
     @property
     def _legal(self) -> Tensor:

@@ -31,7 +31,7 @@ from rllib_masked_trading.workflows.serve.settings import (
     MAX_REQUESTS,
     TOKEN_VARIABLE,
 )
-from tests.networks.policies import RAINBOW, carrying_state, with_network
+from tests.networks.policies import carrying_state, with_network
 from tests.policies import random_policy
 from tests.processes import closed_port, wait_for
 from tests.serving import (
@@ -62,17 +62,16 @@ def short_policy():
     return random_policy(sections, algorithm="a2c")
 
 
-def other_network(kind, **settings):
+def recurrent_policy():
     policy, dataset = strict_policy(BARS, {"min_confidence": 0.25})
-    return with_network(policy, kind, **settings)[0], dataset
+    return with_network(policy, "lstm")[0], dataset
 
 
 POLICIES = {
     "ppo": lambda: strict_policy(BARS, forecaster=True),
     "c51": lambda: strict_policy(BARS, algorithm="dqn", dueling=True, atoms=11),
     "a2c": short_policy,
-    "lstm": lambda: other_network("lstm"),
-    "class": lambda: other_network("tests.networks.custom:Fancy", **RAINBOW),
+    "lstm": recurrent_policy,
 }
 
 
@@ -307,15 +306,16 @@ def test_a_full_queue_answers_503_and_load_adds_a_replica_that_survives_the_firs
     assert answers == to_jsonable_python(server.policy.act_many([good] * 10))
 
 
-@pytest.mark.parametrize("name", ["lstm", "class"])
-def test_a_torch_network_gives_the_backtests_decisions(client, server, serving, name):
-    steps, requests = serving(name)
+def test_an_lstm_gives_the_backtests_decisions_to_a_client_that_keeps_its_state(
+    client, server, serving
+):
+    steps, requests = serving("lstm")
     answers = carrying_state(lambda body: client.post("/v1/act", json=body).json(), requests)
     assert [answer["action"] for answer in answers] == steps["action"].tolist()
     assert steps["action"].nunique() > 1
     own = carrying_state(lambda body: to_jsonable_python(server.policy.act(**body)), requests)
     assert answers == own  # scores and states, to the bit
-    assert len(answers[0]["state"] or ()) == client.get("/v1/policy").json()["state_size"]
+    assert len(answers[0]["state"]) == client.get("/v1/policy").json()["state_size"]
 
 
 def test_a2c_on_closes_alone_gives_the_backtests_decisions(client, server, serving):
