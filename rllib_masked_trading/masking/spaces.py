@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.actions import ActionLayout
 
 OBSERVATIONS = "observations"
 ACTION_MASK = "action_mask"
@@ -29,17 +30,25 @@ def branch_sizes(action_space: spaces.Space) -> tuple[int, ...]:
     return sizes
 
 
-def masked_space(inner: spaces.Space, action_space: spaces.Space) -> spaces.Dict:
-    """The observation space that puts a mask for `action_space` beside `inner`."""
-    mask = spaces.Box(0, 1, (sum(branch_sizes(action_space)),), np.int8)
+def masked_space(
+    inner: spaces.Space, action_space: spaces.Space, mask_space: spaces.Space | None = None
+) -> spaces.Dict:
+    """The observation space that puts a mask beside `inner`: a flat one, unless told."""
+    mask = ActionLayout(action_space, mask_space).mask_space
     return spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: mask})
 
 
 def split_space(
     observation_space: spaces.Space, action_space: spaces.Space
 ) -> tuple[spaces.Space, int]:
-    """Return the space of what the network sees and the mask's length, or raise `MaskError`."""
-    length = sum(branch_sizes(action_space))
+    """Return the space of what the network sees and the flat mask's length."""
+    length = layout_of(observation_space, action_space).mask_size
+    return observation_space[OBSERVATIONS], length  # type: ignore[index]
+
+
+def layout_of(observation_space: spaces.Space, action_space: spaces.Space) -> ActionLayout:
+    """Raises `MaskError` unless the observation holds a mask for these actions."""
+    ActionLayout(action_space)  # an action space that no mask can serve is the first fault
     parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
     if ACTION_MASK not in parts:
         raise MaskError(
@@ -53,10 +62,4 @@ def split_space(
             f'A masked observation has the keys "{OBSERVATIONS}" and "{ACTION_MASK}", not {keys}. '
             f'Put all that the network should see under "{OBSERVATIONS}", which may be nested.'
         )
-    mask = parts[ACTION_MASK]
-    if mask.shape != (length,):
-        raise MaskError(
-            f"The action mask's space is {mask}, but its length must be {length}: "
-            f"one entry for each action of {action_space}, in one flat Box or MultiBinary."
-        )
-    return parts[OBSERVATIONS], length
+    return ActionLayout(action_space, parts[ACTION_MASK])

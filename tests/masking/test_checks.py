@@ -75,7 +75,8 @@ def test_split_space_gives_the_inner_space_and_the_length():
         (masked(4), spaces.Discrete(3), "length must be 3"),
         (masked(10), spaces.MultiDiscrete([2, 5]), "length must be 7"),
         (masked(2), BOX, "continuous action space"),
-        (masked(2), spaces.MultiBinary(2), "cannot be masked"),
+        (masked(3), spaces.MultiBinary(2), "length must be 4.*which bits may be 1"),
+        (masked(2), spaces.Text(2), "cannot be masked"),
         (masked(3), spaces.Discrete(3, start=-1), "must start at 0"),
     ],
 )
