@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.peers import ALONE, Peers
+
 MIN_WEIGHT = 0.4
 LOSS_BOUNDS, LOSS_HEADROOM = (1.0, 3.0), 1.1
 CLIP_TARGET, CLIP_TOLERANCE, CLIP_WEIGHT = 0.05, 1.5, 0.05
@@ -24,13 +26,19 @@ class RewardClamp:
         self.clip_rate = torch.tensor(CLIP_TARGET, device=device)
         self.margin = torch.tensor(MARGIN_START, device=device)
 
-    def __call__(self, rewards: Tensor) -> Tensor:
-        """Clamp `[T, N]` rewards. Each step first moves the bounds, then is held to them."""
-        extremes = torch.stack([rewards.amax(1), -rewards.amin(1)], 1)
+    def __call__(self, rewards: Tensor, peers: Peers = ALONE) -> Tensor:
+        """Clamp `[T, N]` rewards. Each step first moves the bounds, then is held to them.
+
+        The bounds follow the rewards of all `peers`, who tell each other only extremes and counts.
+        """
+        extremes = peers.max(torch.stack([rewards.amax(1), -rewards.amin(1)], 1))
+        counts = peers.sum(torch.stack([(rewards > 0).sum(1), (rewards > 1).sum(1)], 1))
         clamped = []
-        for step, extreme, wins in zip(rewards, extremes, (rewards > 0).sum(1), strict=True):
+        for step, extreme, (wins, clipped) in zip(rewards, extremes, counts, strict=True):
             self._move_bounds(extreme)
-            self._track_clipping((step > self.bounds[0]).sum(), wins)
+            if self._moving_win_bound:  # or else it is 1
+                clipped = peers.sum((step > self.bounds[0]).sum())
+            self._track_clipping(clipped, wins)
             clamped.append(step.clamp(-self.bounds[1], self.bounds[0]))
         return torch.stack(clamped)
 

@@ -40,17 +40,20 @@ class DQNTrainer(Trainer):
             self._noisy = (online, NoisyTower(actor, network.target))
         self._loss = self.loss_function(self.loss)
         self._steps_due = 0.0  # gradient steps that the replay ratio has earned
+        self._ready = False  # whether every learner is known to have rows
 
     @property
     def beta(self) -> float:
         return self.settings.replay_beta + (1 - self.settings.replay_beta) * self.progress
 
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+    def update(
+        self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None
+    ) -> dict[str, float]:
         for rollout in rollouts:  # before they reach replay
             values = (rollout.reward, rollout.observation, rollout.final_observation)
             if not all(math.isfinite(column.sum()) for column in values):
                 raise not_finite(steps, "a reward or an observation, and so the loss,")
-        metrics = super().update(rollouts, steps)
+        metrics = super().update(rollouts, steps, sampled)
         if metrics.get("edge_mass", 0) > MAX_EDGE_MASS and self.adam.steps > EDGE_PATIENCE:
             warnings.warn(
                 f"C51's support is too narrow: over {MAX_EDGE_MASS:.0%} of the target mass is on "
@@ -68,7 +71,7 @@ class DQNTrainer(Trainer):
             network.support.copy_(self.clamp.atoms(network.atoms, settings.support_scale))
         if self.steps < settings.warmup_steps or not self._all_have_rows():
             return
-        sample, count = replay.sample, -(-settings.batch_size // self.plan.learners)
+        sample, count = replay.sample, self.peers.share(settings.batch_size)
         if network.state_size:
             sample, count = replay.sample_sequences, -(-count // settings.sequence_length)
         self._steps_due += sampled * settings.replay_ratio / settings.batch_size
@@ -79,13 +82,14 @@ class DQNTrainer(Trainer):
                 Transitions._make(map(self._tensor, draw.transitions)),
                 self._tensor(draw.weights),
                 Unrolled._make(map(self._tensor, draw.unrolled)) if draw.unrolled else None,
+                draw.scale,
             )
             if replay.priorities:
                 self._replaced.append((draw.rows, replay.priorities.values[draw.rows]))
                 replay.priorities.update(draw.rows, td_errors.cpu().numpy())
 
     def gradient_step(
-        self, batch: Transitions, weight: Tensor, unrolled: Unrolled | None = None
+        self, batch: Transitions, weight: Tensor, unrolled: Unrolled | None = None, scale: float = 1
     ) -> Tensor:
         """Returns the TD errors."""
         network, adam = self.network, self.adam
@@ -108,7 +112,7 @@ class DQNTrainer(Trainer):
         online.backward(torch.cat([d_output, 0 * d_output], 1) if unrolled else d_output)
         if self._noisy:
             self._noisy[0].backward()
-        self.descend(adam, self.lr, network.actor)
+        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
         network.target.lerp_(adam.weights, self.settings.tau)
 
         self.log(metrics)
@@ -148,11 +152,8 @@ class DQNTrainer(Trainer):
 
     def _all_have_rows(self) -> bool:
         """Learners step together, so one with an empty buffer holds back the rest."""
-        if self.adam.steps or not self.plan.average:
-            return len(self.replay) > 0
-        empty = torch.tensor([float(not len(self.replay))], device=self.device)
-        self.plan.average(empty)
-        return not empty.item()
+        self._ready = self._ready or not self.peers.total(int(not len(self.replay)))
+        return self._ready
 
     def _undo(self) -> Callable[[], None]:
         """The new rows stay in replay, since nothing is wrong with them."""
@@ -167,13 +168,18 @@ class DQNTrainer(Trainer):
 
         return undo
 
+    def shared_state(self) -> dict[str, Any]:
+        return super().shared_state() | {"owed": self._steps_due}
+
+    def set_shared_state(self, state: dict[str, Any]) -> None:
+        super().set_shared_state(state)
+        self._steps_due, self._ready = state["owed"], False
+
     def get_state(self) -> dict[str, Any]:
-        own = {"replay": snapshot(self.replay.get_state()), "owed": self._steps_due}
-        return super().get_state() | own
+        return super().get_state() | {"replay": snapshot(self.replay.get_state())}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self._steps_due = state["owed"]
         if "transitions" in state:
             self.replay.set_state_of_format_1(state["replay"], state["transitions"])
         else:

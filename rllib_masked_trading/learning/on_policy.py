@@ -114,7 +114,7 @@ class OnPolicyTrainer(Trainer):
         value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
         error = value - rows.value_target
         self._critic.backward(error * (2 * settings.vf_loss_coeff / max(len(rows.action), 1)))
-        self.descend(self.adam, self.lr, self._actor, self._critic)
+        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(rows.action))
 
         if log:
             self.log(policy_metrics(loss, drawn, clip) | {"value_loss": error.square().mean()})

@@ -1,7 +1,6 @@
 """Adam (Kingma and Ba 2015) on one flat vector, and the schedules."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,17 +52,13 @@ class Adam:
     `torch.optim` would add seconds to every start, by importing the compiler.
     """
 
-    def __init__(
-        self, weights: Tensor, clip: float | None, average: Callable[[Tensor], None] | None = None
-    ) -> None:
-        self.weights, self._clip, self._average = weights, clip, average
+    def __init__(self, weights: Tensor, clip: float | None) -> None:
+        self.weights, self._clip = weights, clip
         self.gradient, self._mean, self._square = weights.new_zeros((3, len(weights)))
         self.moments, self.steps = (self._mean, self._square), 0
 
     def step(self, lr: float) -> None:
         gradient = self.gradient
-        if self._average:
-            self._average(gradient)
         if self._clip:
             gradient /= (torch.linalg.vector_norm(gradient) / self._clip).clamp_(min=1)
         self.steps += 1

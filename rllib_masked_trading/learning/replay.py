@@ -23,6 +23,7 @@ class Draw(NamedTuple):
     transitions: Transitions
     weights: np.ndarray  # [B], for importance sampling
     unrolled: Unrolled | None = None
+    scale: float = 1  # what the weights were divided by, to make the largest 1
 
 
 class Replay:
@@ -75,7 +76,7 @@ class Replay:
 
     def sample(self, count: int, beta: float) -> Draw:
         rows, weights = self._draw(count, beta)
-        return Draw(rows, self.transitions(rows)[0], weights)
+        return Draw(rows, self.transitions(rows)[0], weights, None, self._scale(rows, beta))
 
     def sample_sequences(self, count: int, beta: float) -> Draw:
         """The `sequence_length` steps around each of `count` rows, as far as its episode goes.
@@ -99,7 +100,7 @@ class Replay:
             columns.state[path[0]],
             np.concatenate([t * count + m, (t + span) * count + m]),
         )
-        return Draw(path[t, m], transitions, weights[m], unrolled)
+        return Draw(path[t, m], transitions, weights[m], unrolled, self._scale(centres, beta))
 
     def transitions(self, rows: np.ndarray) -> tuple[Transitions, np.ndarray]:
         """Those that begin at `rows`, and the steps that each spans."""
@@ -115,6 +116,9 @@ class Replay:
             return self.priorities.draw(points, beta)
         rows = np.minimum((points * len(self)).astype(np.int64), len(self) - 1)
         return rows, np.ones(count, np.float32)
+
+    def _scale(self, rows: np.ndarray, beta: float) -> float:
+        return float(self.priorities.masses[rows].min() ** -beta) if self.priorities else 1
 
     def _store(self, rows: np.ndarray, new: Steps) -> None:
         if self.columns is None:

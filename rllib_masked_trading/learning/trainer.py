@@ -15,6 +15,7 @@ from torch import Tensor
 from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.clamp import RewardClamp
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
+from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
 from rllib_masked_trading.learning.rollout import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
@@ -37,7 +38,7 @@ class Plan:
     seed: int = 0
     rank: int = 0
     learners: int = 1
-    average: Callable[[Tensor], None] | None = None  # in place, over the learners
+    peers: Peers = ALONE  # those of the learners that are there now
 
 
 def not_finite(steps: int, what: str) -> NonFiniteError:
@@ -48,15 +49,15 @@ def not_finite(steps: int, what: str) -> NonFiniteError:
 
 
 class Trainer(ABC):
-    """Every learner sees every rollout, so all hold the same clamp; each learns from its shard."""
+    """Each learner has rows of its own. All hold the same weights, optimizer and clamp."""
 
     def __init__(self, network: Network, plan: Plan) -> None:
         self.network, self.plan, self.settings = network, plan, plan.algorithm
-        self.device = network.weights.device
+        self.device, self.peers = network.weights.device, plan.peers
         self.seed = np.random.SeedSequence([plan.seed, LEARNER_STREAM, plan.rank])
         self.generator = new_generator(self.seed, self.device)
-        self.adam = Adam(network.weights.data, self.settings.grad_clip, plan.average)
-        self._forecaster_adam = Adam(network.forecaster.data, None, plan.average)
+        self.adam = Adam(network.weights.data, self.settings.grad_clip)
+        self._forecaster_adam = Adam(network.forecaster.data, None)
         network.attach(self.adam.gradient, self._forecaster_adam.gradient)
         self.clamp = None
         if plan.reward.clamp:
@@ -72,18 +73,26 @@ class Trainer(ABC):
         """Learn from this learner's part of `sampled` new steps."""
 
     @torch.no_grad()
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        """Learn from rollouts that bring the run to `steps`, and return what was logged."""
-        sampled = sum(rollout.steps for rollout in rollouts)
+    def update(
+        self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None
+    ) -> dict[str, float]:
+        """Learn from rollouts that bring the run to `steps`, and return what was logged.
+
+        With peers, they are this learner's own, and `sampled` counts the new steps of all.
+        """
+        sampled = sum(rollout.steps for rollout in rollouts) if sampled is None else sampled
         self.steps, self.progress = steps, min((steps - sampled) / self.plan.total_steps, 1)
         self._schedule_lr()
         undo = self._undo()
-        clamped = self._clamped([rollout.to(self.device) for rollout in rollouts])
-        shards = [rollout.shard(self.plan.rank, self.plan.learners) for rollout in clamped]
         draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
-        with seeded(self.generator) if draws else nullcontext():
-            self.learn(shards, sampled)
-        metrics = self._drain()
+        try:
+            shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
+            with seeded(self.generator) if draws else nullcontext():
+                self.learn(shards, sampled)
+            metrics = self._drain()
+        except PeersLost:
+            undo()
+            raise
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             undo()
             raise not_finite(steps, ", ".join(broken))
@@ -114,11 +123,15 @@ class Trainer(ABC):
                 tensor.copy_(value)
             for adam, count in zip(adams, counts, strict=True):
                 adam.steps = count
-            self.clamp = clamp
+            self.clamp, self._logged = clamp, {}
 
         return undo
 
-    def descend(self, adam: Adam, lr: float, *towers: Tower) -> None:
+    def descend(
+        self, adam: Adam, lr: float, *towers: Tower, rows: int | Tensor, scale: float = 1
+    ) -> None:
+        """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
+        self.peers.average(adam.gradient, rows, scale)
         adam.step(lr)
         if amount := lr * self.settings.input_decay:
             for tower in towers:
@@ -127,10 +140,9 @@ class Trainer(ABC):
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the values of all learners, however many each has."""
-        if not self.plan.average:
+        if self.peers.count == 1:
             return values.mean()
-        total = torch.stack([values.sum(), values.new_tensor(len(values))])
-        self.plan.average(total)
+        total = self.peers.sum(torch.stack([values.sum(), values.new_tensor(len(values))]))
         return total[0] / total[1]
 
     def log(self, metrics: dict[str, Tensor]) -> None:
@@ -150,13 +162,14 @@ class Trainer(ABC):
         forecast, known = predictor.record(Inputs(observations)), ~labels.isnan()
         error, count = torch.where(known, forecast - labels, 0.0), known.sum().clamp(min=1)
         predictor.backward(2 * error / count)
-        self.descend(self._forecaster_adam, self.settings.forecaster.lr * self._lr_share, predictor)
+        lr = self.settings.forecaster.lr * self._lr_share
+        self.descend(self._forecaster_adam, lr, predictor, rows=known.sum())
         self.log({"forecast_loss": error.square().sum() / count})
 
     def _clamped(self, rollouts: list[Rollout]) -> list[Rollout]:
         if not self.clamp:
             return rollouts
-        rewards = self.clamp(join([rollout.reward for rollout in rollouts], 1))
+        rewards = self.clamp(join([rollout.reward for rollout in rollouts], 1), self.peers)
         self.log(self.clamp.metrics())
         parts = rewards.split([rollout.reward.shape[1] for rollout in rollouts], 1)
         return [replace(r, reward=part) for r, part in zip(rollouts, parts, strict=True)]
@@ -168,8 +181,7 @@ class Trainer(ABC):
             self.log({"forecaster_norm": torch.linalg.vector_norm(self.network.forecaster)})
         logged, self._logged = self._logged, {}
         means = torch.stack([torch.stack(values).mean() for values in logged.values()])
-        if self.plan.average:
-            self.plan.average(means)  # so that all learners stop together
+        means = self.peers.sum(means) / self.peers.count  # so that all learners stop together
         return dict(zip(logged, means.tolist(), strict=True))
 
     def _parts(self) -> dict[str, Any]:
@@ -177,12 +189,19 @@ class Trainer(ABC):
         parts = {"adam": self.adam, "forecaster_adam": self._forecaster_adam}
         return parts | ({"clamp": self.clamp} if self.clamp else {})
 
-    def get_state(self) -> dict[str, Any]:
-        own = {"network": dict(self.network.state_dict()), "random": self.generator.get_state()}
-        return snapshot(own | {name: part.get_state() for name, part in self._parts().items()})
+    def shared_state(self) -> dict[str, Any]:
+        """The part of the state that is the same in every learner."""
+        parts = {name: part.get_state() for name, part in self._parts().items()}
+        return snapshot({"network": dict(self.network.state_dict())} | parts)
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_shared_state(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({k: torch.tensor(v) for k, v in state["network"].items()})
-        restore_generator(self.generator, state["random"])
         for name, part in self._parts().items():
             part.set_state(state[name])
+
+    def get_state(self) -> dict[str, Any]:
+        return self.shared_state() | {"random": snapshot(self.generator.get_state())}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.set_shared_state(state)
+        restore_generator(self.generator, state["random"])

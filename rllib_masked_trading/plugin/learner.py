@@ -9,6 +9,7 @@ from torch import Tensor, distributed
 
 from rllib_masked_trading.learning.dqn import DQNTrainer
 from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
+from rllib_masked_trading.learning.peers import ALONE, Peers, Reduction
 from rllib_masked_trading.learning.rollout import Rollout
 from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.state import snapshot
@@ -29,9 +30,13 @@ class Update(NamedTuple):
     weights: dict[str, Any]  # to sample with next
 
 
-def _average(tensor: Tensor) -> None:
-    distributed.all_reduce(tensor)
-    tensor /= distributed.get_world_size()
+class _Learners(Peers):
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        self.device = device
+
+    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
+        distributed.all_reduce(values, getattr(distributed.ReduceOp, how.upper()))
 
 
 class ArrayLearner(TorchLearner):
@@ -52,12 +57,16 @@ class ArrayLearner(TorchLearner):
             config.seed or 0,
             rank=distributed.get_rank() if several else 0,
             learners=max(config.num_learners, 1),
-            average=_average if several else None,
+            peers=_Learners(device) if several else ALONE,
         )
         self.trainer = TRAINERS[plan.algorithm.name](network.to(device), plan)
 
     def learn(self, rollouts: Sequence[Rollout], steps: int) -> Update:
-        return Update(self.trainer.update(rollouts, steps), self.acting_weights())
+        """From this learner's share of the envs."""
+        trainer, sampled = self.trainer, sum(rollout.steps for rollout in rollouts)
+        place = trainer.peers.rank, trainer.peers.count
+        own = [rollout.to(trainer.device).shard(*place) for rollout in rollouts]
+        return Update(trainer.update(own, steps, sampled), self.acting_weights())
 
     def acting_weights(self) -> dict[str, Any]:
         weights = self.trainer.network.acting_weights()

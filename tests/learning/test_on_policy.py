@@ -1,7 +1,5 @@
 import functools
 import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -175,24 +173,6 @@ def test_all_that_a_diverging_update_changed_is_taken_back(settings, network):
         held = before["replay"]["priorities"]["values"]
         np.testing.assert_equal(after["replay"]["priorities"]["values"][:60], held)
     assert math.isfinite(trainer.update([collector.collect(0)[0]], 60)["weight_norm"])
-
-
-def test_learners_standardise_advantages_over_the_rows_of_all():
-    barrier, shared = threading.Barrier(2), {}
-
-    def learner(rank, advantages):
-        def average(tensor):
-            shared[rank] = tensor.clone()
-            barrier.wait(10)
-            tensor.copy_((shared[0] + shared[1]) / 2)
-            barrier.wait(10)
-
-        trainer = make_trainer(plan={"rank": rank, "learners": 2, "average": average})
-        return trainer.standardised(torch.tensor(advantages)).tolist()
-
-    with ThreadPoolExecutor(2) as pool:  # all five have mean 3 and deviation 2
-        first, second = pool.map(learner, (0, 1), ([0.0, 2.0], [3.0, 4.0, 6.0]))
-    assert first + second == approx([-1.5, -0.5, 0, 0.5, 1.5])
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])

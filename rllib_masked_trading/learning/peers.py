@@ -1,0 +1,66 @@
+"""What learners tell each other, so that together they make the update that one would."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Reduction = Literal["sum", "max"]
+
+
+class PeersLost(Exception):
+    """An exchange did not end, because one of the learners is gone."""
+
+
+class Peers:
+    """The learners that take each gradient step together. This class is one all by itself.
+
+    All must make the same exchanges in the same order, and all get the same answers to the bit.
+    `rank` and `count` may change between updates.
+    """
+
+    rank, count = 0, 1
+    device = torch.device("cpu")
+
+    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
+        """In place. Unless `urgent`, a device may do it later, in its turn."""
+
+    def sum(self, values: Tensor) -> Tensor:
+        return self._reduced(values, "sum")
+
+    def max(self, values: Tensor) -> Tensor:
+        return self._reduced(values, "max")
+
+    def total(self, number: int) -> int:
+        if self.count == 1:
+            return number
+        return int(self.sum(torch.tensor([number], device=self.device)))
+
+    def share(self, rows: int) -> int:
+        """This learner's part of so many rows, and at least one."""
+        return max((rows + self.count - 1 - self.rank) // self.count, 1)
+
+    def average(self, gradient: Tensor, rows: int | Tensor, scale: float = 1) -> None:
+        """Turn the mean over this learner's `rows` into the mean over the rows of all, in place.
+
+        If the rows' weights were divided by the largest of them, give that as `scale`, and they
+        come out divided by the largest of all.
+        """
+        if self.count == 1:
+            return
+        size = len(gradient)
+        message = gradient.new_zeros(size + 1 + self.count)
+        torch.mul(gradient, rows * scale, out=message[:size])
+        message[size], message[size + 1 + self.rank] = rows, scale
+        self.reduce(message, "sum", urgent=False)
+        divisor = message[size].clamp(min=1) * message[size + 1 :].max()
+        torch.div(message[:size], divisor, out=gradient)
+
+    def _reduced(self, values: Tensor, how: Reduction) -> Tensor:
+        if self.count > 1:
+            values = values.clone()
+            self.reduce(values, how)
+        return values
+
+
+ALONE = Peers()
