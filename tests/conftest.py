@@ -1,11 +1,31 @@
+import gc
 import os
+import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from tests.forking import forked_workers
+
 # Two test files run at a time, and threads that spin for a busy core only slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold-workers", action="store_true", help="start each Ray worker afresh")
+
+
+def pytest_configure(config):
+    if sys.platform == "linux" and not config.getoption("cold_workers"):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(forked_workers(stack.enter_context(pytest.MonkeyPatch.context())))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all of torch and RLlib
 
 
 @pytest.fixture(scope="module")
