@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Every process that a test starts would otherwise compile the package, where it may not save that.
+PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
+	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo setup lint test bench-setup
+.PHONY: demo setup lint check test bench-setup
 
 demo: .venv/.product  ## Train on S&P 500 bars and backtest the result
 	@$(BIN)/masked-trading train sp500
@@ -15,8 +18,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check: lint  ## Lint, and the tests that need no Ray
+	$(PYTEST) --no-ray
+
 test: setup
-	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
 
 bench-setup: setup  ## Install the peers that benchmarks/ runs against
 	$(INSTALL) --editable '.[bench]'

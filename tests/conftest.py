@@ -12,16 +12,43 @@ from tests.forking import forked_workers
 # Two test files run at a time, and threads that spin for a busy core only slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+RAY_FIXTURES = {"ray_cluster", "ray_folder", "two_cpus"}
+LONGEST = ("tests/cluster/", "tests/workflows/sweep/", "tests/workflows/serve/")
+
 
 def pytest_addoption(parser):
     parser.addoption("--cold-workers", action="store_true", help="start each Ray worker afresh")
+    parser.addoption("--no-ray", action="store_true", help="skip the tests that start Ray")
 
 
 def pytest_configure(config):
-    if sys.platform == "linux" and not config.getoption("cold_workers"):
-        stack = ExitStack()
-        config.add_cleanup(stack.close)
-        stack.enter_context(forked_workers(stack.enter_context(pytest.MonkeyPatch.context())))
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    patch = stack.enter_context(pytest.MonkeyPatch.context())
+    if config.getoption("no_ray"):  # for those that nothing marks
+        patch.setattr("ray._private.node.Node.__init__", lambda *_, **__: pytest.skip("needs Ray"))
+    elif sys.platform == "linux" and not config.getoption("cold_workers"):
+        stack.enter_context(forked_workers(patch))
+
+
+def needs_ray(item):
+    on_nodes = item.path.parent.name == "cluster" and item.path.name != "test_manifests.py"
+    fixtures = RAY_FIXTURES.intersection(item.fixturenames)
+    return bool(on_nodes or fixtures or item.get_closest_marker("ray"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Long files go first, so that the short ones even out the ends of xdist's processes."""
+    with_ray = {item.path for item in items if needs_ray(item)}
+
+    def rank(item):
+        longest = (i for i, start in enumerate(LONGEST) if item.nodeid.startswith(start))
+        return next(longest, len(LONGEST)), item.path not in with_ray
+
+    items.sort(key=rank)
+    if config.getoption("no_ray"):
+        config.hook.pytest_deselected(items=[item for item in items if needs_ray(item)])
+        items[:] = [item for item in items if not needs_ray(item)]
 
 
 def pytest_collection_finish():

@@ -45,13 +45,20 @@ def test_a_git_url_installs_every_file(source, tmp_path):
     assert files(install(f"git+{source.as_uri()}", tmp_path)) == files(ROOT)
 
 
+@pytest.mark.ray
 def test_a_wheel_trains_the_demo_quietly_and_prints_its_table(source, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source)
     site = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
     assert files(site) == files(ROOT)
+    for cached in (ROOT / PACKAGE).rglob("*.nb[ic]"):  # compiling again would take a minute
+        copy = site / cached.relative_to(ROOT)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(cached, copy)
+    with (site / PACKAGE / "cli.py").open("a") as file:
+        file.write("print('the installed copy')\n")
     command = (site / "bin/masked-trading", "train", "sp500", "--set", "run.steps=30000")
     result = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert list((site / PACKAGE).rglob("*.nbi"))  # so it was this copy that ran
+    assert "the installed copy" in result.stdout
     assert "steps/s" in result.stdout and "runs/sp500/test/report.html" in result.stdout
     assert "buy and hold" in result.stdout.lower().replace("-", " ")
     assert "WARNING" not in result.stderr and "INFO" not in result.stderr

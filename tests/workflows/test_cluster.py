@@ -125,6 +125,7 @@ def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, 
 
 
 @needs_loopback_only
+@pytest.mark.ray
 def test_the_train_command_stays_local_and_leaves_nothing_after_ctrl_c(bare, proxy, tmp_path):
     run = tmp_path / "run"
     command = ["-m", "rllib_masked_trading", "train", "sp500", "--out", run]
@@ -150,6 +151,7 @@ def test_the_train_command_stays_local_and_leaves_nothing_after_ctrl_c(bare, pro
 
 @needs_loopback_only
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.ray
 def test_ray_is_gone_when_its_driver_is_ended(bare, number, status):
     script = """
         with ray_session():

@@ -20,6 +20,7 @@ from tests.serving import fixed_policy, whole_bars
 COMMAND = [sys.executable, "-m", "rllib_masked_trading"]
 
 
+@pytest.mark.ray
 def test_serves_swaps_and_stops_on_sigterm(tmp_path):
     fixed_policy([0, 0, 0, 1, 0]).save(tmp_path / "first")
     # The second policy's mask function is found only through the server's working directory.
