@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.masking.categorical import greedy
+from rllib_masked_trading.masking.distribution import MaskedDistribution
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.noise import NoisyTower
 from rllib_masked_trading.networks.tower import Inputs
 
 
 class Choice(NamedTuple):
-    action: Tensor  # [N]
-    scores: Tensor  # [A, N]: unmasked logits or Q-values
+    action: Tensor  # [N], or a layout's [N, columns]
+    scores: Tensor  # [A, N]: unmasked logits or Q-values, or a layout's masked parameters
     state: Tensor  # [N, S], after the observation
 
 
@@ -30,11 +31,13 @@ class Actor:
         self._noisy = NoisyTower(network.actor, network.weights.data) if network.noisy else None
         self._noise: tuple[Tensor, ...] = ()
         self._at_random: tuple[Tensor, ...] = ()
+        self._explores = False
 
     def prepare(self, length: int, envs: int, epsilon: float | None) -> None:
         """Draw a whole rollout's randomness. `epsilon` is DQN's; None means no exploring at all."""
         self._tower, self._noise = self._network.actor, ()
-        if epsilon is None:
+        self._explores = epsilon is not None
+        if epsilon is None or self._network.layout:
             return
         network = self._network
         uniform = self._uniform(length, envs, network.actions)
@@ -56,6 +59,11 @@ class Actor:
             critic = network.critic.forward(Inputs(features, mask, network.critic_state(state)))
             assert critic.state is not None
             after = torch.cat([after, critic.state], 1)
+        if network.layout:
+            parameters = network.masked(output, mask)
+            policy = MaskedDistribution(network.layout, parameters)
+            action = policy.sample(self._generator) if self._explores else policy.greedy()
+            return Choice(action, parameters.T, state if after is None else after)
         if not self._noise:
             perturbed = scores.T
         elif network.is_q:

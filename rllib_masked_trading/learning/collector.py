@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning.actor import Actor
-from rllib_masked_trading.learning.rollout import CARRIED, FINAL, NO_STEP, Rollout
+from rllib_masked_trading.learning.rollout import CARRIED, FINAL, Rollout, is_step
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.market import Step
 from rllib_masked_trading.masking.categorical import log_probabilities
@@ -36,13 +36,15 @@ def _layout(network: Network, length: int, envs: int) -> Layout:
     """Widest types first, so that each column is aligned in one block of bytes."""
     steps, states = (length, envs), (length + 1, envs)
     size, actions = network.observation_size, network.actions
+    layout = network.layout
+    parameters = layout.parameter_size if layout else 0 if network.is_q else actions
     return {
-        "action": (steps, torch.int64),
+        "action": ((*steps, layout.columns), torch.float32) if layout else (steps, torch.int64),
         "observation": ((*states, size), torch.float32),
         "final_observation": ((*steps, size), torch.float32),
         "state": ((*states, network.state_size), torch.float32),
         "final_state": ((*steps, network.state_size), torch.float32),
-        "log_p": ((*steps, 0 if network.is_q else actions), torch.float32),
+        "log_p": ((*steps, parameters), torch.float32),
         "label": (states, torch.float32),
         "reward": (steps, torch.float32),
         "raw_reward": (steps, torch.float32),
@@ -127,7 +129,9 @@ class Collector:
         if self._written is not columns:
             for name, column in columns.items():
                 column.copy_(self._written[name])
-        if not self.network.is_q:
+        if self.network.layout:
+            columns["log_p"].copy_(torch.stack(scores).mT)
+        elif not self.network.is_q:
             log_p = log_probabilities(torch.stack(scores), columns["mask"][:-1].mT, 1)
             columns["log_p"].copy_(log_p.mT)
         columns["reward"] *= self._reward_scale
@@ -137,7 +141,7 @@ class Collector:
         written = self._written
         written["final_state"][t] = state
         restarts = written["terminated"][t] | written["truncated"][t]
-        restarts |= written["action"][t] == NO_STEP
+        restarts |= ~is_step(written["action"][t], 1)
         written["state"][t + 1] = written["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
 
     def collect(
@@ -150,7 +154,7 @@ class Collector:
         for name in FINAL:
             columns[name] = columns[name][ended]
         raw_reward = columns.pop("raw_reward")
-        steps = int((columns["action"] != NO_STEP).sum())
+        steps = int(is_step(columns["action"]).sum())
         self._index += 1
         return Rollout(**columns, steps=steps, stream=self._stream, index=self._index), raw_reward
 

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
+from rllib_masked_trading.learning.rollout import Rollout, is_step
 
 FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 
@@ -13,7 +13,7 @@ FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 def _tally(
     reward: np.ndarray,  # [T, N], as are the next two
     ended: np.ndarray,
-    action: np.ndarray,
+    real: np.ndarray,
     running: np.ndarray,
     finished: np.ndarray,
 ) -> None:
@@ -21,7 +21,7 @@ def _tally(
     for t in range(reward.shape[0]):
         for env in range(reward.shape[1]):
             running[env, 0] += reward[t, env]
-            running[env, 1] += action[t, env] != NO_STEP
+            running[env, 1] += real[t, env]
             if ended[t, env]:
                 episode = finished[count]
                 episode["return"], episode["length"] = running[env, 0], running[env, 1]
@@ -36,10 +36,10 @@ class EpisodeTally:
 
     def __call__(self, rollout: Rollout, raw_reward: Tensor) -> np.ndarray:
         """A FINISHED record for each episode that ended, in order of time."""
-        columns = (raw_reward, rollout.ended, rollout.action)
-        reward, ended, action = (column.cpu().numpy() for column in columns)
+        columns = (raw_reward, rollout.ended, is_step(rollout.action))
+        reward, ended, real = (column.cpu().numpy() for column in columns)
         finished = np.empty(ended.sum(), FINISHED)
-        _tally(reward, ended, action, self.running, finished)
+        _tally(reward, ended, real, self.running, finished)
         return finished
 
 

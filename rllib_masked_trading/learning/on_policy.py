@@ -1,6 +1,7 @@
 """The update of PPO and of A2C, which is one unclipped step on the whole sample."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,11 @@ from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.policy_loss import (
     PolicyBatch,
     advantages,
+    layout_loss,
     policy_loss,
     policy_metrics,
 )
-from rllib_masked_trading.learning.rollout import NO_STEP, Rollout, join
+from rllib_masked_trading.learning.rollout import Rollout, is_step, join
 from rllib_masked_trading.learning.sequences import Sequences, cut, pad
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.networks.network import Network
@@ -46,7 +48,8 @@ class OnPolicyTrainer(Trainer):
         assert network.critic
         self._actor, self._critic = network.actor, network.critic
         self._is_ppo = self.settings.name == "ppo"
-        self._loss = self.loss_function(policy_loss)
+        loss = partial(layout_loss, network) if network.layout else policy_loss
+        self._loss = self.loss_function(loss)
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         if not sampled:  # every env spent a short rollout on its reset
@@ -94,7 +97,7 @@ class OnPolicyTrainer(Trainer):
         rows = Rows._make(column.flatten(0, 1) for column in steps)
         if rollout.steps == ended.numel():
             return rows
-        return Rows._make(column[rows.action != NO_STEP] for column in rows)
+        return Rows._make(column[is_step(rows.action, 1)] for column in rows)
 
     def standardised(self, advantage: Tensor) -> Tensor:
         """To mean 0 and deviation 1 over the rows of all learners."""

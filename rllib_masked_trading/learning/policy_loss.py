@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.masking import categorical
+from rllib_masked_trading.masking.distribution import MaskedDistribution
+from rllib_masked_trading.networks.network import Network
 
 
 class PolicyBatch(NamedTuple):
@@ -23,6 +25,7 @@ class PolicyLoss(NamedTuple):
     loss: Tensor
     entropy: Tensor
     ratio: Tensor
+    kl: Tensor | None = None  # where `log_p` alone does not give it
 
 
 def policy_loss(
@@ -36,12 +39,7 @@ def policy_loss(
     action = batch.action.unsqueeze(0)
     taken = log_p.gather(0, action)[0]
     ratio = (taken - batch.old_log_p.gather(0, action)[0]).exp()
-    if clip is None:
-        gain, d_taken = batch.advantage * taken, batch.advantage
-    else:
-        free = ratio * batch.advantage
-        gain = torch.minimum(free, ratio.clamp(1 - clip, 1 + clip) * batch.advantage)
-        d_taken = free * (gain == free)
+    gain, d_taken = _surrogate(taken, ratio, batch.advantage, clip)
 
     # d log p(a) = onehot(a) - p;  d entropy = -p (log p + entropy);  d KL = p - old p.
     # p is exactly 0 where illegal, and so is each term.
@@ -52,11 +50,51 @@ def policy_loss(
     return PolicyLoss(d_logits / len(taken), log_p, -gain, entropy, ratio)
 
 
+def layout_loss(
+    network: Network,
+    output: Tensor,
+    batch: PolicyBatch,
+    clip: float | None,
+    entropy_coeff: float,
+    kl_coeff: float,
+) -> PolicyLoss:
+    """`policy_loss` for any other action space than Discrete, with its gradient by autograd.
+
+    `batch.action` is `[B, columns]`, and `batch.old_log_p` holds the layout's parameters.
+    """
+    assert network.layout
+    old = MaskedDistribution(network.layout, batch.old_log_p.T)
+    with torch.enable_grad():
+        output = output.detach().requires_grad_()
+        parameters = network.masked(output, batch.mask.T)
+        new = MaskedDistribution(network.layout, parameters)
+        taken, entropy, kl = new.log_prob(batch.action), new.entropy(), old.kl(new)
+        ratio = (taken.detach() - old.log_prob(batch.action)).exp()
+        gain, d_taken = _surrogate(taken.detach(), ratio, batch.advantage, clip)
+        loss = -d_taken * taken - entropy_coeff * entropy
+        (d_output,) = torch.autograd.grad(
+            (loss + kl_coeff * kl if kl_coeff else loss).mean(), output
+        )
+    return PolicyLoss(d_output, parameters.detach().T, -gain, entropy.detach(), ratio, kl.detach())
+
+
+def _surrogate(
+    taken: Tensor, ratio: Tensor, advantage: Tensor, clip: float | None
+) -> tuple[Tensor, Tensor]:
+    """The gain of each row, and its derivative by the log-probability of the action `taken`."""
+    if clip is None:
+        return advantage * taken, advantage
+    free = ratio * advantage
+    gain = torch.minimum(free, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return gain, free * (gain == free)
+
+
 def policy_metrics(loss: PolicyLoss, batch: PolicyBatch, clip: float | None) -> dict[str, Tensor]:
     metrics = {"policy_loss": loss.loss.mean(), "entropy": loss.entropy.mean()}
     if clip is not None:
-        old = batch.old_log_p
-        metrics["kl"] = categorical.kl(old.exp(), old, loss.log_p, batch.mask, 0).mean()
+        old, kl = batch.old_log_p, loss.kl
+        kl = categorical.kl(old.exp(), old, loss.log_p, batch.mask, 0) if kl is None else kl
+        metrics["kl"] = kl.mean()
         metrics["clip_fraction"] = ((loss.ratio - 1).abs() > clip).float().mean()
     return metrics
 

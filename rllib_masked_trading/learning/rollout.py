@@ -18,6 +18,11 @@ FINAL = ("final_observation", "final_mask", "final_state")
 _PER_STEP = (*CARRIED, "action", "log_p", "reward", "terminated", "truncated")
 
 
+def is_step(action: Column, leading: int = 2) -> Column:
+    """`[T, N]`, or as many `leading` dimensions. An action's first column is always discrete."""
+    return (action if action.ndim == leading else action[..., 0]) != NO_STEP
+
+
 @dataclass(frozen=True)
 class Rollout:
     """Self-contained: it needs no earlier or later rollout to be learned from.
@@ -30,8 +35,8 @@ class Rollout:
     mask: Column  # [T + 1, N, A]
     label: Column  # [T + 1, N]: the realised return for the forecaster, or NaN; never observed
     state: Column  # [T + 1, N, S]: a recurrent network's, before it reads the observation
-    action: Column  # [T, N]
-    log_p: Column  # [T, N, A] of the policy that sampled; [T, N, 0] for DQN
+    action: Column  # [T, N] for Discrete; else the layout's [T, N, columns]
+    log_p: Column  # [T, N, A] of the policy that sampled, or a layout's parameters; DQN has 0
     reward: Column  # [T, N], shaped and scaled
     terminated: Column  # [T, N]
     truncated: Column  # [T, N]
@@ -69,7 +74,7 @@ class Rollout:
         mine = self.ended.nonzero()[:, 1] % count == rank
         columns = {name: getattr(self, name)[:, rank::count] for name in _PER_STEP}
         columns |= {name: getattr(self, name)[mine] for name in FINAL}
-        return replace(self, **columns, steps=int((columns["action"] != NO_STEP).sum()))
+        return replace(self, **columns, steps=int(is_step(columns["action"]).sum()))
 
 
 def join(columns: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.rollout import NO_STEP, Rollout
+from rllib_masked_trading.learning.rollout import Rollout, is_step
 
 
 class Sequences(NamedTuple):
@@ -22,7 +22,7 @@ class Padded(NamedTuple):
 
 def cut(rollout: Rollout, length: int) -> Sequences:
     """Sequences of up to `length` steps, over the rollout's real steps taken env by env."""
-    real = rollout.action != NO_STEP
+    real = is_step(rollout.action)
     first = (rollout.ended | ~real).roll(1, 0)
     first[::length] = True
     first &= real

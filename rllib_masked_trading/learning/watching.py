@@ -12,6 +12,8 @@ from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.envs import TradingVectorEnv
 from rllib_masked_trading.market.market import Market, Step
 
+Infos = Mapping[str, Any] | list[dict[str, Any]]  # a list, after Gymnasium's DictInfoToList
+
 
 class Seen(NamedTuple):
     """What one env's `reset` or `step` showed."""
@@ -24,29 +26,31 @@ class Watcher(Protocol):
     def start(self, index: int, seen: Seen) -> None:
         """Env `index` has begun an episode."""
 
-    def step(self, index: int, action: int, seen: Seen, out: Step) -> None:
+    def step(self, index: int, action: Any, seen: Seen, out: Step) -> None:
         """It has taken `action`. Row `index` of `out` has the reward, and whether it ended."""
 
     def forget(self) -> None:
         """The envs were put into the middle of other episodes."""
 
 
-def unbatch(env: VectorEnv, observations: Any, infos: Mapping[str, Any]) -> list[Seen]:
+def unbatch(env: VectorEnv, observations: Any, infos: Infos) -> list[Seen]:
     """Each env's part, copied, since envs reuse their arrays."""
     rows = iterate(env.observation_space, copy.deepcopy(observations))
     infos = copy.deepcopy(infos)
-    return [Seen(row, _info_of(infos, index, env.num_envs)) for index, row in enumerate(rows)]
+    return [Seen(row, info_of(infos, index, env.num_envs)) for index, row in enumerate(rows)]
 
 
-def _info_of(infos: Mapping[str, Any], index: int, envs: int) -> dict[str, Any]:
+def info_of(infos: Infos, index: int, envs: int) -> dict[str, Any]:
     """In Gymnasium's batched infos, `_key` says which envs gave `key`."""
+    if isinstance(infos, list):
+        return dict(infos[index])
     info: dict[str, Any] = {}
     for key, value in infos.items():
         is_flags = str(key).startswith("_") and key[1:] in infos
         if is_flags or (f"_{key}" in infos and not infos[f"_{key}"][index]):
             continue
         if isinstance(value, Mapping):
-            info[key] = _info_of(value, index, envs)
+            info[key] = info_of(value, index, envs)
         elif isinstance(value, np.ndarray):
             info[key] = value[index] if value.shape[:1] == (envs,) else value
         else:

@@ -10,6 +10,8 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.masking.distribution import masked_parameters
 from rllib_masked_trading.networks.building import build_tower
 from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
@@ -29,6 +31,7 @@ class Network(nn.Module):
     A recurrent network's state `[B, state_size]` is the actor's, followed by the critic's.
     """
 
+    layout: ActionLayout | None  # None for Discrete actions, which have a path of their own
     weights: Tensor
     support: Tensor
     target: Tensor
@@ -36,7 +39,7 @@ class Network(nn.Module):
     def __init__(
         self,
         space: Box,
-        actions: int,
+        actions: int | ActionLayout,
         architecture: Architecture,
         seed: int = 0,
         towers: Towers | None = None,
@@ -45,7 +48,10 @@ class Network(nn.Module):
         super().__init__()
         if architecture.window is None:
             architecture = architecture.model_copy(update={"window": Window.of(space.shape)})
-        self.space, self.actions, self.architecture = space, actions, architecture
+        self.space, self.architecture = space, architecture
+        self.actions = actions if isinstance(actions, int) else actions.mask_size
+        self.layout = None if isinstance(actions, int) or actions.is_flat else actions
+        self._masks_itself = towers is not None  # as an RLModule does
         self.observation_size = math.prod(space.shape)
         self.is_q, self.atoms = not architecture.critic, architecture.atoms
         self.dueling, self.noisy = architecture.dueling, architecture.noisy
@@ -81,6 +87,8 @@ class Network(nn.Module):
             unbounded = np.float32(np.inf)
             space = Box(np.append(space.low, -unbounded), np.append(space.high, unbounded))
         outputs = (self.actions + self.dueling) * self.atoms
+        if self.layout:
+            outputs = self.layout.output_size
         actor = build_tower(architecture, space, outputs, 0.01, generator)
         if self.is_q:
             return Towers(actor)
@@ -122,6 +130,11 @@ class Network(nn.Module):
     def scores(self, output: Tensor, mask: Tensor) -> Tensor:
         """Unmasked logits or Q-values `[A, B]`, from the actor's output and `mask [A, B]`."""
         return expected(q_head(output, mask, self.dueling), self.support) if self.is_q else output
+
+    def masked(self, output: Tensor, mask: Tensor) -> Tensor:
+        """The layout's parameters `[B, P]`, from the actor's output and `mask [B, A]`."""
+        assert self.layout
+        return output.T if self._masks_itself else masked_parameters(self.layout, output.T, mask)
 
     def forward(
         self,

@@ -35,7 +35,8 @@ class _Adapter(ModuleTower):
 
     def batch(self, inputs: Inputs) -> dict[str, Any]:
         observations = unflatten(self.module.inner_space, inputs.features.clone())
-        return {Columns.OBS: {OBSERVATIONS: observations, ACTION_MASK: inputs.mask}}
+        mask = self.module.layout.nested_mask(inputs.mask)
+        return {Columns.OBS: {OBSERVATIONS: observations, ACTION_MASK: mask}}
 
 
 class _Policy(_Adapter):
@@ -106,10 +107,10 @@ def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
             raise UserError(f"rl_module_spec: give {name}'s {key} to training(), not model_config")
 
     actor, critic = (_QValues(module), None) if is_q else (_Policy(module), _Critic(module))
-    space, actions = box_space(module.inner_space), module.mask_length
+    space, layout = box_space(module.inner_space), module.layout
     architecture = settings.architecture().model_copy(update={"network": name, "dueling": False})
-    try_out(actor, space, actions * architecture.atoms, actions)
+    try_out(actor, space, layout.parameter_size * architecture.atoms, layout.mask_size)
     if critic:
         critic.name = f"{name}, as a critic,"
-        try_out(critic, space, 1, actions)
-    return Network(space, actions, architecture, towers=Towers(actor, critic))
+        try_out(critic, space, 1, layout.mask_size)
+    return Network(space, layout, architecture, towers=Towers(actor, critic))

@@ -1,5 +1,6 @@
 """Masked PPO, A2C and DQN as RLlib Algorithms over the array runner and learner."""
 
+import contextlib
 import math
 import os
 import secrets
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import ray
-from gymnasium import Space
+from gymnasium.spaces import Discrete, Space
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -24,7 +25,7 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 from ray.tune.result import TRAINING_ITERATION
 
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
 from rllib_masked_trading.learning.gym_source import masked_spaces
 from rllib_masked_trading.learning.sources import window_of
@@ -91,8 +92,13 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             raise UserError("the forecaster learns from prices, so it needs the trading env")
         else:
             env = self.env_creator(env_context(config))
-            spaces = masked_spaces(env)
-            env.close()
+            with contextlib.closing(env):
+                spaces = masked_spaces(env)
+            if config.algorithm_name == "dqn" and not isinstance(spaces[1], Discrete):
+                raise MaskError(
+                    f"DQN needs Discrete actions, not {spaces[1]}; use PPO or A2C, or number the "
+                    "combinations in one Discrete space"
+                )
         for name, space in zip(("observation_space", "action_space"), spaces, strict=True):
             if getattr(config, name) not in (None, space):
                 self._warn_of([name])

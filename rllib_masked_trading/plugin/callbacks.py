@@ -77,7 +77,7 @@ class EpisodeRecorder:
         episode.add_env_reset(seen.observation, seen.info)
         self._call_on("on_episode_start", index, episode)
 
-    def step(self, index: int, action: int, seen: Seen, out: Step) -> None:
+    def step(self, index: int, action: Any, seen: Seen, out: Step) -> None:
         if (episode := self._running.get(index)) is None:
             return
         self._sampled.setdefault(episode, episode.t)

@@ -16,6 +16,7 @@ from torch import Tensor
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.masking.categorical import greedy
 from rllib_masked_trading.masking.flatten import box_space, flatten
+from rllib_masked_trading.masking.spaces import layout_of
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.settings import Window
 from rllib_masked_trading.networks.tower import Outputs
@@ -32,7 +33,8 @@ class ArrayModule(MaskedModule):
         window = self.model_config.get("window")
         architecture = settings.architecture(Window(**window) if window else None)
         space, seed = box_space(self.inner_space), self.model_config["seed"]
-        self.network = Network(space, self.mask_length, architecture, seed)
+        layout = layout_of(self.observation_space, self.action_space)
+        self.network = Network(space, layout, architecture, seed)
 
     def get_initial_state(self) -> dict[str, Any]:
         towers = {"actor": self.network.actor, "critic": self.network.critic}

@@ -13,7 +13,13 @@ from torch import Tensor
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.checks import check_mask
 from rllib_masked_trading.masking.flatten import flat_space, flatten
-from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, branch_sizes, split_space
+from rllib_masked_trading.masking.spaces import (
+    ACTION_MASK,
+    OBSERVATIONS,
+    branch_sizes,
+    layout_of,
+    split_space,
+)
 
 
 class MaskedModule(TorchRLModule):
@@ -35,6 +41,7 @@ class MaskedModule(TorchRLModule):
     ) -> None:
         self.inner_space, self.mask_length = split_space(observation_space, action_space)
         self.branches = branch_sizes(action_space)
+        self.layout = layout_of(observation_space, action_space)
         self._catalog_class = catalog_class
         if dataclasses.is_dataclass(model_config) and not isinstance(model_config, type):
             model_config = dataclasses.asdict(model_config)
