@@ -25,7 +25,7 @@ def filled(td_errors, capacity=None, **settings):
 
 def drawn(replay, count=200_000):
     """Each row's share of the draws, and its weight."""
-    _, batch, weights, _ = replay.sample(count, beta=0.4)
+    _, batch, weights, *_ = replay.sample(count, beta=0.4)
     _, first, counts = np.unique(batch.action, return_index=True, return_counts=True)
     return counts / count, weights[first]
 
