@@ -7,6 +7,10 @@ http_options:
   host: 127.0.0.1
   port: 8000
   request_timeout_s: 30
+controller_options:  # so that a stalled upload waits in the proxy, and takes no replica's place
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: rllib_masked_trading.workflows.serve.intake.proxy_middleware
 logging_config:
   enable_access_log: false
 applications:

@@ -21,6 +21,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import Tensors
 from rllib_masked_trading.workflows.serve import routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
+from rllib_masked_trading.workflows.serve.intake import Intake
 from rllib_masked_trading.workflows.serve.schema import example_request
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
 from rllib_masked_trading.workflows.storage.folders import local_copy
@@ -93,6 +94,7 @@ class PolicyServer:
     async def __serve_build_asgi_app__(self) -> FastAPI:
         self._reporter = asyncio.create_task(self._report())
         api = routes.make_api(self._policy, self._decide, self._tally)
+        api.add_middleware(Intake)
         api.add_middleware(Guard, self._access)
         return api
 

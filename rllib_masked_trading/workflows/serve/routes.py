@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
@@ -24,6 +24,7 @@ LIMITS = {"body_bytes": MAX_BODY_BYTES, "bars": MAX_BARS, "requests": MAX_REQUES
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     401: {"model": Problem, "description": "The token is missing or wrong."},
     403: {"model": Problem, "description": "The server answers only its own machine."},
+    408: {"model": Problem, "description": "The body came too slowly."},
     413: {"model": Problem, "description": f"The body is over {MAX_BODY_BYTES:,} bytes."},
     422: {"model": Problem, "description": "The request cannot be decided."},
     503: {"description": "The queue is full. Nothing is stored, so it is safe to ask again."},
@@ -107,19 +108,10 @@ def _bar_count(request: object) -> int:
 
 
 async def _read(request: Request) -> object:
-    body, size = bytearray(), int(request.headers.get("content-length", 0))
     try:
-        if size <= MAX_BODY_BYTES:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:  # a chunked body declares no length
-                    break
+        return from_json(await request.body())
     except ClientDisconnect:
         raise InputError("body", "ended early") from None
-    if max(size, len(body)) > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less at once")
-    try:
-        return from_json(body)
     except ValueError as error:
         raise InputError("body", f"is not JSON: {error}") from None
 

@@ -18,6 +18,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.serve import control
 from rllib_masked_trading.workflows.serve.access import is_loopback
+from rllib_masked_trading.workflows.serve.intake import PROXY_VARIABLES
 from rllib_masked_trading.workflows.serve.settings import (
     TIMEOUT_SECONDS,
     TOKEN_VARIABLE,
@@ -146,6 +147,7 @@ def _serve_started(host: str, port: int, private: bool) -> Iterator[None]:
     ray_serve.start(
         http_options={"host": host, "port": port, "request_timeout_s": TIMEOUT_SECONDS},
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        controller_options={"runtime_env": {"env_vars": PROXY_VARIABLES}},  # proxies inherit them
     )
     try:
         yield

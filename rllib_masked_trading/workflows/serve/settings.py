@@ -13,6 +13,10 @@ TOKEN_VARIABLE = "MASKED_TRADING_TOKEN"
 MIN_TOKEN_LENGTH = 16
 
 MAX_BODY_BYTES = 8 << 20
+BODY_SECONDS = 5  # for a body to arrive, and more as it does:
+SLOWEST_BYTES_A_SECOND = 256 << 10
+MAX_HELD_BYTES = 256 << 20  # of all open requests at one proxy; beyond it, only small ones get in
+SMALL_BODY_BYTES = 64 << 10
 MAX_REQUESTS = 1000  # in one body of the many-symbol route
 MAX_ONGOING = 32  # requests in one replica, and so in one batch
 TIMEOUT_SECONDS = 30

@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 import yaml
 
+from rllib_masked_trading.workflows.serve.intake import PROXY_VARIABLES
 from rllib_masked_trading.workflows.serve.settings import (
     TIMEOUT_SECONDS,
     TOKEN_VARIABLE,
@@ -34,6 +35,7 @@ def test_serve_configs_match_rays_schema_and_the_builder(host):
     assert set(values) <= set(ServeDeploySchema.model_fields)  # Ray ignores a misspelt key
     assert (config.http_options.host, config.http_options.port) == (host, 8000)
     assert config.http_options.request_timeout_s == TIMEOUT_SECONDS
+    assert config.controller_options.runtime_env == {"env_vars": PROXY_VARIABLES}
     (application,) = config.applications
     module, name = application.import_path.split(":")
     assert callable(getattr(importlib.import_module(module), name))
@@ -43,9 +45,10 @@ def test_serve_configs_match_rays_schema_and_the_builder(host):
 @pytest.mark.skipif(not SCHEMAS.is_dir(), reason="set KUBERAY_SCHEMAS to a folder of schemas")
 def test_the_rayservice_matches_kuberays_schema():
     schema = json.loads((SCHEMAS / "RayService.json").read_text())
-    jsonschema.validate(SERVICE, schema)
+    validator = jsonschema.validators.validator_for(schema)(schema)  # checking it takes seconds
+    validator.validate(SERVICE)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(SERVICE | {"spec": SERVICE["spec"] | {"misspelt": 1}}, schema)
+        validator.validate(SERVICE | {"spec": SERVICE["spec"] | {"misspelt": 1}})
 
 
 def test_every_node_of_the_rayservice_has_the_clients_token_and_a_swap_has_room():

@@ -48,6 +48,8 @@ from tests.serving import (
 from tests.workflows.serve.fuzzing import check_on, damaged
 from tests.workflows.serve.watching import replicas, status, steady_load
 
+pytestmark = pytest.mark.ray
+
 ROOT = Path(__file__).parents[3]
 TOKEN = "a-token-for-these-tests"
 QUEUE = 16
@@ -206,6 +208,28 @@ def test_keeps_its_limits(client, serving):
         assert (response.status_code, response.json()["field"]) == (422, field)
 
 
+def uploading(server, length, start):
+    """A connection that has sent the start of a body."""
+    connection = socket.create_connection((server.host, server.port), timeout=60)
+    head = f"POST /v1/act HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
+    connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + start)
+    return connection
+
+
+def test_stalled_uploads_keep_nobody_waiting_and_time_out(client, server, serving):
+    _, (good, *_) = serving("ppo")
+    with ExitStack() as stack:
+        count = 2 * (MAX_ONGOING + QUEUE)
+        stalled = [stack.enter_context(uploading(server, 9, b"{")) for _ in range(count)]
+        assert client.get("/health").status_code == 200  # a full queue would give 503
+        assert client.post("/v1/act", json=good).status_code == 200
+        oversized = stack.enter_context(uploading(server, MAX_BODY_BYTES + 1, b""))
+        assert oversized.recv(12) == b"HTTP/1.1 413"
+        for connection in stalled:
+            answer = connection.makefile().read()  # the server closes it
+            assert answer.startswith("HTTP/1.1 408") and "too slowly" in answer
+
+
 def test_paper_trading_ends_on_the_backtests_equity(
     server, saved, serving, tmp_path, monkeypatch, capsys
 ):
@@ -279,28 +303,22 @@ def test_a_full_queue_answers_503_and_load_adds_a_replica_that_survives_the_firs
     (first,) = replicas()
     manifest = saved["c51"][0] / "policy.json"
     hidden = manifest.rename(manifest.with_suffix(".away"))  # new replicas need no folder
-    head = (
-        f"POST /v1/act HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
-        "Content-Length: 9\r\n\r\n{"
-    )
     with ExitStack() as stack:
         stack.callback(hidden.rename, manifest)
+        waiting = stack.enter_context(selectors.DefaultSelector())
 
-        stalled = stack.enter_context(selectors.DefaultSelector())
+        def ask():
+            connection = stack.enter_context(uploading(server, 2, b"{}"))
+            waiting.register(connection, selectors.EVENT_READ)
 
-        def stall():
-            """One more request whose body never ends."""
-            connection = stack.enter_context(socket.create_connection((server.host, server.port)))
-            connection.sendall(head.encode())
-            stalled.register(connection, selectors.EVENT_READ)
-
-        for _ in range(2 * (MAX_ONGOING + QUEUE)):  # more than two replicas and the queue hold
-            stall()
-        (first_answered, _), *_ = stalled.select(60)
+        os.kill(first, signal.SIGSTOP)
+        stack.callback(os.kill, first, signal.SIGKILL)
+        for _ in range(MAX_ONGOING + 2 * QUEUE):  # more than the replica and the queue hold
+            ask()
+        (first_answered, _), *_ = waiting.select(60)
         answer = first_answered.fileobj.recv(999).decode().lower()
         assert answer.startswith("http/1.1 503") and "retry-after: 1" in answer
-        wait_for(lambda: len(replicas()) == 2 or stall())  # they time out, so keep them coming
-    os.kill(first, signal.SIGKILL)
+        wait_for(lambda: len(replicas()) == 2 or ask())  # they time out, so keep them coming
     wait_for(lambda: first not in replicas())
     answers = [client.post("/v1/act", json=good).json() for _ in range(10)]
     assert answers == to_jsonable_python(server.policy.act_many([good] * 10))
