@@ -1,85 +1,202 @@
-"""One account over one bar: its order and its exits, as they happen. Scalar, like the ledger."""
+"""A book over one bar: its orders and its exits, as they happen. Scalar, like the ledger.
+
+Each sequence has an entry for each name. An account of its own passes tuples of one, whose length
+the compiler knows, and so it pays for no loop.
+"""
 
 import math
+from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market import exits
-from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT
-from rllib_masked_trading.market.ledger import (
-    ROUNDING,
-    can_fill,
-    close_bar,
-    equity_at,
-    is_exit,
-    open_bar,
-    sized_quantity,
-    trade,
-)
+from rllib_masked_trading.market import exits, ledger
+from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
+from rllib_masked_trading.market.ledger import ROUNDING, can_fill, equity_at, pool, sized_quantity
+from rllib_masked_trading.market.limits import Room, cancel_misfits
+from rllib_masked_trading.market.margin import meet_opens, meet_ranges
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.rules import daily_rules, size_rules
+
+SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 
 
 @inlined
 def advance(
     account: Account, last: Bar, bar: Bar, target: float, terms: Terms, fills: Fills
 ) -> float:
-    """Carry the account from the close of `last`, where it chose `target`, to the close of `bar`.
-
-    Writes what happened to `fills` and returns the equity. At or below 0 that is ruin: the
-    position has been closed, and the account never changes again.
-    """
-    fills.order_quantity = fills.exit_quantity = fills.borrow_cost = 0.0
-    fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
-    fills.unfilled = fills.reduce_only = fills.cut = False
-    fills.exit = NO_EXIT
-    if equity_at(account, last.close) <= 0:
-        return account.cash
-    ordered = target != account.level
-    at_close = sized_quantity(account, last.close, target, terms)
-    fills.reduce_only = ordered & is_exit(account, target, at_close)
-    fills.borrow_cost = open_bar(account, last, bar, terms)
-    if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
-        exits.write_off(account, exits.delisting_price(last, terms), DELISTED, fills)
-
-    # Without an open, orders fill at the close, and so the bar's range comes before them.
-    if not bar.has_open and account.quantity != 0:
-        exits.exit_inside(account, bar, terms, fills)
-    exits.exit_at_open(account, bar, terms, fills)
-    if fills.exit != NO_EXIT or last.delisted:
-        fills.unfilled = ordered and target != 0
-    elif ordered:
-        _fill_order(account, last, bar, target, terms, fills)
-    if terms.max_real_leverage < math.inf and account.quantity != 0:
-        _cut_leverage(account, bar, terms, fills)
-    if account.quantity != 0 and bar.has_open:
-        exits.exit_inside(account, bar, terms, fills)
-    if account.bars_in_position + 1 >= terms.max_hold_bars and account.quantity != 0:
-        exits.force_exit(account, bar, bar.close, MAX_HOLD, terms, fills)
-    return close_bar(account, bar)
+    """`advance_book` for a book of one name."""
+    return advance_book((account,), (last,), (bar,), (target,), terms, (fills,), None)
 
 
 @inlined
-def _fill_order(
+def advance_book(
+    accounts: Sequence[Account],
+    lasts: Sequence[Bar],
+    bars: Sequence[Bar],
+    targets: Sequence[float],
+    terms: Terms,
+    fills: Sequence[Fills],
+    room: Room | None,
+) -> float:
+    """Carry a book from the close of `lasts`, with orders for `targets`, to the close of `bars`.
+
+    Writes what happened to `fills` and returns the equity. At or below 0 that is ruin: every
+    position has been closed, and the book never changes again.
+    """
+    for k in range(len(accounts)):
+        _clear(fills[k], lasts[k])
+    if equity_at(accounts[0], lasts[0].close) <= 0:
+        return accounts[0].cash
+    _open(accounts, lasts, bars, targets, terms, fills)
+    # Without an open, orders fill at the close, and so the bar's range comes before them.
+    meet_ranges(accounts, bars, False, terms, fills)
+    meet_opens(accounts, bars, terms, fills)
+    ordered = False
+    for k in range(len(accounts)):
+        made, changes = fills[k], targets[k] != accounts[k].level
+        if made.exit != NO_EXIT or lasts[k].delisted:
+            made.unfilled = made.pending and targets[k] != 0
+            changes = False
+        made.pending = changes and not bars[k].absent  # an absent name's order waits for its bar
+        ordered |= made.pending
+    if ordered:
+        _fill_orders(accounts, lasts, bars, targets, terms, fills, room)
+    if terms.max_real_leverage < math.inf and accounts[0].quantity != 0:  # refused in a larger book
+        _cut_leverage(accounts[0], bars[0], terms, fills[0])
+    meet_ranges(accounts, bars, True, terms, fills)
+    return _close(accounts, bars, terms, fills)
+
+
+@inlined
+def _clear(fills: Fills, last: Bar) -> None:
+    fills.order_quantity = fills.exit_quantity = fills.borrow_cost = 0.0
+    fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
+    fills.pending = fills.unfilled = fills.cut = False
+    fills.reduce_only &= last.absent  # an order that waits was judged at its own close
+    fills.exit = NO_EXIT
+
+
+@inlined
+def _open(
+    accounts: Sequence[Account],
+    lasts: Sequence[Bar],
+    bars: Sequence[Bar],
+    targets: Sequence[float],
+    terms: Terms,
+    fills: Sequence[Fills],
+) -> None:
+    """Between the bars: the orders as they were placed, a new day, borrowing and delisting."""
+    cash, longs = accounts[0].cash, 0.0
+    for k in range(len(accounts)):
+        longs += max(accounts[k].quantity * lasts[k].close, 0.0)
+    for k in range(len(accounts)):
+        account, last, made = accounts[k], lasts[k], fills[k]
+        made.pending = targets[k] != account.level
+        if not last.absent:
+            at_close = sized_quantity(account, last.close, targets[k], terms)
+            made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
+        made.borrow_cost = ledger.open_bar(account, last, bars[k], longs, terms)
+        if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
+            exits.write_off(account, exits.delisting_price(last, terms), DELISTED, made)
+    pool(accounts, cash, bars, False)
+
+
+@inlined
+def _fill_orders(
+    accounts: Sequence[Account],
+    lasts: Sequence[Bar],
+    bars: Sequence[Bar],
+    targets: Sequence[float],
+    terms: Terms,
+    fills: Sequence[Fills],
+    room: Room | None,
+) -> None:
+    """An order that drops out pays no costs, so the rest are sized again."""
+    cash, dropped = accounts[0].cash, True
+    while dropped:
+        _size_orders(accounts, bars, targets, terms, fills)
+        dropped = False
+        for k in range(len(accounts)):
+            if fills[k].pending:
+                _judge_order(accounts[k], lasts[k], bars[k], targets[k], terms, fills[k])
+                dropped |= not fills[k].pending and len(accounts) > 1
+        if room is not None:
+            dropped = dropped or cancel_misfits(accounts, bars, terms, fills, room)
+    for k in range(len(accounts)):
+        made, done = fills[k], (0.0, 0.0, 0.0)
+        if made.pending:
+            done = ledger.trade(accounts[k], made.order_quantity, bars[k].open, targets[k], terms)
+        made.order_quantity, made.order_price, made.order_fee = done
+        made.pending = False
+    pool(accounts, cash, bars, False)
+
+
+@inlined
+def _size_orders(
+    accounts: Sequence[Account],
+    bars: Sequence[Bar],
+    targets: Sequence[float],
+    terms: Terms,
+    fills: Sequence[Fills],
+) -> None:
+    """So that after the costs of all, each has quantity × open = level × equity. Each is sized
+    given the costs of the others, until those stand still."""
+    paid, equity = 0.0, equity_at(accounts[0], bars[0].open)
+    for k in range(len(accounts)):
+        fills[k].order_fee = 0.0
+    for _ in range(SIZING_ROUNDS):
+        before = paid
+        for k in range(len(accounts)):
+            account, price, made = accounts[k], bars[k].open, fills[k]
+            if made.pending:
+                paid -= made.order_fee
+                quantity = ledger.exact_quantity(account, price, targets[k], paid, terms)
+                made.order_quantity = ledger.whole_lots(quantity, terms)
+                made.order_fee = ledger.trading_cost(quantity - account.quantity, price, terms)
+                paid += made.order_fee
+        if len(accounts) == 1 or abs(paid - before) <= 1e-15 * equity:
+            return
+
+
+@inlined
+def _judge_order(
     account: Account, last: Bar, bar: Bar, target: float, terms: Terms, fills: Fills
 ) -> None:
-    quantity, held = sized_quantity(account, bar.open, target, terms), account.quantity
+    """Leave it pending only if it trades, and the name's own rules allow that."""
+    quantity, held = fills.order_quantity, account.quantity
     if quantity == held:  # the holding already fits the new level
         account.level = target if quantity != 0 else 0.0
-        fills.unfilled = quantity == 0
+        fills.pending, fills.unfilled = False, quantity == 0
         return
     allowed = can_fill(account, bar, quantity, terms)
-    if abs(quantity) > abs(held) or quantity * held < 0:
+    if ledger.adds_shares(account, quantity):
         # The mask judged the shares of the last close, and the day by the calendar.
-        allowed &= not (fills.reduce_only or account.exit_due)
+        allowed &= not (fills.reduce_only or account.exit_due or bar.leave)
         allowed &= bar.can_short or quantity >= 0
         if terms.has_limits > 0:
             too_big_or_small = size_rules(quantity - held, bar.open, last.volume, terms)
             allowed &= not (too_big_or_small or daily_rules(account, terms))
-    if allowed:
-        traded, price, fee = trade(account, quantity, bar.open, target, terms)
-        fills.order_quantity, fills.order_price, fills.order_fee = traded, price, fee
-    else:
-        fills.unfilled = True
+    fills.pending, fills.unfilled = allowed, not allowed
+
+
+@inlined
+def _close(
+    accounts: Sequence[Account], bars: Sequence[Bar], terms: Terms, fills: Sequence[Fills]
+) -> float:
+    cash = accounts[0].cash
+    for k in range(len(accounts)):
+        account, bar = accounts[k], bars[k]
+        if not bar.absent:
+            if account.bars_in_position + 1 >= terms.max_hold_bars and account.quantity != 0:
+                exits.force_exit(account, bar, bar.close, MAX_HOLD, terms, fills[k])
+            ledger.count_close(account, bar)
+    pool(accounts, cash, bars, True)
+    if len(accounts) > 1 and equity_at(accounts[0], bars[0].close) <= 0:  # by some name's costs
+        cash = accounts[0].cash
+        for k in range(len(accounts)):
+            if accounts[k].quantity != 0:
+                exits.write_off(accounts[k], bars[k].close, RUIN, fills[k])
+        pool(accounts, cash, bars, True)
+    return ledger.mark_book(accounts, bars)
 
 
 @inlined
@@ -96,6 +213,6 @@ def _cut_leverage(account: Account, bar: Bar, terms: Terms, fills: Fills) -> Non
     quantity = cut_quantity(account, bar.open, terms)
     if quantity != account.quantity and can_fill(account, bar, quantity, terms):
         bars_held = account.bars_held  # or each cut would lock a losing position in again
-        traded, price, fee = trade(account, quantity, bar.open, account.level, terms)
+        traded, price, fee = ledger.trade(account, quantity, bar.open, account.level, terms)
         fills.order_quantity, fills.order_price, fills.order_fee = traded, price, fee
         fills.cut, account.bars_held = True, bars_held

@@ -1,9 +1,9 @@
-"""Forced exits: stops, the holding limit, margin, ruin and delisting. Scalar, like the ledger."""
+"""The forced exits of one name: their kinds, their prices and their fills. Scalar Python."""
 
 import math
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market.ledger import book_fill, can_fill, equity_at, trade
+from rllib_masked_trading.market.ledger import book_fill, can_fill, trade
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 
 # An account's `exit_due` stores the index, so a new kind goes last.
@@ -34,12 +34,6 @@ def stop_price(account: Account, terms: Terms) -> tuple[float, int]:
 @inlined
 def target_price(account: Account, terms: Terms) -> float:
     return account.entry_price * (1 + math.copysign(terms.take_profit, account.quantity))
-
-
-@inlined
-def margin_price(account: Account, margin: float) -> float:
-    """Where equity is that share of the position's value. Not positive if no price is."""
-    return -account.cash / (account.quantity - margin * abs(account.quantity))
 
 
 @inlined
@@ -74,65 +68,45 @@ def force_exit(
 
 
 @inlined
-def exit_at_open(account: Account, bar: Bar, terms: Terms, fills: Fills) -> None:
-    """What comes before the bar's order: ruin, an exit that is due, or a want of margin."""
-    equity = equity_at(account, bar.open)
-    needed = terms.maintenance_margin * abs(account.quantity) * bar.open
-    if (equity > needed and not account.exit_due) or account.quantity == 0:
-        return
-    if equity <= 0:
-        write_off(account, bar.open, RUIN, fills)
-    else:
-        kind = account.exit_due if account.exit_due else LIQUIDATION
-        force_exit(account, bar, bar.open, kind, terms, fills)
+def worst_price(account: Account, bar: Bar) -> float:
+    return bar.low if account.quantity > 0 else bar.high
 
 
 @inlined
-def exit_inside(account: Account, bar: Bar, terms: Terms, fills: Fills) -> None:
-    """Hold the position through the bar's range. The order of its prices is unknown, so the worst
-    comes before the best."""
+def reached_stop(account: Account, bar: Bar, terms: Terms) -> tuple[float, int]:
+    """The stop that the bar's range reaches, if any. None while an exit is due."""
     side = math.copysign(1.0, account.quantity)
-    worst, best = (bar.low, bar.high) if side > 0 else (bar.high, bar.low)
-    stop, kind = _nearest_stop(account, side, terms)
-    quote, lived = 0.0, worst  # the exit's price, and the worst that the position lives to see
-    if kind != NO_EXIT and side * worst <= side * stop:
-        quote = _stop_quote(bar, side, stop)
-    else:
-        kind = NO_EXIT
+    stop, kind = stop_price(account, terms)
+    reached = not account.exit_due and side * worst_price(account, bar) <= side * stop
+    return stop, kind if reached else NO_EXIT
+
+
+@inlined
+def exit_in_range(
+    account: Account, bar: Bar, stop: float, kind: int, terms: Terms
+) -> tuple[float, int, float]:
+    """The quote and kind of the exit in a bar that reaches `stop`, unless `kind` is NO_EXIT; and
+    the worst price that the position lives to see.
+
+    The order of a bar's prices is unknown, so the worst comes before the best.
+    """
+    side = math.copysign(1.0, account.quantity)
+    quote = stop_quote(bar, side, stop) if kind != NO_EXIT else 0.0
     stopped_at_open = kind != NO_EXIT and bar.has_open and quote == bar.open
     if terms.take_profit > 0 and not stopped_at_open and account.exit_due == NO_EXIT:
-        target = target_price(account, terms)
+        target, best = target_price(account, terms), bar.high if side > 0 else bar.low
         if side * best >= side * target and can_fill(account, bar, 0.0, terms):
             if bar.has_open and side * bar.open >= side * target:
                 quote, kind = bar.open, TAKE_PROFIT
             elif kind == NO_EXIT:
                 quote, kind = target, TAKE_PROFIT
     before_worst = kind != NO_EXIT and (quote == stop or (bar.has_open and quote == bar.open))
-    if before_worst and can_fill(account, bar, 0.0, terms):
-        lived = quote
-    if equity_at(account, lived) <= 0:
-        zero = margin_price(account, 0.0)
-        write_off(account, _stop_quote(bar, side, zero), RUIN, fills)
-        account.cash = 0.0 if fills.exit_price == zero else min(account.cash, 0.0)  # not 1e-11
-    elif kind != NO_EXIT:
-        force_exit(account, bar, quote, kind, terms, fills)
+    spared = before_worst and can_fill(account, bar, 0.0, terms)
+    return quote, kind, quote if spared else worst_price(account, bar)
 
 
 @inlined
-def _nearest_stop(account: Account, side: float, terms: Terms) -> tuple[float, int]:
-    """Of the stops and the margin. None while an exit is due, since that needs no price."""
-    if account.exit_due:
-        return 0.0, NO_EXIT
-    stop, kind = stop_price(account, terms)
-    if terms.maintenance_margin > 0:
-        call = margin_price(account, terms.maintenance_margin)
-        if kind == NO_EXIT or side * call > side * stop:
-            return call, LIQUIDATION
-    return stop, kind
-
-
-@inlined
-def _stop_quote(bar: Bar, side: float, stop: float) -> float:
+def stop_quote(bar: Bar, side: float, stop: float) -> float:
     """Where a stop that the bar reached is filled.
 
     At its own price only if the bar's range shows every touch, and holds that price. Otherwise

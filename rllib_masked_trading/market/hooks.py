@@ -51,7 +51,9 @@ class Closes(NamedTuple):
         bar |= {name: values[self.rows] for name, values in self.columns.items()}
         bar["timestamp"] = bars["time"].astype("M8[us]")
         account = {name: self.accounts[name].copy() for name in ACCOUNT_FIELDS}
-        account["equity"] = account["cash"] + account["quantity"] * bar["close"]
+        account["equity"] = (
+            account["cash"] + self.accounts["others"] + account["quantity"] * bar["close"]
+        )
         return _Fields(account), _Fields(bar)
 
 

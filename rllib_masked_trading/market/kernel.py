@@ -9,12 +9,12 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.execution import advance
 from rllib_masked_trading.market.exits import delisting_price
 from rllib_masked_trading.market.ledger import equity_at, reset_account, unrealized_return
+from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import observe
 from rllib_masked_trading.market.records import Episode, Terms
 from rllib_masked_trading.market.rules import blocked_by
 
 RUIN_FLOOR = 1e-6  # ruin has no logarithm; its reward is that of keeping a millionth
-MODULUS = 2**31 - 1  # of the Lehmer generator, whose products fit an int64 on every target
 
 # In the CUDA loop, each array of these three records is a device array.
 

@@ -1,9 +1,10 @@
-"""The bookkeeping of one account: sizing an order, booking a fill, opening and closing a bar.
+"""Bookkeeping: sizing an order, booking a fill, opening and closing a bar, pooling a book's cash.
 
 Plain scalar Python: the CPU loop, the CUDA kernel and a live account all call this source.
 """
 
 import math
+from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.data.bars import DAY
@@ -20,11 +21,29 @@ def reset_account(account: Account, cash: float) -> None:
     account.bought_today = account.day_loss = account.max_drawdown = 0.0
     account.bars_held = account.bars_in_position = account.cooldown = account.trades_today = 0
     account.exit_due = 0
+    account.others = 0.0
 
 
 @inlined
 def equity_at(account: Account, price: float) -> float:
-    return account.cash + account.quantity * price
+    return account.cash + account.others + account.quantity * price
+
+
+@inlined
+def pool(accounts: Sequence[Account], cash: float, bars: Sequence[Bar], at_close: bool) -> None:
+    """Each name has changed its own copy of the book's `cash`. Give all of them the sum of those
+    changes, and the value of the others at the open or the close."""
+    if len(accounts) == 1:
+        return
+    pooled, net, gross = cash, 0.0, 0.0
+    for k in range(len(accounts)):
+        value = accounts[k].quantity * (bars[k].close if at_close else bars[k].open)
+        pooled, net, gross = pooled + (accounts[k].cash - cash), net + value, gross + abs(value)
+    if abs(pooled) < 1e-13 * gross:  # levels that sum to 1 leave zero
+        pooled = 0.0
+    for k in range(len(accounts)):
+        value = accounts[k].quantity * (bars[k].close if at_close else bars[k].open)
+        accounts[k].cash, accounts[k].others = pooled, net - value
 
 
 @inlined
@@ -38,11 +57,23 @@ def unrealized_return(account: Account, price: float) -> float:
 @inlined
 def sized_quantity(account: Account, price: float, target: float, terms: Terms) -> float:
     """The quantity q for which, after the order's costs, q × price = target × equity."""
+    return whole_lots(exact_quantity(account, price, target, 0.0, terms), terms)
+
+
+@inlined
+def exact_quantity(
+    account: Account, price: float, target: float, paid: float, terms: Terms
+) -> float:
+    """The same before rounding, where the book's other orders cost `paid`."""
     held = account.quantity * price
-    equity = account.cash + held - terms.fee_fixed
+    equity = equity_at(account, price) - paid - terms.fee_fixed
     side = 1.0 if target * equity > held else -1.0
     cost = side * (terms.slippage + terms.fee * (1 + side * terms.slippage))
-    quantity = target * max(equity + cost * held, 0.0) / ((1 + target * cost) * price)
+    return target * max(equity + cost * held, 0.0) / ((1 + target * cost) * price)
+
+
+@inlined
+def whole_lots(quantity: float, terms: Terms) -> float:
     if terms.lot_size > 0:
         lots = float(math.floor(abs(quantity) / terms.lot_size + ROUNDING))
         quantity = math.copysign(lots * terms.lot_size, quantity)
@@ -59,6 +90,12 @@ def is_exit(account: Account, target: float, quantity: float) -> bool:
     held = account.quantity
     smaller = abs(target) < abs(account.level) if quantity == held else abs(quantity) < abs(held)
     return smaller & (target * held >= 0)
+
+
+@inlined
+def adds_shares(account: Account, quantity: float) -> bool:
+    """Whether going to `quantity` leaves more shares than now, or shares on the other side."""
+    return abs(quantity) > abs(account.quantity) or quantity * account.quantity < 0
 
 
 @inlined
@@ -104,23 +141,40 @@ def trade(
 ) -> tuple[float, float, float]:
     """Go to `quantity` at the market's `quote`. Returns what was traded, its price and its fee."""
     traded = quantity - account.quantity
-    price = quote * (1 + math.copysign(terms.slippage, traded))
-    fee = abs(traded) * price * terms.fee + terms.fee_fixed
+    price, fee = price_and_fee(traded, quote, terms)
     book_fill(account, quantity, price, fee, level)
     return traded, price, fee
 
 
 @inlined
-def open_bar(account: Account, last: Bar, bar: Bar, terms: Terms) -> float:
-    """Start a new day if this bar does, and charge for borrowing. Returns the charge."""
+def price_and_fee(traded: float, quote: float, terms: Terms) -> tuple[float, float]:
+    price = quote * (1 + math.copysign(terms.slippage, traded))
+    return price, abs(traded) * price * terms.fee + terms.fee_fixed
+
+
+@inlined
+def trading_cost(traded: float, quote: float, terms: Terms) -> float:
+    """What a fill takes from equity."""
+    price, fee = price_and_fee(traded, quote, terms)
+    return traded * (price - quote) + fee
+
+
+@inlined
+def open_bar(account: Account, last: Bar, bar: Bar, longs: float, terms: Terms) -> float:
+    """Start a new day if this bar does, and charge for borrowing. Returns the charge.
+
+    The book's long positions, worth `longs` together, share the cost of its negative cash.
+    """
     if bar.day != last.day:
         account.day_start_equity = equity_at(account, last.close)
         account.day_loss = account.bought_today = 0.0
         account.trades_today = 0
-    account.cooldown = max(account.cooldown - 1, 0)
+    if not bar.absent:
+        account.cooldown = max(account.cooldown - 1, 0)
     if terms.borrow_rate == 0 or last.delisted:
         return 0.0
-    borrowed = max(-account.quantity * last.close, 0.0) + max(-account.cash, 0.0)
+    value = account.quantity * last.close
+    borrowed = max(-account.cash, 0.0) * (value / longs) if value > 0 else abs(value)
     charge = borrowed * terms.borrow_rate * (bar.time - last.time) / YEAR
     account.cash -= charge
     return charge
@@ -146,8 +200,19 @@ def note_best(account: Account, high: float, low: float) -> None:
 
 
 @inlined
-def close_bar(account: Account, bar: Bar) -> float:
-    """Count the close and mark the account to it. Returns the equity."""
+def mark_book(accounts: Sequence[Account], bars: Sequence[Bar]) -> float:
+    """`mark` for a pooled book. Once, so that no rounding lets its names disagree on a limit."""
+    first = accounts[0]
+    equity = mark(first, bars[0].close)
+    for k in range(1, len(accounts)):
+        account = accounts[k]
+        account.peak_equity, account.max_drawdown = first.peak_equity, first.max_drawdown
+        account.day_start_equity, account.day_loss = first.day_start_equity, first.day_loss
+    return equity
+
+
+@inlined
+def count_close(account: Account, bar: Bar) -> None:
     account.bars_held += 1
     if account.quantity != 0:
         if bar.has_open or account.bars_in_position > 0:
@@ -155,4 +220,3 @@ def close_bar(account: Account, bar: Bar) -> float:
         else:  # it was opened at this close, after the bar's range
             note_best(account, bar.close, bar.close)
         account.bars_in_position += 1
-    return mark(account, bar.close)

@@ -10,7 +10,8 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import records, stored
 from rllib_masked_trading.market.hooks import Hook, import_function
-from rllib_masked_trading.market.kernel import MODULUS, MarketArrays, Step
+from rllib_masked_trading.market.kernel import MarketArrays, Step
+from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape

@@ -12,7 +12,11 @@ from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
 
 class Account:
-    """Everything that a decision depends on. docs/rules.md explains each field."""
+    """A name's position, and its book as seen from it. docs/rules.md explains each field.
+
+    A book is a sequence of these, each with a copy of the book's cash, peak, drawdown and day.
+    An account of its own is a book of one name.
+    """
 
     cash: float
     quantity: float
@@ -29,6 +33,7 @@ class Account:
     peak_equity: float
     max_drawdown: float
     exit_due: int  # indexes `exits.EXITS`
+    others: float  # the value of the book's other positions. Derived, so never stored or shown
 
 
 class Bar:
@@ -52,6 +57,8 @@ class Bar:
     has_high: bool
     has_low: bool
     delisted: bool  # before the next bar, if any. Not known at the close: no mask may read it
+    absent: bool  # it stands in for a book's name that has no bar now: halted, at its mark
+    leave: Annotated[int, np.uint8]  # the bits of `rules.LEAVING` that want no position after it
 
 
 class Terms:
@@ -105,10 +112,59 @@ class Fills:
     exit_price: float
     exit_fee: float
     borrow_cost: float
+    pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
     unfilled: bool  # the order that was chosen at the last close
     reduce_only: bool  # that order was an exit at the last close
     cut: bool  # `order_*` are those of `rules.max_real_leverage`, not of that order
     exit: Annotated[int, np.int8]  # indexes `exits.EXITS`
+
+
+class Limits:
+    """Across the names of a book, each the rule of that name. One that is off is infinite."""
+
+    max_names: float
+    max_gross: float
+    max_net: float
+    max_position: float
+    max_turnover: float
+    min_cash: float
+    maintenance_margin: float  # off at 0
+    has_limits: bool
+
+
+class Claim:
+    """The room that one name takes in its book.
+
+    Its weight is `value` / equity + `level`: shares have a value, and an order that is yet to be
+    sized has a level. So the weights are right whatever equity the bar's costs leave.
+    """
+
+    value: float
+    level: float
+    traded_value: float
+    traded_level: float
+    cost: float
+    rank: float  # the highest chooses first
+    lot: int  # decides between equal ranks
+    group: int
+    grows: bool
+
+
+class Total:
+    """A book's claims, summed."""
+
+    equity: float  # before their costs
+    cost: float
+    gross_value: float
+    gross_level: float
+    net_value: float
+    net_level: float
+    traded_value: float
+    traded_level: float
+    largest: float  # no claim's value is larger in size
+    oversized: int  # claims whose level is over `max_position`
+    names: int
+    growing: int
 
 
 class Episode:
@@ -136,7 +192,8 @@ def _dtype(record: type) -> np.dtype:
 ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
     _dtype, (Account, Bar, Terms, Level, Fills, Episode, Span)
 )
-ACCOUNT_FIELDS = tuple(Account.__annotations__)
+LIMITS, CLAIM, TOTAL = map(_dtype, (Limits, Claim, Total))
+ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
 _INFINITE_WHEN_OFF = (
     *("max_hold_bars", "max_leverage", "max_real_leverage", "max_step"),

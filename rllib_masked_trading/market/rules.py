@@ -10,20 +10,28 @@ from rllib_masked_trading.market.ledger import (
 )
 from rllib_masked_trading.market.records import Account, Bar, Level, Terms
 
+LEAVING = ("in_universe",)  # the rules that want a name flat. They come first, as in `Bar.leave`
+BOOK_LIMITS = (
+    *("max_names", "max_gross", "max_net", "max_position", "max_group", "max_turnover"),
+    "min_cash",
+)
 # Bit i of a `blocked_by` result stands for RULES[i]. The last two are applied outside the kernel.
 RULES = (
+    *LEAVING,
     *("min_hold_bars", "t_plus_one", "trading_hours", "can_buy", "can_sell", "can_short"),
     *("long_only", "allowed_positions", "max_leverage", "max_step", "affordability", "lot_size"),
     *("min_order_value", "max_volume_share", "cooldown_bars", "max_trades_per_day"),
     *("daily_loss_limit", "max_drawdown", "max_real_leverage", "maintenance_margin", "exit_due"),
-    *("mask_function", "client"),
+    *("no_bar", *BOOK_LIMITS, "mask_function", "client"),
 )
 (
+    UNIVERSE,
     MIN_HOLD, T_PLUS_ONE, HOURS, CAN_BUY, CAN_SELL, CAN_SHORT,
     LONG_ONLY, ALLOWED, LEVERAGE, STEP, AFFORDABILITY, LOT,
     MIN_ORDER, VOLUME, COOLDOWN, TRADES,
     DAILY_LOSS, DRAWDOWN, REAL_LEVERAGE, MARGIN, EXIT_DUE,
-    MASK_FUNCTION, CLIENT,
+    NO_BAR, NAMES, GROSS, NET, POSITION, GROUP, TURNOVER,
+    CASH, MASK_FUNCTION, CLIENT,
 ) = (1 << bit for bit in range(len(RULES)))  # fmt: skip
 
 
@@ -35,7 +43,12 @@ def rule_names(bits: int) -> list[str]:
 def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal."""
     target = level.value
+    # Where the exchange forbids leaving, the hold stays legal.
+    leaving = bar.leave != 0 and account.quantity != 0
+    leaving = leaving and not exchange_rules(account, bar, 0.0, terms)
     if target == account.level:
+        return int(bar.leave) * leaving
+    if target == 0 and leaving:
         return 0
     quantity = sized_quantity(account, bar.close, target, terms)
     traded = quantity - account.quantity
@@ -45,8 +58,9 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):
             bits |= _level_rules(account, level, terms)
-        return bits
+        return bits | int(bar.leave) * leaving
 
+    bits |= int(bar.leave)
     bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
     bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.fee_fixed)
     bits |= EXIT_DUE * (account.exit_due != 0)

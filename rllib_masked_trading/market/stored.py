@@ -36,9 +36,10 @@ def upgrade_tape(tape: np.ndarray) -> np.ndarray:
     """The tape of a Market that an RLlib checkpoint pickled."""
     if tape.dtype == BAR:
         return tape
-    added = dict.fromkeys(("has_open", "has_high", "has_low"), np.ones(1, bool))
-    added["ends_today"] = tape["order_day"] == tape["day"]
-    return _filled(np.zeros(len(tape), BAR), _fields(tape) | added)
+    fields = dict.fromkeys(("has_open", "has_high", "has_low"), np.ones(1, bool)) | _fields(tape)
+    if "order_day" in fields:
+        fields["ends_today"] = tape["order_day"] == tape["day"]
+    return _filled(np.zeros(len(tape), BAR), fields)
 
 
 def upgrade_terms(terms: np.ndarray) -> np.ndarray:

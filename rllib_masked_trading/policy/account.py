@@ -77,7 +77,7 @@ class LiveAccount:
     @property
     def state(self) -> dict[str, float]:
         """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
-        return dict(zip(records.ACCOUNT_FIELDS, self._account.item(), strict=True))
+        return {name: self._account[name].item() for name in records.ACCOUNT_FIELDS}
 
     @property
     def equity(self) -> float:
@@ -116,7 +116,9 @@ class LiveAccount:
         """
         record, account = self._next(bar), self._account.copy()
         fills = list(fills)
-        ledger.open_bar(account, self._last, record, self._terms)
+        ledger.open_bar(
+            account, self._last, record, account.quantity * self._last.close, self._terms
+        )
         # The partial fills of one order are one trade.
         for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
             self._book(account, list(parts))
@@ -128,7 +130,8 @@ class LiveAccount:
             if not math.isfinite(cash):
                 raise UserError(f"cash must be a finite number, not {cash}")
             account.cash = cash
-        ledger.close_bar(account, record)
+        ledger.count_close(account, record)
+        ledger.mark(account, record.close)
         self._account, self._last = account, record
 
     def paper_fills(self, bar: Mapping[str, Any], target: float) -> list[Fill]:

@@ -118,7 +118,7 @@ def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple
                     f"account.{name}",
                     "must be positive, unless the account is ruined (max_drawdown of 1 or more)",
                 )
-    return tuple(account.get(name, 0) for name in ACCOUNT_FIELDS)
+    return (*(account.get(name, 0) for name in ACCOUNT_FIELDS), 0.0)
 
 
 def read_mask(mask: ArrayLike, actions: int) -> np.ndarray:

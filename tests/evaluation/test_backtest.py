@@ -11,7 +11,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay, 
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.scoring import score_batch
@@ -123,7 +123,7 @@ def test_steps_have_the_documented_columns():
     assert steps["equity"].tolist() == pytest.approx([100_000, 110_000, 121_000])
     assert steps["target"].tolist() == [1, 1, 0]  # the last bar's decision is never filled
     assert steps["action"].tolist() == [4, 4, 2]
-    assert tuple(steps["account"][1]) == ACCOUNT.names
+    assert tuple(steps["account"][1]) == ACCOUNT_FIELDS
     assert steps["account"][1]["quantity"] == pytest.approx(1000)
     assert steps["action_mask"][0].tolist() == [True] * 5
 

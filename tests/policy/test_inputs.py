@@ -1,6 +1,6 @@
 import pytest
 
-from rllib_masked_trading.market.records import ACCOUNT
+from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.policy.account import LiveAccount
 from rllib_masked_trading.policy.decision import Blocked
 from rllib_masked_trading.policy.inputs import Account, InputError
@@ -15,7 +15,7 @@ def policy():
 
 
 def test_the_accounts_fields_are_the_ledgers():
-    assert tuple(Account.__annotations__) == ACCOUNT.names
+    assert tuple(Account.__annotations__) == ACCOUNT_FIELDS
 
 
 def test_no_account_is_a_new_flat_one(policy):

@@ -1,0 +1,175 @@
+"""The limits across a book's names: one tally serves the mask and the fill. Scalar Python."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market import rules
+from rllib_masked_trading.market.ledger import (
+    ROUNDING,
+    adds_shares,
+    equity_at,
+    sized_quantity,
+    trading_cost,
+)
+from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Limits, Terms, Total
+
+MODULUS = 2**31 - 1  # a prime whose products fit an int64 on every target
+
+
+class Room(NamedTuple):
+    """A book's limits, and how much of each its names claim."""
+
+    limits: Limits
+    caps: np.ndarray  # [G], of each group's gross weight. Group 0 is that of names with none
+    claims: np.ndarray  # CLAIM [K]
+    total: Total
+    groups: np.ndarray  # [G, 2]: each one's gross value and gross level
+
+
+@inlined
+def lot(price: float, time: int) -> int:
+    """A draw that favours no ticker: it comes from the last digits of a price, and the time."""
+    digits = int(math.frexp(price)[0] * 2**30)
+    drawn = (digits + time % MODULUS * 48271) % MODULUS
+    drawn = (drawn * drawn + digits) % MODULUS
+    return drawn * drawn % MODULUS
+
+
+@inlined
+def claim_quantity(
+    claim: Claim, account: Account, quantity: float, price: float, terms: Terms
+) -> None:
+    traded = quantity - account.quantity
+    claim.value, claim.traded_value = quantity * price, abs(traded) * price
+    claim.level = claim.traded_level = 0.0
+    claim.cost = trading_cost(traded, price, terms) if traded != 0 else 0.0
+    claim.grows = adds_shares(account, quantity)
+
+
+@inlined
+def claim_level(claim: Claim, account: Account, bar: Bar, target: float, terms: Terms) -> None:
+    """For choosing `target` at this close, if the next bar opens there."""
+    ordered = target != account.level
+    quantity = sized_quantity(account, bar.close, target, terms) if ordered else account.quantity
+    if bar.absent:  # its order may fill now or much later, so it keeps room for both
+        larger = quantity if abs(quantity) > abs(account.quantity) else account.quantity
+        claim_quantity(claim, account, account.quantity, bar.close, terms)
+        claim.value = larger * bar.close
+        return
+    claim_quantity(claim, account, quantity, bar.close, terms)
+    if ordered and quantity != 0 and terms.lot_size == 0:
+        side = math.copysign(1.0, quantity - account.quantity)
+        claim.value, claim.level = 0.0, target
+        claim.traded_value, claim.traded_level = -side * account.quantity * bar.close, side * target
+
+
+@inlined
+def clear(room: Room, equity: float) -> None:
+    total = room.total
+    total.equity = equity
+    total.cost = total.gross_value = total.gross_level = total.net_value = total.net_level = 0.0
+    total.traded_value = total.traded_level = total.largest = 0.0
+    total.oversized = total.names = total.growing = 0
+    for group in range(len(room.caps)):
+        room.groups[group, 0] = room.groups[group, 1] = 0.0
+
+
+@inlined
+def count(room: Room, claim: Claim, times: int) -> None:
+    """Add a claim to the tally, or with `times` -1 take it out."""
+    total, value, level = room.total, abs(claim.value), abs(claim.level)
+    total.cost += times * claim.cost
+    total.gross_value += times * value
+    total.gross_level += times * level
+    total.net_value += times * claim.value
+    total.net_level += times * claim.level
+    total.traded_value += times * claim.traded_value
+    total.traded_level += times * claim.traded_level
+    total.largest = max(total.largest, value)
+    total.oversized += times * (level > room.limits.max_position + ROUNDING)
+    total.names += times * (value + level > 0)
+    total.growing += times * claim.grows
+    room.groups[claim.group, 0] += times * value
+    room.groups[claim.group, 1] += times * level
+
+
+@inlined
+def breaches(room: Room) -> int:
+    """The limits, as bits of `RULES`, that forbid these claims. None binds unless a name grows."""
+    total, limits = room.total, room.limits
+    equity = total.equity - total.cost
+    if total.growing == 0:
+        return 0
+    if equity <= 0:
+        return rules.AFFORDABILITY
+    gross = total.gross_value / equity + total.gross_level
+    net = total.net_value / equity + total.net_level
+    turnover = total.traded_value / equity + total.traded_level
+    bits = rules.NAMES * (total.names > limits.max_names)
+    bits |= rules.GROSS * (gross > limits.max_gross + ROUNDING)
+    bits |= rules.NET * (abs(net) > limits.max_net + ROUNDING)
+    bits |= rules.TURNOVER * (turnover > limits.max_turnover + ROUNDING)
+    bits |= rules.CASH * (1 - net < limits.min_cash - ROUNDING)
+    bits |= rules.MARGIN * (gross * limits.maintenance_margin >= 1 - ROUNDING)
+    cap = (limits.max_position + ROUNDING) * equity
+    if total.largest > cap:  # it may be that of a claim that has been taken out
+        total.largest = 0.0
+        for k in range(len(room.claims)):
+            total.largest = max(total.largest, abs(room.claims[k].value))
+    bits |= rules.POSITION * (total.largest > cap or total.oversized > 0)
+    for group in range(1, len(room.caps)):
+        bits |= rules.GROUP * _group_is_over(room, group, equity)
+    return bits
+
+
+@inlined
+def cancel_misfits(
+    accounts: Sequence[Account],
+    bars: Sequence[Bar],
+    terms: Terms,
+    fills: Sequence[Fills],
+    room: Room,
+) -> bool:
+    """Judge the pending orders at the open. If they pass a limit, cancel by lot one of those that
+    add to it, and say so. Equal lots go together, as do all that grow where none is the cause."""
+    if not room.limits.has_limits:
+        return False
+    clear(room, equity_at(accounts[0], bars[0].open))
+    for k in range(len(accounts)):
+        quantity = fills[k].order_quantity if fills[k].pending else accounts[k].quantity
+        claim_quantity(room.claims[k], accounts[k], quantity, bars[k].open, terms)
+        count(room, room.claims[k], 1)
+    bits = breaches(room)
+    if bits == 0:
+        return False
+    loser = MODULUS
+    for k in range(len(accounts)):
+        claim = room.claims[k]
+        causes = claim.grows and _adds_to(room, claim, accounts[k].quantity * bars[k].open) & bits
+        claim.lot = lot(bars[k].open, bars[k].time) if causes else MODULUS
+        loser = min(loser, claim.lot)
+    for k in range(len(accounts)):
+        if room.claims[k].grows and room.claims[k].lot == loser:
+            fills[k].pending, fills[k].unfilled = False, True
+    return True
+
+
+@inlined
+def _adds_to(room: Room, claim: Claim, held: float) -> int:
+    """The limits that this order, from a position worth `held`, takes the book further past."""
+    equity, size = room.total.equity - room.total.cost, abs(claim.value)
+    bits = rules.TURNOVER | rules.NAMES * (held == 0) | rules.CASH * (claim.value > held)
+    bits |= rules.NET * ((claim.value - held) * room.total.net_value > 0)
+    bits |= rules.POSITION * (size > (room.limits.max_position + ROUNDING) * equity)
+    if size > abs(held):
+        bits |= rules.GROSS | rules.MARGIN | rules.GROUP * _group_is_over(room, claim.group, equity)
+    return bits
+
+
+@inlined
+def _group_is_over(room: Room, group: int, equity: float) -> bool:
+    return room.groups[group, 0] > (room.caps[group] + ROUNDING - room.groups[group, 1]) * equity
