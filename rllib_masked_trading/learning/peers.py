@@ -31,6 +31,10 @@ class Peers:
     def max(self, values: Tensor) -> Tensor:
         return self._reduced(values, "max")
 
+    def first(self, values: Tensor) -> Tensor:
+        """Those of the first learner."""
+        return self.sum(torch.zeros_like(values) if self.rank else values)
+
     def total(self, number: int) -> int:
         if self.count == 1:
             return number

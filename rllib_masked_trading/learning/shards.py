@@ -15,14 +15,15 @@ def dealt(states: Sequence[State], count: int, capacity: int) -> list[State]:
 
     No two may draw the same random numbers, so each keeps the generators that it has: see `filled`.
     """
-    if len(states) == count:
+    each = -(-capacity // count)
+    if len(states) == count and all(_fits(state.get("replay"), each) for state in states):
         return list(states)
     shared = {key: value for key, value in states[0].items() if key != "random"}
     if "replay" not in shared:
         return [shared] * count
     if "transitions" in shared:  # format 1's last few steps, which belong to no buffer yet
         shared["transitions"] = {}
-    replays = _dealt_replay([state["replay"] for state in states], count, -(-capacity // count))
+    replays = _dealt_replay([state["replay"] for state in states], count, each)
     return [shared | {"replay": replay} for replay in replays]
 
 
@@ -31,6 +32,13 @@ def filled(state: State, own: State) -> State:
     if "replay" in state:
         state = state | {"replay": {"random": own["replay"]["random"]} | state["replay"]}
     return {"random": own["random"]} | state
+
+
+def _fits(replay: State | None, capacity: int) -> bool:
+    """It may not, if it was saved while a worker was missing."""
+    if not (replay and replay["columns"]):
+        return True
+    return len(replay["columns"]["action"]) == min(replay["added"], capacity)
 
 
 def _dealt_replay(replays: Sequence[State], count: int, capacity: int) -> list[State]:

@@ -89,6 +89,7 @@ class Trainer(ABC):
             shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
             with seeded(self.generator) if draws else nullcontext():
                 self.learn(shards, sampled)
+            self._share_buffers()
             metrics = self._drain()
         except PeersLost:
             undo()
@@ -173,6 +174,12 @@ class Trainer(ABC):
         self.log(self.clamp.metrics())
         parts = rewards.split([rollout.reward.shape[1] for rollout in rollouts], 1)
         return [replace(r, reward=part) for r, part in zip(rollouts, parts, strict=True)]
+
+    def _share_buffers(self) -> None:
+        """Such as batch statistics, which follow each learner's own rows. As in torch's DDP."""
+        for tower in (self.network.actor, self.network.critic):
+            for buffer in tower.buffers() if tower and self.peers.count > 1 else ():
+                buffer.copy_(self.peers.first(buffer))
 
     def _drain(self) -> dict[str, float]:
         """The mean of each logged value, in one read from the device."""

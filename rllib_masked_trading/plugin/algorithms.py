@@ -1,9 +1,7 @@
 """Masked PPO, A2C and DQN as RLlib Algorithms over the array runner and learner."""
 
-import contextlib
 import math
 import os
-import secrets
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import ray
-from gymnasium.spaces import Discrete, Space
-from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module import RLModule
@@ -25,26 +21,22 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 from ray.tune.result import TRAINING_ITERATION
 
-from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
-from rllib_masked_trading.learning.gym_source import masked_spaces
-from rllib_masked_trading.learning.sources import window_of
-from rllib_masked_trading.market.envs import trading_spaces
+from rllib_masked_trading.learning.shards import State, dealt
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.settings import OPTIONS, import_class, network_name
-from rllib_masked_trading.networks.tower import blamed
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.adapter import build_module
-from rllib_masked_trading.plugin.capacity import require_resources
+from rllib_masked_trading.plugin.completing import complete
 from rllib_masked_trading.plugin.config import ArrayConfig
-from rllib_masked_trading.plugin.envs import env_context, market_of
+from rllib_masked_trading.plugin.envs import market_of
 from rllib_masked_trading.plugin.failure import Answer, unwrapped
-from rllib_masked_trading.plugin.idle import changed_in_vain, idle_hooks, idle_settings
+from rllib_masked_trading.plugin.idle import idle_hooks
 from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
-from rllib_masked_trading.plugin.shipping import send_by_value
+from rllib_masked_trading.plugin.team import Team
+from rllib_masked_trading.plugin.worker import Progress
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
 
@@ -53,6 +45,7 @@ TRAINING_STATE = "array_training"
 
 class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     config: ArrayConfig
+    _team: Team | None = None  # with one, the driver's runner and learner only mirror the weights
 
     def __init__(
         self, config: ArrayConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
@@ -63,9 +56,11 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def setup(self, config: ArrayConfig) -> None:
         self._market, self._network_as_given = market_of(self.config), self.config.network
-        self.config = self._completed(self.config.copy(copy_frozen=False))
+        self.config = self.config.copy(copy_frozen=False)
+        defaults = CONFIGS[self.config.algorithm_name]()
+        complete(self.config, defaults, self._market, self.env_creator, self._warn_of)
         self.config.freeze()
-        with on_node_address(), ray_private.config_by_value():
+        with on_node_address(self.config.num_gpus_per_learner), ray_private.config_by_value():
             super().setup(self.config)
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
@@ -75,57 +70,13 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._remote_node_steps = 0
         self._recent = np.empty(0, FINISHED)  # the episodes that metrics are smoothed over
         self._start_window()
+        if self.config.workers:
+            self._team = Team(self.config, self.env_creator, self._market, self._shared_state())
 
-    def _completed(self, config: ArrayConfig) -> ArrayConfig:
-        """Look at the env here, so that a mistake in it shows at once and not in an actor."""
-        defaults = CONFIGS[config.algorithm_name]()
-        self._warn_of(idle_settings(config, defaults))
-        for name in changed_in_vain(config, defaults):  # RLlib's own loop would trip over some
-            setattr(config, name, getattr(defaults, name))
-        spaces: tuple[Space, Space]
-        if self._market:
-            spaces = trading_spaces(self._market)
-            config.observation_window = window_of(self._market).model_dump()
-            if "market" in config.env_config and not config.evaluation_interval:
-                config.env_config = {}  # or RLlib would send each actor a copy
-        elif config.algorithm_settings().forecaster.enabled:
-            raise UserError("the forecaster learns from prices, so it needs the trading env")
-        else:
-            env = self.env_creator(env_context(config))
-            with contextlib.closing(env):
-                spaces = masked_spaces(env)
-            if config.algorithm_name == "dqn" and not isinstance(spaces[1], Discrete):
-                raise MaskError(
-                    f"DQN needs Discrete actions, not {spaces[1]}; use PPO or A2C, or number the "
-                    "combinations in one Discrete space"
-                )
-        for name, space in zip(("observation_space", "action_space"), spaces, strict=True):
-            if getattr(config, name) not in (None, space):
-                self._warn_of([name])
-            setattr(config, name, space)
-        if config.seed is None:
-            config.seed = secrets.randbelow(2**30)  # learners must start from the same weights
-        if config.has_own_module or config.network not in OPTIONS:
-            self._prepare_own_network(config)
-        gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
-        gpus += [config.num_gpus_per_learner] * config.num_learners
-        if any(gpus):  # or Ray would wait for them for ever
-            if not ray.is_initialized():
-                ray.init()
-            require_resources([{"GPU": share} for share in gpus if share], "this algorithm")
-        return config
-
-    def _prepare_own_network(self, config: ArrayConfig) -> None:
-        if config.network not in OPTIONS:
-            config.network = import_class(config.network)
-        network = build_module(config)[1]  # which tries it out
-        if config.input_decay and not network.actor.input_weights():
-            self._warn_of(["input_decay, which needs an nn.Linear that reads the observation,"])
-        if config.num_env_runners or config.num_learners or config.evaluation_num_env_runners:
-            kind = config.rl_module_spec.module_class if config.has_own_module else config.network
-            send_by_value(kind)
-            with blamed(network_name(kind), "cannot be sent to remote workers"):
-                cloudpickle.dumps(kind)
+    def cleanup(self) -> None:
+        if self._team:
+            self._team.stop()
+        super().cleanup()
 
     def _warn_of(self, names: list[str]) -> None:
         for name in names if self._warns else ():
@@ -139,12 +90,15 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         driver, *others = request.bundles
         if not config.num_env_runners and config.num_gpus_per_env_runner:
             driver["GPU"] = max(driver.get("GPU", 0), config.num_gpus_per_env_runner)
-        return PlacementGroupFactory([driver, *others], request.strategy)
+        return PlacementGroupFactory([driver, *others, *config.worker_bundles()], request.strategy)
 
     def training_step(self) -> None:
         before = self.steps
         goal = min(before + self.config.iteration_steps, self.step_limit)
-        self._round(goal)
+        if self._team:
+            self._leave_to(self._team, goal)
+        else:
+            self._round(goal)
         while self.steps < goal:
             self._round(goal)
         self.network.load_acting_weights(self._weights)
@@ -165,18 +119,44 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         else:
             results = self._on_learners(lambda learner: learner.learn(rollouts, steps))
         self._weights, self.steps = results[0].weights, steps
-        for name, value in results[0].metrics.items():
-            self._logged[name].append(value)
+        self._log(results[0].metrics)
         for sample in samples:
-            self._episodes.append(sample.episodes)
-            self._nodes.add(sample.node)
-            self._remote_node_steps += sample.rollout.steps * (sample.node != self.env_runner.node)
+            self._count(sample.episodes, sample.rollout.steps, sample.node)
+
+    def _leave_to(self, team: Team, goal: float) -> None:
+        reports = team.advance(goal)
+        self._mirror(team.progress)
+        for report in reports:
+            self._log(report.metrics)
+            self._count(report.episodes, report.steps_of_its_own, report.node)
+            for message in report.warnings:
+                warnings.warn(message, stacklevel=1)
+        if logged := [each for report in reports for each in report.logged]:
+            self.metrics.aggregate(logged, key=ENV_RUNNER_RESULTS)
+
+    def _mirror(self, progress: Progress) -> None:
+        self._on_learners(lambda learner: learner.trainer.set_shared_state(progress.shared))
+        self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
+        self.steps = progress.steps
+
+    def _shared_state(self) -> State:
+        return self._on_learners(lambda learner: learner.trainer.shared_state())[0]
+
+    def _log(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._logged[name].append(value)
+
+    def _count(self, episodes: np.ndarray, steps: int, node: str) -> None:
+        self._episodes.append(episodes)
+        self._nodes.add(node)
+        self._remote_node_steps += steps * (node != self.env_runner.node)
 
     def step(self) -> dict[str, Any]:
         """RLlib's result, in which each metric is finite or absent."""
         result = super().step()
         sampling = result[ENV_RUNNER_RESULTS] | self._episode_metrics()
         sampling |= {"runner_nodes": len(self._nodes), "remote_node_steps": self._remote_node_steps}
+        sampling |= {"workers": len(self._team.members)} if self._team else {}
         result[NUM_ENV_STEPS_SAMPLED_LIFETIME] = self.steps
         result[ENV_RUNNER_RESULTS] = sampling | {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.steps}
         learning = {name: float(np.mean(values)) for name, values in self._logged.items()}
@@ -231,32 +211,39 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def training_state(self) -> dict[str, Any]:
         """All that training needs to go on, as arrays and JSON values."""
-        states = self._on_learners(lambda own: (own.trainer.plan.rank, own.trainer.get_state()))
+        if self._team:
+            states, samplers = self._team.get_state()
+            sampling = {"runner": {}, "workers": samplers}
+        else:
+            ranked = dict(self._on_learners(lambda own: (own.rank, own.trainer.get_state())))
+            states = [ranked[rank] for rank in range(len(ranked))]
+            sampling = {"runner": {} if self._sampler.remote else self.env_runner.sampling_state()}
         return {
             "steps": self.steps,
             "iteration": self.iteration,
             "remote_node_steps": self._remote_node_steps,
-            "learners": {str(rank): state for rank, state in states},
-            "runner": {} if self._sampler.remote else self.env_runner.sampling_state(),
+            "learners": {str(rank): state for rank, state in enumerate(states)},
+            **sampling,
         } | ({"recent_episodes": self._recent.view(np.uint8)} if len(self._recent) else {})
 
     def resume_training(self, state: dict[str, Any]) -> None:
-        if len(state["learners"]) != max(self.config.num_learners, 1):
-            raise UserError(f"this checkpoint needs {len(state['learners'])} learner(s) to go on")
-        states = state["learners"]
-
-        def restore(learner: ArrayLearner) -> dict[str, Any]:
-            learner.trainer.set_state(states[str(learner.trainer.plan.rank)])
-            return learner.acting_weights()
-
-        self._sampler.drain()  # sampled with the weights that are being replaced
-        self._weights = self._on_learners(restore)[0]
+        """The state may be that of any number of workers or learners."""
+        saved = [state["learners"][str(rank)] for rank in range(len(state["learners"]))]
+        capacity = self.config.algorithm_settings().replay_capacity
+        states = dealt(saved, self.config.learning_processes, capacity)
+        if self._team:
+            self._mirror(Progress(state["steps"], saved[0]))
+            progress = Progress(self.steps, self._shared_state())
+            self._team.set_state(progress, states, state.get("workers", {}))
+        else:
+            self._sampler.drain()  # sampled with the weights that are being replaced
+            self._weights = self._on_learners(lambda own: own.resume(states[own.rank]))[0]
         self.network.load_acting_weights(self._weights)
         self.steps = state["steps"]
         super().set_state({TRAINING_ITERATION: state["iteration"]})
         self._remote_node_steps = state["remote_node_steps"]
         self._recent = np.array(state.get("recent_episodes", []), np.uint8).view(FINISHED)
-        if state["runner"] and not self._sampler.remote:
+        if state["runner"] and not (self._sampler.remote or self._team):
             order = Order(self._weights, self.steps, self._market)
             self.env_runner.resume_sampling(order, state["runner"])
 
@@ -270,6 +257,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             self.resume_training(state[TRAINING_STATE])
         else:
             self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
+            if self._team:
+                self._team.go_on_from(Progress(self.steps, self._shared_state()))
 
     def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         """A restarted runner needs no state: the weights come with each call."""

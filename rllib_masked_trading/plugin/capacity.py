@@ -34,8 +34,8 @@ def require_resources(bundles: Sequence[Resources], what: str) -> None:
     limit = "" if grows is None else ", and its autoscaler cannot add enough"
     raise UserError(
         f"{what} needs {_describe(bundles)}, but the nodes of this Ray cluster have "
-        f"{_describe(present)}{limit}. Lower run.runners, run.learners, run.gpus_per_runner or "
-        "run.gpus_per_learner, or use a cluster that has more"
+        f"{_describe(present)}{limit}. Lower run.workers, run.runners, run.learners or the GPUs "
+        "of each, or use a cluster that has more"
     )
 
 

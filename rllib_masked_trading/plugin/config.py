@@ -17,6 +17,7 @@ from rllib_masked_trading.plugin.envs import TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.modules import ArrayModule, ArrayPolicyModule, ArrayQModule
 from rllib_masked_trading.plugin.runner import ArrayEnvRunner
+from rllib_masked_trading.plugin.settings import RunSettings, bundle
 
 # Where RLlib has its own name for a setting, the attribute has that name. `training` takes both.
 RLLIB_NAMES = {
@@ -29,8 +30,12 @@ RLLIB_NAMES = {
 }
 ATTRIBUTES = {key: RLLIB_NAMES.get(key, key) for key in AlgorithmSettings.model_fields}
 del ATTRIBUTES["name"]
-EXTRAS = ("total_steps", "iteration_steps", "reward_scale", "reward_clamp", "torch_threads")
+EXTRAS = (
+    *("total_steps", "iteration_steps", "reward_scale", "reward_clamp", "torch_threads"),
+    *("workers", "gpus_per_worker"),
+)
 UNSET = tuple(SHARES_OF_RUN)  # None until the user sets them, as their defaults follow other keys
+ITERATION_STEPS = 16_384
 MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
 
 
@@ -48,10 +53,11 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             self.rollout_fragment_length = "auto"  # since it is longer for a recurrent network
         self.observation_window: dict[str, int] | None = None  # the algorithm reads it off the env
         self.total_steps = 1_000_000  # where the schedules end
-        self.iteration_steps = 16_384  # sampled by one `train()`, at least
+        self.iteration_steps = ITERATION_STEPS  # sampled by one `train()`, at least
         self.reward_scale: float | None = None  # the trading env's own, or else 1
         self.reward_clamp: dict[str, Any] | None = None  # the `clamp*` keys of `reward`
         self.torch_threads: int | None = None
+        self.workers, self.gpus_per_worker = 0, 0.0  # actors that both sample and learn
 
         self.env_runner_cls = ArrayEnvRunner
         self.num_env_runners, self.num_envs_per_env_runner = 0, 64
@@ -117,22 +123,33 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         given = self.env_config.get("reward") if self.env in TRADING_ENVS else None
         return RewardSettings.parse(self.reward_clamp or given, "reward")
 
+    @property
+    def sampling_processes(self) -> int:
+        return self.workers or self.num_env_runners or 1
+
+    @property
+    def learning_processes(self) -> int:
+        return self.workers or self.num_learners or 1
+
+    def worker_bundles(self) -> list[dict[str, float]]:
+        return [bundle(self.gpus_per_worker) for _ in range(self.workers)]
+
     def rollout_length(self, envs: int) -> int:
         """For PPO and A2C, RLlib's train batch size decides it, if one was given."""
         if self.algorithm_name != "dqn" and (batch := self._batch_size()):
-            return -(-batch // (envs * max(self.num_env_runners, 1)))
+            return -(-batch // (envs * self.sampling_processes))
         return self.algorithm_settings().rollout_length
 
     def _batch_size(self) -> int | None:
         each = ray_private.given(self).train_batch_size_per_learner
-        return each * max(self.num_learners, 1) if each else self.train_batch_size
+        return each * self.learning_processes if each else self.train_batch_size
 
     @property
     def train_batch_size_per_learner(self) -> int:
         """RLlib's checks read it; `training` sets it."""
         envs = self.num_envs_per_env_runner
-        steps = self.rollout_length(envs) * envs * max(self.num_env_runners, 1)
-        return max(steps // max(self.num_learners, 1), 1)
+        steps = self.rollout_length(envs) * envs * self.sampling_processes
+        return max(steps // self.learning_processes, 1)
 
     @train_batch_size_per_learner.setter
     def train_batch_size_per_learner(self, size: int) -> None:
@@ -179,6 +196,8 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             )
         if self.num_envs_per_env_runner < self.num_learners:
             raise UserError("each learner takes a share of the envs; give at least as many envs")
+        if self.workers != 0 or self.gpus_per_worker != 0:
+            self._check_workers()
         for name, given, base in (
             ("env_runner_cls", self.env_runner_cls, ArrayEnvRunner),
             ("learner_class", self.learner_class, ArrayLearner),
@@ -195,6 +214,14 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         except ValueError as error:
             raise UserError(str(error)) from None
         super().validate()
+
+    def _check_workers(self) -> None:
+        own = {"workers": _plain(self.workers), "gpus_per_worker": _plain(self.gpus_per_worker)}
+        RunSettings.parse(own, f"{type(self).__name__}.training")
+        others = ("num_env_runners", "num_learners", "num_gpus_per_env_runner")
+        for name in (*others, "num_gpus_per_learner"):
+            if getattr(self, name):
+                raise UserError(f"workers sample and learn by themselves; set {name} to 0")
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(ArrayQModule if self.algorithm_name == "dqn" else ArrayPolicyModule)

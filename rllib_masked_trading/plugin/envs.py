@@ -28,7 +28,10 @@ def market_of(config: AlgorithmConfig) -> Market | None:
 
 def env_context(config: AlgorithmConfig, worker: int = 0, index: int = 0) -> EnvContext:
     return EnvContext(
-        config.env_config, worker, vector_index=index, num_workers=config.num_env_runners
+        config.env_config,
+        worker,
+        vector_index=index,
+        num_workers=config.num_env_runners or config.workers,
     )
 
 

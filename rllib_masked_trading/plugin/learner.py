@@ -9,13 +9,15 @@ from torch import Tensor, distributed
 
 from rllib_masked_trading.learning.dqn import DQNTrainer
 from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
-from rllib_masked_trading.learning.peers import ALONE, Peers, Reduction
+from rllib_masked_trading.learning.peers import ALONE, Peers
 from rllib_masked_trading.learning.rollout import Rollout
+from rllib_masked_trading.learning.shards import State, filled
 from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.adapter import build_module
+from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import guarded
 
 TRAINERS: dict[str, type[Trainer]] = {
@@ -23,6 +25,7 @@ TRAINERS: dict[str, type[Trainer]] = {
     "a2c": OnPolicyTrainer,
     "dqn": DQNTrainer,
 }
+LEARNER_TIMEOUT_S = 1800  # as torch's own
 
 
 class Update(NamedTuple):
@@ -30,17 +33,11 @@ class Update(NamedTuple):
     weights: dict[str, Any]  # to sample with next
 
 
-class _Learners(Peers):
-    def __init__(self, device: torch.device) -> None:
-        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
-        self.device = device
-
-    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
-        distributed.all_reduce(values, getattr(distributed.ReduceOp, how.upper()))
-
-
 class ArrayLearner(TorchLearner):
     """Gradients are one flat vector, so several learners need one all-reduce and no DDP."""
+
+    rank = 0  # a worker sets these two before `build`
+    peers: Peers = ALONE
 
     def build(self) -> None:
         config = self.config
@@ -49,24 +46,34 @@ class ArrayLearner(TorchLearner):
         device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
         module, network = build_module(config)
         ray_private.build_module_only(self, module, device)
-        several = config.num_learners > 1
+        if config.num_learners > 1:
+            exchange = Exchange(config.num_gpus_per_learner, device, LEARNER_TIMEOUT_S)
+            exchange.use(distributed.group.WORLD)
+            self.rank, self.peers = exchange.rank, exchange
         plan = Plan(
             config.algorithm_settings(),
             config.reward_settings(),
             config.total_steps,
             config.seed or 0,
-            rank=distributed.get_rank() if several else 0,
-            learners=max(config.num_learners, 1),
-            peers=_Learners(device) if several else ALONE,
+            rank=self.rank,
+            learners=config.learning_processes,
+            peers=self.peers,
         )
         self.trainer = TRAINERS[plan.algorithm.name](network.to(device), plan)
 
-    def learn(self, rollouts: Sequence[Rollout], steps: int) -> Update:
-        """From this learner's share of the envs."""
-        trainer, sampled = self.trainer, sum(rollout.steps for rollout in rollouts)
-        place = trainer.peers.rank, trainer.peers.count
-        own = [rollout.to(trainer.device).shard(*place) for rollout in rollouts]
-        return Update(trainer.update(own, steps, sampled), self.acting_weights())
+    def learn(self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None) -> Update:
+        """From this learner's share of the envs, or from all of a worker's own, who counts the
+        steps that were `sampled` by all."""
+        if sampled is None and self.peers.count > 1:
+            sampled, device = sum(rollout.steps for rollout in rollouts), self.trainer.device
+            rollouts = [each.to(device).shard(self.rank, self.peers.count) for each in rollouts]
+        return Update(self.trainer.update(rollouts, steps, sampled), self.acting_weights())
+
+    def resume(self, state: State) -> dict[str, Any]:
+        """Go on from a trainer's state, and return the weights to act on."""
+        dealt = "random" not in state
+        self.trainer.set_state(filled(state, self.trainer.get_state()) if dealt else state)
+        return self.acting_weights()
 
     def acting_weights(self) -> dict[str, Any]:
         weights = self.trainer.network.acting_weights()

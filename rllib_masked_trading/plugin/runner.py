@@ -78,7 +78,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         """Sample one rollout for training."""
         collector = self.start(order)
         collector.network.load_acting_weights(order.weights)
-        beside_learner = not (self.worker_index or self.config.num_learners)
+        beside_learner = self.config.workers or not (self.worker_index or self.config.num_learners)
         stays = beside_learner and self.config.num_gpus_per_learner
         rollout, raw_reward = collector.collect(
             epsilon(self._settings, order.steps) if self.config.explore else None,

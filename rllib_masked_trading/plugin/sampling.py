@@ -22,7 +22,7 @@ class Sampler:
     ) -> None:
         self._group, self._market, self._config = group, market, config
         self.remote = config.num_env_runners > 0
-        self._shared = _share(market) if market and self.remote else None
+        self._shared = share(market) if market and self.remote else None
         self._asked = False
         self.restarted: set[int] = set()  # runners that came back, for callbacks to be told of
 
@@ -67,7 +67,7 @@ class Sampler:
         return [unwrapped(answer) for _, answer in sorted(answers, key=lambda pair: pair[0])]
 
 
-def _share(market: Market) -> ray.ObjectRef:
+def share(market: Market) -> ray.ObjectRef:
     """Put the market in the object store once; the runners of a node then map the same pages."""
     send_by_value(market.mask_function, market.reward_function)
     return ray.put(market)

@@ -8,13 +8,23 @@ from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.settings import Section
 
 
+def bundle(gpus: float) -> dict[str, float]:
+    """The resources of one process."""
+    return {"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1}
+
+
 class RunSettings(Section):
     steps: int = Field(1_000_000, ge=1, le=10**15)
-    """Env steps to sample, over all runners. The run ends with the sample that reaches them."""
+    """Env steps to sample, over all processes. The run ends with the sample that reaches them."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the weights, the episodes and every random draw."""
     envs: int = Field(256, ge=1, le=1 << 24)
-    """Accounts in each runner."""
+    """Accounts in each worker or runner."""
+    workers: int = Field(0, ge=0, le=4096)
+    """Processes that each sample and learn, and exchange only gradients and statistics. Use them
+    in place of `runners` and `learners`."""
+    gpus_per_worker: float = Field(0, ge=0, le=1)
+    """A GPU, or a fraction of one, for each worker."""
     runners: int = Field(0, ge=0, le=10_000)
     """Remote env runners. 0 samples in the driver."""
     gpus_per_runner: float = Field(0, ge=0, le=1)
@@ -39,14 +49,21 @@ class RunSettings(Section):
     def _check_shards(self) -> Self:
         if self.envs < self.learners:
             raise ValueError("each learner takes a share of the envs; give at least as many envs")
+        if self.gpus_per_worker and not self.workers:
+            raise ValueError("gpus_per_worker needs workers; set run.workers to 1 or more")
+        for name in ("runners", "learners", "gpus_per_runner", "gpus_per_learner"):
+            if self.workers and getattr(self, name):
+                raise ValueError(
+                    f"workers sample and learn by themselves; set run.{name} or run.workers to 0"
+                )
         return self
 
     def bundles(self) -> list[dict[str, float]]:
-        """The resources of each process: the driver, then the runners, then the learners."""
+        """The resources of each process: the driver, then the runners, learners or workers."""
         own_gpu = max(
             0 if self.runners else self.gpus_per_runner,
             0 if self.learners else self.gpus_per_learner,
         )
         gpus = [own_gpu, *[self.gpus_per_runner] * self.runners]
-        gpus += [self.gpus_per_learner] * self.learners
-        return [{"CPU": 1, "GPU": share} if share else {"CPU": 1} for share in gpus]
+        gpus += [self.gpus_per_learner] * self.learners + [self.gpus_per_worker] * self.workers
+        return [bundle(share) for share in gpus]

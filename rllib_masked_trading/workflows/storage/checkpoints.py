@@ -132,8 +132,6 @@ def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experi
     fixed = [
         key for key in now if key.startswith(FIXED_DATA + FIXED_RUN) or not key.startswith(FREE)
     ]
-    if max(then["run.learners"], 1) != max(now["run.learners"], 1):
-        fixed.append("run.learners")
     advice = "Resume with the run's own experiment.yaml, or start a new run with another --out"
     refuse_changes(then, {key: now[key] for key in fixed}, advice)
     return experiment.inheriting(kept)

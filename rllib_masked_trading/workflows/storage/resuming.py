@@ -19,6 +19,8 @@ ADDED_KEYS: Flat = {
     "algorithm.network_options": {},
     "algorithm.sequence_length": 16,
     "algorithm.burn_in": 8,
+    "run.workers": 0,
+    "run.gpus_per_worker": 0,
 }
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
 FIXED_DATA = ("data.features", "data.columns", "data.window", "data.split.")

@@ -37,6 +37,7 @@ def try_network(experiment: Experiment, market: Market) -> None:
 
 def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
     from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
+    from rllib_masked_trading.plugin.config import ITERATION_STEPS
 
     run, algorithm = experiment.run, experiment.algorithm
     clamp = experiment.reward.model_dump(include={"clamp", "clamp_alpha", "clamp_moving_win_bound"})
@@ -61,6 +62,10 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
             total_steps=run.steps,
             reward_clamp=clamp,
             torch_threads=run.threads,
+            workers=run.workers,
+            gpus_per_worker=run.gpus_per_worker,
+            # Workers wait for the driver between iterations, and that must not grow with them.
+            iteration_steps=ITERATION_STEPS * max(run.workers, 1),
         )
         .debugging(seed=run.seed)
     )

@@ -86,7 +86,7 @@ def test_a_run_is_never_overwritten(finished):
         ({"algorithm.hidden": [8]}, r"algorithm.hidden was \[16\] and is now \[8\]"),
         ({"rules.stop_loss": 0.02}, "rules.stop_loss was 0.01"),
         ({"data.window": 4}, "data.window was 8"),
-        ({"run.learners": 2}, "run.learners was 0"),
+        ({"run.seed": 2}, "run.seed was 0"),
         ({"data.source": "synthetic:planted?bars=4000&seed=1"}, "has changed since this run"),
     ],
 )

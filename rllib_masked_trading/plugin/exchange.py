@@ -1,0 +1,95 @@
+"""Sums and maxima over the processes of a `torch.distributed` group, which may be given up."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
+
+# Up to here the number of messages is what costs, and beyond it their size.
+SHORT_BYTES = 1 << 19
+_DATA, _NEVER_SENT = 0, 1  # tags
+_IN_PAIRS = {"sum": torch.add, "max": torch.maximum}
+
+
+def backend_for(gpus: float) -> str:
+    """NCCL refuses two processes on one device, so shares of a GPU go through the host."""
+    return "nccl" if gpus >= 1 else "gloo"
+
+
+class Exchange(Peers):
+    """Alone until it is given a group, and it takes a new one after each fault."""
+
+    def __init__(self, gpus: float, device: torch.device, timeout_s: float) -> None:
+        self._on_device = backend_for(gpus) == "nccl"
+        self.device, self.timeout = device, timedelta(seconds=timeout_s)
+        self._group: Any = None
+
+    def use(self, group: Any) -> None:
+        self._group = group
+        self.rank, self.count = (group.rank(), group.size()) if group else (0, 1)
+
+    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
+        group = self._group
+        if group is None:
+            raise PeersLost("the group was given up")
+        try:
+            if self._on_device:
+                _all_reduce(group, values, how, self.timeout)
+                if urgent:
+                    torch.cuda.current_stream().synchronize()
+            else:
+                short = values.nbytes <= SHORT_BYTES
+                here = values.cpu()
+                (_in_pairs if short else _all_reduce)(group, here, how, self.timeout)
+                if here is not values:
+                    values.copy_(here)
+        except RuntimeError as error:
+            raise PeersLost(str(error)) from None
+        if self._on_device and self._group is None:  # an aborted sum ends with no error
+            raise PeersLost("the group was given up")
+
+    def give_up(self) -> None:
+        """From any thread. Fails an exchange that is waiting, here and then at the other ends."""
+        group, self._group = self._group, None
+        if group is None:
+            return
+        if self._on_device:
+            group.abort()
+            return
+        # Gloo has no abort, but it closes all its connections when a wait on one runs out.
+        for other in {*range(group.size())} - {group.rank()}:
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1)], other, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+def _all_reduce(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:
+    options = distributed.AllreduceOptions()
+    options.reduceOp, options.timeout = getattr(distributed.ReduceOp, how.upper()), timeout
+    group.allreduce([values], options).wait()
+
+
+def _in_pairs(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:
+    """Recursive doubling (Thakur, Rabenseifner and Gropp 2005): log2 N swaps, where Gloo's ring
+    takes 2 N steps. Both sides of a swap add the same two numbers, so all end with the same bits.
+    """
+    rank, count, combine = group.rank(), group.size(), _IN_PAIRS[how]
+    paired = 1 << (count.bit_length() - 1)
+    if rank >= paired:  # one of those that pair up stands in for it
+        group.send([values], rank - paired, _DATA).wait(timeout)
+        group.recv([values], rank - paired, _DATA).wait(timeout)
+        return
+    theirs, stands_in = torch.empty_like(values), rank + paired < count
+    if stands_in:
+        group.recv([theirs], rank + paired, _DATA).wait(timeout)
+        combine(values, theirs, out=values)
+    for bit in range(paired.bit_length() - 1):
+        other = rank ^ (1 << bit)
+        for message in (group.recv([theirs], other, _DATA), group.send([values], other, _DATA)):
+            message.wait(timeout)
+        combine(values, theirs, out=values)
+    if stands_in:
+        group.send([values], rank + paired, _DATA).wait(timeout)

@@ -1,0 +1,195 @@
+"""Workers that sample and learn, and what happens when they fail."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+
+from rllib_masked_trading import (
+    MaskedA2CConfig,
+    MaskedDQNConfig,
+    MaskedPPOConfig,
+    Policy,
+    UserError,
+    train,
+)
+from rllib_masked_trading.plugin import team
+from rllib_masked_trading.plugin.learner import ArrayLearner
+from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
+from tests.learning.logged_env import LoggedEnv
+from tests.networks.custom import Fancy
+from tests.plugin.arrays import built, small
+from tests.processes import wait_for
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+ROLLOUT = 8 * 16  # of one worker
+
+
+def on_workers(algorithm, function):
+    return ray.get([actor.apply.remote(function) for actor in algorithm._team.members.values()])
+
+
+def assert_in_step(algorithm):
+    """Every worker and the driver hold the same weights, optimizer and clamp, to the bit."""
+    for state in on_workers(algorithm, lambda worker: worker.learner.trainer.shared_state()):
+        np.testing.assert_equal(state, algorithm._shared_state())
+
+
+def test_three_workers_make_the_updates_of_one_learner_that_is_given_their_rows():
+    """Runner i has the random streams of worker i, so it samples the same rows."""
+    config = small(MaskedPPOConfig, LoggedEnv).training(
+        minibatch_size=3 * ROLLOUT,
+        iteration_steps=9 * ROLLOUT,
+        reward_scale=3,
+        reward_clamp={"clamp": True, "clamp_moving_win_bound": True},
+    )
+    with built(config.copy().env_runners(num_env_runners=3)) as one:
+        start = one.network.weights.detach().clone()
+        expected, weights = one.train(), one.get_weights()["default_policy"]
+    with built(config.training(workers=3)) as three:
+        result = three.train()
+        assert_in_step(three)
+        assert (three.network.weights - start).abs().max() > 5e-3
+        for name, array in three.get_weights()["default_policy"].items():
+            np.testing.assert_allclose(array, weights[name], 0, 1e-4)
+
+        three.set_weights({"default_policy": {k: 0 * v for k, v in weights.items()}})
+        assert three.train()["learners"]["default_policy"]["weight_norm"] < 1
+    assert result["num_env_steps_sampled_lifetime"] == 9 * ROLLOUT
+    for name in ("num_episodes", "episode_return_mean", "episode_len_mean"):
+        assert result["env_runners"][name] == pytest.approx(expected["env_runners"][name])
+    for name in ("clamp_win_bound", "clamp_margin", "value_loss", "entropy"):
+        ours, theirs = (each["learners"]["default_policy"][name] for each in (result, expected))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+class Doomed(ArrayLearner):
+    """A file named "RANK-SIGNAL" in its folder has it signal itself in the middle of an update."""
+
+    def learn(self, *args):
+        for note in Path(self.config.learner_config_dict["notes"]).glob(f"{self.rank}-*"):
+            self.fail_soon(note)
+        return super().learn(*args)
+
+    def fail_soon(self, note):
+        reduce, left = self.peers.reduce, iter(range(2))
+
+        def failing(*args, **kwargs):
+            if next(left, None) is None:
+                note.unlink()
+                os.kill(os.getpid(), signal.Signals[note.name.partition("-")[2]])
+            reduce(*args, **kwargs)
+
+        self.peers.reduce = failing
+
+
+def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_path, monkeypatch):
+    config = small(MaskedDQNConfig).training(workers=3, iteration_steps=9 * ROLLOUT)
+    config.learners(learner_class=Doomed, learner_config_dict={"notes": str(tmp_path)})
+
+    def rollouts_of_the_last():
+        return on_workers(algorithm, lambda w: w.runner.sampling_state()["collector"]["index"])[-1]
+
+    with built(config) as algorithm:
+        algorithm.train()
+        # The first worker holds the meeting place and reports the weights.
+        for note, cause in (("0-SIGKILL", "worker 1 was lost"), ("1-SIGSTOP", "2 .*silent")):
+            sampled, steps = rollouts_of_the_last(), algorithm.steps
+            (tmp_path / note).touch()
+            with pytest.warns(UserWarning, match=cause), monkeypatch.context() as patch:
+                patch.setattr(team, "SILENT_LOOKS", 8)
+                result = algorithm.train()
+            assert result["env_runners"]["workers"] == 2
+            assert algorithm.steps == steps + 5 * 2 * ROLLOUT
+            assert rollouts_of_the_last() == sampled + 5 + 1  # one update was lost
+            assert_in_step(algorithm)
+            wait_for(lambda: algorithm.train()["env_runners"]["workers"] == 3 or time.sleep(0.5))
+            assert_in_step(algorithm)
+
+        before = algorithm._shared_state()["adam"]["steps"]
+        assert before == algorithm.steps * 4 // 32  # the replay ratio held throughout
+        for pid in on_workers(algorithm, lambda _: os.getpid()):
+            os.kill(pid, signal.SIGKILL)
+        with pytest.warns(UserWarning, match="was lost"):
+            algorithm.train()
+        assert algorithm._shared_state()["adam"]["steps"] == algorithm.steps * 4 // 32 > before
+
+
+class BuggyEnv(LoggedEnv):
+    def __init__(self, context):
+        super().__init__(context)
+        self.is_buggy = context.worker_index == 2
+
+    def step(self, action):
+        return {}["no such key"] if self.is_buggy and len(self.log) > 40 else super().step(action)
+
+
+def test_a_module_with_buffers_stays_in_step_until_a_bug_in_one_worker_stops_the_run():
+    config = small(MaskedA2CConfig, BuggyEnv).training(workers=2, network=Fancy)
+    with built(config) as algorithm:
+        algorithm.train()
+        assert_in_step(algorithm)
+        with pytest.raises(RuntimeError, match=r"(?s)test_workers.py.*KeyError: 'no such key'"):
+            for _ in range(3):
+                algorithm.train()
+
+
+EXPERIMENT = {
+    "data": {"source": "synthetic:planted?bars=2000"},
+    "algorithm": {"name": "dqn", "hidden": [8], "warmup_steps": 256, "batch_size": 64, "n_step": 2},
+    "run": {"steps": 2048, "envs": 16, "workers": 2, "checkpoint_every": 1024, "validations": 2},
+}
+
+
+def test_a_run_resumes_exactly_and_with_another_number_of_workers(tmp_path):
+    def state():
+        return read_checkpoint(list_checkpoints(tmp_path)[-1])
+
+    whole = train(EXPERIMENT, tmp_path), state()
+    list_checkpoints(tmp_path)[-1].rename(tmp_path / "checkpoints/.last.partial")
+    train(EXPERIMENT, tmp_path, resume=True)
+    np.testing.assert_equal(state(), whole[1])
+    assert Policy.load(tmp_path).fingerprint == whole[0].policy.fingerprint
+
+    for steps, workers in ((2048 + 384, 3), (2560, 0)):
+        train(
+            EXPERIMENT,
+            tmp_path,
+            overrides={"run.steps": steps, "run.workers": workers},
+            resume=True,
+        )
+        learners = state()["learners"].values()
+        assert len(learners) == max(workers, 1)
+        assert sum(own["replay"]["added"] for own in learners) == state()["steps"] == steps
+        assert {own["adam"]["steps"] for own in learners} == {(steps - 128) * 4 // 64}
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        ({"runners": 1}, "set run.runners or run.workers to 0"),
+        ({"workers": 0, "gpus_per_worker": 1}, "set run.workers to 1 or more"),
+        ({"gpus_per_worker": 0.5}, r"2 × \(1 CPU, 0.5 GPU\)"),
+        ({"workers": 6}, r"needs 7 × \(1 CPU\)"),
+    ],
+)
+def test_workers_that_cannot_run_are_refused(run, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train(EXPERIMENT | {"run": EXPERIMENT["run"] | run}, tmp_path)
+
+
+def test_tune_reserves_room_for_workers():
+    config = small(MaskedPPOConfig).training(workers=2, gpus_per_worker=0.5)
+    bundles = config.algo_class.default_resource_request(config).bundles
+    assert bundles[1:] == [{"CPU": 1, "GPU": 0.5}] * 2
+    with pytest.raises(UserError, match="set num_learners to 0"):
+        config.learners(num_learners=1).validate()
+
+
+def test_nothing_is_left_running():
+    wait_for(lambda: ray.available_resources().get("CPU") == 6, 30)
