@@ -12,6 +12,8 @@ _HOMES = {
     "add_masking": "plugin.stock.config",
     "MaskedPPOModule": "plugin.stock.ppo",
     "MaskedDQNModule": "plugin.stock.dqn",
+    "MaskedBCModule": "plugin.stock.bc",
+    "RandomLegalModule": "plugin.stock.opponents",
     "MaskedEnv": "masking.wrapper",
     "check_masked_env": "masking.conformance",
     "MaskedPPOConfig": "plugin.algorithms",
@@ -51,8 +53,10 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.plugin.algorithms import MaskedA2CConfig as MaskedA2CConfig
     from rllib_masked_trading.plugin.algorithms import MaskedDQNConfig as MaskedDQNConfig
     from rllib_masked_trading.plugin.algorithms import MaskedPPOConfig as MaskedPPOConfig
+    from rllib_masked_trading.plugin.stock.bc import MaskedBCModule as MaskedBCModule
     from rllib_masked_trading.plugin.stock.config import add_masking as add_masking
     from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule as MaskedDQNModule
+    from rllib_masked_trading.plugin.stock.opponents import RandomLegalModule as RandomLegalModule
     from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule as MaskedPPOModule
     from rllib_masked_trading.policy.account import Fill as Fill
     from rllib_masked_trading.policy.account import LiveAccount as LiveAccount

@@ -124,7 +124,9 @@ class ActionLayout:
             yield part, flat[..., start : start + size].reshape(*leading, part.repeats, part.cells)
             start += size
 
-    def random_action(self, flat: NDArray[np.bool_], rng: np.random.Generator) -> Any:
+    def random_action(
+        self, flat: NDArray[np.bool_], rng: np.random.Generator, *, rescale: bool = True
+    ) -> Any:
         """Uniform over what a flat mask `[..., mask_size]` allows, and within a Box's bounds."""
         leading, columns = flat.shape[:-1], []
         for part, legal in self.flags(flat):
@@ -132,7 +134,7 @@ class ActionLayout:
             columns.append(np.stack(np.unravel_index(cell, part.sizes), -1).reshape(*leading, -1))
         rest = self.columns - sum(column.shape[-1] for column in columns)
         columns.append(rng.uniform(-1, 1, (*leading, rest)))
-        return self.from_columns(np.concatenate(columns, -1), rescale=True)
+        return self.from_columns(np.concatenate(columns, -1), rescale=rescale)
 
     def allows(self, flat: NDArray[np.bool_], action: Any) -> NDArray[np.bool_]:
         """`[...]`: whether each action is legal. One outside the space is not."""

@@ -1,52 +1,92 @@
 """A check that users run on their own env before they train on it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import NDArray
 
 from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.masking.agents import MaskedAgents, Step, blaming, has_agents
 from rllib_masked_trading.masking.checks import check_mask, check_observation
-from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, branch_sizes, split_space
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 
 
-def check_masked_env(env: gym.Env, *, steps: int = 1000, seed: int = 0) -> None:
+def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
     """Play `steps` random legal actions, and raise `MaskError` at the first broken promise.
 
+    `env` is a `gymnasium.Env`, an env of PettingZoo's or an RLlib `MultiAgentEnv`.
+
     The spaces must be maskable and each observation must lie in its space. Each mask must have
-    the right length, hold only 0 and 1, allow an action unless the episode is over, and agree
+    the right shape, hold only 0 and 1, allow an action unless the episode is over, and agree
     with `info["action_mask"]` and `action_masks()` where the env has them. The env must accept
     every action that its mask allows. No illegal action is ever tried.
     """
-    if not isinstance(env, gym.Env):
-        raise UserError(f"check_masked_env takes one gymnasium.Env, not {type(env).__name__}.")
-    split_space(env.observation_space, env.action_space)
+    if not (has_agents(env) or isinstance(env, gym.Env)):
+        raise UserError(
+            "check_masked_env takes one gymnasium.Env, or one env with several agents, not "
+            f"{type(env).__name__}."
+        )
+    player = _Agents(env) if has_agents(env) else _Agent(env)
     rng = np.random.default_rng(seed)
     episode, step = 0, 0
     try:
-        mask = _checked_mask(env, *env.reset(seed=seed), live=True)
+        player.reset(seed)
         for _ in range(steps):
             step += 1
-            observation, done, info = _step(env, _legal_action(env.action_space, mask, rng))
-            mask = _checked_mask(env, observation, info, live=not done)
-            if done:
+            if player.step_ends_episode(rng):
                 episode, step = episode + 1, 0
-                mask = _checked_mask(env, *env.reset(), live=True)
+                player.reset(None)
     except MaskError as error:
         when = f"step {step}" if step else "reset"
         raise MaskError(f"At {when} of episode {episode}: {error}") from error.__cause__
 
 
-def _legal_action(space: gym.Space, mask: NDArray[np.bool_], rng: np.random.Generator) -> Any:
-    branches = np.split(mask, np.cumsum(branch_sizes(space))[:-1])
-    action = np.array([rng.choice(np.flatnonzero(branch)) for branch in branches], space.dtype)
-    return action[0] if isinstance(space, gym.spaces.Discrete) else action
+class _Agent:
+    def __init__(self, env: gym.Env) -> None:
+        self._env, self._layout = env, layout_of(env.observation_space, env.action_space)
+
+    def reset(self, seed: int | None) -> None:
+        self._check(*self._env.reset(seed=seed), live=True)
+
+    def step_ends_episode(self, rng: np.random.Generator) -> bool:
+        action = self._layout.random_action(self._legal, rng)
+        observation, _, terminated, truncated, info = _accepted(self._env.step, action)
+        self._check(observation, info, live=not (terminated or truncated))
+        return terminated or truncated
+
+    def _check(self, observation: Any, info: dict[str, Any], *, live: bool) -> None:
+        env = self._env
+        self._legal = check_observation(observation, self._layout, live=live)
+        _check_consistency(env.observation_space, self._layout, observation, info)
+        if env.has_wrapper_attr("action_masks"):
+            other = env.get_wrapper_attr("action_masks")()
+            _require_same_mask("action_masks()", other, observation, self._layout)
 
 
-def _step(env: gym.Env, action: Any) -> tuple[Any, bool, dict[str, Any]]:
+class _Agents:
+    def __init__(self, env: Any) -> None:
+        self._env = MaskedAgents(env)
+
+    def reset(self, seed: int | None) -> None:
+        self._check(self._env.reset(seed=seed))
+
+    def step_ends_episode(self, rng: np.random.Generator) -> bool:
+        step = _accepted(self._env.step, self._env.random_actions(rng))
+        self._check(step)
+        return step.ended()
+
+    def _check(self, step: Step) -> None:
+        for agent, observation in step.observations.items():
+            space, layout = self._env.observation_spaces[agent], self._env.layouts[agent]
+            with blaming(agent):
+                _check_consistency(space, layout, observation, step.infos.get(agent) or {})
+
+
+def _accepted(step: Callable[[Any], Any], action: Any) -> Any:
     try:
-        observation, _, terminated, truncated, info = env.step(action)
+        return step(action)
     except MaskError:
         raise
     except Exception as error:
@@ -54,28 +94,23 @@ def _step(env: gym.Env, action: Any) -> tuple[Any, bool, dict[str, Any]]:
             f"The env raised {error!r} on action {action}, which its mask allows. "
             "Check that 1 means legal, and that the mask is for the state after the step."
         ) from error
-    return observation, terminated or truncated, info
 
 
-def _checked_mask(
-    env: gym.Env, observation: Any, info: dict[str, Any], *, live: bool
-) -> NDArray[np.bool_]:
-    inner, _ = split_space(env.observation_space, env.action_space)
-    branches = branch_sizes(env.action_space)
-    mask = check_observation(observation, branches, live=live)
-    if not inner.contains(observation[OBSERVATIONS]):
+def _check_consistency(
+    space: Any, layout: ActionLayout, observation: Any, info: dict[str, Any]
+) -> None:
+    if not space[OBSERVATIONS].contains(observation[OBSERVATIONS]):
         raise MaskError(
-            f"The observation {observation[OBSERVATIONS]!r} lies outside its space {inner}. "
-            "Check its shape, dtype and bounds."
+            f"The observation {observation[OBSERVATIONS]!r} lies outside its space "
+            f"{space[OBSERVATIONS]}. Check its shape, dtype and bounds."
         )
-    others = {}
     if ACTION_MASK in info:
-        others[f'info["{ACTION_MASK}"]'] = info[ACTION_MASK]
-    if env.has_wrapper_attr("action_masks"):
-        others["action_masks()"] = env.get_wrapper_attr("action_masks")()
-    for source, other in others.items():
-        if not np.array_equal(check_mask(other, branches, live=False), mask):
-            raise MaskError(
-                f"{source} disagrees with the observation's mask. Compute both from the same state."
-            )
-    return mask
+        _require_same_mask(f'info["{ACTION_MASK}"]', info[ACTION_MASK], observation, layout)
+
+
+def _require_same_mask(source: str, other: Any, observation: Any, layout: ActionLayout) -> None:
+    masks = (check_mask(mask, layout, live=False) for mask in (other, observation[ACTION_MASK]))
+    if not np.array_equal(*masks):
+        raise MaskError(
+            f"{source} disagrees with the observation's mask. Compute both from the same state."
+        )

@@ -1,6 +1,5 @@
 """The masked observation space: `Dict({"observations": ..., "action_mask": ...})`."""
 
-import numpy as np
 from gymnasium import spaces
 
 from rllib_masked_trading.errors import MaskError
@@ -8,26 +7,6 @@ from rllib_masked_trading.masking.actions import ActionLayout
 
 OBSERVATIONS = "observations"
 ACTION_MASK = "action_mask"
-
-
-def branch_sizes(action_space: spaces.Space) -> tuple[int, ...]:
-    """The number of actions in each branch; a Discrete space has one branch."""
-    if isinstance(action_space, spaces.Discrete):
-        sizes = (int(action_space.n),)
-    elif isinstance(action_space, spaces.MultiDiscrete) and action_space.nvec.ndim == 1:
-        sizes = tuple(action_space.nvec.tolist())
-    else:
-        kind = "continuous " if isinstance(action_space, spaces.Box) else ""
-        raise MaskError(
-            f"The {kind}action space {action_space} cannot be masked. "
-            "Use Discrete, or a one-dimensional MultiDiscrete."
-        )
-    if np.any(action_space.start != 0):
-        raise MaskError(
-            f"The actions of {action_space} must start at 0, because entry i of the mask stands "
-            "for action i. Shift them with gymnasium.wrappers.TransformAction."
-        )
-    return sizes
 
 
 def masked_space(

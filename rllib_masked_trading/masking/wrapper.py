@@ -1,5 +1,6 @@
 """An adapter for envs that keep their mask outside the observation."""
 
+import contextlib
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -7,35 +8,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.checks import check_mask
-from rllib_masked_trading.masking.spaces import (
-    ACTION_MASK,
-    OBSERVATIONS,
-    branch_sizes,
-    masked_space,
-)
+from rllib_masked_trading.masking.parts import mask_space_of
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space
 
 
 class MaskedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Give an env the observation `{"observations": ..., "action_mask": ...}`.
 
     The mask comes from `info["action_mask"]` (Gymnasium's convention) or else from the env's
-    `action_masks()` (sb3-contrib's). For MultiDiscrete actions it is one flat array, or a tuple
-    with an array for each branch. Each mask is checked and copied.
+    `action_masks()` (sb3-contrib's). Each mask is checked and copied.
+
+    Only Discrete actions have a single form of mask. For others the env is reset once here, to see
+    which it gives, unless `mask_space` says so.
     """
 
-    def __init__(self, env: gym.Env) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self)
+    def __init__(self, env: gym.Env, mask_space: gym.Space | None = None) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, mask_space=mask_space)
         gym.Wrapper.__init__(self, env)
-        self._branches = branch_sizes(env.action_space)
-        inner = env.observation_space
+        is_flat, inner = ActionLayout(env.action_space).is_flat, env.observation_space
         if isinstance(inner, gym.spaces.Dict) and ACTION_MASK in inner.spaces:
             raise MaskError(
                 f'The observation of {env} already holds an "{ACTION_MASK}", which MaskedEnv '
                 "would make a network input. Use the env without MaskedEnv."
             )
-        self.observation_space = masked_space(inner, env.action_space)
-        self._mask: NDArray[np.bool_] | None = None
+        if mask_space is None and not is_flat:
+            with contextlib.suppress(Exception):  # the caller's own reset meets the same fault
+                mask_space = mask_space_of(self._read_mask(env.reset()[1]), env.action_space)
+        self._layout = ActionLayout(env.action_space, mask_space)
+        self.observation_space = masked_space(inner, env.action_space, mask_space)
+        self._legal: NDArray[np.bool_] | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -48,24 +51,20 @@ class MaskedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         observation, info = self._attach_mask(observation, info, live=not (terminated or truncated))
         return observation, reward, terminated, truncated, info
 
-    def action_masks(self) -> NDArray[np.bool_]:
+    def action_masks(self) -> Any:
         """A copy of the present mask."""
-        if self._mask is None:
+        if self._legal is None:
             raise gym.error.ResetNeeded("Call reset() before action_masks().")
-        return self._mask.copy()
+        mask = self._layout.nested_mask(self._legal)
+        return mask.astype(np.bool_) if isinstance(mask, np.ndarray) else mask
 
     def _attach_mask(
         self, observation: Any, info: dict[str, Any], *, live: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         mask = self._read_mask(info)
-        if isinstance(mask, tuple | list) and len(mask) == len(self._branches) and np.ndim(mask[0]):
-            pairs = zip(mask, self._branches, strict=True)
-            mask = np.concatenate([check_mask(part, size, live=False) for part, size in pairs])
-        self._mask = check_mask(mask, self._branches, live=live)
-        if self._mask.ndim != 1:
-            raise MaskError(f"The action mask has shape {self._mask.shape}. Give one flat array.")
-        masked = {OBSERVATIONS: observation, ACTION_MASK: self._mask.astype(np.int8)}
-        return masked, {**info, ACTION_MASK: self._mask.astype(np.int8)}
+        self._legal = check_mask(mask, self._layout, live=live, leading=())
+        masked = {OBSERVATIONS: observation, ACTION_MASK: self._layout.nested_mask(self._legal)}
+        return masked, {**info, ACTION_MASK: self._layout.nested_mask(self._legal)}
 
     def _read_mask(self, info: dict[str, Any]) -> Any:
         if ACTION_MASK in info:

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     import gymnasium as gym
-    import numpy as np
     import torch
     from ray import tune
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
     from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
     from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
     from ray.rllib.core.learner.torch.torch_learner import TorchLearner
     from ray.rllib.core.rl_module import MultiRLModule, RLModule, RLModuleSpec
@@ -281,7 +281,7 @@ def is_asked_for(
 
 
 class EnvCalls(_Mixin):
-    """For the stock runner, which has no public hook between itself and its envs."""
+    """For the stock runners, which have no public hook between themselves and their envs."""
 
     @property
     def _runner_seed(self) -> int | None:
@@ -294,8 +294,8 @@ class EnvCalls(_Mixin):
         """The seed of env 0 at the first reset, given RLlib's."""
         raise NotImplementedError
 
-    def _amend_actions(self, actions: "np.ndarray") -> None:
-        """RLlib stores this very array, so what is written into it is taken and stored."""
+    def _amend_actions(self, actions: Any) -> None:
+        """RLlib stores this very object, so what is written into it is taken and stored."""
         raise NotImplementedError
 
     def _try_env_reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
@@ -303,7 +303,7 @@ class EnvCalls(_Mixin):
             seed = self._first_env_seed(seed)
         return super()._try_env_reset(seed=seed, options=options)
 
-    def _try_env_step(self, actions: "np.ndarray") -> tuple:
+    def _try_env_step(self, actions: Any) -> tuple:
         self._amend_actions(actions)
         return super()._try_env_step(actions)
 
@@ -324,11 +324,20 @@ def chain_spaces(
     pipeline._fix_spaces(observation_space, action_space)
 
 
+def filters_by_agent(connector: "MeanStdFilter") -> dict[Any, Any]:
+    """Their buffers hold what this copy alone has seen, which its state leaves out."""
+    if connector._filters is None:
+        connector._init_new_filters()
+    return connector._filters
+
+
 def torch_distribution(wrapper: "TorchCategorical") -> "torch.distributions.Categorical":
     """Its cached probabilities, so that our gradients are stock PPO's to the last bit."""
     return wrapper._dist
 
 
+# RLlib's BC module cannot run its encoder and head on a part of the observation.
+BC_PARTS = ("_encoder", "_pi_head")
 # By the name of the online part. RLlib's DQN module has no public way to run one by itself.
 DQN_TARGETS = {"encoder": "_target_encoder", "af": "_target_af", "vf": "_target_vf"}
 

@@ -73,7 +73,12 @@ def test_a_mask_for_each_branch_is_joined():
 
 @pytest.mark.parametrize(
     ("mask", "cause"),
-    [(None, "missing"), ([0, 0, 0], "empty"), ([1, 1], "length"), (np.ones((2, 3)), "flat")],
+    [
+        (None, "missing"),
+        ([0, 0, 0], "empty"),
+        ([1, 1], "length"),
+        (np.ones((2, 3)), "must have shape"),
+    ],
 )
 def test_a_bad_mask_in_mid_episode_is_an_error(mask, cause):
     env = MaskedEnv(Scripted([[1, 1, 1], mask, [1, 1, 1]]))

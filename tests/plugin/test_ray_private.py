@@ -21,9 +21,10 @@ from ray._private import node, ray_constants, services, utils
 from ray._private.runtime_env import packaging
 from ray._raylet import AuthenticationTokenLoader
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
-from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
 from ray.rllib.core.rl_module import RLModuleSpec
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -321,6 +322,21 @@ def test_a_pipeline_takes_the_spaces_that_it_is_given():
     pipeline = ConnectorPipelineV2(connectors=[FlattenObservations()])
     ray_private.chain_spaces(pipeline, gym.spaces.Discrete(3), gym.spaces.Discrete(2))
     assert pipeline.observation_space.shape == (3,)
+
+
+def test_a_filters_buffer_outlasts_a_new_state():
+    connector = MeanStdFilter()
+    connector.input_observation_space = gym.spaces.Box(0, 9, (1,))
+    fresh = connector.get_state()
+    (inner,) = ray_private.filters_by_agent(connector).values()
+    inner([3.0]), connector.set_state(fresh), inner([5.0])
+    assert (inner.buffer.mean, inner.running_stats.mean) == (4, 5)
+
+
+def test_the_parts_of_bcs_module():
+    spec = BCConfig().rl_module_spec
+    spec.observation_space, spec.action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    assert tuple(name for name, _ in spec.build().named_children()) == ray_private.BC_PARTS
 
 
 def test_rllibs_distribution_holds_torchs():

@@ -1,1 +1,1 @@
-"""Masks for stock PPO and DQN, on RLlib's own runner, learners and buffers."""
+"""Masks for RLlib's own algorithms, on its own runners, learners and buffers."""

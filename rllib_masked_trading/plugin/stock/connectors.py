@@ -1,6 +1,7 @@
 """Runs the user's env-to-module connectors without letting them touch the mask."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,28 +13,35 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.connectors.common.frame_stacking import FrameStacking
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.utils import force_list
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.stock.filters import FilterMerger
+
+SEEN = "seen"  # in the pipeline's state: what each filter has seen on this runner
 
 
 class InnerPipeline(ConnectorPipelineV2):
-    """Connectors that see only the "observations" part of each episode's newest observation."""
+    """Connectors that see only the "observations" part of each agent's newest observation."""
 
-    def __call__(self, *, episodes: list[SingleAgentEpisode], **kwargs: Any) -> dict[str, Any]:
-        newest = [episode.get_observations(-1) for episode in episodes]
-        for episode, masked in zip(episodes, newest, strict=True):
+    def __call__(self, *, episodes: list[Any], **kwargs: Any) -> dict[str, Any]:
+        stepped = list(self.single_agent_episode_iterator(episodes))
+        newest = [episode.get_observations(-1) for episode in stepped]
+        for episode, masked in zip(stepped, newest, strict=True):
             episode.set_observations(at_indices=-1, new_data=masked[OBSERVATIONS])
         kwargs.pop("data", None)  # an alias of `batch`, which a pipeline adds by itself
         kwargs["metrics_prefix_key"] = (*kwargs.get("metrics_prefix_key", ()), "inner_pipeline")
         batch = super().__call__(episodes=episodes, **kwargs)
-        for episode, masked in zip(episodes, newest, strict=True):
+        space: Any = self.observation_space
+        for episode, masked in zip(stepped, newest, strict=True):
             changed = {**masked, OBSERVATIONS: episode.get_observations(-1)}
             episode.set_observations(at_indices=-1, new_data=changed)
-            episode.observation_space = self.observation_space
+            episode.observation_space = (
+                space if episode.agent_id is None else space[episode.agent_id]
+            )
         return batch
 
     @property
@@ -43,10 +51,18 @@ class InnerPipeline(ConnectorPipelineV2):
     def recompute_output_observation_space(
         self, input_observation_space: gym.spaces.Dict, input_action_space: gym.Space
     ) -> gym.Space:
-        ray_private.chain_spaces(self, input_observation_space[OBSERVATIONS], input_action_space)
-        inner = self.connectors[-1].observation_space
-        mask = input_observation_space[ACTION_MASK]
-        return gym.spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: mask})
+        def chained(inner: gym.Space) -> Any:
+            ray_private.chain_spaces(self, inner, input_action_space)
+            return self.connectors[-1].observation_space
+
+        def beside_mask(inner: gym.Space, masked: Any) -> gym.Space:
+            return gym.spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: masked[ACTION_MASK]})
+
+        given: Any = input_observation_space
+        if ACTION_MASK in given.spaces:
+            return beside_mask(chained(given[OBSERVATIONS]), given)
+        inner = chained(gym.spaces.Dict({agent: given[agent][OBSERVATIONS] for agent in given}))
+        return gym.spaces.Dict({agent: beside_mask(inner[agent], given[agent]) for agent in given})
 
     @property
     def action_space(self) -> gym.Space | None:
@@ -57,13 +73,27 @@ class InnerPipeline(ConnectorPipelineV2):
     ) -> gym.Space:
         return input_action_space
 
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = super().get_state(*args, **kwargs)
+        seen = {name: merger.report() for name, merger in self._mergers.items() if name in state}
+        return state | {SEEN: seen} if seen else state
+
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         # RLlib pairs states with connectors by position, which is wrong after a stateless one.
-        return {
-            name: connector.merge_states([state[name] for state in states])
-            for name, connector in self.get_checkpointable_components()
-            if states and name in states[0]
-        }
+        merged = {}
+        for name, connector in self.get_checkpointable_components():
+            if name in self._mergers:
+                for state in states:
+                    self._mergers[name].add(state[SEEN][name])
+                merged[name] = connector.get_state()
+            elif states and name in states[0]:
+                merged[name] = connector.merge_states([state[name] for state in states])
+        return merged
+
+    @functools.cached_property
+    def _mergers(self) -> dict[str, FilterMerger]:
+        named = self.get_checkpointable_components()
+        return {name: FilterMerger(each) for name, each in named if isinstance(each, MeanStdFilter)}
 
 
 @dataclasses.dataclass

@@ -1,20 +1,21 @@
-"""RLlib's categorical distributions, made safe for logits of -inf.
+"""The masked distributions, as RLlib's classes.
 
 Illegal actions are marked by their logit alone, so the logits that a runner stores carry that
 step's mask to the learner. The arithmetic is torch's own, operation for operation: with every
-action legal, training agrees with stock PPO to the last bit.
+action legal, training agrees with stock RLlib to the last bit.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from ray.rllib.core.distribution.torch.torch_distribution import (
-    TorchCategorical,
-    TorchMultiCategorical,
-)
+import gymnasium as gym
+import torch
+from ray.rllib.core.distribution.distribution import Distribution
+from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
 from torch import Tensor
 
 from rllib_masked_trading.masking import categorical
+from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.masking.distribution import MaskedDistribution
 from rllib_masked_trading.plugin import ray_private
 
 
@@ -36,11 +37,45 @@ class MaskedCategorical(TorchCategorical):
         return ~self.logits.isneginf()
 
 
-class MaskedMultiCategorical(TorchMultiCategorical):
-    """An independent `MaskedCategorical` for each branch."""
+class MaskedActions(Distribution):
+    """For any other action space. Actions have the structure of the space."""
+
+    layout: ClassVar[ActionLayout]
+
+    def __init__(self, columns: MaskedDistribution, *, greedy: bool = False) -> None:
+        super().__init__()
+        self._columns, self._greedy = columns, greedy
 
     @classmethod
-    def from_logits(
-        cls, logits: Tensor, input_lens: Sequence[int], **kwargs: Any
-    ) -> "MaskedMultiCategorical":
-        return cls([MaskedCategorical(logits=part) for part in logits.split(input_lens, -1)])
+    def from_logits(cls, logits: Tensor, **kwargs: Any) -> "MaskedActions":
+        return cls(MaskedDistribution(cls.layout, logits))
+
+    @classmethod
+    def required_input_dim(cls, space: gym.Space, **kwargs: Any) -> int:
+        return cls.layout.parameter_size
+
+    def to_deterministic(self) -> "MaskedActions":
+        return type(self)(self._columns, greedy=True)
+
+    def sample(self, **kwargs: Any) -> Any:
+        columns = self._columns.greedy() if self._greedy else self._columns.sample()
+        return self.layout.from_columns(columns)
+
+    def rsample(self, **kwargs: Any) -> Any:
+        raise NotImplementedError("A discrete choice has no reparameterised sample.")
+
+    def logp(self, value: Any, **kwargs: Any) -> Tensor:
+        log_p = self._columns.log_prob(self.layout.to_columns(value, torch))
+        return torch.zeros_like(log_p) if self._greedy else log_p
+
+    def entropy(self, **kwargs: Any) -> Tensor:
+        return self._columns.entropy()
+
+    def kl(self, other: "MaskedActions", **kwargs: Any) -> Tensor:
+        return self._columns.kl(other._columns)
+
+
+def distribution_class(layout: ActionLayout) -> type[Distribution]:
+    if layout.is_flat:
+        return MaskedCategorical
+    return type(MaskedActions.__name__, (MaskedActions,), {"layout": layout})

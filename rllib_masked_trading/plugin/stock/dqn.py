@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import gymnasium as gym
 import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.default_dqn_rl_module import ATOMS, QF_PREDS, QF_PROBS
@@ -36,10 +35,10 @@ class MaskedDQNModule(MaskedModule, DefaultDQNTorchRLModule):
         self.epsilon_schedule = Scheduler(self.model_config["epsilon"], framework=self.framework)
 
     def setup(self) -> None:
-        if not isinstance(self.action_space, gym.spaces.Discrete):
+        if not self.layout.is_flat:
             raise MaskError(
                 f"DQN needs a Discrete action space, not {self.action_space}. "
-                "Use PPO for MultiDiscrete actions."
+                "Use PPO for MultiDiscrete actions and all others."
             )
         if self.model_config.get("use_lstm"):
             raise MaskError("Masked DQN has no LSTM. Set use_lstm=False, or use PPO.")

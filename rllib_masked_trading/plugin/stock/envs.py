@@ -1,4 +1,4 @@
-"""The wrappers through which the stock runner sees its envs: each mask is checked and copied."""
+"""The wrappers through which the stock runners see their envs: each mask is checked and copied."""
 
 import contextlib
 import copy
@@ -8,11 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-from numpy.typing import NDArray
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.agents import ALL, ByAgent, MaskedAgents, Step, has_agents
 from rllib_masked_trading.masking.checks import check_observation
-from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, branch_sizes, split_space
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 
 
 class MaskFault(BaseException):
@@ -23,14 +24,17 @@ class CheckedEnv(gym.ObservationWrapper):
     """Checks a mask before Gymnasium stacks it, which would round it or fail obscurely."""
 
     def __init__(self, env: gym.Env) -> None:
+        if has_agents(env):
+            raise MaskError(
+                f"{env} has several agents, and the config has one. Name its policies: "
+                'multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared").'
+            )
         super().__init__(env)
-        split_space(env.observation_space, env.action_space)
-        self._branches = branch_sizes(env.action_space)
+        self._layout = layout_of(env.observation_space, env.action_space)
 
     def observation(self, observation: Any) -> dict[str, Any]:
-        mask = check_observation(observation, self._branches, live=False)
-        dtype = self.observation_space[ACTION_MASK].dtype  # type: ignore[index]
-        return {**observation, ACTION_MASK: mask.astype(dtype)}
+        legal = check_observation(observation, self._layout, live=False)
+        return {**observation, ACTION_MASK: self._layout.nested_mask(legal)}
 
 
 class CheckedVectorEnv(VectorWrapper):
@@ -38,9 +42,8 @@ class CheckedVectorEnv(VectorWrapper):
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
-        split_space(env.single_observation_space, env.single_action_space)
-        self._branches = branch_sizes(env.single_action_space)
-        self._mask = np.zeros((env.num_envs, sum(self._branches)), np.bool_)
+        self._layout = layout_of(env.single_observation_space, env.single_action_space)
+        self._legal = np.zeros((env.num_envs, self._layout.mask_size), np.bool_)
         # Gymnasium writes the mode into a metadata dict that all envs of a class share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         _require_next_step(AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared)))
@@ -58,22 +61,68 @@ class CheckedVectorEnv(VectorWrapper):
             live = ~np.logical_or(terminated, truncated)
             return self._checked_copy(observations, live), rewards, terminated, truncated, infos
 
-    def random_legal_actions(self, rng: np.random.Generator) -> NDArray[np.int64]:
+    def random_legal_actions(self, rng: np.random.Generator) -> Any:
         """An action for each env, uniform over its legal ones."""
-        scores = np.where(self._mask, rng.random(self._mask.shape), -1.0)
-        branches = np.split(scores, np.cumsum(self._branches)[:-1], axis=-1)
-        actions = np.stack([branch.argmax(-1) for branch in branches], -1)
-        return actions.reshape(self.action_space.shape)
+        return self._layout.random_action(self._legal, rng)
 
     def _checked_copy(
         self, observations: Mapping[str, Any], live: bool | np.ndarray
     ) -> dict[str, Any]:
-        self._mask = check_observation(observations, self._branches, live=live, rows=self.num_envs)
+        self._legal = check_observation(observations, self._layout, live=live, rows=self.num_envs)
         # The runner stores views of these arrays, and a vector env may write to them again.
         return {
             OBSERVATIONS: copy.deepcopy(observations[OBSERVATIONS]),
-            ACTION_MASK: self._mask.astype(self.single_observation_space[ACTION_MASK].dtype),  # type: ignore[index]
+            ACTION_MASK: self._layout.nested_mask(self._legal),
         }
+
+
+class CheckedMultiAgentEnv(MultiAgentEnv):
+    """Any env that `MaskedAgents` takes, as RLlib's runner needs it."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.masked = env, MaskedAgents(env)
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.possible_agents = list(self.masked.agents)
+        self.observation_spaces = self.masked.observation_spaces
+        self.action_spaces = self.masked.action_spaces
+        self.observation_space = gym.spaces.Dict(self.observation_spaces)
+        self.action_space = gym.spaces.Dict(self.action_spaces)
+        super().__init__()
+        self._playing: set[Any] = set()  # those that RLlib has seen, and not seen leave
+        self._withheld: Step | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        # Callbacks reach the user's env as `unwrapped`, which RLlib needs to be this class.
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        with _escaping():
+            step = self.masked.reset(seed=seed, options=options)
+        self._playing, self._withheld = set(step.observations), None
+        self.agents = list(getattr(self.env, "agents", self.possible_agents))
+        return step.observations, step.infos
+
+    def step(self, action_dict: ByAgent) -> Step:
+        with _escaping():
+            step = self.masked.step(action_dict)
+        if self._withheld:
+            step = Step(*(a | b for a, b in zip(self._withheld, step, strict=True)))
+        self._withheld = None
+        newcomers = step.observations.keys() - self._playing
+        if newcomers and not step.ended() and all(map(step.ended, self._playing)):
+            # RLlib would end the episode, as all whom it knows have left. It is told a step later.
+            self._withheld, step = step.of(self._playing), step.of({*newcomers, ALL})
+        self._playing = {a for a in self._playing | step.observations.keys() if not step.ended(a)}
+        self.agents = list(getattr(self.env, "agents", self.possible_agents))
+        return step
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
 
 
 def _require_next_step(mode: AutoresetMode) -> None:

@@ -8,25 +8,22 @@ import gymnasium as gym
 import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.utils.numpy import convert_to_numpy
 from torch import Tensor
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.actions import entry
+from rllib_masked_trading.masking.agents import beside_mask, masked_agent_space
 from rllib_masked_trading.masking.checks import check_mask
 from rllib_masked_trading.masking.flatten import flat_space, flatten
-from rllib_masked_trading.masking.spaces import (
-    ACTION_MASK,
-    OBSERVATIONS,
-    branch_sizes,
-    layout_of,
-    split_space,
-)
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 
 
 class MaskedModule(TorchRLModule):
     """An RLModule whose observation is `{"observations": ..., "action_mask": ...}`.
 
     `observation_space` stays the masked Dict, so that a checkpoint can rebuild the module.
-    `inner_space` is the part that the networks see.
+    `inner_space` is the part that the networks see, which PettingZoo calls "observation".
     """
 
     def __init__(
@@ -39,9 +36,9 @@ class MaskedModule(TorchRLModule):
         inference_only: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.inner_space, self.mask_length = split_space(observation_space, action_space)
-        self.branches = branch_sizes(action_space)
-        self.layout = layout_of(observation_space, action_space)
+        masked: Any = masked_agent_space(observation_space)
+        self.layout = layout_of(masked, action_space)
+        self.inner_space, self.mask_length = masked[OBSERVATIONS], self.layout.mask_size
         self._catalog_class = catalog_class
         if dataclasses.is_dataclass(model_config) and not isinstance(model_config, type):
             model_config = dataclasses.asdict(model_config)
@@ -63,15 +60,18 @@ class MaskedModule(TorchRLModule):
         """Add what an algorithm's config would have added, for a module built without one."""
         return model_config
 
+    def _catalog_actions(self) -> gym.Space:
+        return self.action_space
+
     def _build_catalog(self, default_class: type) -> None:
         """Give the catalog the inner space if it has an encoder for it, else a flat one."""
-        catalog_class = self._catalog_class or default_class
+        catalog_class, actions = self._catalog_class or default_class, self._catalog_actions()
         try:
-            self.catalog = catalog_class(self.inner_space, self.action_space, self.model_config)
+            self.catalog = catalog_class(self.inner_space, actions, self.model_config)
             self._flattens = False
         except ValueError:
             flat = flat_space(self.inner_space)
-            self.catalog = catalog_class(flat, self.action_space, self.model_config)
+            self.catalog = catalog_class(flat, actions, self.model_config)
             self._flattens = True
 
     def _encoder_input(self, observations: Any, state: Any = None) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class MaskedModule(TorchRLModule):
         return {Columns.OBS: observations} | ({} if state is None else {Columns.STATE_IN: state})
 
     def _split(self, batch: dict[str, Any]) -> tuple[Any, Tensor]:
-        """The inner observations and the boolean mask. The batch is left as it is."""
+        """The inner observations and the flat boolean mask. The batch is left as it is."""
         masked = batch[Columns.OBS]
         if not isinstance(masked, Mapping) or ACTION_MASK not in masked:
             raise MaskError(
@@ -91,9 +91,13 @@ class MaskedModule(TorchRLModule):
                 "rewrites the batch's observations, do its work in an env wrapper instead."
             )
         mask = masked[ACTION_MASK]
-        legal = mask.bool()
-        if mask.shape[-1:] != (self.mask_length,) or (
-            mask.dtype != torch.bool and (mask != legal).any()
-        ):
-            check_mask(mask.cpu().numpy(), self.mask_length, live=False)  # names the fault
-        return masked[OBSERVATIONS], legal
+        flags = []
+        for slot in self.layout.slots:
+            array = entry(mask, slot.path)
+            flags.append(array.bool())
+            if array.shape[-len(slot.shape) :] != slot.shape or (
+                array.dtype != torch.bool and (array != flags[-1]).any()
+            ):
+                check_mask(convert_to_numpy(mask), self.layout, live=False)  # names the fault
+        legal = self.layout.joined(flags, torch)
+        return beside_mask(masked), legal

@@ -1,45 +1,37 @@
-"""The RLModule of masked PPO."""
+"""The RLModule of masked PPO, APPO, IMPALA and MARWIL: a policy and a critic."""
 
+import copy
 from typing import Any
 
-import gymnasium as gym
-import torch
 from ray.rllib.algorithms.ppo.default_ppo_rl_module import DefaultPPORLModule
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.learner.utils import make_target_network
 from ray.rllib.core.models.base import ACTOR, CRITIC, ENCODER_OUT
-from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from torch import Tensor
+from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS, TargetNetworkAPI
+from torch import Tensor, nn
 
-from rllib_masked_trading.masking.categorical import mask_logits
-from rllib_masked_trading.plugin.stock.distributions import (
-    MaskedCategorical,
-    MaskedMultiCategorical,
-)
-from rllib_masked_trading.plugin.stock.module import MaskedModule
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.stock.stochastic import StochasticModule
+
+TARGET = "_old_"  # before the name of each part of APPO's target network, as in RLlib
 
 
-class MaskedPPOModule(MaskedModule, DefaultPPORLModule):
+class MaskedPPOModule(StochasticModule, DefaultPPORLModule, TargetNetworkAPI):
     """RLlib's default PPO networks, with illegal logits set to -inf in every forward pass.
 
     For networks of your own, override `setup`, `raw_logits` and `raw_values`. They never see the
-    mask, which this class applies around them.
-    """
+    mask, which this class applies around them, and around APPO's copy of them.
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.action_dist_cls = (
-            MaskedCategorical
-            if isinstance(self.action_space, gym.spaces.Discrete)
-            else MaskedMultiCategorical.get_partial_dist_cls(input_lens=self.branches)
-        )
+    `set_state` also takes the weights of a `MaskedBCModule`, as those of the policy.
+    """
 
     def setup(self) -> None:
         self._build_catalog(PPOCatalog)
         DefaultPPORLModule.setup(self)
 
     def raw_logits(self, observations: Any, state: Any) -> tuple[Tensor, dict[str, Any]]:
-        """Unmasked logits `[..., A]`, and any further outputs: the next state, embeddings."""
         encoded = self.encoder(self._encoder_input(observations, state))
         extras = {}
         if Columns.STATE_OUT in encoded:
@@ -61,21 +53,52 @@ class MaskedPPOModule(MaskedModule, DefaultPPORLModule):
         observations, _ = self._split(batch)
         return self.raw_values(observations, batch.get(Columns.STATE_IN), embeddings)
 
-    def _complete(self, model_config: dict[str, Any]) -> dict[str, Any]:
-        # The catalog has this default too, but RLlib's connectors look for it on the module.
-        return {"max_seq_len": DefaultModelConfig.max_seq_len} | model_config
+    def make_target_networks(self) -> None:
+        if loose := [name for name, _ in self.named_parameters(recurse=False)]:
+            raise UserError(
+                f"APPO cannot keep an old copy of {type(self).__name__}.{loose[0]}. "
+                "Put the parameter in a torch.nn.Module."
+            )
+        for name, part in self._policy_parts().items():
+            self.add_module(TARGET + name, make_target_network(part))
 
-    def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        return self._masked_outputs(batch)
+    def get_target_network_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(part, getattr(self, TARGET + name)) for name, part in self._policy_parts().items()]
 
-    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        outputs = self._masked_outputs(batch)
-        outputs.pop(Columns.EMBEDDINGS, None)  # the runner would store them with every step
-        return outputs
+    def forward_target(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        # A twin, and no swap in place: another thread reads the weights while the learner's runs.
+        twin = copy.copy(self)
+        vars(twin).update({name: getattr(self, TARGET + name) for name in self._policy_parts()})
+        logits = twin._masked_outputs(batch)[Columns.ACTION_DIST_INPUTS]
+        return {TARGET_NETWORK_ACTION_DIST_INPUTS: logits}
 
-    def _masked_outputs(self, batch: dict[str, Any]) -> dict[str, Any]:
-        observations, mask = self._split(batch)
-        logits, extras = self.raw_logits(observations, batch.get(Columns.STATE_IN))
-        branches = zip(logits.split(self.branches, -1), mask.split(self.branches, -1), strict=True)
-        masked = torch.cat([mask_logits(*branch) for branch in branches], -1)
-        return {**extras, Columns.ACTION_DIST_INPUTS: masked}
+    def get_non_inference_attributes(self) -> list[str]:
+        targets = [name for name, _ in self.named_children() if name.startswith(TARGET)]
+        return [*super().get_non_inference_attributes(), *targets]
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        # RLlib would skip a clone's weights without a word, since their names differ.
+        cloned = {name.partition(".")[0] for name in state} == {*ray_private.BC_PARTS}
+        super().set_state(self._from_clone(state) if cloned else state)
+        if cloned and hasattr(self, TARGET + "pi"):
+            for part, target in self.get_target_network_pairs():
+                target.load_state_dict(part.state_dict())
+
+    def _policy_parts(self) -> dict[str, nn.Module]:
+        parts = self.named_children()
+        return {name: part for name, part in parts if name != "vf" and not name.startswith(TARGET)}
+
+    def _from_clone(self, state: dict[str, Any]) -> dict[str, Any]:
+        shared = not hasattr(getattr(self, "encoder", None), "actor_encoder")
+        homes = ("encoder.encoder." if shared else "encoder.actor_encoder.", "pi.")
+        home_of = dict(zip(ray_private.BC_PARTS, homes, strict=True))
+        named = ((name.partition("."), weights) for name, weights in state.items())
+        renamed = {home_of[part] + rest: weights for (part, _, rest), weights in named}
+        given = {name: tuple(weights.shape) for name, weights in renamed.items()}
+        own = {n: tuple(w.shape) for n, w in self.state_dict().items() if n.startswith(homes)}
+        if given != own:
+            raise UserError(
+                f"The clone's weights have the shapes {[*given.values()]}, and this policy's have "
+                f"{[*own.values()]}. Give both algorithms the same spaces and model_config."
+            )
+        return renamed

@@ -1,29 +1,50 @@
-"""RLlib's own env runner, with masks checked on their way in and refusals sent to the driver."""
+"""RLlib's own env runners, with masks checked on their way in and refusals sent to the driver."""
 
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import tree
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.failure import Failure
 from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
-from rllib_masked_trading.plugin.stock.envs import CheckedEnv, CheckedVectorEnv, MaskFault
-from rllib_masked_trading.plugin.stock.support import require_masked_module
+from rllib_masked_trading.plugin.stock.envs import (
+    CheckedEnv,
+    CheckedMultiAgentEnv,
+    CheckedVectorEnv,
+    MaskFault,
+)
+from rllib_masked_trading.plugin.stock.support import require_masked_modules
 
 
-class MaskedEnvRunner(ray_private.EnvCalls, SingleAgentEnvRunner):
-    """The runner that `add_masking` installs. Subclass it for a runner of your own."""
+class _Masking(ray_private.EnvCalls):
+    """What the runners share.
+
+    A config may get its agents or its output after `add_masking`, and so need another runner than
+    the one that it names. That one is then made in its place, or behind it in a remote actor.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("config")  # Ray makes an actor without arguments
+        if config and config.env_runner_cls is cls and runner_class(config) is not cls:
+            return runner_class(config)(**kwargs)
+        return super().__new__(cls)
 
     def __init__(self, *, config: AlgorithmConfig, **kwargs: Any) -> None:
         self._refusal: Failure | None = None
+        self._stand_in: _Masking | None = None
         self._acts_at_random = False
         try:
+            if not isinstance(self, needed := runner_class(config)):
+                self._stand_in = needed(config=config, **kwargs)
+                return
             super().__init__(config=_final_config(config), **kwargs)
         except UserError as error:
             if not kwargs.get("worker_index"):
@@ -34,8 +55,10 @@ class MaskedEnvRunner(ray_private.EnvCalls, SingleAgentEnvRunner):
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Serve a call from the driver."""
+        if self._stand_in:
+            return self._stand_in.apply(func, *args, **kwargs)
 
-        def answer(runner: MaskedEnvRunner) -> Any:
+        def answer(runner: _Masking) -> Any:
             try:
                 return func(runner, *args, **kwargs)
             except UserError as error:  # other errors stay with RLlib, which restarts the runner
@@ -44,37 +67,110 @@ class MaskedEnvRunner(ray_private.EnvCalls, SingleAgentEnvRunner):
         return self._refusal or super().apply(answer)
 
     def make_env(self) -> None:
-        env, env_config = self.config.env, self.config.env_config
-        self.config.env, self.config.env_config = _with_checked_sub_envs(self.config)
+        checked = self._env_settings()
+        given = {name: getattr(self.config, name) for name in checked}
+        vars(self.config).update(checked)
         try:
             super().make_env()
         finally:
-            self.config.env, self.config.env_config = env, env_config
-        self.env: CheckedVectorEnv = CheckedVectorEnv(self.env)
+            vars(self.config).update(given)
 
-    def sample(self, *, random_actions: bool = False, **kwargs: Any) -> list[SingleAgentEpisode]:
-        self._acts_at_random = random_actions
+    def sample(self, *, random_actions: bool = False, **kwargs: Any) -> list[Any]:
+        self._acts_at_random = random_actions  # RLlib draws those without the mask
         try:
             return super().sample(random_actions=random_actions, **kwargs)
         except MaskFault as fault:
             self._reset_before_next_sample()
             raise MaskError(str(fault)) from fault.__cause__
 
+    def _env_settings(self) -> dict[str, Any]:
+        """The settings with which RLlib makes the config's envs, each inside a check."""
+        raise NotImplementedError
+
     def _first_env_seed(self, seed: int) -> int:
         # Env i of runner w gets seed + w + i in RLlib, so that runners repeat each other's envs.
         seed += (self.worker_index or 0) * (self.num_envs - 1)
         return seed
 
-    def _amend_actions(self, actions: np.ndarray) -> None:
-        if self._acts_at_random:  # RLlib drew these without the mask
-            actions[...] = self.env.random_legal_actions(self._rng)
+
+class _OneAgent(_Masking):
+    def make_env(self) -> None:
+        super().make_env()
+        self.env: CheckedVectorEnv = CheckedVectorEnv(self.env)
+
+    def _env_settings(self) -> dict[str, Any]:
+        env, env_config = _env_maker(self.config), self.config.env_config
+        mode = gym.VectorizeMode(self.config.gym_env_vectorize_mode)
+        if mode is gym.VectorizeMode.VECTOR_ENTRY_POINT:
+            return {}
+        if callable(env):
+            return {"env": lambda context: CheckedEnv(env(context))}
+        # A Gymnasium id. Its passive checker would fail first on a missing mask, with an assertion.
+        wrappers = [*env_config.get("wrappers", ()), CheckedEnv]
+        return {"env_config": {**env_config, "wrappers": wrappers, "disable_env_checker": True}}
+
+    def _amend_actions(self, actions: Any) -> None:
+        if self._acts_at_random:
+            legal = self.env.random_legal_actions(self._rng)
+            tree.map_structure(np.copyto, actions, legal, check_types=False)
+
+
+class MaskedEnvRunner(_OneAgent, SingleAgentEnvRunner):
+    """The runner that `add_masking` installs. Subclass it for a runner of your own."""
+
+
+class MaskedRecordingEnvRunner(_OneAgent, OfflineSingleAgentEnvRunner):
+    """The same, for a config with `offline_data(output=...)`."""
+
+
+class MaskedMultiAgentEnvRunner(_Masking, MultiAgentEnvRunner):
+    """The same, for a config with `multi_agent()`."""
+
+    def _env_settings(self) -> dict[str, Any]:
+        env = _env_maker(self.config)
+
+        def make(context: dict[str, Any]) -> CheckedMultiAgentEnv:
+            if callable(env):
+                return CheckedMultiAgentEnv(env(context))
+            return CheckedMultiAgentEnv(gym.make(env, **{**context, "disable_env_checker": True}))
+
+        # RLlib's check of a multi-agent env would play an action that it drew without the mask.
+        return {"env": make, "disable_env_checking": True} if env else {}
+
+    def _amend_actions(self, actions: list[dict[Any, Any]]) -> None:
+        if self._acts_at_random:
+            for env, by_agent in zip(self.env.envs, actions, strict=True):
+                legal = env.unwrapped.masked.random_actions(self._rng)
+                by_agent.update({agent: legal[agent] for agent in by_agent})
+
+
+RUNNERS = {
+    SingleAgentEnvRunner: MaskedEnvRunner,
+    OfflineSingleAgentEnvRunner: MaskedRecordingEnvRunner,
+    MultiAgentEnvRunner: MaskedMultiAgentEnvRunner,
+}
+
+
+def runner_class(config: AlgorithmConfig) -> type:
+    """The masked runner for `config`: the user's own, if that is one."""
+    one_agent = MaskedRecordingEnvRunner if config.output else MaskedEnvRunner
+    needed = MaskedMultiAgentEnvRunner if config.is_multi_agent else one_agent
+    given = config.env_runner_cls
+    if given in (None, *RUNNERS, *RUNNERS.values()):
+        return needed
+    if not issubclass(given, needed):
+        raise MaskError(
+            f"The config's env runner, {given.__name__}, would not check masks. Derive it "
+            f"from {__name__}.{needed.__name__}, or leave env_runner_cls unset."
+        )
+    return given
 
 
 def _final_config(config: AlgorithmConfig) -> AlgorithmConfig:
     """Check and complete the config again, since it may have changed after `add_masking`."""
-    require_masked_module(config)
+    require_masked_modules(config)
     if not config.in_evaluation:
-        require_masked_module(config.get_evaluation_config_object())
+        require_masked_modules(config.get_evaluation_config_object())
     final = config.copy(copy_frozen=False)
     keep_mask_from_connectors(final)
     before, after = (ray_private.given(each).env_to_module_connector for each in (config, final))
@@ -87,17 +183,7 @@ def _final_config(config: AlgorithmConfig) -> AlgorithmConfig:
     return final
 
 
-def _with_checked_sub_envs(
-    config: AlgorithmConfig,
-) -> tuple[str | Callable[..., gym.Env], dict[str, Any]]:
-    """An `env` and `env_config` that make the same envs, each inside `CheckedEnv`."""
-    env, env_config = config.env, config.env_config
-    if gym.VectorizeMode(config.gym_env_vectorize_mode) is gym.VectorizeMode.VECTOR_ENTRY_POINT:
-        return env, env_config
-    if isinstance(env, str):
-        env = ray_private.registered_env(env) or env
-    if callable(env):
-        return lambda context: CheckedEnv(env(context)), env_config
-    # A Gymnasium id. Its passive checker would fail first on a missing mask, with an assertion.
-    wrappers = [*env_config.get("wrappers", ()), CheckedEnv]
-    return env, {**env_config, "wrappers": wrappers, "disable_env_checker": True}
+def _env_maker(config: AlgorithmConfig) -> Any:
+    """A function of the env's config, or else a Gymnasium id."""
+    env = config.env
+    return (ray_private.registered_env(env) or env) if isinstance(env, str) else env

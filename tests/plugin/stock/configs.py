@@ -5,6 +5,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils.filter import RunningStat
 from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
 
 from rllib_masked_trading.plugin.stock.config import add_masking
@@ -45,6 +46,11 @@ def dqn(*args, **kwargs):
 
 def make_runner(config, worker_index=0):
     return (config.env_runner_cls or SingleAgentEnvRunner)(config=config, worker_index=worker_index)
+
+
+def filter_statistics(runner, agent=None):
+    state = runner.get_state()["env_to_module_connector"]["InnerPipeline"]["MeanStdFilter"]
+    return RunningStat.from_state(state[agent]["running_stats"][0])
 
 
 class Trainer:

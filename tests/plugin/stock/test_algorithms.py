@@ -16,7 +16,7 @@ from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
 from tests.masking.envs import with_mask
 from tests.plugin.stock import restore
-from tests.plugin.stock.configs import dqn, ppo, stock_dqn, stock_ppo
+from tests.plugin.stock.configs import dqn, filter_statistics, ppo, stock_dqn, stock_ppo
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -67,14 +67,16 @@ def test_a_module_works_in_a_spec_without_add_masking(build, stock, module_class
     assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
 
 
-# RLlib sleeps for 60 s before it restarts a failed runner, so a refusal must come sooner.
-@pytest.mark.timeout(55, func_only=True)
+# Left to RLlib, the runner would restart again and again, and the driver would raise nothing.
 def test_remote_runners_train_and_then_refuse_a_bad_mask_at_once(build):
     config = with_filter(ppo(inner=spaces.Box(100, 101, (3,)))).env_runners(num_env_runners=2)
     algorithm = build(config)
-    assert algorithm.train()["learners"]["default_policy"]["entropy"] <= np.log(2)
-    filter_state = algorithm.env_runner.get_state()["env_to_module_connector"]["InnerPipeline"]
-    assert filter_state["MeanStdFilter"][None]["running_stats"][0]["num_pushes"] > 64
+    for _ in range(3):
+        assert algorithm.train()["learners"]["default_policy"]["entropy"] <= np.log(2)
+    for merged in algorithm.env_runner_group.foreach_env_runner(filter_statistics):
+        assert 3 * 64 < merged.n < 3 * 64 * 1.5  # with the observation that ends each episode
+        assert merged.mean == pytest.approx([100.5] * 3, abs=0.07)
+        assert merged.std == pytest.approx([12**-0.5] * 3, abs=0.04)
 
     def spoil(runner):
         runner.env.unwrapped.envs[0].unwrapped.spoil = with_mask([0] * 5)
@@ -86,13 +88,11 @@ def test_remote_runners_train_and_then_refuse_a_bad_mask_at_once(build):
         algorithm.train()
 
 
-@pytest.mark.timeout(55, func_only=True)
 def test_a_remote_runner_refuses_a_bad_space_at_build(build):
     with pytest.raises(MaskError, match="mask is missing"):
         build(dqn("CartPole-v1").env_runners(num_env_runners=1))
 
 
-@pytest.mark.timeout(55, func_only=True)
 def test_a_remote_evaluation_runner_refuses_a_bad_mask_at_once(build):
     overrides = {"env_config": {"spoil": with_mask([1, 1])}}
     algorithm = build(

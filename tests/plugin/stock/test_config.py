@@ -1,8 +1,10 @@
 import pytest
+from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.dqn import DQNConfig
-from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -70,8 +72,8 @@ def old_stack(config):
     ("change", "cause"),
     [
         (old_stack, "old API stack"),
-        (lambda c: c.multi_agent(policies={"a", "b"}), "multi-agent"),
-        (lambda c: c.offline_data(output="episodes"), "offline data"),
+        (lambda c: c.offline_data(input_="episodes"), "Only BC and MARWIL"),
+        (lambda c: c.multi_agent(policies={"a"}).offline_data(output="out"), "multi-agent offline"),
         (lambda c: c.rl_module(rl_module_spec=RLModuleSpec(Unmasked)), "Unmasked, would ignore"),
     ],
 )
@@ -86,8 +88,9 @@ def test_other_algorithms_and_runners_are_refused():
     class Own(SingleAgentEnvRunner):
         pass
 
-    with pytest.raises(MaskError, match="not IMPALAConfig"):
-        add_masking(IMPALAConfig())
+    for other in (SACConfig, CQLConfig, IQLConfig):
+        with pytest.raises(MaskError, match=f"not {other.__name__}"):
+            add_masking(other())
     with pytest.raises(MaskError, match="Own, would not check masks"):
         add_masking(PPOConfig().env_runners(env_runner_cls=Own))
 

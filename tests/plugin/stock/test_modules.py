@@ -113,7 +113,7 @@ def test_it_trains_with_finite_loss_and_legal_actions(make, case):
     assert finite and all(finite)
     for episode in trainer.runner.sample(num_timesteps=20, explore=False, force_reset=True):
         masks = episode.get_observations()["action_mask"][:-1]
-        starts = np.cumsum([0, *trainer.module.branches[:-1]])
+        starts = trainer.runner.env.unwrapped.envs[0].unwrapped.__dict__.get("starts", 0)
         actions = episode.get_actions().reshape(len(masks), -1) + starts
         assert np.take_along_axis(masks, actions, -1).all()
 

@@ -196,7 +196,7 @@ def test_flattening_leaves_the_mask_out_of_the_features(make, classes, width):
     assert np.isfinite(trainer.train(rounds=1)["total_loss"])
 
 
-def test_filter_statistics_merge_and_restore(tmp_path):
+def test_filter_statistics_are_restored(tmp_path):
     inner = spaces.Dict({"window": NESTED["window"]})
     runner = make_runner(with_connectors(ppo(inner=inner), FlattenObservations, MeanStdFilter))
     runner.sample(num_timesteps=30)
@@ -211,7 +211,6 @@ def test_filter_statistics_merge_and_restore(tmp_path):
     restored = EnvToModulePipeline.from_checkpoint(tmp_path / "env_to_module_connector")
     assert restored.observation_space == pipeline.observation_space
     assert count(restored.get_state()) == seen
-    assert count(restored.merge_states([pipeline.get_state()] * 2)) == 3 * seen
 
 
 def test_frame_stacking_is_refused_with_what_to_use():
