@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numba
-from numba.extending import register_jitable
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,11 +20,40 @@ def inlined(function: Function) -> Function:
     return register_jitable(forceinline=True)(function)
 
 
+def shared(function: Function) -> Function:
+    """For compiled loops that allocate nothing to call. It is compiled once for all of them."""
+    return register_jitable(error_model="numpy", _nrt=False)(function)
+
+
+@intrinsic
+def copy(typing: Any, source: Any, start: Any, target: Any, place: Any, count: Any) -> Any:
+    """In compiled code: `target.flat[place:][:count] = source.flat[start:][:count]`, unchecked.
+
+    A loop would be slower, and would take far longer to compile.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        into, out_of = (
+            builder.gep(
+                context.make_array(signature.args[i])(context, builder, arguments[i]).data,
+                [arguments[i + 1]],
+            )
+            for i in (2, 0)
+        )
+        size = context.get_abi_sizeof(context.get_data_type(source.dtype))
+        cgutils.raw_memcpy(builder, into, out_of, arguments[4], size)
+        return context.get_dummy_value()
+
+    fits = source.dtype == target.dtype and source.layout == target.layout == "C"
+    whole = numba.int64
+    return (numba.void(source, whole, target, whole, whole), generate) if fits else None
+
+
 @overload
 def compiled(function: Function) -> Function: ...
 @overload
-def compiled(*, allocates: bool) -> Callable[[Function], Function]: ...
-def compiled(function: Any = None, *, allocates: bool = True) -> Any:
+def compiled(*, allocates: bool, reorders: bool = False) -> Callable[[Function], Function]: ...
+def compiled(function: Any = None, *, allocates: bool = True, reorders: bool = False) -> Any:
     """`numba.njit`, cached.
 
     Numba notices edits only in a function's own file, and would keep running old code and old
@@ -31,12 +61,13 @@ def compiled(function: Any = None, *, allocates: bool = True) -> Any:
     module of the package that the function's own imports, directly or not.
 
     A function that allocates no array can do without reference counts, which would otherwise
-    cost more than the accounting.
+    cost more than the accounting. One that `reorders` its sums can add them up in vectors.
     """
     if function is None:
-        return partial(compiled, allocates=allocates)
+        return partial(compiled, allocates=allocates, reorders=reorders)
     function.__qualname__ += f"_{_digest(function.__module__)}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=allocates)(function)
+    options = {"_nrt": allocates, "fastmath": reorders and {"reassoc"}, "no_cfunc_wrapper": True}
+    return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
 
 
 @cache

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.fused_policy import Drawn, policy_gradient, value_gradient
 from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.policy_loss import (
     PolicyBatch,
@@ -19,6 +21,7 @@ from rllib_masked_trading.learning.rollout import Rollout, is_step, join
 from rllib_masked_trading.learning.sequences import Sequences, cut, pad
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.perceptron import fused_of
 from rllib_masked_trading.networks.tower import Inputs
 
 
@@ -60,7 +63,7 @@ class OnPolicyTrainer(Trainer):
             each = (cut(shard, self.settings.sequence_length) for shard in shards)
             sequences = Sequences._make(map(join, zip(*each, strict=True)))
         if not self._is_ppo:
-            self.gradient_step(minibatch(rows, sequences), log=True)
+            self.step_on(rows, sequences, None, log=True)
             return
         rows = rows._replace(advantage=self.standardised(rows.advantage))
         # From the count over all learners, which must take their steps together.
@@ -68,7 +71,7 @@ class OnPolicyTrainer(Trainer):
         count = len(sequences.length if sequences else rows.action)
         for remaining in reversed(range(self.settings.epochs)):
             for chosen in self._shuffled(count, parts):
-                self.gradient_step(minibatch(rows, sequences, chosen), log=remaining == 0)
+                self.step_on(rows, sequences, chosen, log=remaining == 0)
 
     def rows(self, rollout: Rollout) -> Rows:
         """Step by step, or for a recurrent network env by env, as `cut` counts them."""
@@ -104,10 +107,38 @@ class OnPolicyTrainer(Trainer):
         centred = advantage - self.mean(advantage)
         return centred / (self.mean(centred.square()).sqrt() + 1e-8)
 
+    def step_on(
+        self, rows: Rows, sequences: Sequences | None, chosen: Tensor | None, log: bool
+    ) -> None:
+        """`gradient_step` on a `minibatch`. Compiled code reads its rows where they lie."""
+        actor, critic = fused_of(self._actor), fused_of(self._critic)
+        if not (actor and critic) or self.network.layout or self.settings.compile:
+            self.gradient_step(minibatch(rows, sequences, chosen), log)
+            return
+        *columns, target, _ = (column.contiguous().numpy() for column in rows)
+        drawn = Drawn(*columns)
+        # In order, the rows come from memory sooner.
+        taken = actor.rows_of(drawn.features) if chosen is None else np.sort(chosen.numpy())
+        metrics = policy_gradient(actor, drawn, taken, self._coefficients(), log)
+        metrics["value_loss"] = value_gradient(
+            critic, drawn.features, target, taken, self.settings.vf_loss_coeff
+        )
+        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(taken))
+        if log:
+            self.log(metrics)
+        if self.forecaster_is_due():
+            self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
+
+    def _coefficients(self) -> tuple[float | None, float, float]:
+        """The clip, and the weights of the entropy and of the KL."""
+        settings, entropy = self.settings, scheduled(self.settings.entropy_coeff, self.steps)
+        if self._is_ppo:
+            return settings.clip_param, entropy, settings.kl_coeff
+        return None, entropy, 0
+
     def gradient_step(self, batch: Minibatch, log: bool) -> None:
         settings, network, (rows, inputs) = self.settings, self.network, batch
-        clip, kl_coeff = (settings.clip_param, settings.kl_coeff) if self._is_ppo else (None, 0)
-        entropy_coeff = scheduled(settings.entropy_coeff, self.steps)
+        clip, entropy_coeff, kl_coeff = self._coefficients()
         drawn = PolicyBatch(rows.mask.T.contiguous(), rows.action, rows.log_p.T, rows.advantage)
 
         # One tower after the other, so that each one's activations stay in the cache.
@@ -136,7 +167,7 @@ class OnPolicyTrainer(Trainer):
         if not shape.numel():
             return features.new_zeros(shape)
         # On a CPU, pieces that fit the cache are faster than the whole.
-        size = 2048 if features.is_cpu else shape.numel()
+        size = 2048 if features.is_cpu and not fused_of(self._critic) else shape.numel()
         pieces = (column.flatten(0, -2).split(size) for column in (features, mask, state))
         values = [
             self._critic.forward(Inputs(x, legal, self.network.critic_state(before))).output[0]

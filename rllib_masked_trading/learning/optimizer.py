@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.fused_optimizer import BETAS, TINY, adam_step, shrink
 from rllib_masked_trading.learning.settings import AlgorithmSettings, Schedule
+from rllib_masked_trading.networks import devices
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
+EPSILON = 1e-8
 
 
 def scheduled(value: float | Schedule, steps: int) -> float:
@@ -39,11 +41,14 @@ def epsilon(settings: AlgorithmSettings, steps: int) -> float:
     return 1 - (1 - settings.epsilon_end) * min(steps / settings.epsilon_steps, 1)
 
 
-def shrink_inputs(weight: Tensor, amount: float) -> None:
+def shrink_inputs(weight: Tensor, amount: float | Tensor) -> None:
     """A group-lasso step on a first layer `[inputs, outputs]`: each row's RMS falls by `amount`."""
-    norms = torch.linalg.vector_norm(weight, dim=1, keepdim=True)
     step = amount * math.sqrt(weight.shape[1])
-    weight.addcdiv_(weight, norms.clamp_(min=step), value=-step)
+    if devices.compiles(weight):
+        shrink(weight.numpy(), float(step))
+        return
+    norms = torch.linalg.vector_norm(weight, dim=1, keepdim=True)
+    weight.mul_(1 - step / norms.clamp_(min=step).clamp_(min=TINY))
 
 
 class Adam:
@@ -54,21 +59,42 @@ class Adam:
 
     def __init__(self, weights: Tensor, clip: float | None) -> None:
         self.weights, self._clip = weights, clip
-        self.gradient, self._mean, self._square = weights.new_zeros((3, len(weights)))
-        self.moments, self.steps = (self._mean, self._square), 0
+        state = weights.new_zeros((3, len(weights)))
+        self.gradient, self._mean, self._square = state
+        self.moments = (self._mean, self._square)
+        self._arrays = (weights.numpy(), state.numpy()) if devices.compiles(weights) else None
+        self.lr = devices.Dial(weights.device)
+        self._steps, self._steps_on_device = 0, weights.new_zeros((), dtype=torch.float64)
 
-    def step(self, lr: float) -> None:
-        gradient = self.gradient
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._steps = count
+        self._steps_on_device.fill_(count)
+
+    def step(self, lr: float) -> float | Tensor:
+        """Returns `lr`, in the form that other work on the same device should take it."""
+        self._steps += 1
+        if not self._arrays:
+            self._step_on_device(self.lr.set(lr))
+            return self.lr.tensor
+        root = math.sqrt(1 - BETAS[1] ** self._steps)
+        size = lr * root / (1 - BETAS[0] ** self._steps)
+        adam_step(*self._arrays, float(self._clip or math.inf), size, EPSILON * root)
+        return lr
+
+    def _step_on_device(self, lr: Tensor) -> None:
+        gradient, steps = self.gradient, self._steps_on_device.add_(1)
         if self._clip:
             gradient /= (torch.linalg.vector_norm(gradient) / self._clip).clamp_(min=1)
-        self.steps += 1
         self._mean.lerp_(gradient, 1 - BETAS[0])
-        # A dead unit's moments would decay into subnormal floats, which are very slow on a CPU.
-        self._square.lerp_(gradient.square().add_(1e-30), 1 - BETAS[1])
-        self._mean.add_(1e-30)
-        root = math.sqrt(1 - BETAS[1] ** self.steps)
-        size = lr * root / (1 - BETAS[0] ** self.steps)
-        self.weights.addcdiv_(self._mean, self._square.sqrt().add_(EPSILON * root), value=-size)
+        self._square.lerp_(gradient.square(), 1 - BETAS[1])
+        root = (1 - BETAS[1] ** steps).sqrt()
+        size = lr * root / (1 - BETAS[0] ** steps)
+        self.weights.addcdiv_(self._mean * size, self._square.sqrt() + EPSILON * root, value=-1)
 
     def get_state(self) -> dict[str, Any]:
         return {"mean": self._mean, "square": self._square, "steps": self.steps}

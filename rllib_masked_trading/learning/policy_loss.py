@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.fused_policy import carry_back
 from rllib_masked_trading.masking import categorical
 from rllib_masked_trading.masking.distribution import MaskedDistribution
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 
 
@@ -108,7 +110,10 @@ def advantages(
     and nothing flows back from the next episode.
     """
     estimate = reward + gamma * next_value - value
-    rows, carry = estimate.unbind(), (~ended * (gamma * lam)).unbind()
-    for t in range(len(rows) - 2, -1, -1):
-        rows[t].addcmul_(carry[t], rows[t + 1])
+    estimate, carry = estimate.contiguous(), (~ended * (gamma * lam)).contiguous()
+    if devices.compiles(estimate):
+        carry_back(estimate.numpy(), carry.numpy())
+    else:
+        for t in range(len(estimate) - 2, -1, -1):
+            estimate[t].addcmul_(carry[t], estimate[t + 1])
     return estimate

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -66,7 +66,7 @@ class Trainer(ABC):
             )
         self.steps, self.progress = 0, 0.0
         self._schedule_lr()
-        self._logged: dict[str, list[Tensor]] = {}
+        self._logged: dict[str, list[Any]] = {}
 
     @abstractmethod
     def learn(self, shards: list[Rollout], sampled: int) -> None:
@@ -133,11 +133,11 @@ class Trainer(ABC):
     ) -> None:
         """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
         self.peers.average(adam.gradient, rows, scale)
-        adam.step(lr)
-        if amount := lr * self.settings.input_decay:
+        rate = adam.step(lr)
+        if self.settings.input_decay:
             for tower in towers:
                 for weight in tower.input_weights():
-                    shrink_inputs(weight, amount)
+                    shrink_inputs(weight, rate * self.settings.input_decay)
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the values of all learners, however many each has."""
@@ -146,7 +146,7 @@ class Trainer(ABC):
         total = self.peers.sum(torch.stack([values.sum(), values.new_tensor(len(values))]))
         return total[0] / total[1]
 
-    def log(self, metrics: dict[str, Tensor]) -> None:
+    def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         for name, value in metrics.items():
             self._logged.setdefault(name, []).append(value)
 
@@ -187,9 +187,16 @@ class Trainer(ABC):
         if self.network.forecasts:
             self.log({"forecaster_norm": torch.linalg.vector_norm(self.network.forecaster)})
         logged, self._logged = self._logged, {}
-        means = torch.stack([torch.stack(values).mean() for values in logged.values()])
-        means = self.peers.sum(means) / self.peers.count  # so that all learners stop together
-        return dict(zip(logged, means.tolist(), strict=True))
+        tensors = [v for values in logged.values() for v in values if isinstance(v, Tensor)]
+        read = iter(torch.stack(tensors).tolist())
+        means = [
+            sum(next(read) if isinstance(v, Tensor) else v for v in values) / len(values)
+            for values in logged.values()
+        ]
+        if self.peers.count > 1:  # so that all learners stop together
+            total = self.peers.sum(torch.tensor(means, device=self.device))
+            means = (total / self.peers.count).tolist()
+        return dict(zip(logged, means, strict=True))
 
     def _parts(self) -> dict[str, Any]:
         """The members that have state of their own."""

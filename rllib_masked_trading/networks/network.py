@@ -114,11 +114,15 @@ class Network(nn.Module):
         super().__setstate__(state)
         self.attach()  # a copy's views no longer share memory
 
-    def features(self, observations: Tensor) -> Tensor:
+    def features(self, observations: Tensor, traceable: bool = False) -> Tensor:
         """The observations `[..., D]`, with the forecast after them. It carries no gradient."""
         if not self.forecasts:
             return observations
-        forecast = self.predictor.forward(Inputs(observations.flatten(0, -2))).output
+        rows = observations.flatten(0, -2)
+        if traceable:
+            forecast = self.predictor.of(self.forecaster.data, rows)
+        else:
+            forecast = self.predictor.forward(Inputs(rows)).output
         return torch.cat([observations, forecast.view(*observations.shape[:-1], 1)], -1)
 
     def actor_state(self, state: Tensor | None) -> Tensor | None:
@@ -164,7 +168,7 @@ class Network(nn.Module):
         return Outputs(output[0].view(observations.shape[:-1]), state)
 
     def _evaluate(self, tower: Tower, weights: Tensor, inputs: Inputs) -> Outputs:
-        features, state = self.features(inputs.features), inputs.state
+        features, state = self.features(inputs.features, traceable=True), inputs.state
         if isinstance(tower, Perceptron):
             return Outputs(tower.of(weights, features))
         if tower.state_size and state is None:

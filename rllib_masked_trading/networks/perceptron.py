@@ -1,28 +1,31 @@
-"""The fast case of `Tower`: a multilayer perceptron with its backward pass written out.
-
-At these sizes autograd costs nearly as much as the arithmetic. The tests hold this tower to a
-`ModuleTower` of the same layers.
-"""
+"""A multilayer perceptron: compiled on the CPU (`fused.py`), and by autograd on a GPU."""
 
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.networks import devices
+from rllib_masked_trading.networks.fused import Fused
 from rllib_masked_trading.networks.tower import Inputs, Layer, Outputs, Tower
+
+MAX_FUSED_WEIGHTS = 200_000  # more do not stay in the cache, and torch's own products are faster
 
 
 class Perceptron(Tower):
+    fused: Fused | None
+
     def __init__(
         self, sizes: Sequence[int], tanh: bool, output_gain: float, generator: torch.Generator
     ) -> None:
         super().__init__()
         self.sizes, self._tanh = tuple(sizes), tanh
         self.count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
-        self._activations: list[Tensor] = []  # each layer's input, at the last `record`
+        self._recorded: tuple[Tensor, ...] = ()
         self.attach(torch.zeros(self.count))
         for index, (weight, _) in enumerate(self._layers, 1):
             gain = output_gain if index == len(self._layers) else 1.0
@@ -33,39 +36,44 @@ class Perceptron(Tower):
 
     def attach(self, weights: Tensor, gradient: Tensor | None = None) -> None:
         self._weights, self._layers = weights.detach(), self._split(weights.detach())
-        self._gradients = [] if gradient is None else self._split(gradient)
+        self._gradient, self.fused = gradient, None
+        if devices.compiles(weights) and self.count <= MAX_FUSED_WEIGHTS:
+            into = None if gradient is None else gradient.numpy()
+            self.fused = Fused(self.sizes, self._tanh, self._weights.numpy(), into)
 
     def twin(self, weights: Tensor, gradient: Tensor | None = None) -> Self:
         twin = copy.copy(self)
-        twin._activations = []
         twin.attach(weights, gradient)
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"fused": None}  # a copy's views would share no memory
+
     def forward(self, inputs: Inputs) -> Outputs:
-        return Outputs(self._run(self._layers, inputs.features, []))
+        if self.fused:
+            return Outputs(torch.from_numpy(self.fused.forward(floats(inputs.features))))
+        return Outputs(self._run(self._layers, inputs.features))
 
     def of(self, weights: Tensor, features: Tensor) -> Tensor:
-        """The output as a function of `weights` that autograd can follow."""
-        return self._run(self._split(weights), features, [])
+        """The output as a function of `weights` that autograd and ONNX can follow."""
+        return self._run(self._split(weights), features)
 
     def record(self, inputs: Inputs) -> Tensor:
-        self._activations.clear()
-        return self._run(self._layers, inputs.features, self._activations)
+        if self.fused:
+            self._recorded = (inputs.features,)
+            return self.forward(inputs).output
+        with torch.enable_grad():
+            leaf = self._weights.detach().requires_grad_()
+            self._recorded = (self.of(leaf, inputs.features), leaf)
+        return self._recorded[0].detach()
 
     def backward(self, d_output: Tensor) -> None:
-        inputs, into = self._activations, self._gradients
-        into[-1][0].copy_((d_output @ inputs[-1]).T)
-        torch.sum(d_output, 1, out=into[-1][1])
-        d = d_output.T
-        for index in range(len(into) - 1, 0, -1):
-            d = d @ self._layers[index][0].T.contiguous()
-            if self._tanh:
-                torch.ops.aten.tanh_backward.grad_input(d, inputs[index], grad_input=d)
-            else:
-                torch.ops.aten.threshold_backward.grad_input(d, inputs[index], 0, grad_input=d)
-            torch.mm(inputs[index - 1].T, d, out=into[index - 1][0])
-            torch.sum(d, 0, out=into[index - 1][1])
-        inputs.clear()  # so that the next tower's activations reuse this memory, still in cache
+        assert self._gradient is not None
+        recorded, self._recorded = self._recorded, ()
+        if self.fused:
+            self.fused.backward(floats(recorded[0]), floats(d_output))
+        else:
+            self._gradient.copy_(torch.autograd.grad(recorded[0], recorded[1], d_output)[0])
 
     def layers(self, flat: Tensor) -> list[Layer]:
         return [Layer(*pair) for pair in self._split(flat)]
@@ -80,19 +88,23 @@ class Perceptron(Tower):
             for part, tensor in (("weight", weight.T), ("bias", bias))
         }
 
-    def _run(self, layers: list[tuple[Tensor, Tensor]], x: Tensor, seen: list[Tensor]) -> Tensor:
-        seen.append(x)
+    def _run(self, layers: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
         for weight, bias in layers[:-1]:
             x = torch.addmm(bias, x, weight)
             x = x.tanh_() if self._tanh else x.relu_()
-            seen.append(x)
         weight, bias = layers[-1]
         return torch.addmm(bias.unsqueeze(1), weight.T.contiguous(), x.T)
 
     def _split(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
-        layers, start = [], 0
-        for inputs, outputs in pairwise(self.sizes):
-            middle, stop = start + inputs * outputs, start + (inputs + 1) * outputs
-            layers.append((flat[start:middle].view(inputs, outputs), flat[middle:stop]))
-            start = stop
-        return layers
+        shapes = list(pairwise(self.sizes))
+        parts = flat[: self.count].split([size for m, n in shapes for size in (m * n, n)])
+        return [(parts[2 * i].view(shape), parts[2 * i + 1]) for i, shape in enumerate(shapes)]
+
+
+def floats(tensor: Tensor) -> np.ndarray:
+    """The one type of array that the compiled code is built for."""
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+
+
+def fused_of(tower: Tower | None) -> Fused | None:
+    return tower.fused if isinstance(tower, Perceptron) else None

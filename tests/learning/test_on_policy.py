@@ -9,7 +9,7 @@ from pytest import approx
 from torch.distributions import Categorical, kl_divergence
 
 from rllib_masked_trading.errors import NonFiniteError, UserError
-from rllib_masked_trading.learning.on_policy import Rows, minibatch
+from rllib_masked_trading.learning.on_policy import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.policy_loss import PolicyBatch, policy_loss, policy_metrics
 from rllib_masked_trading.learning.settings import AlgorithmSettings
@@ -55,7 +55,7 @@ def test_kl_is_finite_where_a_probability_underflows():
 @pytest.mark.parametrize("all_legal", [False, True])
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
-def test_the_written_out_gradient_equals_autograds(name, activation, all_legal):
+def test_the_written_out_gradient_equals_autograds(name, activation, all_legal, either_code):
     coefficients = {"entropy_coeff": 0.3, "kl_coeff": 0.7, "vf_loss_coeff": 0.4}
     trainer = make_trainer(
         name=name, activation=activation, scrambled=True, grad_clip=None, **coefficients
@@ -79,16 +79,36 @@ def test_the_written_out_gradient_equals_autograds(name, activation, all_legal):
     log_p = old.logits.masked_fill(~mask, -math.inf)
     with torch.no_grad():
         rows = Rows(x, mask, action, log_p, advantage, target, target)
-        trainer.gradient_step(minibatch(rows, None), log=True)
+        trainer.step_on(rows, None, torch.randperm(50), log=True)
     torch.testing.assert_close(trainer.adam.gradient, expected)
     metrics = trainer._drain()
     assert metrics["entropy"] == approx(new.entropy().mean().item())
     if name == "ppo":
         assert metrics["kl"] == approx(kl_divergence(old, new).mean().item(), 1e-5)
+        assert metrics["clip_fraction"] == approx(((ratio - 1).abs() > 0.2).float().mean().item())
+    terms = metrics["policy_loss"] + 0.4 * metrics["value_loss"] - 0.3 * metrics["entropy"]
+    assert terms + 0.7 * metrics.get("kl", 0) == approx(loss.mean().item(), 1e-5)
+
+
+def test_the_compiled_loss_ignores_illegal_logits_and_stays_finite_where_p_underflows():
+    def step(decoy):
+        trainer = make_trainer(kl_coeff=1, grad_clip=None)
+        trainer.network.weights.data.zero_()
+        bias = trainer.network.actor.layers(trainer.network.weights.data)[-1].bias
+        bias.copy_(torch.tensor([decoy, -200, 0, 1]))
+        mask, log_p = torch.tensor([[0, 1, 1, 1]]).bool(), torch.tensor([[-math.inf, -150, -1, -1]])
+        one = torch.ones(1)
+        rows = Rows(torch.ones(1, 3), mask, torch.tensor([2]), log_p, one, one, one)
+        trainer.step_on(rows, None, None, log=True)
+        return trainer.network.actor.layers(trainer.adam.gradient)[-1].bias, trainer._drain()["kl"]
+
+    (gradient, kl), (same, _) = step(3e38), step(-3e38)
+    assert torch.equal(gradient, same) and gradient[0] == 0 and gradient[2] != 0
+    assert kl == approx(math.exp(-1) * (2 * math.log(1 + math.e) - 3), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
-def test_an_all_legal_mask_trains_bit_for_bit_like_no_mask(name, monkeypatch):
+def test_an_all_legal_mask_trains_bit_for_bit_like_no_mask(name, monkeypatch, torch_code):
     trainers = [make_trainer(name=name, warmup_steps=0, batch_size=8) for _ in range(2)]
     rollout, _ = logged_collector(trainers[0].network)[0].collect(1)
     legal = {key: torch.ones_like(getattr(rollout, key)) for key in ("mask", "final_mask")}
@@ -112,7 +132,7 @@ def test_the_ratio_is_1_for_every_row_before_the_first_step():
 
 
 @torch.no_grad()
-def test_truncation_bootstraps_from_the_final_observation_and_termination_does_not():
+def test_truncation_bootstraps_from_the_final_observation_and_termination_does_not(either_code):
     trainer = make_trainer(scrambled=True, gamma=0.9, gae_lambda=0.5)
     collector, envs = logged_collector(trainer.network, 12)
     advantages = trainer.rows(collector.collect(0)[0]).advantage.view(12, 6)
@@ -189,7 +209,7 @@ def test_a_compiled_loss_takes_the_same_step(name, monkeypatch):
     torch.testing.assert_close(*(trainer.network.weights for trainer in trainers))
 
 
-def test_adam_equals_torchs():
+def test_adam_equals_torchs(either_code):
     torch.manual_seed(0)
     theirs = torch.randn(20, requires_grad=True)
     ours, reference = Adam(theirs.detach().clone(), clip=2), torch.optim.Adam([theirs], 0.1)
@@ -202,8 +222,9 @@ def test_adam_equals_torchs():
     torch.testing.assert_close(ours.weights, theirs.detach())
 
 
-def test_input_decay_shortens_each_inputs_weights_and_stops_at_zero():
+def test_input_decay_shortens_each_inputs_weights_and_stops_at_zero(either_code):
     weight = torch.tensor([[3.0, -3.0], [0.5, 0.5], [0.0, 0.0]])
+    shrink_inputs(weight, 0)
     shrink_inputs(weight, 1)
     torch.testing.assert_close(weight, torch.tensor([[2.0, -2.0], [0, 0], [0, 0]]))
 
