@@ -93,19 +93,25 @@ def init(
 
 @app.command()
 def inspect(
-    source: Annotated[str, typer.Argument(help="Bars: a file, folder, glob, URI or sample:sp500.")],
+    source: Annotated[
+        str, typer.Argument(help="Bars (a file, folder, glob, URI, sample:sp500) or an experiment.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     assignments: Set = None,
 ) -> None:
-    """Show what was understood of a source of bars."""
+    """Show what was understood of a source of bars, and its features."""
     import rich
 
     from rllib_masked_trading.data.reading import inspect as inspection
-    from rllib_masked_trading.market.settings import MarketSettings
-    from rllib_masked_trading.settings import apply_overrides
+    from rllib_masked_trading.experiment import Experiment
 
-    values = apply_overrides({"data": {"source": source}}, _overrides(assignments))
-    found = inspection.inspect(MarketSettings.parse(values).data)
+    overrides = _overrides(assignments)
+    if source.lower().endswith((".yaml", ".yml")):
+        data = Experiment.load(source, overrides).data
+    else:
+        data = Experiment.load({"data": {"source": source}}, overrides).data
+        data = data.with_sources({"data.source": overrides.get("data.source", source)})  # as typed
+    found = inspection.inspect(data)
     if as_json:
         print(json.dumps(found, indent=2))
     else:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import yaml
 from pydantic import model_validator
 
+from rllib_masked_trading.data.features.entries import function_paths
+from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
@@ -16,7 +18,7 @@ from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
-from rllib_masked_trading.settings import apply_overrides, read_yaml
+from rllib_masked_trading.settings import read_yaml
 
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
@@ -75,11 +77,12 @@ class Experiment(MarketSettings):
         else:
             path = _find(source)
             values, folder, where = read_yaml(path), path.absolute().parent, os.fspath(source)
-        experiment = cls.parse(apply_overrides(values, overrides), where)
+        experiment = cls.parse(overridden(values, overrides), where)
         if experiment.imports:
             allow_imports_from(folder, Path.cwd())
-        base = Path.cwd() if overrides.keys() & {"data", "data.source"} else folder
-        return experiment.model_copy(update={"data": experiment.data.relative_to(base)})
+        return experiment.model_copy(
+            update={"data": experiment.data.relative_to(folder, overrides)}
+        )
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return self.load(self, overrides)
@@ -91,6 +94,7 @@ class Experiment(MarketSettings):
             "rules.mask_function": self.rules.mask_function,
             "reward.function": self.reward.function,
             "algorithm.network": network_name(self.algorithm.network),
+            **function_paths(self.data.features),
         }
         return {setting: path for setting, path in paths.items() if path and ":" in path}
 

@@ -201,12 +201,39 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     result = copy.deepcopy(dict(values))
     for key, value in overrides.items():
         *parents, last = key.split(".")
-        section = result
+        section: Any = result
         for name in parents:
-            if section.get(name) is None:
+            place = _place(section, name, key)
+            if isinstance(section, list) and isinstance(section[place], str):
+                section[place] = {"name": section[place]}
+            elif isinstance(section, dict) and section.get(name) is None:
                 section[name] = {}
-            section = section[name]
-            if not isinstance(section, dict):
+            section = section[place]
+            if not (isinstance(section, dict) or _is_named_list(section)):
                 raise UserError(f"cannot set {key}: {name} is a value, not a section")
-        section[last] = value
+        # A later key may set something inside it.
+        section[_place(section, last, key)] = (
+            copy.deepcopy(value) if isinstance(value, list | dict) else value
+        )
     return result
+
+
+def _is_named_list(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(entry, str | dict) for entry in value)
+
+
+def _place(section: dict[str, Any] | list[Any], name: str, key: str) -> Any:
+    """An entry of a list, such as a feature, goes by its number from 0, its label or its name."""
+    if isinstance(section, dict):
+        return name
+    if name.isdecimal() and int(name) < len(section):
+        return int(name)
+    entries = [entry if isinstance(entry, dict) else {"name": entry} for entry in section]
+    names = [str(e.get("label") or e.get("name") or e.get("function")) for e in entries]
+    found = [i for i, own in enumerate(names) if name in (own, own.partition(":")[2])]
+    if len(found) != 1:
+        raise UserError(
+            f"cannot set {key}: {len(found) or 'none'} of {', '.join(names)} "
+            f"{'are' if found else 'is'} called {name}; name one, or give its number from 0"
+        )
+    return found[0]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,12 +34,42 @@ class Bars:
     notes: tuple[str, ...] = ()
     trusted: tuple[str, ...] = ()  # columns that the user vouches for
     loose_wicks: bool = False  # a random walk's highs and lows, which no path of it reached
+    context: "dict[str, Context]" = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.time)
 
     def rows(self, symbol: int) -> slice:
         return slice(int(self.offsets[symbol]), int(self.offsets[symbol + 1]))
+
+
+class Timing(NamedTuple):
+    """When a context's rows become known, and for how long they serve. In microseconds."""
+
+    step: int  # between its rows
+    delay: int
+    max_age: int
+    stamped_at_end: bool = False
+
+    @property
+    def wait(self) -> int:
+        """From a row's timestamp until it is known."""
+        return self.delay + (0 if self.stamped_at_end else self.step)
+
+
+class Context(NamedTuple):
+    """A series that is observed and never traded."""
+
+    bars: Bars  # of one symbol. A rate's may be 0 or negative
+    timing: Timing
+    files: tuple[str, ...] = ()
+    places: np.ndarray | None = None  # [rows, 2]: the file that each is from, and its row there
+
+    def where(self, row: int) -> str:
+        time = iso_time(self.bars.time[row])
+        if self.places is None:
+            return f"the row of {time}"
+        return f"{self.files[self.places[row, 0]]}, row {self.places[row, 1]} ({time})"
 
 
 def within_symbol(offsets: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rllib_masked_trading.data.bars import PRICE_FLAGS, PRICES, Bars, bar_interval
+from rllib_masked_trading.data.features.planning import checked_bars, plan_features
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import (
@@ -61,21 +62,23 @@ def prepare(
     given = split_times(settings, bars) if periods is None else periods
     spans = {name: given.get(name, (end, end)) for name in PERIODS}
     spans = {name: (int(start), int(stop)) for name, (start, stop) in spans.items()}
-    chosen = spec or FeatureSpec.unscaled(
-        settings.features, settings.feature_columns, settings.window
-    )
+    chosen = spec or plan_features(settings, bars)
+    bars = checked_bars(chosen, bars)
+    lookbacks = chosen.lookbacks(bars)
     rows = {
-        name: decision_rows(bars, span, chosen.lookback)
+        name: decision_rows(bars, span, lookbacks)
         for name, span in {**spans, "all": (int(bars.time.min()), end)}.items()
     }
     if spec is None:
         lasting = [name for name in PERIODS if name == "train" or spans[name][0] < spans[name][1]]
-        check_periods(settings, bars, spans, None if periods is None else lasting)
-        chosen = chosen.fit(bars, _selected(rows["train"], len(bars)))
+        check_periods(settings, bars, spans, lookbacks, None if periods is None else lasting)
+        chosen, features = chosen.fit(bars, _selected(rows["train"], len(bars)))
+    else:
+        features = spec.compute(bars)
     return Dataset(
         bars=bars,
         spec=chosen,
-        features=chosen.compute(bars),
+        features=features,
         periods=rows,
         spans=spans,
         volatility=_volatility(bars, rows["train" if rows["train"].max() >= 0 else "all"]),
@@ -85,12 +88,15 @@ def prepare(
 
 
 def fingerprint(bars: Bars) -> str:
-    """A hash of the times, prices and columns. Not of symbols, which follow file names."""
+    """A hash of the times, prices, columns and context. Not of symbols: they follow file names."""
     digest = hashlib.sha256()
     arrays = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
     names = sorted(bars.columns.keys() - PRICE_FLAGS)  # those follow from the prices
     for array in arrays + [bars.columns[name] for name in names]:
         digest.update(np.ascontiguousarray(array).data)
+    for name, context in sorted(bars.context.items()):
+        timing = context.timing
+        digest.update(f"{name} {fingerprint(context.bars)} {timing.wait - timing.step}".encode())
     return digest.hexdigest()[:16]
 
 

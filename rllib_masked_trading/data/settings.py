@@ -5,19 +5,30 @@ import glob
 import os
 import re
 import zoneinfo
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from rllib_masked_trading.data.features.registry import FeatureName
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.data.clock import read_duration
+from rllib_masked_trading.data.features.entries import Entries, read_features
+from rllib_masked_trading.settings import Section, apply_overrides
 
 MAX_WINDOW = 1024
 MAX_COLUMNS = 256
+MAX_CONTEXTS = 32
+FIRST_FEATURES = ("returns", "volatility", "range", "volume")
+# A context's own keys, and those of `data` that it may have to say how it is read.
+_TIMING = ("delay", "max_age", "stamped")
+_LAYOUT = (
+    *("source", "symbols", "separator", "encoding", "skip_rows", "header", "roles", "decimal"),
+    *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
+    "outside_range",
+)
 
+_SOURCE_KEY = r"data(\.context\.[^.]+)?\.source"
 _LOGIN = r"(?<=://)[^/@]*:[^@]*@(?:[^/?]*@)?"
 _CREDENTIALS = _LOGIN + r"|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
 
@@ -55,6 +66,20 @@ def _share_or_moment(value: object) -> object:
     return share
 
 
+def _context(value: object) -> object:
+    given = dict(value) if isinstance(value, Mapping) else {"source": value}
+    for key in given:
+        if key not in (*_TIMING, *_LAYOUT):
+            raise ValueError(f"unknown key {key!r}; a context takes {', '.join(_TIMING + _LAYOUT)}")
+    for key in given.keys() & {"delay", "max_age"}:
+        read_duration(given[key])
+    if given.get("stamped", "start") not in ("start", "end"):
+        raise ValueError(f"stamped is start or end, not {given['stamped']!r:.60}")
+    layout = DataSettings.parse({key: given[key] for key in given if key in _LAYOUT})
+    return given | layout.model_dump(exclude_unset=True)
+
+
+ContextEntry = Annotated[dict[str, Any], BeforeValidator(_context)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Moment = Annotated[datetime | None, BeforeValidator(_moment)]
 Cut = Annotated[float | datetime, BeforeValidator(_share_or_moment)]
@@ -82,10 +107,13 @@ class DataSettings(Section):
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
     `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
-    features: Annotated[list[FeatureName], BeforeValidator(_listed)] = Field(
-        default=["returns", "volatility", "range", "volume"]
-    )
-    """Built-in features. May be empty."""
+    features: Entries = Field(default=list(FIRST_FEATURES))
+    """[Features](features.md), each a name, a name with parameters, or a function. May be empty."""
+    context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
+    """[Series](features.md#context) that are observed and never traded: `{index: spx.csv}`."""
+    exchange_timezone: str | None = None
+    """Where days begin, for slower bars and the clock's features. Unset: `rules.timezone` if that
+    is not UTC, else `data.timezone`."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
     policy sees the future. Unset means none; `synthetic:planted` then supplies `signal`."""
@@ -151,6 +179,23 @@ class DataSettings(Section):
     def _name_of_source(self, value: object) -> str:
         return value if isinstance(value, str) else self.source_name
 
+    @field_serializer("context", when_used="json")
+    def _names_of_sources(self, value: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {
+            name: entry if isinstance(entry["source"], str) else entry | {"source": "DataFrame"}
+            for name, entry in value.items()
+        }
+
+    @model_validator(mode="after")
+    def _contexts_exist(self) -> Self:
+        for feature in read_features(self.features):
+            if feature.of and feature.of not in self.context:
+                raise ValueError(
+                    f"the feature {feature.name} is `of` {feature.of!r}, but data.context has "
+                    + (", ".join(self.context) or f"nothing; add {{{feature.of}: FILE}} there")
+                )
+        return self
+
     @field_validator("separator", "decimal", mode="before")
     @classmethod
     def _named_character(cls, value: object) -> object:
@@ -180,11 +225,11 @@ class DataSettings(Section):
             raise ValueError(f"unknown encoding {value!r}; try utf-16 or cp1252") from None
         return codecs.lookup(value).name
 
-    @field_validator("timezone")
+    @field_validator("timezone", "exchange_timezone")
     @classmethod
-    def _known_zone(cls, value: str) -> str:
+    def _known_zone(cls, value: str | None) -> str | None:
         try:
-            return value if value == "UTC" else zoneinfo.ZoneInfo(value).key
+            return value if value is None or value == "UTC" else zoneinfo.ZoneInfo(value).key
         except (KeyError, ValueError, OSError):
             raise ValueError(f"unknown zone {value!r}; use one like America/New_York") from None
 
@@ -203,22 +248,99 @@ class DataSettings(Section):
     def shareable(self) -> dict[str, Any]:
         """These settings as JSON, less any credentials in the URI. Its other options stay."""
         values = self.model_dump(mode="json")
-        return values | {"source": re.sub(_CREDENTIALS, "", values["source"])}
+        for entry in (values, *values["context"].values()):
+            entry["source"] = re.sub(_CREDENTIALS, "", entry["source"])
+        return values
+
+    @property
+    def sources(self) -> dict[str, Any]:
+        """The bars' and each context's, by dotted key."""
+        contexts = {f"data.context.{name}.source": c["source"] for name, c in self.context.items()}
+        return {"data.source": self.source, **contexts}
+
+    def with_sources(self, sources: Mapping[str, Any]) -> Self:
+        """A copy in which some of `sources` are replaced."""
+        every = self.sources | dict(sources)
+        update = {"source": every["data.source"]}
+        if self.context:
+            update["context"] = {
+                name: entry | {"source": every[f"data.context.{name}.source"]}
+                for name, entry in self.context.items()
+            }
+        return self.model_copy(update=update)
+
+    def context_reading(self, name: str) -> "DataSettings":
+        """How to read a context. Only how this user writes dates carries over."""
+        own = {key: value for key, value in self.context[name].items() if key in _LAYOUT}
+        dates = {"timezone": self.timezone, "date_order": self.date_order}
+        return DataSettings.parse({**dates, "symbol": name, "columns": [], **own})
+
+    @staticmethod
+    def in_context_terms(name: str, message: str) -> str:
+        """A reader's message, with the keys of `data` that it names made those of a context."""
+        keys = rf"(?<![\w/.])data\.(?=({'|'.join(_LAYOUT)})\b)"
+        return re.sub(keys, lambda _: f"data.context.{name}.", message)
+
+    def on_exchange(self, timezone: str) -> Self:
+        """With the rules' zone for an unset `exchange_timezone`, which still counts as unset."""
+        if self.exchange_timezone or timezone == "UTC" or self.has_first_features:
+            return self
+        settings = self.model_copy()
+        settings.__dict__["exchange_timezone"] = timezone
+        return settings
+
+    @property
+    def has_first_features(self) -> bool:
+        """Whether each is one of the first release's, which need no clock."""
+        return all(entry in FIRST_FEATURES for entry in self.features)
 
     def microseconds(self, moment: datetime) -> int:
         """A time from these settings, as `Bars.time` counts it."""
         aware = moment if moment.tzinfo else moment.replace(tzinfo=zoneinfo.ZoneInfo(self.timezone))
         return round(aware.timestamp() * 1e6)
 
-    def relative_to(self, folder: Path) -> Self:
-        """These settings with a local `source` made absolute, counting from `folder`."""
-        if not is_local(self.source):
-            return self
-        source = os.path.expanduser(self.source)
-        path = os.path.abspath(folder / source)
-        if glob.has_magic(source) and not os.path.exists(path):
-            path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), source))
-        return self.model_copy(update={"source": path})
+    def relative_to(self, folder: Path, typed: Collection[str] = ()) -> Self:
+        """These settings with local sources made absolute, counting from `folder`; or from the
+        working directory, for those that one of the dotted keys in `typed` has set."""
+        absolute = {}
+        for key, source in self.sources.items():
+            overridden = any(f"{key}.".startswith(f"{given}.") for given in typed)
+            absolute[key] = _absolute(source, Path.cwd() if overridden else folder)
+        return self.with_sources(absolute)
+
+
+def overridden(sections: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`apply_overrides`, for which a context that is a bare source stands for `{source: ...}`.
+    So its delay can be set, and another file keeps the delay that it had."""
+    data = sections.get("data")
+    context = data.get("context") if isinstance(data, Mapping) else None
+    entries = context.items() if isinstance(context, Mapping) else ()
+    bare = {f"data.context.{k}": {"source": v} for k, v in entries if not isinstance(v, Mapping)}
+    return apply_overrides(apply_overrides(sections, bare), _by_source(overrides))
+
+
+def counted_from(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides that were written in a file in `folder`, with their local sources made absolute."""
+    return {
+        key: _absolute(value, folder) if re.fullmatch(_SOURCE_KEY, key) and value else value
+        for key, value in _by_source(overrides).items()
+    }
+
+
+def _by_source(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    bare = (key for key in overrides if re.fullmatch(r"data\.context\.[^.]+", key))
+    longer = {key: f"{key}.source" for key in bare if not isinstance(overrides[key], Mapping)}
+    return {longer.get(key, key): value for key, value in overrides.items()}
+
+
+def _absolute(source: Any, folder: Path) -> Any:
+    if not is_local(source):
+        return source
+    source = os.path.expanduser(source)
+    path = os.path.abspath(folder / source)
+    if glob.has_magic(source) and not os.path.exists(path):
+        path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), source))
+    return path
 
 
 def is_local(source: object) -> bool:

@@ -180,3 +180,8 @@ class MarketSettings(Section):
         if self.reward.clamp_moving_win_bound and not self.reward.clamp:
             raise ValueError("reward.clamp_moving_win_bound needs reward.clamp: true")
         return self
+
+    @model_validator(mode="after")
+    def _share_the_exchanges_zone(self) -> Self:
+        self.__dict__["data"] = self.data.on_exchange(self.rules.timezone)
+        return self

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from rllib_masked_trading.data.bars import same_interval
 from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.market.settings import (
     AccountSettings,
@@ -108,6 +109,7 @@ class Manifest(Section):
         paths = {
             "rules.mask_function": self.rules.mask_function,
             "algorithm.network": network_name(self.network.name),
+            **function_paths(self.features.features if self.features else ()),
         }
         return {setting: path for setting, path in paths.items() if path and ":" in path}
 

@@ -24,6 +24,7 @@ from rllib_masked_trading.policy import decision, inputs, step, store
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.policy.observer import Observer, Sent
 from rllib_masked_trading.policy.reconcile import reconcile
 from rllib_masked_trading.policy.scoring import Scorer, score_batch
 from rllib_masked_trading.policy.window import FIELDS, Window, WindowReader
@@ -39,6 +40,7 @@ class _Request(NamedTuple):
 
     symbol: str | None
     window: Window
+    context: object
     account: tuple[float, ...]  # a row of ACCOUNT
     allowed: np.ndarray | None
     state: np.ndarray
@@ -63,7 +65,7 @@ class Policy:
             trained = manifest.network.observation_size, manifest.network.actions
             if not manifest.data or (size, len(account.positions)) != trained:
                 raise UserError("policy.json is damaged: its features or positions misfit it")
-        self._window_reader = WindowReader.of(manifest) if features else None
+        self._observer = Observer(manifest) if features else None
         self.levels = records.make_levels(account, rules)
         self.mask_function = None
         if rules.mask_function:
@@ -73,7 +75,7 @@ class Policy:
     def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Self:
         """Open a policy folder, or the policy of a run or a sweep.
 
-        One with a mask function or a network class of the user's runs that code, so it needs
+        One with a function or a network class of the user's runs that code, so it needs
         `allow_imports`.
         """
         manifest, tensors = store.read_policy(store.find_policy(Path(path)))
@@ -130,6 +132,7 @@ class Policy:
             "lookback": self.lookback,
             "columns": self.columns,
             "optional_columns": [name for name in (*FIELDS, *FLAGS) if name not in self.columns],
+            **self.observer.describe(),
             "interval_seconds": manifest.data.interval / 1e6,
             "timezone": self._reader.timezone,
             "outside_range": self._reader.outside_range,
@@ -147,6 +150,7 @@ class Policy:
         symbol: str | None = None,
         interval_seconds: float | None = None,
         state: ArrayLike | None = None,
+        context: Mapping[str, GivenBars] | None = None,
     ) -> Decision:
         """Decide at the close of the last bar, or raise an `InputError` that names the field.
 
@@ -155,10 +159,11 @@ class Policy:
         is a new flat one. `action_mask` can forbid more actions, and never allows one. A policy
         that knows several bar intervals takes this one from `interval_seconds` or the `symbol`.
         `state` is that of this symbol's last decision; omitted, a recurrent policy starts afresh.
+        `context` has the latest rows of each series of `data.context`, in the same forms.
         """
         request = {"bars": bars, "account": account, "action_mask": action_mask, "state": state}
         (result,) = self.act_many(
-            [request | {"symbol": symbol, "interval_seconds": interval_seconds}]
+            [request | {"symbol": symbol, "interval_seconds": interval_seconds, "context": context}]
         )
         if isinstance(result, InputError):
             raise result
@@ -166,8 +171,8 @@ class Policy:
 
     def act_many(self, requests: Iterable[Mapping[str, object]]) -> list[Decision | InputError]:
         """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments.
-        A bad one gets an error in its place and harms no other."""
-        read = [self._read(request) for request in requests]
+        A bad one gets an error in its place and harms no other, unless a feature is a rank."""
+        read = self._observed([self._read(request) for request in requests])
         sound = [item for item in read if isinstance(item, _Request)]
         answers = iter(self._answer(sound) if sound else ())
         return [item if isinstance(item, InputError) else next(answers) for item in read]
@@ -199,13 +204,18 @@ class Policy:
 
     @property
     def _reader(self) -> WindowReader:
-        if not self._window_reader:
+        return self.observer.reader
+
+    @property
+    def observer(self) -> Observer:
+        """What turns a caller's bars into features."""
+        if not self._observer:
             raise InputError(
                 "bars",
                 "this policy was not trained on bars; give it a ready observation and mask, "
                 "through act_on_observation or POST /v1/observation",
             )
-        return self._window_reader
+        return self._observer
 
     @cached_property
     def _new_account(self) -> tuple[float, ...]:
@@ -215,12 +225,17 @@ class Policy:
 
     def _read(self, given: object) -> _Request | InputError:
         try:
+            context = None
+            if isinstance(given, Mapping) and "context" in given:
+                given = dict(given)
+                context = given.pop("context")
             request = inputs.validated(inputs.REQUEST, given)
             symbol, seconds = request.get("symbol"), request.get("interval_seconds")
             account, mask = request.get("account"), request.get("action_mask")
             return _Request(
                 symbol,
                 self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
+                context,
                 inputs.account_row(account, self.positions) if account else self._new_account,
                 None if mask is None else inputs.read_mask(mask, len(self.levels)),
                 inputs.read_state(request.get("state"), self.scorer.state_size),
@@ -228,14 +243,23 @@ class Policy:
         except InputError as error:
             return error
 
+    def _observed(self, read: list[_Request | InputError]) -> list[_Request | InputError]:
+        """Each request with its features, or why it has none."""
+        if not (self._observer and self._observer.can_fail):
+            return read
+        sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
+        seen = self._observer.observe([Sent(r.symbol, r.window, r.context) for r in sound.values()])
+        for (i, request), window in zip(sound.items(), seen, strict=True):
+            read[i] = window if isinstance(window, InputError) else request._replace(window=window)
+        return read
+
     def _answer(self, requests: list[_Request]) -> list[Decision | InputError]:
         manifest = self.manifest
-        assert manifest.features
-        bars = self._reader.join([request.window for request in requests])
+        bars, features = self.observer.join([request.window for request in requests])
         intervals = np.array([request.window.interval for request in requests])
         scene = step.Scene(
             tape=make_tape(bars, manifest.rules, intervals),
-            features=records.read_only(manifest.features.compute(bars)),
+            features=records.read_only(features),
             levels=self.levels,
             terms=self.terms,
             observation_size=manifest.network.observation_size,

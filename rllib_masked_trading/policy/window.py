@@ -4,10 +4,12 @@ The checks and the stand-ins for absent prices are those of `load_bars`, one win
 """
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 from zoneinfo import ZoneInfo
 
@@ -16,7 +18,8 @@ import pandas as pd
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICE_FLAGS, PRICES, Bars, iso_time
-from rllib_masked_trading.data.features.registry import FEATURES
+from rllib_masked_trading.data.features.ranks import MEMBERSHIP
+from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST
 from rllib_masked_trading.data.settings import DataSettings
@@ -24,7 +27,7 @@ from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.spacing import Intervals
 
-MAX_BARS = 2000  # above the longest lookback that the settings allow
+MAX_BARS = 2000  # in a request, unless twice the lookback is more
 FIELDS = (*PRICES, "volume")
 OPEN, HIGH, LOW, CLOSE, VOLUME = range(len(FIELDS))
 SOUND, UNORDERED, UNUSABLE, OUTSIDE = range(4)
@@ -33,10 +36,16 @@ READING = ("timezone", "outside_range")  # the data settings that apply to live 
 
 
 class Window(NamedTuple):
-    time: np.ndarray  # [lookback]
-    values: np.ndarray  # [FIELDS and then the policy's own columns, lookback]
+    time: np.ndarray  # [bars]
+    values: np.ndarray  # [FIELDS and then the policy's own columns, bars]
     flags: tuple[float, ...]  # the last bar's FLAGS
     interval: int  # in microseconds; 0 if the reader knows none
+    features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
+
+    def last(self, count: int) -> Self:
+        """Its latest bars, and at least one."""
+        start = -max(count, 1)
+        return self._replace(time=self.time[start:], values=self.values[:, start:])
 
 
 @dataclass(frozen=True)
@@ -47,29 +56,46 @@ class WindowReader:
     own: tuple[str, ...] = ()
     outside_range: str = "error"  # as `data.outside_range`
     intervals: Intervals | None = None
+    most: int = MAX_BARS  # the latest bars that are read
+    keeps_all: bool = False  # of those, and not just the last `lookback`
+    takes_short: bool = False  # fewer than `lookback`, which still count in the others' ranks
+    any_sign: bool = False  # a rate's closes, which are all that it has
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         """Asks for a field only if the policy's decisions depend on it."""
         spec, data = manifest.features, manifest.data
         assert spec and data
-        # A mean of exactly 0 shows that the training bars lacked what the feature reads.
-        means = dict(zip(spec.features, spec.mean, strict=False))
-        needed = {"close"} | {f for name in means if means[name] for f in FEATURES[name].inputs}
+        needed = _needed(spec, None)
         if manifest.rules.max_volume_share:
             needed.add("volume")
         if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
-            lacked = {f for name in means if not means[name] for f in FEATURES[name].inputs}
-            needed |= set(FIELDS) - lacked - ({"open"} if "high" in lacked else set())
+            needed |= _had(spec)
+        members = [MEMBERSHIP] if MEMBERSHIP in (spec.fields or ()) else []
         kept = {key: data.settings[key] for key in READING if key in data.settings}
         reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
         return cls(
             lookback=spec.lookback,
             timezone=reading.timezone,
             needed=tuple(name for name in FIELDS if name in needed),
-            own=tuple(spec.columns),
+            own=tuple(dict.fromkeys([*spec.columns, *members])),
             outside_range=reading.outside_range,
             intervals=Intervals(data.known_spacings, manifest.rules.need_clock),
+            most=max(MAX_BARS, 2 * spec.lookback),
+            keeps_all=bool(spec.universe),
+            takes_short=bool(spec.universe),
+        )
+
+    @classmethod
+    def of_context(cls, spec: FeatureSpec, name: str) -> Self:
+        context, needed = spec.context[name], _needed(spec, name)
+        return cls(
+            timezone=context.timezone,
+            needed=tuple(field for field in FIELDS if field in needed),
+            outside_range=context.outside_range,
+            most=sys.maxsize,  # its latest rows may all be later than the bars
+            keeps_all=True,
+            any_sign=not {"open", "high", "low"} & set(context.fields),
         )
 
     @property
@@ -87,16 +113,17 @@ class WindowReader:
 
     def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
-        (stamps, *cells), flags, skipped = _cells(bars, ("timestamp", *self._names))
-        if len(stamps) < self.lookback:
-            raise InputError(
-                "bars", f"the policy needs the last {self.lookback} bars, and got {len(stamps)}"
-            )
+        (stamps, *cells), flags, skipped = _cells(bars, ("timestamp", *self._names), self.most)
+        if len(stamps) < self.lookback and not self.takes_short:
+            raise self.too_short(len(stamps))
+        if not len(stamps):
+            return Window(np.zeros(0, np.int64), np.zeros((len(self._names), 0)), flags, 0)
         time, values = self._times(stamps, skipped), self._numbers(cells, skipped)
         closes_only = self.outside_range == "close-only"
         given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
         fault, column, row = _check(
-            *(time, values, self._optional, self.lookback),
+            *(time, values, self._optional, len(time) if MEMBERSHIP in self.own else self.lookback),
+            self.any_sign,
             closes_only or self.outside_range == "widen",
             closes_only,
             closes_only and "high" not in self.needed,
@@ -115,16 +142,23 @@ class WindowReader:
         if not all(given):
             real = dict(zip(PRICE_FLAGS, given, strict=True))
             flags = tuple(f * real.get(name, True) for name, f in zip(FLAGS, flags, strict=True))
-        return Window(time[-self.lookback :], values[:, -self.lookback :], flags, own_interval)
+        start = 0 if self.keeps_all else -self.lookback
+        return Window(time[start:], values[:, start:], flags, own_interval)
+
+    def too_short(self, count: int) -> InputError:
+        return InputError(
+            "bars", f"the policy needs the last {self.lookback} bars, and got {count}"
+        )
 
     def join(self, windows: Sequence[Window]) -> Bars:
         """Each window as a symbol of its own, with its last bar's flags on every row."""
         values = np.concatenate([window.values for window in windows], axis=1)
-        flags = np.array([window.flags for window in windows], float).T.repeat(self.lookback, 1)
+        lengths = [len(window.time) for window in windows]
+        flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
         columns = zip((*FLAGS, *self.own), (*flags, *values[len(FIELDS) :]), strict=True)
         return Bars(
             symbols=("",) * len(windows),
-            offsets=np.arange(len(windows) + 1) * self.lookback,
+            offsets=np.array([0, *accumulate(lengths)]),
             time=np.concatenate([window.time for window in windows]),
             columns=dict(columns),
             **dict(zip(FIELDS, values, strict=False)),
@@ -169,10 +203,31 @@ class WindowReader:
         return values
 
 
-def _cells(bars: object, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, ...], int]:
-    """Each name's last MAX_BARS cells, the last bar's flags, and how many bars were left out."""
+def _needed(spec: FeatureSpec, of: str | None) -> set[str]:
+    """The fields that the features read, of those that the training data had."""
+    if spec.fields is None:  # a mean of exactly 0 shows that the bars lacked what a feature reads
+        read = zip(spec.declared, spec.mean, strict=False)
+        return {"close"} | {field for feature, mean in read if mean for field in feature.inputs}
+    inputs = {field for feature in spec.declared if feature.of == of for field in feature.inputs}
+    if inputs & {"open", "high", "low"}:  # each may stand in for another, or widen it
+        inputs |= set(PRICES)
+    return {"close"} | (inputs & set(spec.context[of].fields if of else spec.fields))
+
+
+def _had(spec: FeatureSpec) -> set[str]:
+    if spec.fields is not None:
+        return set(spec.fields)
+    read = zip(spec.declared, spec.mean, strict=False)
+    lacked = {field for feature, mean in read if not mean for field in feature.inputs}
+    return set(FIELDS) - lacked - ({"open"} if "high" in lacked else set())
+
+
+def _cells(
+    bars: object, names: tuple[str, ...], most: int
+) -> tuple[list[Any], tuple[Any, ...], int]:
+    """Each name's last `most` cells, the last bar's flags, and how many bars were left out."""
     if isinstance(bars, list | tuple) and bars:
-        recent = bars[-MAX_BARS:]
+        recent = bars[-most:]
         try:
             cells = [[bar.get(name) for bar in recent] for name in names]
             _one_symbol(bars[0].get("symbol"), bars[-1].get("symbol"))
@@ -190,8 +245,8 @@ def _cells(bars: object, names: tuple[str, ...]) -> tuple[list[Any], tuple[Any, 
             raise InputError(f"bars.{name}", f"has {len(column)} values for {count} timestamps")
     if count and "symbol" in columns:
         _one_symbol(columns["symbol"][0], columns["symbol"][-1])
-    absent = [None] * min(count, MAX_BARS)
-    cells = [columns.get(name, absent)[-MAX_BARS:] for name in names]
+    absent = [None] * min(count, most)
+    cells = [columns.get(name, absent)[-most:] for name in names]
     flags = tuple(columns[name][-1] if count and name in columns else 1 for name in FLAGS)
     return cells, flags, count - len(absent)
 
@@ -244,6 +299,7 @@ def _check(
     values: np.ndarray,
     optional: np.ndarray,
     lookback: int,
+    any_sign: bool,
     tolerant: bool,
     flatten_if_outside: bool,
     flatten: bool,
@@ -260,21 +316,22 @@ def _check(
             if absent:
                 ends = opens[t], close[t]
                 values[column, t] = (close[t], max(ends), min(ends), close[t], 0.0)[column]
-            value = values[column, t]
-            if not (PRICE_RANGE[0] < value < PRICE_RANGE[1] or (column == VOLUME and value == 0)):
+            value = abs(values[column, t]) if any_sign else values[column, t]
+            may_be_zero = any_sign or column == VOLUME
+            if not (PRICE_RANGE[0] < value < PRICE_RANGE[1] or (may_be_zero and value == 0)):
                 return UNUSABLE, column, t
     for column in range(VOLUME + 1, len(values)):
-        for t in range(count - lookback, count):  # earlier, an indicator may be warming up
+        for t in range(max(count - lookback, 0), count):  # earlier, an indicator may be warming up
             if not abs(values[column, t]) < PRICE_RANGE[1]:
                 return UNUSABLE, column, t
-    for t in range(count):
+    for t in range(0 if any_sign else count):
         for column in (CLOSE, OPEN):
             if not low[t] * (1 - ROUNDING) <= values[column, t] <= high[t] * (1 + ROUNDING):
                 if not tolerant:
                     return OUTSIDE, column, t
                 flatten |= flatten_if_outside
         high[t], low[t] = max(high[t], opens[t], close[t]), min(low[t], opens[t], close[t])
-    if flatten:
+    if flatten or any_sign:
         for t in range(count):
             opens[t] = high[t] = low[t] = close[t]
     return SOUND, 0, 0

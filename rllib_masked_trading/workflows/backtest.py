@@ -14,6 +14,7 @@ from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_tim
 from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import read_targets
+from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
@@ -24,7 +25,6 @@ from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import find_policy
-from rllib_masked_trading.settings import apply_overrides
 from rllib_masked_trading.workflows.storage.folders import (
     display,
     is_remote,
@@ -40,12 +40,13 @@ SPLITS = (*PERIODS, "all")
 # The weights depend on these.
 _FIXED = (
     *("data.features", "data.columns", "data.window", "data.split"),
+    "data.exchange_timezone",
     *("account.positions", "rules.observe_limits"),
 )
 # How to treat bars, as opposed to how one file is laid out or which of its rows to keep.
 _CARRIED_TO_OTHER_DATA = (
     *("features", "trusted_columns", "window", "timezone", "adjust"),
-    *("duplicates", "bad_prices", "outside_range", "column_gaps"),
+    *("duplicates", "bad_prices", "outside_range", "column_gaps", "context"),
 )
 
 
@@ -240,7 +241,11 @@ def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
         "data": {**data, "columns": manifest.features.columns},
         **manifest.model_dump(include={"account", "rules"}),
     }
-    return MarketSettings.parse(apply_overrides(sections, overrides))
+    settings = MarketSettings.parse(overridden(sections, overrides))
+    for key, source in settings.data.sources.items():
+        if isinstance(source, str) and source == "DataFrame":
+            raise UserError(f"this policy's {key} was a DataFrame; set that key to its rows again")
+    return settings
 
 
 def _check_interval(bars: Bars, trained: DataSpec, source: str) -> None:

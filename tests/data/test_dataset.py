@@ -144,17 +144,17 @@ def test_settings_that_cannot_work(settings, message):
 
 
 def test_a_registered_formula_is_a_feature_with_no_other_change(monkeypatch):
-    monkeypatch.setitem(registry.FEATURES, "gap", None)  # so that it is removed afterwards
-    with pytest.raises(UserError, match="'gaps' is not one of the built-in features, returns"):
-        DataSettings.parse({"source": SOURCE, "features": ["gaps"]})
+    monkeypatch.setitem(registry.FEATURES, "jump", None)  # so that it is removed afterwards
+    with pytest.raises(UserError, match="'jumps' is not one of the built-in features, returns"):
+        DataSettings.parse({"source": SOURCE, "features": ["jumps"]})
 
-    @registry.feature("gap", history=3)
-    def gap(open, close):
+    @registry.feature("jump", history=3)
+    def jump(open, close):
         return open - np.roll(close, 3)
 
-    dataset = prepare(DataSettings(source=SOURCE, features=["gap"], columns=[], window=2))
+    dataset = prepare(DataSettings(source=SOURCE, features=["jump"], columns=[], window=2))
     raw = (dataset.bars.open[3:] - dataset.bars.close[:-3])[:98]
     expected = (raw - dataset.spec.mean[0]) / dataset.spec.scale[0]
     np.testing.assert_allclose(dataset.features[3:101, 0], expected, atol=1e-6)
     assert dataset.spec.lookback == 5
-    assert "gap" not in DataSettings(source=SOURCE).features
+    assert "jump" not in DataSettings(source=SOURCE).features

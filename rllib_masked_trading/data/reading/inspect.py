@@ -16,6 +16,8 @@ from rllib_masked_trading.data.bars import (
     iso_time,
     symbol_intervals,
 )
+from rllib_masked_trading.data.features.planning import checked_bars, plan_features
+from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import check_periods, split_times
@@ -39,6 +41,16 @@ class SymbolFacts(TypedDict):
     longest_gap: Gap | None
 
 
+class FeatureFacts(TypedDict):
+    """Unscaled, over all the bars for which it is known."""
+
+    bars: int
+    mean: float
+    deviation: float
+    least: float
+    most: float
+
+
 class Inspection(TypedDict):
     source: str
     roles: dict[str, str]
@@ -46,6 +58,8 @@ class Inspection(TypedDict):
     interval: str | None  # of all the bars together
     intervals: list[str]  # those that the symbols have
     symbols: dict[str, SymbolFacts]
+    features: dict[str, FeatureFacts]  # by label
+    lookback: int | None  # bars that one decision needs
     problems: list[str]
     notes: list[str]
 
@@ -55,8 +69,15 @@ def inspect(settings: DataSettings) -> Inspection:
     reading = read_source(settings, every_column=True)
     bars = reading.bars
     problems = [reading.problem] if reading.problem else []
+    features, lookback = {}, None
     try:
-        check_periods(settings, bars, split_times(settings, bars))
+        bars = with_context(bars, settings)
+        spec = plan_features(settings, bars)
+        bars, lookback = checked_bars(spec, bars), spec.lookback
+        for label, raw in zip(spec.labels, spec.raw(bars), strict=True):
+            if len(known := raw[~np.isnan(raw)]):
+                features[label] = _feature(known)
+        check_periods(settings, bars, split_times(settings, bars), spec.lookbacks(bars))
     except UserError as error:
         problems.append(str(error))
     interval, intervals = bar_interval(bars), symbol_intervals(bars).tolist()
@@ -70,8 +91,20 @@ def inspect(settings: DataSettings) -> Inspection:
             symbol: _symbol(bars, bars.rows(i), reading.closes[i], intervals[i])
             for i, symbol in enumerate(bars.symbols)
         },
+        "features": features,
+        "lookback": lookback,
         "problems": problems,
         "notes": [*problems, *bars.notes],
+    }
+
+
+def _feature(values: np.ndarray) -> FeatureFacts:
+    return {
+        "bars": len(values),
+        "mean": float(values.mean()),
+        "deviation": float(values.std()),
+        "least": float(values.min()),
+        "most": float(values.max()),
     }
 
 
@@ -110,6 +143,7 @@ def render(summary: Inspection) -> Group:
         ("Interval", summary["interval"] and ", ".join(summary["intervals"])),
         ("Read", roles),
         ("Other columns", ", ".join(summary["columns"])),
+        ("Lookback", f"{summary['lookback']:,} bars" if summary["lookback"] else ""),
     ):
         if value:
             facts.add_row(Text(label, "bold"), _literal(value))
@@ -134,7 +168,18 @@ def render(summary: Inspection) -> Group:
     ]
     if len(symbols) > SHOWN_SYMBOLS:
         lines.insert(0, Text(f"and {len(symbols) - SHOWN_SYMBOLS:,} more; --json lists them all"))
-    return Group(facts, "", table, *([""] if lines else []), *lines)
+    features = ["", _features_table(summary["features"])] if summary["features"] else []
+    return Group(facts, "", table, *features, *([""] if lines else []), *lines)
+
+
+def _features_table(features: dict[str, FeatureFacts]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Feature", "Known for", "Mean", "Deviation", "Least", "Most"):
+        table.add_column(heading, overflow="fold")
+    for label, facts in features.items():
+        figures = (facts["mean"], facts["deviation"], facts["least"], facts["most"])
+        table.add_row(_literal(label), f"{facts['bars']:,} bars", *(f"{x:.3g}" for x in figures))
+    return table
 
 
 def _short(time: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.settings import Flat
@@ -10,6 +11,8 @@ from rllib_masked_trading.settings import Flat
 # Each key that the first release lacked, with the value that does what was done before it came.
 ADDED_KEYS: Flat = {
     "data.trusted_columns": [],
+    "data.context": {},
+    "data.exchange_timezone": None,
     "account.maintenance_margin": 0,
     "account.delist_after_days": 14,  # never closing such a symbol was a fault, and is not kept
     "account.delist_loss": 0,
@@ -23,7 +26,13 @@ ADDED_KEYS: Flat = {
     "run.gpus_per_worker": 0,
 }
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
-FIXED_DATA = ("data.features", "data.columns", "data.window", "data.split.")
+FIXED_DATA = (
+    "data.features",
+    "data.columns",
+    "data.window",
+    "data.split.",
+    "data.exchange_timezone",
+)
 
 _CODE = ("rules.mask_function", "reward.function", "algorithm.network")
 _FILE_LAYOUT = [
@@ -49,6 +58,8 @@ def kept_settings(experiment: Experiment, stored: Flat) -> Flat:
     moved = experiment.data.shareable()["source"] != stored["data.source"]
     skipped = {*experiment.flat(given_only=True), *(_FILE_LAYOUT if moved else ())}
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}
+    if function_paths(stored["data.features"]):
+        skipped.add("data.features")
     return {key: value for key, value in stored.items() if key not in skipped}
 
 

@@ -15,14 +15,14 @@ from typing import NoReturn
 
 import rllib_masked_trading
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features.registry import history
+from rllib_masked_trading.data.features.planning import plan_features
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.settings import is_local
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.market.hooks import import_function
+from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.plugin.shipping import users_modules
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
@@ -81,12 +81,12 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     experiment = sweep.experiment if sweep else Experiment.load(command.file, overrides)
     files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
     files |= _data_files(experiment)
-    if "://" not in experiment.data.source:  # only the cluster is sure to have access to a URI
+    sources = experiment.data.sources
+    if not any("://" in each for each in sources.values()):  # only the cluster is sure of access
         _check_data(experiment, command.name == "walk-forward")
-    if is_local(experiment.data.source):
+    if local := {key: DATA + source for key, source in sources.items() if is_local(source)}:
         # Relative to the job's folder. An override would be made absolute on this machine.
-        data = experiment.data.model_copy(update={"source": DATA + experiment.data.source})
-        experiment = experiment.model_copy(update={"data": data})
+        experiment = experiment.model_copy(update={"data": experiment.data.with_sources(local)})
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if sweep:
@@ -106,8 +106,8 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
 
 
 def _data_files(experiment: Experiment) -> Files:
-    source = experiment.data.source
-    found = find_files(source)[0] if is_local(source) else []
+    local = filter(is_local, experiment.data.sources.values())
+    found = [file for source in local for file in find_files(source)[0]]
     # The whole path is kept, since a file's folders can name its symbol.
     files: Files = {DATA + file.location: Path(file.location) for file in found}
     _check_size(files)
@@ -119,7 +119,7 @@ def _check_data(experiment: Experiment, walk_forward: bool) -> None:
     bars = read_bars(data)
     if walk_forward:
         gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
-        periods = make_folds(bars, settings, gap, history(data.features) + data.window)[0]
+        periods = make_folds(bars, settings, gap, plan_features(data, bars).lookback)[0]
     try_network(experiment, training_market(experiment, prepare(data, bars, periods=periods)))
 
 

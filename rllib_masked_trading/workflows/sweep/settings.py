@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import Field, model_validator
 
-from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.settings import counted_from
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
@@ -134,6 +134,10 @@ class SweepSettings(Section):
         return [key for key in self.space if key in {f"algorithm.{name}" for name in _MUTABLE}]
 
 
+def _within(key: str, sections: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
 @dataclass(frozen=True)
 class Sweep:
     settings: SweepSettings
@@ -160,9 +164,7 @@ class Sweep:
             own["experiment"] = str(Path(own["experiment"]).absolute())
         settings = SweepSettings.parse(apply_overrides(values, own), str(path))
 
-        beside, fixed = path.parent / settings.experiment, dict(settings.set)
-        if isinstance(source := fixed.get("data.source"), str) and source.strip():
-            fixed["data.source"] = DataSettings(source=source).relative_to(path.parent).source
+        beside, fixed = path.parent / settings.experiment, counted_from(path.parent, settings.set)
         if settings.metric:
             fixed["run.metric"] = settings.metric
         is_file = beside.is_file() or beside.suffix in (".yaml", ".yml")
@@ -208,9 +210,7 @@ class Sweep:
         """An experiment for each choice and each end of a range. Refuses one that cannot exist."""
         space = self.settings.space
         for key in space:
-            if key not in _DERIVED_FROM_BARS and any(
-                f"{key}.".startswith(f"{k}.") for k in _SHARED
-            ):
+            if _within(key, _SHARED) and not _within(key, _DERIVED_FROM_BARS):
                 raise UserError(
                     f"space: {key} cannot be searched, since trials must be scored alike and on "
                     "the same bars. Of the data's keys, features, columns and window can"

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.dataset import Dataset, prepare
-from rllib_masked_trading.data.features.registry import history
+from rllib_masked_trading.data.features.planning import plan_features
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.splits import decision_rows
 from rllib_masked_trading.errors import UserError
@@ -66,7 +66,7 @@ def walk_forward(
     data, settings = experiment.data, experiment.walk_forward
     gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
     bars = read_bars(data)
-    folds = make_folds(bars, settings, gap, history(data.features) + data.window)
+    folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback)
     shared = prepare(data, bars, periods=folds[0])
     Job(experiment).check(shared)
     warn_of_idle_keys([experiment], "walk-forward")

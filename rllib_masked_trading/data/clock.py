@@ -1,0 +1,69 @@
+"""Lengths of time, and the exchange's wall clock."""
+
+import re
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY, UNITS
+
+WEEK = 7 * DAY
+LONGEST = 36_600 * DAY
+TO_MONDAY = 3 * DAY  # 1970 began on a Thursday
+_UNITS = UNITS | {"min": UNITS["m"], "w": WEEK, "H": UNITS["h"], "D": DAY, "W": WEEK}
+_PART = re.compile(rf"(\d{{1,9}}) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))}) ?")
+
+
+def wall_clock(time: np.ndarray, timezone: str) -> np.ndarray:
+    """Microseconds since 1970 as the clocks of that zone show them."""
+    if timezone == "UTC":
+        return time
+    import pandas as pd  # here, so that settings are read without it
+
+    instants = pd.DatetimeIndex(time.view("M8[us]"), tz="UTC")
+    return instants.tz_convert(timezone).tz_localize(None).asi8
+
+
+def read_duration(text: object) -> int:
+    """`90m` or `1d 12h`, in microseconds."""
+    if text in (0, "0") and text is not False:
+        return 0
+    if isinstance(text, str) and text and not _PART.sub("", text):
+        length = sum(int(count) * _UNITS[unit] for count, unit in _PART.findall(text))
+        if length <= LONGEST:
+            return length
+    raise ValueError(f"{text!r:.60} is not a length of time, written like 30m, 4h, 1d or 1w")
+
+
+def whole_step(step: int) -> int:
+    """Months, quarters and years differ in length, and count as their longest."""
+    longest = [days * DAY for days in (31, 92, 366)]
+    return next((length for length in longest if 0.9 * length <= step <= length), step)
+
+
+class Interval(NamedTuple):
+    """Of slower bars. They begin at midnight, on Monday or on the first of a month."""
+
+    length: int  # microseconds; for months, the longest
+    months: int = 0
+
+    @classmethod
+    def read(cls, text: object) -> Self:
+        if found := re.fullmatch(r"(1|2|3|4|6|12)mo", str(text)):
+            return cls(int(found[1]) * 31 * DAY, int(found[1]))
+        try:
+            length = read_duration(text)
+        except ValueError:
+            length = 0
+        if not length or (DAY % length and length % DAY):
+            raise ValueError(
+                f"{text!r:.60} is not an interval; give a length that divides a day (15m, 4h), "
+                "or days, weeks or months (1d, 1w, 1mo)"
+            )
+        return cls(length)
+
+    def number(self, clock: np.ndarray) -> np.ndarray:
+        """Of the slower bar that each wall-clock time falls in."""
+        if self.months:
+            return clock.view("M8[us]").astype("M8[M]").view(np.int64) // self.months
+        return (clock + TO_MONDAY) // self.length

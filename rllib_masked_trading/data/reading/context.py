@@ -1,0 +1,106 @@
+"""Reading the series of `data.context`: bars, or one value a row, of any sign."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
+from rllib_masked_trading.data.clock import read_duration, whole_step
+from rllib_masked_trading.data.features.entries import read_features
+from rllib_masked_trading.data.reading import checks, headings, suspicions
+from rllib_masked_trading.data.reading.gather import bars_of, brief, gather, tables
+from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.synthetic import synthetic_bars
+from rllib_masked_trading.errors import UserError
+
+HOLIDAYS = 5 * DAY  # a weekend between two of them
+
+
+def with_context(bars: Bars, settings: DataSettings) -> Bars:
+    if not settings.context:
+        return bars
+    used = {feature.of for feature in read_features(settings.features)}
+    context, notes = {}, list(bars.notes)
+    for name in settings.context:
+        try:
+            context[name] = _read(name, settings)
+        except UserError as error:
+            # The reader names settings of `data`, and this series has its own.
+            problem = settings.in_context_terms(name, str(error))
+            raise UserError(f"the context {name}: {problem}") from None
+        notes += [settings.in_context_terms(name, note) for note in context[name].bars.notes]
+        if name not in used:
+            notes.append(f"data.context: no feature is `of` {name}, so the policy does not see it")
+    return replace(bars, context=context, notes=tuple(notes))
+
+
+def _read(name: str, settings: DataSettings) -> Context:
+    reading, given = settings.context_reading(name), settings.context[name]
+    files: list[str] = []
+    if reading.source_name.startswith("synthetic:"):
+        bars, places = synthetic_bars(reading.source), None
+    else:
+        rows = _rows(reading)
+        bars = replace(bars_of(rows, []), notes=brief(rows.notes))
+        files, places = rows.files, np.stack([rows["file"], rows["row"]], axis=1)
+    if len(bars.symbols) > 1:
+        raise UserError(
+            f"{reading.source_name} has {headings.listing(bars.symbols)}, and a context is one "
+            "series; choose it with data.symbols"
+        )
+    if len(bars) < 2:
+        raise UserError(f"{reading.source_name} has one row, and so no interval; it needs more")
+    step = whole_step(bar_interval(bars))
+    timing = Timing(
+        step=step,
+        delay=read_duration(given.get("delay", 0)),
+        max_age=read_duration(given["max_age"]) if "max_age" in given else step + HOLIDAYS,
+        stamped_at_end=given.get("stamped") == "end",
+    )
+    flags = {flag: bars.columns[flag] for flag in PRICE_FLAGS if flag in bars.columns}
+    return Context(replace(bars, columns=flags), timing, tuple(files), places)
+
+
+def _rows(settings: DataSettings) -> Rows:
+    rows, _ = gather(_naming_its_one_value(settings), every_column=False)
+    checks.sort(rows)
+    checks.drop_duplicates(rows, settings)
+    notes = len(rows.notes)
+    if rows.fields.keys() & {"open", "high", "low", "adj_close"} or settings.bad_prices == "drop":
+        checks.complete_prices(rows, settings)
+        if problem := checks.outside_range(rows, settings):
+            raise UserError(problem)
+    else:
+        _complete_values(rows)
+    if not len(rows):
+        raise UserError(f"{settings.source_name} has no rows left: {rows.notes[-1]}")
+    checks.complete_volume(rows)
+    # What is said of fills and of the volume feature concerns bars that are traded.
+    rows.notes[notes:] = [note for note in rows.notes[notes:] if "dropped" in note]
+    factor = checks.adjust(rows)
+    if np.any(rows.columns.get("has_open", 1)):
+        rows.notes += suspicions.unadjusted_splits(rows, factor)
+    return rows
+
+
+def _complete_values(rows: Rows) -> None:
+    if (wrong := ~(np.abs(rows["close"]) < checks.PRICE_RANGE[1])).any():
+        row = int(wrong.argmax())
+        raise UserError(f"{rows.where(row)}: {rows['close'][row]:g} is not a usable value")
+    for name in ("open", "high", "low"):
+        rows.fields[name], rows.columns[f"has_{name}"] = rows["close"].copy(), np.zeros(len(rows))
+    rows.fields.setdefault("volume", np.zeros(len(rows)))
+
+
+def _naming_its_one_value(settings: DataSettings) -> DataSettings:
+    """Beside its times, a rate's table has one column, under any heading."""
+    for table, _ in tables(settings, []):
+        names = {i: name for i, name in enumerate(table.header) if name}
+        if len(names) == 2 and not table.tickers and not any(settings.roles.values()):
+            time = next(iter(headings.time_columns(names)), min(names))
+            (value,) = (name for i, name in names.items() if i != time)
+            roles = {"timestamp": names[time], "close": value, "volume": None}
+            return settings.model_copy(update={"roles": roles})
+        break
+    return settings

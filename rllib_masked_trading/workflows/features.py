@@ -1,0 +1,29 @@
+"""`load_features`: what a policy would see of each bar, before scaling. It needs no Ray."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from rllib_masked_trading.data.features.planning import checked_bars, plan_features
+from rllib_masked_trading.data.reading.load import read_bars, row_names
+from rllib_masked_trading.experiment import Experiment
+
+
+def load_features(
+    experiment: Experiment | Mapping[str, Any] | str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+) -> pd.DataFrame:
+    """A row for each bar, by symbol and oldest first, as `load_bars` gives them.
+
+    The columns are `timestamp` (UTC), `symbol`, each of `data.features` and each of
+    `data.columns`. A feature is NaN until enough bars have come before it.
+    """
+    settings = Experiment.load(experiment, overrides).data
+    bars = read_bars(settings)
+    spec = plan_features(settings, bars)
+    features = dict(zip(spec.labels, spec.raw(checked_bars(spec, bars)), strict=True))
+    frame = pd.DataFrame(row_names(bars) | features, copy=False)
+    frame.attrs["notes"] = list(bars.notes)
+    return frame
