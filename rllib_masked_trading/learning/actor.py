@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rllib_masked_trading.masking.categorical import greedy
 from rllib_masked_trading.masking.distribution import MaskedDistribution
+from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.noise import NoisyTower
 from rllib_masked_trading.networks.tower import Inputs
@@ -27,33 +28,33 @@ class Actor:
 
     def __init__(self, network: Network, generator: torch.Generator) -> None:
         self._network, self._generator = network, generator
-        self._tower = network.actor
+        self.tower = network.actor
         self._noisy = NoisyTower(network.actor, network.weights.data) if network.noisy else None
-        self._noise: tuple[Tensor, ...] = ()
-        self._at_random: tuple[Tensor, ...] = ()
+        self.epsilon = Dial(network.weights.device)
+        self._nothing = torch.zeros(0, 0, 0)
+        self.noise = self._nothing  # [T, N, A]
+        self.at_random = self._nothing.bool()  # [T, N, 1], for DQN
         self._explores = False
 
     def prepare(self, length: int, envs: int, epsilon: float | None) -> None:
         """Draw a whole rollout's randomness. `epsilon` is DQN's; None means no exploring at all."""
-        self._tower, self._noise = self._network.actor, ()
+        self.tower, self.noise = self._network.actor, self._nothing
         self._explores = epsilon is not None
         if epsilon is None or self._network.layout:
             return
-        network = self._network
-        uniform = self._uniform(length, envs, network.actions)
-        if network.is_q:
-            self._noise = uniform.unbind()
-            self._at_random = (self._uniform(length, envs, 1) < epsilon).unbind()
+        self.noise = self._uniform(length, envs, self._network.actions)
+        if self._network.is_q:
+            self.at_random = self._uniform(length, envs, 1) < self.epsilon.set(epsilon)
         else:
-            self._noise = uniform.clamp_(min=1e-30).log_().neg_().log_().neg_().unbind()
+            self.noise.clamp_(min=1e-30).log_().neg_().log_().neg_()
         if self._noisy:
-            self._tower = self._noisy.draw(self._generator)
+            self.tower = self._noisy.draw(self._generator)
 
     def __call__(self, t: int, observation: Tensor, mask: Tensor, state: Tensor) -> Choice:
         """For step `t` of the rollout, from `observation [N, D]` and `mask [N, A]`."""
         network = self._network
         features = network.features(observation)
-        output, after = self._tower.forward(Inputs(features, mask, network.actor_state(state)))
+        output, after = self.tower.forward(Inputs(features, mask, network.actor_state(state)))
         scores = network.scores(output, mask.T)
         if after is not None and network.critic:
             critic = network.critic.forward(Inputs(features, mask, network.critic_state(state)))
@@ -64,12 +65,12 @@ class Actor:
             policy = MaskedDistribution(network.layout, parameters)
             action = policy.sample(self._generator) if self._explores else policy.greedy()
             return Choice(action, parameters.T, state if after is None else after)
-        if not self._noise:
+        if not self._explores:
             perturbed = scores.T
         elif network.is_q:
-            perturbed = torch.where(self._at_random[t], self._noise[t], scores.T)
+            perturbed = torch.where(self.at_random[t], self.noise[t], scores.T)
         else:
-            perturbed = self._noise[t] + scores.T
+            perturbed = self.noise[t] + scores.T
         return Choice(greedy(perturbed, mask), scores, state if after is None else after)
 
     def _uniform(self, *shape: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Steps a vector of envs with a network, and stores only what happened."""
 
 import math
+import zlib
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning.actor import Actor
-from rllib_masked_trading.learning.rollout import CARRIED, FINAL, Rollout, is_step
+from rllib_masked_trading.learning.fused_rollout import play, simulator_arrays
+from rllib_masked_trading.learning.rollout import CARRIED, FINAL, Rollout, Windows, is_step
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
+from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Step
 from rllib_masked_trading.masking.categorical import log_probabilities
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.perceptron import fused_of
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -32,13 +36,14 @@ class Source(Protocol):
     def set_state(self, state: dict[str, Any]) -> None: ...
 
 
-def _layout(network: Network, length: int, envs: int) -> Layout:
+def _layout(network: Network, length: int, envs: int, rows: bool) -> Layout:
     """Widest types first, so that each column is aligned in one block of bytes."""
     steps, states = (length, envs), (length + 1, envs)
     size, actions = network.observation_size, network.actions
     layout = network.layout
     parameters = layout.parameter_size if layout else 0 if network.is_q else actions
     return {
+        "row": ((length if rows else 0, envs), torch.int64),
         "action": ((*steps, layout.columns), torch.float32) if layout else (steps, torch.int64),
         "observation": ((*states, size), torch.float32),
         "final_observation": ((*steps, size), torch.float32),
@@ -80,8 +85,24 @@ def _steps(columns: dict[str, Tensor], view: Any) -> list[tuple[Any, Any, Step]]
     ]
 
 
+def _windows(source: Any) -> Windows | None:
+    if not (isinstance(source, CpuSimulator) or hasattr(source, "locate")):  # as CUDA's has
+        return None
+    features = np.ascontiguousarray(source.market.features)
+    bars, width = features.shape
+    return Windows(source.market.window * width, width, bars, zlib.crc32(features))
+
+
+def _locate(source: Any, rows: Any) -> None:
+    """Write the bar at which each account's window ends."""
+    if source.on_device:
+        source.locate(rows)
+    else:
+        rows[:] = source.episodes["row"]
+
+
 class Collector:
-    """The buffers are one block on the network's device, so a rollout leaves it in one copy."""
+    """The buffers are one block, where the envs are, so a rollout leaves a GPU in one copy."""
 
     def __init__(
         self,
@@ -97,69 +118,93 @@ class Collector:
         self.device = network.weights.device
         self._reward_scale, self._stream, self._index = reward_scale, stream, 0
         self._generator = new_generator(seed, self.device)
-        self._actor = Actor(network, self._generator)
-        self._layout = _layout(network, length, envs)
-        size = sum(_sizes(self._layout))
-        self._block = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self._columns = self._written = _columns(self._block, self._layout)
-        if not source.on_device and self.device.type != "cpu":  # envs here, inference there
-            self._written = _columns(torch.zeros(size, dtype=torch.uint8), self._layout)
+        self.actor = Actor(network, self._generator)
+        self._simulator = simulator_arrays(source)
+        self._windows = _windows(source) if network.is_q else None
+        self._layout = _layout(network, length, envs, bool(self._windows))
+        home = self.device if source.on_device else "cpu"
+        self._block = torch.zeros(sum(_sizes(self._layout)), dtype=torch.uint8, device=home)
+        self._columns = columns = _columns(self._block, self._layout)
+        self._arrays = {} if source.on_device else {k: c.numpy() for k, c in columns.items()}
         view = source.view if source.on_device else Tensor.numpy  # type: ignore[attr-defined]
-        self._steps = _steps(self._written, view)
+        self._steps, self._rows = _steps(columns, view), list(map(view, columns["row"]))
         names = ("observation", "mask", "state", "action")
-        self._slots = list(zip(*(self._written[name].unbind() for name in names), strict=False))
-        self._written["label"].fill_(torch.nan)
+        self._slots = list(zip(*(columns[name].unbind() for name in names), strict=False))
+        columns["label"].fill_(torch.nan)
         source.reset(self._steps[-1][2])
 
     @torch.no_grad()
     def roll(self, epsilon: float | None) -> None:
         """Fill the buffers. With a source on the device, the host never waits in here."""
-        columns, device = self._columns, self.device
+        columns, actor, network = self._arrays or self._columns, self.actor, self.network
         for name in CARRIED:
-            self._written[name][0] = self._written[name][-1]
-        self._actor.prepare(self.length, self.envs, epsilon)
-        scores = []
+            columns[name][0] = columns[name][-1]
+        actor.prepare(self.length, self.envs, epsilon)
+        fused = fused_of(actor.tower)
+        if fused and self._simulator and network.atoms == 1 and not network.forecasts:
+            play(fused, self._simulator, self._arrays, actor.noise.numpy(), actor.at_random.numpy())
+        else:
+            self._play()
+        columns["reward"] *= self._reward_scale
+
+    def _play(self) -> None:
+        columns, device, scores = self._columns, self.device, []
         for t, (observation, mask, state, action) in enumerate(self._slots):
-            choice = self._actor(t, observation.to(device), mask.to(device), state.to(device))
+            choice = self.actor(t, observation.to(device), mask.to(device), state.to(device))
             action.copy_(choice.action)
             scores.append(choice.scores)
+            if self._windows:
+                _locate(self.source, self._rows[t])
             self.source.advance(*self._steps[t])
             if self.network.state_size:
                 self._carry(t, choice.state)
-        if self._written is not columns:
-            for name, column in columns.items():
-                column.copy_(self._written[name])
         if self.network.layout:
             columns["log_p"].copy_(torch.stack(scores).mT)
         elif not self.network.is_q:
-            log_p = log_probabilities(torch.stack(scores), columns["mask"][:-1].mT, 1)
-            columns["log_p"].copy_(log_p.mT)
-        columns["reward"] *= self._reward_scale
+            stacked, masks = torch.stack(scores), columns["mask"][:-1].to(device)
+            columns["log_p"].copy_(log_probabilities(stacked, masks.mT, 1).mT)
 
     def _carry(self, t: int, state: Tensor) -> None:
         """Keep a recurrent network's state after step `t`. A new episode starts from zeros."""
-        written = self._written
-        written["final_state"][t] = state
-        restarts = written["terminated"][t] | written["truncated"][t]
-        restarts |= ~is_step(written["action"][t], 1)
-        written["state"][t + 1] = written["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
+        columns = self._columns
+        columns["final_state"][t] = state
+        restarts = columns["terminated"][t] | columns["truncated"][t]
+        restarts |= ~is_step(columns["action"][t], 1)
+        columns["state"][t + 1] = columns["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
 
     def collect(
         self, epsilon: float | None, destination: torch.device | None = None
     ) -> tuple[Rollout, Tensor]:
         """A rollout on `destination`, and its raw rewards. `epsilon=None` acts greedily."""
         self.roll(epsilon)
-        columns = _columns(self._block.to(destination or self.device, copy=True), self._layout)
-        ended = (columns["terminated"] | columns["truncated"]).nonzero(as_tuple=True)
-        for name in FINAL:
-            columns[name] = columns[name][ended]
-        raw_reward = columns.pop("raw_reward")
-        steps = int(is_step(columns["action"]).sum())
         self._index += 1
-        return Rollout(**columns, steps=steps, stream=self._stream, index=self._index), raw_reward
+        destination, arrays = destination or self.device, self._arrays
+        if not arrays and destination.type == self.device.type:
+            return self._rollout(_columns(self._block.clone(), self._layout))
+        if not arrays:
+            arrays = {k: c.numpy() for k, c in _columns(self._block.cpu(), self._layout).items()}
+        ended = (arrays["terminated"] | arrays["truncated"]).nonzero()
+        columns = {
+            name: torch.from_numpy(array[ended] if name in FINAL else array.copy())
+            for name, array in arrays.items()
+        }
+        rollout, raw_reward = self._rollout(columns, np.count_nonzero(is_step(arrays["action"])))
+        return rollout.to(destination), raw_reward
+
+    def buffers(self) -> Rollout:
+        """The last `roll` of a source on the device, not copied: what a CUDA graph learns from."""
+        return self._rollout(dict(self._columns))[0]
+
+    def _rollout(self, columns: dict[str, Tensor], steps: Any = None) -> tuple[Rollout, Tensor]:
+        raw_reward = columns.pop("raw_reward")
+        if not self._windows:
+            del columns["row"]
+        steps = self.length * self.envs if steps is None else int(steps)
+        names: dict[str, Any] = {"stream": self._stream, "index": self._index, "steps": steps}
+        return Rollout(**columns, **names, windows=self._windows), raw_reward
 
     def get_state(self) -> dict[str, Any]:
-        state = {name: self._written[name][-1] for name in CARRIED}
+        state = {name: self._columns[name][-1] for name in CARRIED}
         random, source = self._generator.get_state(), self.source.get_state()
         return snapshot(state | {"random": random, "source": source, "index": self._index})
 
@@ -169,4 +214,4 @@ class Collector:
             self.source.set_state(state["source"])
             self._index = state["index"]
             for name in state.keys() & CARRIED:  # format 1 has no recurrent state
-                self._written[name][-1] = torch.tensor(state[name])
+                self._columns[name][-1] = torch.tensor(state[name])

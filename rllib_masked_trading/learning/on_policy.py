@@ -77,12 +77,12 @@ class OnPolicyTrainer(Trainer):
         """Step by step, or for a recurrent network env by env, as `cut` counts them."""
         features, ended = self.network.features(rollout.observation), rollout.ended
         value = self._values(features, rollout.mask, rollout.state)
-        next_value = value[1:].clone()
-        next_value[ended] = self._values(
+        final_value = self._values(
             self.network.features(rollout.final_observation),
             rollout.final_mask,
             rollout.final_state,
         )
+        next_value = rollout.following(value, final_value)
         next_value.masked_fill_(rollout.terminated, 0)
         gamma, lam = self.settings.gamma, self.settings.gae_lambda
         advantage = advantages(rollout.reward, value[:-1], next_value, ended, gamma, lam)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,12 +23,22 @@ def is_step(action: Column, leading: int = 2) -> Column:
     return (action if action.ndim == leading else action[..., 0]) != NO_STEP
 
 
+class Windows(NamedTuple):
+    """Says that each observation begins with a window on a table of features, `[bars, width]`."""
+
+    size: int  # values in the window
+    width: int
+    bars: int
+    checksum: int  # of the table
+
+
 @dataclass(frozen=True)
 class Rollout:
     """Self-contained: it needs no earlier or later rollout to be learned from.
 
     The row after an episode's last starts from the reset observation and its mask. What the last
     step really led to is in `final_*`, which have a row for each ended step, in row-major order.
+    On a GPU they are `[T, N, ...]` instead, so that no shape depends on what happened.
     """
 
     observation: Column  # [T + 1, N, D]
@@ -46,6 +56,8 @@ class Rollout:
     steps: int  # T × N, less any NO_STEP
     stream: int = 0  # names the collector
     index: int = 0  # counts that collector's rollouts
+    windows: Windows | None = None  # for DQN on the trading env, as is the next
+    row: Column = None  # [T, N]: the bar at which the window ends. A step moves it on by one
 
     def env_steps(self) -> int:
         return self.steps
@@ -58,12 +70,37 @@ class Rollout:
         return self.terminated | self.truncated
 
     def map(self, function: Callable[[Column], Column]) -> Self:
-        return replace(self, **{name: function(getattr(self, name)) for name in _PER_STEP + FINAL})
+        names = self._per_step + FINAL
+        return type(self)(**vars(self) | {name: function(getattr(self, name)) for name in names})
+
+    @property
+    def _per_step(self) -> tuple[str, ...]:
+        return (*_PER_STEP, "row") if self.windows else _PER_STEP
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return self.final_mask.ndim == self.mask.ndim
+
+    def compact(self) -> Self:
+        """With `final_*` for the ended steps alone."""
+        if not self.has_fixed_shapes:
+            return self
+        return replace(self, **{name: getattr(self, name)[self.ended] for name in FINAL})
+
+    def following(self, values: torch.Tensor, finals: torch.Tensor) -> torch.Tensor:
+        """Of what each step led to, `[T, N, ...]`: from `values [T + 1, N, ...]` of the
+        observations, and the same of the final ones."""
+        if self.has_fixed_shapes:
+            ended = self.ended.view(*self.ended.shape, *[1] * (values.ndim - 2))
+            return torch.where(ended, finals, values[1:])
+        return values[1:].index_put((self.ended,), finals)
 
     def numpy(self) -> Self:
-        return self.map(lambda c: c if isinstance(c, np.ndarray) else c.cpu().numpy())
+        return self.compact().map(lambda c: c if isinstance(c, np.ndarray) else c.cpu().numpy())
 
     def to(self, device: torch.device) -> Self:
+        if isinstance(self.reward, torch.Tensor) and self.reward.device == device:
+            return self
         # Arrays from Ray's object store are read-only, so they are copied.
         return self.map(lambda c: (torch.tensor(c) if isinstance(c, np.ndarray) else c).to(device))
 
@@ -71,9 +108,9 @@ class Rollout:
         """Every `count`-th env, from `rank`. For tensors."""
         if count == 1:
             return self
-        mine = self.ended.nonzero()[:, 1] % count == rank
-        columns = {name: getattr(self, name)[:, rank::count] for name in _PER_STEP}
-        columns |= {name: getattr(self, name)[mine] for name in FINAL}
+        mine, compact = self.ended.nonzero()[:, 1] % count == rank, self.compact()
+        columns = {name: getattr(self, name)[:, rank::count] for name in self._per_step}
+        columns |= {name: getattr(compact, name)[mine] for name in FINAL}
         return replace(self, **columns, steps=int(is_step(columns["action"]).sum()))
 
 

@@ -28,6 +28,13 @@ def _reset_all(market: MarketArrays, state: State, out: Step) -> None:
         kernel.restart_env(i, market, state, out)
 
 
+@cuda.jit(cache=False)
+def _locate_all(state: State, rows: np.ndarray) -> None:
+    i = cuda.grid(1)
+    if i < len(rows):
+        rows[i] = state.episodes[i].row
+
+
 class CudaSimulator:
     """Launches on torch's stream, so the policy and the kernel follow each other with no waiting.
 
@@ -37,6 +44,7 @@ class CudaSimulator:
     on_device = True
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
+        self.market = market
         self._arrays = MarketArrays._make(
             cuda.to_device(part) if isinstance(part, np.ndarray) else part
             for part in market.arrays()
@@ -44,11 +52,15 @@ class CudaSimulator:
         self._accounts = cuda.to_device(np.zeros(count, ACCOUNT))
         self._episodes = cuda.to_device(market.new_episodes(count, seed))
         self._state = State(self._accounts, self._episodes, cuda.to_device(np.zeros(count, FILLS)))
-        stream = 0
-        if not config.ENABLE_CUDASIM:
-            cuda.synchronize()
-            stream = cuda.external_stream(torch.cuda.current_stream().cuda_stream)
-        self._launch = (-(-count // THREADS), THREADS, stream)
+        self._blocks = -(-count // THREADS)
+        cuda.synchronize()
+
+    @property
+    def _launch(self) -> tuple:
+        """Asked each time, since torch records a CUDA graph on another stream."""
+        if config.ENABLE_CUDASIM:
+            return self._blocks, THREADS
+        return self._blocks, THREADS, cuda.external_stream(torch.cuda.current_stream().cuda_stream)
 
     @staticmethod
     def view(tensor: torch.Tensor) -> np.ndarray:
@@ -60,6 +72,9 @@ class CudaSimulator:
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         _advance_all[self._launch](self._arrays, self._state, actions, out)
+
+    def locate(self, rows: np.ndarray) -> None:
+        _locate_all[self._launch](self._state, rows)
 
     def get_state(self) -> dict[str, Any]:
         cuda.synchronize()

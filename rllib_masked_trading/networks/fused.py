@@ -217,10 +217,13 @@ class Fused:
             total += gradient
         return [result for result, _ in parts]
 
-    def split(self, rows: np.ndarray, work: Callable[[int, np.ndarray], Result]) -> list[Result]:
-        """`work(thread, its rows)` on as many threads as are worth it, in order."""
-        threads = torch.get_num_threads()
-        count = min(threads, len(rows) * len(self._weights) // MIN_WORK, len(rows) // ROWS)
+    def split(
+        self, rows: np.ndarray, work: Callable[[int, np.ndarray], Result], times: int = 1
+    ) -> list[Result]:
+        """`work(thread, its rows)` on as many threads as are worth it, in order. It takes each
+        row through the network so many `times`."""
+        threads, size = torch.get_num_threads(), times * len(rows) * len(self._weights)
+        count = min(threads, size // MIN_WORK, len(rows) // ROWS)
         if count <= 1:
             return [work(0, rows)]
         mine, *others = np.array_split(rows, count)

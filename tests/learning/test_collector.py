@@ -15,6 +15,7 @@ from rllib_masked_trading.learning.episodes import EpisodeTally
 from rllib_masked_trading.learning.gym_source import GymSource, vectorise
 from rllib_masked_trading.learning.sources import market_source
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.networks import devices, fused
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, seed
 from tests.learning.logged_env import LoggedEnv, stored_rows
 
@@ -132,6 +133,43 @@ def test_rollouts_of_the_kernel_equal_the_vector_envs_steps():
         assert reward == approx(rollout.reward[t], 1e-6)
         finals += [info["final_obs"][i]["observations"] for i in np.flatnonzero(truncated)]
     assert (np.array(finals) == rollout.final_observation).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "epsilon"),
+    [
+        *(({}, 0), ({}, None), ({"name": "dqn", "activation": "tanh"}, 0.3)),
+        *(({"name": "dqn"}, None), ({"name": "dqn", "dueling": True, "noisy": True}, 0)),
+    ],
+)
+def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
+    settings, epsilon, monkeypatch
+):
+    values = {"data": {"source": "synthetic:planted?bars=200"}, "rules": {"min_hold_bars": 3}}
+    market = build_market(values, episode_length=9)
+
+    def rollouts():
+        trainer = make_trainer(market.observation_size, 5, scrambled=True, **settings)
+        collector = market_collector(market, trainer.network, 101, 7)
+        return [vars(collector.collect(epsilon)[0].numpy()) for _ in range(2)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Collector, "_play", None)
+        patch.setattr(torch, "get_num_threads", lambda: 2)
+        patch.setattr(fused, "MIN_WORK", 1)
+        got = rollouts()
+    monkeypatch.setattr(devices, "compiles", lambda tensor: False)
+    for mine, expected in zip(got, rollouts(), strict=True):
+        np.testing.assert_allclose(mine.pop("log_p"), expected.pop("log_p"), atol=1e-5)
+        np.testing.assert_equal(mine, expected)
+        assert not mine["mask"].all()
+
+
+def test_a_network_that_has_diverged_still_takes_legal_actions():
+    market = build_market(data={"source": "synthetic:planted?bars=200"}, rules={"long_only": True})
+    network = make_trainer(market.observation_size, 5).network
+    network.weights.data.fill_(torch.nan)
+    assert market_collector(market, network, 4, 5).collect(0)[0].action.min() == 2
 
 
 def frequencies(name, scores, mask, epsilon):

@@ -47,6 +47,8 @@ def check_parity(device, envs, steps):
         gpu.advance(gpu.view(on_device), out.mask, out)
         for name, array, tensor in zip(Step._fields, expected, tensors, strict=True):
             np.testing.assert_allclose(tensor.cpu().numpy(), array, 1e-6, 1e-12, err_msg=name)
+        gpu.locate(gpu.view(on_device))
+        assert on_device.tolist() == cpu.episodes["row"].tolist()
         traded += np.count_nonzero(expected.raw_reward)
         if t == steps // 2:  # a checkpoint moves between the two
             gpu.set_state(cpu.get_state())

@@ -1,0 +1,92 @@
+"""The fast case of a rollout: a perceptron, the masked draw and the simulator, in one call."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.learning.fused_policy import masked_exp
+from rllib_masked_trading.market import kernel
+from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.kernel import MarketArrays, State, Step
+from rllib_masked_trading.networks.fused import ROWS, Fused, Passes, forward_block
+
+
+@inlined
+def _step_at(t: int, columns: Step) -> Step:
+    return Step(
+        columns.observation[t + 1],
+        columns.mask[t + 1],
+        columns.label[t + 1],
+        columns.reward[t],
+        columns.raw_reward[t],
+        columns.terminated[t],
+        columns.truncated[t],
+        columns.final_observation[t],
+        columns.final_mask[t],
+    )
+
+
+@compiled(allocates=False)
+def _play(
+    given: tuple, envs: np.ndarray, simulator: tuple, steps: tuple, own: tuple, e: np.ndarray
+) -> None:
+    """`Actor` explains the draw. Whatever the scores are, the action is a legal one."""
+    passes, columns = Passes(*given), Step(*steps)
+    market, state = MarketArrays(*simulator[0]), State(*simulator[1])
+    action, log_p, rows, noise, at_random = own
+    scores, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
+    for t in range(len(action)):
+        mask, out = columns.mask[t], _step_at(t, columns)
+        for first in range(0, len(envs), ROWS):
+            count = forward_block(passes, columns.observation[t], envs, first)
+            if is_policy:
+                masked_exp(scores, mask, envs, first, count, e)
+            for r in range(count):
+                i, best, top, total = envs[first + r], -1, np.float32(0), np.float32(0)
+                for a in range(actions):
+                    score = scores[r, a]  # a dueling head would add the same to each
+                    if len(noise) and is_policy:
+                        score += noise[t, i, a]
+                    elif len(noise) and at_random[t, i, 0]:
+                        score = noise[t, i, a]
+                    if mask[i, a] and (best < 0 or score > top):
+                        best, top = a, score
+                    total += e[r, a]
+                if is_policy:
+                    log_total = math.log(total)
+                    for a in range(actions):
+                        log_p[t, i, a] = scores[r, a] - log_total if mask[i, a] else -math.inf
+                if len(rows):
+                    rows[t, i] = state.episodes[i].row
+                action[t, i] = best
+                kernel.advance_env(i, market, state, best, out)
+
+
+def simulator_arrays(source: object) -> tuple | None:
+    """What `play` steps, if this is the plain simulator and has no Python to call in a step."""
+    if type(source) is not CpuSimulator:
+        return None
+    if source.market.mask_function or source.market.reward_function:
+        return None
+    state = State(source.accounts, source.episodes, source.fills)
+    return tuple(source.market.arrays()), tuple(state)
+
+
+def play(
+    actor: Fused,
+    simulator: tuple,
+    columns: Mapping[str, np.ndarray],
+    noise: np.ndarray,
+    at_random: np.ndarray,
+) -> None:
+    """Fill a collector's `columns`. Each thread plays its own accounts from start to end."""
+    steps = tuple(columns[name] for name in Step._fields)
+    own = (columns["action"], columns["log_p"], columns["row"], noise, at_random)
+
+    def work(thread: int, envs: np.ndarray) -> None:
+        passes = actor.passes(thread)
+        _play(passes, envs, simulator, steps, own, np.zeros_like(Passes(*passes).outputs))
+
+    actor.split(actor.rows_of(columns["observation"][0]), work, times=len(columns["action"]))
