@@ -10,6 +10,7 @@ import gymnasium
 
 _HOMES = {
     "add_masking": "plugin.stock.config",
+    "save_policy": "plugin.saving.command",
     "MaskedPPOModule": "plugin.stock.ppo",
     "MaskedDQNModule": "plugin.stock.dqn",
     "MaskedBCModule": "plugin.stock.bc",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.plugin.algorithms import MaskedA2CConfig as MaskedA2CConfig
     from rllib_masked_trading.plugin.algorithms import MaskedDQNConfig as MaskedDQNConfig
     from rllib_masked_trading.plugin.algorithms import MaskedPPOConfig as MaskedPPOConfig
+    from rllib_masked_trading.plugin.saving.command import save_policy as save_policy
     from rllib_masked_trading.plugin.stock.bc import MaskedBCModule as MaskedBCModule
     from rllib_masked_trading.plugin.stock.config import add_masking as add_masking
     from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule as MaskedDQNModule

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pandas as pd
+from gymnasium.spaces import flatdim
 
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.spaces import EnvSpec
 from tests.policies import random_policy
 
 # Chosen so that each blocks some action on `exchange_bars`; a test holds them to it.
@@ -79,6 +81,17 @@ def other_env_policy():
     network = NetworkSpec(algorithm="ppo", observation_size=3, actions=3, activation="relu")
     weight, bias = 2 * np.eye(3, dtype=np.float32), np.zeros(3, np.float32)
     return Policy(Manifest(network=network), {"policy.0.weight": weight, "policy.0.bias": bias})
+
+
+def env_policy(space, layout):
+    """One random linear layer between these observations and actions."""
+    size, outputs, rng = flatdim(space), layout.output_size, np.random.default_rng(0)
+    network = NetworkSpec(
+        algorithm="ppo", observation_size=size, actions=outputs, activation="relu"
+    )
+    weight, bias = (rng.normal(size=shape).astype("f4") for shape in ((outputs, size), outputs))
+    manifest = Manifest(network=network, env=EnvSpec.of(space, layout))
+    return Policy(manifest, {"policy.0.weight": weight, "policy.0.bias": bias})
 
 
 def flat_account(cash=100_000.0, **changes):

@@ -98,18 +98,20 @@ class ActionLayout:
             )
         return xp.concatenate(rows, -1)
 
-    def from_columns(self, columns: Any, *, rescale: bool = False) -> Any:
+    def from_columns(self, columns: Any, *, rescale: bool = False, clip: bool = False) -> Any:
         """The inverse of `to_columns`. NumPy's arrays are copied, in the space's dtypes.
 
         `rescale` takes a bounded Box's numbers from [-1, 1] to its bounds, as RLlib's
-        `normalize_actions` does, and clips every Box to its bounds. It is for NumPy alone.
+        `normalize_actions` does. Either it or `clip` keeps every Box within its bounds. Both are
+        for NumPy alone.
         """
         arrays, start = {}, 0
         for path, space in self._by_column:
             stop, is_box = start + math.prod(space.shape), isinstance(space, spaces.Box)
             array = columns[..., start:stop].reshape((*columns.shape[:-1], *space.shape))
             if isinstance(array, np.ndarray):
-                array = _rescaled(array, space) if rescale and is_box else array
+                if is_box and (rescale or clip):
+                    array = _within_bounds(array, space, rescale)
                 array = np.array(array, space.dtype)
                 array = array if is_box else array[()]
             elif not is_box:
@@ -165,7 +167,7 @@ def _nested(space: spaces.Space, arrays: dict[Path, Any], path: Path = ()) -> An
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def _rescaled(values: np.ndarray, box: spaces.Box) -> np.ndarray:
-    if box.is_bounded():
+def _within_bounds(values: np.ndarray, box: spaces.Box, rescale: bool) -> np.ndarray:
+    if rescale and box.is_bounded():
         values = box.low + (values + 1.0) * (box.high - box.low) / 2.0
     return np.clip(values, box.low, box.high)

@@ -21,7 +21,6 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 from ray.tune.result import TRAINING_ITERATION
 
-from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.episodes import FINISHED, episode_metrics
 from rllib_masked_trading.learning.shards import State, dealt
 from rllib_masked_trading.networks.network import Network
@@ -38,7 +37,7 @@ from rllib_masked_trading.plugin.sampling import Sampler
 from rllib_masked_trading.plugin.team import Team
 from rllib_masked_trading.plugin.worker import Progress
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
-from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.spaces import EnvSpec
 
 TRAINING_STATE = "array_training"
 
@@ -189,20 +188,22 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         return self.env_runner.network
 
     def network_spec(self) -> NetworkSpec:
-        settings, network = self.config.algorithm_settings(), self.network
-        if self.config.has_own_module:
-            raise UserError(
-                f"{network.architecture.network} is an RLModule, which only RLlib's checkpoints "
-                "can hold; to save a policy, give a plain torch module as training(network=...)"
-            )
+        name, network = self.config.algorithm_name, self.network
+        outputs = network.layout.output_size if network.layout else network.actions
         architecture = network.architecture.model_copy(update={"network": self._network_as_given})
-        return NetworkSpec.of(
-            settings.name, network.observation_size, network.actions, architecture
-        )
+        return NetworkSpec.of(name, network.observation_size, outputs, architecture)
+
+    def manifest(self) -> Manifest:
+        """That of a policy which acts on the env's observations and masks."""
+        module = self.env_runner.module
+        env = EnvSpec.of(module.inner_space, module.layout)
+        return Manifest(network=self.network_spec(), env=env)
 
     def save_policy(self, folder: str | os.PathLike[str]) -> None:
-        """Write a pickle-free policy that decides from ready observations and masks."""
-        Policy(Manifest(network=self.network_spec()), self.network.tensors()).save(folder)
+        """`rllib_masked_trading.save_policy`, as a method."""
+        from rllib_masked_trading.plugin.saving.command import save_policy  # it imports this file
+
+        save_policy(self, folder)
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> RLModule:
         """The module with all the learner's weights, the critic's too."""

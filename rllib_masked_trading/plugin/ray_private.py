@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import gymnasium as gym
     import torch
     from ray import tune
+    from ray.rllib.algorithms.algorithm import Algorithm
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
     from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
     from ray.rllib.connectors.env_to_module import MeanStdFilter
@@ -347,3 +348,15 @@ def q_outputs(
 ) -> dict[str, "torch.Tensor"]:
     """RLlib's Q-values from parts of our choice, so that the dueling mean can be masked."""
     return module._qf_forward_helper(batch, encoder, head)
+
+
+def connector_pipelines(algorithm: "Algorithm") -> tuple[Any, Any]:
+    """The driver's env-to-module and module-to-env pipelines, which hold the merged state.
+
+    RLlib shows them only when there is no local runner. Offline training may have none at all.
+    """
+    runner = algorithm.env_runner_group and algorithm.env_runner
+    if not runner and algorithm.env_to_module_connector:
+        return algorithm.env_to_module_connector, algorithm.module_to_env_connector
+    runner = runner or (algorithm.eval_env_runner_group and algorithm.eval_env_runner)
+    return (runner._env_to_module, runner._module_to_env) if runner else (None, None)

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import PlainSerializer
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market import exits, ledger
@@ -54,6 +55,24 @@ class Choice:
     q_values: list[float] | None
     fingerprint: str
     state: list[float] | None = field(default=None, kw_only=True, repr=False)
+
+
+def plain(value: Any) -> Any:
+    """A value of a Gymnasium space, ready for JSON."""
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    return [plain(part) for part in value] if isinstance(value, tuple) else value.tolist()
+
+
+@dataclass(frozen=True, slots=True)
+class CompositeChoice(Choice):
+    """The greedy action of any space but Discrete, as the env takes it.
+
+    `action_mask` holds the flags of all discrete parts end to end, with two for each bit, and
+    `scores` the probability of each. `confidence` is that of all the discrete choices together.
+    """
+
+    action: Annotated[Any, PlainSerializer(plain)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
+from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
+from rllib_masked_trading.masking.parts import Choices
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import layers
 
@@ -26,8 +28,15 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
 
     Features, rules and the confidence gate stay outside it; its metadata holds their settings.
     `action` is -1 for a row whose mask is empty. A recurrent policy also takes `state` and gives
-    `next_state`.
+    `next_state`. For other actions than Discrete, `action` has a column for each discrete choice,
+    there are no `scores`, and any continuous parts are in `amounts`.
     """
+    network, layout = policy.manifest.network, policy.interface.layout
+    if network.rl_module:
+        raise UserError(
+            f"this policy's network is the RLModule {network.name}, which cannot be exported; "
+            "only a perceptron, or a network given to an array algorithm, can"
+        )
     try:
         import onnx
         from onnx import TensorProto, helper
@@ -37,17 +46,21 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         ) from None
 
     graph = _Graph(onnx)
-    _choose(graph, _values(graph, policy), policy.scorer.temperature)
-    network, tensor = policy.manifest.network, helper.make_tensor_value_info
-    per_action: list[str | int] = ["batch", network.actions]
+    values, tensor = _values(graph, policy), helper.make_tensor_value_info
+    if layout.is_flat:
+        _choose(graph, values, policy.scorer.temperature)
+        outputs = [
+            tensor("action", TensorProto.INT64, ["batch"]),
+            tensor("scores", TensorProto.FLOAT, ["batch", network.actions]),
+        ]
+    else:
+        amounts = _choose_parts(graph, values, policy)
+        outputs = [tensor("action", TensorProto.INT64, ["batch", layout.columns - amounts])]
+        outputs += [tensor("amounts", TensorProto.FLOAT, ["batch", amounts])] * bool(amounts)
+    outputs.append(tensor("values", TensorProto.FLOAT, ["batch", network.actions]))
     inputs = [
         tensor("observations", TensorProto.FLOAT, ["batch", network.observation_size]),
-        tensor("action_mask", TensorProto.BOOL, per_action),
-    ]
-    outputs = [
-        tensor("action", TensorProto.INT64, ["batch"]),
-        tensor("scores", TensorProto.FLOAT, per_action),
-        tensor("values", TensorProto.FLOAT, per_action),
+        tensor("action_mask", TensorProto.BOOL, ["batch", layout.mask_size]),
     ]
     if size := policy.scorer.state_size:
         inputs.append(tensor("state", TensorProto.FLOAT, ["batch", size]))
@@ -95,6 +108,9 @@ class _Graph:
         self.constants += graph.initializer
         return [output.name for output in graph.output]
 
+    def cast(self, x: str, dtype: str) -> str:
+        return self("Cast", x, to=self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
     def _constant(self, value: ArrayLike) -> str:
         array, name = np.asarray(value), f"constant_{len(self.constants)}"
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
@@ -125,10 +141,24 @@ def _actor(node: _Graph, policy: Policy, x: str) -> str:
     return output
 
 
+def _network_input(node: _Graph, policy: Policy) -> str:
+    """As `EnvInterface.network_input` computes it."""
+    x = "observations"
+    for step, arrays in policy.interface.steps:
+        if step.kind == "reorder":
+            x = node("Gather", x, arrays[0], axis=1)
+            continue
+        limit = float(step.clip or np.inf)
+        x = node("Clip", node("Div", node("Sub", x, arrays[0]), arrays[1]), -limit, limit)
+        if not step.dtype.startswith("float"):
+            x = node.cast(node.cast(node.cast(x, "int64"), step.dtype), "float32")
+    return x
+
+
 def _values(node: _Graph, policy: Policy) -> str:
     """Logits or Q-values, as `scoring.action_values` computes them."""
     spec, support = policy.manifest.network, policy.tensors.get("support", np.zeros(1))
-    x, actions = "observations", spec.actions
+    x, actions = _network_input(node, policy), spec.actions
     if layers(policy.tensors, "forecaster"):
         x = node("Concat", x, _perceptron(node, policy, "forecaster", x), axis=1)
     x = node("Reshape", _actor(node, policy, x), [-1, actions + spec.dueling, len(support)])
@@ -151,3 +181,45 @@ def _choose(node: _Graph, values: str, temperature: float) -> None:
     legal = node("ReduceSum", node("Where", "action_mask", 1.0, 0.0), [1], keepdims=0)
     best = node("ArgMax", masked, axis=1, keepdims=0)
     node("Where", node("Greater", legal, 0.0), best, -1, name="action")
+
+
+def _choose_parts(node: _Graph, values: str, policy: Policy) -> int:
+    """`MaskedDistribution.greedy`. Returns how many continuous numbers the action has."""
+    layout, columns, means, output, flag = policy.interface.layout, [], [], 0, 0
+    flags = node("Where", "action_mask", 1.0, 0.0)
+    for part, size in zip(layout.parts, layout.output_sizes, strict=True):
+        piece, output = node("Slice", values, [output], [output + size], [1]), output + size
+        if isinstance(part, Choices):
+            first, flag = flag, flag + part.repeats * part.cells
+            columns.append(_chain(node, part, piece, node("Slice", flags, [first], [flag], [1])))
+        else:
+            means.append(node("Slice", piece, [0], [part.size], [1]))
+    node("Concat", *columns, axis=1, name="action")
+    boxes = [space for _, space in layout.leaves if isinstance(space, Box)]
+    if boxes:
+        fit = policy.interface.continuous
+        amounts = (_fitted(node, *pair, fit) for pair in zip(means, boxes, strict=True))
+        node("Concat", *amounts, axis=1, name="amounts")
+    return sum(box.low.size for box in boxes)
+
+
+def _chain(node: _Graph, part: Choices, logits: str, legal: str) -> str:
+    """Each link takes its best choice, and `legal` is narrowed to what follows from that."""
+    logits, indices, start = node("Reshape", logits, [0, part.repeats, -1]), [], 0
+    for size, ways in zip(part.sizes, part.tables, strict=True):
+        legal = node("Reshape", legal, [0, part.repeats, ways, -1])
+        leads_on = node("Greater", node("ReduceSum", legal, [3], keepdims=0), 0.0)
+        table, start = node("Slice", logits, [start], [start + ways], [2]), start + ways
+        best = node("ArgMax", node("Where", leads_on, table, -np.inf), axis=2)
+        any_legal = node("Greater", node("ReduceSum", node.cast(leads_on, "float32"), [2]), 0.0)
+        indices.append(node("Where", any_legal, node("Mod", best, size), -1))
+        chosen = node("Unsqueeze", node("Equal", best, np.arange(ways)), [3])
+        legal = node("Where", chosen, legal, 0.0)
+    return node("Reshape", node("Concat", *indices, axis=2), [0, -1])
+
+
+def _fitted(node: _Graph, mean: str, box: Box, fit: str) -> str:
+    low, high = box.low.ravel(), box.high.ravel()
+    if fit == "rescaled" and box.is_bounded():
+        mean = node("Add", node("Mul", node("Add", mean, 1.0), (high - low) / 2), low)
+    return mean if fit == "raw" else node("Min", node("Max", mean, low), high)

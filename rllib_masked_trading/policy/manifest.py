@@ -21,6 +21,7 @@ from rllib_masked_trading.networks.settings import (
     Window,
     network_name,
 )
+from rllib_masked_trading.policy.spaces import EnvSpec, ModuleSpec
 from rllib_masked_trading.policy.spacing import Spacing, find_spacings
 from rllib_masked_trading.settings import Section
 
@@ -39,19 +40,25 @@ _FIRST_KEYS = {
     "data": "settings fingerprint periods interval volatility odd_runs",
 }
 
+_OWN_MODULES = [
+    f"rllib_masked_trading.plugin.stock.{name.lower()}:Masked{name}Module"
+    for name in ("PPO", "DQN", "BC")
+]
+
 
 class NetworkSpec(Section):
     """What the weights do not say about themselves."""
 
-    algorithm: Literal["ppo", "a2c", "dqn"]
+    algorithm: Literal["ppo", "a2c", "dqn", "appo", "impala", "bc", "marwil"]
     observation_size: int = Field(ge=1)
-    actions: int = Field(ge=1)
+    actions: int = Field(ge=1)  # or the outputs of the action layout, if they are not Discrete
     activation: Literal["relu", "tanh"]
     dueling: bool = False
     name: NetworkKind = "mlp"  # a perceptron's weights say the rest
     options: dict[str, Any] = Field(default={})
     hidden: Hidden = ()
     window: Window | None = None
+    rl_module: ModuleSpec | None = None  # `name` is then its class, and `options` its model_config
 
     @classmethod
     def of(
@@ -93,7 +100,7 @@ class DataSpec(Section):
 
 
 class Manifest(Section):
-    """A policy trained on an env other than the trading one has `network` alone."""
+    """A policy trained on an env other than the trading one has `network` and `env` alone."""
 
     format_version: int = FORMAT_VERSION
     network: NetworkSpec
@@ -102,6 +109,7 @@ class Manifest(Section):
     rules: RuleSettings = RuleSettings()
     reward: RewardSettings = RewardSettings()  # a record: acting computes no reward
     data: DataSpec | None = None
+    env: EnvSpec | None = None
 
     @property
     def imports(self) -> dict[str, str]:
@@ -111,6 +119,10 @@ class Manifest(Section):
             "algorithm.network": network_name(self.network.name),
             **function_paths(self.features.features if self.features else ()),
         }
+        if module := self.network.rl_module:
+            kind = paths.pop("algorithm.network")
+            paths["its RLModule"] = None if kind in _OWN_MODULES else kind
+            paths["its catalog"] = module.catalog
         return {setting: path for setting, path in paths.items() if path and ":" in path}
 
     @property
@@ -130,7 +142,8 @@ class Manifest(Section):
             if (section := getattr(self, name))
         }
         first_format = self.model_copy(update={"format_version": 1})
-        return first_format.model_dump_json(exclude=unused).encode()
+        absent = {} if self.env else {"env": True}
+        return first_format.model_dump_json(exclude=unused | absent).encode()
 
 
 def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Dataset) -> Manifest:

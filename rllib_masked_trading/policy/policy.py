@@ -23,10 +23,11 @@ from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy import decision, inputs, step, store
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.interface import EnvInterface
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.observer import Observer, Sent
 from rllib_masked_trading.policy.reconcile import reconcile
-from rllib_masked_trading.policy.scoring import Scorer, score_batch
+from rllib_masked_trading.policy.scoring import Scorer
 from rllib_masked_trading.policy.window import FIELDS, Window, WindowReader
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class Policy:
             if not manifest.data or (size, len(account.positions)) != trained:
                 raise UserError("policy.json is damaged: its features or positions misfit it")
         self._observer = Observer(manifest) if features else None
+        self.interface = EnvInterface(manifest, tensors, self.scorer)
         self.levels = records.make_levels(account, rules)
         self.mask_function = None
         if rules.mask_function:
@@ -123,6 +125,9 @@ class Policy:
             name = network_name(manifest.network.name)
             network |= {"network": name, "state_size": self.scorer.state_size}
         description = {"fingerprint": self.fingerprint, **network}
+        if manifest.env:
+            spaces = manifest.env.model_dump(mode="json", include={"observation", "mask", "action"})
+            description |= {f"{name}_space": space for name, space in spaces.items()}
         if not (manifest.features and manifest.data):
             return description
         if spacings := manifest.data.spacings:
@@ -178,25 +183,14 @@ class Policy:
         return [item if isinstance(item, InputError) else next(answers) for item in read]
 
     def act_on_observation(
-        self, observation: ArrayLike, action_mask: ArrayLike, *, state: ArrayLike | None = None
+        self, observation: Any, action_mask: Any = None, *, state: ArrayLike | None = None
     ) -> Choice:
-        """The greedy legal action for a ready observation. No account rule or gate applies."""
-        network = self.manifest.network
-        ready = inputs.read_floats("observation", observation, network.observation_size)
-        mask = inputs.read_mask(action_mask, network.actions)
-        memory = inputs.read_state(state, self.scorer.state_size)
-        actions, scores, values = score_batch(self.scorer, ready[None], mask[None], memory[None])
-        if not np.isfinite(values).all():
-            raise InputError("observation", "is so large that the network overflows; scale it")
-        return Choice(
-            action=actions.item(),
-            action_mask=mask.tolist(),
-            scores=scores[0].tolist(),
-            confidence=float(scores.max()),
-            q_values=values[0].tolist() if self._has_q_values else None,
-            fingerprint=self.fingerprint,
-            state=memory.tolist() or None,
-        )
+        """The greedy legal action. No account rule or gate applies.
+
+        The observation and the mask are as the env gives them, and the observation may also be
+        flat already. One that holds its own mask needs no other.
+        """
+        return self.interface.choose(observation, action_mask, state, self.fingerprint)
 
     @property
     def _has_q_values(self) -> bool:

@@ -3,8 +3,9 @@
 The tensors are `policy.N.weight` (`[outputs, inputs]`) and `policy.N.bias` for each layer, the
 same under `forecaster.` if there is one, and `support` for C51. Any other network than a
 perceptron has its `state_dict` under `policy.`, and a user's class also `space.low` and
-`space.high`. They carry their own checksum, so a run can replace them alone, in one step, each
-time it finds better ones.
+`space.high`. An RLModule has its own under `module.`, and a connector its arrays under `input.`.
+They carry their own checksum, so a run can replace them alone, in one step, each time it finds
+better ones.
 """
 
 import hashlib
@@ -85,6 +86,11 @@ def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
 def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     if manifest.network.name == "mlp":
         return make_perceptron(manifest, tensors)
+    if manifest.network.rl_module:
+        from rllib_masked_trading.policy.module_scorer import ModuleScorer, load_module
+
+        is_q = manifest.network.algorithm == "dqn"
+        return ModuleScorer(load_module(manifest, tensors), is_q, manifest.temperature)
     from rllib_masked_trading.policy.torch_scorer import TorchScorer, load_network
 
     return TorchScorer(load_network(manifest.network, tensors), manifest.temperature)

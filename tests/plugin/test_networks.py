@@ -19,6 +19,7 @@ from rllib_masked_trading import (
     MaskedDQNModule,
     MaskedPPOConfig,
     MaskedPPOModule,
+    Policy,
     UserError,
 )
 from tests.masking.envs import NESTED
@@ -68,8 +69,9 @@ def test_a_users_policy_module_samples_and_both_its_heads_learn(tmp_path):
         algorithm.train()
         assert reward_a_step(algorithm) > 0.62
         module = algorithm.get_module()
-        with pytest.raises(UserError, match="Tables is an RLModule"):
-            algorithm.save_policy(tmp_path)
+        algorithm.save_policy(tmp_path)
+    choice = Policy.load(tmp_path, allow_imports=True).act_on_observation(3, [1, 1, 1, 1, 1])
+    assert choice.scores == pytest.approx(module.logits.weight[3].softmax(0).tolist())
     assert type(module) is Tables
     assert module.values.weight[2:, 0].tolist() == pytest.approx([2 / 3] * 3, abs=0.08)
 
@@ -198,7 +200,7 @@ def test_a_class_that_only_the_driver_can_import_trains_on_remote_workers(tmp_pa
 def test_a_wrong_class_is_refused_before_ray_starts():
     program = """
 import ray, torch
-from rllib_masked_trading import MaskedPPOConfig, UserError
+from rllib_masked_trading import Policy, MaskedPPOConfig, UserError
 try:
     MaskedPPOConfig().environment("Taxi-v3").training(network=torch.nn.Linear).build_algo()
 except UserError as error:

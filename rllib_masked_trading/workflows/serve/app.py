@@ -86,8 +86,9 @@ class PolicyServer:
         self._access = access
         self._tally: routes.Tally = Counter()
         # Load the compiled code now, not during someone's request.
-        network = manifest.network
-        policy.act_on_observation(np.zeros(network.observation_size), np.ones(network.actions))
+        layout = policy.interface.layout
+        mask = layout.nested_mask(np.ones(layout.mask_size))
+        policy.act_on_observation(np.zeros(policy.interface.size), mask)
         if manifest.features:
             policy.act_many([example_request(policy)])
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from rllib_masked_trading.policy.decision import Choice, Decision
+from rllib_masked_trading.policy.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.inputs import InputError, validated
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.window import MAX_BARS
@@ -29,7 +29,9 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     422: {"model": Problem, "description": "The request cannot be decided."},
     503: {"description": "The queue is full. Nothing is stored, so it is safe to ask again."},
 }
-_WRITERS = {kind: TypeAdapter(kind) for kind in (Decision, Choice, BatchAnswer, Problem)}
+_WRITERS = {
+    kind: TypeAdapter(kind) for kind in (Decision, Choice, CompositeChoice, BatchAnswer, Problem)
+}
 
 
 def make_api(
@@ -67,9 +69,9 @@ def make_api(
         refused = sum(isinstance(result, InputError) for result in results)
         return _respond(BatchAnswer(shown, refused, policy.fingerprint))
 
-    @post("/v1/observation", Choice)
+    @post("/v1/observation", Choice if policy.interface.layout.is_flat else CompositeChoice)
     async def act_on_observation(request: Request) -> Response:
-        """The greedy legal action for a ready observation and mask."""
+        """The greedy legal action for an observation and a mask, as the env gives them."""
         choice = policy.act_on_observation(**validated(schema.OBSERVATION, await _read(request)))
         tally["decisions", "observation"] += 1
         return _respond(choice)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired
 
+from gymnasium import spaces
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
@@ -25,7 +26,7 @@ class BatchRequest(TypedDict):
 @with_config(ConfigDict(extra="forbid"))
 class ObservationRequest(TypedDict):
     observation: Any
-    action_mask: Any
+    action_mask: NotRequired[Any]  # if the observation holds it
     state: NotRequired[Any]
 
 
@@ -67,11 +68,12 @@ def example_request(policy: Policy) -> dict[str, Any]:
 
 def request_schemas(policy: Policy) -> dict[str, Schema]:
     """Each POST route's body. They are checked by `Policy`, whose errors name the field."""
-    network = policy.manifest.network
+    interface = policy.interface
     flag = {"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}]}
-    mask = _array(flag, network.actions, network.actions)
-    size = network.observation_size
+    mask, size = _of_space(interface.layout.mask_space, flag), interface.size
     ready = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
+    if (own := _of_space(interface.space, {"type": "number"})) != ready["observation"]:
+        ready["observation"] = {"anyOf": [own, ready["observation"]]}
     state: Schema = {"type": "null"}
     if memory := policy.scorer.state_size:
         state = {"anyOf": [_array({"type": "number"}, memory, memory), state]}
@@ -104,6 +106,22 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         "/v1/act": act | {"examples": [example]},
         "/v1/act/batch": batch | {"examples": [{"requests": [example]}]},
     }
+
+
+def _of_space(space: Any, item: Schema) -> Schema:
+    """A value of a Gymnasium space, whose arrays hold `item`."""
+    if isinstance(space, spaces.Dict):
+        parts = {str(key): _of_space(part, item) for key, part in space.items()}
+        return _object(parts, list(parts))
+    if isinstance(space, spaces.Tuple):
+        each = [_of_space(part, item) for part in space]
+        return _array({}, len(each), len(each)) | {"prefixItems": each}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        last = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+        item = {"type": "integer", "minimum": int(space.start.min()), "maximum": int(last.max())}
+    for length in reversed(space.shape):
+        item = _array(item, length, length)
+    return item
 
 
 def _array(items: Schema, fewest: int, most: int) -> Schema:

@@ -1,0 +1,1 @@
+"""From a trained RLlib algorithm to a policy that needs no pickle."""
