@@ -1,5 +1,6 @@
 """`backtest`: a saved policy or a file of targets, on any bars. It needs no Ray."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -108,7 +109,7 @@ def backtest(
         )
         if in_a_run and _sees_test_period(policy, result):
             look, result = _count_look(str(source), given, folder.parent, result)
-    analysis = analyse(result, look=look)
+    analysis = analyse(result, look=look, training_bars=_training_bars(result))
     if out is None:
         return BacktestResult(analysis.summary, None, analysis)
     with output_folder(out, resume=True) as destination:
@@ -221,6 +222,21 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) 
     if dataset.periods[split].max() < 0:
         raise UserError(_no_bars(settings.data.source_name, bars, policy, split))
     return replace(run_policy(policy, dataset, split), notes=tuple(notes))
+
+
+def _training_bars(result: Backtest) -> Bars | None:
+    """For the ridge baseline on other data, if they are on this machine and have not changed."""
+    if not result.policies:
+        return None
+    (policy,) = result.policies
+    if fingerprint(result.scenario.bars) == data_of(policy).fingerprint:
+        return None
+    with contextlib.suppress(UserError, OSError):
+        data = _settings(policy, {}).data
+        if not any("://" in source for source in data.sources.values()):
+            bars = read_bars(data)
+            return bars if fingerprint(bars) == data_of(policy).fingerprint else None
+    return None
 
 
 def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:

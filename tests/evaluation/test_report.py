@@ -61,7 +61,13 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
     assert page.texts[:2] == [summary["verdict"], summary["reason"]]
     assert {"Monthly returns", "min_hold_bars", "Validation score", "Entropy"} <= set(page.texts)
     lines = {line["name"]: line for line in page.charts[0]["data"]}
-    assert list(lines) == ["Buy and hold", "Flat", "Random legal play", "Policy"]
+    assert list(lines) == [
+        "Buy and hold",
+        "Flat",
+        "Random legal play",
+        "Ridge regression",
+        "Policy",
+    ]
     assert lines["Policy"]["y"] == pytest.approx(result.curve.equity)
 
 

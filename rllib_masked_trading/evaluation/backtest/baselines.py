@@ -13,6 +13,7 @@ NAMES = {
     "buy_and_hold": "Buy and hold",
     "long_under_rules": "Long, under the rules",
     "flat": "Flat",
+    "ridge": "Ridge regression",
     "random_legal": "Random legal play",
 }
 MAX_RANDOM_PLAYS = 15

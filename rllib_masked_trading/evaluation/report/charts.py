@@ -26,6 +26,7 @@ BASELINES = {
     "long_under_rules": {"color": GREY, "dash": "dot"},
     "flat": {"color": "#c4c8d0", "dash": "dash"},
     "random_legal": {"color": AMBER},
+    "ridge": {"color": GREEN},
 }
 LEARNING = {
     "validation_score": "Validation score",

@@ -32,6 +32,7 @@ def render(summary: Summary) -> RenderableType:
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
     lines += [Text(printable(line)) for line in _robustness_lines(summary)]
+    lines += [Text(printable(line)) for line in _worth_lines(summary)]
     lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
     return Group(*lines)
@@ -45,6 +46,16 @@ def _robustness_lines(summary: Summary) -> list[str]:
     ]
     if len(rows) > MAX_LINES:
         lines.append(f"The report has {len(rows) - MAX_LINES} more columns, which matter less.")
+    return lines
+
+
+def _worth_lines(summary: Summary) -> list[str]:
+    """Summaries of the first release have neither."""
+    lines = [summary["ridge"]["verdict"]] if summary.get("ridge") else []
+    if use := summary.get("feature_use"):
+        used = [(label, row) for label, row in use["features"].items() if row["decisions_changed"]]
+        losses = ", ".join(f"{k} {share(row['return_lost'])}" for k, row in used[:MAX_LINES])
+        lines += [f"Return lost when a feature is blanked: {losses}."] if used else []
     return lines
 
 

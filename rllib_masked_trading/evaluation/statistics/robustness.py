@@ -14,18 +14,19 @@ from rllib_masked_trading.evaluation.report.wording import Summary
 def suspect_columns(backtest: Backtest) -> dict[str, Summary]:
     """Those that fail the leak test, trusted or not. The levels asked for count as a column."""
     bars = backtest.scenario.bars
+    columns = bars.columns | _outside_features(backtest)
     # Decisions can know more than any one column does: from a file, a mask function or a pair of
     # columns. Where a column is suspect or trusted, they stand or fall with it.
-    outside = bars.columns or backtest.scenario.rules.mask_function
+    outside = columns or backtest.scenario.rules.mask_function
     test_decisions = backtest.kind == "targets" or (outside and set(bars.trusted) <= {TARGETS})
-    if not (bars.columns or test_decisions):
+    if not (columns or test_decisions):
         return {}
     tests = [LeakTest(bars, periods) for periods in _places_to_look(backtest)]
 
     def find(values: np.ndarray) -> Leak | None:
         return next(filter(None, (test.find(values) for test in tests)), None)
 
-    leaks = {name: leak for name, values in bars.columns.items() if (leak := find(values))}
+    leaks = {name: leak for name, values in columns.items() if (leak := find(values))}
     if test_decisions and not leaks and (leak := find(_chosen_levels(backtest))):
         leaks[TARGETS] = leak
     return {
@@ -37,6 +38,15 @@ def suspect_columns(backtest: Backtest) -> dict[str, Summary]:
         }
         for name, leak in leaks.items()
     }
+
+
+def _outside_features(backtest: Backtest) -> dict[str, np.ndarray]:
+    """Those of a context, whose stamps may be wrong, and of a function, which may read a file."""
+    spec = backtest.policies[0].manifest.features if backtest.policies else None
+    if not (spec and any(feature.of or feature.is_function for feature in spec.declared)):
+        return {}
+    values = zip(spec.declared, spec.raw(backtest.scenario.bars), strict=False)
+    return {feature.label: raw for feature, raw in values if feature.of or feature.is_function}
 
 
 def _places_to_look(backtest: Backtest) -> Iterator[np.ndarray]:

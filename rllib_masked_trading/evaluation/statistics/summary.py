@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.baselines import baselines
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import Summary
-from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict
+from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict, worth
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.rules import RULES
 
@@ -27,11 +27,16 @@ class Analysis:
     summary: Summary
 
 
-def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
-    """`look` says which of a run's backtests on its test period this is, if they are counted."""
+def analyse(
+    backtest: Backtest, *, look: int | None = None, training_bars: Bars | None = None
+) -> Analysis:
+    """`look` says which of a run's backtests on its test period this is, if they are counted.
+    `training_bars` are the policy's own, where it traded others."""
     log, curve = backtest.log, backtest.curve
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
+    ridge_curve, ridge = worth.against_ridge(backtest, training_bars)
+    others |= ridge_curve
     figures = {
         "kind": backtest.kind,
         "split": backtest.split,
@@ -53,6 +58,8 @@ def analyse(backtest: Backtest, *, look: int | None = None) -> Analysis:
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
         "suspect_columns": robustness.suspect_columns(backtest),
         "baselines": {name: other.figures() for name, other in others.items()},
+        "ridge": ridge,
+        "feature_use": worth.feature_use(backtest),
         "symbols": _symbol_figures(backtest, trades),
     }
     figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
