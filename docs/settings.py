@@ -44,11 +44,10 @@ def page():
     text = INTRODUCTION
     for name, field in Experiment.model_fields.items():
         text += f"\n## {name}\n\n"
-        if field.annotation.__doc__:
-            text += " ".join(field.annotation.__doc__.split()) + "\n\n"
-        text += "| key | default | meaning |\n|---|---|---|\n" + "".join(
-            rows(field.annotation, name)
-        )
+        model = (get_args(field.annotation) or [field.annotation])[0]  # some may be left out
+        if model.__doc__:
+            text += " ".join(model.__doc__.split()) + "\n\n"
+        text += "| key | default | meaning |\n|---|---|---|\n" + "".join(rows(model, name))
     return text
 
 

@@ -15,6 +15,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
@@ -45,6 +46,12 @@ class Experiment(MarketSettings):
     @model_validator(mode="after")
     def _check_clamp(self) -> Self:
         self.algorithm.check_clamp(self.reward.clamp, self.reward.clamp_moving_win_bound)
+        return self
+
+    @model_validator(mode="after")
+    def _check_book(self) -> Self:
+        if self.book and self.algorithm.name == "dqn":
+            raise ValueError(NO_DQN)
         return self
 
     @model_validator(mode="after")

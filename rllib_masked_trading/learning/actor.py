@@ -17,6 +17,7 @@ class Choice(NamedTuple):
     action: Tensor  # [N], or a layout's [N, columns]
     scores: Tensor  # [A, N]: unmasked logits or Q-values, or a layout's masked parameters
     state: Tensor  # [N, S], after the observation
+    preference: Tensor | None = None  # [N, A]: `action` is the highest of these that is legal
 
 
 class Actor:
@@ -71,7 +72,7 @@ class Actor:
             perturbed = torch.where(self.at_random[t], self.noise[t], scores.T)
         else:
             perturbed = self.noise[t] + scores.T
-        return Choice(greedy(perturbed, mask), scores, state if after is None else after)
+        return Choice(greedy(perturbed, mask), scores, state if after is None else after, perturbed)
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self._network.weights.device)

@@ -22,7 +22,10 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Source(Protocol):
-    """A vector of envs that writes into the caller's arrays, and restarts within `advance`."""
+    """A vector of envs that writes into the caller's arrays, and restarts within `advance`.
+
+    One of books has a row for each of their `names`, and picks the actions itself, in `choose`.
+    """
 
     on_device: bool  # if so it also has `view(tensor)`, which gives the arrays that it takes
 
@@ -115,13 +118,14 @@ class Collector:
         stream: int = 0,
     ) -> None:
         self.source, self.network, self.envs, self.length = source, network, envs, length
-        self.device = network.weights.device
+        self.device, self._names = network.weights.device, getattr(source, "names", 1)
+        self._width = envs * self._names
         self._reward_scale, self._stream, self._index = reward_scale, stream, 0
         self._generator = new_generator(seed, self.device)
         self.actor = Actor(network, self._generator)
         self._simulator = simulator_arrays(source)
         self._windows = _windows(source) if network.is_q else None
-        self._layout = _layout(network, length, envs, bool(self._windows))
+        self._layout = _layout(network, length, self._width, bool(self._windows))
         home = self.device if source.on_device else "cpu"
         self._block = torch.zeros(sum(_sizes(self._layout)), dtype=torch.uint8, device=home)
         self._columns = columns = _columns(self._block, self._layout)
@@ -130,6 +134,9 @@ class Collector:
         self._steps, self._rows = _steps(columns, view), list(map(view, columns["row"]))
         names = ("observation", "mask", "state", "action")
         self._slots = list(zip(*(columns[name].unbind() for name in names), strict=False))
+        self._choose = getattr(source, "choose", None)
+        self._preference = torch.zeros(self._width, network.actions, device=home).double()
+        self._preference_view = view(self._preference)
         columns["label"].fill_(torch.nan)
         source.reset(self._steps[-1][2])
 
@@ -139,19 +146,24 @@ class Collector:
         columns, actor, network = self._arrays or self._columns, self.actor, self.network
         for name in CARRIED:
             columns[name][0] = columns[name][-1]
-        actor.prepare(self.length, self.envs, epsilon)
+        actor.prepare(self.length, self._width, epsilon)
         fused = fused_of(actor.tower)
         if fused and self._simulator and network.atoms == 1 and not network.forecasts:
             play(fused, self._simulator, self._arrays, actor.noise.numpy(), actor.at_random.numpy())
         else:
-            self._play()
+            self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale
 
-    def _play(self) -> None:
+    def _play(self, greedy: bool) -> None:
         columns, device, scores = self._columns, self.device, []
         for t, (observation, mask, state, action) in enumerate(self._slots):
             choice = self.actor(t, observation.to(device), mask.to(device), state.to(device))
-            action.copy_(choice.action)
+            if self._choose and choice.preference is not None:
+                # It narrows the stored mask too, and so `log_p` is that of what is drawn.
+                self._preference.copy_(choice.preference)
+                self._choose(self._preference_view, greedy, *self._steps[t][:2])
+            else:
+                action.copy_(choice.action)
             scores.append(choice.scores)
             if self._windows:
                 _locate(self.source, self._rows[t])
@@ -199,9 +211,9 @@ class Collector:
         raw_reward = columns.pop("raw_reward")
         if not self._windows:
             del columns["row"]
-        steps = self.length * self.envs if steps is None else int(steps)
-        names: dict[str, Any] = {"stream": self._stream, "index": self._index, "steps": steps}
-        return Rollout(**columns, **names, windows=self._windows), raw_reward
+        steps = self.length * self.envs if steps is None else int(steps) // self._names
+        about: dict[str, Any] = {"stream": self._stream, "index": self._index, "steps": steps}
+        return Rollout(**columns, **about, windows=self._windows, names=self._names), raw_reward
 
     def get_state(self) -> dict[str, Any]:
         state = {name: self._columns[name][-1] for name in CARRIED}

@@ -38,6 +38,9 @@ class EpisodeTally:
         """A FINISHED record for each episode that ended, in order of time."""
         columns = (raw_reward, rollout.ended, is_step(rollout.action))
         reward, ended, real = (column.cpu().numpy() for column in columns)
+        if (names := rollout.names) > 1:  # a book's episode is that of all its names
+            reward = reward.reshape(len(reward), -1, names).sum(2)
+            ended, real = ended[:, ::names].copy(), real[:, ::names].copy()
         finished = np.empty(ended.sum(), FINISHED)
         _tally(reward, ended, real, self.running, finished)
         return finished

@@ -67,7 +67,7 @@ class OnPolicyTrainer(Trainer):
             return
         rows = rows._replace(advantage=self.standardised(rows.advantage))
         # From the count over all learners, which must take their steps together.
-        parts = max(round(sampled / self.settings.minibatch_size), 1)
+        parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
         count = len(sequences.length if sequences else rows.action)
         for remaining in reversed(range(self.settings.epochs)):
             for chosen in self._shuffled(count, parts):
@@ -98,7 +98,7 @@ class OnPolicyTrainer(Trainer):
         if self.network.state_size:
             steps = Rows._make(column.transpose(0, 1) for column in steps)
         rows = Rows._make(column.flatten(0, 1) for column in steps)
-        if rollout.steps == ended.numel():
+        if rollout.steps == ended.numel() // rollout.names:
             return rows
         return Rows._make(column[is_step(rows.action, 1)] for column in rows)
 

@@ -53,17 +53,18 @@ class Rollout:
     final_observation: Column  # [K, D]
     final_mask: Column  # [K, A]
     final_state: Column  # [K, S]
-    steps: int  # T × N, less any NO_STEP
+    steps: int  # T × N / names, less any NO_STEP
     stream: int = 0  # names the collector
     index: int = 0  # counts that collector's rollouts
     windows: Windows | None = None  # for DQN on the trading env, as is the next
     row: Column = None  # [T, N]: the bar at which the window ends. A step moves it on by one
+    names: int = 1  # of a book, whose step fills that many columns, side by side
 
     def env_steps(self) -> int:
         return self.steps
 
     def agent_steps(self) -> int:
-        return self.steps
+        return self.steps * self.names
 
     @property
     def ended(self) -> Column:
@@ -111,7 +112,7 @@ class Rollout:
         mine, compact = self.ended.nonzero()[:, 1] % count == rank, self.compact()
         columns = {name: getattr(self, name)[:, rank::count] for name in self._per_step}
         columns |= {name: getattr(compact, name)[mine] for name in FINAL}
-        return replace(self, **columns, steps=int(is_step(columns["action"]).sum()))
+        return replace(self, **columns, steps=int(is_step(columns["action"]).sum()) // self.names)
 
 
 def join(columns: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.collector import Source
+from rllib_masked_trading.market.books import BookSimulator
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.networks.settings import Window
@@ -30,15 +31,16 @@ def window_of(market: Market) -> Window:
 def market_source(
     market: Market, count: int, seed: np.random.SeedSequence, device: torch.device
 ) -> Source:
+    on_cpu = BookSimulator if market.universe else CpuSimulator
     if device.type == "cpu":
-        return CpuSimulator(market, count, seed)
+        return on_cpu(market, count, seed)
     if market.mask_function or market.reward_function:
         warnings.warn(
             "a mask or reward function is Python, so accounts step on the CPU and only the "
             "network runs on the GPU",
             stacklevel=1,
         )
-        return CpuSimulator(market, count, seed)
-    from rllib_masked_trading.market.cuda import CudaSimulator  # importing it looks for a driver
+        return on_cpu(market, count, seed)
+    from rllib_masked_trading.market import cuda, cuda_books  # importing them looks for a driver
 
-    return CudaSimulator(market, count, seed)
+    return (cuda_books.CudaBooks if market.universe else cuda.CudaSimulator)(market, count, seed)

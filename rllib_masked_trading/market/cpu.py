@@ -1,5 +1,6 @@
 """Many accounts stepped in one compiled call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,12 +71,12 @@ class CpuSimulator:
             self.step(actions, mask, out)
             self.restart(out.terminated | out.truncated, out)
         else:
-            self._check(actions, mask)
+            check_actions(self.market, actions, mask, self.blocked_by)
             _advance_all(self._arrays, self._state, actions, tuple(out))
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         """Take `actions`, which were chosen under `mask`. An illegal one changes no account."""
-        self._check(actions, mask)
+        check_actions(self.market, actions, mask, self.blocked_by)
         _step_all(self._arrays, self._state, actions, tuple(out))
         if self._mask_function or self._reward_function:
             stepped = actions != SKIP
@@ -119,13 +120,21 @@ class CpuSimulator:
             bits |= MASK_FUNCTION * vetoes[0, action]
         return rule_names(bits)
 
-    def _check(self, actions: np.ndarray, mask: np.ndarray) -> None:
-        env = _first_illegal(actions, mask)
-        if env < 0:
-            return
-        action = actions[env]
-        raise IllegalActionError(
-            f"action {action} (level {self.market.levels['value'][action]:g}) in env {env} is "
-            f"blocked by {', '.join(self.blocked_by(env, action))}; choose among the actions "
-            "that action_mask allows"
-        )
+    def standing(self) -> dict[str, np.ndarray]:
+        """For an env's `info`."""
+        accounts, close = self.accounts, self.market.tape["close"][self.episodes["row"]]
+        equity = accounts["cash"] + accounts["quantity"] * close
+        return {"equity": equity, "level": accounts["level"].copy()}
+
+
+def check_actions(
+    market: Market, actions: np.ndarray, mask: np.ndarray, why: Callable[[int, int], list[str]]
+) -> None:
+    env = _first_illegal(actions, mask)
+    if env < 0:
+        return
+    action = actions[env]
+    raise IllegalActionError(
+        f"action {action} (level {market.levels['value'][action]:g}) in env {env} is blocked by "
+        f"{', '.join(why(env, action))}; choose among the actions that action_mask allows"
+    )

@@ -35,6 +35,19 @@ def _locate_all(state: State, rows: np.ndarray) -> None:
         rows[i] = state.episodes[i].row
 
 
+def launch(threads: int) -> tuple:
+    """Ask each time, since torch records a CUDA graph on another stream."""
+    grid = -(-threads // THREADS), THREADS
+    if config.ENABLE_CUDASIM:
+        return grid
+    return *grid, cuda.external_stream(torch.cuda.current_stream().cuda_stream)
+
+
+def to_device(arrays: Any) -> Any:
+    """A named tuple, with each of its arrays on the device."""
+    return arrays._make(cuda.to_device(a) if isinstance(a, np.ndarray) else a for a in arrays)
+
+
 class CudaSimulator:
     """Launches on torch's stream, so the policy and the kernel follow each other with no waiting.
 
@@ -45,22 +58,16 @@ class CudaSimulator:
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
         self.market = market
-        self._arrays = MarketArrays._make(
-            cuda.to_device(part) if isinstance(part, np.ndarray) else part
-            for part in market.arrays()
-        )
+        self._arrays = to_device(market.arrays())
         self._accounts = cuda.to_device(np.zeros(count, ACCOUNT))
         self._episodes = cuda.to_device(market.new_episodes(count, seed))
         self._state = State(self._accounts, self._episodes, cuda.to_device(np.zeros(count, FILLS)))
-        self._blocks = -(-count // THREADS)
+        self._count = count
         cuda.synchronize()
 
     @property
     def _launch(self) -> tuple:
-        """Asked each time, since torch records a CUDA graph on another stream."""
-        if config.ENABLE_CUDASIM:
-            return self._blocks, THREADS
-        return self._blocks, THREADS, cuda.external_stream(torch.cuda.current_stream().cuda_stream)
+        return launch(self._count)
 
     @staticmethod
     def view(tensor: torch.Tensor) -> np.ndarray:

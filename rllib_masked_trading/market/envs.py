@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError, UserError
+from rllib_masked_trading.market.by_turn import TurnSimulator
 from rllib_masked_trading.market.cpu import SKIP, CpuSimulator
 from rllib_masked_trading.market.market import EPISODE_LENGTH, Market
 from rllib_masked_trading.market.settings import MarketSettings
@@ -69,7 +70,8 @@ class TradingVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._mask_dtype = self.single_observation_space[ACTION_MASK].dtype
         self._scale = self.market.reward_scale if scale_rewards else 1.0
-        self._simulator = CpuSimulator(self.market, num_envs, np.random.SeedSequence())
+        simulator = TurnSimulator if self.market.universe else CpuSimulator
+        self._simulator = simulator(self.market, num_envs, np.random.SeedSequence())
         self._out = self.market.new_step(num_envs)
         self._ended = np.ones(num_envs, bool)
         self._started = False
@@ -139,19 +141,16 @@ class TradingVectorEnv(VectorEnv):
         return {OBSERVATIONS: features.copy(), ACTION_MASK: mask.astype(self._mask_dtype)}
 
     def _info(self) -> dict[str, Any]:
-        accounts = self._simulator.accounts
-        close = self.market.tape["close"][self._simulator.episodes["row"]]
         info = {
             ACTION_MASK: self._out.mask.astype(np.int8),  # what `Discrete.sample(mask)` takes
             "raw_reward": self._out.raw_reward.copy(),
-            "equity": accounts["cash"] + accounts["quantity"] * close,
-            "level": accounts["level"].copy(),
+            **self._simulator.standing(),
         }
         return info | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
 
 
 class TradingEnv(gym.Env):
-    """One account trading one symbol at a time.
+    """One account trading one symbol at a time or, with a `book`, its names choosing in turn.
 
     Takes an Experiment, or its sections as a mapping or as keywords, with `split` and
     `episode_length` beside them. The reward is the change in log equity plus any shaping;
@@ -200,11 +199,11 @@ class TradingEnv(gym.Env):
 
     def _show(self) -> tuple[Observation, dict[str, Any]]:
         out, simulator = self._vector._out, self._vector._simulator
-        account, bar = simulator.accounts[0], self.market.tape[simulator.episodes[0]["row"]]
-        info = {
-            ACTION_MASK: out.mask[0].astype(np.int8),
-            "raw_reward": out.raw_reward[0],
-            "equity": account["cash"] + account["quantity"] * bar["close"],
-            "level": account["level"],
-        }
+        info = {ACTION_MASK: out.mask[0].astype(np.int8), "raw_reward": out.raw_reward[0]}
+        if isinstance(simulator, CpuSimulator):  # scalars are quicker than its `standing`
+            account, bar = simulator.accounts[0], self.market.tape[simulator.episodes[0]["row"]]
+            info["equity"] = account["cash"] + account["quantity"] * bar["close"]
+            info["level"] = account["level"]
+        else:
+            info |= {key: values[0] for key, values in simulator.standing().items()}
         return self._vector._observation(out.observation[0], out.mask[0]), info

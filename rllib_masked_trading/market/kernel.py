@@ -11,7 +11,7 @@ from rllib_masked_trading.market.exits import delisting_price
 from rllib_masked_trading.market.ledger import equity_at, reset_account, unrealized_return
 from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import observe
-from rllib_masked_trading.market.records import Episode, Terms
+from rllib_masked_trading.market.records import Episode
 from rllib_masked_trading.market.rules import blocked_by
 
 RUIN_FLOOR = 1e-6  # ruin has no logarithm; its reward is that of keeping a millionth
@@ -82,7 +82,7 @@ def restart_env(i: int, market: MarketArrays, state: State, out: Step) -> None:
         out.final_observation[i, column] = out.observation[i, column]
     for action in range(market.levels.shape[0]):
         out.final_mask[i, action] = out.mask[i, action]
-    _draw_episode(state.episodes[i], market.spans, market.episode_length)
+    draw_episode(state.episodes[i], market.spans, market.episode_length)
     reset_account(state.accounts[i], market.terms[0].cash)
     _write_view(i, market, state, out)
 
@@ -103,15 +103,21 @@ def _write_view(i: int, market: MarketArrays, state: State, out: Step) -> None:
     for action in range(market.levels.shape[0]):
         out.mask[i, action] = blocked_by(account, bar, market.levels[action], terms) == 0
     if market.horizon > 0:
-        out.label[i] = _label(episode, market.tape, market.horizon, terms)
+        out.label[i] = label(episode.row, episode.end, market)
 
 
 @inlined
-def _draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
-    """Start at a random row of a span, or at a span's first if `length` is 0."""
+def draw(episode: Episode) -> int:
+    """From 1 to MODULUS - 1, by Lehmer's generator."""
     episode.random = episode.random * 48271 % MODULUS
+    return episode.random
+
+
+@inlined
+def draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
+    """Start at a random row of a span, or at a span's first if `length` is 0."""
     low, high = 0, spans.shape[0] - 1
-    start = episode.random % (spans[high].before + spans[high].last - spans[high].first)
+    start = draw(episode) % (spans[high].before + spans[high].last - spans[high].first)
     while low < high:
         middle = (low + high + 1) // 2
         if spans[middle].before <= start:
@@ -125,9 +131,9 @@ def _draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
 
 
 @inlined
-def _label(episode: Episode, tape: np.ndarray, horizon: int, terms: Terms) -> float:
-    """The log return over the next `horizon` bars in volatilities, or NaN past the period."""
-    if episode.row + horizon > episode.end:
+def label(row: int, end: int, market: MarketArrays) -> float:
+    """The log return over the next `horizon` bars in volatilities, or NaN past the row `end`."""
+    if row + market.horizon > end:
         return math.nan
-    change = math.log(tape[episode.row + horizon].close / tape[episode.row].close)
-    return change / (terms.volatility * math.sqrt(horizon))
+    change = math.log(market.tape[row + market.horizon].close / market.tape[row].close)
+    return change / (market.terms[0].volatility * math.sqrt(market.horizon))

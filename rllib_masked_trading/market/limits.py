@@ -15,7 +15,7 @@ from rllib_masked_trading.market.ledger import (
     sized_quantity,
     trading_cost,
 )
-from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Limits, Terms, Total
+from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Terms
 
 MODULUS = 2**31 - 1  # a prime whose products fit an int64 on every target
 
@@ -23,10 +23,10 @@ MODULUS = 2**31 - 1  # a prime whose products fit an int64 on every target
 class Room(NamedTuple):
     """A book's limits, and how much of each its names claim."""
 
-    limits: Limits
+    limits: np.ndarray  # LIMITS [1]
     caps: np.ndarray  # [G], of each group's gross weight. Group 0 is that of names with none
     claims: np.ndarray  # CLAIM [K]
-    total: Total
+    total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]: each one's gross value and gross level
 
 
@@ -69,7 +69,7 @@ def claim_level(claim: Claim, account: Account, bar: Bar, target: float, terms: 
 
 @inlined
 def clear(room: Room, equity: float) -> None:
-    total = room.total
+    total = room.total[0]
     total.equity = equity
     total.cost = total.gross_value = total.gross_level = total.net_value = total.net_level = 0.0
     total.traded_value = total.traded_level = total.largest = 0.0
@@ -81,7 +81,7 @@ def clear(room: Room, equity: float) -> None:
 @inlined
 def count(room: Room, claim: Claim, times: int) -> None:
     """Add a claim to the tally, or with `times` -1 take it out."""
-    total, value, level = room.total, abs(claim.value), abs(claim.level)
+    total, value, level = room.total[0], abs(claim.value), abs(claim.level)
     total.cost += times * claim.cost
     total.gross_value += times * value
     total.gross_level += times * level
@@ -90,7 +90,7 @@ def count(room: Room, claim: Claim, times: int) -> None:
     total.traded_value += times * claim.traded_value
     total.traded_level += times * claim.traded_level
     total.largest = max(total.largest, value)
-    total.oversized += times * (level > room.limits.max_position + ROUNDING)
+    total.oversized += times * (level > room.limits[0].max_position + ROUNDING)
     total.names += times * (value + level > 0)
     total.growing += times * claim.grows
     room.groups[claim.group, 0] += times * value
@@ -100,7 +100,7 @@ def count(room: Room, claim: Claim, times: int) -> None:
 @inlined
 def breaches(room: Room) -> int:
     """The limits, as bits of `RULES`, that forbid these claims. None binds unless a name grows."""
-    total, limits = room.total, room.limits
+    total, limits = room.total[0], room.limits[0]
     equity = total.equity - total.cost
     if total.growing == 0:
         return 0
@@ -136,7 +136,7 @@ def cancel_misfits(
 ) -> bool:
     """Judge the pending orders at the open. If they pass a limit, cancel by lot one of those that
     add to it, and say so. Equal lots go together, as do all that grow where none is the cause."""
-    if not room.limits.has_limits:
+    if not room.limits[0].has_limits:
         return False
     clear(room, equity_at(accounts[0], bars[0].open))
     for k in range(len(accounts)):
@@ -161,10 +161,10 @@ def cancel_misfits(
 @inlined
 def _adds_to(room: Room, claim: Claim, held: float) -> int:
     """The limits that this order, from a position worth `held`, takes the book further past."""
-    equity, size = room.total.equity - room.total.cost, abs(claim.value)
+    equity, size = room.total[0].equity - room.total[0].cost, abs(claim.value)
     bits = rules.TURNOVER | rules.NAMES * (held == 0) | rules.CASH * (claim.value > held)
-    bits |= rules.NET * ((claim.value - held) * room.total.net_value > 0)
-    bits |= rules.POSITION * (size > (room.limits.max_position + ROUNDING) * equity)
+    bits |= rules.NET * ((claim.value - held) * room.total[0].net_value > 0)
+    bits |= rules.POSITION * (size > (room.limits[0].max_position + ROUNDING) * equity)
     if size > abs(held):
         bits |= rules.GROSS | rules.MARGIN | rules.GROUP * _group_is_over(room, claim.group, equity)
     return bits

@@ -1,6 +1,7 @@
 """Everything that a simulator needs, in a few arrays that Ray can share without copying."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,15 @@ from rllib_masked_trading.data.bars import symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import records, stored
+from rllib_masked_trading.market.book import Book, Universe
+from rllib_masked_trading.market.book_view import book_features
 from rllib_masked_trading.market.hooks import Hook, import_function
 from rllib_masked_trading.market.kernel import MarketArrays, Step
 from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
+from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
 
 EPISODE_LENGTH = 256
 
@@ -33,6 +37,8 @@ class Market:
     mask_function: Hook | None
     reward_function: Hook | None
     columns: dict[str, np.ndarray]  # for those two functions
+    universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
+    symbols: tuple[str, ...] = ()  # a book's names
 
     @classmethod
     def build(
@@ -49,6 +55,13 @@ class Market:
         tape = make_tape(bars, rules, intervals)
         check_tape(tape, rules, intervals)
         tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1
+        universe, periods = None, dataset.periods[split]
+        if book := settings.book:
+            book.check_levels(account.positions)
+            check_groups(bars, book)
+            mark_membership(tape, bars)
+            universe = make_universe(bars, periods, intervals, book, account)
+            spans = whole_timeline(universe)
         return cls(
             tape=tape,
             features=dataset.features,
@@ -64,6 +77,32 @@ class Market:
             mask_function=_imported(rules.mask_function, "rules.mask_function"),
             reward_function=_imported(reward.function, "reward.function"),
             columns=bars.columns if rules.mask_function or reward.function else {},
+            universe=universe,
+            symbols=tuple(compress(bars.symbols, periods[:, 0] >= 0)) if book else (),
+        )
+
+    @classmethod
+    def of_book(
+        cls,
+        tape: np.ndarray,
+        features: np.ndarray,
+        levels: np.ndarray,
+        terms: np.ndarray,
+        universe: Universe,
+        mask_function: Hook | None,
+        columns: dict[str, np.ndarray],
+    ) -> Self:
+        """For deciding, not learning: one episode through the whole timeline, with no reward."""
+        return cls(
+            *(tape, features, whole_timeline(universe), levels, terms),
+            window=0,
+            episode_length=0,
+            horizon=0,
+            reward_scale=1,
+            mask_function=mask_function,
+            reward_function=None,
+            columns=columns,
+            universe=universe,
         )
 
     def __deepcopy__(self, memo: dict) -> Self:
@@ -75,7 +114,14 @@ class Market:
 
     @property
     def observation_size(self) -> int:
-        return self.window * self.features.shape[1] + account_features(self.terms[0])
+        return observation_size(
+            self.window, self.features.shape[1], self.terms, bool(self.universe)
+        )
+
+    @property
+    def names(self) -> int:
+        """Of a book. An account of its own has one."""
+        return len(self.universe.names) if self.universe else 1
 
     def arrays(self) -> MarketArrays:
         return MarketArrays(
@@ -86,6 +132,32 @@ class Market:
             terms=records.read_only(self.terms),
             episode_length=self.episode_length,
             horizon=self.horizon,
+        )
+
+    def book_arrays(self) -> Universe:
+        assert self.universe
+        arrays = (records.read_only(part) for part in self.universe[:-1])
+        return Universe._make((*arrays, self.universe.wait))
+
+    def new_books(self, count: int, seed: np.random.SeedSequence) -> Book:
+        assert self.universe
+        names, actions = (count, self.names), (count, self.names, len(self.levels))
+        return Book(
+            episode=self.new_episodes(count, seed).reshape(count, 1),
+            accounts=np.zeros(names, records.ACCOUNT),
+            rows=np.zeros(names, np.int64),
+            targets=np.zeros(names),
+            fills=np.zeros(names, records.FILLS),
+            bars=np.zeros(names, records.BAR),
+            lasts=np.zeros(names, records.BAR),
+            equity=np.zeros((count, 2)),
+            own=np.zeros(actions, np.int64),
+            blocked=np.zeros(actions, np.int64),
+            turns=np.zeros(names, np.int64),
+            claims=np.zeros(names, records.CLAIM),
+            total=np.zeros((count, 1), records.TOTAL),
+            groups=np.zeros((count, len(self.universe.caps), 2)),
+            moments=np.zeros((count, self.features.shape[1], 2)),
         )
 
     def new_episodes(self, count: int, seed: np.random.SeedSequence) -> np.ndarray:
@@ -107,6 +179,14 @@ class Market:
             final_observation=np.zeros(observations, np.float32),
             final_mask=np.zeros(masks, bool),
         )
+
+
+def observation_size(window: int, width: int, terms: np.ndarray, in_book: bool) -> int:
+    return window * width + account_features(terms[0]) + (book_features(width) if in_book else 0)
+
+
+def whole_timeline(universe: Universe) -> np.ndarray:
+    return np.array([(0, len(universe.times) - 1, 0)], records.SPAN)
 
 
 def _imported(path: str | None, setting: str) -> Hook | None:

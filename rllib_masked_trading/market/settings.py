@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.settings import Section
 
 MAX_LEVELS = 101
@@ -34,7 +35,7 @@ def minute_of_day(clock: str) -> int:
 
 class AccountSettings(Section):
     cash: float = Field(100_000, gt=0, le=1e15)
-    """Starting cash, shared equally among the symbols in training and in a backtest."""
+    """Starting cash, shared equally among the symbols unless they make a `book`."""
     positions: tuple[float, ...] = (-1, -0.5, 0, 0.5, 1)
     """Action i asks for level `positions[i]`, a multiple of equity. 0 must be among them."""
     fee_bps: float = Field(1, ge=0, le=1000)
@@ -169,6 +170,18 @@ class MarketSettings(Section):
     account: AccountSettings = AccountSettings()
     rules: RuleSettings = RuleSettings()
     reward: RewardSettings = RewardSettings()
+    book: BookSettings | None = None
+
+    @model_validator(mode="after")
+    def _check_rules_against_book(self) -> Self:
+        for name in ("max_leverage", "max_real_leverage"):
+            if self.book and getattr(self.rules, name):
+                raise ValueError(
+                    f"rules.{name} is for an account of one name. In a book, book.max_gross limits "
+                    "the leverage, book.max_position each name, and account.maintenance_margin "
+                    "their drift"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_rules_against_account(self) -> Self:

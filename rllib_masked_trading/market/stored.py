@@ -1,10 +1,12 @@
 """Records in checkpoints: how accounts are stored, and the layouts of earlier formats."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rllib_masked_trading.market import records
+from rllib_masked_trading.market.book import Book
 from rllib_masked_trading.market.records import ACCOUNT, ACCOUNT_FIELDS, BAR, TERMS
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
@@ -29,7 +31,24 @@ def store_accounts(accounts: np.ndarray) -> dict[str, np.ndarray]:
 def restore_accounts(stored: StoredAccounts) -> np.ndarray:
     """A field that was not stored is 0."""
     fields = stored if isinstance(stored, Mapping) else _fields(stored.view(_ACCOUNT_V1))
-    return _filled(np.zeros(len(fields["cash"]), ACCOUNT), fields)
+    return _filled(np.zeros(fields["cash"].shape, ACCOUNT), fields)
+
+
+def store_books(books: Book) -> dict[str, Any]:
+    return {
+        "accounts": store_accounts(books.accounts),
+        "episodes": books.episode.view(np.uint8),
+        "reduce_only": books.fills["reduce_only"].copy(),
+        "rows": books.rows,
+        "targets": books.targets,
+    }
+
+
+def restore_books(stored: Mapping[str, Any], books: Book) -> None:
+    books.accounts[:] = restore_accounts(stored["accounts"])
+    books.episode[:] = np.asarray(stored["episodes"]).view(records.EPISODE)
+    books.fills["reduce_only"] = stored["reduce_only"]
+    books.rows[:], books.targets[:] = stored["rows"], stored["targets"]
 
 
 def upgrade_tape(tape: np.ndarray) -> np.ndarray:

@@ -11,11 +11,13 @@ from ray import cloudpickle
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.learning.gym_source import masked_spaces
 from rllib_masked_trading.learning.sources import window_of
+from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.networks.settings import OPTIONS, import_class, network_name
 from rllib_masked_trading.networks.tower import blamed
 from rllib_masked_trading.plugin.adapter import build_module
+from rllib_masked_trading.plugin.callbacks import runner_hooks
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.envs import EnvCreator, env_context
@@ -38,6 +40,13 @@ def complete(
         setattr(config, name, getattr(defaults, name))
     spaces: tuple[Space, Space]
     if market:
+        if market.universe and config.algorithm_name == "dqn":
+            raise UserError(NO_DQN)
+        if market.universe and runner_hooks(config):
+            raise UserError(
+                "a book's names share their episodes, so it has none to show to RLlib's episode "
+                "callbacks; keep to on_train_result, or use stock PPO with add_masking"
+            )
         spaces = trading_spaces(market)
         config.observation_window = window_of(market).model_dump()
         if "market" in config.env_config and not config.evaluation_interval:

@@ -98,7 +98,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             shared = isinstance(order.market, ray.ObjectRef)
             self.market = ray.get(order.market) if shared else order.market
             # With the step count in its seed, a restarted runner does not repeat its past.
-            count = self.config.num_envs_per_env_runner
+            count = self._env_count()
             self.collector = self._new_collector(
                 count, TRAINING_STREAM, order.steps, self._recorder
             )
@@ -116,7 +116,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         """Rollouts from fresh envs, for evaluation: greedy unless told to `explore`."""
         self.market = self.market or market_of(self.config)
         self._evaluations += 1
-        envs = self.config.num_envs_per_env_runner
+        envs = self._env_count()
         envs = min(envs, num_episodes or envs)
         recorder = EpisodeRecorder(self, self.hooks, num_episodes) if self.hooks else None
         collector = self._new_collector(envs, EVALUATION_STREAM, self._evaluations, recorder)
@@ -140,6 +140,10 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             how = {"reduce": "sum"} if name == "num_episodes" else {"reduce": "mean", "window": 1}
             self.metrics.log_value(name, value, **how)
         return rollouts
+
+    def _env_count(self) -> int:
+        """Each name of a book counts as one of those asked for."""
+        return -(-self.config.num_envs_per_env_runner // (self.market.names if self.market else 1))
 
     def _new_collector(
         self, count: int, stream: int, epoch: int, recorder: EpisodeRecorder | None

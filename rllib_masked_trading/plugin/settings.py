@@ -15,11 +15,13 @@ def bundle(gpus: float) -> dict[str, float]:
 
 class RunSettings(Section):
     steps: int = Field(1_000_000, ge=1, le=10**15)
-    """Env steps to sample, over all processes. The run ends with the sample that reaches them."""
+    """Env steps to sample, over all processes. The run ends with the sample that reaches them.
+    A book's step is one bar of all its names."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the weights, the episodes and every random draw."""
     envs: int = Field(256, ge=1, le=1 << 24)
-    """Accounts in each worker or runner."""
+    """Accounts in each worker or runner. Each name of a book counts as one, so this is rounded up
+    to whole books."""
     workers: int = Field(0, ge=0, le=4096)
     """Processes that each sample and learn, and exchange only gradients and statistics. Use them
     in place of `runners` and `learners`."""

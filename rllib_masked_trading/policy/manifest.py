@@ -8,6 +8,7 @@ from rllib_masked_trading.data.bars import same_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import (
     AccountSettings,
     MarketSettings,
@@ -110,6 +111,7 @@ class Manifest(Section):
     reward: RewardSettings = RewardSettings()  # a record: acting computes no reward
     data: DataSpec | None = None
     env: EnvSpec | None = None
+    book: BookSettings | None = None
 
     @property
     def imports(self) -> dict[str, str]:
@@ -142,7 +144,7 @@ class Manifest(Section):
             if (section := getattr(self, name))
         }
         first_format = self.model_copy(update={"format_version": 1})
-        absent = {} if self.env else {"env": True}
+        absent = {name: True for name in ("env", "book") if not getattr(self, name)}
         return first_format.model_dump_json(exclude=unused | absent).encode()
 
 
@@ -155,6 +157,7 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
         account=settings.account,
         rules=settings.rules,
         reward=settings.reward,
+        book=settings.book,
         data=DataSpec(
             settings=settings.data.shareable(),
             fingerprint=dataset.fingerprint,

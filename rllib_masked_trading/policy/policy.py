@@ -15,7 +15,7 @@ from rllib_masked_trading.data.bars import FLAGS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import hooks, records
 from rllib_masked_trading.market.ledger import reset_account
-from rllib_masked_trading.market.observation import account_features
+from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.market.tape import make_tape
@@ -62,7 +62,9 @@ class Policy:
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = records.make_terms(account, rules, volatility)
         if features:
-            size = features.window * features.width + account_features(self.terms[0])
+            size = observation_size(
+                features.window, features.width, self.terms, bool(manifest.book)
+            )
             trained = manifest.network.observation_size, manifest.network.actions
             if not manifest.data or (size, len(account.positions)) != trained:
                 raise UserError("policy.json is damaged: its features or positions misfit it")

@@ -193,7 +193,7 @@ def _of_targets(
         experiment = Experiment.load(source, overrides)
     bars = read_bars(experiment.data)
     actions = read_targets(targets, bars, experiment.account.positions, experiment.data)
-    return run_targets(actions, bars, experiment.account, experiment.rules)
+    return run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)
 
 
 def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) -> Backtest:
@@ -205,7 +205,7 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) 
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
     notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]
     if changed:
-        update = {"account": settings.account, "rules": settings.rules}
+        update = {"account": settings.account, "rules": settings.rules, "book": settings.book}
         policy = Policy(manifest.model_copy(update=update), policy.tensors)
     periods, same_bars = dict(trained.periods), fingerprint(bars) == trained.fingerprint
     if other_source and not same_bars:
@@ -242,9 +242,10 @@ def _training_bars(result: Backtest) -> Bars | None:
 def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
     manifest, data = policy.manifest, data_of(policy).settings
     assert manifest.features
+    changeable = {"account", "rules", "book"} if manifest.book else {"account", "rules"}
     for key in overrides:
         section, _, name = key.partition(".")
-        if section not in ("data", "account", "rules") or not name or key.startswith(_FIXED):
+        if section not in ("data", *changeable) or not name or key.startswith(_FIXED):
             raise UserError(
                 f"{key} cannot change once a policy is trained. A backtest can --set costs "
                 "(account.fee_bps), rules (rules.stop_loss) and how data is read (data.separator)"
@@ -255,7 +256,7 @@ def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
         raise UserError("this policy was trained on a DataFrame; pass its bars again with --data")
     sections = {
         "data": {**data, "columns": manifest.features.columns},
-        **manifest.model_dump(include={"account", "rules"}),
+        **manifest.model_dump(include=changeable),
     }
     settings = MarketSettings.parse(overridden(sections, overrides))
     for key, source in settings.data.sources.items():

@@ -16,6 +16,7 @@ from rllib_masked_trading.evaluation.backtest import ends, tables
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
@@ -42,6 +43,8 @@ class Backtest:
     @cached_property
     def curve(self) -> Curve:
         time, place = self.timeline
+        if self.log.book:
+            return Curve(time, self.log.book.closes["equity"].copy())
         equity, closed = self.total(self.log.equity), ends.closures(self.scenario, self.log)
         if closed.loss.any():  # each counts from when it is declared until the log shows it
             changes = np.zeros(len(time))
@@ -166,11 +169,15 @@ def _turns(policies: Sequence[Policy], times: np.ndarray) -> np.ndarray:
 
 
 def run_targets(
-    targets: np.ndarray, bars: Bars, account: AccountSettings, rules: RuleSettings
+    targets: np.ndarray,
+    bars: Bars,
+    account: AccountSettings,
+    rules: RuleSettings,
+    book: BookSettings | None = None,
 ) -> Backtest:
     """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
     periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
-    scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars))
+    scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars), book)
     return Backtest(
         scenario, replay(scenario, Trader(targets=targets), scenario.new_log()), "targets"
     )
@@ -187,7 +194,7 @@ def _scenario(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
     # The policy's own, where a symbol's is near one: the server knows only those.
     own, which = np.unique(symbol_intervals(bars), return_inverse=True)
     intervals = np.array([trained.matching(interval) or interval for interval in own])[which]
-    return Scenario(bars, periods, manifest.account, manifest.rules, intervals)
+    return Scenario(bars, periods, manifest.account, manifest.rules, intervals, manifest.book)
 
 
 def _unseen(policy: Policy, times: np.ndarray) -> bool:

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest import ends
+from rllib_masked_trading.evaluation.backtest import book_tables, ends
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
+from rllib_masked_trading.evaluation.backtest.trips import trip_worths
 from rllib_masked_trading.market.exits import DELISTED, EXITS, RUIN
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rules import rule_names
@@ -63,7 +64,8 @@ class _Trades(NamedTuple):
 def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     """A row for each fill and each unfilled order, by symbol and in the order they happened."""
     delisted, unfilled = _delisted(scenario, log), _unfilled(scenario, log)
-    parts = [delisted, unfilled, _filled(scenario, log), _exits(scenario, log)]
+    parts = [*_lapses(scenario, log), unfilled] if log.book else [delisted, unfilled]
+    parts += [_filled(scenario, log), _exits(scenario, log)]
     columns = zip(*(np.broadcast_arrays(*part) for part in parts), strict=True)
     joined = {name: np.concatenate(c) for name, c in zip(_Trades._fields, columns, strict=True)}
     owner = owners(log)[joined["entry"]]
@@ -77,8 +79,11 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     # The side of an unfilled order is the one that it had at the last close.
     held = log.account["quantity"][rows["entry"] - 1]
     wanted = np.where(rows["reduce_only"], -held, rows["target"])
-    worth = rows["cash"] + position * price
-    profit, gain = _round_trips(owner, quantity, position, worth, rows["fee"], log)
+    if log.book:
+        rows["cash"] = book_tables.pooled_cash(scenario, log, rows)
+        profit, gain = book_tables.round_trips(scenario, log, owner, rows)
+    else:
+        profit, gain = _round_trips(owner, rows, log)
     buys = np.where(quantity != 0, quantity, wanted) > 0
     return pd.DataFrame(
         {
@@ -113,6 +118,30 @@ def _delisted(scenario: Scenario, log: Log) -> _Trades:
         quantity=-closed.quantity,
         price=closed.price,
     )
+
+
+def _lapses(scenario: Scenario, log: Log) -> tuple[_Trades, _Trades]:
+    """In a book: the write-offs of names with no bar, and the orders that those cancelled."""
+    assert log.book
+    lapses = log.book.lapses
+    entry, step = np.array([lapse[:2] for lapse in lapses], np.int64).reshape(-1, 2).T
+    fills = np.array([lapse.fills for lapse in lapses], log.fills.dtype)
+    time, closed, unfilled = scenario.universe.times[step], fills["exit"] > 0, fills["unfilled"]
+    written_off = _Trades(
+        *(entry[closed], time[closed], fills["exit"][closed]),
+        previous_level=log.account["level"][entry[closed]],
+        cash=np.zeros(1),
+        quantity=fills["exit_quantity"][closed],
+        price=fills["exit_price"][closed],
+    )
+    cancelled = _Trades(
+        *(entry[unfilled], time[unfilled], ORDER),
+        previous_level=np.zeros(1),
+        cash=np.zeros(1),
+        target=scenario.levels["value"][log.action[entry[unfilled]]],
+        reduce_only=fills["reduce_only"][unfilled],
+    )
+    return written_off, cancelled
 
 
 def _unfilled(scenario: Scenario, log: Log) -> _Trades:
@@ -170,22 +199,13 @@ def _exits(scenario: Scenario, log: Log) -> _Trades:
 
 
 def _round_trips(
-    owner: np.ndarray,
-    quantity: np.ndarray,
-    position: np.ndarray,
-    worth: np.ndarray,
-    fee: np.ndarray,
-    log: Log,
+    owner: np.ndarray, rows: dict[str, np.ndarray], log: Log
 ) -> tuple[np.ndarray, np.ndarray]:
     """On each fill that ends a position, all that it made: in cash, and as a share of equity.
 
     A flat account earns nothing, so that is the change in its worth since the last such fill.
     """
-    before = position - quantity
-    ends = np.flatnonzero((quantity != 0) & (before != 0) & (before * position <= 0))
-    opening_fee = fee[ends] * np.abs(position[ends] / quantity[ends])  # a flip's share of it
-    after = worth[ends] + opening_fee
-    start = np.where(np.diff(owner[ends], prepend=-1) != 0, log.equity[0], np.roll(after, 1))
-    profit, gain = np.full((2, len(quantity)), np.nan)
+    ends, start, after = trip_worths(owner, rows, rows["cash"], log.equity[0])
+    profit, gain = np.full((2, len(owner)), np.nan)
     profit[ends], gain[ends] = after - start, after / start - 1
     return profit, gain

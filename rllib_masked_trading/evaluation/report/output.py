@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest import book_tables, tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.page import render_page
@@ -18,7 +18,8 @@ from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
-FILES = (REPORT, SUMMARY, STEPS, TRADES)
+BOOK = "book.parquet"
+FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK)
 
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
@@ -26,7 +27,7 @@ History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 def write_backtest(
     backtest: Backtest, folder: Path, *, history: History | None = None, look: int | None = None
 ) -> Summary:
-    """Write the four files, and return the summary."""
+    """Write the files, and return the summary."""
     analysis = analyse(backtest, look=look)
     write_analysis(analysis, folder, history=history)
     return analysis.summary
@@ -41,6 +42,10 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
     backtest = analysis.backtest
     write_parquet(folder / STEPS, tables.steps_table(backtest.scenario, backtest.log))
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
+    if backtest.scenario.book:
+        write_parquet(folder / BOOK, book_tables.book_table(backtest.scenario, backtest.log))
+    else:
+        (folder / BOOK).unlink(missing_ok=True)  # of an earlier backtest in this folder
 
 
 def write_report(

@@ -1,0 +1,104 @@
+"""What a backtest trades, on what terms, and who decides."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.evaluation.backtest.log import Log, new_log
+from rllib_masked_trading.market import hooks, records
+from rllib_masked_trading.market.book import Universe
+from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.tape import Delistings, check_tape, find_delistings, make_tape
+from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.scoring import Perceptron, Scorer
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """What is traded, and on what terms."""
+
+    bars: Bars
+    periods: np.ndarray  # int64 [symbols, 2]: each one's first and last row, or (-1, -1)
+    account: AccountSettings
+    rules: RuleSettings
+    intervals: np.ndarray  # int64 [symbols], in microseconds
+    book: BookSettings | None = None
+
+    @cached_property
+    def tape(self) -> np.ndarray:
+        tape = make_tape(self.bars, self.rules, self.intervals)
+        check_tape(tape, self.rules, self.intervals)
+        tape["delisted"][self.delistings.row] = True
+        if self.book:
+            mark_membership(tape, self.bars)
+        return tape
+
+    @cached_property
+    def delistings(self) -> Delistings:
+        return find_delistings(self.bars, self.intervals, self.periods, self.account)
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        return records.make_levels(self.account, self.rules)
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """Those with bars in the period. Outside a book they share the cash equally."""
+        return [self.bars.symbols[i] for i in np.flatnonzero(self.periods[:, 0] >= 0)]
+
+    @cached_property
+    def universe(self) -> Universe:
+        assert self.book
+        check_groups(self.bars, self.book)
+        return make_universe(self.bars, self.periods, self.intervals, self.book, self.account)
+
+    def terms(self, volatility: float) -> np.ndarray:
+        accounts = 1 if self.book else len(self.symbols)
+        return records.make_terms(self.account, self.rules, volatility, symbols=accounts)
+
+    @cached_property
+    def mask_function(self) -> hooks.Hook | None:
+        path = self.rules.mask_function
+        return hooks.import_function(path, "rules.mask_function") if path else None
+
+    def market(self, trader: "Trader") -> Market:
+        """Of a book."""
+        terms, columns = self.terms(trader.volatility), self.bars.columns
+        arrays = self.tape, trader.features, self.levels, terms
+        return Market.of_book(*arrays, self.universe, self.mask_function, columns)
+
+    def new_log(self) -> Log:
+        return new_log(self.periods, len(self.levels), len(self.universe.times) if self.book else 0)
+
+
+_NO_NETWORK = Perceptron()
+
+
+class Trader(NamedTuple):
+    """Who decides: a file of targets, else chance, else a fixed preference, else a network.
+
+    One type serves all four, so that the loop is compiled once.
+    """
+
+    targets: np.ndarray = np.zeros(0, np.int64)  # an action for each bar; -1 keeps the level
+    draws: np.ndarray = np.zeros(0)  # in [0, 1), for each entry of the log
+    preference: np.ndarray = np.zeros(0)  # for each action
+    scorer: Scorer = _NO_NETWORK
+    features: np.ndarray = np.zeros((0, 0), np.float32)
+    observation_size: int = 0  # 0 for the three that need no network
+    volatility: float = 1.0
+
+    @classmethod
+    def of(cls, policy: Policy, features: np.ndarray) -> Self:
+        return cls(
+            scorer=policy.scorer,
+            features=features,
+            observation_size=policy.manifest.network.observation_size,
+            volatility=float(policy.terms["volatility"][0]),
+        )

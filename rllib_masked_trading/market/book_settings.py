@@ -1,0 +1,72 @@
+"""The `book` section of an experiment."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.settings import Section
+
+MAX_NAMES = 5000
+MAX_GROUPS = 255
+NO_DQN = (
+    "DQN cannot train a book: its target is the best action that will be legal, and in a book "
+    "that depends on what the other names choose, which a replayed step cannot know. Use "
+    "algorithm.name: ppo or a2c"
+)
+
+Weight = Annotated[float, Field(gt=0)]
+Cap = Annotated[float, Field(ge=0)]
+
+
+class BookSettings(Section):
+    """With this section, even an empty one, the symbols share one pool of cash. A weight is a
+    position's value over the book's equity, and a limit is off unless set."""
+
+    max_names: Annotated[int, Field(ge=1)] | None = None
+    """The most names that are held."""
+    max_gross: Weight | None = None
+    """The largest sum of the weights' sizes."""
+    max_net: Weight | None = None
+    """The largest size of the weights' sum."""
+    max_position: Weight | None = None
+    """The largest size of one name's weight."""
+    groups: dict[str, str] | None = None
+    """Each symbol's group. Unset, the groups are those of the bars' `sector` column."""
+    max_group: Cap | dict[str, Cap] | None = None
+    """The largest sum of the weights' sizes in a group: one for all, or a map by group."""
+    max_turnover: Weight | None = None
+    """The most value that one bar's orders trade, over equity."""
+    min_cash: float | None = None
+    """The least cash, over equity. A short sale adds to it, and 0 forbids borrowing."""
+
+    @field_validator("groups", "max_group", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any, info: Any) -> Any:
+        """Tickers and sector codes may be digits, which YAML reads as numbers."""
+        if not isinstance(value, Mapping):
+            return value
+        text = _text if info.field_name == "groups" else lambda cap: cap
+        return {_text(key): text(item) for key, item in value.items()}
+
+    def check_levels(self, levels: Sequence[float]) -> None:
+        """Refuse limits under which a flat book could take none of these levels."""
+        sizes = self.model_dump(exclude={"max_names", "groups", "min_cash"})
+        smallest = min(abs(level) for level in levels if level)
+        for name, limit in sizes.items():
+            if isinstance(limit, float) and limit < smallest:
+                raise UserError(
+                    f"book.{name} is {limit:g} and the smallest level {smallest:g}, so the name "
+                    "that chooses first could never take a position; raise the limit, or give "
+                    "account.positions smaller levels: each is a share of the whole book's equity"
+                )
+        if self.min_cash is not None and self.min_cash > 1 - min(filter(None, levels)) + 1e-9:
+            raise UserError(
+                f"book.min_cash is {self.min_cash:g}, which no position of account.positions "
+                "leaves; it is a share of equity, so 0.05 keeps 5% in cash"
+            )
+
+
+def _text(value: Any) -> Any:
+    return str(value) if type(value) is int else value

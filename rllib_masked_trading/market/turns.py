@@ -1,0 +1,200 @@
+"""A book's joint mask: its names choose in turn, each in the room that those before it left.
+
+`book.targets` always holds a legal plan for the whole book. A name that is yet to choose stands in
+it with what it can always do: go flat or, if it may not, hold. An action is legal if the plan
+stays so with it. Hence no mask is empty, and whatever is drawn is legal.
+"""
+
+import math
+
+import numpy as np
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market import rules
+from rllib_masked_trading.market.book import Book
+from rllib_masked_trading.market.kernel import MarketArrays, draw
+from rllib_masked_trading.market.limits import (
+    MODULUS,
+    Room,
+    breaches,
+    claim_level,
+    clear,
+    count,
+    lot,
+)
+
+# A held name that may lose its place at any step learns nothing of what holding is worth, and so
+# takes every trade for a round trip. Most steps of training let the held names choose first.
+OPEN_CONTESTS = 0.1
+FREED_BY_OTHERS = rules.NET | rules.CASH | rules.TURNOVER  # by a hedge, a short sale, a hold
+
+
+@inlined
+def write_own(book: Book, market: MarketArrays) -> None:
+    for k in range(len(book.accounts)):
+        for action in range(len(market.levels)):
+            level, bar = market.levels[action], book.bars[k]
+            if bar.absent:
+                book.own[k, action] = rules.NO_BAR * (level.value != book.targets[k])
+            else:
+                book.own[k, action] = rules.blocked_by(
+                    book.accounts[k], bar, level, market.terms[0]
+                )
+
+
+@inlined
+def plan_exits(book: Book, market: MarketArrays) -> None:
+    """The plan that a policy starts from. Nothing grows in it, so it is legal."""
+    flat = flat_action(market.levels)
+    for k in range(len(book.accounts)):
+        if not book.bars[k].absent:
+            book.targets[k] = book.accounts[k].level if book.own[k, flat] else 0.0
+
+
+@inlined
+def reserve(book: Book, market: MarketArrays, room: Room) -> None:
+    """Tally the plan."""
+    clear(room, book.equity[1])
+    for k in range(len(book.accounts) * room.limits[0].has_limits):
+        claim = room.claims[k]
+        claim_level(claim, book.accounts[k], book.bars[k], book.targets[k], market.terms[0])
+        count(room, claim, 1)
+
+
+@inlined
+def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
+    """Write what blocks each action of name `k`, were it to choose now."""
+    planned = book.targets[k]
+    for action in range(len(market.levels)):
+        level, bits = market.levels[action].value, book.own[k, action]
+        if (
+            room.limits[0].has_limits
+            and not book.bars[k].absent
+            and level != planned
+            and level != 0
+        ):
+            take(book, market, room, k, level)
+            bits |= breaches(room)
+        book.blocked[k, action] = bits
+    take(book, market, room, k, planned)
+
+
+@inlined
+def take(book: Book, market: MarketArrays, room: Room, k: int, level: float) -> None:
+    if room.limits[0].has_limits and level != book.targets[k]:
+        count(room, room.claims[k], -1)
+        claim_level(room.claims[k], book.accounts[k], book.bars[k], level, market.terms[0])
+        count(room, room.claims[k], 1)
+    book.targets[k] = level
+
+
+@inlined
+def take_turns(
+    book: Book,
+    market: MarketArrays,
+    room: Room,
+    preference: np.ndarray,
+    patience: int,
+    actions: np.ndarray,
+) -> None:
+    """Each name in `book.turns` takes the legal action that is highest in `preference [K, A]`.
+
+    One whose first choice is blocked only by limits in `patience` lets later names go first, and
+    tries again when the plan has changed. It makes do once all that are left are waiting.
+    """
+    left = names = len(book.turns)
+    for k in range(names):
+        actions[k] = -1
+    position, waiting, makes_do = 0, False, False
+    while left:
+        if position == names:
+            position, makes_do = 0, True
+        k = book.turns[position]
+        position += 1
+        if actions[k] >= 0:
+            continue
+        narrow(book, market, room, k)
+        against = book.blocked[k, best(preference[k], book.own[k])] if patience else 0
+        if against and not (against & ~patience or makes_do):
+            waiting = True
+            continue
+        actions[k], planned = best(preference[k], book.blocked[k]), book.targets[k]
+        take(book, market, room, k, market.levels[actions[k]].value)
+        left -= 1
+        if waiting and book.targets[k] != planned:
+            position, waiting, makes_do = 0, False, False
+
+
+@inlined
+def rank_at_random(book: Book) -> None:
+    """Apart from the policy, so that the masks at each turn give the exact log-probability."""
+    episode = book.episode[0]
+    held_first = draw(episode) > OPEN_CONTESTS * MODULUS
+    for k in range(len(book.accounts)):
+        book.claims[k].rank = float(held_first and book.accounts[k].quantity != 0)
+        book.claims[k].lot = draw(episode)
+
+
+@inlined
+def rank_by_strength(book: Book, market: MarketArrays, preference: np.ndarray) -> None:
+    """By how much each prefers a position to none."""
+    flat = flat_action(market.levels)
+    for k in range(len(book.accounts)):
+        strongest = -math.inf
+        for action in range(len(market.levels)):
+            if action != flat and not book.own[k, action]:
+                strongest = max(strongest, preference[k, action] - preference[k, flat])
+        book.claims[k].rank = strongest
+        book.claims[k].lot = lot(book.bars[k].close, book.bars[k].time)
+
+
+@inlined
+def sort_turns(book: Book) -> None:
+    """Shell's sort, which needs no memory and so runs on a GPU too."""
+    turns, claims, gap = book.turns, book.claims, 1
+    for k in range(len(turns)):
+        turns[k] = k
+    while 3 * gap < len(turns):
+        gap = 3 * gap + 1
+    while gap:
+        for end in range(gap, len(turns)):
+            k, place = turns[end], end
+            while place >= gap:
+                mine, other = claims[k], claims[turns[place - gap]]
+                if mine.rank < other.rank or (mine.rank == other.rank and mine.lot <= other.lot):
+                    break
+                turns[place] = turns[place - gap]
+                place -= gap
+            turns[place] = k
+        gap //= 3
+
+
+@inlined
+def line_up(
+    book: Book, market: MarketArrays, room: Room, preference: np.ndarray, greedy: bool
+) -> None:
+    """Make ready for a policy's turns: the strongest first if it is greedy, or else at random."""
+    if greedy:
+        rank_by_strength(book, market, preference)
+    else:
+        rank_at_random(book)
+    sort_turns(book)
+    plan_exits(book, market)
+    reserve(book, market, room)
+
+
+@inlined
+def best(preference: np.ndarray, blocked: np.ndarray) -> int:
+    chosen = -1
+    for action in range(len(blocked)):
+        if not blocked[action] and (chosen < 0 or preference[action] > preference[chosen]):
+            chosen = action
+    return chosen
+
+
+@inlined
+def flat_action(levels: np.ndarray) -> int:
+    action = 0
+    while levels[action].value != 0:
+        action += 1
+    return action

@@ -1,0 +1,107 @@
+"""A book's names, timeline, groups and limits, made from bars and settings."""
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY, Bars, duration
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import records
+from rllib_masked_trading.market.book import Universe
+from rllib_masked_trading.market.book_settings import MAX_GROUPS, MAX_NAMES, BookSettings
+from rllib_masked_trading.market.rules import UNIVERSE
+from rllib_masked_trading.market.settings import AccountSettings
+
+
+def make_universe(
+    bars: Bars,
+    periods: np.ndarray,
+    intervals: np.ndarray,
+    book: BookSettings,
+    account: AccountSettings,
+) -> Universe:
+    """Of the symbols that have rows in `periods`, each one's first and last or (-1, -1)."""
+    traded = np.flatnonzero(periods[:, 0] >= 0)
+    if len(traded) > MAX_NAMES:
+        raise UserError(
+            f"a book holds at most {MAX_NAMES:,} names, and these bars have {len(traded):,}; "
+            "choose among them with data.symbols"
+        )
+    fastest, slowest = (traded[pick(intervals[traded])] for pick in (np.argmin, np.argmax))
+    if intervals[fastest] != intervals[slowest]:  # one would see the close of a bar still open
+        raise UserError(
+            f"the names of a book need bars of one interval, but those of {bars.symbols[fastest]} "
+            f"are {duration(intervals[fastest])} apart and those of {bars.symbols[slowest]} "
+            f"{duration(intervals[slowest])}; resample them, or leave one out with data.symbols"
+        )
+    names = np.zeros(len(traded), records.SPAN)
+    names["first"], names["last"] = periods[traded].T
+    groups, group = find_groups(bars, book)
+    caps = (
+        book.max_group
+        if isinstance(book.max_group, dict)
+        else dict.fromkeys(groups, book.max_group)
+    )
+    return Universe(
+        times=np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]])),
+        names=names,
+        group=group,
+        caps=np.array(
+            [np.inf, *(np.inf if caps.get(g) is None else caps[g] for g in groups)], float
+        ),
+        limits=_limits(book, account),
+        wait=int(intervals[fastest]) + round(account.delist_after_days * DAY),
+    )
+
+
+def mark_membership(tape: np.ndarray, bars: Bars) -> None:
+    if "in_universe" in bars.columns:
+        tape["leave"][bars.columns["in_universe"] == 0] |= UNIVERSE
+
+
+def find_groups(bars: Bars, book: BookSettings) -> tuple[list[str], np.ndarray]:
+    """The groups' names, and each bar's group: 0 for none, and 1 for the first name. With no
+    groups, both are empty."""
+    if book.groups:
+        names = sorted(set(book.groups.values()))
+        code = {symbol: 1 + names.index(name) for symbol, name in book.groups.items()}
+        group = np.repeat([code.get(symbol, 0) for symbol in bars.symbols], np.diff(bars.offsets))
+    else:
+        names, group = [], np.zeros(0)
+    if len(names) > MAX_GROUPS:
+        raise UserError(f"a book has at most {MAX_GROUPS} groups, and this has {len(names):,}")
+    return names, group.astype(np.uint8)
+
+
+def check_groups(bars: Bars, book: BookSettings) -> None:
+    """Refuse a cap that would bind nothing, or a name that would escape the caps unnoticed."""
+    names, group = find_groups(bars, book)
+    if book.max_group is None:
+        return
+    if not names:
+        raise UserError(
+            "book.max_group needs groups: give the bars a `sector` column, or set book.groups to "
+            "a map of each symbol to its group"
+        )
+    members = np.bincount(group, minlength=len(names) + 1)
+    filled = [name for name, bars_in in zip(names, members[1:], strict=True) if bars_in]
+    for name in book.max_group if isinstance(book.max_group, dict) else ():
+        if name not in filled:
+            raise UserError(
+                f"book.max_group caps the group {name!r}, which has no members in these bars; "
+                f"their groups are {', '.join(filled)[:300] or 'none'}"
+            )
+    if members[0]:
+        symbol = bars.symbols[np.searchsorted(bars.offsets, np.argmin(group), "right") - 1]
+        raise UserError(
+            f"{symbol} is in no group, so book.max_group would not bind it; give it one in "
+            f"{'book.groups' if book.groups else 'the `sector` column, on every bar'}"
+        )
+
+
+def _limits(book: BookSettings, account: AccountSettings) -> np.ndarray:
+    given = book.model_dump(exclude={"groups"}, exclude_none=True)
+    values = dict.fromkeys(records.Limits.__annotations__, np.inf) | {"min_cash": -np.inf} | given
+    values["maintenance_margin"] = account.maintenance_margin
+    values["has_limits"] = bool(given or account.maintenance_margin)
+    return np.array(
+        [tuple(values[name] for name in records.Limits.__annotations__)], records.LIMITS
+    )

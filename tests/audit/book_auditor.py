@@ -1,0 +1,251 @@
+"""Check a book's backtest against docs/book.md, from the bars, the settings and trades.parquet.
+
+It keeps its own shares and cash, and imports nothing of the package.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+ERROR = 1e-8
+YEAR = pd.Timedelta(days=365)
+FREE = ("ruin", "delisted")
+
+
+@dataclass
+class Findings:
+    closes: list = field(default_factory=list)
+    """The rows of book.parquet, as they should be."""
+    fills: Counter = field(default_factory=Counter)
+    violations: list = field(default_factory=list)
+
+
+def limits_broken(values, equity, traded, book, groups, margin=0):
+    """The limits that positions worth `values`, by symbol, are past."""
+    weights = {symbol: value / equity for symbol, value in values.items() if value}
+    by_group = Counter()
+    for symbol, weight in weights.items():
+        by_group[groups.get(symbol)] += abs(weight)
+    caps = book.get("max_group", {})
+    caps = caps if isinstance(caps, dict) else dict.fromkeys(by_group, caps)
+    gross, net = sum(by_group.values()), sum(weights.values())
+    used = {
+        "max_names": len(weights),
+        "max_gross": gross,
+        "max_net": abs(net),
+        "max_position": max(map(abs, weights.values()), default=0),
+        "max_turnover": traded / equity,
+    }
+    broken = {name for name in used.keys() & book.keys() if used[name] > book[name] + ERROR}
+    if any(by_group[group] > cap + ERROR for group, cap in caps.items()):
+        broken.add("max_group")
+    if "min_cash" in book and 1 - net < book["min_cash"] - ERROR:
+        broken.add("min_cash")
+    return broken | ({"maintenance_margin"} if gross * margin > 1 else set())
+
+
+def grows(before, after):
+    return abs(after) > abs(before) or before * after < 0
+
+
+def audit_book(bars, account, rules, book, trades):
+    """Settings are plain dicts. Of a name's own rules it knows those that `known` lists."""
+    known = {"stop_loss", "min_hold_bars", "lot_size", "max_drawdown", "daily_loss_limit"}
+    assert rules.keys() <= known
+    audit = _Audit(account, rules, book)
+    rows = defaultdict(list)
+    for row in trades.itertuples():
+        rows[row.timestamp].append(row)
+    for time, table in bars.groupby("timestamp"):
+        audit.step(time, {bar.symbol: bar for bar in table.itertuples()}, rows.pop(time, []))
+    assert not rows, "trades at times with no bar at all"
+    return audit.findings
+
+
+class _Audit:
+    def __init__(self, account, rules, book):
+        self.account, self.rules, self.book, self.findings = account, rules, book, Findings()
+        self.cash = self.equity = self.peak = self.day_start = account["cash"]
+        self.shares, self.entry, self.marks = defaultdict(float), {}, {}
+        self.groups = dict(book.get("groups", {}))
+        self.outside, self.due, self.age = (
+            {},
+            set(),
+            {},
+        )  # `age` counts a name's bars since its last order
+        self.time, self.frozen, self.stopped_for_today = None, False, False
+        self.placed_frozen = {}  # whether the book was frozen at each name's last close
+
+    def step(self, time, bars, rows):
+        last, self.time = self.time, time
+        if last is not None:
+            self.borrow(time - last, {r.symbol for r in rows if r.reason == "delisted"})
+            if time.date() != last.date():
+                self.day_start, self.stopped_for_today = self.equity, False
+        self.groups |= {s: bar.sector for s, bar in bars.items() if hasattr(bar, "sector")}
+        opens = self.marks | {symbol: bar.open for symbol, bar in bars.items()}
+        filled = [row for row in rows if row.filled]
+        orders = [row for row in filled if row.reason == "order"]
+        exits = [row for row in filled if row.reason != "order"]
+        early = [row for row in exits if row.reason == "delisted"]
+        self.book_all(early, bars)
+        called = self.short_of_margin(opens)
+        early = [r for r in exits if r not in early and (called or r.symbol in self.due)]
+        early = [r for r in early if r.symbol not in {order.symbol for order in orders}]
+        self.book_all([r for r in early if r.reason != "ruin" or self.worth(opens) <= 0], bars)
+        if called:
+            self.due |= {symbol for symbol, shares in self.shares.items() if shares}
+        if orders:
+            self.trade(orders, bars, opens)
+        self.meet_ranges([row for row in exits if self.shares[row.symbol]], bars, opens)
+        if rows and min(abs(row.cash - self.cash) for row in rows) > ERROR * self.peak:
+            self.fault("cash", f"no row ends with {self.cash}")
+        self.close(bars)
+
+    def fault(self, promise, detail):
+        self.findings.violations.append((promise, self.time, str(detail)))
+
+    def values(self, prices):
+        return {symbol: n * prices[symbol] for symbol, n in self.shares.items() if n}
+
+    def worth(self, prices):
+        return self.cash + sum(self.values(prices).values())
+
+    def short_of_margin(self, prices):
+        gross = sum(map(abs, self.values(prices).values()))
+        return gross and self.worth(prices) <= self.account["maintenance_margin"] * gross
+
+    def borrow(self, elapsed, delisted):
+        values = self.values(self.marks)
+        longs, loan = sum(v for v in values.values() if v > 0), max(-self.cash, 0)
+        owed = [-v if v < 0 else loan * v / longs for s, v in values.items() if s not in delisted]
+        self.cash -= sum(owed) * self.account["borrow_rate"] * (elapsed / YEAR)
+
+    def book_all(self, rows, bars):
+        for row in rows:
+            symbol, before, value = row.symbol, self.shares[row.symbol], row.quantity * row.price
+            fee = abs(value) * self.account["fee_bps"] / 1e4 + self.account["fee_fixed"]
+            if row.reason == "delisted":
+                self.check_price(row, self.marks[symbol] * (1 - self.account["delist_loss"]))
+            elif row.reason != "ruin" and symbol not in bars:
+                self.fault("no_bar", row)
+            elif row.reason != "ruin" and not self.may_trade(bars[symbol], row.quantity):
+                self.fault("halt", row)
+            self.cash -= value + (0 if row.reason in FREE else fee)
+            after = before + row.quantity if row.position else 0.0
+            if abs(before + row.quantity - row.position) > ERROR * abs(row.quantity):
+                self.fault("position", row)
+            if before * after <= 0:
+                self.entry[symbol] = row.price
+                self.due.discard(symbol)
+            elif abs(after) > abs(before):
+                self.entry[symbol] = (before * self.entry[symbol] + value) / after
+            self.shares[symbol] = after
+            self.findings.fills[row.reason] += 1
+
+    def may_trade(self, bar, quantity):
+        return bar.can_buy if quantity > 0 else bar.can_sell
+
+    def check_price(self, row, quote):
+        slip = 0 if row.reason in FREE else self.account["slippage_bps"] / 1e4
+        if abs(quote * (1 + (slip if row.quantity > 0 else -slip)) - row.price) > ERROR * quote:
+            self.fault("price", f"the quote is {quote}: {row}")
+
+    def trade(self, orders, bars, opens):
+        growing = [row for row in orders if grows(self.shares[row.symbol], row.position)]
+        for row in orders:
+            self.check_price(row, opens[row.symbol])
+            held_for = self.age.get(row.symbol, 0)
+            leaving = not row.position and self.outside.get(row.symbol)
+            too_soon = held_for < self.rules.get("min_hold_bars", 0)
+            if self.shares[row.symbol] and too_soon and not leaving:
+                self.fault("min_hold_bars", row)
+            self.age[row.symbol] = 0
+        self.book_all(orders, bars)
+        equity, lot = self.worth(opens), self.rules.get("lot_size")
+        for row in orders:
+            wanted = row.target * equity / opens[row.symbol]
+            # Rounding changes the costs of all, and so moves each by a little more than its lot.
+            error = 1.05 * lot + 1e-3 * abs(wanted) if lot else ERROR * abs(wanted)
+            if abs(row.position - wanted) > error or (lot and row.position % lot):
+                self.fault("size", f"it should leave {wanted}: {row}")
+        traded = sum(abs(row.quantity) * opens[row.symbol] for row in orders)
+        margin = self.account["maintenance_margin"]
+        broken = limits_broken(self.values(opens), equity, traded, self.book, self.groups, margin)
+        for row in growing:
+            outside = self.outside.get(row.symbol) or not getattr(
+                bars[row.symbol], "in_universe", 1
+            )
+            causes = {
+                "in_universe": outside,
+                "max_drawdown": self.placed_frozen[row.symbol],
+                "daily_loss_limit": self.stopped_for_today,
+                "exit_adds": row.reduce_only,
+            }
+            for promise in broken | {name for name, holds in causes.items() if holds}:
+                self.fault(promise, row)
+
+    def meet_ranges(self, rows, bars, opens):
+        """Each stop that is reached must fill, unless the book's margin or equity gave out."""
+        worst, stops = dict(opens), {}
+        for symbol, bar in bars.items():
+            side = 1 if self.shares[symbol] > 0 else -1
+            worst[symbol] = bar.low if side > 0 else bar.high
+            if self.shares[symbol] and "stop_loss" in self.rules and symbol not in self.due:
+                stop = self.entry[symbol] * (1 - side * self.rules["stop_loss"])
+                if side * worst[symbol] <= side * stop:
+                    stops[symbol] = side * min(side * stop, side * bar.open)
+        called = self.short_of_margin(worst | stops) and self.account["maintenance_margin"]
+        if any(row.reason == "ruin" for row in rows):
+            self.book_all(rows, bars)
+            if self.worth(opens) > ERROR * self.peak or any(self.shares.values()):
+                self.fault("ruin", f"it left {self.cash} and {self.values(opens)}")
+            return
+        if called:
+            self.liquidate(rows, bars, worst | stops)
+            return
+        for row in rows:
+            self.check_price(row, stops.pop(row.symbol, float("inf")))
+            if row.reason != "stop_loss":
+                self.fault(row.reason, row)
+        self.book_all(rows, bars)
+        for symbol in stops:
+            self.due.add(symbol)
+            if self.may_trade(bars[symbol], -self.shares[symbol]):
+                self.fault("stop_loss", f"{symbol} was not stopped")
+        if self.values(worst) and self.worth(worst) <= 0 and not rows:
+            self.fault("ruin", "equity was below 0 inside the bar")
+
+    def liquidate(self, rows, bars, ends):
+        """All at one share of the way from the open to `ends`, where equity is the margin."""
+        starts = ends | {symbol: bar.open for symbol, bar in bars.items()}
+        low, high = 0.0, 1.0
+        for _ in range(60):
+            share = (low + high) / 2
+            prices = {s: starts[s] + share * (ends[s] - starts[s]) for s in ends}
+            low, high = (low, share) if self.short_of_margin(prices) else (share, high)
+        for row in rows:
+            self.check_price(row, prices[row.symbol])
+        self.book_all(rows, bars)
+        for symbol in self.values(ends):
+            bar = bars.get(symbol)
+            if symbol not in self.due and bar and self.may_trade(bar, -self.shares[symbol]):
+                self.fault("liquidation", f"{symbol} was left")
+            self.due.add(symbol)
+
+    def close(self, bars):
+        self.marks |= {symbol: bar.close for symbol, bar in bars.items()}
+        self.equity = self.worth(self.marks)
+        self.peak = max(self.peak, self.equity)
+        self.frozen |= self.equity <= self.peak * (1 - self.rules.get("max_drawdown", 2))
+        floor = self.day_start * (1 - self.rules.get("daily_loss_limit", 2))
+        self.stopped_for_today |= self.equity <= floor
+        for symbol, bar in bars.items():
+            self.age[symbol] = self.age.get(symbol, 0) + 1
+            self.outside[symbol] = not getattr(bar, "in_universe", 1)
+            self.placed_frozen[symbol] = self.frozen
+        weights = [value / self.equity for value in self.values(self.marks).values()]
+        self.findings.closes.append(
+            (self.time, self.equity, self.cash, sum(map(abs, weights)), sum(weights), len(weights))
+        )
