@@ -20,7 +20,6 @@ from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_RE
 Result = Decision | InputError
 Tally = Counter[tuple[str, str]]  # by metric and label
 
-LIMITS = {"body_bytes": MAX_BODY_BYTES, "bars": MAX_BARS, "requests": MAX_REQUESTS}
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     401: {"model": Problem, "description": "The token is missing or wrong."},
     403: {"model": Problem, "description": "The server answers only its own machine."},
@@ -40,6 +39,8 @@ def make_api(
     """`batched` passes one request to `decide`, with whichever others are waiting."""
     api = FastAPI(title="Masked trading", version="1", redoc_url=None)
     bodies = schema.request_schemas(policy)
+    limits = {"body_bytes": MAX_BODY_BYTES, "bars": most_bars(policy), "requests": MAX_REQUESTS}
+    ranks = bool(policy.manifest.features and policy.observer.ranks)
 
     def post(path: str, answer: type) -> Callable[..., Any]:
         body = {"required": True, "content": {"application/json": {"schema": bodies.get(path)}}}
@@ -54,7 +55,9 @@ def make_api(
     @post("/v1/act", Decision)
     async def act(request: Request) -> Response:
         """Decide for one symbol at the close of its last bar."""
-        result = await batched(await _read(request))
+        body = await _read(request)
+        # Requests that merely wait together must not be ranked against each other.
+        result = decide(policy, [body])[0] if ranks else await batched(body)
         if isinstance(result, InputError):
             raise result
         _count(tally, [result])
@@ -63,7 +66,9 @@ def make_api(
     @post("/v1/act/batch", BatchAnswer)
     async def act_for_many(request: Request) -> Response:
         """Decide for many symbols. A bad request gets a problem in its place and harms no other."""
-        results = decide(policy, validated(schema.BATCH, await _read(request))["requests"])
+        body = validated(schema.BATCH, await _read(request))
+        requests = body.pop("requests")
+        results = decide(policy, [body | r if isinstance(r, dict) else r for r in requests])
         _count(tally, results)
         shown = [Problem(str(r), r.field) if isinstance(r, InputError) else r for r in results]
         refused = sum(isinstance(result, InputError) for result in results)
@@ -79,7 +84,7 @@ def make_api(
     @api.get("/v1/policy", openapi_extra={"security": [{"token": []}, {}]})
     async def describe() -> dict[str, Any]:
         """What the policy needs, its positions and rules, and the server's limits."""
-        return policy.describe() | {"limits": LIMITS}
+        return policy.describe() | {"limits": limits}
 
     @api.get("/health")
     async def health() -> Health:
@@ -97,10 +102,16 @@ def make_api(
 
 def decide(policy: Policy, requests: list[Any]) -> list[Result]:
     """`Policy.act_many`, within the limit on bars."""
-    fits = [_bar_count(request) <= MAX_BARS for request in requests]
+    most = most_bars(policy)
+    fits = [_bar_count(request) <= most for request in requests]
     results = iter(policy.act_many(r for r, fit in zip(requests, fits, strict=True) if fit))
-    problem = f"the limit is {MAX_BARS} bars; send only the last `lookback`"
+    problem = f"the limit is {most} bars; send only the last `lookback`"
     return [next(results) if fit else InputError("bars", problem) for fit in fits]
+
+
+def most_bars(policy: Policy) -> int:
+    """Of one symbol in a request."""
+    return policy.observer.reader.most if policy.manifest.features else MAX_BARS
 
 
 def _bar_count(request: object) -> int:
@@ -126,7 +137,7 @@ def _count(tally: Tally, results: Iterable[Result]) -> None:
     for result in results:
         if isinstance(result, InputError):
             # A client's own text must not become a label: each costs the exporter memory.
-            parts = ("bars", "account", "action_mask", "observation", "state", "rules")
+            parts = ("bars", "account", "action_mask", "observation", "state", "rules", "context")
             tally["refusals", next(filter(result.field.startswith, parts), "body")] += 1
         else:
             tally["decisions", "gated" if result.gate == "held" else result.order.side] += 1

@@ -7,20 +7,21 @@ from gymnasium import spaces
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.data.bars import FLAGS, PRICES, iso_time
+from rllib_masked_trading.data.bars import FLAGS, PRICES
 from rllib_masked_trading.policy import inputs
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.window import MAX_BARS
-from rllib_masked_trading.workflows.serve.settings import MAX_REQUESTS
+from rllib_masked_trading.workflows.serve.example import example_requests
+from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_REQUESTS
 
 Schema = dict[str, Any]
-EXAMPLE_START = 1_704_067_200_000_000  # 2024-01-01
+MAX_ROWS = MAX_BODY_BYTES  # of a context, which only the size of the body limits
 
 
 @with_config(ConfigDict(extra="forbid"))
 class BatchRequest(TypedDict):
     requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
+    context: NotRequired[Any]  # for each request that has none of its own
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -56,16 +57,6 @@ class Health:
 BATCH, OBSERVATION = TypeAdapter(BatchRequest), TypeAdapter(ObservationRequest)
 
 
-def example_request(policy: Policy) -> dict[str, Any]:
-    """A body for /v1/act that the policy accepts."""
-    assert policy.manifest.data
-    step = policy.manifest.data.interval
-    prices = {"open": 100.0, "high": 101.0, "low": 99.0, "close": 100.0, "volume": 1e6}
-    bar = dict.fromkeys(policy.columns, 0.0) | prices
-    times = (iso_time(EXAMPLE_START + i * step) for i in range(policy.lookback))
-    return {"symbol": "ABC", "bars": [bar | {"timestamp": time} for time in times]}
-
-
 def request_schemas(policy: Policy) -> dict[str, Schema]:
     """Each POST route's body. They are checked by `Policy`, whose errors name the field."""
     interface = policy.interface
@@ -88,24 +79,37 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
         "type": ["string", "number"],
     }
-    columns = {name: _array(field, policy.lookback, MAX_BARS) for name, field in fields.items()}
-    as_rows = _array(_object(fields, policy.columns, extra=True), policy.lookback, MAX_BARS)
+    observer = policy.observer
+    # A symbol with too few bars for a decision still counts in the others' ranks.
+    fewest = 0 if observer.ranks else policy.lookback
+    series = {
+        name: _bars({k: fields[k] for k in ("timestamp", "volume")}, reader.columns, 1, MAX_ROWS)
+        for name, reader in observer.context_readers.items()
+    }
+    context = {"context": _object(series, list(series), extra=True)} if series else {}
     account = inputs.ACCOUNT_SHAPE.json_schema()
     account["properties"]["level"] = {"enum": list(policy.positions)}
     act = inputs.REQUEST.json_schema()
     del act["$defs"]
     act["properties"] |= {
-        "bars": {"anyOf": [as_rows, _object(columns, policy.columns, extra=True)]},
+        "bars": _bars(fields, policy.columns, fewest, observer.reader.most),
+        **context,
         "account": {"anyOf": [account, {"type": "null"}]},
         "action_mask": {"anyOf": [mask, {"type": "null"}]},
         "state": state,
     }
-    example = example_request(policy)
-    batch = _object({"requests": _array(act, 0, MAX_REQUESTS)}, ["requests"])
-    return schemas | {
-        "/v1/act": act | {"examples": [example]},
-        "/v1/act/batch": batch | {"examples": [{"requests": [example]}]},
-    }
+    examples = example_requests(policy)
+    batch = _object({"requests": _array(act, 0, MAX_REQUESTS), **context}, ["requests"])
+    schemas["/v1/act/batch"] = batch | {"examples": [{"requests": examples}]}
+    return schemas if observer.ranks else schemas | {"/v1/act": act | {"examples": examples}}
+
+
+def _bars(fields: dict[str, Schema], required: list[str], fewest: int, most: int) -> Schema:
+    """As a list of bars, or as columns."""
+    fields = {name: {"type": "number"} for name in required} | fields
+    columns = {name: _array(field, fewest, most) for name, field in fields.items()}
+    rows = _array(_object(fields, required, extra=True), fewest, most)
+    return {"anyOf": [rows, _object(columns, required, extra=True)]}
 
 
 def _of_space(space: Any, item: Schema) -> Schema:
