@@ -17,6 +17,8 @@ _HOMES = {
     "RandomLegalModule": "plugin.stock.opponents",
     "MaskedEnv": "masking.wrapper",
     "check_masked_env": "masking.conformance",
+    "record_episodes": "evaluation.recording",
+    "record_backtest": "evaluation.recording",
     "MaskedPPOConfig": "plugin.algorithms",
     "MaskedA2CConfig": "plugin.algorithms",
     "MaskedDQNConfig": "plugin.algorithms",
@@ -46,6 +48,8 @@ gymnasium.register(
 if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.data.reading.load import load_bars as load_bars
     from rllib_masked_trading.errors import UserError as UserError
+    from rllib_masked_trading.evaluation.recording import record_backtest as record_backtest
+    from rllib_masked_trading.evaluation.recording import record_episodes as record_episodes
     from rllib_masked_trading.experiment import Experiment as Experiment
     from rllib_masked_trading.market.envs import TradingEnv as TradingEnv
     from rllib_masked_trading.market.envs import TradingVectorEnv as TradingVectorEnv

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.actions import ActionLayout
-from rllib_masked_trading.masking.checks import check_mask
+from rllib_masked_trading.masking.checks import check_mask, require_legal
 from rllib_masked_trading.masking.parts import mask_space_of
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of, masked_space
 
@@ -89,13 +89,8 @@ class MaskedAgents:
 
     def step(self, actions: ByAgent) -> Step:
         for agent in actions.keys() & self._legal.keys():
-            layout, legal = self.layouts[agent], self._legal[agent]
-            if not layout.allows(legal, actions[agent]):
-                raise MaskError(
-                    f"Agent {agent!r} chose action {actions[agent]}, which its mask "
-                    f"{layout.nested_mask(legal)} forbids. Make its module honour the mask, as "
-                    "RandomLegalModule does."
-                )
+            with blaming(agent):
+                require_legal(actions[agent], self._legal[agent], self.layouts[agent])
         return self._masked(self._game.step(actions))
 
     def random_actions(self, rng: np.random.Generator) -> ByAgent:

@@ -57,6 +57,21 @@ def require_an_action(legal: NDArray[np.bool_], layout: ActionLayout, live: Live
         )
 
 
+def require_legal(action: Any, legal: NDArray[np.bool_], layout: ActionLayout) -> None:
+    """Raise `MaskError` unless one flat mask allows one action."""
+    if layout.is_flat and isinstance(action, int | np.integer):  # at a twentieth of the cost
+        allowed = 0 <= action < len(legal) and legal[action]
+    else:
+        try:
+            allowed = layout.allows(legal, action)
+        except (LookupError, TypeError, ValueError):
+            raise MaskError(f"{action!r} is not an action of {layout.action_space}.") from None
+    if not allowed:
+        raise MaskError(
+            f"The action {action} is illegal under its mask {layout.nested_mask(legal)}."
+        )
+
+
 def check_observation(
     observation: Any, size: Actions, *, live: Live = True, rows: int | None = None
 ) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ from gymnasium import spaces
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.masking.parts import children_of
 
 OBSERVATIONS = "observations"
 ACTION_MASK = "action_mask"
@@ -42,3 +43,10 @@ def layout_of(observation_space: spaces.Space, action_space: spaces.Space) -> Ac
             f'Put all that the network should see under "{OBSERVATIONS}", which may be nested.'
         )
     return ActionLayout(action_space, parts[ACTION_MASK])
+
+
+def require_recordable(*given: spaces.Space) -> None:
+    for space in given:
+        if isinstance(space, spaces.Tuple):
+            raise MaskError(f"RLlib's offline batches cannot hold {space}. Make the Tuple a Dict.")
+        require_recordable(*children_of(space).values())

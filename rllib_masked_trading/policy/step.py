@@ -64,7 +64,7 @@ def decide(
     state: np.ndarray,
 ) -> Decisions:
     """Observe, score and gate. Moves the scorer's `state` (`[N, state_size]`) on, in place."""
-    values = scorer.values(_observe_all(scene, accounts, rows), masks, state)
+    values = scorer.values(observe_all(scene, accounts, rows), masks, state)
     return _conclude_all(scene, accounts, rows, masks, values, scorer.temperature)
 
 
@@ -110,7 +110,7 @@ def _mask_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarra
 
 
 @compiled
-def _observe_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def observe_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
     observations = np.empty((len(rows), scene.observation_size), np.float32)
     for i, row in enumerate(rows):
         observe(accounts[i], scene.tape[row], scene.features, row, scene.terms[0], observations[i])

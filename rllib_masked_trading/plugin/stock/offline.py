@@ -1,6 +1,7 @@
 """Recorded episodes for BC and MARWIL, which RLlib reads once every action is found legal."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -16,16 +17,15 @@ from ray.rllib.offline.offline_prelearner import SCHEMA, OfflinePreLearner
 from ray.rllib.utils.compression import unpack_if_needed
 
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.masking.checks import check_observation
-from rllib_masked_trading.masking.parts import children_of
-from rllib_masked_trading.masking.spaces import layout_of
+from rllib_masked_trading.masking.checks import check_observation, require_legal
+from rllib_masked_trading.masking.spaces import layout_of, require_recordable
 from rllib_masked_trading.plugin.stock.support import require_masked_modules
 
 Batch = dict[str, np.ndarray]
 
 
 class Step(NamedTuple):
-    episode: str | None
+    episode: str  # empty if the data names none
     observation: Any
     action: Any
 
@@ -45,29 +45,9 @@ class MaskedOfflineData(OfflineData):
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         if not self.data_is_mapped:
-            self._check_steps()
+            batches = self.data.iter_batches(batch_size=1024)
+            check_steps(self.config, batches, *_spaces(self.module_spec))
         return super().sample(*args, **kwargs)
-
-    def _check_steps(self) -> None:
-        observation_space, action_space = _spaces(self.module_spec)
-        if _has_tuple(observation_space) or _has_tuple(action_space):
-            raise MaskError("RLlib's offline batches cannot hold a Tuple space. Use a Dict.")
-        layout, lengths = layout_of(observation_space, action_space), dict[str | None, int]()
-        for batch in self.data.iter_batches(batch_size=1024):
-            for episode, observation, action in _steps(self.config, batch):
-                step = lengths[episode] = lengths.get(episode, -1) + 1
-                try:
-                    masked = _typed(observation_space, observation)
-                    legal = check_observation(masked, layout)
-                    if not layout.allows(legal, _typed(action_space, action)):
-                        raise MaskError(
-                            f"The action {action} is illegal under its mask "
-                            f"{layout.nested_mask(legal)}. Mend the episode, or leave it out."
-                        )
-                except MaskError as error:
-                    place = f"step {step} of recorded episode {episode!r}"
-                    place = place if episode else f"row {step} of the recorded data"
-                    raise MaskError(f"At {place}: {error}") from None
 
 
 class MaskedPreLearner(OfflinePreLearner):
@@ -97,6 +77,24 @@ def check_recorded_data(config: AlgorithmConfig) -> None:
     _require_our_classes(config)
 
 
+def check_steps(
+    config: AlgorithmConfig, batches: Iterable[Batch], observed: gym.Space, actions: gym.Space
+) -> None:
+    """Raise `MaskError`, with its episode, at the first bad mask or illegal action."""
+    require_recordable(observed, actions)
+    layout, lengths = layout_of(observed, actions), Counter[str]()
+    for batch in batches:
+        for episode, observation, action in _steps(config, batch):
+            try:
+                legal = check_observation(_typed(observed, observation), layout)
+                require_legal(_typed(actions, action), legal, layout)
+            except MaskError as error:
+                place = f"step {lengths[episode]} of recorded episode {episode!r}"
+                place = place if episode else f"row {lengths[episode]} of the recorded data"
+                raise MaskError(f"At {place}: {error}") from None
+            lengths[episode] += 1
+
+
 def _require_our_classes(config: AlgorithmConfig) -> None:
     ours = {"offline_data_class": MaskedOfflineData, "prelearner_class": MaskedPreLearner}
     for setting, needed in ours.items():
@@ -110,10 +108,6 @@ def _require_our_classes(config: AlgorithmConfig) -> None:
 def _spaces(specs: MultiRLModuleSpec) -> tuple[gym.Space, gym.Space]:
     spec = specs.rl_module_specs[DEFAULT_MODULE_ID]
     return spec.observation_space, spec.action_space
-
-
-def _has_tuple(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Tuple) or any(map(_has_tuple, children_of(space).values()))
 
 
 def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[Step]:
@@ -153,4 +147,4 @@ def _typed(space: gym.Space, value: Any, *, cast: bool = False) -> Any:
         array = np.array(tree.flatten(array.tolist()))
     if array.size != np.prod(space.shape):
         raise MaskError(f"A recorded array has shape {array.shape}, and its space is {space}.")
-    return array.reshape(space.shape).astype(space.dtype if cast else array.dtype)
+    return array.reshape(space.shape).astype(space.dtype if cast else array.dtype)[()]

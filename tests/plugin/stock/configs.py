@@ -2,11 +2,17 @@
 
 import numpy as np
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner import Learner
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.filter import RunningStat
-from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
+from ray.rllib.utils.replay_buffers import (
+    MultiAgentPrioritizedEpisodeReplayBuffer,
+    PrioritizedEpisodeReplayBuffer,
+)
 
 from rllib_masked_trading.plugin.stock.config import add_masking
 from tests.masking.envs import StrictEnv
@@ -36,6 +42,16 @@ def stock_dqn(env=StrictEnv, model=None, **env_config):
     )
 
 
+def stock_vtrace(kind, env=StrictEnv, model=None, **env_config):
+    """For APPOConfig and IMPALAConfig."""
+    return (
+        small(kind(), env, env_config, model)
+        .env_runners(rollout_fragment_length=8)
+        .training(train_batch_size_per_learner=64)
+        .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=128)
+    )
+
+
 def ppo(*args, **kwargs):
     return add_masking(stock_ppo(*args, **kwargs))
 
@@ -45,7 +61,8 @@ def dqn(*args, **kwargs):
 
 
 def make_runner(config, worker_index=0):
-    return (config.env_runner_cls or SingleAgentEnvRunner)(config=config, worker_index=worker_index)
+    stock = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+    return (config.env_runner_cls or stock)(config=config, worker_index=worker_index)
 
 
 def filter_statistics(runner, agent=None):
@@ -56,17 +73,21 @@ def filter_statistics(runner, agent=None):
 class Trainer:
     """RLlib's runner, buffer and learner for `config`, without an Algorithm around them."""
 
-    def __init__(self, config):
+    def __init__(self, config, module_id=DEFAULT_MODULE_ID):
+        self.module_id = module_id
         self.config, self.runner, self.steps = config, make_runner(config), 0
         spec = config.get_multi_rl_module_spec(spaces=self.runner.get_spaces())
         self.learner = config.learner_class(config=config, module_spec=spec)
         self.learner.build()
-        self.module = self.learner.module[DEFAULT_MODULE_ID]
-        self.buffer = PrioritizedEpisodeReplayBuffer(capacity=1024)
+        if isinstance(self.learner, IMPALALearner):
+            self.learner.shutdown()  # of its thread: `update` below runs in ours
+        self.module = self.learner.module[module_id]
+        buffers = PrioritizedEpisodeReplayBuffer, MultiAgentPrioritizedEpisodeReplayBuffer
+        self.buffer = buffers[config.is_multi_agent](capacity=1024)
         self.buffer.rng = np.random.default_rng(0)
 
     def sample(self, steps=64):
-        self.runner.module.set_state(self.module.get_state(inference_only=True))
+        self.runner.set_state({"rl_module": self.learner.module.get_state(inference_only=True)})
         self.steps += steps
         return self.runner.sample(num_timesteps=steps)
 
@@ -79,8 +100,8 @@ class Trainer:
     def update(self, episodes, **options):
         """The metrics of the update's last gradient step."""
         timesteps = {"num_env_steps_sampled_lifetime": self.steps}
-        results = self.learner.update(episodes=episodes, timesteps=timesteps, **options)
-        return {name: stat.peek() for name, stat in results[DEFAULT_MODULE_ID].items()}
+        results = Learner.update(self.learner, episodes=episodes, timesteps=timesteps, **options)
+        return {name: stat.peek() for name, stat in results[self.module_id].items()}
 
     def train(self, rounds=2, updates=2):
         for _ in range(rounds):

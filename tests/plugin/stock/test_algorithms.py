@@ -5,18 +5,33 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import ray
 from gymnasium import spaces
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from rllib_masked_trading import add_masking, record_episodes
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
-from tests.masking.envs import with_mask
+from tests.masking.envs import StrictEnv, with_mask
+from tests.masking.games import TurnBased
 from tests.plugin.stock import restore
-from tests.plugin.stock.configs import dqn, filter_statistics, ppo, stock_dqn, stock_ppo
+from tests.plugin.stock.configs import (
+    dqn,
+    filter_statistics,
+    ppo,
+    stock_dqn,
+    stock_ppo,
+    stock_vtrace,
+)
+from tests.plugin.stock.test_agents import seated
+from tests.plugin.stock.test_offline import last_legal, offline
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -60,7 +75,12 @@ def test_both_train_evaluate_and_restore_in_a_fresh_process(build, tmp_path, req
 
 
 @pytest.mark.parametrize(
-    ("stock", "module_class"), [(stock_ppo, MaskedPPOModule), (stock_dqn, MaskedDQNModule)]
+    ("stock", "module_class"),
+    [
+        (stock_ppo, MaskedPPOModule),
+        (stock_dqn, MaskedDQNModule),
+        (lambda: stock_vtrace(APPOConfig), MaskedPPOModule),
+    ],
 )
 def test_a_module_works_in_a_spec_without_add_masking(build, stock, module_class):
     algorithm = build(stock().rl_module(rl_module_spec=RLModuleSpec(module_class)))
@@ -102,3 +122,54 @@ def test_a_remote_evaluation_runner_refuses_a_bad_mask_at_once(build):
     )
     with pytest.raises(MaskError, match="length must be 5"):
         algorithm.evaluate()
+
+
+def test_impala_trains_agents_on_a_remote_runner_restores_and_refuses_a_bad_mask(build, tmp_path):
+    config = add_masking(stock_vtrace(IMPALAConfig, TurnBased, centre=100))
+    config = seated(config).env_runners(  # so the runner that was named is for one agent
+        num_env_runners=1,
+        env_to_module_connector=lambda env, spaces, device: MeanStdFilter(multi_agent=True),
+    )
+    algorithm = build(config)
+    learners = [algorithm.train()["learners"] for _ in range(3)][-1]
+    assert np.isfinite([learners[name]["total_loss"] for name in ("shared", "bob")]).all()
+    merged = filter_statistics(algorithm.env_runner, "bob")
+    assert merged.mean == pytest.approx([100, 100], abs=0.3) and merged.std.max() < 0.8
+
+    algorithm.save_to_path(tmp_path / "saved")
+    restored = build(config.env_runners(num_env_runners=0))
+    restored.restore_from_path(tmp_path / "saved")
+    assert filter_statistics(restored.env_runner, "bob").n == merged.n
+
+    def spoil(runner):
+        runner.env.envs[0].unwrapped.env.spoil = np.zeros_like
+
+    algorithm.env_runner_group.foreach_env_runner(spoil, local_env_runner=False)
+    with pytest.raises(MaskError, match="Agent 'bob': The action mask is empty"):
+        for _ in range(20):
+            algorithm.train()
+
+
+def test_a_rule_is_cloned_and_ppo_goes_on_from_the_clone(build, tmp_path):
+    env, path = StrictEnv(), tmp_path / "steps.parquet"
+    record_episodes(env, last_legal, path, steps=200)
+    clone = build(add_masking(offline(BCConfig, path, env)))
+    assert clone.train()["learners"]["default_policy"]["policy_loss"] < 0.2
+    algorithm = build(ppo())
+    algorithm.set_state({"learner_group": {"learner": {"rl_module": clone.get_weights()}}})
+    for episode in algorithm.env_runner.sample(num_timesteps=30, explore=False):
+        assert list(episode.get_actions()) == [*map(last_legal, episode.observations)][:-1]
+    assert algorithm.train()["learners"]["default_policy"]["entropy"] < 0.4  # ln 2 when untrained
+
+    rows = pd.read_parquet(path)
+    rows.assign(actions=rows["actions"].mask(rows["eps_id"] == "7", 0)).to_parquet(path)
+    with pytest.raises(MaskError, match="step 0 of recorded episode '7'"):
+        build(add_masking(offline(BCConfig, path, env))).train()
+
+
+def test_episodes_that_rllib_records_are_cloned(build, tmp_path):
+    config = ppo().env_runners(batch_mode="complete_episodes")
+    build(config.offline_data(output=str(tmp_path / "episodes"))).train()
+    config = offline(BCConfig, tmp_path / "episodes", StrictEnv(), input_read_episodes=True)
+    loss = build(add_masking(config)).train()["learners"]["default_policy"]["policy_loss"]
+    assert loss < np.log(2) + 0.1  # of two legal actions, and ln 5 without the mask

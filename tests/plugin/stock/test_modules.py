@@ -1,6 +1,7 @@
 """What holds for both modules."""
 
 import copy
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -8,16 +9,20 @@ import pytest
 import torch
 import tree
 from gymnasium import spaces
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_masked_trading.errors import MaskError
+from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.spaces import masked_space
 from rllib_masked_trading.masking.wrapper import MaskedEnv
+from rllib_masked_trading.plugin.stock.config import add_masking
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
 from tests.masking.envs import NESTED
-from tests.plugin.stock.configs import Trainer, dqn, ppo, stock_dqn, stock_ppo
+from tests.plugin.stock.configs import Trainer, dqn, ppo, stock_dqn, stock_ppo, stock_vtrace
 
 ACTIONS = spaces.Discrete(4)
 SPACE = masked_space(spaces.Box(-1, 1, (3,)), ACTIONS)
@@ -126,34 +131,38 @@ class Unmasked(gym.Wrapper):
         self.action_space = config["actions"]
 
     def step(self, action):
-        return self.env.step(int(np.sum(action)) % 2)
+        return self.env.step(int(np.hstack(tree.flatten(action)).sum()) % 2)
 
     def action_masks(self):
-        return np.ones(spaces.flatdim(self.action_space))
+        return np.ones(ActionLayout(self.action_space).mask_size)
 
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 5}
+MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(2, 6, (2,)), spaces.Discrete(2)])
 
 
 @pytest.mark.parametrize(
-    ("stock", "masked", "actions", "model", "training"),
+    ("stock", "actions", "model", "training"),
     [
-        (stock_ppo, ppo, spaces.Discrete(5), None, {}),
-        (stock_ppo, ppo, spaces.Discrete(5), {"vf_share_layers": True}, {}),
-        (stock_ppo, ppo, spaces.Discrete(5), LSTM, {}),
-        (stock_ppo, ppo, spaces.MultiDiscrete([2, 5]), None, {}),
-        (stock_dqn, dqn, spaces.Discrete(5), None, {"epsilon": 0.5, "n_step": 3}),
-        (stock_dqn, dqn, spaces.Discrete(5), None, {"dueling": False, "double_q": False}),
-        (stock_dqn, dqn, spaces.Discrete(5), None, {"num_atoms": 11}),
+        (stock_ppo, spaces.Discrete(5), None, {}),
+        (stock_ppo, spaces.Discrete(5), {"vf_share_layers": True}, {}),
+        (stock_ppo, spaces.Discrete(5), LSTM, {}),
+        (stock_ppo, spaces.MultiDiscrete([2, 5, 3]), None, {}),
+        (stock_dqn, spaces.Discrete(5), None, {"epsilon": 0.5, "n_step": 3}),
+        (stock_dqn, spaces.Discrete(5), None, {"dueling": False, "double_q": False}),
+        (stock_dqn, spaces.Discrete(5), None, {"num_atoms": 11}),
+        (stock_ppo, MIXED, None, {}),
+        (partial(stock_vtrace, APPOConfig), spaces.Discrete(5), None, {"use_kl_loss": True}),
+        (partial(stock_vtrace, IMPALAConfig), spaces.Discrete(5), None, {}),
     ],
-    ids=["ppo", "shared", "lstm", "branches", "dqn", "plain dqn", "c51"],
+    ids=["ppo", "shared", "lstm", "branches", "dqn", "plain dqn", "c51", "tuple", "appo", "impala"],
 )
-def test_an_all_legal_mask_trains_bit_for_bit_like_stock(stock, masked, actions, model, training):
+def test_an_all_legal_mask_trains_bit_for_bit_like_stock(stock, actions, model, training):
     def trained(config):
         trainer = Trainer(config.training(**training))
         trainer.train(rounds=3)
         return trainer.module.get_state()
 
     expected = trained(stock(Unmasked, model, actions=actions))
-    weights = trained(masked(lambda config: MaskedEnv(Unmasked(config)), model, actions=actions))
+    weights = trained(add_masking(stock(lambda c: MaskedEnv(Unmasked(c)), model, actions=actions)))
     tree.map_structure(np.testing.assert_array_equal, weights, expected)

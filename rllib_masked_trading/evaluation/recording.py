@@ -1,0 +1,169 @@
+"""Decisions as episodes that BC and MARWIL learn from, in RLlib's layout of a row for each step."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.files import write_file
+from rllib_masked_trading.market import records
+from rllib_masked_trading.market.kernel import RUIN_FLOOR
+from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.masking.checks import check_observation, require_legal
+from rllib_masked_trading.masking.spaces import (
+    ACTION_MASK,
+    OBSERVATIONS,
+    layout_of,
+    require_recordable,
+)
+from rllib_masked_trading.policy.step import Scene, observe_all
+
+
+class Row(NamedTuple):
+    """Under RLlib's names."""
+
+    eps_id: str
+    obs: Any
+    actions: Any
+    rewards: float
+    new_obs: Any
+    terminateds: bool
+    truncateds: bool
+
+
+def record_episodes(
+    env: gym.Env,
+    decide: Callable[[dict[str, Any]], Any],
+    path: str | os.PathLike[str],
+    *,
+    steps: int,
+    seed: int = 0,
+) -> None:
+    """Play `steps` steps of a masked env, and write them to a new Parquet file.
+
+    `decide` takes the observation, mask and all, and gives the action. An illegal one is an error.
+    """
+    if steps < 1:
+        raise UserError(f"steps must be 1 or more, not {steps}")
+    _write(Path(path), _played(env, decide, steps, seed))
+
+
+def record_backtest(
+    experiment: MarketSettings,
+    steps: pd.DataFrame | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+) -> None:
+    """Write a backtest's decisions to a new Parquet file, with an episode for each symbol.
+
+    `steps` is the backtest's `steps`, or its steps.parquet. Each decision is stored with what
+    `TradingEnv(experiment)` would have shown, and its reward is the change in log equity.
+    """
+    frame = steps if isinstance(steps, pd.DataFrame) else pd.read_parquet(steps)
+    _write(Path(path), _traded(experiment, frame))
+
+
+def _played(env: gym.Env, decide: Callable[[Any], Any], steps: int, seed: int) -> Iterator[Row]:
+    layout = layout_of(env.observation_space, env.action_space)
+    require_recordable(env.observation_space, env.action_space)
+    episode, step, (observation, _) = 0, 0, env.reset(seed=seed)
+    for left in reversed(range(steps)):
+        before = _cells(observation)
+        try:
+            legal = check_observation(observation, layout)
+            action = decide(observation)
+            require_legal(action, legal, layout)
+        except MaskError as error:
+            raise MaskError(f"At step {step} of episode {episode}: {error}") from None
+        observation, reward, terminated, truncated, _ = env.step(action)
+        ends = bool(terminated), bool(truncated or not (left or terminated))
+        yield Row(str(episode), before, _cells(action), float(reward), _cells(observation), *ends)
+        step += 1
+        if left and any(ends):
+            episode, step, (observation, _) = episode + 1, 0, env.reset()
+
+
+def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
+    needed = [
+        "timestamp",
+        "symbol",
+        "close",
+        "equity",
+        "account",
+        "action_mask",
+        "action",
+        "target",
+    ]
+    if missing := [name for name in needed if name not in frame]:
+        raise UserError(f"these are not a backtest's steps: they have no column {missing[0]!r}")
+    if getattr(experiment, "book", None) is not None:
+        raise UserError("a book's names decide together, so its backtest cannot be recorded")
+    dataset = prepare(experiment.data)
+    market = Market.build(experiment, dataset)
+    scene = Scene(
+        market.tape, market.features, market.levels, market.terms, market.observation_size
+    )
+    scene = scene._replace(features=records.read_only(scene.features))
+    levels = market.levels["value"]
+    for symbol, part in frame.sort_values("timestamp").groupby("symbol"):
+        rows = _bar_rows(dataset.bars, str(symbol), part)
+        # A file of targets may start before the features do.
+        first, last = dataset.periods["all"][dataset.bars.symbols.index(str(symbol))]
+        known = (first <= rows) & (rows <= last)
+        part, rows = part[known], rows[known]
+        if len(rows) < 2:
+            continue
+        masks, actions = np.stack(part["action_mask"].tolist()), part["action"].to_numpy()
+        if masks.shape[1] != len(levels) or (levels[actions] != part["target"]).any():
+            raise UserError("the backtest was not made with this experiment's account.positions")
+        accounts = np.zeros(len(rows), records.ACCOUNT)
+        for name in records.ACCOUNT_FIELDS:
+            accounts[name] = [account[name] for account in part["account"]]
+        pairs = zip(observe_all(scene, accounts, rows), masks.astype(np.int8), strict=True)
+        seen = [{OBSERVATIONS: features, ACTION_MASK: mask} for features, mask in pairs]
+        equity = part["equity"].to_numpy()
+        for t in range(len(rows) - 1):
+            reward = float(np.log(max(equity[t + 1] / equity[t], RUIN_FLOOR)))
+            ruined = bool(equity[t + 1] <= 0)
+            last = t == len(rows) - 2 and not ruined
+            yield Row(str(symbol), seen[t], int(actions[t]), reward, seen[t + 1], ruined, last)
+            if ruined:
+                break
+
+
+def _bar_rows(bars: Bars, symbol: str, part: pd.DataFrame) -> np.ndarray:
+    if symbol in bars.symbols:
+        own = bars.rows(bars.symbols.index(symbol))
+        times = part["timestamp"].dt.as_unit("us").astype("int64").to_numpy()
+        rows = np.minimum(own.start + np.searchsorted(bars.time[own], times), own.stop - 1)
+        if (bars.time[rows] == times).all() and np.allclose(bars.close[rows], part["close"]):
+            return rows
+    raise UserError(f"the backtest's bars of {symbol} are not those of this experiment's data")
+
+
+def _cells(value: Any) -> Any:
+    """A copy that Parquet can hold. Arrays are flat, and take their space's shape when read."""
+    if isinstance(value, Mapping):
+        return {key: _cells(part) for key, part in value.items()}
+    array = np.asarray(value)
+    return array.flatten() if array.ndim else array.item()
+
+
+def _write(path: Path, rows: Iterable[Row]) -> None:
+    if path.exists():
+        raise UserError(f"{path} exists already. Choose another name, or remove it")
+    columns = list(zip(*rows, strict=True))
+    if not columns:
+        raise UserError("there is no decision to record: no symbol has two bars with features")
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(dict(zip(Row._fields, map(list, columns), strict=True))), sink)
+    write_file(path, sink.getvalue().to_pybytes())
