@@ -5,21 +5,23 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning import q_loss
+from rllib_masked_trading.learning.fused_q import Switches, q_gradient
 from rllib_masked_trading.learning.optimizer import epsilon
-from rllib_masked_trading.learning.replay import Replay, Unrolled
-from rllib_masked_trading.learning.rollout import Rollout
+from rllib_masked_trading.learning.replay import Replay, Unrolled, single_steps
+from rllib_masked_trading.learning.rollout import Column, Rollout
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.learning.trainer import Plan, Trainer, not_finite
-from rllib_masked_trading.learning.transitions import Transitions, single_steps
+from rllib_masked_trading.learning.transitions import Transitions
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.heads import q_head, q_head_backward
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.noise import NoisyTower
-from rllib_masked_trading.networks.tower import Inputs
+from rllib_masked_trading.networks.perceptron import fused_of
+from rllib_masked_trading.networks.tower import Inputs, Tower
 
 # The target mass on the two end atoms that shows a support to be too narrow, and the gradient
 # steps to wait before judging: an untrained network spreads its mass evenly.
@@ -32,7 +34,16 @@ class DQNTrainer(Trainer):
     def __init__(self, network: Network, plan: Plan) -> None:
         super().__init__(network, plan)
         settings, actor = self.settings, network.actor
-        self.replay = Replay(-(-settings.replay_capacity // plan.learners), settings, self.seed)
+        # Sequences differ in length, so a recurrent network's are drawn on the CPU.
+        on_device = not (devices.compiles(network.weights) or network.state_size)
+        rows, steps = (-(-n // plan.learners) for n in (settings.replay_capacity, plan.total_steps))
+        self.replay = Replay(
+            rows, settings, self.seed, self.generator if on_device else None, steps
+        )
+        self._switches = None  # of the compiled loss, where it can serve
+        if fused_of(actor) and network.atoms == 1 and not (network.forecasts or settings.compile):
+            huber, cap = settings.loss == "huber", float(settings.td_cap or math.inf)
+            self._switches = Switches(settings.double, network.dueling, huber, cap)
         self._target = actor.twin(network.target[: actor.count])
         self._noisy: tuple[NoisyTower, ...] = ()  # the online network, and the target
         if network.noisy:
@@ -65,8 +76,8 @@ class DQNTrainer(Trainer):
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         settings, network, replay = self.settings, self.network, self.replay
-        for shard in (shard.numpy() for shard in shards):
-            replay.add(single_steps(shard), shard.ended, shard.stream, shard.index)
+        for shard in shards if replay.on_device else map(Rollout.numpy, shards):
+            replay.add(single_steps(shard), shard.ended, shard.stream, shard.index, shard.windows)
         if settings.moving_support and self.clamp:
             network.support.copy_(self.clamp.atoms(network.atoms, settings.support_scale))
         if self.steps < settings.warmup_steps or not self._all_have_rows():
@@ -79,25 +90,46 @@ class DQNTrainer(Trainer):
             self._steps_due -= 1
             draw = sample(count, self.beta)
             td_errors = self.gradient_step(
-                Transitions._make(map(self._tensor, draw.transitions)),
-                self._tensor(draw.weights),
-                Unrolled._make(map(self._tensor, draw.unrolled)) if draw.unrolled else None,
-                draw.scale,
+                draw.transitions, draw.weights, draw.unrolled, draw.scale
             )
             if replay.priorities:
                 self._replaced.append((draw.rows, replay.priorities.values[draw.rows]))
-                replay.priorities.update(draw.rows, td_errors.cpu().numpy())
+                replay.priorities.update(draw.rows, td_errors)
 
     def gradient_step(
-        self, batch: Transitions, weight: Tensor, unrolled: Unrolled | None = None, scale: float = 1
-    ) -> Tensor:
-        """Returns the TD errors."""
+        self, batch: Transitions, weight: Column, unrolled: Unrolled | None = None, scale: Any = 1
+    ) -> Column:
+        """Takes arrays or tensors, as replay holds them, and returns the TD errors in kind."""
         network, adam = self.network, self.adam
         online, target = network.actor, self._target
         if self._noisy:
             online, target = (tower.draw(self.generator) for tower in self._noisy)
+        first, second = fused_of(online), fused_of(target)
+        if self._switches and first and second:
+            td_errors, metrics = q_gradient(first, second, batch, weight, self._switches)
+        else:
+            td_errors, metrics = self._gradient(online, target, batch, weight, unrolled)
+        if self._noisy:
+            self._noisy[0].backward()
+        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
+        network.target.lerp_(adam.weights, self.settings.tau)
 
+        self.log(metrics)
+        if self.forecaster_is_due():
+            self.train_forecaster(self._tensor(batch.observation), self._tensor(batch.label))
+        return td_errors
+
+    def _gradient(
+        self,
+        online: Tower,
+        target: Tower,
+        batch: Transitions,
+        weight: Column,
+        unrolled: Unrolled | None,
+    ) -> tuple[Column, dict[str, Any]]:
+        network, batch = self.network, Transitions._make(map(self._tensor, batch))
         if unrolled:  # one pass gives the outputs at each observation and at each next one
+            unrolled = Unrolled._make(map(self._tensor, unrolled))
             features = network.features(unrolled.observation)
             inputs = Inputs(features, None, unrolled.state, unrolled.positions)
             next_target = target.forward(inputs).output.chunk(2, 1)[1]
@@ -108,17 +140,10 @@ class DQNTrainer(Trainer):
             next_target = target.forward(inputs).output
             next_chooser = online.forward(inputs).output if self.settings.double else next_target
             output = online.record(Inputs(network.features(batch.observation), batch.mask))
-        d_output, td_errors, metrics = self._loss(output, next_target, next_chooser, batch, weight)
+        outputs = (output, next_target, next_chooser)
+        d_output, td_errors, metrics = self._loss(*outputs, batch, self._tensor(weight))
         online.backward(torch.cat([d_output, 0 * d_output], 1) if unrolled else d_output)
-        if self._noisy:
-            self._noisy[0].backward()
-        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
-        network.target.lerp_(adam.weights, self.settings.tau)
-
-        self.log(metrics)
-        if self.forecaster_is_due():
-            self.train_forecaster(batch.observation, batch.label)
-        return td_errors
+        return td_errors if isinstance(weight, Tensor) else td_errors.cpu().numpy(), metrics
 
     def loss(
         self,
@@ -147,8 +172,8 @@ class DQNTrainer(Trainer):
         metrics |= {"q_loss": loss.loss.mean(), "q_mean": loss.q.mean()}
         return q_head_backward(loss.d_taken, batch.action, mask, dueling), loss.td_error, metrics
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def _tensor(self, column: Column) -> Tensor:
+        return column if isinstance(column, Tensor) else torch.from_numpy(column).to(self.device)
 
     def _all_have_rows(self) -> bool:
         """Learners step together, so one with an empty buffer holds back the rest."""
@@ -158,7 +183,7 @@ class DQNTrainer(Trainer):
     def _undo(self) -> Callable[[], None]:
         """The new rows stay in replay, since nothing is wrong with them."""
         undo_the_rest, steps_due = super()._undo(), self._steps_due
-        self._replaced: list[tuple[np.ndarray, np.ndarray]] = []  # rows, and their priorities
+        self._replaced: list[tuple[Column, Column]] = []  # rows, and their priorities
 
         def undo() -> None:
             undo_the_rest()

@@ -59,9 +59,9 @@ class Priorities:
         self._sorted = np.zeros(0, np.float32)
         self._size = self._changed = self._updates = 0
 
-    def add(self, rows: np.ndarray, size: int) -> None:
-        """New rows get the largest priority now held."""
-        self._size = size
+    def add(self, rows: np.ndarray, size: Any) -> None:
+        """New rows, of which some may be NO_ROW, get the largest priority now held."""
+        self._size, rows = int(size), rows[rows >= 0]
         self._set(rows, np.full(len(rows), self._maxima[1] or 1, np.float32))
 
     def update(self, rows: np.ndarray, td_errors: np.ndarray) -> None:
@@ -81,11 +81,12 @@ class Priorities:
         if replaced and self._settings.replay == "rank":
             self._rank()
 
-    def draw(self, points: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows at `points` in [0, 1), and their weights (N·P)^-beta over the largest."""
+    def draw(self, points: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray, float]:
+        """The rows at `points` in [0, 1), their weights mass^-beta over the largest, and that."""
         rows = _find(self._sums, points * self._sums[1])
-        masses = self.masses[rows]
-        return rows, ((masses.min() / masses) ** beta).astype(np.float32)
+        weights = self.masses[rows] ** -beta
+        scale = float(weights.max())
+        return rows, (weights / scale).astype(np.float32), scale
 
     def _set(self, rows: np.ndarray, values: np.ndarray) -> None:
         self._fresh[rows] = True

@@ -88,13 +88,15 @@ class Rollout:
             return self
         return replace(self, **{name: getattr(self, name)[self.ended] for name in FINAL})
 
-    def following(self, values: torch.Tensor, finals: torch.Tensor) -> torch.Tensor:
+    def following(self, values: Column, finals: Column) -> Column:
         """Of what each step led to, `[T, N, ...]`: from `values [T + 1, N, ...]` of the
         observations, and the same of the final ones."""
         if self.has_fixed_shapes:
             ended = self.ended.view(*self.ended.shape, *[1] * (values.ndim - 2))
             return torch.where(ended, finals, values[1:])
-        return values[1:].index_put((self.ended,), finals)
+        after = values[1:].copy() if isinstance(values, np.ndarray) else values[1:].clone()
+        after[self.ended] = finals
+        return after
 
     def numpy(self) -> Self:
         return self.compact().map(lambda c: c if isinstance(c, np.ndarray) else c.cpu().numpy())

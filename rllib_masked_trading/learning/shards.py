@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rllib_masked_trading.learning.transitions import NO_ROW
+from rllib_masked_trading.learning.windows import with_one_table
 
 State = dict[str, Any]
 
@@ -46,6 +47,7 @@ def _dealt_replay(replays: Sequence[State], count: int, capacity: int) -> list[S
     held = [replay for replay in replays if replay["columns"]]
     if not held:
         return [{key: value for key, value in replays[0].items() if key != "random"}] * count
+    held = with_one_table(held)
     lengths = [len(replay["columns"]["action"]) for replay in held]
     starts = np.cumsum([0, *lengths])
     oldest_first = [

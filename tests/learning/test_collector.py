@@ -66,7 +66,8 @@ def test_so_too_for_a_vector_env_in_each_autoreset_mode(mode, mask_in, wrapped):
 
 
 def all_transitions(trainer):
-    return trainer.replay.transitions(np.arange(len(trainer.replay)))[0]
+    xp = torch if trainer.replay.on_device else np
+    return trainer.replay.transitions(xp.arange(len(trainer.replay)))[0]
 
 
 def assert_n_step_transitions(trainer, envs, n, gamma):
@@ -85,7 +86,7 @@ def assert_n_step_transitions(trainer, envs, n, gamma):
 @pytest.mark.parametrize("capacity", [1000, 50])
 @pytest.mark.parametrize("n", [1, 3, 7])
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_the_replay_buffer_holds_the_logs_n_step_transitions(mode, n, capacity):
+def test_the_replay_buffer_holds_the_logs_n_step_transitions(mode, n, capacity, either_code):
     trainer = make_trainer(name="dqn", n_step=n, gamma=0.5, replay_capacity=capacity)
     source, envs = vector_source(mode, "info", wrapped=True, is_q=True)
     collector = Collector(source, trainer.network, 6, 4, seed())
@@ -106,7 +107,7 @@ def test_old_rows_take_a_new_gamma_and_n_step(n, gamma):
     assert_n_step_transitions(heir, envs, 2, 0.25)
 
 
-def test_a_lost_rollout_is_never_bridged():
+def test_a_lost_rollout_is_never_bridged(either_code):
     trainer = make_trainer(name="dqn", n_step=3, gamma=0.5)
     collector, _ = logged_collector(trainer.network, length=2)
     for index in range(9):

@@ -15,6 +15,7 @@ from rllib_masked_trading.learning.q_loss import project, scalar_loss
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.transitions import Transitions
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.heads import q_head
 from tests.learning.helpers import logged_collector, make_trainer, run, seed
 
@@ -73,6 +74,12 @@ def random_batch(rows=40):
     return Transitions(x[0], masks[0], action, reward, discount, x[1], masks[1], reward)
 
 
+@torch.no_grad()
+def step(trainer, batch, weight):
+    arrays = Transitions._make(column.numpy() for column in batch)
+    return torch.from_numpy(trainer.gradient_step(arrays, weight.numpy()))
+
+
 def plain_head(network, flat, x, mask):
     """`[B, A, atoms]`, row by row."""
     output = network.actor.of(flat, x).T
@@ -85,13 +92,12 @@ def plain_head(network, flat, x, mask):
 
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize(("double", "dueling", "atoms"), SWITCHES)
-def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy):
+def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy, either_code):
     switches = {"double": double, "dueling": dueling, "atoms": atoms, "noisy": noisy}
     trainer = make_trainer(name="dqn", scrambled=True, grad_clip=None, **switches)
     network, batch, weight = trainer.network, random_batch(), torch.rand(40)
     leaf, target = network.weights.detach().clone().requires_grad_(), network.target.clone()
-    with torch.no_grad():
-        td_errors = trainer.gradient_step(batch, weight)
+    td_errors = step(trainer, batch, weight)
     torch.testing.assert_close(network.target, 0.99 * target + 0.01 * network.weights.data)
     online = leaf
     if noisy:
@@ -119,16 +125,28 @@ def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy
 
 
 @pytest.mark.parametrize(("double", "dueling", "atoms"), SWITCHES)
-def test_a_huge_q_on_an_illegal_action_changes_no_target(double, dueling, atoms):
+def test_a_huge_q_on_an_illegal_action_changes_no_target(double, dueling, atoms, either_code):
     def td_errors(decoy):
         switches = {"double": double, "dueling": dueling, "atoms": atoms}
         trainer = make_trainer(name="dqn", scrambled=True, **switches)
         for flat in (trainer.network.weights.data, trainer.network.target):
             trainer.network.actor.layers(flat)[-1].bias[atoms - 1] += decoy  # action 0's top atom
-        with torch.no_grad():
-            return trainer.gradient_step(random_batch(), torch.ones(40))
+        return step(trainer, random_batch(), torch.ones(40))
 
     assert torch.equal(td_errors(1e6), td_errors(0))
+
+
+@pytest.mark.parametrize("loss", ["huber", "squared"])
+def test_the_compiled_loss_caps_its_errors_as_torchs_does(loss, monkeypatch):
+    def result():
+        trainer = make_trainer(name="dqn", scrambled=True, loss=loss, td_cap=1.5, grad_clip=None)
+        td_errors = step(trainer, random_batch(100), torch.linspace(0, 1, 100))
+        return td_errors, trainer.adam.gradient, torch.tensor(list(trainer._drain().values()))
+
+    compiled = result()
+    monkeypatch.setattr(devices, "compiles", lambda tensor: False)
+    torch.testing.assert_close(compiled, result())
+    assert compiled[0].abs().max() == 1.5
 
 
 class Detour(gym.Env):

@@ -56,6 +56,6 @@ def test_the_realised_label_is_stored_and_never_observed():
     blind, _ = market_collector(replace(market, horizon=0), trainer.network, 4, 8).collect(1)
     assert torch.equal(rollout.observation, blind.observation)
     trainer.update([rollout], 0)
-    stored = trainer.replay.columns
+    stored, _ = trainer.replay.transitions(np.arange(32))
     # The next bar's `returns` feature is the same return, standardised.
     assert stored.label[:32] == approx(stored.next_observation[:32, 0], abs=0.02)

@@ -137,7 +137,8 @@ def test_two_dqn_learners_each_keep_the_priorities_of_their_own_rows():
 
     def stored(learner):
         replay = learner.trainer.replay
-        rows = type(replay.columns)(*(torch.tensor(c[: len(replay)]) for c in replay.columns))
+        rows = replay.transitions(np.arange(len(replay)))[0]
+        rows = rows._make(map(torch.tensor, rows))
         q = learner.trainer.network(rows.observation, rows.mask).output.gather(
             1, rows.action[:, None]
         )
