@@ -8,7 +8,11 @@ from rllib_masked_trading.data.bars import PRICES, Bars, iso_time
 from rllib_masked_trading.data.features.entries import Feature, FeatureError
 from rllib_masked_trading.imports import import_function
 
-TOLERANCE = 1e-9  # of a value, or of its deviation; pandas' sums depend on where the data starts
+# pandas' rolling sums carry their rounding from the first row: over years of hourly bars, a z-score
+# drifts by 1e-6. Calls on short pieces keep nearly every value within the tolerance of a server's.
+PIECE = 1024  # bars, beside the lookback
+TOLERANCE = 1e-9  # of a value, or of its deviation
+ROUNDING, DRIFT = 1e-6, 1e-4  # the most that any value may be off: in a piece, in the whole
 HUGE = 1e100
 SYMBOLS = 3  # that are checked
 LONG_CUTS, SHORT_CUTS = 4, 32  # from a symbol's first bar, and from one lookback before the cut
@@ -26,7 +30,7 @@ class UsersFunction:
         result = np.zeros(len(bars))
         for symbol in np.flatnonzero(np.diff(bars.offsets) > history):
             rows = bars.rows(symbol)
-            result[rows] = self._call(rows.start, rows.stop)
+            result[rows] = self._in_pieces(rows)
             wrong = ~(np.abs(result[rows][history:]) < HUGE)
             if wrong.any():
                 row = rows.start + history + int(wrong.argmax())
@@ -50,12 +54,12 @@ class UsersFunction:
         finite = whole[np.abs(whole) < HUGE]
         scale = float(finite.std()) if len(finite) else 0.0
 
-        def differs(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-            return ~np.isclose(found, expected, TOLERANCE, TOLERANCE * scale, equal_nan=True)
+        def differs(found: np.ndarray, expected: np.ndarray, by: float) -> np.ndarray:
+            return ~np.isclose(found, expected, by, by * scale, equal_nan=True)
 
         def refuse_look_ahead(last: int) -> None:
             found = self._call(first, first + last + 1)
-            if (wrong := differs(found, whole[: last + 1])).any():
+            if (wrong := differs(found, whole[: last + 1], TOLERANCE)).any():
                 t = int(np.flatnonzero(wrong)[-1])
                 raise self._refusal(
                     f"looks ahead: for {self._bar(first + t)} it gives {whole[t]:.12g}, but "
@@ -66,16 +70,32 @@ class UsersFunction:
 
         for last in np.linspace(history, len(whole) - 2, LONG_CUTS + 1)[1:]:
             refuse_look_ahead(int(last))
-        for t in _telling_rows(whole, history):
-            found = self._call(first + t - history, first + t + 1)[-1]
-            if differs(found, whole[t]):
-                refuse_look_ahead(t)
-                raise self._refusal(
-                    f"reads further back than its lookback of {history}: for "
-                    f"{self._bar(first + t)} it gives {whole[t]:.12g}, but {found:.12g} from that "
-                    f"bar and the {history} before it. Raise its lookback. A running total, or an "
-                    "average that never forgets, must be cut to a window"
-                )
+        cuts = _telling_rows(whole, history)
+        alone = np.array([self._call(first + t - history, first + t + 1)[-1] for t in cuts])
+        used = self._in_pieces(rows)[cuts]
+        wrong = differs(alone, used, ROUNDING) | differs(alone, whole[cuts], DRIFT)
+        if (off := differs(alone, used, TOLERANCE)).mean() > 0.5:  # rounding is seldom so large
+            wrong |= off
+        if wrong.any():
+            for i in np.flatnonzero(wrong)[:LONG_CUTS]:
+                refuse_look_ahead(cuts[i])
+            t, found = cuts[wrong.argmax()], alone[wrong.argmax()]
+            raise self._refusal(
+                f"reads further back than its lookback of {history}: for {self._bar(first + t)} "
+                f"it gives {whole[t]:.12g}, but {found:.12g} from that bar and the {history} "
+                "before it. Raise its lookback. A running total, or an average that never "
+                "forgets, must be cut to a window"
+            )
+
+    def _in_pieces(self, rows: slice) -> np.ndarray:
+        """Of one symbol, which has more bars than the lookback."""
+        history = self._feature.history
+        size = max(PIECE, 2 * history)
+        pieces = [
+            self._call(start - history, min(start + size, rows.stop))[history:]
+            for start in range(rows.start + history, rows.stop, size)
+        ]
+        return np.concatenate([np.full(history, np.nan), *pieces])
 
     def _call(self, start: int, stop: int) -> np.ndarray:
         import pandas as pd  # here, so that runners, which are handed features, start without it

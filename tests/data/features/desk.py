@@ -37,6 +37,10 @@ def never_forgets(bars):
     return bars["close"] / bars["close"].ewm(span=20).mean()
 
 
+def long_ago(bars):
+    return bars["close"].pct_change(1500).fillna(0)
+
+
 def running(bars):
     return bars["volume"].cumsum()
 

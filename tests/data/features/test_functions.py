@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from tests.data.features import desk
@@ -49,6 +51,8 @@ def test_it_can_be_of_slower_bars_or_of_a_context():
         (entry("tomorrow", interval="1d"), "desk:tomorrow looks ahead"),
         (entry("score", 18), "desk:score reads further back than its lookback of 18"),
         (entry("never_forgets", 50), "desk:never_forgets reads further back"),
+        (entry("never_forgets", 150), "desk:never_forgets reads further back"),  # by 1e-7
+        (entry("long_ago"), "desk:long_ago reads further back"),
         (entry("running"), "desk:running reads further back"),
         (entry("one_number"), r"desk:one_number returned shape \(\) for 2,800 bars"),
         (entry("misspelt"), "desk:misspelt failed .*KeyError.*timestamp, open, high"),
@@ -68,3 +72,10 @@ def test_a_value_that_is_not_a_number_is_named_with_its_bar():
 
 def test_an_average_that_has_as_good_as_forgotten_passes():
     assert np.isfinite(column(BARS, entry("never_forgets", 300))[300:]).all()
+
+
+def test_pandas_rounding_over_a_long_history_is_neither_refused_nor_kept():
+    source = "synthetic:random-walk?bars=60000&interval=1m&volatility=0.0002"
+    windows = sliding_window_view(load_bars(source)["close"].to_numpy(), 20)
+    exact = (windows[:, -1] - windows.mean(1)) / windows.std(1, ddof=1)
+    assert np.quantile(np.abs(column(source, entry("score", 19))[19:] - exact), 0.99) < 1e-9
