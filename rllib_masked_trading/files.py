@@ -1,10 +1,65 @@
-"""Writes that a reader, or a crash, never sees half done."""
+"""Writes that a reader, or a crash, never sees half done; and why a read or a write failed."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from rllib_masked_trading.errors import NoRoomError, UnreadableError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Tells a file that cannot be read from one that is missing, which the caller must judge."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise
+    except OSError as error:
+        raise unreadable(error.filename or path, error) from None
+
+
+def unreadable(path: Path | str, error: OSError) -> UnreadableError:
+    reason = os.strerror(error.errno) if error.errno else error
+    if isinstance(error, PermissionError):
+        return UnreadableError(
+            f"cannot read {path}: {reason}. Have its owner allow it, as with chmod -R a+rX on "
+            "its folder, or run as its owner"
+        )
+    return UnreadableError(f"cannot read {path}: {reason}. Check its storage, and try again")
+
+
+def read_file(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, if it is there. `glob` would take an unreadable one for empty."""
+    with reading(folder):
+        return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+@contextmanager
+def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    """Whichever library met it, and whatever that wrapped it in."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not (isinstance(cause, OSError) and cause.errno in _NO_ROOM):
+            cause = cause.__cause__ or cause.__context__
+        if not (isinstance(cause, OSError) and cause.errno) or isinstance(error, NoRoomError):
+            raise
+        raise NoRoomError(
+            cause.errno,
+            f"cannot write {cause.filename or folder}: {os.strerror(cause.errno)}. What was saved "
+            "before is whole. Make room; a train or tune then goes on with --resume",
+        ) from None
 
 
 def _temporary(path: Path) -> Path:
@@ -19,9 +74,12 @@ def _flush(path: Path) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     temporary = _temporary(path)
-    temporary.write_bytes(content)
-    _flush(temporary)
-    temporary.replace(path)
+    try:
+        temporary.write_bytes(content)
+        _flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager

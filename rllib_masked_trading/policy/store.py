@@ -16,8 +16,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.files import new_folder, write_file
+from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.files import new_folder, read_file, reading, write_file
 from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
 from rllib_masked_trading.policy.scoring import Perceptron, Scorer
 
@@ -49,15 +49,18 @@ def write_policy(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
 def find_policy(path: Path) -> Path:
     """The policy folder at `path`, which may also be a run or a sweep."""
     for folder in (path, path / "policy", path / "best" / "policy"):
-        if (folder / MANIFEST).is_file():
-            return folder
+        with reading(folder):
+            if (folder / MANIFEST).is_file():
+                return folder
     raise UserError(f"{path} holds no {MANIFEST}; give a run folder or its policy folder")
 
 
 def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
     try:
-        values = json.loads((folder / MANIFEST).read_bytes())
+        values = json.loads(read_file(folder / MANIFEST))
         version = values["format_version"]
+    except UnreadableError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(folder / MANIFEST, repr(error)) from None
     if version not in range(1, FORMAT_VERSION + 1):
@@ -68,7 +71,7 @@ def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
     values["format_version"] = FORMAT_VERSION  # version 1 lacks only keys that have defaults
     manifest = Manifest.parse(values, f"{folder / MANIFEST} is damaged")
     try:
-        tensors = load((folder / WEIGHTS).read_bytes())
+        tensors = load(read_file(folder / WEIGHTS))
         recorded = tensors.pop("checksum").tobytes()
     except (OSError, KeyError, SafetensorError) as error:
         raise _damaged(folder / WEIGHTS, repr(error)) from None

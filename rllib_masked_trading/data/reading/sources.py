@@ -21,9 +21,10 @@ from typing import BinaryIO
 import pyarrow as pa
 from pyarrow import fs
 
+from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.reading.vendors import FILE_NAMES
-from rllib_masked_trading.data.settings import without_secrets
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.files import reading, unreadable
 
 MAX_FILES = 100_000
 MAX_FILE_BYTES = 8 << 30  # after decompression
@@ -84,7 +85,8 @@ class File:
         """The decompressed bytes. Damage met while reading them becomes a `UserError`."""
         try:
             with ExitStack() as stack:
-                stream = stack.enter_context(self.filesystem.open_input_file(self.location))
+                with reading(self.name):
+                    stream = stack.enter_context(self.filesystem.open_input_file(self.location))
                 if stream.size() > MAX_FILE_BYTES:
                     raise _too_large(self.name)
                 if self.member:
@@ -94,6 +96,8 @@ class File:
                     stream = stack.enter_context(decompress(stream))
                 yield stream
         except (*DAMAGE, RuntimeError) as error:  # zipfile's error for a password
+            if isinstance(error, OSError) and error.errno:  # the system's, and no decoder's
+                raise unreadable(self.name, error) from None
             raise UserError(f"cannot read {self.name}: {error}. Is the file whole?") from None
 
     @contextmanager
@@ -175,6 +179,8 @@ def _local(source: str) -> tuple[list[File], bool]:
     if os.path.isfile(source):
         return [File(source, filesystem, os.path.abspath(source))], False
     folder = os.path.isdir(source)
+    for _, inner, _ in os.walk(source, onerror=_refuse_unreadable):
+        inner[:] = [name for name in inner if not name.startswith(".")]
     pattern = os.path.join(glob.escape(source), "**") if folder else source
     found = (name for name in glob.iglob(pattern, recursive=True) if os.path.isfile(name))
     names = sorted(islice(found, MAX_FILES + 1))
@@ -182,6 +188,12 @@ def _local(source: str) -> tuple[list[File], bool]:
         raise UserError(f"{source}: no such file or folder; check the path")
     files = [File(name, filesystem, os.path.abspath(name)) for name in names]
     return files, folder or source.endswith("*")
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    """`glob` would leave out the bars of such a folder without a word."""
+    if isinstance(error, PermissionError):
+        raise unreadable(error.filename, error)
 
 
 def _at_uri(source: str) -> tuple[list[File], bool]:

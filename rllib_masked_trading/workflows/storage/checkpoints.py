@@ -6,16 +6,20 @@ first, beside the experiment and the fingerprint of its bars.
 
 import hashlib
 import json
+import os
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import new_folder, remove_folder
+from rllib_masked_trading.files import entries, new_folder, reading, remove_folder
 from rllib_masked_trading.workflows.storage.resuming import (
     FIXED_DATA,
     kept_settings,
@@ -55,12 +59,22 @@ def _digest(folder: Path, state: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
+def _save_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
+    """safetensors has its own kind of error for a full disk."""
+    try:
+        save_file(arrays, path)
+    except SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
+
+
 def write_checkpoint(
     folder: Path, state: dict[str, Any], experiment: Experiment, fingerprint: str
 ) -> None:
     """`folder` appears in one step."""
     with new_folder(folder) as temporary:
-        save_file(dict(_arrays(state)), temporary / ARRAYS)
+        _save_arrays(dict(_arrays(state)), temporary / ARRAYS)
         rest = _without_arrays(state)
         settings = experiment.model_dump(mode="json") | {"data": experiment.data.shareable()}
         header = {
@@ -71,17 +85,21 @@ def write_checkpoint(
             "state": rest,
         }
         (temporary / HEADER).write_text(json.dumps(header, indent=1))
+        shutil.copymode(temporary / HEADER, temporary / ARRAYS)  # safetensors ignores the umask
 
 
 def read_header(folder: Path) -> dict[str, Any]:
     """The header, once the whole checkpoint is known to be sound."""
     try:
-        header = json.loads((folder / HEADER).read_bytes())
-        version = header["format_version"]
-        sound = version not in READABLE or (
-            header["sha256"] == _digest(folder, header["state"])
-            and header.keys() >= {"data_fingerprint", "experiment"}
-        )
+        with reading(folder):
+            header = json.loads((folder / HEADER).read_bytes())
+            version = header["format_version"]
+            sound = version not in READABLE or (
+                header["sha256"] == _digest(folder, header["state"])
+                and header.keys() >= {"data_fingerprint", "experiment"}
+            )
+    except UnreadableError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         sound = False
     if not sound:
@@ -109,7 +127,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
-    folders = (path for path in (run / "checkpoints").glob("[0-9]*") if path.name.isdigit())
+    folders = (path for path in entries(run / "checkpoints") if path.name.isdecimal())
     return sorted(folders, key=lambda path: int(path.name))
 
 

@@ -8,17 +8,21 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from rllib_masked_trading.data.settings import without_secrets
+from rllib_masked_trading.credentials import without_credentials, without_secrets
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.storage.mirror import Mirror
+from rllib_masked_trading.files import explaining_a_full_disk
+from rllib_masked_trading.workflows.storage.mirror import Mirror, as_os_error
 
 logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = (1, 2, 4, 8, 15, 30)  # between tries of the last upload, which has no next
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class OutputFolder:
 def output_folder(out: str | Path, *, resume: bool) -> Iterator[OutputFolder]:
     """The folder for a command's results. It must be empty, unless the command resumes."""
     manager = _remote_folder(str(out), resume) if is_remote(out) else _local_folder(out, resume)
-    with manager as folder:
+    with manager as folder, explaining_a_full_disk(folder.path):
         yield folder
 
 
@@ -113,17 +117,30 @@ def _remote_folder(uri: str, resume: bool) -> Iterator[OutputFolder]:
         raise
 
     def sync() -> None:
-        try:
-            mirror.upload()
-        except OSError as error:  # an outage should not end hours of training
-            logger.warning("could not upload to %s, and will try again: %s", display(uri), error)
+        _uploaded(mirror, uri)
 
     try:
         yield OutputFolder(path, sync)
     finally:
         with _explained(f"the results are in {path}, but could not be sent to {display(uri)}"):
-            mirror.upload()
+            for seconds in RETRY_SECONDS:
+                if _uploaded(mirror, uri):
+                    break
+                time.sleep(seconds)
+            else:
+                mirror.upload()
         shutil.rmtree(path)
+
+
+def _uploaded(mirror: Mirror, uri: str) -> bool:
+    try:
+        with as_os_error():
+            mirror.upload()
+    except OSError as error:  # an outage should not end hours of training
+        cause = without_credentials(str(error))
+        logger.warning("could not upload to %s, and will try again: %s", display(uri), cause)
+        return False
+    return True
 
 
 def _mirror(local: Path, uri: str) -> Mirror:
@@ -134,7 +151,7 @@ def _mirror(local: Path, uri: str) -> Mirror:
     except (ValueError, NotImplementedError, ImportError):  # their text would repeat any secret
         raise UserError(
             f"{display(uri)} is not a URI that pyarrow can open. Use a local folder, or one such "
-            "as s3://bucket/run or gs://bucket/run"
+            "as s3://bucket/run or gs://bucket/run. In a key, write / as %2F"
         ) from None
     return Mirror(local, fs.SubTreeFileSystem(root.rstrip("/"), filesystem))
 
@@ -142,7 +159,8 @@ def _mirror(local: Path, uri: str) -> Mirror:
 @contextmanager
 def _explained(problem: str) -> Iterator[None]:
     try:
-        yield
+        with as_os_error():
+            yield
     except OSError as error:
         raise UserError(f"{problem}: {error}. Check the bucket and your credentials") from None
 

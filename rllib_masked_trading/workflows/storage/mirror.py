@@ -7,13 +7,13 @@ because a checkpoint never changes, and a policy changes by its weights file alo
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from pyarrow.fs import FileSystem
+    from pyarrow.fs import SubTreeFileSystem
 
 _SEALS = ("policy.json", "checkpoint.json")
 # A resumed run expects the policy of its checkpoint, and takes a summary to mean that all is done.
@@ -31,10 +31,21 @@ class Stamp(NamedTuple):
     modified_ns: int
 
 
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """Arrow has other kinds for some of a store's answers, such as GCS's "too many requests"."""
+    from pyarrow import ArrowException
+
+    try:
+        yield
+    except ArrowException as error:
+        raise OSError(str(error)) from None
+
+
 class Mirror:
     """A local folder and its copy in a store. Names that start with a dot are never copied."""
 
-    def __init__(self, local: Path, store: "FileSystem") -> None:
+    def __init__(self, local: Path, store: "SubTreeFileSystem") -> None:
         self._local = local
         self._store = store
         self._sent: dict[Name, Stamp | None] = {}  # what the store may hold; None if not current
@@ -68,11 +79,12 @@ class Mirror:
 
         gone = sorted(self._sent.keys() - stamps.keys(), key=_seals_last, reverse=True)
         for name in gone:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError), self._if_missing(name):
                 self._store.delete_file(str(name))
-        # Deleting an object leaves a placeholder for its folder.
+        # S3 and Azure keep a placeholder for an emptied folder. GCS keeps none, and calls deleting
+        # it an error like any other. One that stays does no harm.
         for folder in sorted(_folders(gone) - _folders(stamps)):
-            with suppress(FileNotFoundError):
+            with suppress(OSError), as_os_error():
                 self._store.delete_dir(str(folder))
         for name in gone:
             del self._sent[name]
@@ -80,12 +92,30 @@ class Mirror:
     def _write(self, name: Name) -> None:
         # One write, since a stream that is interrupted half-way still commits what it has.
         content = (self._local / name).read_bytes()
-        with self._store.open_output_stream(str(name), compression=None) as stream:
+        # On Azure, opening a file empties it at once.
+        staged = name.with_name(f".{name.name}") if self._store.base_fs.type_name == "abfs" else name
+        with self._store.open_output_stream(str(staged), compression=None) as stream:
             stream.write(content)
+        if staged != name:
+            self._store.copy_file(str(staged), str(name))
+            self._store.delete_file(str(staged))
 
     def _read(self, name: Name) -> bytes:
-        with self._store.open_input_stream(str(name), compression=None) as stream:
+        with (
+            self._if_missing(name),
+            self._store.open_input_stream(str(name), compression=None) as stream,
+        ):
             return stream.read()
+
+    @contextmanager
+    def _if_missing(self, name: Name) -> Iterator[None]:
+        """Not every store raises `FileNotFoundError` for a file that is not there."""
+        try:
+            yield
+        except OSError:
+            if not self._store.get_file_info(str(name)).is_file:
+                raise FileNotFoundError(str(name)) from None
+            raise
 
     def _local_stamps(self) -> dict[Name, Stamp]:
         stamps = {}

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.report.output import write_parquet
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums
-from rllib_masked_trading.files import write_file
+from rllib_masked_trading.files import entries, read_file, write_file
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.workflows.train.callbacks import Metrics
@@ -82,18 +82,21 @@ class Ledger:
     def read(self) -> list[Outcome]:
         """Without their states. A trial whose upload was cut short is left out."""
         outcomes = []
-        for path in sorted(self._folder.glob(f"*/{RECORD}")):
+        for path in (folder / RECORD for folder in entries(self._folder)):
             try:
-                record = json.loads(path.read_bytes())
+                record = json.loads(read_file(path))
                 if record.pop("format_version") not in (1, FORMAT_VERSION):
                     raise ValueError("it was written by a newer release")
                 outcome = Outcome(**record)
                 if outcome.scores:
-                    (path.parent / "policy" / store.MANIFEST).stat()
+                    read_file(path.parent / "policy" / store.MANIFEST)
                     outcome.policy = StoredPolicy(*store.read_policy(path.parent / "policy"))
-                    outcome.returns = pd.read_parquet(path.parent / RETURNS)["return"]
-            except FileNotFoundError:
+                    returns = pa.BufferReader(read_file(path.parent / RETURNS))
+                    outcome.returns = pd.read_parquet(returns)["return"]
+            except (FileNotFoundError, NotADirectoryError):
                 continue
+            except UnreadableError:
+                raise
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise UserError(
                     f"cannot read {path.parent} ({error}); remove it to run that trial again"
@@ -103,7 +106,7 @@ class Ledger:
 
     def state(self, trial: int) -> bytes | None:
         path = self._place(trial) / STATE
-        return path.read_bytes() if path.is_file() else None
+        return read_file(path) if path.is_file() else None
 
     def drop_state(self, trial: int) -> None:
         (self._place(trial) / STATE).unlink(missing_ok=True)

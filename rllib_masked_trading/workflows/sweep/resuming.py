@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import write_file
+from rllib_masked_trading.files import read_file, write_file
 from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
 from rllib_masked_trading.workflows.storage.resuming import (
     ADDED_KEYS,
@@ -79,8 +79,10 @@ def check_bars(then: str, now: str) -> None:
 
 def _read_record(folder: Path, name: str) -> dict[str, Any]:
     try:
-        record = dict(json.loads((folder / RECORD).read_bytes()))
+        record = dict(json.loads(read_file(folder / RECORD)))
         version = record["format_version"]
+    except UnreadableError:
+        raise
     except (OSError, ValueError, TypeError, KeyError):
         raise UserError(f"{name} holds no sweep to resume; give another --out") from None
     if version not in (1, FORMAT_VERSION):

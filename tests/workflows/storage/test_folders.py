@@ -4,11 +4,15 @@ import sys
 from pathlib import Path, PurePosixPath
 
 import pytest
+from gcp_storage_emulator.server import create_server
+from pyarrow import ArrowCapacityError, fs
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
+from rllib_masked_trading.workflows.storage import folders
 from rllib_masked_trading.workflows.storage.folders import display, local_copy, output_folder
-from rllib_masked_trading.workflows.storage.mirror import download, visible
+from rllib_masked_trading.workflows.storage.mirror import Mirror, download, visible
+from tests.processes import closed_port
 from tests.s3 import s3_server
 
 CHECKPOINT = ["a.pkl", "checkpoint.json", "learner/state.pkl", "z.pkl"]
@@ -21,7 +25,8 @@ def server():
 
 
 @pytest.fixture
-def s3(server):
+def s3(server, monkeypatch):
+    monkeypatch.setattr(folders, "RETRY_SECONDS", (0, 0))
     yield server
     server.before_request = lambda method, path: False
 
@@ -143,6 +148,60 @@ def test_an_outage_loses_nothing_and_a_resume_ignores_the_half_sent_checkpoint(s
     with output_folder(uri, resume=True) as folder:
         assert [path.name for path in (folder.path / "checkpoints").iterdir()] == ["0001"]
     assert s3.files("bucket/outage/checkpoints") == [f"0001/{name}" for name in CHECKPOINT]
+
+
+def test_the_last_upload_outlasts_a_short_outage(s3):
+    refusals = iter([True, True])
+    with output_folder(s3.uri("bucket/blip"), resume=False) as folder:
+        save(folder.path, 1)
+        written = contents(folder.path)
+        s3.before_request = lambda method, path: method != "HEAD" and next(refusals, False)
+    assert s3.files("bucket/blip") == sorted(written) and not list(refusals)
+
+
+def test_a_run_on_gcs_outlives_its_first_checkpoint(caplog, monkeypatch):
+    monkeypatch.setattr(folders, "RETRY_SECONDS", ())
+    port = closed_port()
+    uri = f"gs://anonymous@bucket/run?endpoint_override=127.0.0.1:{port}&scheme=http"
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
+        with output_folder(uri, resume=False) as folder:
+            for step in (1, 2, 3):
+                save(folder.path, step)
+                folder.sync()
+            written = contents(folder.path)
+        with output_folder(uri, resume=True) as folder:
+            assert contents(folder.path) == written
+    assert "try again" not in caplog.text
+
+
+class AzureLike:
+    """A local folder is like Azure in that opening a file empties it. This one is also busy."""
+
+    type_name, busy = "abfs", False
+
+    def __init__(self, folder):
+        self.base_fs, self.files = self, fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())
+
+    def __getattr__(self, name):
+        return getattr(self.files, name)
+
+    def open_output_stream(self, path, **options):
+        stream = self.files.open_output_stream(path, **options)
+        if self.busy:
+            raise ArrowCapacityError("too many requests")
+        return stream
+
+
+def test_a_store_that_fails_in_mid_file_keeps_the_old_one_and_the_run(tmp_path, monkeypatch):
+    store = AzureLike(tmp_path)
+    monkeypatch.setattr(folders, "_mirror", lambda local, uri: Mirror(local, store))
+    with output_folder("abfs://box/run", resume=False) as folder:
+        for content, store.busy in ((b"old", False), (b"new", True)):
+            write_file(folder.path / "weights", content)
+            folder.sync()
+        assert (tmp_path / "weights").read_bytes() == b"old"
+        store.busy = False
+    assert contents(tmp_path) == {"weights": b"new"}
 
 
 def test_a_download_starts_again_when_the_run_drops_a_checkpoint_meanwhile(tmp_path):
