@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.settings import Section, apply_overrides
@@ -25,12 +26,10 @@ _TIMING = ("delay", "max_age", "stamped")
 _LAYOUT = (
     *("source", "symbols", "separator", "encoding", "skip_rows", "header", "roles", "decimal"),
     *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
-    "outside_range",
+    *("outside_range", "where"),
 )
 
 _SOURCE_KEY = r"data(\.context\.[^.]+)?\.source"
-_LOGIN = r"(?<=://)[^/@]*:[^@]*@(?:[^/?]*@)?"
-_CREDENTIALS = _LOGIN + r"|(?<=[?&])\w*(key|token|sig|secret|password)\w*=[^&]*&?"
 
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
@@ -105,8 +104,9 @@ class DataSettings(Section):
     only when a message names them, or when `inspect` shows a wrong guess."""
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
-    """A CSV or Parquet file, a folder, a glob, a URI such as `s3://bucket/bars`, `sample:sp500`,
-    `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a DataFrame."""
+    """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,
+    `sample:sp500`, `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a
+    DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
     """[Features](features.md), each a name, a name with parameters, or a function. May be empty."""
     context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
@@ -127,6 +127,9 @@ class DataSettings(Section):
     """The validation and test periods."""
     symbols: Annotated[Names, Field(min_length=1)] | None = None
     """Keep only these symbols."""
+    where: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default={})
+    """Keep only the rows in which each of these columns has this value, or one of a list:
+    `{publisher_id: 41}`."""
     start: Moment = None
     """Keep only bars at or after this time."""
     end: Moment = None
@@ -154,6 +157,9 @@ class DataSettings(Section):
     since 1970, or `excel` for a spreadsheet's day numbers."""
     timezone: str = "UTC"
     """The zone of times that carry none, such as `America/New_York`."""
+    stamped: Literal["start", "end", None] = None
+    """Which end of a bar its time is. With `end`, each time is moved back to the bar's start.
+    Unset means `start`, with a warning where that looks wrong."""
     adjust: bool = True
     """Scale prices by `Adj Close / Close` when the source has an adjusted close."""
     duplicates: Literal["error", "first", "last"] = "error"
@@ -247,10 +253,7 @@ class DataSettings(Section):
 
     def shareable(self) -> dict[str, Any]:
         """These settings as JSON, less any credentials in the URI. Its other options stay."""
-        values = self.model_dump(mode="json")
-        for entry in (values, *values["context"].values()):
-            entry["source"] = re.sub(_CREDENTIALS, "", entry["source"])
-        return values
+        return self.model_dump(mode="json")
 
     @property
     def sources(self) -> dict[str, Any]:
@@ -272,13 +275,15 @@ class DataSettings(Section):
     def context_reading(self, name: str) -> "DataSettings":
         """How to read a context. Only how this user writes dates carries over."""
         own = {key: value for key, value in self.context[name].items() if key in _LAYOUT}
+        # A context's times stay as they are, and its own `stamped` says when a row is known.
+        stamped = {"stamped": "start"} if "stamped" in self.context[name] else {}
         dates = {"timezone": self.timezone, "date_order": self.date_order}
-        return DataSettings.parse({**dates, "symbol": name, "columns": [], **own})
+        return DataSettings.parse({**dates, "symbol": name, "columns": [], **own, **stamped})
 
     @staticmethod
     def in_context_terms(name: str, message: str) -> str:
         """A reader's message, with the keys of `data` that it names made those of a context."""
-        keys = rf"(?<![\w/.])data\.(?=({'|'.join(_LAYOUT)})\b)"
+        keys = rf"(?<![\w/.])data\.(?=({'|'.join(_LAYOUT)}|stamped)\b)"
         return re.sub(keys, lambda _: f"data.context.{name}.", message)
 
     def on_exchange(self, timezone: str) -> Self:
@@ -350,8 +355,3 @@ def is_local(source: object) -> bool:
         and "://" not in source
         and not source.startswith(("sample:", "synthetic:"))
     )
-
-
-def without_secrets(source: str) -> str:
-    """A URI without its user, password and options."""
-    return re.sub(_LOGIN + r"|\?.*", "", source) if "://" in source else source

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from rllib_masked_trading.data.reading import sources, tables
+from rllib_masked_trading.data.reading import sources, tables, text
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
@@ -131,7 +131,8 @@ def test_a_folder_says_each_thing_a_few_times_and_doubts_pieces(write, tmp_path)
     [
         ("none.csv", "no such file"),
         ("empty", "holds no CSV or Parquet"),
-        ("bars.xlsx", "save it as CSV"),
+        ("bars.xlsx", "not a workbook.*save it as CSV"),
+        ("bars.xls", "save it as CSV"),
         ("sample:dow", "use sample:sp500"),
         ("nonsense://bucket/bars", "cannot read"),
         ("http://127.0.0.1/bars.csv", "download the file"),
@@ -140,6 +141,7 @@ def test_a_folder_says_each_thing_a_few_times_and_doubts_pieces(write, tmp_path)
 def test_sources_that_cannot_be_read(write, tmp_path, monkeypatch, source, message):
     monkeypatch.chdir(tmp_path)
     write("PK", "bars.xlsx")
+    write("", "bars.xls")
     write("", "empty/notes.md")
     with pytest.raises(UserError, match=message):
         load_bars(source)
@@ -161,11 +163,11 @@ def test_limits(write, monkeypatch):
 
 
 def test_rows_keep_their_numbers_across_chunks(write, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_CELLS", 4)
+    monkeypatch.setattr(text, "CHUNK_CELLS", 4)
     rows = [f"2024-01-{day:02},{day}\n" for day in range(1, 8)]
     assert closes(write("date,close\n" + "".join(rows))) == {"bars": [1, 2, 3, 4, 5, 6, 7]}
     with pytest.raises(UserError, match="row 10: close is 0"):
-        load_bars(write("date,close\n" + "".join(rows) + "\n2024-01-09,0\n"))
+        load_bars(write("date,close\n" + "".join(rows) + "\n2024-01-09,0,\n"))
 
 
 @pytest.mark.parametrize("name", ["sp500", "nasdaq"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -15,7 +16,9 @@ Cells: TypeAlias = "pa.Array | pa.ChunkedArray"
 
 SAMPLE = 2000  # cells that usually settle the decimal mark
 _MISSING = pa.array(MISSING)
+_LONGEST_MISSING = max(len(text.encode()) for text in MISSING)
 _MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12, "%": 0.01}
+_MULTIPLES |= {"万": 1e4, "萬": 1e4, "亿": 1e8, "億": 1e8}
 # Currency signs and codes, spaces and apostrophes between thousands, a spreadsheet's ="...".
 _DECORATION = r"""^[A-Z]{3}\s|\s[A-Z]{3}$|^[A-Z]{1,2}\$|[\p{Sc}\p{Z}\s'’"=]"""
 
@@ -26,6 +29,7 @@ class Column:
     name: str
     cells: Cells  # text is trimmed
     rows: np.ndarray  # the number of each cell's row in the file
+    may_have_words: bool = True  # false if each cell is known to begin with a digit
 
     @classmethod
     def of(cls, file: str, name: str, cells: Cells, rows: np.ndarray) -> Self:
@@ -34,6 +38,8 @@ class Column:
         if pa.types.is_string_view(cells.type) or pa.types.is_null(cells.type):
             cells = pc.cast(cells, pa.string())
         column = cls(file, name, cells, rows)
+        if pa.types.is_string(cells.type) and _is_bare_figures(cells):
+            return replace(column, may_have_words=False)
         return replace(column, cells=pc.utf8_trim_whitespace(cells)) if column.is_text else column
 
     @property
@@ -46,8 +52,12 @@ class Column:
         return replace(self, cells=self.cells.filter(kept), rows=self.rows[kept])
 
     def missing(self) -> np.ndarray:
+        return self._missing
+
+    @cached_property
+    def _missing(self) -> np.ndarray:
         absent = pc.is_null(self.cells, nan_is_null=True)
-        if self.is_text:
+        if self.is_text and (pc.min(pc.binary_length(self.cells)).as_py() or 0) <= _LONGEST_MISSING:
             absent = pc.or_(absent, pc.is_in(pc.ascii_lower(self.cells), _MISSING))
         return as_numpy(absent)
 
@@ -74,13 +84,35 @@ class Column:
             raise UserError(f"{self.file}, row {self.rows[first]}: {name} {value!r:.60} {problem}")
 
 
+def _is_bare_figures(cells: Cells) -> bool:
+    """Whether each cell begins with a digit and ends in no space. It reads just those two bytes."""
+    for chunk in filter(len, cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]):
+        _, offsets, content = chunk.buffers()
+        starts = np.frombuffer(offsets, np.int32)[chunk.offset :][: len(chunk) + 1]
+        if chunk.null_count or (starts[1:] == starts[:-1]).any():
+            return False
+        text = np.frombuffer(content, np.int8)  # beyond ASCII is negative
+        first, last = text[starts[:-1]], text[starts[1:] - 1]
+        if first.min() < ord("0") or first.max() > ord("9") or last.min() <= ord(" "):
+            return False
+    return True
+
+
 def as_numpy(array: Cells) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
+def _own_array(cells: Cells) -> np.ndarray:
+    """One that may be written to, in one copy."""
+    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
+    return np.concatenate([np.zeros(0), *map(as_numpy, chunks)])
+
+
 def distinct(cells: Cells) -> tuple[list[str], np.ndarray]:
-    values = pc.unique(cells)
-    return values.to_pylist(), as_numpy(pc.index_in(cells, values))
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
+    if isinstance(encoded, pa.ChunkedArray):  # whose chunks share one dictionary
+        encoded = encoded.combine_chunks()
+    return encoded.dictionary.to_pylist(), as_numpy(encoded.indices)
 
 
 def _number(mark: str) -> str:
@@ -96,7 +128,7 @@ def _parts(cells: Cells, mark: str) -> Cells:
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.+)-$", r"-\1\2")  # accountants' minus
     text = pc.replace_substring_regex(text, r"^(?:true|yes)$", "1")
     text = pc.replace_substring_regex(text, r"^(?:false|no)$", "0")
-    pattern = rf"^(?P<sign>[-−]?)\+?(?P<digits>{_number(mark)})(?P<suffix>[kmbt%]?)$"
+    pattern = rf"^(?P<sign>[-−]?)\+?(?P<digits>{_number(mark)})(?P<suffix>[kmbt%万萬亿億]?)$"
     return pc.extract_regex(text, pattern)
 
 
@@ -131,7 +163,7 @@ def numbers(column: Column, mark: str) -> np.ndarray:
     cells = pc.if_else(missing, None, column.cells) if missing.any() else column.cells
     if mark == "." or not column.is_text:
         try:
-            return np.array(as_numpy(pc.cast(cells, pa.float64(), safe=False)))
+            return _own_array(pc.cast(cells, pa.float64(), safe=False))
         except pa.ArrowException:
             if not column.is_text:
                 column.refuse(~missing, "is not a number")

@@ -1,8 +1,11 @@
 """Rows become sound bars, or an error that names the file, the row and the setting that helps."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rllib_masked_trading.data.bars import FLAGS, PRICES, iso_time
+from rllib_masked_trading.data.reading import filters
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows, and_more
 from rllib_masked_trading.data.settings import DataSettings
@@ -26,8 +29,8 @@ def select(rows: Rows, settings: DataSettings) -> None:
         rows.take(kept)
 
 
-def check_selection(settings: DataSettings, symbols: set[str], count: int) -> None:
-    for symbol in settings.symbols or ():
+def check_selection(settings: DataSettings, symbols: set[str], count: int, notes: Sequence[str] = ()) -> None:
+    for symbol in (symbols and settings.symbols) or ():
         if symbol not in symbols:
             raise UserError(
                 f"{settings.source_name} has no symbol {symbol!r}, which data.symbols names; "
@@ -35,7 +38,8 @@ def check_selection(settings: DataSettings, symbols: set[str], count: int) -> No
             )
     if not count:
         limited = " between data.start and data.end" if settings.start or settings.end else ""
-        raise UserError(f"{settings.source_name} has no bars{limited}")
+        unmatched = [note for note in notes if filters.UNMATCHED in note and not symbols]
+        raise UserError(next(iter(unmatched), f"{settings.source_name} has no bars{limited}"))
 
 
 def sort(rows: Rows) -> None:
@@ -66,12 +70,28 @@ def drop_duplicates(rows: Rows, settings: DataSettings) -> None:
                 i = earlier[differ.argmax()]
                 raise UserError(
                     f"{rows.where(i + 1)}: conflicting duplicate of {rows.where(i)}. Both are "
-                    f"{_bar(rows, i)}, with {name} {values[i + 1]:.10g} and {values[i]:.10g}. Set "
-                    "data.duplicates to first or last to keep one; or, if a column tells them "
-                    "apart, name it in data.roles.symbol or data.roles.time"
+                    f"{_bar(rows, i)}, with {name} {values[i + 1]:.10g} and {values[i]:.10g}. "
+                    + _remedy(rows, earlier[differ])
                 )
     repeats = np.append(same, False) if settings.duplicates == "last" else np.append(False, same)
     rows.drop(repeats, "being a duplicate")
+
+
+def _remedy(rows: Rows, earlier: np.ndarray) -> str:
+    """For conflicts between the rows `earlier` and those after them."""
+    file = rows["file"][earlier[0]]
+    inside = earlier[(rows["file"][earlier] == file) & (rows["file"][earlier + 1] == file)]
+    pairs = rows["row"][inside], rows["row"][inside + 1]
+    if len(inside) and (found := filters.telling_column(rows.tables[file], *pairs)):
+        name, values = found
+        return (
+            f"The column {name} tells them apart: set data.where to {{{name!r}: {values[0]!r}}} "
+            f"to keep one of its values ({listing(values)}), or data.duplicates to first or last"
+        )
+    return (
+        "Set data.duplicates to first or last to keep one; or, if a column tells them apart, name "
+        "it in data.where, data.roles.symbol or data.roles.time"
+    )
 
 
 def complete_prices(rows: Rows, settings: DataSettings) -> None:

@@ -7,15 +7,10 @@ import pyarrow as pa
 
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.reading import checks
+from rllib_masked_trading.data.reading.opening import open_tables
 from rllib_masked_trading.data.reading.rows import Rows, table_rows
 from rllib_masked_trading.data.reading.sources import file_symbols, find_files
-from rllib_masked_trading.data.reading.tables import (
-    EmptyFileError,
-    Table,
-    check_size,
-    frame_table,
-    open_table,
-)
+from rllib_masked_trading.data.reading.tables import EmptyFileError, Table, check_size, frame_table
 from rllib_masked_trading.data.settings import DataSettings
 
 ALIKE_NOTES = 3  # a folder of a thousand files would otherwise say the same a thousand times
@@ -39,7 +34,7 @@ def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, 
             check_size(settings.source_name, count)
             parts += [part] if len(part) else []
     pa.default_memory_pool().release_unused()  # the text, several times the size of its numbers
-    checks.check_selection(settings, symbols, count)
+    checks.check_selection(settings, symbols, count, notes)
     rows = Rows.join(parts)
     rows.notes = notes
     return rows, roles
@@ -54,7 +49,8 @@ def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, st
     notes += passed_over
     for file, symbol in zip(files, file_symbols(files), strict=True):
         try:
-            yield open_table(file, settings), settings.symbol or symbol
+            for table in open_tables(file, settings, notes):
+                yield table, settings.symbol or table.symbol or symbol
         except EmptyFileError:
             if len(files) == 1:
                 raise

@@ -7,11 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, FLAGS, MAX_SYMBOLS, PRICES
-from rllib_masked_trading.data.reading import headings
+from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, PRICES
+from rllib_masked_trading.data.reading import filters, headings, stamps
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.tables import Table, check_size
-from rllib_masked_trading.data.reading.times import RoundedTimesError, read_times
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -28,6 +27,7 @@ class Rows:
     symbols: list[str]
     files: list[str]
     notes: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)  # of `files`, to explain an error
 
     def __len__(self) -> int:
         return len(self.fields["time"])
@@ -55,7 +55,9 @@ class Rows:
 
     def offsets(self) -> np.ndarray:
         """Where each run of one symbol starts, and the last one ends."""
-        return np.flatnonzero(np.diff(self["symbol"], prepend=-1, append=-1))
+        symbol, edges = self["symbol"], np.full(len(self) + 1, len(self) > 0)
+        np.not_equal(symbol[1:], symbol[:-1], out=edges[1:-1])
+        return np.flatnonzero(edges)
 
     def whole_symbols(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the symbols that have any of `rows`."""
@@ -81,6 +83,7 @@ class Rows:
             _joined([part.columns for part in parts], sizes),
             symbols,
             [part.files[0] for part in parts],
+            tables=[part.tables[0] for part in parts],
         )
 
 
@@ -110,6 +113,7 @@ class Layout:
     roles: dict[str, int]
     required: dict[str, int]  # feature columns and flags
     optional: dict[str, int]  # the other columns, if they are asked for; kept if numeric
+    where: dict[int, list[str]]  # the values that a row must have
 
     @classmethod
     def find(
@@ -141,7 +145,8 @@ class Layout:
             and i not in used
             and headings.plain(name) not in ("", "unnamed0", "unix")
         }
-        return cls(names, roles, required, dict(list(optional.items())[:MAX_COLUMNS]))
+        where = filters.find(file, names, settings.where)
+        return cls(names, roles, required, dict(list(optional.items())[:MAX_COLUMNS]), where)
 
     def describe(self) -> dict[str, str]:
         return {role: self.names[position] for role, position in self.roles.items()}
@@ -164,13 +169,15 @@ def table_rows(
             f"{table.name}: no header, so read as {table.guessed.name}: "
             f"{', '.join(table.header)}. data.header overrides this"
         )
-    wanted: list[int] = []
+    numeric: set[int] = set()
+    labels: set[int] = set()
     for layout in layouts.values():
-        wanted += [*layout.roles.values(), *layout.required.values()]
-        wanted += headings.time_columns(layout.names)
-        wanted += layout.optional.values()
-    columns = table.read(wanted)
-    check_size(table.name, len(columns[wanted[0]].cells) * len(layouts))
+        for role, position in layout.roles.items():
+            (numeric if role in headings.VALUES else labels).add(position)
+        numeric.update(layout.required.values())
+        labels.update(headings.time_columns(layout.names), layout.optional.values(), layout.where)
+    columns = table.read([*numeric, *labels], () if numeric & labels else numeric)
+    check_size(table.name, len(columns[min(labels)].cells) * len(layouts))
     parts = [
         _rows(table, layout, columns, ticker or symbol, settings, notes)
         for ticker, layout in layouts.items()
@@ -189,7 +196,10 @@ def _rows(
     roles = layout.roles
     prices = [everything[roles[role]] for role in PRICES if role in roles]
     labels = [everything[roles[role]] for role in ("timestamp", "symbol") if role in roles]
+    labels += [everything[i] for i in headings.time_columns(layout.names)]  # `Total` may be there
     kept = rows_with_values(labels, prices, notes)
+    for position, allowed in layout.where.items():
+        kept &= filters.matching(everything[position], allowed, notes)
     if not kept.any():
         return None
     columns = {i: everything[i].only(kept) for i in layout.names if i in everything}
@@ -198,18 +208,23 @@ def _rows(
     mark = settings.decimal or decimal_mark([*values.values(), *required.values()])
     fields = {role: numbers(column, mark) for role, column in values.items()}
     own = {name: numbers(column, mark) for name, column in required.items()}
+    fields["time"] = stamps.table_times(table, layout.names, roles, columns, settings, notes)
     for name, i in layout.optional.items():
         try:
-            if not columns[i].missing().all():
+            if i != roles["timestamp"] and not columns[i].missing().all():
                 own[name] = numbers(columns[i], mark)
         except UserError:
             continue  # words, which nobody asked for
-    fields["time"] = table_times(table, layout.names, roles, columns, settings, notes)
     fields["row"] = values["close"].rows
     symbols, fields["symbol"] = [symbol], np.zeros(len(fields["row"]), np.int32)
     if "symbol" in roles:
         symbols, fields["symbol"] = read_symbols(columns[roles["symbol"]])
-    return Rows(fields, own, symbols, [table.name])
+    time, heading = fields["time"], layout.names[roles["timestamp"]]
+    if settings.stamped == "end":
+        fields["time"] = stamps.starts_of(table.name, time, fields["symbol"], notes)
+    elif not settings.stamped:
+        notes += stamps.doubts(table, heading, time)
+    return Rows(fields, own, symbols, [table.name], tables=[table])
 
 
 def rows_with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:
@@ -217,7 +232,7 @@ def rows_with_values(labels: list[Column], values: list[Column], notes: list[str
     empty = np.logical_and.reduce([column.missing() for column in values])
     repeated = values[-1].matches(rf"^\Q{values[-1].name}\E$")
     time = labels[0]
-    summary = time.matches(_SUMMARY) & ~empty
+    summary = time.matches(_SUMMARY) & ~empty if time.may_have_words else np.zeros_like(empty)
     for label in labels[1:]:  # SUM is a ticker too
         if (untimed := time.missing() & ~empty).any():
             summary |= untimed & label.matches(_SUMMARY)
@@ -244,44 +259,3 @@ def read_symbols(column: Column) -> tuple[list[str], np.ndarray]:
             "is empty, so the row has no symbol; fill it in, or set data.roles.symbol",
         )
     return symbols, which
-
-
-def table_times(
-    table: Table,
-    names: dict[int, str],
-    roles: dict[str, int],
-    columns: Mapping[int, Column],
-    settings: DataSettings,
-    notes: list[str],
-) -> np.ndarray:
-    """The time of each row, from its `timestamp` and `time` roles."""
-    column = columns[roles["timestamp"]]
-    clock = columns[roles["time"]] if "time" in roles else None
-    if clock is not None and _is_whole_time(clock):
-        only_day = headings.plain(column.name) == "date" and "timestamp" not in settings.roles
-        column, clock = clock if only_day else column, None
-    vendor = table.guessed or headings.vendor_of(table.header)
-    order = vendor.date_order if vendor else None
-    try:
-        times, naive = read_times(column, clock, settings, order)
-    except RoundedTimesError:
-        others = [columns[i] for i in headings.time_columns(names) if columns[i] is not column]
-        if not others:
-            raise
-        times, naive = read_times(others[0], clock, settings, order)
-        notes.append(f"{table.name}: {column.name} was rounded, so times are from {others[0].name}")
-    if naive and settings.timezone == "UTC" and (times % DAY).any():
-        advice = f" ({vendor.zone})" if vendor and vendor.zone else ""
-        notes.append(
-            f"{table.name}: times have no zone and are read as UTC; "
-            f"data.timezone changes that{advice}"
-        )
-    return times
-
-
-def _is_whole_time(column: Column) -> bool:
-    """A column headed `time` may hold the day too. Excel's day zero, 1899-12-30, is no day."""
-    first = str(column.cells[0])
-    return sum(map(str.isdigit, first.partition(":")[0])) >= 8 and not first.startswith(
-        ("1899", "0.", "0,")
-    )

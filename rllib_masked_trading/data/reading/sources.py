@@ -18,6 +18,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
@@ -32,8 +33,16 @@ MAX_LINE_BYTES = 1 << 20
 
 SAMPLES = ("sp500", "nasdaq")
 PARQUET = (".parquet", ".pq")
-TABLES = (".csv", ".tsv", *PARQUET, ".zip")
-NOT_TABLES = (".xlsx", ".xls", ".ods", ".json", ".feather", ".pkl", ".h5", ".tar", ".tgz", ".7z")
+FEATHER, WORKBOOKS, JSON = (".feather", ".arrow"), (".xlsx", ".xlsm"), (".json",)
+# Of a folder, only the first kind that it has is read.
+KINDS = {
+    "CSV or Parquet": (".csv", ".tsv", *PARQUET, ".zip"),
+    "Feather": FEATHER,
+    "text": (".txt",),
+    "workbooks": WORKBOOKS,
+    "JSON": JSON,
+}
+NOT_TABLES = (".xls", ".ods", ".pkl", ".h5", ".tar", ".tgz", ".7z")
 DECOMPRESS: dict[str, Callable[[BinaryIO], io.BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -74,11 +83,17 @@ class File:
     def count_lines(self, most: int) -> int:
         """The number of lines, or any number over `most`."""
         count = 0
+        for block in self.blocks(MAX_LINE_BYTES):
+            if (count := count + np.count_nonzero(np.frombuffer(block, np.uint8) == 10)) > most:
+                break
+        return int(count)
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """The decompressed bytes of a text, within the limits."""
         with self.open() as stream:
             limited = _Limited(stream, self.name)
-            while count <= most and (block := limited.read(MAX_LINE_BYTES)):
-                count += block.count(b"\n")
-        return count
+            while block := limited.read(size):
+                yield block
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -122,15 +137,19 @@ class _Limited(io.RawIOBase):
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        block = self.stream.read(len(buffer))
+        block = self.read(len(buffer))
+        buffer[: len(block)] = block
+        return len(block)
+
+    def read(self, size: int = MAX_LINE_BYTES) -> bytes:
+        block = self.stream.read(size)
         self.total += len(block)
         self.line = 0 if b"\n" in block or b"\r" in block else self.line + len(block)
         if self.total > MAX_FILE_BYTES:
             raise _too_large(self.label)
         if self.line > MAX_LINE_BYTES:
             raise UserError(f"{self.label} has a line over the limit of 1 MiB; is it a CSV file?")
-        buffer[: len(block)] = block
-        return len(block)
+        return block
 
 
 def _too_large(name: str) -> UserError:
@@ -140,7 +159,8 @@ def _too_large(name: str) -> UserError:
 def not_text(name: str, encoding: str) -> UserError:
     return UserError(
         f"{name} is not {encoding.upper()} text. Save it as CSV in UTF-8, or set data.encoding: "
-        "utf-16 for MetaTrader and Excel's Unicode text, cp1252 for Excel's plain CSV"
+        "utf-16 for MetaTrader and Excel's Unicode text, cp1252 for Excel's plain CSV; gb18030, "
+        "cp932, cp949, cp1250 or cp1251 from a Chinese, Japanese, Korean, Polish or Russian Windows"
     )
 
 
@@ -157,7 +177,7 @@ def find_files(source: str) -> tuple[list[File], list[str]]:
     files = _tables(files, notes) if listed else files
     files = [member for file in files for member in _members(file, notes)]
     if not files:
-        raise UserError(f"{shown} holds no CSV or Parquet files")
+        raise UserError(f"{shown} holds no CSV or Parquet files, nor Feather, .xlsx or JSON")
     for file in files:
         if file.suffix in NOT_TABLES:
             raise UserError(f"{file.name}: {file.suffix} is not read; save it as CSV or Parquet")
@@ -222,12 +242,12 @@ def _at_uri(source: str) -> tuple[list[File], bool]:
 
 def _tables(files: list[File], notes: list[str]) -> list[File]:
     """Text files beside real tables are read-mes or reports; alone, as at Stooq, they are bars."""
-    files = [file for file in files if not file.path.name.startswith(".")]
-    tables = [file for file in files if file.suffix in TABLES]
-    texts = [file for file in files if file.suffix == ".txt"]
-    if tables and texts:
-        notes.append(f"{texts[0].name}: passed over, like any .txt file beside CSV or Parquet")
-    return tables or texts
+    files = [file for file in files if not file.path.name.startswith((".", "~$"))]  # Excel's locks
+    by_kind = {kind: [f for f in files if f.suffix in suffixes] for kind, suffixes in KINDS.items()}
+    taken, *others = [kind for kind in KINDS if by_kind[kind]] or ["text"]
+    for first, *_ in (by_kind[kind] for kind in others):
+        notes.append(f"{first.name}: passed over, like any {first.suffix} file beside {taken}")
+    return by_kind[taken]
 
 
 def _members(file: File, notes: list[str]) -> list[File]:
@@ -257,13 +277,13 @@ def file_symbols(files: list[File]) -> list[str]:
             # AAPL_2024-01.csv, AAPL/2024/01.csv and AAPL/bars.csv; but 2024/AAPL.csv too.
             parents = [parent.name for parent in file.path.parents]
             by_period = dated or _PERIOD.fullmatch(parents[0])
-            names = (_without_period(name) for name in ([stem, *parents] if by_period else parents))
+            names = (without_period(name) for name in ([stem, *parents] if by_period else parents))
             symbols.append(next(filter(None, names), stem))
         else:
             symbols.append(stem)
     return symbols
 
 
-def _without_period(name: str) -> str:
+def without_period(name: str) -> str:
     rest = _PERIOD.sub("", name).strip("-_. ")
     return "" if rest.lower() in ("bars", "data", "prices") else rest

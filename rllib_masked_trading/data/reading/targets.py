@@ -9,9 +9,11 @@ import numpy as np
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.data.reading import headings
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
-from rllib_masked_trading.data.reading.rows import read_symbols, rows_with_values, table_times
+from rllib_masked_trading.data.reading.opening import open_tables
+from rllib_masked_trading.data.reading.rows import read_symbols, rows_with_values
 from rllib_masked_trading.data.reading.sources import find_files
-from rllib_masked_trading.data.reading.tables import Table, open_table
+from rllib_masked_trading.data.reading.stamps import table_times
+from rllib_masked_trading.data.reading.tables import Table
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -41,7 +43,9 @@ def read_targets(
     if len(files) > 1:
         raise UserError(f"--targets takes one file, but {own.source_name} names {len(files)}")
     try:
-        table = open_table(files[0], own)
+        table, *others = open_tables(files[0], own, [])
+        if others:
+            raise UserError(f"--targets takes one sheet, but {own.source_name} has several")
         time, target, symbol, times, levels = _read(table, own)
     except UserError as error:
         raise UserError(_for_targets(str(error))) from None

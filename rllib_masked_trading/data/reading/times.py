@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.reading.cells import (
     SAMPLE,
+    Cells,
     Column,
     as_numpy,
     decimal_mark,
@@ -59,6 +60,8 @@ _CLOCK = re.compile(
 _NUMBER = r"^-?(\d+|\d{1,3}([.,\pZ]\d{3}){2,})([.,]\d+)?([eE]\+?\d+)?$"
 _FIX = "mend it, or set data.time_format or data.roles.timestamp"
 
+Distinct = tuple[list[str], np.ndarray]  # the different texts, and which of them each row has
+
 
 class RoundedTimesError(UserError):
     """A spreadsheet saved 1651032000000 as 1.65E+12. Another column may still have the time."""
@@ -97,19 +100,45 @@ def _wall_times(
         return _numeric(column, settings)
     for zone in (None, "UTC"):
         try:  # ISO 8601, by far the most common and the fastest
+            pc.cast(column.cells[:1], pa.timestamp("us", zone))  # failing is slow, cell by cell
             cells = pc.cast(column.cells, pa.timestamp("us", zone))
             return _with_offset(as_numpy(pc.cast(cells, pa.int64())), zoned=bool(zone))
         except pa.ArrowInvalid:
             continue
-    parts = pc.extract_regex(column.cells, _DAY_AND_CLOCK)
-    days = _days(column, pc.struct_field(parts, "day").fill_null(""), settings, usual_order)
-    since, offset = _clocks(*distinct(pc.struct_field(parts, "clock")))
+    day, clock = _cut_at_a_space(column.cells) or _cut(column.cells)
+    days = _days(column, *day, settings, usual_order)
+    since, offset = _clocks(*clock)
     column.refuse(
         since == NONE,
         "has a time of day or a zone that is not understood. Write zones like +01:00, or give "
         "data.time_format and data.timezone",
     )
     return days + since, offset
+
+
+def _cut(cells: Cells) -> tuple[Distinct, Distinct]:
+    """Each cell's day and time of day."""
+    parts = pc.extract_regex(cells, _DAY_AND_CLOCK)
+    day, clock = (pc.struct_field(parts, name).fill_null("") for name in ("day", "clock"))
+    return distinct(day), distinct(clock)
+
+
+def _cut_at_a_space(cells: Cells) -> tuple[Distinct, Distinct] | None:
+    """`_cut` in a tenth of the time, where all cells have no space, or are cut at their first."""
+    if len(cells) < SAMPLE:
+        return None
+    halves = pc.split_pattern(cells, " ", max_splits=1)
+    if (count := pc.min_max(pc.list_value_length(halves)).as_py())["max"] == 1:
+        texts, which = distinct(cells)
+        (days, day), (clocks, clock) = _cut(pa.array(texts))
+        return (days, day[which]), (clocks, clock[which])
+    if count["min"] == 1:
+        return None
+    (days, day), (clocks, clock) = (distinct(pc.list_element(halves, i)) for i in (0, 1))
+    pairs = [(each, clocks[0]) for each in days] + [(days[0], each) for each in clocks]
+    found = _cut(pa.array([" ".join(pair) for pair in pairs]))
+    agrees = (found[0][0], found[1][0]) == (days, clocks)
+    return ((days, day), (clocks, clock)) if agrees else None
 
 
 def _mostly(column: Column, pattern: str) -> bool:
@@ -178,9 +207,8 @@ def _integers(values: np.ndarray, times: int = 1) -> np.ndarray:
 
 
 def _days(
-    column: Column, cells: pa.Array, settings: DataSettings, usual_order: str | None
+    column: Column, texts: list[str], which: np.ndarray, settings: DataSettings, usual_order: str | None
 ) -> np.ndarray:
-    texts, which = distinct(cells)
     words = [_words(text) for text in texts]
     known = _first_match(words, ANY_ORDER)
     readings = {

@@ -2,13 +2,23 @@
 
 from typing import NamedTuple
 
+# Headings of a bar's start and of its end, best first. `time_open` may be that of its first trade.
+BAR_STARTS = (
+    *("timeperiodstart", "periodstart", "windowstart", "barstart", "starttime", "timestart"),
+    *("opentime", "timeopen", "klineopentime", "candlebegintime", "begin", "start"),
+)
+BAR_ENDS = (
+    *("timeperiodend", "periodend", "windowend", "barend", "endtime", "timeend", "closetime"),
+    *("timeclose", "klineclosetime", "end"),
+)
+
 # The headings that mark each role, best first, in lower case without spaces or punctuation.
 HEADINGS = {
     role: tuple(headings.split())
     for role, headings in {
         "timestamp": "timestamp datetime opentime unix unixtimestamp windowstart tsevent date "
         "tradedate tradingdate observationdate dtyyyymmdd datum fecha time gmttime localtime "
-        "timeutc utc starttime snappedat dt ts t day",
+        "timeutc utc starttime snappedat dt ts t day " + " ".join(BAR_STARTS),
         "time": "time timeofday",
         "symbol": "symbol ticker tic tickersymbol tscode instrument pair code stock asset name",
         "open": "open openprice opening o",
@@ -21,6 +31,38 @@ HEADINGS = {
     }.items()
 }
 
+# The same in other languages. Case, accents and punctuation do not matter.
+_COLUMNS = ("timestamp", "time", "symbol", "open", "high", "low", "close", "volume")
+LANGUAGES = {
+    language: dict(zip(_COLUMNS, row.split("|"), strict=True))
+    for language, row in {
+        "Chinese": "日期 交易日期 时间 交易时间|时间|股票代码 证券代码 代码|开盘 开盘价|"
+        "最高 最高价 高|最低 最低价 低|收盘 收盘价|成交量 交易量",
+        "Chinese, traditional": "時間|時間|證券代號 股票代號 代號|開盤 開盤價 開市|最高價|最低價|"
+        "收盤 收盤價 收市|成交股數",
+        "Japanese": "日付 日付け 日時 年月日|時刻|銘柄コード コード|始値|高値|安値|"
+        "終値|出来高 売買高",
+        "Korean": "날짜 일자 일시|시간|종목코드 티커|시가|고가|저가|종가|거래량",
+        "Hindi": "तारीख दिनांक|समय||खुला ओपन|उच्च|निम्न|बंद अंतिम|वॉल्यूम मात्रा",
+        "Arabic": "التاريخ تاريخ|الوقت|الرمز|الافتتاح افتتاح|الأعلى أعلى|الأدنى أدنى|"
+        "الإغلاق إغلاق آخر_سعر|الحجم الكمية_المتداولة",
+        "Russian": "дата|время|тикер|открытие откр.|максимум макс.|минимум мин.|"
+        "закрытие цена|объём",
+        "Polish": "data|czas godzina|walor|otwarcie kurs_otwarcia|najwyższy kurs_maksymalny|"
+        "najniższy kurs_minimalny|zamknięcie kurs_zamknięcia ostatnio|wolumen wol.",
+        "German": "datum|zeit uhrzeit|isin wkn|eröffnung eröffnungskurs eröffn. erster|"
+        "hoch tageshoch|tief tagestief|schluss schlusskurs zuletzt|stück stücke volumen",
+        "French": "date|heure||ouverture ouv. ouvr|plus_haut haut|plus_bas bas|"
+        "clôture fermeture dernier clot|volume",
+        "Spanish": "fecha|hora|símbolo|apertura|máximo máx.|mínimo mín.|cierre último|volumen",
+        "Portuguese": "data|hora|ativo código|abertura|máxima|mínima|fechamento|volume",
+        "Italian": "data|ora||apertura|massimo|minimo|chiusura ultimo|volumi",
+        "Dutch": "datum|tijd||openingskoers|hoog|laag|slot slotkoers laatste|volume",
+        "Turkish": "tarih|saat|sembol|açılış|yüksek en_yüksek|düşük en_düşük|"
+        "kapanış şimdi|hacim hac.",
+    }.items()
+}
+
 # Cells that hold no value, in lower case.
 MISSING = ("", "-", "--", "—", "–", ".", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none")
 
@@ -29,8 +71,9 @@ TICKER_ROW = ("ticker", "tickers", "symbol", "symbols")
 
 
 class Vendor(NamedTuple):
-    """A file is this vendor's if it has all of `headings`; or, having no header, if its first row
-    matches `row`, with `|` between cells and decimal points for decimal commas."""
+    """A file is this vendor's if it has all of `headings`, or if they match `line`, with commas
+    between them; or, having no header, if its first row matches `row`, with `|` between cells and
+    decimal points for decimal commas."""
 
     name: str
     headings: tuple[str, ...] = ()
@@ -38,6 +81,8 @@ class Vendor(NamedTuple):
     header: str = ""  # the columns of a file that matches `row`
     date_order: str | None = None  # settles dates that could be read either way
     zone: str = ""  # advice for a vendor whose times carry no zone and are not UTC
+    line: str = ""
+    stamps: str = ""  # what to know of a vendor whose intraday bars may carry their end
 
 
 _NUMBER = r"\|[^|:]*"
@@ -46,6 +91,18 @@ _SERVER_TIME = "MetaTrader writes the broker's server time"
 VENDORS = (
     Vendor("Nasdaq.com", headings=("closelast",), date_order="month-first"),
     Vendor("MetaTrader 5", headings=("tickvol",), zone=_SERVER_TIME),
+    Vendor(
+        "Finam",
+        line=r"(?i)(<TICKER>,<PER>,)?<DATE>,<TIME>,<OPEN>,<HIGH>,<LOW>,<CLOSE>,<VOL>",
+        zone="Finam writes Moscow's time, which is Europe/Moscow",
+        stamps="Finam stamps a bar with its start or its end, as was chosen for the export",
+    ),
+    Vendor(
+        "AkShare",
+        headings=("时间", "开盘", "收盘"),
+        zone="AkShare writes the exchange's time, such as Asia/Shanghai",
+        stamps="China's minute bars, as AkShare has them, are usually stamped with their end",
+    ),
     Vendor(
         "Binance",
         row=rf"[\d.eE+]+({_NUMBER}){{5}}\|[\d.eE+]{{7,}}({_NUMBER}){{5}}",
@@ -57,6 +114,12 @@ VENDORS = (
         row=rf"[^|]+\|\d\d?:[^|]+({_NUMBER}){{4,7}}",
         header="date time open high low close volume real_volume spread",
         zone=_SERVER_TIME,
+    ),
+    Vendor(
+        "NinjaTrader",  # HistData's layout, but for a volume above 0
+        row=rf"\d{{8}} \d{{6}}({_NUMBER}){{4}}\|[^|:]*[1-9][^|:]*",
+        header="timestamp open high low close volume",
+        stamps="NinjaTrader stamps a bar with its end",
     ),
     Vendor(
         "HistData",
@@ -75,6 +138,11 @@ VENDORS = (
         row=rf"\d{{4}}\.\d\d\.\d\d[^|]*({_NUMBER}){{6,7}}",
         header="timestamp open high low close volume real_volume spread",
         zone=_SERVER_TIME,
+    ),
+    Vendor(
+        "Kraken",
+        row=rf"\d(\W?\d{{3}}){{3}}(\.0*)?({_NUMBER}){{6}}",
+        header="timestamp open high low close volume trades",
     ),
     Vendor(
         "plain OHLCV",

@@ -12,6 +12,8 @@ from rllib_masked_trading.settings import Flat
 ADDED_KEYS: Flat = {
     "data.trusted_columns": [],
     "data.context": {},
+    "data.where": {},
+    "data.stamped": None,
     "data.exchange_timezone": None,
     "account.maintenance_margin": 0,
     "account.delist_after_days": 14,  # never closing such a symbol was a fault, and is not kept
@@ -40,7 +42,7 @@ _FILE_LAYOUT = [
     f"data.{key}"
     for key in (
         *("separator", "encoding", "skip_rows", "header", "roles", "symbol", "symbols"),
-        *("decimal", "date_order", "time_format", "timezone"),
+        *("decimal", "date_order", "time_format", "timezone", "where", "stamped"),
     )
 ]
 
