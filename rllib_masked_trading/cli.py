@@ -1,13 +1,16 @@
 """The `masked-trading` command. Each command imports what it needs, so that `--help` is instant."""
 
 import json
+import re
 import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
@@ -15,7 +18,19 @@ if TYPE_CHECKING:
     from rllib_masked_trading.workflows.sweep.walk_forward import WalkForwardResult
     from rllib_masked_trading.workflows.train.command import Run
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # a usage error repeats what was typed
+            if message := vars(error).get("message"):
+                vars(error)["message"] = without_credentials(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train, test and serve trading agents that obey an action mask, on Ray RLlib.",
     no_args_is_help=True,
     add_completion=False,
@@ -55,6 +70,13 @@ def _permit(allow_imports: bool) -> bool:
     return allow_imports
 
 
+def _check_new_file(out: Path) -> None:
+    if re.match(r"\w\w+:/", str(out)):
+        raise UserError(f"--out takes a file on this machine here, not {out}")
+    if out.exists():
+        raise UserError(f"{out} already exists; give another name with --out")
+
+
 def _show(summary: dict[str, Any], report: Path | str | None) -> None:
     import rich
 
@@ -82,8 +104,7 @@ def init(
     from rllib_masked_trading.data.reading.starter import starter_experiment
     from rllib_masked_trading.files import write_file
 
-    if out.exists():
-        raise UserError(f"{out} already exists; give another name with --out")
+    _check_new_file(out)
     text = starter_experiment(source, out.absolute().parent)
     write_file(out, text.encode())
     print(f"Wrote {out}. Edit it, then run: masked-trading train {out}")
@@ -156,7 +177,7 @@ def backtest(
 
 @app.command()
 def tune(
-    sweep: Annotated[str, typer.Argument(help="A sweep file.")],
+    sweep: Annotated[str, typer.Argument(help="A sweep file, or a name such as quick.")],
     assignments: Set = None,
     out: Out = None,
     resume: Resume = False,
@@ -245,8 +266,7 @@ def export(
     from rllib_masked_trading.policy.policy import Policy
     from rllib_masked_trading.workflows.storage.folders import local_copy
 
-    if out.exists():
-        raise UserError(f"{out} already exists; give another name with --out")
+    _check_new_file(out)
     export_onnx(Policy.load(local_copy(policy), allow_imports=_permit(allow_imports)), out)
     print(f"Wrote {out}. Features, rules and the confidence gate are not in the graph.")
 
@@ -256,5 +276,5 @@ def main() -> None:
     try:
         app(prog_name="masked-trading")
     except (UserError, NonFiniteError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_credentials(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

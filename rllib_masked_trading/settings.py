@@ -5,20 +5,25 @@ import difflib
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import yaml
 from pydantic import (
     BaseModel,
     ConfigDict,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.files import unreadable
 
 Flat = dict[str, Any]  # JSON values by dotted key, as `--set` takes them
 
@@ -26,6 +31,11 @@ MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 20
 _NUMBER = re.compile(r"\b(int|float)\b")
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+# Settings that hold tickers or headings. YAML would take ON, TRUE, 0x1 or 1.10 for something else.
+_NAMES = re.compile(
+    r"((set|space)\.)?data\.(context\.[^.]+\.)?"
+    r"(symbols?|(trusted_)?columns|header|roles|where|features\.([^.]+\.)?(of|label))(\..*)?"
+)
 
 
 class Section(BaseModel):
@@ -41,6 +51,17 @@ class Section(BaseModel):
         for name, field in type(self).model_fields.items():
             if name not in self.__dict__:
                 self.__dict__[name] = field.get_default(call_default_factory=True)
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        return [(name, without_credentials(value)) for name, value in super().__repr_args__()]
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_credentials(
+        self, dump: SerializerFunctionWrapHandler, info: SerializationInfo
+    ) -> Any:
+        """JSON is the form in which settings are stored and shown."""
+        keep = (info.context or {}).get("credentials")
+        return dump(self) if keep else without_credentials(dump(self))
 
     @model_validator(mode="before")
     @classmethod
@@ -84,8 +105,24 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = "; ".join(_describe(problem) for problem in error.errors())
+            problems = "; ".join(cls._elsewhere(_describe(problem)) for problem in error.errors())
             raise UserError(f"{where}: {problems}" if where else problems) from None
+
+    @classmethod
+    def _elsewhere(cls, problem: str) -> str:
+        """A key that is unknown in one section may be spelt right, and belong in another."""
+        if unknown := re.fullmatch(r"\w+: unknown key '(\w+)'; did you mean '(.*)'\?", problem):
+            homes = [
+                f"{name}.{unknown[1]}"
+                for name, field in cls.model_fields.items()
+                for kind in (field.annotation, *get_args(field.annotation))
+                if unknown[1] in getattr(kind, "model_fields", ())
+            ]
+            if homes and not difflib.get_close_matches(
+                unknown[1], unknown[2].split("."), cutoff=0.8
+            ):
+                return f"{problem[: unknown.start(2)]}{homes[0]}'?"
+        return problem
 
     def flat(self, *, given_only: bool = False) -> Flat:
         """Each setting of this section and its subsections, or only those that were set."""
@@ -110,7 +147,7 @@ def _describe(problem: ErrorDetails) -> str:
     if problem["type"] == "model_type" and key:
         message = f"this is a section; set its keys, as in {key}.KEY=VALUE"
     if problem["type"] not in ("value_error", "missing"):
-        message += f", not {problem['input']!r:.80}"
+        message += f", not {without_credentials(problem['input'])!r:.80}"
     return f"{key}: {message}" if key else message
 
 
@@ -163,9 +200,37 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
-def _parse_yaml(text: str | bytes, where: str) -> Any:
+def _with_names_as_text(node: yaml.Node, key: str) -> yaml.Node:
+    """`node` is the value of the dotted `key`."""
+    if isinstance(node, yaml.MappingNode):
+        for i, (name, value) in enumerate(node.value):
+            inner = f"{key}.{name.value}".removeprefix(".")
+            if _NAMES.fullmatch(key) or name.tag.endswith(":bool"):
+                name = _as_text(name)
+            node.value[i] = (name, _with_names_as_text(value, inner))
+    elif isinstance(node, yaml.SequenceNode):
+        node.value = [_with_names_as_text(item, key) for item in node.value]
+    elif _NAMES.fullmatch(key) and node.value not in ("null", "~", ""):
+        return _as_text(node)
+    return node
+
+
+def _as_text(node: yaml.Node) -> yaml.Node:
+    """A new node, since an alias may share this one."""
+    is_scalar = isinstance(node, yaml.ScalarNode)
+    return yaml.ScalarNode("tag:yaml.org,2002:str", node.value) if is_scalar else node
+
+
+def _parse_yaml(text: str | bytes, where: str, key: str = "") -> Any:
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        return node and loader.construct_document(_with_names_as_text(node, key))
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, and any secret in that
+        mark = error.problem_mark or error.context_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"{where} is not valid YAML{place}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not valid YAML: {error}") from None
 
@@ -175,6 +240,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
+    except PermissionError as error:
+        raise unreadable(path, error) from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
@@ -192,8 +259,15 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise UserError(f"--set takes key.path=value, not {assignment!r}")
-        overrides[key.strip()] = _parse_yaml(text, f"the value of --set {key}")
+        overrides[key.strip()] = _typed_value(key.strip(), text)
     return overrides
+
+
+def _typed_value(key: str, text: str) -> Any:
+    """YAML, but for text that begins with one of its signs: `%d.%m.%Y`, `*.csv`, `|`."""
+    if re.fullmatch(r"[%*@|>,#&!`].*|[-?:\t ]", text):
+        return text
+    return _parse_yaml(text, f"the value of --set {key}", key)
 
 
 def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

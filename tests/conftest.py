@@ -18,7 +18,7 @@ LONGEST = ("tests/cluster/", "tests/workflows/sweep/", "tests/workflows/serve/")
 
 def pytest_addoption(parser):
     parser.addoption("--cold-workers", action="store_true", help="start each Ray worker afresh")
-    parser.addoption("--no-ray", action="store_true", help="skip the tests that start Ray")
+    parser.addoption("--no-ray", action="store_true", help="leave out the tests that need Ray")
 
 
 def pytest_configure(config):
@@ -32,9 +32,9 @@ def pytest_configure(config):
 
 
 def needs_ray(item):
-    on_nodes = item.path.parent.name == "cluster" and item.path.name != "test_manifests.py"
+    in_folder = item.nodeid.startswith(("tests/cluster/", "tests/plugin/"))
     fixtures = RAY_FIXTURES.intersection(item.fixturenames)
-    return bool(on_nodes or fixtures or item.get_closest_marker("ray"))
+    return bool(in_folder or fixtures or item.get_closest_marker("ray"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -17,11 +17,12 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.data.splits import PERIODS
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
 from rllib_masked_trading.evaluation.report import looks, output
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
+from rllib_masked_trading.files import read_file
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
@@ -129,8 +130,10 @@ def _check_replaceable(folder: Path, out: str | Path) -> None:
     """Other files in the folder are left alone, and only a backtest's own are written over."""
     taken = [name for name in output.FILES if (folder / name).exists()]
     try:
-        earlier = json.loads((folder / output.SUMMARY).read_bytes())
+        earlier = json.loads(read_file(folder / output.SUMMARY))
         ours = earlier["kind"] in ("policy", "targets") and "sweep" not in earlier
+    except UnreadableError:
+        raise
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
     if taken and not ours:

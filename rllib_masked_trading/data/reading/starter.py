@@ -7,6 +7,7 @@ from string import Template
 
 import yaml
 
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import FLAGS
 from rllib_masked_trading.data.reading.inspect import inspect
 from rllib_masked_trading.data.settings import DataSettings, is_local
@@ -72,6 +73,8 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         ]
     if is_local(source) and not os.path.isabs(source) and not source.startswith("~"):
         source = os.path.relpath(os.path.realpath(source), os.path.realpath(relative_to))
+    if source != (source := without_credentials(source)):
+        found.append("The URI's credentials are left out; give them in the environment.")
     return TEMPLATE.substitute(
         found="".join(f"# {line}\n" for text in found for line in _lines(text)),
         source=_quoted(source),

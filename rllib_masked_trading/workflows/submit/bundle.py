@@ -91,8 +91,8 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
         folder = Path(name)
         if sweep:
             replace(sweep, experiment=experiment).save(folder)
-        else:
-            experiment.save(folder / "experiment.yaml", given_only=True)
+        # The job reads its bars with them, and leaves them out of what it writes.
+        experiment.save(folder / "experiment.yaml", given_only=True, credentials=True)
         files |= {path.name: path.read_bytes() for path in folder.iterdir()}
 
     file = "sweep.yaml" if sweep else "experiment.yaml"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
@@ -95,7 +96,8 @@ def train(
 
 def default_out(source: object, resume: bool = False) -> Path:
     """`runs/NAME`, then `runs/NAME-2` and so on."""
-    stem = Path(source).stem if isinstance(source, str | os.PathLike) else "experiment"
+    named = isinstance(source, str | os.PathLike)
+    stem = Path(without_credentials(str(source))).stem if named else "experiment"
     name = re.sub(r"[^\w.-]", "_", stem)
     folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
     used = list(itertools.takewhile(lambda path: path.is_dir() and any(path.iterdir()), folders))
