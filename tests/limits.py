@@ -30,7 +30,11 @@ def _as_any_user():
         return
     if sys.platform != "linux":
         pytest.skip("root can read every file")
-    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(_VERSION_3), (ctypes.c_uint32 * 6)()
+    libc, header, sets = (
+        ctypes.CDLL(None),
+        (ctypes.c_uint32 * 2)(_VERSION_3),
+        (ctypes.c_uint32 * 6)(),
+    )
     assert libc.capget(header, sets) == 0
     effective = sets[0]
     sets[0] &= ~_OVERRIDES

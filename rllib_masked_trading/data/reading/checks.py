@@ -29,7 +29,9 @@ def select(rows: Rows, settings: DataSettings) -> None:
         rows.take(kept)
 
 
-def check_selection(settings: DataSettings, symbols: set[str], count: int, notes: Sequence[str] = ()) -> None:
+def check_selection(
+    settings: DataSettings, symbols: set[str], count: int, notes: Sequence[str] = ()
+) -> None:
     for symbol in (symbols and settings.symbols) or ():
         if symbol not in symbols:
             raise UserError(

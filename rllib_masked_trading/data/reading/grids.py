@@ -80,7 +80,9 @@ def _has_bars(grid: Grid, settings: DataSettings) -> bool:
 
 def json_table(file: File, settings: DataSettings) -> Table:
     try:
-        text = _content(file).decode("utf-8-sig" if settings.encoding == "utf-8" else settings.encoding)
+        text = _content(file).decode(
+            "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
+        )
         if not text.strip():
             raise EmptyFileError(f"{file.name} is empty")
         value = json.loads(text)
@@ -171,7 +173,9 @@ def _table(name: str, grid: Grid, settings: DataSettings, header: Header | None 
     check_size(name, 0, len(header.names))
     body = grid[above:]
     width = len(header.names)
-    columns = [pa.array([r[i] if i < len(r) else "" for r in body], pa.string()) for i in range(width)]
+    columns = [
+        pa.array([r[i] if i < len(r) else "" for r in body], pa.string()) for i in range(width)
+    ]
 
     def fetch(positions: list[int], _: Collection[int]) -> list[Cells]:
         return [columns[i] for i in positions]

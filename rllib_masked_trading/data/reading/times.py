@@ -207,7 +207,11 @@ def _integers(values: np.ndarray, times: int = 1) -> np.ndarray:
 
 
 def _days(
-    column: Column, texts: list[str], which: np.ndarray, settings: DataSettings, usual_order: str | None
+    column: Column,
+    texts: list[str],
+    which: np.ndarray,
+    settings: DataSettings,
+    usual_order: str | None,
 ) -> np.ndarray:
     words = [_words(text) for text in texts]
     known = _first_match(words, ANY_ORDER)

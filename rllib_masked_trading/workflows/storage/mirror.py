@@ -93,7 +93,9 @@ class Mirror:
         # One write, since a stream that is interrupted half-way still commits what it has.
         content = (self._local / name).read_bytes()
         # On Azure, opening a file empties it at once.
-        staged = name.with_name(f".{name.name}") if self._store.base_fs.type_name == "abfs" else name
+        staged = (
+            name.with_name(f".{name.name}") if self._store.base_fs.type_name == "abfs" else name
+        )
         with self._store.open_output_stream(str(staged), compression=None) as stream:
             stream.write(content)
         if staged != name:
