@@ -29,6 +29,7 @@ _HOMES = {
     "LiveAccount": "policy.account",
     "Fill": "policy.account",
     "load_bars": "data.reading.load",
+    "load_features": "workflows.features",
     "train": "workflows.train.command",
     "Callback": "workflows.train.callbacks",
     "Validation": "workflows.train.callbacks",
@@ -68,6 +69,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.policy.account import LiveAccount as LiveAccount
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
+    from rllib_masked_trading.workflows.features import load_features as load_features
     from rllib_masked_trading.workflows.sweep.command import tune as tune
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward as walk_forward
     from rllib_masked_trading.workflows.train.callbacks import Callback as Callback

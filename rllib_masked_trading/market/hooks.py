@@ -1,6 +1,5 @@
 """The user's own mask and reward functions, named by import path."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
@@ -20,20 +19,6 @@ Hook = Callable[..., ArrayLike]
 class _Fields(Columns):
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(f"{name} is not among {', '.join(self)}")
-
-
-def import_function(path: str, setting: str) -> Hook:
-    module, name = path.split(":")
-    try:
-        function = getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"{setting}: cannot import {path} ({error}); put the module in the working directory "
-            "or on PYTHONPATH. For training, it may also lie beside the experiment file"
-        ) from None
-    if not callable(function):
-        raise UserError(f"{setting}: the module {module} has no function {name}")
-    return function
 
 
 class Closes(NamedTuple):

@@ -9,10 +9,11 @@ import numpy as np
 from rllib_masked_trading.data.bars import symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records, stored
 from rllib_masked_trading.market.book import Book, Universe
 from rllib_masked_trading.market.book_view import book_features
-from rllib_masked_trading.market.hooks import Hook, import_function
+from rllib_masked_trading.market.hooks import Hook
 from rllib_masked_trading.market.kernel import MarketArrays, Step
 from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import account_features

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from rllib_masked_trading.data.bars import DAY, FLAGS, PRICES, UNITS, Bars, duration, within_symbol
+from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.records import BAR
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings, minute_of_day
@@ -24,7 +24,7 @@ def make_tape(bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> np.ndar
     for name in FLAGS:
         tape[name] = bars.columns[name] != 0 if name in bars.columns else True
     np.copyto(tape["open"], bars.close, where=~tape["has_open"])
-    begins = _wall_clock(bars.time, rules.timezone)
+    begins = wall_clock(bars.time, rules.timezone)
     ends = begins + np.repeat(intervals, np.diff(bars.offsets))
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
@@ -67,13 +67,6 @@ def find_delistings(
     times = np.unique(bars.time) if len(row) else bars.time[:0]
     time = times[np.searchsorted(times, earliest[row])]
     return Delistings(row[time < limit[row]], time[time < limit[row]])
-
-
-def _wall_clock(time: np.ndarray, timezone: str) -> np.ndarray:
-    if timezone == "UTC":
-        return time
-    instants = pd.DatetimeIndex(time.view("M8[us]"), tz="UTC")
-    return instants.tz_convert(timezone).tz_localize(None).asi8
 
 
 def _within(clock: np.ndarray, rules: RuleSettings) -> np.ndarray | bool:

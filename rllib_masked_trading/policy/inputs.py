@@ -59,6 +59,7 @@ class ActRequest(TypedDict, total=False):
 
     symbol: Annotated[str, StringConstraints(max_length=200)] | None
     bars: Required[Any]
+    context: Any
     account: Account | None
     action_mask: Any
     state: Any

@@ -71,9 +71,9 @@ class Observer:
                 raise InputError(f"{symbol:.60}.{error.field}", error.problem) from None
         return dict(zip(bars, self._together(sent), strict=True))
 
-    def observe(self, sent: Sequence[Sent]) -> list[Observed]:
-        """For accounts of their own. A rank needs every symbol that the policy was trained with;
-        if a symbol comes several times, those that end at one time are ranked together."""
+    def observe(self, sent: Sequence[Sent], refused: int = 0) -> list[Observed]:
+        """For accounts of their own. A rank needs every symbol that the policy was trained with,
+        and none `refused`. If a symbol comes several times, each time is ranked by itself."""
         repeats = len({each.symbol for each in sent}) < len(sent)
         groups: dict[object, list[int]] = {}
         for i, each in enumerate(sent):
@@ -82,7 +82,7 @@ class Observer:
         observed: dict[int, Observed] = {}
         for places in groups.values():
             group = [sent[i] for i in places]
-            problem = self._incomplete(group) if self.ranks else None
+            problem = self._incomplete(group, refused) if self.ranks else None
             results = [problem] * len(group) if problem else self._together(group)
             observed |= zip(places, results, strict=True)
         return [observed[i] for i in range(len(sent))]
@@ -167,7 +167,7 @@ class Observer:
                 blind.append((time[:history][-1] if history else time[0] - 1, symbol))
         return max(blind, key=lambda each: each[0], default=latest)
 
-    def _incomplete(self, sent: Sequence[Sent]) -> InputError | None:
+    def _incomplete(self, sent: Sequence[Sent], refused: int) -> InputError | None:
         universe, names = self._spec.universe, [each.symbol for each in sent]
         recent = [each.window.time[-self._spec.window :] for each in sent if len(each.window.time)]
         if not recent:
@@ -186,6 +186,8 @@ class Observer:
                 f"there are no sound bars of {listing(absent)}; for one that no longer trades, "
                 "send its last bars, or `bars: []`"
             )
+        elif refused:
+            problem = "another request was refused, and the ranks would differ without it"
         else:
             return None
         return InputError(

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from rllib_masked_trading.data.bars import FLAGS
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import hooks, records
+from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.market import records
 from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.rules import CLIENT, rule_names
@@ -73,7 +74,7 @@ class Policy:
         self.levels = records.make_levels(account, rules)
         self.mask_function = None
         if rules.mask_function:
-            self.mask_function = hooks.import_function(rules.mask_function, "rules.mask_function")
+            self.mask_function = import_function(rules.mask_function, "rules.mask_function")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Self:
@@ -221,17 +222,13 @@ class Policy:
 
     def _read(self, given: object) -> _Request | InputError:
         try:
-            context = None
-            if isinstance(given, Mapping) and "context" in given:
-                given = dict(given)
-                context = given.pop("context")
             request = inputs.validated(inputs.REQUEST, given)
             symbol, seconds = request.get("symbol"), request.get("interval_seconds")
             account, mask = request.get("account"), request.get("action_mask")
             return _Request(
                 symbol,
                 self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
-                context,
+                request.get("context"),
                 inputs.account_row(account, self.positions) if account else self._new_account,
                 None if mask is None else inputs.read_mask(mask, len(self.levels)),
                 inputs.read_state(request.get("state"), self.scorer.state_size),
@@ -244,7 +241,8 @@ class Policy:
         if not (self._observer and self._observer.can_fail):
             return read
         sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
-        seen = self._observer.observe([Sent(r.symbol, r.window, r.context) for r in sound.values()])
+        sent = [Sent(each.symbol, each.window, each.context) for each in sound.values()]
+        seen = self._observer.observe(sent, refused=len(read) - len(sound))
         for (i, request), window in zip(sound.items(), seen, strict=True):
             read[i] = window if isinstance(window, InputError) else request._replace(window=window)
         return read

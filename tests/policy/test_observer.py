@@ -158,6 +158,8 @@ def test_other_symbols_altogether_are_ranked_among_themselves(ranking):
     renamed = {s.lower(): rows.drop(columns="symbol") for s, rows in bars.items()}
     scores = [[d.scores for d in ranking[0].act_many(batch(each))] for each in (bars, renamed)]
     assert scores[0] == scores[1]
+    first, *_ = ranking[0].act_many(batch(renamed | {"c": "garbage"}))
+    assert "another request was refused" in str(first)
 
 
 def test_a_function_needs_permission_and_is_served_as_it_was_trained(tmp_path):

@@ -9,10 +9,9 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from rllib_masked_trading import Experiment, UserError
+from rllib_masked_trading import Experiment, UserError, load_features
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.workflows.features import load_features
 from rllib_masked_trading.workflows.storage.checkpoints import resumed_experiment
 from rllib_masked_trading.workflows.submit.bundle import job_archive, parse_command
 from rllib_masked_trading.workflows.sweep.settings import Sweep

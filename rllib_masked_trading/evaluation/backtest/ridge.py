@@ -14,9 +14,15 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.splits import decision_rows
-from rllib_masked_trading.evaluation.backtest.again import features_of, relay, shortened
 from rllib_masked_trading.evaluation.backtest.replay import Scenario, Trader, replay
-from rllib_masked_trading.evaluation.backtest.run import Backtest, _scenario, data_of
+from rllib_masked_trading.evaluation.backtest.run import (
+    Backtest,
+    data_of,
+    features_of,
+    relay,
+    scenario_of,
+)
+from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.scoring import Perceptron
 
@@ -95,7 +101,7 @@ def fit_ridge(policy: Policy, bars: Bars) -> Ridge | None:
     fitted = list(_regressions(bars, features, lags, train, check))
     if not fitted:
         return None
-    scenario = _ungated(_scenario(policy, bars, check))
+    scenario = _ungated(scenario_of(policy, bars, check))
     scenario = shortened(scenario, SLOW_TUNING_BARS if policy.rules.mask_function else TUNING_BARS)
 
     def sharpe(ridge: Ridge) -> float:

@@ -1,6 +1,6 @@
 """A policy, or a file of targets, traded over a period."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -129,7 +129,7 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
         raise ValueError("prepare the dataset with spec=policy.manifest.features")
     if dataset.periods[split].max() < 0:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
-    scenario = _scenario(policy, dataset.bars, dataset.periods[split])
+    scenario = scenario_of(policy, dataset.bars, dataset.periods[split])
     log = replay(scenario, Trader.of(policy, dataset.features), scenario.new_log())
     held_out = _unseen(policy, dataset.bars.time[log.row])
     return Backtest(scenario, log, "policy", split, held_out, policies=(policy,))
@@ -137,8 +137,8 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
 
 def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
     """One account, handed to each policy in turn where that policy's test period starts."""
-    scenario = _scenario(policies[0], bars, periods)
-    log = _relay(scenario, policies)
+    scenario = scenario_of(policies[0], bars, periods)
+    log = relay(scenario, policies, (Trader.of(p, features_of(p, bars)) for p in policies))
     times = bars.time[log.row]
     turn = _turns(policies, times)
     held_out = all(_unseen(policy, times[turn == i]) for i, policy in enumerate(policies))
@@ -147,19 +147,26 @@ def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Ba
 
 def without_column(backtest: Backtest, column: str) -> Backtest:
     """The same backtest, but its policies see `column` at its training mean on every bar."""
-    return replace(backtest, log=_relay(backtest.scenario, backtest.policies, column))
+    scenario, policies = backtest.scenario, backtest.policies
+    traders = (Trader.of(p, features_of(p, scenario.bars, column)) for p in policies)
+    return replace(backtest, log=relay(scenario, policies, traders))
 
 
-def _relay(scenario: Scenario, policies: Sequence[Policy], blanked: str | None = None) -> Log:
+def features_of(policy: Policy, bars: Bars, blanked: str | None = None) -> np.ndarray:
+    spec = policy.manifest.features
+    assert spec
+    features = spec.compute(bars)
+    if blanked is not None:
+        features[:, spec.labels.index(blanked)] = 0
+    return features
+
+
+def relay(scenario: Scenario, policies: Sequence[Policy], traders: Iterable[Trader]) -> Log:
+    """Each trader takes the turn of its policy."""
     log = scenario.new_log()
     turn = _turns(policies, scenario.bars.time[log.row])
-    for i, policy in enumerate(policies):
-        spec = policy.manifest.features
-        assert spec
-        features = spec.compute(scenario.bars)
-        if blanked is not None:
-            features[:, len(spec.features) + spec.columns.index(blanked)] = 0
-        replay(scenario, Trader.of(policy, features), log, np.flatnonzero(turn == i))
+    for i, trader in enumerate(traders):
+        replay(scenario, trader, log, np.flatnonzero(turn == i))
     return log
 
 
@@ -189,7 +196,7 @@ def data_of(policy: Policy) -> DataSpec:
     return policy.manifest.data
 
 
-def _scenario(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
+def scenario_of(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
     manifest, trained = policy.manifest, data_of(policy)
     # The policy's own, where a symbol's is near one: the server knows only those.
     own, which = np.unique(symbol_intervals(bars), return_inverse=True)

@@ -1,6 +1,6 @@
 """What a backtest trades, on what terms, and who decides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.evaluation.backtest.log import Log, new_log
+from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import hooks, records
 from rllib_masked_trading.market.book import Universe
 from rllib_masked_trading.market.book_settings import BookSettings
@@ -65,7 +66,7 @@ class Scenario:
     @cached_property
     def mask_function(self) -> hooks.Hook | None:
         path = self.rules.mask_function
-        return hooks.import_function(path, "rules.mask_function") if path else None
+        return import_function(path, "rules.mask_function") if path else None
 
     def market(self, trader: "Trader") -> Market:
         """Of a book."""
@@ -75,6 +76,20 @@ class Scenario:
 
     def new_log(self) -> Log:
         return new_log(self.periods, len(self.levels), len(self.universe.times) if self.book else 0)
+
+
+def shortened(scenario: Scenario, most: int) -> Scenario:
+    """Its first dates, which hold about `most` bars; itself, if it has no more."""
+    time, periods = scenario.bars.time, scenario.periods.copy()
+    traded = np.flatnonzero(periods[:, 0] >= 0)
+    times = [time[first : last + 1] for first, last in periods[traded]]
+    if sum(map(len, times)) <= most:
+        return scenario
+    end = max(np.partition(np.concatenate(times), most)[most], min(own[1] for own in times))
+    for symbol, own in zip(traded, times, strict=True):
+        count = np.searchsorted(own, end, "right")
+        periods[symbol] = periods[symbol, 0] + np.array([0, count - 1]) if count > 1 else -1
+    return replace(scenario, periods=periods)
 
 
 _NO_NETWORK = Perceptron()

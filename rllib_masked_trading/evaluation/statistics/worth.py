@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.evaluation.backtest.again import features_of, relay, shortened
 from rllib_masked_trading.evaluation.backtest.replay import Trader
 from rllib_masked_trading.evaluation.backtest.ridge import run_ridge
-from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
+from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.evaluation.report.wording import Summary, number, p_value, percent
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS, bootstrap

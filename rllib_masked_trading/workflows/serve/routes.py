@@ -104,9 +104,10 @@ def decide(policy: Policy, requests: list[Any]) -> list[Result]:
     """`Policy.act_many`, within the limit on bars."""
     most = most_bars(policy)
     fits = [_bar_count(request) <= most for request in requests]
-    results = iter(policy.act_many(r for r, fit in zip(requests, fits, strict=True) if fit))
+    # One that is too long still counts as refused, which a rank must know.
+    results = policy.act_many(r if fit else None for r, fit in zip(requests, fits, strict=True))
     problem = f"the limit is {most} bars; send only the last `lookback`"
-    return [next(results) if fit else InputError("bars", problem) for fit in fits]
+    return [r if fit else InputError("bars", problem) for r, fit in zip(results, fits, strict=True)]
 
 
 def most_bars(policy: Policy) -> int:

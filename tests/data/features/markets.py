@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from rllib_masked_trading import load_features
 from rllib_masked_trading.data.features.registry import FEATURES
-from rllib_masked_trading.workflows.features import load_features
 
 NEW_YORK = "America/New_York"
 FOR_PRICES = [name for name in FEATURES if name not in ("level", "change")]

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rllib_masked_trading import load_features
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.features import load_features
 from tests.data.features.markets import NEW_YORK, column, days, panel, session_hours, table, walk
 
 HOURS = walk(pd.date_range("2023-03-01", "2023-11-20", freq="h", tz="UTC"))
