@@ -17,19 +17,15 @@ from ray.tune import register_env
 from rllib_masked_trading import add_masking
 
 # The bare envs raise on an illegal move, where the wrapped ones would only end the game.
+# Beside each are its steps, its network and the entropy bonus that keeps its games varied.
 GAMES = {
-    "tictactoe": (tictactoe.raw_env, 80_000, {"fcnet_hiddens": [128, 128]}, 0.2),
-    "connect_four": (
-        connect_four.raw_env,
-        40_000,
-        {"conv_filters": [[64, 4, 1, "valid"]], "head_fcnet_hiddens": [64]},
-        0.05,
-    ),
+    "tictactoe": (tictactoe.raw_env, 80_000, {"fcnet_hiddens": [128, 128]}, 0.25),
+    "connect_four": (connect_four.raw_env, 24_000, {"conv_filters": [[64, 4, 1, "valid"]]}, 0.15),
 }
 
 
-def train(name, seed=0, steps=None):
-    make, enough, model, entropy = GAMES[name]
+def train(name, seed=0):
+    make, steps, model, entropy = GAMES[name]
     register_env(name, lambda _: make())
     config = (
         PPOConfig()
@@ -38,11 +34,12 @@ def train(name, seed=0, steps=None):
         .env_runners(num_env_runners=0, num_envs_per_env_runner=32)
         .rl_module(model_config={"fcnet_activation": "relu", **model})
         .training(train_batch_size_per_learner=2000, minibatch_size=256, num_epochs=4)
-        .training(lr=2e-3, gamma=1.0, lambda_=0.8, entropy_coeff=entropy, use_kl_loss=False)
+        .training(gamma=1.0, lambda_=0.8, entropy_coeff=entropy, use_kl_loss=False)
+        .training(lr=[[0, 3e-3], [steps, 3e-4]])
         .debugging(seed=seed)
     )
     algorithm = add_masking(config).build_algo()
-    for _ in range((steps or enough) // 2000):
+    for _ in range(steps // 2000):
         algorithm.train()
     module = algorithm.get_module("player")
     algorithm.stop()

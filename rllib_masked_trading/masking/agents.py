@@ -83,6 +83,8 @@ class MaskedAgents:
         for agent in self.agents:
             with blaming(agent):
                 self._add(agent, *game.spaces(agent))
+        if self._in_info:
+            self.reset()  # so that an env with no mask anywhere is refused before it is played
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Step:
         return self._masked(self._game.reset(seed, options))
@@ -129,7 +131,12 @@ class MaskedAgents:
                     continue
                 inner, mask = self._split(agent, observation, step.infos.get(agent) or {})
                 layout = self.layouts[agent]
-                if mask is None and not live:  # an agent that has left has no more choices
+                if mask is None and live:
+                    raise MaskError(
+                        f'The action mask is missing. Give "{ACTION_MASK}" at reset and at every '
+                        "step: in the observation and its space, or else in the agent's info."
+                    )
+                if mask is None:  # an agent that has left has no more choices
                     legal = np.zeros(layout.mask_size, np.bool_)
                 else:
                     legal = check_mask(mask, layout, live=live, leading=())

@@ -20,7 +20,8 @@ class MaskedBCModule(StochasticModule, DefaultBCTorchRLModule):
         DefaultBCTorchRLModule.setup(self)
 
     def get_initial_state(self) -> dict[str, Any]:
-        return DefaultBCTorchRLModule.get_initial_state(self)
+        encoder = getattr(self, ray_private.BC_PARTS[0], None)
+        return getattr(encoder, "get_initial_state", dict)()
 
     def raw_logits(self, observations: Any, state: Any) -> tuple[Tensor, dict[str, Any]]:
         encoder, head = (getattr(self, name) for name in ray_private.BC_PARTS)

@@ -1,5 +1,6 @@
 """Recorded episodes for BC and MARWIL, which RLlib reads once every action is found legal."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -40,6 +41,12 @@ class MaskedOfflineData(OfflineData):
             raise MaskError(
                 "The old API stack's sample batches hold the mask flattened into the features. "
                 "Record the episodes again, with record_episodes or offline_data(output=...)."
+            )
+        if config.model_config.get("use_lstm") and not config.input_read_episodes:
+            warnings.warn(
+                "RLlib takes each row of this data for an episode, so the LSTM learns no memory. "
+                "Record whole episodes with offline_data(output=...), and set input_read_episodes.",
+                stacklevel=2,
             )
         super().__init__(config)
 

@@ -1,5 +1,7 @@
 """RLlib's own env runners, with masks checked on their way in and refusals sent to the driver."""
 
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import tree
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
@@ -22,6 +25,10 @@ from rllib_masked_trading.plugin.stock.envs import (
     MaskFault,
 )
 from rllib_masked_trading.plugin.stock.support import require_masked_modules
+
+CONNECTORS = [COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR]
+# By their Algorithm's log folder, which is all that ties two runners of one Algorithm together.
+_local_runners: weakref.WeakValueDictionary[str, "_Masking"] = weakref.WeakValueDictionary()
 
 
 class _Masking(ray_private.EnvCalls):
@@ -52,6 +59,7 @@ class _Masking(ray_private.EnvCalls):
             self._refusal = Failure(error)
         else:
             self._rng = np.random.default_rng(self._runner_seed)
+            self._training_runner = self._pair_up(kwargs.get("log_dir"))
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Serve a call from the driver."""
@@ -77,11 +85,32 @@ class _Masking(ray_private.EnvCalls):
 
     def sample(self, *, random_actions: bool = False, **kwargs: Any) -> list[Any]:
         self._acts_at_random = random_actions  # RLlib draws those without the mask
+        if self._training_runner:
+            self.set_state(self._training_runner.get_state(components=CONNECTORS))
         try:
             return super().sample(random_actions=random_actions, **kwargs)
         except MaskFault as fault:
             self._reset_before_next_sample()
             raise MaskError(str(fault)) from fault.__cause__
+
+    def _pair_up(self, folder: str | None) -> "_Masking | None":
+        """Whose connectors' state a local evaluation runner takes. RLlib gives it none."""
+        config = self.config
+        if self.worker_index or not folder:
+            return None
+        if not config.in_evaluation:
+            _local_runners[folder] = self
+            return None
+        if config.num_env_runners or not config.broadcast_env_runner_states:
+            return None
+        has_connectors = ray_private.given(config).env_to_module_connector
+        if folder not in _local_runners and config.is_online and has_connectors:
+            warnings.warn(
+                "With create_local_env_runner=False, a local evaluation does not get the state of "
+                "training's connectors, such as a filter's. Set evaluation_num_env_runners=1.",
+                stacklevel=2,
+            )
+        return _local_runners.get(folder)
 
     def _env_settings(self) -> dict[str, Any]:
         """The settings with which RLlib makes the config's envs, each inside a check."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import tree
+from pettingzoo.classic.rps import rps
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module import MultiRLModuleSpec, RLModule, RLModuleSpec
@@ -182,6 +183,7 @@ def test_the_check_finds_an_inverted_mask():
     [
         (lambda: ppo(TurnBased), "has several agents, and the config has one"),
         (lambda: seated(ppo(StrictEnv)), "has one agent"),
+        (lambda: seated(ppo(lambda _: rps.env())), "Agent 'player_0': The action mask is missing"),
         (lambda: seated(ppo(TurnBased), RandomLegalModule), "'shared', DefaultPPOTorchRLModule"),
         (lambda: add_masking(seated(ppo(TurnBased), RandomLegalModule)), "policies_to_train"),
     ],

@@ -90,9 +90,10 @@ def test_a_module_works_in_a_spec_without_add_masking(build, stock, module_class
 # Left to RLlib, the runner would restart again and again, and the driver would raise nothing.
 def test_remote_runners_train_and_then_refuse_a_bad_mask_at_once(build):
     config = with_filter(ppo(inner=spaces.Box(100, 101, (3,)))).env_runners(num_env_runners=2)
-    algorithm = build(config)
+    algorithm = build(config.evaluation(evaluation_interval=3, evaluation_duration=1))
     for _ in range(3):
         assert algorithm.train()["learners"]["default_policy"]["entropy"] <= np.log(2)
+    assert filter_statistics(algorithm.eval_env_runner).n > 2 * 64  # those of training
     for merged in algorithm.env_runner_group.foreach_env_runner(filter_statistics):
         assert 3 * 64 < merged.n < 3 * 64 * 1.5  # with the observation that ends each episode
         assert merged.mean == pytest.approx([100.5] * 3, abs=0.07)
@@ -158,7 +159,8 @@ def test_a_rule_is_cloned_and_ppo_goes_on_from_the_clone(build, tmp_path):
     algorithm = build(ppo())
     algorithm.set_state({"learner_group": {"learner": {"rl_module": clone.get_weights()}}})
     for episode in algorithm.env_runner.sample(num_timesteps=30, explore=False):
-        assert list(episode.get_actions()) == [*map(last_legal, episode.observations)][:-1]
+        rule = [last_legal(episode.get_observations(t)) for t in range(len(episode))]
+        assert list(episode.get_actions()) == rule
     assert algorithm.train()["learners"]["default_policy"]["entropy"] < 0.4  # ln 2 when untrained
 
     rows = pd.read_parquet(path)
