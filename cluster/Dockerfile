@@ -12,12 +12,14 @@ ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/source/constraints.txt
 COPY constraints.txt /opt/source/
 
 FROM base AS gpu
-# PyTorch's default wheel brings the CUDA libraries; the node supplies only the driver.
+# PyTorch's default wheel brings the CUDA libraries; the node supplies only the driver, 580 or later.
 RUN pip install torch boto3
 COPY pyproject.toml README.md LICENSE /opt/source/
 COPY rllib_masked_trading /opt/source/rllib_masked_trading
 RUN pip install "/opt/source[gpu]"
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# NVIDIA's runtime shows no GPU without the first of these. GKE mounts the driver in /usr/local/nvidia.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=/usr/local/nvidia/bin:$PATH
 USER ray
 WORKDIR /home/ray
 

@@ -1,6 +1,6 @@
 # An autoscaling cluster on AWS: `ray up cluster/ray-up.yaml`. See docs/cluster.md.
 # Replace both image names with your own builds of cluster/Dockerfile, in a registry that the
-# instances can pull from.
+# instances can pull from, and the GPU nodes' ImageId with one of your region.
 cluster_name: masked-trading
 auth_mode: token  # `ray up` copies this machine's token to every node
 max_workers: 20
@@ -38,8 +38,12 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     docker:
       worker_image: masked-trading:gpu
+      worker_run_options: [--gpus all]  # `ray up` only names the runtime
     node_config:
       InstanceType: g6.2xlarge
+      # CUDA 13 needs driver 580, which Ray's default image lacks. Give an Ubuntu image that has it,
+      # Docker and NVIDIA's container toolkit, such as AWS's Deep Learning Base GPU AMI.
+      ImageId: ami-YOUR-GPU-IMAGE
 
 # The image has everything.
 setup_commands: []

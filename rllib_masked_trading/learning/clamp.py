@@ -44,13 +44,13 @@ class RewardClamp:
 
     def _move_bounds(self, extreme: Tensor) -> None:
         moved = torch.where(self.averages > 0, self.averages.lerp(extreme, self._weight), extreme)
-        self.averages = torch.where(extreme > 0, moved, self.averages)
+        self.averages.copy_(torch.where(extreme > 0, moved, self.averages))
         win, loss = self.averages
         ratio = (LOSS_HEADROOM * loss / win).clamp(*LOSS_BOUNDS)
         ratio = torch.where((self.averages > 0).all(), ratio, LOSS_BOUNDS[1])
         top = (self.margin * win).clamp(min=1) if self._moving_win_bound else torch.ones_like(win)
-        self.bounds = torch.stack([top, top * ratio])
-        self.support = self.support.lerp(self.bounds, SUPPORT_WEIGHT).clamp(min=1)
+        self.bounds.copy_(torch.stack([top, top * ratio]))
+        self.support.copy_(self.support.lerp(self.bounds, SUPPORT_WEIGHT).clamp(min=1))
 
     def _track_clipping(self, clipped: Tensor, wins: Tensor) -> None:
         rate = self.clip_rate.lerp(clipped / wins.clamp(min=1), CLIP_WEIGHT)
@@ -58,8 +58,8 @@ class RewardClamp:
             rate > CLIP_TARGET * CLIP_TOLERANCE, self.margin * MARGIN_FACTOR, self.margin
         )
         margin = torch.where(rate < CLIP_TARGET / CLIP_TOLERANCE, margin / MARGIN_FACTOR, margin)
-        self.clip_rate = torch.where(wins > 0, rate, self.clip_rate)
-        self.margin = torch.where(wins > 0, margin.clamp(*MARGIN_BOUNDS), self.margin)
+        self.clip_rate.copy_(torch.where(wins > 0, rate, self.clip_rate))
+        self.margin.copy_(torch.where(wins > 0, margin.clamp(*MARGIN_BOUNDS), self.margin))
 
     def atoms(self, count: int, scale: float) -> Tensor:
         """A C51 support that spans `scale` times the slowly followed bounds."""
@@ -80,4 +80,4 @@ class RewardClamp:
 
     def set_state(self, state: dict[str, Any]) -> None:
         for name, mine in self.get_state().items():
-            setattr(self, name, torch.tensor(state[name], device=mine.device).view_as(mine))
+            mine.copy_(torch.tensor(state[name]).view_as(mine))

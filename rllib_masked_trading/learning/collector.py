@@ -121,8 +121,8 @@ class Collector:
         self.device, self._names = network.weights.device, getattr(source, "names", 1)
         self._width = envs * self._names
         self._reward_scale, self._stream, self._index = reward_scale, stream, 0
-        self._generator = new_generator(seed, self.device)
-        self.actor = Actor(network, self._generator)
+        self.generator = new_generator(seed, self.device)
+        self.actor = Actor(network, self.generator)
         self._simulator = simulator_arrays(source)
         self._windows = _windows(source) if network.is_q else None
         self._layout = _layout(network, length, self._width, bool(self._windows))
@@ -153,6 +153,7 @@ class Collector:
         else:
             self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale
+        self._index += 1
 
     def _play(self, greedy: bool) -> None:
         columns, device, scores = self._columns, self.device, []
@@ -189,7 +190,6 @@ class Collector:
     ) -> tuple[Rollout, Tensor]:
         """A rollout on `destination`, and its raw rewards. `epsilon=None` acts greedily."""
         self.roll(epsilon)
-        self._index += 1
         destination, arrays = destination or self.device, self._arrays
         if not arrays and destination.type == self.device.type:
             return self._rollout(_columns(self._block.clone(), self._layout))
@@ -217,11 +217,11 @@ class Collector:
 
     def get_state(self) -> dict[str, Any]:
         state = {name: self._columns[name][-1] for name in CARRIED}
-        random, source = self._generator.get_state(), self.source.get_state()
+        random, source = self.generator.get_state(), self.source.get_state()
         return snapshot(state | {"random": random, "source": source, "index": self._index})
 
     def set_state(self, state: dict[str, Any]) -> None:
-        restore_generator(self._generator, state["random"])
+        restore_generator(self.generator, state["random"])
         if state["source"]:  # other envs cannot be saved, so they go on from their own reset
             self.source.set_state(state["source"])
             self._index = state["index"]

@@ -57,6 +57,12 @@ class DQNTrainer(Trainer):
     def beta(self) -> float:
         return self.settings.replay_beta + (1 - self.settings.replay_beta) * self.progress
 
+    def schedule(self, steps: int, sampled: int) -> None:
+        super().schedule(steps, sampled)
+        if self.replay.on_device:
+            self.replay.beta.set(self.beta)
+        self._replaced: list[tuple[Column, Column]] = []  # rows, and their priorities
+
     def update(
         self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None
     ) -> dict[str, float]:
@@ -183,7 +189,6 @@ class DQNTrainer(Trainer):
     def _undo(self) -> Callable[[], None]:
         """The new rows stay in replay, since nothing is wrong with them."""
         undo_the_rest, steps_due = super()._undo(), self._steps_due
-        self._replaced: list[tuple[Column, Column]] = []  # rows, and their priorities
 
         def undo() -> None:
             undo_the_rest()

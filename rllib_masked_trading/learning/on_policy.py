@@ -20,6 +20,7 @@ from rllib_masked_trading.learning.policy_loss import (
 from rllib_masked_trading.learning.rollout import Rollout, is_step, join
 from rllib_masked_trading.learning.sequences import Sequences, cut, pad
 from rllib_masked_trading.learning.trainer import Plan, Trainer
+from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import fused_of
 from rllib_masked_trading.networks.tower import Inputs
@@ -53,6 +54,11 @@ class OnPolicyTrainer(Trainer):
         self._is_ppo = self.settings.name == "ppo"
         loss = partial(layout_loss, network) if network.layout else policy_loss
         self._loss = self.loss_function(loss)
+        self._entropy = Dial(self.device)
+
+    def schedule(self, steps: int, sampled: int) -> None:
+        super().schedule(steps, sampled)
+        self._entropy.set(self._coefficients()[1])
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         if not sampled:  # every env spent a short rollout on its reset
@@ -143,7 +149,7 @@ class OnPolicyTrainer(Trainer):
 
         # One tower after the other, so that each one's activations stay in the cache.
         logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
-        loss = self._loss(logits, drawn, clip, entropy_coeff, kl_coeff)
+        loss = self._loss(logits, drawn, clip, self._entropy.set(entropy_coeff), kl_coeff)
         self._actor.backward(loss.d_logits)
         value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
         error = value - rows.value_target

@@ -31,7 +31,11 @@ class PolicyLoss(NamedTuple):
 
 
 def policy_loss(
-    logits: Tensor, batch: PolicyBatch, clip: float | None, entropy_coeff: float, kl_coeff: float
+    logits: Tensor,
+    batch: PolicyBatch,
+    clip: float | None,
+    entropy_coeff: float | Tensor,
+    kl_coeff: float,
 ) -> PolicyLoss:
     """PPO's clipped surrogate (Schulman et al. 2017), or with `clip=None` the plain
     -advantage × log-probability of A2C (Mnih et al. 2016)."""
@@ -45,7 +49,7 @@ def policy_loss(
 
     # d log p(a) = onehot(a) - p;  d entropy = -p (log p + entropy);  d KL = p - old p.
     # p is exactly 0 where illegal, and so is each term.
-    d_logits = p * torch.add(d_taken, legal_log_p + entropy, alpha=entropy_coeff)
+    d_logits = p * (d_taken + entropy_coeff * (legal_log_p + entropy))
     d_logits.scatter_add_(0, action, -d_taken.unsqueeze(0))
     if kl_coeff:
         d_logits += kl_coeff * (p - batch.old_log_p.exp())
@@ -57,7 +61,7 @@ def layout_loss(
     output: Tensor,
     batch: PolicyBatch,
     clip: float | None,
-    entropy_coeff: float,
+    entropy_coeff: float | Tensor,
     kl_coeff: float,
 ) -> PolicyLoss:
     """`policy_loss` for any other action space than Discrete, with its gradient by autograd.

@@ -1,6 +1,5 @@
 """What learning from rollouts involves in every algorithm."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,7 @@ from rllib_masked_trading.learning.rollout import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.building import seeded
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import Perceptron
@@ -81,14 +81,10 @@ class Trainer(ABC):
         With peers, they are this learner's own, and `sampled` counts the new steps of all.
         """
         sampled = sum(rollout.steps for rollout in rollouts) if sampled is None else sampled
-        self.steps, self.progress = steps, min((steps - sampled) / self.plan.total_steps, 1)
-        self._schedule_lr()
+        self.schedule(steps, sampled)
         undo = self._undo()
-        draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
         try:
-            shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
-            with seeded(self.generator) if draws else nullcontext():
-                self.learn(shards, sampled)
+            self.train_on(rollouts, sampled)
             self._share_buffers()
             metrics = self._drain()
         except PeersLost:
@@ -98,6 +94,21 @@ class Trainer(ABC):
             undo()
             raise not_finite(steps, ", ".join(broken))
         return metrics | {"lr": self.lr}
+
+    def schedule(self, steps: int, sampled: int) -> None:
+        """Set all that changes in the course of a run. A GPU reads it from `Dial`s."""
+        self.steps, self.progress = steps, min((steps - sampled) / self.plan.total_steps, 1)
+        self._schedule_lr()
+        if not devices.compiles(self.adam.weights):
+            self.adam.lr.set(self.lr)
+            self._forecaster_adam.lr.set(self.settings.forecaster.lr * self._lr_share)
+
+    def train_on(self, rollouts: Sequence[Rollout], sampled: int) -> None:
+        """For a perceptron alone on a GPU, a CUDA graph can record this."""
+        draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
+        shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
+        with seeded(self.generator) if draws else nullcontext():
+            self.learn(shards, sampled)
 
     def _schedule_lr(self) -> None:
         lr = self.settings.lr
@@ -114,9 +125,9 @@ class Trainer(ABC):
 
         def live() -> list[Tensor]:  # asked for again, as a module may replace a buffer
             moments = (moment for adam in adams for moment in adam.moments)
-            return [*self.network.parameters(False), *self.network.buffers(), *moments]
+            clamp = self.clamp.get_state().values() if self.clamp else ()
+            return [*self.network.parameters(False), *self.network.buffers(), *moments, *clamp]
 
-        clamp = copy.copy(self.clamp)  # it replaces its tensors, and never writes to them
         saved, counts = [tensor.clone() for tensor in live()], [adam.steps for adam in adams]
 
         def undo() -> None:
@@ -124,7 +135,7 @@ class Trainer(ABC):
                 tensor.copy_(value)
             for adam, count in zip(adams, counts, strict=True):
                 adam.steps = count
-            self.clamp, self._logged = clamp, {}
+            self._logged = {}
 
         return undo
 

@@ -58,6 +58,8 @@ class CudaSimulator:
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
         self.market = market
+        if not config.ENABLE_CUDASIM:  # Numba would take the first
+            cuda.select_device(torch.cuda.current_device())
         self._arrays = to_device(market.arrays())
         self._accounts = cuda.to_device(np.zeros(count, ACCOUNT))
         self._episodes = cuda.to_device(market.new_episodes(count, seed))

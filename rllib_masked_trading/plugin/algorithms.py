@@ -5,10 +5,12 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import ray
+import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module import RLModule
@@ -27,6 +29,7 @@ from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.completing import complete
 from rllib_masked_trading.plugin.config import ArrayConfig
+from rllib_masked_trading.plugin.driver_gpu import Reservation, driver_share
 from rllib_masked_trading.plugin.envs import market_of
 from rllib_masked_trading.plugin.failure import Answer, unwrapped
 from rllib_masked_trading.plugin.idle import idle_hooks
@@ -34,6 +37,7 @@ from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
+from rllib_masked_trading.plugin.seeding import quick_seeding
 from rllib_masked_trading.plugin.team import Team
 from rllib_masked_trading.plugin.worker import Progress
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
@@ -45,6 +49,7 @@ TRAINING_STATE = "array_training"
 class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     config: ArrayConfig
     _team: Team | None = None  # with one, the driver's runner and learner only mirror the weights
+    _gpu = Reservation(0)
 
     def __init__(
         self, config: ArrayConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
@@ -59,7 +64,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         defaults = CONFIGS[self.config.algorithm_name]()
         complete(self.config, defaults, self._market, self.env_creator, self._warn_of)
         self.config.freeze()
-        with on_node_address(self.config.num_gpus_per_learner), ray_private.config_by_value():
+        self._gpu = Reservation(driver_share(self.config))
+        if self._gpu.index is not None and torch.cuda.is_available():
+            torch.cuda.set_device(self._gpu.index)
+        learners, gpus = self.config.num_learners, self.config.num_gpus_per_learner
+        meeting = on_node_address(gpus) if learners else nullcontext()  # it imports Ray Train
+        with meeting, ray_private.config_by_value(), quick_seeding():
             super().setup(self.config)
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
@@ -76,6 +86,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         if self._team:
             self._team.stop()
         super().cleanup()
+        self._gpu.release()
 
     def _warn_of(self, names: list[str]) -> None:
         for name in names if self._warns else ():

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 
 import ray
+import torch
 from gymnasium.spaces import Discrete, Space
 from ray import cloudpickle
 
@@ -20,6 +21,7 @@ from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.callbacks import runner_hooks
 from rllib_masked_trading.plugin.capacity import require_resources
 from rllib_masked_trading.plugin.config import ArrayConfig
+from rllib_masked_trading.plugin.driver_gpu import driver_share
 from rllib_masked_trading.plugin.envs import EnvCreator, env_context
 from rllib_masked_trading.plugin.idle import changed_in_vain, idle_settings
 from rllib_masked_trading.plugin.shipping import send_by_value
@@ -76,6 +78,10 @@ def complete(
 def _require_room(config: ArrayConfig) -> None:
     gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
     gpus += [config.num_gpus_per_learner] * config.num_learners
+    if (
+        driver_share(config) and torch.cuda.is_available()
+    ):  # or else there is a plainer error to come
+        gpus.append(driver_share(config))
     bundles = [{"GPU": share} for share in gpus if share] + config.worker_bundles()
     if bundles:  # or Ray would wait for them for ever
         if not ray.is_initialized():

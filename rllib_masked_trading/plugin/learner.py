@@ -19,6 +19,7 @@ from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import guarded
+from rllib_masked_trading.plugin.seeding import quick_seeding
 
 TRAINERS: dict[str, type[Trainer]] = {
     "ppo": OnPolicyTrainer,
@@ -38,6 +39,10 @@ class ArrayLearner(TorchLearner):
 
     rank = 0  # a worker sets these two before `build`
     peers: Peers = ALONE
+
+    def __init__(self, **kwargs: Any) -> None:
+        with quick_seeding():
+            super().__init__(**kwargs)
 
     def build(self) -> None:
         config = self.config

@@ -33,6 +33,7 @@ from rllib_masked_trading.plugin.callbacks import EpisodeRecorder, runner_hooks
 from rllib_masked_trading.plugin.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.failure import guarded
 from rllib_masked_trading.plugin.ray_private import Components
+from rllib_masked_trading.plugin.seeding import quick_seeding
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.config import ArrayConfig
@@ -60,7 +61,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
     num_env_steps_sampled_lifetime: int
 
     def __init__(self, *, config: "ArrayConfig", env_creator: EnvCreator, **kwargs: Any) -> None:
-        super().__init__(config=config, **kwargs)
+        with quick_seeding():
+            super().__init__(config=config, **kwargs)
         self._creator, self._settings = env_creator, config.algorithm_settings()
         if config.torch_threads:
             torch.set_num_threads(config.torch_threads)

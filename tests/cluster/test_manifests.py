@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 import typer
 import yaml
+from packaging.requirements import Requirement
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.experiment import Experiment
@@ -103,3 +104,15 @@ def test_the_dockerfile_copies_files_and_installs_extras_that_exist():
     (extra,) = re.findall(r"source\[(\w+)\]", DOCKERFILE)
     assert extra in project["optional-dependencies"]
     assert f"python:{project['requires-python'].removeprefix('>=')}-" in DOCKERFILE
+
+
+def test_a_gpu_container_sees_its_gpu_and_the_gpu_extra_imports():
+    image = DOCKERFILE.partition("AS gpu")[2].partition("FROM")[0]
+    assert "NVIDIA_VISIBLE_DEVICES=all" in image
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in image
+    node = load("ray-up.yaml")["available_node_types"]["gpu"]
+    assert "--gpus all" in node["docker"]["worker_run_options"] and node["node_config"]["ImageId"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = {each.name: each for each in map(Requirement, project["optional-dependencies"]["gpu"])}
+    assert version("numpy") in extra["numpy"].specifier
+    assert "2.5.0" not in extra["numpy"].specifier  # it lacks `row_stack`, which numba-cuda calls

@@ -226,7 +226,7 @@ def test_noise_changes_the_choice_when_exploring_and_never_when_greedy():
 
     def actions(chance, number):
         collector, _ = logged_collector(network, 20)
-        collector._generator.manual_seed(number)
+        collector.generator.manual_seed(number)
         return collector.collect(chance)[0].action.tolist()
 
     assert actions(0, 1) != actions(0, 2)
