@@ -1,14 +1,12 @@
 """The peers, set up for the reference work. Each function returns `run() -> steps taken`.
 
-`env` is the trading env that our side runs, or `FreeEnv`, which leaves only the library's own cost.
+`env` is `FreeEnv`, which leaves only the library's own cost.
 """
 
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
-
-from rllib_masked_trading import TradingEnv
 
 OBSERVED, ACTIONS, EPISODE = 35, 5, 256
 _MAKERS = {}
@@ -40,22 +38,6 @@ class FreeEnv(gym.Env):
         return _MASKS[self.t]
 
 
-class Features(gym.Wrapper):
-    """The trading env without the mask in its observation. It still has `action_masks()`."""
-
-    def __init__(self, market):
-        super().__init__(TradingEnv(market, scale_rewards=True))
-        self.observation_space = self.env.observation_space["observations"]
-        self.action_masks = self.env.action_masks
-
-    def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=seed)[0]["observations"], {}
-
-    def step(self, action):
-        seen, reward, terminated, truncated, _ = self.env.step(action)
-        return seen["observations"], reward, terminated, truncated, {}
-
-
 class WithMask(gym.ObservationWrapper):
     """As RLlib's masking example wants it."""
 
@@ -78,7 +60,7 @@ def _registered(make):
     from ray.tune import register_env
 
     name = f"peer-{len(_MAKERS)}"
-    _MAKERS[name] = make  # by name, or RLlib would unpickle a copy of the market for each env
+    _MAKERS[name] = make
     register_env(name, partial(_make, name))
     return name
 

@@ -1,92 +1,167 @@
-"""PPO, DQN and PPO with an LSTM, end to end on the reference work, beside their peers.
+"""The whole `train` command on the reference work, beside peers on an env that costs nothing.
 
-`--compile` adds our side with `algorithm.compile`, which needs a C++ compiler.
+python -m benchmarks.training [PPO DQN module LSTM] [--pufferlib PYTHON] [--released CHECKOUT]
+
+The sides take turns. Ours is a new process in each, timed from its first line of progress to its
+last, so its simulator, validations, checkpoints and logs all count.
 """
 
 import argparse
 import logging
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from benchmarks import peers
-from benchmarks.common import OWN_NETWORK, rates, table
+from benchmarks.common import OWN_NETWORK, table
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.train.algorithm import Training, training_market
+from rllib_masked_trading.workflows.train.algorithm import training_market
 
-PPO = {"run.envs": 256, "algorithm.rollout_length": 64}
-DQN = {"run.envs": 64, "algorithm.rollout_length": 4, "algorithm.name": "dqn"}
+ROOT = Path(__file__).parents[1]
+BARS = {"data.source": "synthetic:random-walk?bars=20000", "data.columns": []}
+PPO = BARS | {"run.envs": 256, "algorithm.rollout_length": 64}
+DQN = BARS | {"run.envs": 64, "algorithm.rollout_length": 4, "algorithm.name": "dqn"}
 
 
 class Work(NamedTuple):
     settings: dict
     steps: int  # in one of our turns
     peers: dict
-    variants: dict  # of our side
 
 
 # Where the peers cannot mask, the market has no rule that would make an action illegal.
 WORKS = {
     "PPO": Work(
         PPO | {"rules.min_hold_bars": 2},
-        131_072,
+        1_000_000,
         {"stock RLlib": peers.rllib_ppo, "MaskablePPO": peers.maskable_ppo},
-        {"a user's module": {"algorithm.network": OWN_NETWORK}},
     ),
-    "DQN": Work(DQN, 49_152, {"stock RLlib": peers.rllib_dqn, "SB3": peers.sb3_dqn}, {}),
+    "DQN": Work(DQN, 600_000, {"stock RLlib": peers.rllib_dqn, "SB3": peers.sb3_dqn}),
+    "module": Work(
+        PPO | {"rules.min_hold_bars": 2, "algorithm.network": OWN_NETWORK},
+        500_000,
+        {"MaskablePPO": peers.maskable_ppo},
+    ),
     "LSTM": Work(
-        PPO | {"algorithm.network": "lstm"}, 32_768, {"RecurrentPPO": peers.recurrent_ppo}, {}
+        PPO | {"algorithm.network": "lstm"}, 200_000, {"RecurrentPPO": peers.recurrent_ppo}
     ),
 }
 
 
-def ours(experiment, dataset, steps):
-    """The whole RLlib Algorithm."""
-    training = Training(experiment, dataset)
-    assert training.algorithm.network.observation_size == peers.OBSERVED
+def train(experiment, settings, checkout=ROOT):
+    """The seconds from the start to each line of progress, by its steps, and to the end."""
+    command = [sys.executable, "-m", "rllib_masked_trading", "train", experiment]
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    options = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"PYTHONPATH": path}}
+    seconds, start = {}, time.perf_counter()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, cwd=folder, **options) as process,
+    ):
+        for line in process.stdout:
+            if found := re.match(r"Training: ([\d,]+)", line):
+                seconds[int(found[1].replace(",", ""))] = time.perf_counter() - start
+        assert process.wait() == 0
+        return seconds, time.perf_counter() - start
+
+
+def ours(work, steps):
+    seconds, _ = train("random-walk", work.settings | {"run.steps": steps})
+    first, last = min(seconds), max(seconds)
+    return (last - first) / (seconds[last] - seconds[first])
+
+
+def rate(run):
+    start = time.perf_counter()
+    return run() / (time.perf_counter() - start)
+
+
+def pufferlib(python, stack):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    command = [python, "-I", str(ROOT / "benchmarks/puffer.py")]
+    process = stack.enter_context(subprocess.Popen(command, **pipes))
 
     def run():
-        before = training.steps
-        training.advance(before + steps)
-        return training.steps - before
+        process.stdin.write("\n")
+        return int(process.stdout.readline())
 
     return run
 
 
+def in_turns(sides, turns):
+    results = [{name: side() for name, side in sides.items()} for _ in range(turns)]
+    return {name: [result[name] for result in results] for name in sides}
+
+
+def ratio(above, below, form):
+    """Of the medians, and the range over the turns."""
+    each = [a / b for a, b in zip(above, below, strict=True)]
+    middle = statistics.median(above) / statistics.median(below)
+    return f"{form.format(middle)} ({form.format(min(each))} to {form.format(max(each))})"
+
+
 def compare(name, options):
     work = WORKS[name]
-    base = {"data": {"source": "synthetic:random-walk?bars=20000"}, "run": {"steps": 10**7}}
-    experiment = Experiment.load(base, work.settings)
-    dataset = prepare(experiment.data)
-    variants = {"ours": {}} | work.variants
-    if options.compile:
-        variants["compiled"] = {"algorithm.compile": True}
-    runs = {
-        variant: ours(experiment.with_overrides(changes), dataset, work.steps)
-        for variant, changes in variants.items()
-    }
-    for peer, build in work.peers.items():
-        runs[peer] = build(partial(peers.Features, training_market(experiment, dataset)))
-        runs[f"{peer}, free env"] = build(peers.FreeEnv)
-    measured = rates(runs, options.turns)
+    experiment = Experiment.load("random-walk", work.settings)
+    assert training_market(experiment, prepare(experiment.data)).observation_size == peers.OBSERVED
+    with ExitStack() as stack:
+        runs = {peer: build(peers.FreeEnv) for peer, build in work.peers.items()}
+        if options.pufferlib and name == "PPO":
+            runs["PufferLib"] = pufferlib(options.pufferlib, stack)
+        for run in runs.values():
+            run()
+        sides = {"ours": partial(ours, work, int(work.steps * options.scale))}
+        sides |= {peer: partial(rate, run) for peer, run in runs.items()}
+        measured = in_turns(sides, options.turns)
     rows = [
-        (key, f"{rate:,.0f}", *(f"{measured[variant] / rate:.1f}×" for variant in variants))
-        for key, rate in measured.items()
+        (side, f"{statistics.median(rates):,.0f}", ratio(measured["ours"], rates, "{:.1f}×"))
+        for side, rates in measured.items()
     ]
-    table((name, "steps a second", *(f"{variant} over it" for variant in variants)), rows)
+    table((name, "steps a second", "ours over it"), rows)
+
+
+def compare_demo(options):
+    def seconds(checkout, steps):
+        return train("sp500", {"run.steps": steps}, checkout)[1]
+
+    checkouts = {"now": ROOT, "released": Path(options.released).resolve()}
+    for checkout in checkouts.values():  # which fills Numba's cache
+        seconds(checkout, 20_000)
+    steps = int(1_000_000 * options.scale)
+    sides = {name: partial(seconds, checkout, steps) for name, checkout in checkouts.items()}
+    measured = in_turns(sides, min(options.turns, 3))
+    rows = [
+        (side, f"{statistics.median(times):.1f}", ratio(times, measured["released"], "{:.0%}"))
+        for side, times in measured.items()
+    ]
+    table(("`train sp500`", "seconds", "of the released time"), rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", default=list(WORKS))
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("works", nargs="*", default=["PPO", "DQN"])
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies our steps")
+    parser.add_argument("--pufferlib", help="a Python that has pufferlib-core")
+    parser.add_argument("--released", help="a checkout whose demo to time beside this one's")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     with ray_session():
         for name in options.works:
             compare(name, options)
+    if options.released:
+        compare_demo(options)

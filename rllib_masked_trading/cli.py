@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import NonFiniteError, UserError
+from rllib_masked_trading.workflows.starting import announce_compiling, prepare_process
 
 if TYPE_CHECKING:
     from rllib_masked_trading.workflows.sweep.command import SweepResult
@@ -146,6 +147,7 @@ def train(
     """Train a policy, then backtest it on the test period."""
     from rllib_masked_trading.workflows.train.command import train
 
+    announce_compiling()
     _show_run(
         train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True)
     )
@@ -169,6 +171,7 @@ def backtest(
     """Trade a policy, or your own signals, over past bars."""
     from rllib_masked_trading.workflows.backtest import backtest
 
+    announce_compiling()
     options: dict[str, Any] = {"data": data, "split": split, "targets": targets, "out": out}
     overrides, allowed = _overrides(assignments), _permit(allow_imports)
     result = backtest(source, overrides=overrides, allow_imports=allowed, **options)
@@ -185,6 +188,7 @@ def tune(
     """Search settings with Ray Tune, and say whether the winner means anything."""
     from rllib_masked_trading.workflows.sweep.command import tune
 
+    announce_compiling()
     _show_run(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
 
 
@@ -193,6 +197,7 @@ def walk_forward(experiment: ExperimentArgument, assignments: Set = None, out: O
     """Train fold by fold, and join the test periods into one out-of-sample curve."""
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 
+    announce_compiling()
     _show_run(walk_forward(experiment, _overrides(assignments), out, progress=True))
 
 
@@ -237,6 +242,7 @@ def serve(
     """Answer over HTTP with a policy's decisions. MASKED_TRADING_TOKEN sets a bearer token."""
     from rllib_masked_trading.workflows.serve.server import serve
 
+    announce_compiling()
     scale = {"replicas": replicas, "max_replicas": max_replicas, "max_queued": max_queued}
     trust = {"allow_anonymous": allow_anonymous, "allow_imports": _permit(allow_imports)}
     serve(policy, host, port, metrics_port=metrics_port, **scale, **trust)
@@ -272,6 +278,7 @@ def export(
 
 
 def main() -> None:
+    prepare_process()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="masked-trading")

@@ -7,6 +7,7 @@ import numpy as np
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.statistics.resampling import block_length, resample
 
 LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval
 MIN_RETURNS = 30
@@ -62,16 +63,13 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
 
 def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> Evidence:
     """Politis and Romano's stationary bootstrap, whose blocks keep runs and volatility clusters."""
-    from arch.bootstrap import StationaryBootstrap, optimal_block_length  # a second to import
-
     starts = np.linspace(0, len(returns), min(len(returns), MAX_PIECES), endpoint=False).astype(int)
     series = np.stack([np.ones(len(returns)), returns, returns**2, timing], axis=1)
     pieces = np.add.reduceat(series, starts)
-    with np.errstate(all="ignore"):  # a series that never varies has no best length
-        best = optimal_block_length(pieces[:, [1, 3]])["stationary"].fillna(0).max()
-    block = max(float(best), len(pieces) ** (1 / 3))
-    sampler = StationaryBootstrap(round(block), pieces, seed=0)
-    drawn = (np.bincount(sampler.update_indices(), minlength=len(pieces)) for _ in range(RESAMPLES))
+    size, random = len(pieces), np.random.default_rng(0)
+    block = max(block_length(pieces[:, 1]), block_length(pieces[:, 3]), size ** (1 / 3))
+    samples = (resample(size, round(block), random) for _ in range(RESAMPLES))
+    drawn = (np.bincount(sample, minlength=size) for sample in samples)
     count, total, squares, timed = np.array([times @ pieces for times in drawn]).T
     mean = total / count
     spread = np.sqrt(np.maximum(squares - total * mean, 0) / (count - 1))

@@ -5,10 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.dataset import prepare
@@ -21,15 +21,18 @@ from rllib_masked_trading.files import remove_folder
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.starting import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
-from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
 from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.workflows.train.history import History
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ def train(
         market, bundles = training_market(experiment, dataset), experiment.run.bundles()
         try_network(experiment, market)
         show_notes(dataset.bars.notes, progress)
-        with ray_session(len(bundles)), progress_bar(experiment.run.steps, progress) as bar:
+        with ExitStack() as stack:
+            with importing_torch():
+                stack.enter_context(ray_session(len(bundles)))
+            bar = stack.enter_context(progress_bar(experiment.run.steps, progress))
             require_resources(bundles, "this run")
             if progress and len(bundles) > 1:
                 print(f"Starting {len(bundles) - 1} remote worker(s)", flush=True)
@@ -119,8 +125,10 @@ def _checkpoint_to_resume(folder: Path) -> Path | None:
 
 
 @contextmanager
-def _history(folder: Path, steps: int, resumed: bool) -> Iterator[History]:
+def _history(folder: Path, steps: int, resumed: bool) -> Iterator["History"]:
     """A new run that fails in its first iteration leaves the folder free for the next try."""
+    from rllib_masked_trading.workflows.train.history import History  # it imports torch
+
     history = History(folder, steps)
     try:
         with closing(history):
