@@ -3,16 +3,20 @@
 python -m benchmarks.sweeps          Tune's overhead for each trial
 python -m benchmarks.sweeps quick    the time that tuning/quick.yaml takes, as a command
 python -m benchmarks.sweeps luck     20 trials on a random walk, and on a planted signal
+python -m benchmarks.sweeps memory   the memory of all processes over 100 trials of DQN
 """
 
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.common import table
 from rllib_masked_trading.evaluation.report.wording import number, percent
+from rllib_masked_trading.plugin.ray_private import bundled_psutil
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.command import tune
 
@@ -60,7 +64,30 @@ def luck(folder):
     table([*header, "probability of overfitting", "test Sharpe", "test return", "verdict"], rows)
 
 
+def memory(folder, trials=100):
+    """Shared pages count once. Each trial fills a replay buffer, and learns little from it."""
+    keys = {"trials": trials, "concurrency": 1, "scheduler": "none", "search": "random"}
+    keys |= {"run.steps": 131_072, "run.validations": 1, "algorithm.name": "dqn"}
+    keys |= {"algorithm.rollout_length": 64, "algorithm.replay_ratio": 0.01}
+    keys |= {"space": {"algorithm.lr": {"loguniform": [1e-4, 1e-2]}}}
+    psutil, peaks, over = bundled_psutil(), {}, threading.Event()
+
+    def watch():
+        while not over.wait(0.5):
+            tenth = len(list(folder.glob("trials/*/trial.json"))) * 10 // trials
+            with suppress(psutil.Error):
+                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                size = sum(process.memory_full_info().pss for process in processes)
+                peaks[tenth] = max(peaks.get(tenth, 0), size >> 20)
+
+    threading.Thread(target=watch, daemon=True).start()
+    tune(QUICK, keys, folder)
+    over.set()
+    spans = [f"{tenth * trials // 10 + 1}-{(tenth + 1) * trials // 10}" for tenth in range(10)]
+    table(["trials", *spans], [("peak MiB", *(peaks.get(tenth) for tenth in range(10)))])
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, quick, luck)}
+    parts = {part.__name__: part for part in (overhead, quick, luck, memory)}
     with tempfile.TemporaryDirectory() as temporary:
         parts[sys.argv[1] if sys.argv[1:] else "overhead"](Path(temporary))

@@ -1,5 +1,7 @@
 """An RLlib Learner that keeps the batch in tensors and leaves the update to a trainer."""
 
+import gc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +30,9 @@ TRAINERS: dict[str, type[Trainer]] = {
 }
 LEARNER_TIMEOUT_S = 1800  # as torch's own
 
+# A trainer may be in a cycle, and Python's collector does not know what a replay buffer weighs.
+_RETIRED: weakref.WeakSet[Trainer] = weakref.WeakSet()
+
 
 class Update(NamedTuple):
     metrics: dict[str, float]
@@ -46,6 +51,8 @@ class ArrayLearner(TorchLearner):
 
     def build(self) -> None:
         config = self.config
+        if _RETIRED:
+            gc.collect()
         if config.torch_threads:
             torch.set_num_threads(config.torch_threads)
         device = pick_device(config.num_gpus_per_learner, "run.gpus_per_learner")
@@ -87,6 +94,10 @@ class ArrayLearner(TorchLearner):
             if self.config.num_learners or self.config.num_env_runners
             else weights
         )
+
+    def shutdown(self) -> None:
+        _RETIRED.add(self.trainer)
+        super().shutdown()
 
     def compute_loss_for_module(self, **kwargs: Any) -> Tensor:
         raise TypeError("this learner takes rollouts through `learn`, not batches through `update`")

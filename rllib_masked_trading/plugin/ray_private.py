@@ -4,6 +4,7 @@ Check this file when Ray is upgraded: tests/plugin/test_ray_private.py fails for
 has changed. Ray is imported only on use, since its environment must be set before that.
 """
 
+import itertools
 import json
 import logging
 import subprocess
@@ -205,6 +206,29 @@ def joining_learners_with(join: Callable[..., None]) -> AbstractContextManager[N
     from ray.train.torch import config
 
     return _replaced(config, "_setup_torch_process_group", join)
+
+
+def in_bundles_by_turn() -> AbstractContextManager[None]:
+    """In a Tune trial, give each runner or learner that starts in this block the next bundle.
+
+    RLlib gives runner i bundle i and a learner any, so a second Algorithm would wait for ever.
+    """
+    from ray.actor import ActorClass
+    from ray.rllib.core.learner import Learner
+    from ray.rllib.env.env_runner import EnvRunner
+    from ray.util import get_current_placement_group
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    create, turns = ActorClass._remote, itertools.count(1)
+
+    def placed(kind: ActorClass, *args: Any, **options: Any) -> Any:
+        group = get_current_placement_group()
+        if group and issubclass(kind.__ray_metadata__.modified_class, EnvRunner | Learner):
+            place = PlacementGroupSchedulingStrategy(group, next(turns), True)
+            options |= {"scheduling_strategy": place, "placement_group_bundle_index": -1}
+        return create(kind, *args, **options)
+
+    return _replaced(ActorClass, "_remote", placed)
 
 
 # RLlib's configs.

@@ -246,6 +246,15 @@ def test_learners_join_through_the_function_that_we_replace():
         assert inspect.getmodule(torch_backend._setup_torch_process_group) is not torch_backend
 
 
+def test_rllib_pins_runners_to_bundles_through_the_call_that_we_replace():
+    assert "self._pg_offset + worker_index" in inspect.getsource(EnvRunnerGroup)
+    assert "self._remote(" in inspect.getsource(ray.actor.ActorClass.remote)
+    theirs = ray.actor.ActorClass._remote
+    with ray_private.in_bundles_by_turn():
+        assert ray.actor.ActorClass._remote is not theirs
+    assert ray.actor.ActorClass._remote is theirs
+
+
 def test_a_config_keeps_what_it_was_given_under_these_names():
     names = {*ray_private.HONOURED_SETTINGS, *ray_private.BOOKKEEPING}
     assert names <= vars(AlgorithmConfig()).keys()

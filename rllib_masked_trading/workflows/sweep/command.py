@@ -73,7 +73,7 @@ def tune(
             sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
         else:
             warn_of_idle_keys(sweep.examples(), "sweep")
-        jobs = [Job(experiment, sweep.settings.seeds) for experiment in sweep.extremes()]
+        jobs = [Job(each, sweep.settings.seeds) for each in (*sweep.extremes(), *sweep.largest())]
         shared = _checked_data(sweep, jobs)
         if fingerprint:
             resuming.check_bars(fingerprint, shared.fingerprint)

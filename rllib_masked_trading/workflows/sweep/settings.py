@@ -1,6 +1,7 @@
 """A sweep file: an experiment, a space of its settings, and how to search it. No Ray."""
 
 import contextlib
+import itertools
 import math
 import random
 from collections.abc import Mapping
@@ -24,6 +25,11 @@ Point = dict[str, float]
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
 _SHARED = ("data", "run.metric", "run.validations", "walk_forward")
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
+_RESOURCES = [
+    f"run.{key}"
+    for kind in ("worker", "runner", "learner")
+    for key in (f"{kind}s", f"gpus_per_{kind}")
+]
 _EXAMPLES = 100
 # What PBT may change in the middle of training. Other keys are copied with the weights.
 _MUTABLE = (
@@ -216,6 +222,19 @@ class Sweep:
                     "the same bars. Of the data's keys, features, columns and window can"
                 )
         return [self._allowing(key, value) for key in space for value in space[key].samples()]
+
+    def largest(self) -> list[Experiment]:
+        """Each mix of the fewest and the most processes and GPUs that the space allows."""
+        space = self.settings.space
+        ordered = {
+            key: sorted(space[key].samples(), key=float) for key in space.keys() & _RESOURCES
+        }
+        ends = {key: (values[0], values[-1]) for key, values in ordered.items()}
+        mixes = []
+        for mix in itertools.product(*ends.values()):
+            with contextlib.suppress(UserError):  # such a trial fails by itself
+                mixes.append(self._experiment_with(dict(zip(ends, mix, strict=True))))
+        return mixes
 
     def examples(self) -> list[Experiment]:
         """Trials that could be drawn: each choice and end of a range, and many mixtures."""

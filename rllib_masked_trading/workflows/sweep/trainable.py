@@ -4,6 +4,8 @@ Results and checkpoints travel through Ray to the driver, which alone writes fil
 need no shared storage, and nothing that is kept depends on Tune's pickles.
 """
 
+import copy
+import gc
 import logging
 import os
 import signal
@@ -102,6 +104,9 @@ class _Trainable(tune.Trainable):
         if self._trial:
             self._trial.close()
         self._trial = self._state = None
+        if not gc.get_freeze_count():  # so that freeing each later trial need not walk all of torch
+            gc.collect()
+            gc.freeze()
 
 
 class _Collector(tune.Callback):
@@ -117,7 +122,8 @@ class _Collector(tune.Callback):
         self._latest.setdefault(trial.trial_id, self._earlier.get(blank.trial, blank))
 
     def on_trial_result(self, trial: TuneTrial, result: dict[str, Any], **_: object) -> None:
-        before, now = self._latest[trial.trial_id], result.pop("outcome")
+        # Its arrays are views of Ray's copy, and would keep all of that alive, the state too.
+        before, now = self._latest[trial.trial_id], copy.deepcopy(result.pop("outcome"))
         if now.status == "failed":
             now = replace(before, status="failed", error=now.error)
         else:  # PBT copies another trial's number with its config

@@ -14,6 +14,7 @@ from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.splits import Span
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
@@ -29,7 +30,7 @@ class Job:
     periods: dict[str, Span] | None = None  # in place of the experiment's split
 
     def bundles(self) -> list[dict[str, float]]:
-        """The seeds share one driver, and each has its own runners and learners."""
+        """The seeds share one driver, and each has its own runners, learners or workers."""
         driver, *others = self.experiment.run.bundles()
         return [driver, *others * self.seeds]
 
@@ -105,9 +106,10 @@ class Trial:
 
     def _start(self) -> None:
         experiment, dataset = self._job.experiment, self._job.dataset(self._shared)
-        for seed in range(experiment.run.seed, experiment.run.seed + self._job.seeds):
-            seeded = experiment.with_overrides({"run.seed": seed})
-            self._loops[seed], self._stages[seed] = Loop(Training(seeded, dataset)), _Stages()
+        with ray_private.in_bundles_by_turn():  # which is the order of `Job.bundles`
+            for seed in range(experiment.run.seed, experiment.run.seed + self._job.seeds):
+                seeded = experiment.with_overrides({"run.seed": seed})
+                self._loops[seed], self._stages[seed] = Loop(Training(seeded, dataset)), _Stages()
 
     def _describe(self, outcome: Outcome) -> None:
         best = {seed: loop.best for seed, loop in self._loops.items() if loop.best}
