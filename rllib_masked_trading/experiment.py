@@ -38,7 +38,7 @@ class Experiment(MarketSettings):
         # They still count as unset, so that they follow a later change of `run.steps`.
         self.__dict__["algorithm"] = self.algorithm.fitted(self.run.steps)
         if "checkpoint_every" not in self.run.model_fields_set:
-            default = RunSettings.model_fields["checkpoint_every"].default
+            default = RunSettings.model_fields["checkpoint_every"].default * self.run.stride
             run = self.__dict__["run"] = self.run.model_copy()
             run.__dict__["checkpoint_every"] = min(default, -(-run.steps // MIN_CHECKPOINTS))
         return self

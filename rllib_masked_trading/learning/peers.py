@@ -1,6 +1,6 @@
 """What learners tell each other, so that together they make the update that one would."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -54,11 +54,14 @@ class Peers:
             return
         size = len(gradient)
         message = gradient.new_zeros(size + 1 + self.count)
-        torch.mul(gradient, rows * scale, out=message[:size])
-        message[size], message[size + 1 + self.rank] = rows, scale
+        own: Any = gradient
+        parts: Any = message
+        if gradient.is_cpu:  # NumPy's calls cost a fraction of torch's
+            own, parts, rows = gradient.numpy(), message.numpy(), int(rows)
+        parts[:size] = own * (rows * scale)
+        parts[size], parts[size + 1 + self.rank] = rows, scale
         self.reduce(message, "sum", urgent=False)
-        divisor = message[size].clamp(min=1) * message[size + 1 :].max()
-        torch.div(message[:size], divisor, out=gradient)
+        own[:] = parts[:size] / ((parts[size] + (parts[size] == 0)) * parts[size + 1 :].max())
 
     def _reduced(self, values: Tensor, how: Reduction) -> Tensor:
         if self.count > 1:

@@ -240,7 +240,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def resume_training(self, state: dict[str, Any]) -> None:
         """The state may be that of any number of workers or learners."""
-        saved = [state["learners"][str(rank)] for rank in range(len(state["learners"]))]
+        parts = state["learners"]
+        saved = [parts["0"] | parts[str(rank)] for rank in range(len(parts))]
         capacity = self.config.algorithm_settings().replay_capacity
         states = dealt(saved, self.config.learning_processes, capacity)
         if self._team:

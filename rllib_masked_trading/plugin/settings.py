@@ -43,7 +43,7 @@ class RunSettings(Section):
     """Times that the policy is scored on the validation period, evenly over the run."""
     checkpoint_every: int = Field(250_000, ge=1)
     """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. Unset,
-    at most a quarter of the run."""
+    it grows with `workers`, and is at most a quarter of the run."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept."""
 
@@ -59,6 +59,12 @@ class RunSettings(Section):
                     f"workers sample and learn by themselves; set run.{name} or run.workers to 0"
                 )
         return self
+
+    @property
+    def stride(self) -> int:
+        """How many times as many steps an iteration has as in one process. Workers wait while
+        the driver calls on each, so the more there are, the more updates they make for a call."""
+        return max(self.workers * min(self.workers, 32), 1)
 
     def bundles(self) -> list[dict[str, float]]:
         """The resources of each process: the driver, then the runners, learners or workers."""

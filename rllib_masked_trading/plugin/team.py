@@ -85,14 +85,14 @@ class Team:
         self.progress, self._grouped = progress, False
 
     def get_state(self) -> tuple[list[State], dict[str, State]]:
-        """Each worker's trainer, and by index its sampler."""
+        """Each worker's trainer, with what they share in the first alone; by index, its sampler."""
         states: dict[int, Any] = {}
         while not states:
             self._gather()
-            if not self._grouped:  # so that all hold `progress`, a newcomer too
-                self._regroup()
             states = self._ask_all(Worker.get_state)
-        return [own[0] for own in states.values()], {str(i): own[1] for i, own in states.items()}
+        first, *others = (trainer for trainer, _ in states.values())
+        samplers = {str(index): sampler for index, (_, sampler) in states.items()}
+        return [self.progress.shared | first, *others], samplers
 
     def set_state(
         self, progress: Progress, trainers: list[State], samplers: Mapping[str, State]

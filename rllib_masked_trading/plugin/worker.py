@@ -135,7 +135,10 @@ class Worker:
         return Progress(self._steps, self.learner.trainer.shared_state())
 
     def get_state(self) -> tuple[State, State]:
-        return self.learner.trainer.get_state(), self.runner.sampling_state()
+        """What it alone has of its trainer's state, and its sampler's."""
+        trainer = self.learner.trainer
+        state, shared = trainer.get_state(), trainer.shared_state()
+        return {k: v for k, v in state.items() if k not in shared}, self.runner.sampling_state()
 
     def set_state(self, steps: int, learning: State, sampling: State | None) -> None:
         self._steps = steps

@@ -166,7 +166,7 @@ def test_a_run_resumes_exactly_and_with_another_number_of_workers(tmp_path):
         learners = state()["learners"].values()
         assert len(learners) == max(workers, 1)
         assert sum(own["replay"]["added"] for own in learners) == state()["steps"] == steps
-        assert {own["adam"]["steps"] for own in learners} == {(steps - 128) * 4 // 64}
+        assert state()["learners"]["0"]["adam"]["steps"] == (steps - 128) * 4 // 64
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,7 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
             torch_threads=run.threads,
             workers=run.workers,
             gpus_per_worker=run.gpus_per_worker,
-            # Workers wait for the driver between iterations, and that must not grow with them.
-            iteration_steps=-(-ITERATION_STEPS * max(run.workers, 1) // market.names),
+            iteration_steps=-(-ITERATION_STEPS * run.stride // market.names),
         )
         .debugging(seed=run.seed)
     )
