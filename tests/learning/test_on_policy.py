@@ -12,6 +12,7 @@ from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.learning.on_policy import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.policy_loss import PolicyBatch, policy_loss, policy_metrics
+from rllib_masked_trading.learning.replay import Replay
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import logged_collector, make_trainer, run
@@ -113,6 +114,8 @@ def test_an_all_legal_mask_trains_bit_for_bit_like_no_mask(name, monkeypatch, to
     rollout, _ = logged_collector(trainers[0].network)[0].collect(1)
     legal = {key: torch.ones_like(getattr(rollout, key)) for key in ("mask", "final_mask")}
     rollout = replace(rollout, **legal, log_p=torch.full_like(rollout.log_p, math.log(0.25)))
+    for trainer in trainers:  # on a GPU, replay has its own uses for `torch.where`
+        trainer.replay = Replay(30, trainer.settings, trainer.seed)
     before = trainers[0].network.weights.clone()
     trainers[0].update([rollout], 30)
     # Every use of a mask is a `torch.where`. Take them all away.
