@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.market.observation import ACCOUNT_FEATURES, LIMIT_FEATURES
+from rllib_masked_trading.market.market import observation_size
+from rllib_masked_trading.market.records import make_terms
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
@@ -15,8 +16,8 @@ def random_policy(sections, *, algorithm="ppo", dueling=False, atoms=1, forecast
     """Returns (policy, dataset) for an experiment's data, account, rules and reward."""
     settings = MarketSettings.parse(sections)
     dataset = prepare(settings.data)
-    size = dataset.spec.window * dataset.spec.width + ACCOUNT_FEATURES
-    size += LIMIT_FEATURES * settings.rules.observe_limits
+    terms = make_terms(settings.account, settings.rules, 1)
+    size = observation_size(dataset.spec.window, dataset.spec.width, terms, bool(settings.book))
     actions = len(settings.account.positions)
     networks = {"policy": [size + forecaster, 16, 16, (actions + dueling) * atoms]}
     if forecaster:

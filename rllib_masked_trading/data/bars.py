@@ -10,6 +10,7 @@ PRICES = ("open", "high", "low", "close")
 # Optional 0/1 columns that the rules read. Where one of the last three is 0, a price is a stand-in.
 PRICE_FLAGS = ("has_open", "has_high", "has_low")
 FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
+MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
 DAY = 86_400_000_000
 UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -35,6 +36,8 @@ class Bars:
     trusted: tuple[str, ...] = ()  # columns that the user vouches for
     loose_wicks: bool = False  # a random walk's highs and lows, which no path of it reached
     context: "dict[str, Context]" = field(default_factory=dict)
+    sectors: tuple[str, ...] = ()
+    sector: np.ndarray | None = None  # int32: 0 for none, and 1 for the first of `sectors`
 
     def __len__(self) -> int:
         return len(self.time)

@@ -94,6 +94,8 @@ def fingerprint(bars: Bars) -> str:
     names = sorted(bars.columns.keys() - PRICE_FLAGS)  # those follow from the prices
     for array in arrays + [bars.columns[name] for name in names]:
         digest.update(np.ascontiguousarray(array).data)
+    if bars.sector is not None:
+        digest.update(repr(bars.sectors).encode() + bars.sector.tobytes())
     for name, context in sorted(bars.context.items()):
         timing = context.timing
         digest.update(f"{name} {fingerprint(context.bars)} {timing.wait - timing.step}".encode())

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from rllib_masked_trading.credentials import without_secrets
+from rllib_masked_trading.data.bars import FLAGS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.settings import Section, apply_overrides
@@ -105,7 +106,8 @@ class DataSettings(Section):
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,
-    `sample:sp500`, `sample:nasdaq`, `synthetic:planted` or `synthetic:random-walk`. From Python, a
+    `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk` or
+    `synthetic:panel`. From Python, a
     DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
     """[Features](features.md), each a name, a name with parameters, or a function. May be empty."""
@@ -114,9 +116,11 @@ class DataSettings(Section):
     exchange_timezone: str | None = None
     """Where days begin, for slower bars and the clock's features. Unset: `rules.timezone` if that
     is not UTC, else `data.timezone`."""
+    book_columns: bool = False
+    """Read the columns `in_universe` and `sector`, where there are any. A `book` turns this on."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
-    policy sees the future. Unset means none; `synthetic:planted` then supplies `signal`."""
+    policy sees the future. Unset means none; a planted market or panel then supplies `signal`."""
     trusted_columns: Names = Field(default=[])
     """Columns that you vouch for, as known at each bar's close although they predict suspiciously
     well. Until it is listed here, such a column rules out an edge. `target` stands for the levels
@@ -249,7 +253,19 @@ class DataSettings(Section):
         """`columns`, with the default filled in."""
         if self.columns is not None:
             return self.columns
-        return ["signal"] if self.source_name.startswith("synthetic:planted") else []
+        planted = self.source_name.startswith(("synthetic:planted", "synthetic:panel"))
+        return ["signal"] if planted else []
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The 0/1 columns that are read if they are there."""
+        return (*FLAGS, MEMBERSHIP) if self.book_columns else FLAGS
+
+    def for_book(self) -> Self:
+        """With `book_columns`, which still counts as unset."""
+        settings = self.model_copy()
+        settings.__dict__["book_columns"] = True
+        return settings
 
     def shareable(self) -> dict[str, Any]:
         """These settings as JSON, less any credentials in the URI. Its other options stay."""

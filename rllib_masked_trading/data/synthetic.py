@@ -1,4 +1,4 @@
-"""Markets whose truth is known: one with a planted signal, and one with nothing to find."""
+"""Markets whose truth is known: with a planted signal, with nothing to find, and a panel."""
 
 import re
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
 SIGNALS = np.array([-1.0, 0.0, 1.0])
+MAX_SIGNAL = 5  # of a panel
 START = 946_684_800_000_000  # 2000-01-01
 UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
 
@@ -56,12 +57,13 @@ class SyntheticMarket(Section):
             raise ValueError("bars × interval is over 7,000 years; lower one of them")
         return self
 
-    @classmethod
-    def from_source(cls, source: str) -> Self:
+    @staticmethod
+    def from_source(source: str) -> "SyntheticMarket":
         name, _, query = source.removeprefix("synthetic:").partition("?")
-        if name not in ("planted", "random-walk"):
+        if name not in ("planted", "random-walk", "panel"):
             raise UserError(
-                f"unknown source {source}; use synthetic:planted or synthetic:random-walk"
+                f"unknown source {source}; use synthetic:planted, synthetic:random-walk or "
+                "synthetic:panel"
             )
         pairs = parse_qsl(query, keep_blank_values=True)
         options: dict[str, object] = dict(pairs)
@@ -71,7 +73,7 @@ class SyntheticMarket(Section):
             if "edge" in options:
                 raise UserError(f"{source}: a random walk has no edge; use synthetic:planted")
             options["edge"] = 0
-        return cls.parse(options, source)
+        return (Panel if name == "panel" else SyntheticMarket).parse(options, source)
 
     @property
     def step(self) -> int:
@@ -85,9 +87,57 @@ class SyntheticMarket(Section):
         """The signal that acts on the bar after each close: 0 until one has been announced."""
         return np.concatenate([np.zeros(self.lead), signal])[: len(signal)]
 
+    def draw_signal(self, rng: np.random.Generator) -> np.ndarray:
+        change = (1 - self.persistence) / 2
+        moves = rng.choice(3, self.bars, p=[self.persistence, change, change])
+        return SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]
+
+    def shared_moves(self) -> np.ndarray | float:
+        """What every symbol adds to its log returns."""
+        return 0.0
+
+    @property
+    def noise(self) -> float:
+        """The deviation of a bar's log return, that included."""
+        return self.volatility
+
+
+class Panel(SyntheticMarket):
+    """Names that move with one market. Their signals have any strength, so a book must rank."""
+
+    bars: int = Field(default=20_000, ge=2)
+    symbols: int = Field(default=20, ge=1, le=MAX_SYMBOLS)
+    edge: float = Field(default=0.1, ge=0, le=2)
+    wicks: Literal["loose", "bridge"] = "bridge"
+    persistence: float = Field(default=0.9, ge=0, le=1)
+    """The signal is standard normal, and this is its correlation from one bar to the next."""
+    market: float = Field(default=1, ge=0, le=10)
+    """The volatility of the move that all share, as a multiple of `volatility`."""
+
+    def draw_signal(self, rng: np.random.Generator) -> np.ndarray:
+        from scipy.signal import lfilter  # half a second to import
+
+        news = rng.normal(size=self.bars)
+        news[1:] *= np.sqrt(1 - self.persistence**2)
+        return np.clip(lfilter([1], [1, -self.persistence], news), -MAX_SIGNAL, MAX_SIGNAL)
+
+    def shared_moves(self) -> np.ndarray:
+        sigma, rng = self.market * self.volatility, np.random.default_rng([self.seed, MAX_SYMBOLS])
+        return rng.normal(-(sigma**2) / 2, sigma, self.bars)
+
+    @property
+    def noise(self) -> float:
+        return self.volatility * float(np.hypot(1, self.market))
+
+    @model_validator(mode="after")
+    def _keep_prices_positive(self) -> Self:
+        if self.edge * self.volatility * MAX_SIGNAL - self.drift >= 1:
+            raise ValueError("a bar could be expected to lose everything; lower edge or volatility")
+        return self
+
 
 def synthetic_bars(source: str) -> Bars:
-    """The bars of `synthetic:planted?...` or `synthetic:random-walk?...`, with `signal`."""
+    """The bars of a `synthetic:` source, with its `signal`."""
     market = SyntheticMarket.from_source(source)
     arrays = np.empty((6, market.symbols, market.bars))
     for symbol in range(market.symbols):
@@ -110,11 +160,9 @@ def synthetic_bars(source: str) -> Bars:
 
 def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     count, sigma = market.bars, market.volatility
-    change = (1 - market.persistence) / 2
-    moves = rng.choice(3, count, p=[market.persistence, change, change])
-    signal = SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]
+    signal = market.draw_signal(rng)
     # Less half the variance, so that the noise multiplies the price by 1 on average.
-    returns = rng.normal(-(sigma**2) / 2, sigma, count)
+    returns = rng.normal(-(sigma**2) / 2, sigma, count) + market.shared_moves()
     returns[1:] += np.log1p(market.expected_return(market.acting(signal)[:-1]))
     path = np.concatenate([[0.0], np.cumsum(returns)])
     if np.ptp(path) > np.log(1e60):
@@ -127,7 +175,7 @@ def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.n
     price = 100 * np.exp(path)
     opens, close = price[:-1], price[1:]
     if market.wicks == "bridge":  # how far a walk goes past its ends, by the reflection principle
-        reach = np.sqrt(returns**2 + 2 * sigma**2 * rng.exponential(size=(2, count)))
+        reach = np.sqrt(returns**2 + 2 * market.noise**2 * rng.exponential(size=(2, count)))
         above, below = (reach - np.abs(returns)) / 2
     else:
         above, below = np.abs(rng.normal(0, sigma / 2, (2, count)))
@@ -166,6 +214,18 @@ def optimal_levels(
         action = policy[state][action]
         actions.append(action)
     return levels[actions]
+
+
+def optimal_book(
+    signals: np.ndarray, positions: Sequence[float], max_names: int, source: str = "synthetic:panel"
+) -> np.ndarray:
+    """The levels `[names, bars]` that a book with no costs does best to choose, from `signals` of
+    that shape: at each close, the `max_names` positions that are expected to gain most."""
+    levels, market = np.asarray(positions, np.float64), SyntheticMarket.from_source(source)
+    returns = market.expected_return(np.array([market.acting(signal) for signal in signals]))
+    best = levels[(returns[..., None] * levels).argmax(2)]
+    place = (-best * returns).argsort(0).argsort(0)
+    return np.where(place < max_names, best, 0.0)
 
 
 def expected_gain(

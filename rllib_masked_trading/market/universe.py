@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, Bars, duration
+from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, Bars, duration
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.book import Universe
@@ -53,8 +53,8 @@ def make_universe(
 
 
 def mark_membership(tape: np.ndarray, bars: Bars) -> None:
-    if "in_universe" in bars.columns:
-        tape["leave"][bars.columns["in_universe"] == 0] |= UNIVERSE
+    if MEMBERSHIP in bars.columns:
+        tape["leave"][bars.columns[MEMBERSHIP] == 0] |= UNIVERSE
 
 
 def find_groups(bars: Bars, book: BookSettings) -> tuple[list[str], np.ndarray]:
@@ -65,7 +65,7 @@ def find_groups(bars: Bars, book: BookSettings) -> tuple[list[str], np.ndarray]:
         code = {symbol: 1 + names.index(name) for symbol, name in book.groups.items()}
         group = np.repeat([code.get(symbol, 0) for symbol in bars.symbols], np.diff(bars.offsets))
     else:
-        names, group = [], np.zeros(0)
+        names, group = list(bars.sectors), np.zeros(0) if bars.sector is None else bars.sector
     if len(names) > MAX_GROUPS:
         raise UserError(f"a book has at most {MAX_GROUPS} groups, and this has {len(names):,}")
     return names, group.astype(np.uint8)

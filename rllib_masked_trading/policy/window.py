@@ -17,8 +17,15 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.data.bars import EPOCH, FLAGS, PRICE_FLAGS, PRICES, Bars, iso_time
-from rllib_masked_trading.data.features.ranks import MEMBERSHIP
+from rllib_masked_trading.data.bars import (
+    EPOCH,
+    FLAGS,
+    MEMBERSHIP,
+    PRICE_FLAGS,
+    PRICES,
+    Bars,
+    iso_time,
+)
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST

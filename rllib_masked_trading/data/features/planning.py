@@ -6,6 +6,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import (
     DAY,
+    MEMBERSHIP,
     PRICES,
     SAME_INTERVAL,
     Bars,
@@ -16,7 +17,6 @@ from rllib_masked_trading.data.bars import (
 from rllib_masked_trading.data.clock import Interval, whole_step
 from rllib_masked_trading.data.features.context import join
 from rllib_masked_trading.data.features.entries import MAX_LOOKBACK, Feature, read_features
-from rllib_masked_trading.data.features.ranks import MEMBERSHIP
 from rllib_masked_trading.data.features.registry import FEATURES
 from rllib_masked_trading.data.features.series import Calendar, Series, rows_behind
 from rllib_masked_trading.data.features.spec import ContextSpec, FeatureSpec

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-MEMBERSHIP = "in_universe"  # a 0/1 column; a symbol that joins later must not move a rank now
-
 
 def ranks(values: np.ndarray, time: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-    """The share of the members below each value, with ties as half, less a half. NaN stays so."""
+    """The share of the members below each value, with ties as half, less a half. NaN stays so.
+
+    Only members count, since a symbol that joins later must not move a rank now.
+    """
     rows = np.flatnonzero(~np.isnan(values))
     rows = rows[np.lexsort((values[rows], time[rows]))]
     counts = np.ones(len(rows)) if members is None else members[rows] != 0

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.data.bars import MEMBERSHIP, Bars, iso_time
 from rllib_masked_trading.data.clock import Interval, wall_clock
 from rllib_masked_trading.data.features.entries import Feature, FeatureError
 from rllib_masked_trading.data.features.functions import UsersFunction
-from rllib_masked_trading.data.features.ranks import MEMBERSHIP, ranks
+from rllib_masked_trading.data.features.ranks import ranks
 from rllib_masked_trading.data.features.registry import FEATURES
 from rllib_masked_trading.data.features.slower import Slower, slower_bars
 from rllib_masked_trading.settings import Section

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import FLAGS, PRICES, iso_time
+from rllib_masked_trading.data.bars import PRICES, iso_time
 from rllib_masked_trading.data.reading import filters
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows, and_more
@@ -199,7 +199,7 @@ def close_column_gaps(rows: Rows, settings: DataSettings) -> None:
         gaps = ~(np.abs(rows.columns[name]) < PRICE_RANGE[1])
         if gaps.any():
             _close_gaps(rows, name, gaps, settings)
-        if name in FLAGS and (odd := ~np.isin(rows.columns[name], (0, 1))).any():
+        if name in settings.flags and (odd := ~np.isin(rows.columns[name], (0, 1))).any():
             i = int(odd.argmax())
             raise UserError(f"{rows.where(i)}: {name} is {rows.columns[name][i]:g}; write 0 or 1")
 
@@ -209,7 +209,7 @@ def _close_gaps(rows: Rows, name: str, gaps: np.ndarray, settings: DataSettings)
     latest = np.maximum.accumulate(np.where(gaps, -1, np.arange(len(rows))))
     leading = latest < np.repeat(offsets[:-1], np.diff(offsets))
     # Empty cells before the first value are an indicator warming up, and no gap.
-    holes = gaps & ~(leading & rows.whole_symbols(~gaps) & (name not in FLAGS))
+    holes = gaps & ~(leading & rows.whole_symbols(~gaps) & (name not in settings.flags))
     if holes.any() and settings.column_gaps == "error":
         i = int(holes.argmax())
         raise UserError(
@@ -235,7 +235,7 @@ def adjust(rows: Rows) -> np.ndarray:
 
 
 def _required(rows: Rows, settings: DataSettings) -> list[str]:
-    return [name for name in rows.columns if name in (*settings.feature_columns, *FLAGS)]
+    return [name for name in rows.columns if name in (*settings.feature_columns, *settings.flags)]
 
 
 def _bar(rows: Rows, i: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import SECTOR, Bars
 from rllib_masked_trading.data.reading import checks
 from rllib_masked_trading.data.reading.opening import open_tables
 from rllib_masked_trading.data.reading.rows import Rows, table_rows
@@ -70,6 +70,8 @@ def bars_of(rows: Rows, trusted: list[str]) -> Bars:
         volume=rows["volume"],
         columns=rows.columns,
         trusted=tuple(trusted),
+        sectors=tuple(rows.sectors[1:]),
+        sector=rows.fields.get(SECTOR),
     )
 
 

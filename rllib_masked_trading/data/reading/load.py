@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import PRICES, Bars
+from rllib_masked_trading.data.bars import PRICES, SECTOR, Bars
 from rllib_masked_trading.data.reading import checks, headings, suspicions
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather
@@ -43,6 +43,8 @@ def load_bars(
     bars = _sound(read_source(settings, every_column=True))
     columns = row_names(bars) | {name: getattr(bars, name) for name in (*PRICES, "volume")}
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
+    if bars.sector is not None:
+        frame[SECTOR] = pd.array([None, *bars.sectors], "str").take(bars.sector)
     frame.attrs["notes"] = list(bars.notes)
     return frame
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, PRICES
+from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.data.reading import filters, headings, stamps
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.tables import Table, check_size
@@ -28,6 +28,7 @@ class Rows:
     files: list[str]
     notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)  # of `files`, to explain an error
+    sectors: list[str] = field(default_factory=list)  # which the field `sector` indexes, if any
 
     def __len__(self) -> int:
         return len(self.fields["time"])
@@ -77,6 +78,10 @@ class Rows:
             codes = np.array([numbering[symbol] for symbol in part.symbols], np.int32)
             part.fields["symbol"] = codes[part["symbol"]]
             part.fields["file"] = np.full(len(part), i, np.int32)
+        sectors = sorted({"", *(name for part in parts for name in part.sectors)})
+        for part in parts if any(part.sectors for part in parts) else ():
+            codes = np.searchsorted(sectors, part.sectors or [""]).astype(np.int32)
+            part.fields[SECTOR] = codes[part.fields.get(SECTOR, np.zeros(len(part), np.int32))]
         sizes = [len(part) for part in parts]
         return cls(
             _joined([part.fields for part in parts], sizes),
@@ -84,6 +89,7 @@ class Rows:
             symbols,
             [part.files[0] for part in parts],
             tables=[part.tables[0] for part in parts],
+            sectors=sectors,
         )
 
 
@@ -94,10 +100,11 @@ def and_more(rows: np.ndarray) -> str:
 def _joined(parts: list[dict[str, np.ndarray]], sizes: list[int]) -> dict[str, np.ndarray]:
     if len(parts) == 1:
         return parts[0]
+    ones = (*FLAGS, MEMBERSHIP)
     return {
         name: np.concatenate(
             [
-                part.pop(name) if name in part else np.full(size, 1.0 if name in FLAGS else np.nan)
+                part.pop(name) if name in part else np.full(size, 1.0 if name in ones else np.nan)
                 for part, size in zip(parts, sizes, strict=True)
             ]
         )
@@ -131,12 +138,14 @@ class Layout:
                     f"with data.roles.{role}, or set data.skip_rows if this is not the header"
                 )
         required = {}
-        for name in (*settings.feature_columns, *FLAGS):
+        for name in (*settings.feature_columns, *settings.flags):
             position = headings.find_column(names, name)
             if (position := roles.get(name) if position is None else position) is not None:
                 required[name] = position
             elif name in settings.feature_columns:
                 raise headings.no_column(file, names, name, "data.columns")
+        if settings.book_columns and (position := headings.find_column(names, SECTOR)) is not None:
+            roles[SECTOR] = position
         used = {*roles.values(), *required.values()}
         optional = {
             name: i
@@ -224,7 +233,11 @@ def _rows(
         fields["time"] = stamps.starts_of(table.name, time, fields["symbol"], notes)
     elif not settings.stamped:
         notes += stamps.doubts(table, heading, time)
-    return Rows(fields, own, symbols, [table.name], tables=[table])
+    sectors: list[str] = []
+    if SECTOR in roles:
+        sectors, fields[SECTOR] = columns[roles[SECTOR]].distinct()
+        sectors = [unicodedata.normalize("NFKC", name).strip() for name in sectors]
+    return Rows(fields, own, symbols, [table.name], tables=[table], sectors=sectors)
 
 
 def rows_with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:

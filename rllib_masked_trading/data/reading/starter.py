@@ -34,7 +34,7 @@ account:
   slippage_bps: 1
   borrow_rate: 0  # a year, on short value and on negative cash
 
-rules:  # each is off unless set, and becomes part of the action mask
+${book}rules:  # each is off unless set, and becomes part of the action mask
   # min_hold_bars: 4
   # stop_loss: 0.02
   # take_profit: 0.05
@@ -47,6 +47,17 @@ run:
   seed: 0
 """)
 
+BOOK = Template("""\
+# Each symbol has an account of its own. To trade them as one book, with one pool of cash, take the
+# `# ` off the four lines below, and set account.positions above to [-$level, 0, $level], as shares
+# of the whole book. A step is then a bar of every name, so 200000 run.steps may be enough.
+# book:
+#   max_names: $names
+#   max_gross: 1.2  # a little over the sum of the levels, since positions drift
+#   max_net: 1.2
+
+""")
+
 
 def starter_experiment(source: str, relative_to: Path) -> str:
     """An experiment for `source` (as the user typed it), to be saved in the folder `relative_to`.
@@ -56,6 +67,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     """
     settings = DataSettings.parse({"source": source}, "data")
     columns: list[str] = []
+    book = ""
     try:
         summary = inspect(settings)
     except UserError as error:
@@ -65,6 +77,9 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     else:
         columns = [name for name in summary["columns"] if name not in FLAGS][:SHOWN_COLUMNS]
         symbols = summary["symbols"].values()
+        if len(symbols) > 1:
+            names = max(n for n in (1, 2, 4, 5, 10, 20, 50) if n <= max(len(symbols) / 4, 1))
+            book = BOOK.substitute(names=names, level=f"{1 / names:g}")
         found = [
             f"Found {sum(symbol['bars'] for symbol in symbols):,} bars of {len(symbols):,} "
             f"symbol(s), {min(symbol['first'] for symbol in symbols)[:10]} to "
@@ -78,6 +93,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     return TEMPLATE.substitute(
         found="".join(f"# {line}\n" for text in found for line in _lines(text)),
         source=_quoted(source),
+        book=book,
         columns=f"[{', '.join(map(_quoted, columns or ['my_signal']))}]",
     )
 

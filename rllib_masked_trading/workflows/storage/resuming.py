@@ -20,6 +20,7 @@ ADDED_KEYS: Flat = {
     "account.delist_loss": 0,
     "rules.max_real_leverage": None,
     "rules.observe_limits": False,
+    "data.book_columns": False,
     "book": None,
     "algorithm.network": "mlp",
     "algorithm.network_options": {},
