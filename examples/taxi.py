@@ -20,12 +20,11 @@ while algorithm.steps < STEPS:
 algorithm.save_policy("taxi-policy")
 algorithm.stop()
 
-# The saved policy needs neither Ray nor torch. It takes observations as Gymnasium flattens them.
+# The saved policy needs neither Ray nor torch. It takes observations as the env gives them.
 policy, env = Policy.load("taxi-policy"), gym.make("Taxi-v3")
 (state, info), total, ended = env.reset(seed=0), 0, False
 while not ended:
-    observation = gym.spaces.flatten(env.observation_space, state)
-    choice = policy.act_on_observation(observation, info["action_mask"])
+    choice = policy.act_on_observation(state, info["action_mask"])
     state, reward, terminated, truncated, info = env.step(choice.action)
     total, ended = total + reward, terminated or truncated
 print(f"One greedy episode: return {total}")

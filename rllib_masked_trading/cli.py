@@ -82,8 +82,9 @@ def _show(summary: dict[str, Any], report: Path | str | None) -> None:
     import rich
 
     from rllib_masked_trading.evaluation.report.console import render
+    from rllib_masked_trading.evaluation.report.returns import render_returns
 
-    rich.get_console().print(render(summary))
+    rich.get_console().print((render_returns if "env" in summary else render)(summary))
     print(f"Report: {report}")  # plain, so that a long path stays whole
 
 
@@ -144,7 +145,7 @@ def inspect(
 def train(
     experiment: ExperimentArgument, assignments: Set = None, out: Out = None, resume: Resume = False
 ) -> None:
-    """Train a policy, then backtest it on the test period."""
+    """Train a policy, then test it: on the test period, or on new episodes of an env."""
     from rllib_masked_trading.workflows.train.command import train
 
     announce_compiling()
@@ -273,8 +274,12 @@ def export(
     from rllib_masked_trading.workflows.storage.folders import local_copy
 
     _check_new_file(out)
-    export_onnx(Policy.load(local_copy(policy), allow_imports=_permit(allow_imports)), out)
-    print(f"Wrote {out}. Features, rules and the confidence gate are not in the graph.")
+    loaded = Policy.load(local_copy(policy), allow_imports=_permit(allow_imports))
+    export_onnx(loaded, out)
+    if loaded.manifest.features:
+        print(f"Wrote {out}. Features, rules and the confidence gate are not in the graph.")
+    else:
+        print(f"Wrote {out}. It takes observations as gymnasium.spaces.flatten gives them.")
 
 
 def main() -> None:

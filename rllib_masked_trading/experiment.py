@@ -4,34 +4,74 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import yaml
-from pydantic import model_validator
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
+from rllib_masked_trading.learning.env_settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
-from rllib_masked_trading.settings import read_yaml
+from rllib_masked_trading.settings import Section, read_yaml
 
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
 MIN_CHECKPOINTS = 4  # in a run that leaves their period unset
+ENV_SECTIONS = ("env", "reward", "algorithm", "run")  # all others are for markets
+_MARKET_ONLY = ("reward.drawdown_penalty", "reward.function", "algorithm.forecaster.enabled")
+Settings = TypeVar("Settings", bound=Section)
 
 
 class Experiment(MarketSettings):
-    """Build one with `load`, or from its sections: `Experiment(data={"source": "bars.csv"})`."""
+    """Build one with `load`, or from its sections: `Experiment(data={"source": "bars.csv"})`.
 
+    With `env`, the sections for markets are left out of all that it writes, and mean nothing.
+    """
+
+    env: EnvSettings | None = None
     algorithm: AlgorithmSettings = AlgorithmSettings()
     run: RunSettings = RunSettings()
     walk_forward: WalkForwardSettings = WalkForwardSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_env_or_data(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or values.get("env") is None:
+            return values
+        if others := [key for key in cls.model_fields if key in values and key not in ENV_SECTIONS]:
+            raise ValueError(f"env takes the place of the market; remove {' and '.join(others)}")
+        env = {"name": values["env"]} if isinstance(values["env"], str) else values["env"]
+        return {**values, "env": env, "data": {"source": "unused"}}
+
+    @model_serializer(mode="wrap")
+    def _own_sections(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = dump(self)
+        if self.env:
+            return {key: values[key] for key in ENV_SECTIONS if key in values}
+        return {key: section for key, section in values.items() if key != "env"}
+
+    @model_validator(mode="after")
+    def _suit_the_env(self) -> Self:
+        if not self.env:
+            return self
+        own = ENV_DEFAULTS["all"] | ENV_DEFAULTS[self.algorithm.name]
+        used = {key: value for key, value in own.items() if self.algorithm.uses(key)}
+        self.__dict__["algorithm"] = _with_defaults(self.algorithm, used)
+        self.__dict__["run"] = _with_defaults(self.run, ENV_RUN_DEFAULTS)
+        values = self.flat()
+        if needs_prices := [key for key in _MARKET_ONLY if values[key]]:
+            raise ValueError(f"{needs_prices[0]} needs a market, and this experiment has an env")
+        if self.run.metric != "total_return":
+            raise ValueError("with env, run.metric is total_return: the mean over its episodes")
+        return self
 
     @model_validator(mode="after")
     def _fit_defaults(self) -> Self:
@@ -39,8 +79,8 @@ class Experiment(MarketSettings):
         self.__dict__["algorithm"] = self.algorithm.fitted(self.run.steps)
         if "checkpoint_every" not in self.run.model_fields_set:
             default = RunSettings.model_fields["checkpoint_every"].default * self.run.stride
-            run = self.__dict__["run"] = self.run.model_copy()
-            run.__dict__["checkpoint_every"] = min(default, -(-run.steps // MIN_CHECKPOINTS))
+            period = min(default, -(-self.run.steps // MIN_CHECKPOINTS))
+            self.__dict__["run"] = _with_defaults(self.run, {"checkpoint_every": period})
         return self
 
     @model_validator(mode="after")
@@ -58,7 +98,7 @@ class Experiment(MarketSettings):
     def _check_sample_size(self) -> Self:
         data, steps = self.data, self.run.envs * self.algorithm.rollout_length
         values = steps * (data.window * (len(data.features) + len(data.feature_columns)) + 8)
-        if values > MAX_SAMPLE_VALUES:
+        if values > MAX_SAMPLE_VALUES and not self.env:  # whose size `EnvTask.check` knows
             raise ValueError(
                 f"one runner's sample would hold {values:,} numbers, and the limit is "
                 f"{MAX_SAMPLE_VALUES:,}; lower run.envs, algorithm.rollout_length or data.window"
@@ -101,9 +141,14 @@ class Experiment(MarketSettings):
             "rules.mask_function": self.rules.mask_function,
             "reward.function": self.reward.function,
             "algorithm.network": network_name(self.algorithm.network),
+            "env.name": self.env.name if self.env else None,
             **function_paths(self.data.features),
         }
         return {setting: path for setting, path in paths.items() if path and ":" in path}
+
+    def require_market(self, command: str) -> None:
+        if self.env:
+            raise UserError(f"{command} needs bars, and this experiment has an env and no data")
 
     def idle_keys(self) -> list[str]:
         """The dotted keys that were changed from their defaults, and have no effect."""
@@ -112,7 +157,7 @@ class Experiment(MarketSettings):
         switched_off = [key for key, on in self._switches().items() if not on]
         return [
             *(f"algorithm.{key}" for key in self.algorithm.idle_keys()),
-            *(key for key in switched_off if values[key] != defaults[key]),
+            *(key for key in switched_off if values.get(key, defaults[key]) != defaults[key]),
         ]
 
     def uses(self, key: str) -> bool:
@@ -126,6 +171,7 @@ class Experiment(MarketSettings):
         forecaster = self.algorithm.forecaster
         return {
             **{f"algorithm.forecaster.{key}": forecaster.enabled for key in forecaster.flat()},
+            "algorithm.episode_length": not self.env,
             "reward.clamp_alpha": self.reward.clamp,
             "rules.confidence_temperature": self.algorithm.name == "dqn",
         }
@@ -138,6 +184,13 @@ class Experiment(MarketSettings):
         context = {"credentials": credentials}
         values = self.model_dump(mode="json", exclude_unset=given_only, context=context)
         write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
+
+
+def _with_defaults(section: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """A copy in which they stand for the keys that are unset, and still count as unset."""
+    fitted = section.model_copy()
+    fitted.__dict__.update({k: v for k, v in defaults.items() if k not in section.model_fields_set})
+    return fitted
 
 
 def allow_imports_from(*folders: Path) -> None:

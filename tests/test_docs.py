@@ -42,6 +42,13 @@ def test_the_taxi_example_delivers_its_passenger(elsewhere):
     assert runpy.run_path(str(ROOT / "examples/taxi.py"))["total"] > 0
 
 
+def test_the_dependent_pairs_example_is_solved(elsewhere):
+    assert (
+        runpy.run_path(str(ROOT / "examples/dependent_pairs.py"), run_name="__main__")["share"]
+        > 0.95
+    )
+
+
 @each_page("py")
 def test_fragments_compile(page):
     assert all(compile(block, page.name, "exec") for block in blocks(page, "py"))
@@ -51,7 +58,8 @@ def test_fragments_compile(page):
 def test_experiments_are_valid(page):
     for values in map(yaml.safe_load, blocks(page, "yaml")):
         if values.keys() <= Experiment.model_fields.keys():
-            Experiment.parse(values | {"data": {"source": "bars.csv"} | values.get("data", {})})
+            data = {"data": {"source": "bars.csv"} | values.get("data", {})}
+            Experiment.parse(values if "env" in values else values | data)
 
 
 @each_page("sh")

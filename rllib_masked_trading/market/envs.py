@@ -35,6 +35,8 @@ def build_market(config: EnvConfig = None, **settings: Any) -> Market:
     split, length = values.pop("split", "train"), values.pop("episode_length", EPISODE_LENGTH)
     if not isinstance(length, int) or length < 0:
         raise UserError(f"episode_length must be 0 or more bars, not {length!r}")
+    if values.pop("env", None):
+        raise UserError("the trading env needs bars, and this experiment has an env and no data")
     for section in ("algorithm", "run", "walk_forward"):  # the rest of an experiment
         values.pop(section, None)
     parsed = MarketSettings.parse(values, "the trading env's settings")

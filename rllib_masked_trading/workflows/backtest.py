@@ -194,6 +194,7 @@ def _of_targets(
         experiment = source.with_overrides(overrides)
     else:
         experiment = Experiment.load(source, overrides)
+    experiment.require_market("--targets")
     bars = read_bars(experiment.data)
     actions = read_targets(targets, bars, experiment.account.positions, experiment.data)
     return run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)

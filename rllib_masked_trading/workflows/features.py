@@ -20,7 +20,9 @@ def load_features(
     The columns are `timestamp` (UTC), `symbol`, each of `data.features` and each of
     `data.columns`. A feature is NaN until enough bars have come before it.
     """
-    settings = Experiment.load(experiment, overrides).data
+    experiment = Experiment.load(experiment, overrides)
+    experiment.require_market("load_features")
+    settings = experiment.data
     bars = read_bars(settings)
     spec = plan_features(settings, bars)
     features = dict(zip(spec.labels, spec.raw(checked_bars(spec, bars)), strict=True))

@@ -38,7 +38,7 @@ def saved_network(
         observation=SpaceSpec.of(module.inner_space),
         catalog=_import_path(catalog) if catalog and own_catalog else None,
     )
-    values |= {"name": _import_path(type(module)), "options": _model_config(module)}
+    values |= {"name": _import_path(type(module)), "options": _options(module)}
     tensors = {PREFIX + name: _array(tensor) for name, tensor in module.state_dict().items()}
     return NetworkSpec.parse(values | {"activation": "relu", "rl_module": spec}), tensors
 
@@ -103,7 +103,7 @@ def _import_path(kind: type) -> str:
     return network_name(kind)
 
 
-def _model_config(module: MaskedModule) -> dict[str, Any]:
+def _options(module: MaskedModule) -> dict[str, Any]:
     options = {}
     for key, value in module.model_config.items():
         try:

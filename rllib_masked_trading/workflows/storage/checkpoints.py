@@ -33,7 +33,7 @@ HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
 # A resume may change the keys under FREE, but for these and FIXED_DATA.
 FIXED_RUN = ("run.seed", "run.envs", "run.metric")
-FREE = ("data.", "run.", "walk_forward.", "algorithm.compile")
+FREE = ("data.", "run.", "walk_forward.", "algorithm.compile", "env.episodes", "env.max_steps")
 
 
 def _arrays(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -76,7 +76,8 @@ def write_checkpoint(
     with new_folder(folder) as temporary:
         _save_arrays(dict(_arrays(state)), temporary / ARRAYS)
         rest = _without_arrays(state)
-        settings = experiment.model_dump(mode="json") | {"data": experiment.data.shareable()}
+        settings = experiment.model_dump(mode="json")
+        settings |= {} if experiment.env else {"data": experiment.data.shareable()}
         header = {
             "format_version": FORMAT_VERSION,
             "sha256": _digest(temporary, rest),
@@ -157,7 +158,9 @@ def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experi
 
 def check_bars(header: dict[str, Any], experiment: Experiment, fingerprint: str) -> None:
     if header["data_fingerprint"] != fingerprint:
+        env, source = experiment.env, experiment.data.source_name
+        what = f"a space of {env.name}" if env else f"the data in {source}"
         raise UserError(
-            f"cannot resume: the data in {experiment.data.source_name} has changed since this run "
+            f"cannot resume: {what} has changed since this run "
             "began. Restore it, or start a new run with another --out"
         )

@@ -38,7 +38,7 @@ FIXED_DATA = (
     "data.exchange_timezone",
 )
 
-_CODE = ("rules.mask_function", "reward.function", "algorithm.network")
+_CODE = ("env.name", "rules.mask_function", "reward.function", "algorithm.network")
 _FILE_LAYOUT = [
     f"data.{key}"
     for key in (
@@ -59,10 +59,10 @@ def kept_settings(experiment: Experiment, stored: Flat) -> Flat:
     Not the names of functions and classes, since a stored file must not choose what code runs.
     Nor, if the bars now come from another source, how the old one was laid out.
     """
-    moved = experiment.data.shareable()["source"] != stored["data.source"]
+    moved = experiment.data.shareable()["source"] != stored.get("data.source")
     skipped = {*experiment.flat(given_only=True), *(_FILE_LAYOUT if moved else ())}
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}
-    if function_paths(stored["data.features"]):
+    if function_paths(stored.get("data.features", ())):
         skipped.add("data.features")
     return {key: value for key, value in stored.items() if key not in skipped}
 

@@ -8,7 +8,7 @@ import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -28,6 +28,7 @@ from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.train.algorithm import training_market, try_network
+from rllib_masked_trading.workflows.train.env_task import prepare_env
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
 COMMANDS = ("train", "tune", "walk-forward")
@@ -79,10 +80,16 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     overrides = parse_overrides(command.overrides)
     sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
     experiment = sweep.experiment if sweep else Experiment.load(command.file, overrides)
+    if command.name == "walk-forward":
+        experiment.require_market(command.name)
+    if experiment.env:  # first, since it imports the modules that are to be sent
+        prepare_env(experiment.env).check(experiment)
     files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
-    files |= _data_files(experiment)
-    sources = experiment.data.sources
-    if not any("://" in each for each in sources.values()):  # only the cluster is sure of access
+    sources = {} if experiment.env else experiment.data.sources
+    files |= _data_files(sources.values())
+    if sources and not any(
+        "://" in each for each in sources.values()
+    ):  # only the cluster is sure of access
         _check_data(experiment, command.name == "walk-forward")
     if local := {key: DATA + source for key, source in sources.items() if is_local(source)}:
         # Relative to the job's folder. An override would be made absolute on this machine.
@@ -105,8 +112,8 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     return _archive({**files, ARGUMENTS: json.dumps(request).encode()})
 
 
-def _data_files(experiment: Experiment) -> Files:
-    local = filter(is_local, experiment.data.sources.values())
+def _data_files(sources: Iterable[str]) -> Files:
+    local = filter(is_local, sources)
     found = [file for source in local for file in find_files(source)[0]]
     # The whole path is kept, since a file's folders can name its symbol.
     files: Files = {DATA + file.location: Path(file.location) for file in found}
@@ -128,7 +135,8 @@ def _user_modules(experiments: Sequence[Experiment]) -> Files:
     named = set()
     for experiment in experiments:
         for setting, path in experiment.imports.items():
-            import_function(path, setting)
+            if setting != "env.name":  # which may name a module and an id
+                import_function(path, setting)
             named.add(path.partition(":")[0])
     files: Files = {}
     for name, place in users_modules(named).items():

@@ -7,7 +7,7 @@ import os
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.evaluation.report.wording import count, number, setting
 from rllib_masked_trading.evaluation.statistics import selection, verdict
-from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
+from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
-from rllib_masked_trading.policy.manifest import trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
@@ -33,7 +34,9 @@ from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
-from rllib_masked_trading.workflows.train.command import default_out
+from rllib_masked_trading.workflows.train.algorithm import manifest_of
+from rllib_masked_trading.workflows.train.command import default_out, notes_of
+from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.progress import show_notes
@@ -77,7 +80,7 @@ def tune(
         shared = _checked_data(sweep, jobs)
         if fingerprint:
             resuming.check_bars(fingerprint, shared.fingerprint)
-        show_notes(shared.bars.notes, progress)
+        show_notes(notes_of(shared), progress)
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
             try:
                 outcomes = _search(sweep, jobs, shared, folder, progress)
@@ -87,11 +90,16 @@ def tune(
             _conclude(sweep, shared, ranked(outcomes), folder.path)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         trials = pd.read_parquet(folder.path / "trials.parquet")
-    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT), shared.bars.notes)
+    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT), notes_of(shared))
 
 
-def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset:
-    """The bars, read once, with every column that a trial may ask for."""
+def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:
+    """The env, or the bars, read once with every column that a trial may ask for."""
+    if sweep.experiment.env:
+        task = prepare_env(sweep.experiment.env)
+        for job in jobs:
+            job.check(task)
+        return task
     data = sweep.experiment.data
     columns = dict.fromkeys(name for job in jobs for name in job.experiment.data.feature_columns)
     shared = prepare(data.model_copy(update={"columns": list(columns)}))
@@ -113,7 +121,7 @@ def _what_is_checked(job: Job) -> str:
 
 
 def _search(
-    sweep: Sweep, jobs: list[Job], shared: Dataset, folder: OutputFolder, progress: bool
+    sweep: Sweep, jobs: list[Job], shared: Dataset | EnvTask, folder: OutputFolder, progress: bool
 ) -> list[Outcome]:
     settings, ledger = sweep.settings, Ledger(folder.path / "trials")
     earlier = ledger.read()
@@ -168,7 +176,9 @@ def _describe(sweep: Sweep, outcome: Outcome) -> str:
     return f"Trial {outcome.trial} {outcome.status}: {result} ({values})"
 
 
-def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Path) -> None:
+def _conclude(
+    sweep: Sweep, shared: Dataset | EnvTask, outcomes: list[Outcome], folder: Path
+) -> None:
     """`outcomes` are ranked."""
     winner, scored = outcomes[0], [o for o in outcomes if o.score is not None]
     output.write_parquet(folder / "trials.parquet", _trials_table(sweep, outcomes))
@@ -187,19 +197,34 @@ def _conclude(sweep: Sweep, shared: Dataset, outcomes: list[Outcome], folder: Pa
         "best_trial": winner.trial,
         "best_score": winner.score,
         "best_settings": sweep.values(winner.point),
-        **selection.luck_figures(returns, str(winner.trial), tries, blocks),
         "importance": selection.importance(
             [o.point for o in scored], [o.scores[-1] for o in scored], choices
         ),
     }
-    analysis = _write_best(sweep, shared, winner, folder)
+    trials = [vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes]
+    experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
+    # This is the one place where a sweep meets the test period, or an env's test episodes.
+    if isinstance(shared, EnvTask):
+        policy = _best_policy(experiment, shared, winner)
+        tested = shared.test(policy)
+        with _best_folder(experiment, policy, winner, folder) as best:
+            write_returns(tested, best / "test", winner.history)
+        tested["warnings"] += _warnings(sweep, outcomes)
+        write_returns(json_ready(tested | {"sweep": figures}), folder, winner.history, trials)
+        return
+    dataset = Job(experiment).dataset(shared)
+    policy = _best_policy(experiment, dataset, winner)
+    analysis = analyse(run_policy(policy, dataset, "test"), look=1)
+    with _best_folder(experiment, policy, winner, folder) as best:
+        output.write_analysis(analysis, best / "test", history=winner.history)
+    figures |= selection.luck_figures(returns, str(winner.trial), tries, blocks)
     summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
     summary["warnings"] = [*summary["warnings"], *_warnings(sweep, outcomes)]
     output.write_report(
         replace(analysis, summary=json_ready(summary)),
         folder,
         learning=charts.learning([outcome.history for outcome in outcomes]),
-        trials=[vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes],
+        trials=trials,
     )
 
 
@@ -225,18 +250,20 @@ def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
     return pa.table(columns)
 
 
-def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) -> Analysis:
-    """Lay the winner out as a run. This is the one place where a sweep trades the test period."""
+def _best_policy(experiment: Experiment, task: Dataset | EnvTask, winner: Outcome) -> Policy:
     assert winner.policy
-    experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
-    dataset = Job(experiment).dataset(shared)
     # The name is the experiment's, since a stored file must not choose what code runs.
     network = winner.policy.manifest.network.model_copy(
         update={"name": experiment.algorithm.network}
     )
-    manifest = trading_manifest(network, experiment, dataset)
-    policy = Policy(manifest, winner.policy.tensors)
-    analysis = analyse(run_policy(policy, dataset, "test"), look=1)
+    return Policy(manifest_of(network, experiment, task), winner.policy.tensors)
+
+
+@contextmanager
+def _best_folder(
+    experiment: Experiment, policy: Policy, winner: Outcome, folder: Path
+) -> Iterator[Path]:
+    """Lay the winner out as a run. The caller adds its test."""
     remove_folder(folder / "best")
     with new_folder(folder / "best") as best:
         experiment.save(best / "experiment.yaml")
@@ -248,5 +275,4 @@ def _write_best(sweep: Sweep, shared: Dataset, winner: Outcome, folder: Path) ->
             checkpoint = checkpoint_folder(best, winner.steps)
             for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/{CHECKPOINT}/").iterdir():
                 write_file(checkpoint / file.name, file.read_bytes())
-        output.write_analysis(analysis, best / "test", history=winner.history)
-    return analysis
+        yield best

@@ -23,7 +23,7 @@ from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_y
 Point = dict[str, float]
 
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
-_SHARED = ("data", "run.metric", "run.validations", "walk_forward")
+_SHARED = ("data", "env", "run.metric", "run.validations", "walk_forward")
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
 _RESOURCES = [
     f"run.{key}"
@@ -158,7 +158,7 @@ class Sweep:
         own: dict[str, Any] = {}
         others: dict[str, Any] = {}
         values = read_yaml(path)
-        if "data" in values and "space" not in values:
+        if values.keys() & {"data", "env"} and "space" not in values:
             raise UserError(f"{path} is an experiment; a sweep file has `experiment` and `space`")
         for key, value in (overrides or {}).items():
             section, _, rest = key.partition(".")

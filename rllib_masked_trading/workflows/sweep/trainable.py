@@ -33,6 +33,7 @@ from rllib_masked_trading.workflows.cluster import environment
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.searcher import Searcher
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
+from rllib_masked_trading.workflows.train.env_task import EnvTask
 
 # A trial's config is a point of the space, and its number under "trial".
 Config = dict[str, Any]
@@ -60,7 +61,7 @@ class _Trainable(tune.Trainable):
         self,
         config: Config,
         job_of: Callable[[Config], Job],
-        shared: Dataset,
+        shared: Dataset | EnvTask,
         states: Mapping[int, ray.ObjectRef],
         keep_state: bool,
         import_paths: list[str],
@@ -151,7 +152,7 @@ class _Collector(tune.Callback):
 
 def run_trials(
     job_of: Callable[[Config], Job],
-    shared: Dataset,
+    shared: Dataset | EnvTask,
     search: Sequence[Config] | Searcher,
     receive: Callable[[Outcome], None],
     *,
@@ -170,6 +171,8 @@ def run_trials(
         except UserError:  # the trial will fail with this error, and be recorded
             return tune.PlacementGroupFactory([{"CPU": 1}])
 
+    if isinstance(shared, EnvTask):
+        shared.maker.share()
     trainable = tune.with_parameters(
         _Trainable,
         job_of=job_of,

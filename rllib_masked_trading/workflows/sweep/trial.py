@@ -18,6 +18,7 @@ from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
+from rllib_masked_trading.workflows.train.env_task import EnvTask
 from rllib_masked_trading.workflows.train.loop import Loop, validation_step
 
 CHECKPOINT = "training"  # in each seed's folder of a trial's state
@@ -38,9 +39,12 @@ class Job:
     def cpus(self) -> float:
         return sum(bundle["CPU"] for bundle in self.bundles())
 
-    def check(self, shared: Dataset) -> None:
+    def check(self, shared: Dataset | EnvTask) -> None:
         """Refuse now what would fail in an actor: too few bars, or a wrong rule or network."""
-        try_network(self.experiment, training_market(self.experiment, self.dataset(shared)))
+        if isinstance(shared, EnvTask):
+            shared.check(self.experiment)
+        else:
+            try_network(self.experiment, training_market(self.experiment, self.dataset(shared)))
 
     def dataset(self, shared: Dataset) -> Dataset:
         """`shared` if it suits, or else its bars with other features and scaling."""
@@ -78,7 +82,7 @@ class _Stages(Callback):
 class Trial:
     """A training loop for each seed, run a stage at a time. It never trades the test period."""
 
-    def __init__(self, job: Job, shared: Dataset) -> None:
+    def __init__(self, job: Job, shared: Dataset | EnvTask) -> None:
         self._job, self._shared = job, shared
         self._loops: dict[int, Loop] = {}  # by seed
         self._stages: dict[int, _Stages] = {}
@@ -105,7 +109,8 @@ class Trial:
         return statistics.median(stages.scores[-1] for stages in self._stages.values())
 
     def _start(self) -> None:
-        experiment, dataset = self._job.experiment, self._job.dataset(self._shared)
+        experiment, shared = self._job.experiment, self._shared
+        dataset = shared if isinstance(shared, EnvTask) else self._job.dataset(shared)
         with ray_private.in_bundles_by_turn():  # which is the order of `Job.bundles`
             for seed in range(experiment.run.seed, experiment.run.seed + self._job.seeds):
                 seeded = experiment.with_overrides({"run.seed": seed})

@@ -63,6 +63,7 @@ def walk_forward(
     """The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI."""
     out = out or default_out(experiment)
     experiment = Experiment.load(experiment, overrides)
+    experiment.require_market("walk-forward")
     data, settings = experiment.data, experiment.walk_forward
     gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
     bars = read_bars(data)

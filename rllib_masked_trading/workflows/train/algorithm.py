@@ -12,10 +12,11 @@ from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.policy.manifest import trading_manifest
+from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
 from rllib_masked_trading.workflows.train.callbacks import Metrics
+from rllib_masked_trading.workflows.train.env_task import EnvTask, MadeEnv
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.config import ArrayConfig
@@ -35,7 +36,13 @@ def try_network(experiment: Experiment, market: Market) -> None:
         Network(space, len(market.levels), experiment.algorithm.architecture())
 
 
-def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
+def manifest_of(network: NetworkSpec, experiment: Experiment, task: Dataset | EnvTask) -> Manifest:
+    if isinstance(task, EnvTask):
+        return Manifest(network=network, env=task.spaces)
+    return trading_manifest(network, experiment, task)
+
+
+def _config(experiment: Experiment, task: Market | EnvTask) -> "ArrayConfig":
     from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
     from rllib_masked_trading.plugin.config import ITERATION_STEPS
 
@@ -44,10 +51,16 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
     # The user has been told of idle keys, and each trial's config would tell them again.
     idle = [key for key in type(algorithm).model_fields if not algorithm.uses(key)]
     idle += [] if algorithm.forecaster.enabled else ["forecaster"]
+    config, names = CONFIGS[algorithm.name](), task.names if isinstance(task, Market) else 1
+    if isinstance(task, EnvTask):
+        idle.append("episode_length")
+        task.maker.share()
+        config.environment(MadeEnv, env_config={"maker": task.maker})
+        config.training(reward_scale=experiment.reward.scale or task.reward_scale)
+    else:
+        config.environment("MaskedTrading-v0", env_config={"market": task})
     return (
-        CONFIGS[algorithm.name]()
-        .environment("MaskedTrading-v0", env_config={"market": market})
-        .env_runners(
+        config.env_runners(
             num_env_runners=run.runners,
             num_envs_per_env_runner=run.envs,
             num_gpus_per_env_runner=run.gpus_per_runner,
@@ -64,7 +77,7 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
             torch_threads=run.threads,
             workers=run.workers,
             gpus_per_worker=run.gpus_per_worker,
-            iteration_steps=-(-ITERATION_STEPS * run.stride // market.names),
+            iteration_steps=-(-ITERATION_STEPS * run.stride // names),
         )
         .debugging(seed=run.seed)
     )
@@ -72,14 +85,17 @@ def _config(experiment: Experiment, market: Market) -> "ArrayConfig":
 
 class Training:
     def __init__(
-        self, experiment: Experiment, dataset: Dataset, market: Market | None = None
+        self, experiment: Experiment, dataset: Dataset | EnvTask, market: Market | None = None
     ) -> None:
         self.experiment, self.dataset = experiment, dataset
-        config = _config(experiment, market or training_market(experiment, dataset))
+        if isinstance(dataset, EnvTask):
+            config = _config(experiment, dataset)
+        else:
+            config = _config(experiment, market or training_market(experiment, dataset))
         ray_private.silence_deprecations()
         logging.getLogger("ray.rllib").setLevel(logging.ERROR)
         self.algorithm = config.build_algo()
-        self.manifest = trading_manifest(self.algorithm.network_spec(), experiment, dataset)
+        self.manifest = manifest_of(self.algorithm.network_spec(), experiment, dataset)
 
     @property
     def steps(self) -> int:

@@ -13,7 +13,7 @@ Metrics = dict[str, float]  # a line of result.json
 
 @dataclass(frozen=True)
 class Validation:
-    """A policy's backtest on the validation period."""
+    """A policy's backtest on the validation period, or an env's greedy episodes."""
 
     steps: int
     score: float
@@ -22,7 +22,7 @@ class Validation:
     """Whether it beat every earlier score of the run."""
     policy: Policy = field(repr=False)
     returns: pd.Series = field(repr=False)
-    """Of the whole account, by time."""
+    """Of the whole account, by time; or of each episode."""
 
 
 class Callback:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rllib_masked_trading.credentials import without_credentials
-from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import looks
 from rllib_masked_trading.evaluation.report.output import REPORT, write_backtest
+from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import remove_folder
 from rllib_masked_trading.policy.policy import Policy
@@ -26,6 +27,7 @@ from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
+from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
@@ -41,7 +43,7 @@ class Run:
     policy: Policy = field(repr=False)
     """The one that was best on the validation period, or the last if there is no such period."""
     summary: dict[str, Any] | None = field(repr=False)
-    """Of the backtest on the test period; None if there is no such period."""
+    """Of the test period's backtest, or of an env's test episodes; None if there is neither."""
     report: Path | str | None
     steps: int = 0
     """Those that were sampled: fewer than `run.steps` if a callback stopped the run."""
@@ -68,12 +70,18 @@ def train(
             experiment = checkpoints.resumed_experiment(header, experiment)
         else:
             warn_of_idle_keys([experiment], "run")
-        dataset = prepare(experiment.data)
+        dataset = prepare_env(experiment.env) if experiment.env else prepare(experiment.data)
         if header:
             checkpoints.check_bars(header, experiment, dataset.fingerprint)
-        market, bundles = training_market(experiment, dataset), experiment.run.bundles()
-        try_network(experiment, market)
-        show_notes(dataset.bars.notes, progress)
+        market, bundles, notes = None, experiment.run.bundles(), notes_of(dataset)
+        if isinstance(dataset, EnvTask):
+            dataset.check(experiment)
+            # So that a resumed run keeps it, even if the env's seeds do not repeat.
+            experiment = experiment.inheriting({"reward.scale": dataset.reward_scale})
+        else:
+            market = training_market(experiment, dataset)
+            try_network(experiment, market)
+        show_notes(notes, progress)
         with ExitStack() as stack:
             with importing_torch():
                 stack.enter_context(ray_session(len(bundles)))
@@ -91,13 +99,27 @@ def train(
                 experiment.save(folder.path / "experiment.yaml")
                 _fit(loop, folder, [history, bar], callbacks)
                 policy, steps = loop.policy(), training.steps
-        summary = report = None
-        if dataset.periods["test"].max() >= 0:
-            result = run_policy(policy, dataset, "test")
-            look = looks.record(folder.path, result)
-            summary = write_backtest(result, folder.path / "test", history=history.lines, look=look)
-            report = inside(out, f"test/{REPORT}")
-    return Run(inside(out), policy, summary, report, steps, dataset.bars.notes)
+        summary = _test(policy, dataset, folder.path, history)
+    report = inside(out, f"test/{REPORT}") if summary else None
+    return Run(inside(out), policy, summary, report, steps, notes)
+
+
+def notes_of(task: Dataset | EnvTask) -> tuple[str, ...]:
+    return () if isinstance(task, EnvTask) else task.bars.notes
+
+
+def _test(
+    policy: Policy, task: Dataset | EnvTask, run: Path, history: "History"
+) -> dict[str, Any] | None:
+    if isinstance(task, EnvTask):
+        summary = task.test(policy)
+        write_returns(summary, run / "test", history.lines)
+        return summary
+    if task.periods["test"].max() < 0:
+        return None
+    result = run_policy(policy, task, "test")
+    look = looks.record(run, result)
+    return write_backtest(result, run / "test", history=history.lines, look=look)
 
 
 def default_out(source: object, resume: bool = False) -> Path:

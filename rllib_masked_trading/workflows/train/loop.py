@@ -12,6 +12,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import read_policy
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
+from rllib_masked_trading.workflows.train.env_task import EnvTask
 
 
 def validation_step(run: RunSettings, number: int) -> int:
@@ -46,19 +47,28 @@ class Loop:
 
     def validate(self) -> Validation | None:
         """Score the present weights. None if there is no validation period."""
-        has_period = self.training.dataset.periods["validation"].max() >= 0
+        task = self.training.dataset
+        has_period = isinstance(task, EnvTask) or task.periods["validation"].max() >= 0
         return self._offer(self.training.policy()) if has_period else None
 
-    def _offer(self, policy: Policy) -> Validation:
-        result = run_policy(policy, self.training.dataset, "validation")
+    def _score(self, policy: Policy) -> tuple[float, pd.Series]:
+        task = self.training.dataset
+        if isinstance(task, EnvTask):
+            returns = task.validate(policy)
+            return float(returns.mean()), returns
+        result = run_policy(policy, task, "validation")
         score = result.score(self.training.experiment.run.metric)
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
+        return score, pd.Series(result.returns, times, name="return")
+
+    def _offer(self, policy: Policy) -> Validation:
+        score, returns = self._score(policy)
         validation = Validation(
             steps=self.training.steps,
             score=score,
             is_best=self.best is None or score > self.best.score,
             policy=policy,
-            returns=pd.Series(result.returns, times, name="return"),
+            returns=returns,
         )
         if validation.is_best:
             self.best = validation

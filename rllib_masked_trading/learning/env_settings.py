@@ -1,0 +1,40 @@
+"""The `env` section of an experiment, and the defaults that suit an env that is no market."""
+
+import json
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from rllib_masked_trading.settings import Section, with_numbers
+
+# Where they differ from those for markets: for every algorithm, then for each.
+ENV_DEFAULTS: dict[str, dict[str, Any]] = {
+    "all": {"gamma": 0.99, "gae_lambda": 0.95, "input_decay": 0.0},
+    "ppo": {"lr": 3e-3, "minibatch_size": 256, "rollout_length": 32, "entropy_coeff": 0.03},
+    "a2c": {},
+    "dqn": {"lr": 1e-3, "epsilon_end": 0.02, "replay_capacity": 100_000},
+}
+ENV_RUN_DEFAULTS: dict[str, Any] = {"envs": 32, "metric": "total_return"}
+MAX_STEPS = 1000  # of a played episode, in an env that has no time limit
+
+
+class EnvSettings(Section):
+    """Takes the place of `data`, `account`, `rules` and `walk_forward`: see [envs](envs.md)."""
+
+    name: str = Field(min_length=1, max_length=500)
+    """A Gymnasium id, or a class or function of yours as `module:name`."""
+    config: dict[str, Any] = Field(default={})
+    """Its keyword arguments, or the one dict that an env written for RLlib takes."""
+    episodes: int = Field(100, ge=2, le=100_000)
+    """Greedy episodes in each validation, and in the test."""
+    max_steps: int | None = Field(None, ge=1, le=10**9)
+    """Where such an episode is cut short. Unset: at the env's time limit, or else at 1,000."""
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _as_saved(cls, config: Any) -> Any:
+        """So that a resumed or submitted run gives the env the same arguments."""
+        try:
+            return json.loads(json.dumps(with_numbers(config or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"give only numbers, text, lists and mappings ({error})") from None

@@ -1,0 +1,178 @@
+"""What an experiment with `env` trains on, in the place of a `Dataset`. It needs no Ray."""
+
+import copy
+import hashlib
+import importlib
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
+
+from rllib_masked_trading.errors import MaskError, UserError
+from rllib_masked_trading.evaluation import episodes
+from rllib_masked_trading.evaluation.report.returns import summarise
+from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
+from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.learning.env_settings import MAX_STEPS, EnvSettings
+from rllib_masked_trading.masking.agents import has_agents
+from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
+from rllib_masked_trading.plugin.shipping import send_by_value
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.spaces import EnvSpec
+
+# The first seed of each kind of episode. They are the same for every run, so trials compare.
+SCALING, VALIDATION, TEST = 1_000_000, 2_000_000, 3_000_000
+SCALING_EPISODES, SCALING_DISCOUNT = 10, 0.99
+_CONFIG_NAMES = re.compile(r"_|\w*(config|cfg|context|ctx|options)")
+
+
+class _Config(dict):
+    """RLlib's `EnvContext`, as far as envs read it."""
+
+    worker_index = vector_index = num_workers = 0
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Holds the env's class and not its name, so that workers need no registry or file."""
+
+    settings: EnvSettings
+    source: Callable[..., Any] | Registration
+
+    def __call__(self, context: Any = None) -> gym.Env:
+        name, config = self.settings.name, _Config(copy.deepcopy(self.settings.config))
+        for key in ("worker_index", "vector_index", "num_workers"):
+            setattr(config, key, getattr(context, key, 0))
+        try:
+            if isinstance(self.source, Registration):
+                # The passive checker would fail first on a bad mask, with an assertion.
+                env = gym.make(self.source, **{"disable_env_checker": True, **config})
+            else:
+                first = next(iter(inspect.signature(self.source).parameters), "")
+                as_one = _CONFIG_NAMES.fullmatch(first) and first not in config
+                env = self.source(config) if as_one else self.source(**config)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"env: cannot make {name} from env.config: {error!r:.500}") from error
+        if has_agents(env):
+            raise UserError(f"env: {name} has several agents; train it with add_masking")
+        if not isinstance(env, gym.Env):
+            raise UserError(f"env: {name} gives a {type(env).__name__}, and not one gymnasium.Env")
+        return env
+
+    def share(self) -> None:
+        """Call it before pickling this for another process."""
+        send_by_value(getattr(self.source, "entry_point", self.source))
+
+
+class MadeEnv:
+    """RLlib takes an env as a class. This one gives the env of its config's `maker`."""
+
+    def __new__(cls, context: Any) -> Any:
+        return context["maker"](context)
+
+
+@dataclass(frozen=True)
+class EnvTask:
+    maker: Maker
+    spaces: EnvSpec
+    max_steps: int
+    reward_scale: float = 1.0
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.spaces.model_dump_json().encode()).hexdigest()[:16]
+
+    def check(self, experiment: Experiment) -> None:
+        """Refuse an algorithm or a network that cannot work here."""
+        from rllib_masked_trading.masking.flatten import box_space  # torch takes seconds to import
+        from rllib_masked_trading.networks.network import Network
+
+        layout, algorithm = self.spaces.layout(), experiment.algorithm
+        if algorithm.name == "dqn" and not layout.is_flat:
+            raise MaskError(
+                f"dqn needs Discrete actions, not {layout.action_space}; use ppo or a2c"
+            )
+        size = gym.spaces.flatdim(self.spaces.observation.build()) + layout.parameter_size
+        if (values := size * experiment.run.envs * algorithm.rollout_length) > MAX_SAMPLE_VALUES:
+            raise UserError(
+                f"one runner's sample would hold {values:,} numbers, and the limit is "
+                f"{MAX_SAMPLE_VALUES:,}; lower run.envs or algorithm.rollout_length"
+            )
+        Network(box_space(self.spaces.observation.build()), layout, algorithm.architecture())
+
+    def validate(self, policy: Policy) -> pd.Series:
+        """The return of each greedy episode."""
+        returns = episodes.returns_of(self.play(policy, self._seeds(VALIDATION)))
+        return pd.Series(returns, name="return").rename_axis("episode")
+
+    def test(self, policy: Policy) -> dict[str, Any]:
+        played = (self.play(player, self._seeds(TEST)) for player in (policy, None))
+        return summarise(self.maker.settings.name, *played)
+
+    def play(self, policy: Policy | None, seeds: Iterable[int]) -> list[episodes.Episode]:
+        """Without a policy, at random among the legal actions."""
+        with closing(_masked(self.maker())) as env:
+            player = episodes.greedy_player(policy) if policy else episodes.random_player(env)
+            return episodes.play(env, player, seeds, self.max_steps)
+
+    def _seeds(self, first: int) -> range:
+        return range(first, first + self.maker.settings.episodes)
+
+
+def prepare_env(settings: EnvSettings) -> EnvTask:
+    """Make the env and play it at random, so that a mistake in it shows before Ray starts."""
+    maker = Maker(settings, _source(settings.name))
+    with closing(_masked(maker())) as env:
+        layout = layout_of(env.observation_space, env.action_space)
+        spaces = EnvSpec.of(env.observation_space[OBSERVATIONS], layout)  # type: ignore[index]
+        limit = settings.max_steps or (env.spec and env.spec.max_episode_steps) or MAX_STEPS
+    task = EnvTask(maker, spaces, limit)
+    played = task.play(None, range(SCALING, SCALING + SCALING_EPISODES))
+    return replace(task, reward_scale=_reward_scale([episode.rewards for episode in played]))
+
+
+def _masked(env: gym.Env) -> gym.Env:
+    from rllib_masked_trading.learning.gym_source import checked  # it imports torch
+
+    return checked(env)
+
+
+def _reward_scale(rewards: list[np.ndarray]) -> float:
+    """One over the deviation of the running discounted return (Engstrom et al. 2020), but never
+    so large that a reward passes 1. It is fixed, so a value that was learned stays true."""
+    running = [
+        total
+        for each in rewards
+        for total in itertools.accumulate(each, lambda past, now: SCALING_DISCOUNT * past + now)
+    ]
+    size = max(np.std(running), np.abs(np.concatenate(rewards)).max())
+    return float(f"{1 / size:.2g}") if size else 1.0
+
+
+def _source(name: str) -> Callable[..., Any] | Registration:
+    module, _, rest = name.rpartition(":")
+    if module and rest.isidentifier():
+        return import_function(name, "env.name")
+    try:
+        if module:  # Gymnasium's way to name the module that registers an id
+            importlib.import_module(module)
+        found = gym.spec(rest)
+        if isinstance(found.entry_point, str):
+            found = replace(found, entry_point=load_env_creator(found.entry_point))
+    except (gym.error.Error, ImportError, AttributeError) as error:
+        raise UserError(
+            f"env.name: cannot find {name} ({error}); give a Gymnasium id with its version, such "
+            "as Taxi-v3, or a class of yours as module:Class"
+        ) from None
+    return found
