@@ -35,26 +35,33 @@ def row(name, repeats, *arguments):
     return name, f"{first:.1f}" if first else "", f"{whole:.2f}", f"{memory:,.0f}"
 
 
-def replay_memory(rows=1_000_000, chunk=1000):
-    """Growth of the resident size on filling a buffer, and the bytes of the rows themselves."""
+def replay_memory(window, rows=1_000_000):
+    """Growth of the resident size on filling a buffer, and the bytes of its observations."""
     import numpy as np
+    from gymnasium.spaces import Box
 
-    from rllib_masked_trading.learning.replay import Replay
+    from rllib_masked_trading.learning.collector import Collector
+    from rllib_masked_trading.learning.dqn import DQNTrainer
     from rllib_masked_trading.learning.settings import AlgorithmSettings
-    from rllib_masked_trading.learning.transitions import Steps
+    from rllib_masked_trading.learning.trainer import Plan
+    from rllib_masked_trading.market.cpu import CpuSimulator
+    from rllib_masked_trading.market.envs import build_market
+    from rllib_masked_trading.networks.network import Network
 
-    seen, mask = np.ones((1, chunk, 35), "f4"), np.ones((1, chunk, 5), bool)
-    number, ended = seen[..., 0], mask[..., 0]
-    new = Steps(seen, mask, number.astype(int), number, number, seen, mask, number, seen[..., :0])
-    settings, seed = AlgorithmSettings(name="dqn"), np.random.SeedSequence(0)
-    Replay(chunk, settings, seed).add(new, ended)  # loads the compiled code
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    replay = Replay(rows, settings, seed)
-    for _ in range(rows // chunk):
-        replay.add(new, ended)
-    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) << 10
-    raw = sum(column.nbytes for column in new) * rows // chunk
-    return f"{rows:,}", raw >> 20, grown >> 20, f"{grown / raw:.2f}×"
+    market = build_market(data={"source": "synthetic:random-walk?bars=20000", "window": window})
+    settings, seed = AlgorithmSettings(name="dqn", hidden=(8,)), np.random.SeedSequence(0)
+    network = Network(Box(-10, 10, (market.observation_size,)), 5, settings.architecture())
+    collector = Collector(CpuSimulator(market, 250, seed), network, 250, 4, seed)
+
+    def fill(count):
+        trainer = DQNTrainer(network, Plan(settings))
+        for _ in range(count // 1000):
+            trainer.update([collector.collect(1)[0]], 0)  # at step 0 it only stores
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    before = fill(1000)  # which loads the compiled code
+    whole = 2 * 4 * market.observation_size * rows
+    return window, f"{whole >> 20:,}", (fill(rows) - before) >> 20
 
 
 if __name__ == "__main__":
@@ -64,6 +71,8 @@ if __name__ == "__main__":
         row("`train` on 10 million bars", 1, "train", "random-walk", "--set", HUGE),
     ]
     table(("command", "seconds to the first iteration's end", "seconds", "peak MiB"), rows)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        filled = pool.submit(replay_memory).result()
-    table(("transitions", "raw arrays, MiB", "buffer, MiB", "ratio"), [filled])
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        filled = list(pool.map(replay_memory, (8, 256)))
+    table(("`data.window`", "whole observations, MiB", "buffer, MiB"), filled)

@@ -36,7 +36,7 @@ class RunSettings(Section):
     gpus_per_learner: float = Field(0, ge=0, le=1)
     """A GPU, or a fraction of one, for each learner; for the driver when `learners` is 0."""
     threads: int = Field(1, ge=1, le=1024)
-    """Torch threads in each process."""
+    """Threads for the network in each process."""
     metric: Metric = "sharpe"
     """What picks the best policy on the validation period, after costs."""
     validations: int = Field(10, ge=1, le=10_000)
