@@ -3,7 +3,6 @@
 import io
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import yaml
@@ -119,7 +118,7 @@ def test_settings_neither_show_nor_save_them_but_a_job_takes_them_along(command,
     assert experiment.with_overrides({"run.seed": 1}).data.source == source
     for words in (
         ["train", "sp500"],
-        ["tune", str(Path(__file__).parents[1] / "tuning/quick.yaml")],
+        ["tune", "quick"],
     ):
         job = bundle.parse_command([*words, f"--set=data.source={source}"])
         files = zipfile.ZipFile(io.BytesIO(bundle.job_archive(job, tmp_path)))

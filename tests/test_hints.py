@@ -13,6 +13,7 @@ from rllib_masked_trading import Experiment, UserError, load_bars
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.settings import parse_overrides
+from rllib_masked_trading.workflows.sweep.settings import Sweep
 
 OHLC = "date,open,high,low,close\n2024-01-02,2,3,1,2\n"
 KEY = r"\b(?:data|rules|reward|algorithm|run|walk_forward)\.[a-z_.]*[a-z]"
@@ -97,6 +98,31 @@ def test_the_key_that_was_meant_exists(typed):
     assert Experiment.load("sp500", parse_overrides([f"{meant}={value}"])).flat()[meant] == float(
         value
     )
+
+
+@pytest.mark.parametrize("name", ["quick", "tuning/quick.yaml"])
+def test_a_ready_sweep_is_found_away_from_the_checkout(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("data: {source: bars.csv}")
+    sweep = Sweep.load(name, {"experiment": "mine.yaml"})
+    assert (sweep.settings.trials, sweep.experiment.data.source) == (12, str(tmp_path / "bars.csv"))
+    with pytest.raises(UserError, match=r"no experiment file mien\.yaml"):
+        Sweep.load(name, {"experiment": "mien.yaml"})
+    with pytest.raises(UserError) as error:
+        Sweep.load("qiuck")
+    assert len(list(map(Sweep.load, str(error.value).partition(" are ")[2].split(", ")))) >= 5
+
+
+@pytest.mark.parametrize("in_the_file", [False, True])
+def test_a_key_that_is_both_set_and_searched_is_fixed_as_advised(tmp_path, in_the_file):
+    fixed, path = {"algorithm.gamma": 0.7}, tmp_path / "sweep.yaml"
+    sweep = {"experiment": "sp500", "space": {"algorithm.gamma": {"uniform": [0.5, 0.9]}}}
+    path.write_text(yaml.safe_dump(sweep | {"set": fixed if in_the_file else {}}))
+    with pytest.raises(UserError) as error:
+        Sweep.load(path, {} if in_the_file else fixed)
+    advised = re.search("--set '(.*)'", str(error.value))[1].replace("VALUE", "0.6")
+    sweep = Sweep.load(path, parse_overrides([advised]))
+    assert sweep.experiment_at(sweep.random_point(0)).algorithm.gamma == 0.6
 
 
 TICKERS = ["ON", "NO", "YES", "OFF", "TRUE", "NULL", "Y", "1E3", "0700", "7203", "1.10", "0x1"]

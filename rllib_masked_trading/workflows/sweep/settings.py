@@ -18,6 +18,7 @@ from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_yaml
+from rllib_masked_trading.workflows.sweep.ready import READY, find_sweep
 
 # A number for each key of the space. For a choice it is the index, as a value may be a list.
 Point = dict[str, float]
@@ -154,7 +155,8 @@ class Sweep:
     @classmethod
     def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read and check a sweep file. `overrides` are its own keys, or its experiment's."""
-        path = Path(path)
+        path = find_sweep(path)
+        folder = Path() if path.parent == READY else path.parent
         own: dict[str, Any] = {}
         others: dict[str, Any] = {}
         values = read_yaml(path)
@@ -170,7 +172,8 @@ class Sweep:
             own["experiment"] = str(Path(own["experiment"]).absolute())
         settings = SweepSettings.parse(apply_overrides(values, own), str(path))
 
-        beside, fixed = path.parent / settings.experiment, counted_from(path.parent, settings.set)
+        in_file = {k: v for k, v in settings.set.items() if f"space.{k}" not in (overrides or {})}
+        beside, fixed = folder / settings.experiment, counted_from(folder, in_file)
         if settings.metric:
             fixed["run.metric"] = settings.metric
         is_file = beside.is_file() or beside.suffix in (".yaml", ".yml")
@@ -184,7 +187,7 @@ class Sweep:
             raise UserError("pbt acts between validations; set run.validations to 2 or more")
         sweep = cls(settings, experiment)
         if any(experiment.imports for experiment in sweep.extremes()):
-            allow_imports_from(beside.absolute().parent, path.absolute().parent)
+            allow_imports_from(beside.absolute().parent, folder.absolute())
         return sweep
 
     def save(self, folder: Path) -> None:

@@ -373,6 +373,8 @@ def test_no_input_gives_a_500_or_an_illegal_action(client, serving, route):
                 assert result["detail"].startswith(result["field"])
             decided.append("action" in result)
 
+    if "requests" in schema["properties"]:  # drawing long lists of them takes many seconds
+        schema["properties"]["requests"]["maxItems"] = 2
     check_on(from_schema(schema), 10, check)
     check_on(damaged(sound), 120, check)
     assert set(decided) == {True, False}

@@ -1,5 +1,5 @@
 # A first sweep: PPO on daily S&P 500 bars, in under 5 minutes on 2 cores.
-#   masked-trading tune tuning/quick.yaml
+#   masked-trading tune quick
 # For your own data, add --set experiment=YOUR_EXPERIMENT.yaml.
 experiment: sp500
 set:
