@@ -28,7 +28,7 @@ class UsersFunction:
         """float64 [bars]. Each symbol's warm-up rows mean nothing."""
         bars, history = self._bars, self._feature.history
         result = np.zeros(len(bars))
-        for symbol in np.flatnonzero(np.diff(bars.offsets) > history):
+        for symbol in np.flatnonzero(np.diff(bars.offsets) > history).tolist():
             rows = bars.rows(symbol)
             result[rows] = self._in_pieces(rows)
             wrong = ~(np.abs(result[rows][history:]) < HUGE)

@@ -120,7 +120,7 @@ def _context(
     begun = np.searchsorted(context.bars.time, joined.closes, "right")
     spans = [
         (begun[rows][window - 1 :] - joined.rows[rows][: len(begun[rows]) - window + 1]).max()
-        for rows in map(bars.rows, np.flatnonzero(np.diff(bars.offsets) >= window))
+        for rows in map(bars.rows, np.flatnonzero(np.diff(bars.offsets) >= window).tolist())
     ]
     steps = np.diff(context.bars.time)
     history = max(rows_behind(feature, calendar) for feature in features)

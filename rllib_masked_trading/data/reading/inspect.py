@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 import numpy as np
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -168,7 +168,9 @@ def render(summary: Inspection) -> Group:
     ]
     if len(symbols) > SHOWN_SYMBOLS:
         lines.insert(0, Text(f"and {len(symbols) - SHOWN_SYMBOLS:,} more; --json lists them all"))
-    features = ["", _features_table(summary["features"])] if summary["features"] else []
+    features: list[RenderableType] = (
+        ["", _features_table(summary["features"])] if summary["features"] else []
+    )
     return Group(facts, "", table, *features, *([""] if lines else []), *lines)
 
 

@@ -45,7 +45,7 @@ def feature_use(backtest: Backtest) -> Summary | None:
         return Backtest(scenario, relay(scenario, policies, traders(blanked)), "baseline")
 
     whole = backtest if scenario is backtest.scenario else trade(slice(0))
-    features = {}
+    features: dict[str, Summary] = {}
     for i, label in enumerate(spec.labels):
         blind = trade(slice(i, i + 1))
         features[label] = {

@@ -105,7 +105,7 @@ def decide(policy: Policy, requests: list[Any]) -> list[Result]:
     most = most_bars(policy)
     fits = [_bar_count(request) <= most for request in requests]
     # One that is too long still counts as refused, which a rank must know.
-    results = policy.act_many(r if fit else None for r, fit in zip(requests, fits, strict=True))
+    results = policy.act_many(r if fit else {} for r, fit in zip(requests, fits, strict=True))
     problem = f"the limit is {most} bars; send only the last `lookback`"
     return [r if fit else InputError("bars", problem) for r, fit in zip(results, fits, strict=True)]
 
