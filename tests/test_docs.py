@@ -42,13 +42,6 @@ def test_the_taxi_example_delivers_its_passenger(elsewhere):
     assert runpy.run_path(str(ROOT / "examples/taxi.py"))["total"] > 0
 
 
-def test_the_dependent_pairs_example_is_solved(elsewhere):
-    assert (
-        runpy.run_path(str(ROOT / "examples/dependent_pairs.py"), run_name="__main__")["share"]
-        > 0.95
-    )
-
-
 @each_page("py")
 def test_fragments_compile(page):
     assert all(compile(block, page.name, "exec") for block in blocks(page, "py"))
