@@ -4,6 +4,7 @@ A tree is an array whose node i has the children 2i and 2i + 1. The root is node
 are the second half.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,34 +13,45 @@ from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 
 MIN_PRIORITY = 1e-6
+_ROOT = np.uint64(1)  # an unsigned index is not checked for counting from the end
 
 
-@compiled
+@compiled(allocates=False)
 def _write(
-    sums: np.ndarray, maxima: np.ndarray, rows: np.ndarray, masses: np.ndarray, values: np.ndarray
+    trees: tuple, rows: np.ndarray, bases: np.ndarray, alpha: float, values: np.ndarray
 ) -> None:
+    """Each row gets its value, and as its mass its base to the power `alpha`."""
+    sums, maxima = trees
     for i in range(len(rows)):
-        node = rows[i] + len(sums) // 2
-        total, top = masses[i], values[i]
-        while node > 1:  # from the children each time, so that rounding never builds up
+        node = np.uint64(rows[i] + len(sums) // 2)
+        total, top = bases[i] ** alpha, values[i]
+        while node > _ROOT:  # from the children each time, so that rounding never builds up
             sums[node], maxima[node] = total, top
-            total, top = total + sums[node ^ 1], max(top, maxima[node ^ 1])
-            node >>= 1
+            other = maxima[node ^ _ROOT]
+            total, top = total + sums[node ^ _ROOT], other if other > top else top
+            node >>= _ROOT
         sums[1], maxima[1] = total, top
 
 
-@compiled
-def _find(sums: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The leaf under each point of the cumulative mass. Rounding never leads to an empty one."""
-    leaves = len(sums) // 2
-    nodes, points = np.ones(len(points), np.int64), points.copy()
-    while nodes[0] < leaves:  # a level at a time, so that cache misses overlap
-        for i in range(len(nodes)):
-            left = sums[2 * nodes[i]]
-            right = (points[i] >= left) & (sums[2 * nodes[i] + 1] > 0)
+@compiled(allocates=False)
+def _draw(
+    sums: np.ndarray, points: np.ndarray, beta: float, rows: np.ndarray, weights: np.ndarray
+) -> float:
+    """The leaf under each share of the cumulative mass. Rounding never leads to an empty one."""
+    leaves, least = len(sums) // 2, math.inf
+    for i in range(len(rows)):
+        rows[i], points[i] = 1, points[i] * sums[1]
+    while rows[0] < leaves:  # a level at a time, so that cache misses overlap
+        for i in range(len(rows)):
+            left = sums[2 * rows[i]]
+            right = (points[i] >= left) & (sums[2 * rows[i] + 1] > 0)
             points[i] -= left * right
-            nodes[i] = 2 * nodes[i] + right
-    return nodes - leaves
+            rows[i] = 2 * rows[i] + right
+    for row in rows:
+        least = sums[row] if sums[row] < least else least
+    for i in range(len(rows)):
+        weights[i], rows[i] = (least / sums[rows[i]]) ** beta, rows[i] - leaves
+    return least**-beta
 
 
 class Priorities:
@@ -55,6 +67,7 @@ class Priorities:
         leaves = 1 << (capacity - 1).bit_length()
         self._sums, self._maxima = np.zeros(2 * leaves), np.zeros(2 * leaves, np.float32)
         self.masses, self.values = self._sums[leaves:], self._maxima[leaves:]
+        self._trees = (self._sums, self._maxima)
         self._fresh = np.zeros(capacity, bool)
         self._sorted = np.zeros(0, np.float32)
         self._size = self._changed = self._updates = 0
@@ -83,17 +96,15 @@ class Priorities:
 
     def draw(self, points: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray, float]:
         """The rows at `points` in [0, 1), their weights mass^-beta over the largest, and that."""
-        rows = _find(self._sums, points * self._sums[1])
-        weights = self.masses[rows] ** -beta
-        scale = float(weights.max())
-        return rows, (weights / scale).astype(np.float32), scale
+        rows, weights = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
+        return rows, weights, _draw(self._sums, points.copy(), float(beta), rows, weights)
 
     def _set(self, rows: np.ndarray, values: np.ndarray) -> None:
         self._fresh[rows] = True
         base = values.astype(np.float64)
         if self._settings.replay == "rank":
             base = 1 / (1 + len(self._sorted) - np.searchsorted(self._sorted, values, "right"))
-        _write(self._sums, self._maxima, rows, base**self._settings.replay_alpha, values)
+        _write(self._trees, rows, base, float(self._settings.replay_alpha), values)
         self._changed += len(rows)
         if self._settings.replay == "rank" and self._changed >= self._size:
             self._rank()
@@ -103,7 +114,7 @@ class Priorities:
         order = np.argsort(values, kind="stable")
         masses = np.empty(self._size)
         masses[order] = np.arange(self._size, 0, -1.0) ** -self._settings.replay_alpha
-        _write(self._sums, self._maxima, np.arange(self._size), masses, values)
+        _write(self._trees, np.arange(self._size), masses, 1.0, values)
         self._sorted, self._changed = values[order], 0
 
     def get_state(self) -> dict[str, Any]:
@@ -119,7 +130,7 @@ class Priorities:
         self._size = len(state["values"])
         self._sums[:], self._maxima[:] = 0, 0
         masses, values = np.array(state["masses"]), np.array(state["values"])
-        _write(self._sums, self._maxima, np.arange(self._size), masses, values)
+        _write(self._trees, np.arange(self._size), masses, 1.0, values)
         self._fresh[: self._size] = state["fresh"]
         self._sorted = np.array(state["sorted"])
         self._changed, self._updates = state["changed"], state["updates"]
