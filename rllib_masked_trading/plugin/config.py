@@ -196,7 +196,7 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             )
         if self.num_envs_per_env_runner < self.num_learners:
             raise UserError("each learner takes a share of the envs; give at least as many envs")
-        if self.workers != 0 or self.gpus_per_worker != 0:
+        if (self.workers, self.gpus_per_worker) != (0, 0) and not self.in_evaluation:
             self._check_workers()
         for name, given, base in (
             ("env_runner_cls", self.env_runner_cls, ArrayEnvRunner),

@@ -164,6 +164,7 @@ class Team:
         pings: dict[int, ray.ObjectRef] = {}
         silent: Counter[int] = Counter()
         told = lost = False
+        patience = self._config.sample_timeout_s / LOOK_SECONDS  # for one that is told to give up
         while waiting:
             for answer in _ready(waiting, LOOK_SECONDS):
                 index = waiting.pop(answer)
@@ -172,13 +173,15 @@ class Team:
                 except RayError as error:
                     self._lose(index, _cause(error))
             back = set(_ready(pings.values(), 0))
+            patience -= told
             for answer, index in [*waiting.items()]:
                 if index not in pings or pings[index] in back:
                     pings[index], silent[index] = self.members[index].ping.remote(), 0
                 silent[index] += 1
-                if silent[index] > SILENT_LOOKS:
+                if silent[index] > SILENT_LOOKS or patience < 0:
                     del waiting[answer]
-                    self._lose(index, f"silent for {SILENT_LOOKS * LOOK_SECONDS:g} s")
+                    silence = f"silent for {SILENT_LOOKS * LOOK_SECONDS:g} s"
+                    self._lose(index, "stuck, perhaps in its env" if patience < 0 else silence)
             lost = len(answers) + len(waiting) < len(arguments)
             if not told and (lost or any(map(_stopped_short, answers.values()))):
                 told, self._grouped = True, False

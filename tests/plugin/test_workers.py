@@ -188,7 +188,9 @@ def test_tune_reserves_room_for_workers():
     bundles = config.algo_class.default_resource_request(config).bundles
     assert bundles[1:] == [{"CPU": 1, "GPU": 0.5}] * 2
     with pytest.raises(UserError, match="set num_learners to 0"):
-        config.learners(num_learners=1).validate()
+        config.copy().learners(num_learners=1).validate()
+    config.evaluation(evaluation_interval=1, evaluation_num_env_runners=1)
+    assert len(config.algo_class.default_resource_request(config).bundles) == 4
 
 
 def test_nothing_is_left_running():
