@@ -29,14 +29,14 @@ def frame(closes, symbol="A", start="2024-01-01", freq="D", **columns):
     )
 
 
-def trade(source, levels, account=FREE, rules=None):
+def trade(source, levels, account=FREE, rules=None, book=None):
     """`levels` has one for each bar, or None for no row. It may be a function of the bars."""
-    sections = {"data": {"source": source}, "account": account, "rules": rules}
+    sections = {"data": {"source": source}, "account": account, "rules": rules, "book": book}
     settings = MarketSettings.parse(sections)
     bars, positions = read_bars(settings.data), settings.account.positions
     levels = levels(bars) if callable(levels) else levels
     actions = np.array([-1 if level is None else positions.index(level) for level in levels])
-    return run_targets(actions, bars, settings.account, settings.rules)
+    return run_targets(actions, bars, settings.account, settings.rules, settings.book)
 
 
 def only_with_the_signal(account, bar, positions):

@@ -28,6 +28,8 @@ def new_books(scenario: Scenario, trader: Trader) -> Books:
 def replay_book(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray) -> None:
     """Fill the log at the times of `entries`, carrying on from the step before them."""
     assert log.book
+    if not len(entries):
+        return
     books, universe, whole = new_books(scenario, trader), scenario.universe, log.book
     times = scenario.bars.time[log.row[entries]]
     first, last = np.searchsorted(universe.times, [times.min(), times.max()])

@@ -7,6 +7,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
+from rllib_masked_trading.market.exits import RUIN
 
 SHOWN = 5  # symbols in a warning
 
@@ -25,7 +26,7 @@ class Closures(NamedTuple):
 def closures(scenario: Scenario, log: Log) -> Closures:
     row, time = scenario.delistings
     entry = np.searchsorted(log.row, row)
-    quantity, close = log.account["quantity"][entry], scenario.bars.close[row]
+    quantity, close = _still_held(log, entry), scenario.bars.close[row]
     price = close * (1 - scenario.account.delist_loss)
     resumed = ~np.append(log.first, True)[entry + 1]
     return Closures(entry, time, quantity, price, quantity * (close - price), resumed)
@@ -63,7 +64,7 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
         )
     traded = scenario.periods[:, 0] >= 0
     first, last = scenario.periods[traded].T
-    held = log.account["quantity"][np.searchsorted(log.row, last)] != 0
+    held = _still_held(log, np.searchsorted(log.row, last)) != 0
     stopped = time[last] + 2 * scenario.intervals[traded] <= time[last].max()
     if len(stale := last[held & stopped & ~scenario.tape["delisted"][last]]):
         found.append(
@@ -80,6 +81,13 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
         names = _symbols(scenario, np.array(shut))
         found.append(f"Never traded, having no bars inside rules.trading_hours: {_some(names)}.")
     return found
+
+
+def _still_held(log: Log, entries: np.ndarray) -> np.ndarray:
+    """The quantity at each, unless the ruin of its book closed that before the name's next bar."""
+    lapses = log.book.lapses if log.book else ()
+    ruined = [lapse.entry for lapse in lapses if lapse.fills["exit"] == RUIN]
+    return np.where(np.isin(entries, ruined), 0.0, log.account["quantity"][entries])
 
 
 def _symbols(scenario: Scenario, rows: np.ndarray) -> list[str]:

@@ -35,6 +35,7 @@ MIN_ROWS = 30
 OUTLIER = 5.0  # standard deviations at which a return is clipped
 SPARE = 0.2  # of the training period, to tune on if there is no validation period
 TUNING_BARS, SLOW_TUNING_BARS = 100_000, 2_000  # the latter with a mask function
+TUNING_STEPS = 2_000  # of a book
 
 
 class Ridge(NamedTuple):
@@ -102,7 +103,8 @@ def fit_ridge(policy: Policy, bars: Bars) -> Ridge | None:
     if not fitted:
         return None
     scenario = _ungated(scenario_of(policy, bars, check))
-    scenario = shortened(scenario, SLOW_TUNING_BARS if policy.rules.mask_function else TUNING_BARS)
+    most = SLOW_TUNING_BARS if policy.rules.mask_function else TUNING_BARS
+    scenario = shortened(scenario, most, TUNING_STEPS)
 
     def sharpe(ridge: Ridge) -> float:
         log = replay(scenario, ridge.trader(policy, features), scenario.new_log())

@@ -54,14 +54,19 @@ class Backtest:
         return Curve(time, equity)
 
     def symbol_curves(self) -> dict[str, Curve]:
-        """Each account's equity at its own closes, and at the delisting that ends it."""
+        """Each account's equity at its own closes, and at the delisting that ends it.
+
+        For a name in a book, it is the book's starting cash plus that name's profit so far.
+        """
         closed, times = ends.closures(self.scenario, self.log), self.scenario.bars.time
         final = {closed.entry[i]: i for i in np.flatnonzero(~closed.resumed & (closed.loss != 0))}
         edges = pairwise([*np.flatnonzero(self.log.first), len(self.log.row)])
         curves = {}
         for name, (start, stop) in zip(self.scenario.symbols, edges, strict=True):
             time, equity = times[self.log.row[start:stop]], self.log.equity[start:stop]
-            if (i := final.get(stop - 1)) is not None:
+            if self.log.book:
+                equity = self.scenario.account.cash + np.cumsum(self.log.book.profit[start:stop])
+            elif (i := final.get(stop - 1)) is not None:
                 time = np.append(time, closed.time[i])
                 equity = np.append(equity, equity[-1] - closed.loss[i])
             curves[name] = Curve(time, equity)
@@ -69,8 +74,11 @@ class Backtest:
 
     @cached_property
     def largest_leverage(self) -> float:
-        """The most that any account held over its equity, at a close or just after an order."""
+        """The most that any account held over its equity, at a close or just after an order.
+        For a book, its largest gross weight at a close."""
         log, tape = self.log, self.scenario.tape
+        if log.book:
+            return float(log.book.closes["gross"].max())
         ordered = np.flatnonzero(log.fills["order_quantity"])
         before, fills = log.account[ordered - 1], log.fills[ordered]
         value = (before["quantity"] + fills["order_quantity"]) * tape["open"][log.row[ordered]]

@@ -78,11 +78,14 @@ class Scenario:
         return new_log(self.periods, len(self.levels), len(self.universe.times) if self.book else 0)
 
 
-def shortened(scenario: Scenario, most: int) -> Scenario:
-    """Its first dates, which hold about `most` bars; itself, if it has no more."""
+def shortened(scenario: Scenario, most: int, book_steps: int) -> Scenario:
+    """Its first dates, which hold about `most` bars; itself, if it has no more. A book also ends
+    after `book_steps`, as each of those takes some Python."""
     time, periods = scenario.bars.time, scenario.periods.copy()
     traded = np.flatnonzero(periods[:, 0] >= 0)
     times = [time[first : last + 1] for first, last in periods[traded]]
+    if scenario.book and len(steps := scenario.universe.times) > book_steps:
+        most = min(most, sum(int(np.searchsorted(own, steps[book_steps])) for own in times))
     if sum(map(len, times)) <= most:
         return scenario
     end = max(np.partition(np.concatenate(times), most)[most], min(own[1] for own in times))

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.baselines import NAMES
-from rllib_masked_trading.evaluation.report.wording import setting
+from rllib_masked_trading.evaluation.report.wording import baseline_names, setting
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 
@@ -24,6 +23,7 @@ PALE = "rgba(29,95,209,0.3)"
 BASELINES = {
     "buy_and_hold": {"color": GREY},
     "long_under_rules": {"color": GREY, "dash": "dot"},
+    "equal_weight": {"color": GREY, "dash": "dot"},
     "flat": {"color": "#c4c8d0", "dash": "dash"},
     "random_legal": {"color": AMBER},
     "ridge": {"color": GREEN},
@@ -49,30 +49,31 @@ def thin(values: np.ndarray, points: int = POINTS) -> np.ndarray:
 
 
 def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure:
-    curve = analysis.backtest.curve
+    curve, names = analysis.backtest.curve, baseline_names(analysis.summary)
     lines = [
-        _line(other.time, other.equity, NAMES[key], BASELINES[key])
+        line(other.time, other.equity, names[key], BASELINES[key])
         for key, other in analysis.baselines.items()
     ]
     for i, seed in enumerate(seeds[:LINES]):
-        line = _line(seed.time, seed.equity, "Other seeds", {"color": PALE}, POINTS // 4)
-        lines.append(line | {"legendgroup": "seeds", "showlegend": i == 0, "hoverinfo": "skip"})
-    lines.append(_line(curve.time, curve.equity, name, {"color": BLUE, "width": 2.2}))
+        pale = line(seed.time, seed.equity, "Other seeds", {"color": PALE}, POINTS // 4)
+        lines.append(pale | {"legendgroup": "seeds", "showlegend": i == 0, "hoverinfo": "skip"})
+    lines.append(line(curve.time, curve.equity, name, {"color": BLUE, "width": 2.2}))
     lines[-1]["legendrank"] = 1
     axis: Figure = {"hoverformat": ",.0f"}
     # Scaled to the policy and the market: random play can lose so much that it flattens both.
     both = np.concatenate([curve.equity, analysis.baselines["buy_and_hold"].equity])
     if both.min() > 0 and both.max() > 20 * both.min():
         axis |= {"type": "log", "range": np.log10([both.min() / 4, both.max() * 2]).tolist()}
-    return _figure(lines, 340, yaxis=axis, showlegend=True)
+    return figure(lines, 340, yaxis=axis, showlegend=True)
 
 
 def drawdown(analysis: Analysis, name: str) -> Figure:
     curve, held = analysis.backtest.curve, analysis.baselines["buy_and_hold"]
-    own = _line(curve.time, -curve.drawdown, name, {"color": BLUE})
+    own = line(curve.time, -curve.drawdown, name, {"color": BLUE})
     own |= {"fill": "tozeroy", "fillcolor": "rgba(29,95,209,0.12)", "legendrank": 1}
-    lines = [_line(held.time, -held.drawdown, NAMES["buy_and_hold"], {"color": GREY}), own]
-    return _figure(lines, 220, yaxis={"tickformat": ".1~%"}, showlegend=True)
+    label = baseline_names(analysis.summary)["buy_and_hold"]
+    lines = [line(held.time, -held.drawdown, label, {"color": GREY}), own]
+    return figure(lines, 220, yaxis={"tickformat": ".1~%"}, showlegend=True)
 
 
 def trades(analysis: Analysis, symbol: int) -> tuple[Figure, int]:
@@ -88,7 +89,7 @@ def trades(analysis: Analysis, symbol: int) -> tuple[Figure, int]:
     if left_out:
         shown = time >= when[0]
         time, close, level = time[shown], close[shown], level[shown]
-    lines = [_line(time, close, "Close", {"color": GREY})]
+    lines = [line(time, close, "Close", {"color": GREY})]
     ordered, bought = (fills["reason"] == "order").to_numpy(), (fills["quantity"] > 0).to_numpy()
     for name, chosen, shape, colour in (
         ("Buy", ordered & bought, "triangle-up", GREEN),
@@ -96,16 +97,16 @@ def trades(analysis: Analysis, symbol: int) -> tuple[Figure, int]:
         ("Exit by a rule", ~ordered, "x", AMBER),
     ):
         marker = {"symbol": shape, "color": colour, "size": 8 if len(fills) < 200 else 5}
-        points = {"x": _dates(when[chosen]), "y": _rounded(fills["price"].to_numpy()[chosen])}
+        points = {"x": dates(when[chosen]), "y": _rounded(fills["price"].to_numpy()[chosen])}
         lines.append({**points, "name": name, "mode": "markers", "marker": marker})
-    position = _line(time, level, "Level", {"color": BLUE, "shape": "hv", "width": 1})
+    position = line(time, level, "Level", {"color": BLUE, "shape": "hv", "width": 1})
     lines.append(position | {"yaxis": "y2", "fill": "tozeroy", "fillcolor": PALE})
     axes = {
         "xaxis": {"anchor": "y2"},
         "yaxis": {"domain": [0.28, 1]},
         "yaxis2": {"domain": [0, 0.2], "automargin": True, "gridcolor": "#eceef2"},
     }
-    return _figure(lines, 420, showlegend=True, hovermode="closest", **axes), left_out
+    return figure(lines, 420, showlegend=True, hovermode="closest", **axes), left_out
 
 
 def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figure]:
@@ -119,11 +120,11 @@ def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figu
                 steps, values = points[thin(points[:, 1], 200 if i else 1000)].T
                 mode = "lines+markers" if len(steps) < 30 else "lines"
                 style = {"color": "rgba(107,114,128,0.4)", "width": 1} if i else {"color": BLUE}
-                line = {"x": steps.tolist(), "y": _rounded(values), "mode": mode, "line": style}
-                lines.append(line | {"name": "", "marker": {"size": 3 if i else 5}})
+                trace = {"x": steps.tolist(), "y": _rounded(values), "mode": mode, "line": style}
+                lines.append(trace | {"name": "", "marker": {"size": 3 if i else 5}})
         if lines:
             axis = {"title": {"text": "steps"}}
-            figures[title] = _figure(lines[::-1], 220, xaxis=axis, hovermode="closest")
+            figures[title] = figure(lines[::-1], 220, xaxis=axis, hovermode="closest")
     return figures
 
 
@@ -137,22 +138,22 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
     x = list(values) if numeric else [html.escape(setting(value), quote=False) for value in values]
     marker = {"color": [BLUE if i == best else "#9ca3af" for i in range(len(x))], "size": 8}
     points = {"x": x, "y": _rounded(np.array(scores)), "mode": "markers", "marker": marker}
-    return _figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
+    return figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
 
 
-def _figure(lines: list[Figure], height: int, **layout: object) -> Figure:
+def figure(lines: list[Figure], height: int, **layout: object) -> Figure:
     return {"data": lines, "layout": {"height": height, **layout}}
 
 
-def _line(
+def line(
     time: np.ndarray, values: np.ndarray, name: str, style: Figure, points: int = POINTS
 ) -> Figure:
     kept = thin(values, points)
-    line = {"x": _dates(time[kept]), "y": _rounded(values[kept]), "line": {"width": 1.3, **style}}
-    return {**line, "name": name, "mode": "lines"}
+    trace = {"x": dates(time[kept]), "y": _rounded(values[kept]), "line": {"width": 1.3, **style}}
+    return {**trace, "name": name, "mode": "lines"}
 
 
-def _dates(time: np.ndarray) -> list[str]:
+def dates(time: np.ndarray) -> list[str]:
     """As text: Plotly would shift numbers to the reader's time zone."""
     return np.datetime_as_string(time.astype("M8[us]"), unit="auto").tolist()
 

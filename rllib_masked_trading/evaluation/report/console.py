@@ -12,16 +12,18 @@ MAX_LINES = 6  # of what is left of an edge
 
 def render(summary: Summary) -> RenderableType:
     """For the summary of a backtest, a sweep or a walk-forward. Users' text is never markup."""
-    table = Table("", wording.subject(summary), "Buy and hold", box=None, padding=(0, 2, 0, 0))
+    keys = [key for key in ("buy_and_hold", "equal_weight") if key in summary["baselines"]]
+    names = (wording.baseline_names(summary)[key] for key in keys)
+    table = Table("", wording.subject(summary), *names, box=None, padding=(0, 2, 0, 0))
     for column in table.columns[1:]:
         column.justify = "right"
-    held = summary["baselines"]["buy_and_hold"]
+    columns = [summary, *(summary["baselines"][key] for key in keys)]
     for label, key, show in (
         ("Total return", "total_return", percent),
         ("Sharpe ratio", "sharpe", number),
         ("Max drawdown", "max_drawdown", share),
     ):
-        table.add_row(label, show(summary[key]), show(held[key]))
+        table.add_row(label, *(show(figures[key]) for figures in columns))
     table.add_row("Trades", f"{summary['trades']:,}", "")
     if "largest_leverage" in summary:  # summaries of the first release lack it
         table.add_row("Largest leverage", f"{number(summary['largest_leverage'])}×", "")
@@ -31,11 +33,30 @@ def render(summary: Summary) -> RenderableType:
     lines += [Text(wording.period(summary)), table, Text()]
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
+    lines += [Text(line) for line in _book_lines(summary)]
     lines += [Text(printable(line)) for line in _robustness_lines(summary)]
     lines += [Text(printable(line)) for line in _worth_lines(summary)]
     lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
     return Group(*lines)
+
+
+def _book_lines(summary: Summary) -> list[str]:
+    if not (book := summary.get("book")):
+        return []
+    lines = [
+        f"On average the book held {number(book['names']['mean'], 1)} names, "
+        f"{share(book['gross']['mean'])} of equity gross and {percent(book['net']['mean'])} net."
+    ]
+    if sources := book["sources"]:
+        market, timing, picking, costs = (
+            percent(sources[key]) for key in ("market", "timing", "picking", "costs")
+        )
+        lines.append(
+            f"A year: {market} from holding the market, {timing} from timing it, {picking} from "
+            f"picking names, and {costs} in costs."
+        )
+    return lines
 
 
 def _robustness_lines(summary: Summary) -> list[str]:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from rllib_masked_trading.evaluation.backtest.baselines import NAMES
-from rllib_masked_trading.evaluation.report import charts, wording
+from rllib_masked_trading.evaluation.report import book_charts, charts, wording
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
@@ -52,10 +51,13 @@ def render_page(
     return _template().render(
         s=summary,
         name=name,
-        baseline_names=NAMES,
+        baseline_names=wording.baseline_names(summary),
         what_is_left=wording.what_is_left(summary),
         equity=charts.equity(analysis, name, seeds),
         drawdown=charts.drawdown(analysis, name),
+        exposure=book_charts.exposure(analysis.backtest) if "book" in summary else None,
+        holdings=book_charts.holdings(analysis.backtest) if "book" in summary else None,
+        cash=analysis.backtest.scenario.account.cash,
         prices=[
             (analysis.backtest.scenario.symbols[i], *charts.trades(analysis, i))
             for i in sorted(busiest[:MAX_PRICE_CHARTS])

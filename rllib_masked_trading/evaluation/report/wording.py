@@ -3,6 +3,18 @@
 from typing import Any
 
 MISSING = "–"
+BASELINES = {
+    "buy_and_hold": "Buy and hold",
+    "long_under_rules": "Long, under the rules",
+    "flat": "Flat",
+    "ridge": "Ridge regression",
+    "random_legal": "Random legal play",
+}
+BOOK_BASELINES = {
+    "buy_and_hold": "Equal weight, held",
+    "equal_weight": "Equal weight, rebalanced",
+    "random_legal": "Random legal books",
+}
 
 Summary = dict[str, Any]  # summary.json, or a part of it
 
@@ -39,6 +51,10 @@ def count(amount: int, noun: str) -> str:
 
 def subject(summary: Summary) -> str:
     return "Targets" if summary["kind"] == "targets" else "Policy"
+
+
+def baseline_names(summary: Summary) -> dict[str, str]:
+    return BASELINES | BOOK_BASELINES if "book" in summary else BASELINES
 
 
 def period(summary: Summary) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.resampling import block_length, resample
 
 LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval
@@ -17,7 +18,10 @@ MAX_PIECES = 2000  # a longer series is resampled as this many sums of neighbour
 
 @dataclass(frozen=True)
 class Evidence:
-    """A p-value is the share of resampled histories in which that mean is 0 or less."""
+    """A p-value is the share of resampled histories in which that mean is 0 or less.
+
+    In a book, timing takes in the picking of names: all but holding the market.
+    """
 
     p_profit: float
     p_timing: float
@@ -31,7 +35,9 @@ def weigh(backtest: Backtest) -> Evidence | None:
     curve = backtest.curve
     if len(curve.returns) < MIN_RETURNS:
         return None
-    return bootstrap(curve.returns, timing_returns(backtest), curve.bars_per_year)
+    book = backtest.log.book
+    timing = curve.returns - sources(backtest).market if book else timing_returns(backtest)
+    return bootstrap(curve.returns, timing, curve.bars_per_year)
 
 
 def timing_returns(backtest: Backtest) -> np.ndarray:

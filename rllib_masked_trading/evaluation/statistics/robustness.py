@@ -8,6 +8,7 @@ import numpy as np
 from rllib_masked_trading.data.leaks import TARGETS, Leak, LeakTest
 from rllib_masked_trading.evaluation.backtest.replay import Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, without_column
+from rllib_masked_trading.evaluation.backtest.tables import owners
 from rllib_masked_trading.evaluation.report.wording import Summary
 
 
@@ -60,7 +61,8 @@ def _places_to_look(backtest: Backtest) -> Iterator[np.ndarray]:
         yield scenario.periods
     if len(whole) > 1:
         last = np.flatnonzero(np.append(log.first[1:], True))
-        yield whole[scenario.periods[:, 0] >= 0][[log.equity[last].argmax()]]
+        earned = np.bincount(owners(log), log.book.profit) if log.book else log.equity[last]
+        yield whole[scenario.periods[:, 0] >= 0][[earned.argmax()]]
 
 
 def _chosen_levels(backtest: Backtest) -> np.ndarray:

@@ -13,8 +13,9 @@ from rllib_masked_trading.evaluation.backtest.baselines import baselines
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict, worth
+from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.curve import Curve
-from rllib_masked_trading.market.rules import RULES
+from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
 
 FORMAT_VERSION = 1
 
@@ -62,6 +63,8 @@ def analyse(
         "feature_use": worth.feature_use(backtest),
         "symbols": _symbol_figures(backtest, trades),
     }
+    if log.book:
+        figures["book"] = book_figures(backtest, trades)
     figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
@@ -105,6 +108,7 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
     held = np.abs(log.account["quantity"]) * backtest.scenario.bars.close[log.row]
     solvent = np.where(curve.equity > 0, curve.equity, np.inf)
+    gross = log.book.closes["gross"] if log.book else backtest.total(held) / solvent
     # Each basis point of fee takes that share of the traded value out of a compounding equity.
     turned = np.sum(np.bincount(backtest.timeline[1], traded)[1:] / solvent[:-1])
     fee = -1.0
@@ -117,7 +121,7 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     }
     return {
         "turnover": turned / curve.years if curve.years else 0.0,
-        "exposure": np.mean(backtest.total(held)[1:] / solvent[1:]) if curve.years else 0.0,
+        "exposure": np.mean(gross[1:]) if curve.years else 0.0,
         "costs": {**costs, "total": sum(costs.values())},
         "fee_bps": backtest.scenario.account.fee_bps,
         "break_even_fee_bps": fee if fee >= 0 else None,
@@ -145,7 +149,10 @@ def _is_constant(backtest: Backtest) -> bool:
     """It always wants one level, or never changes its mind after a first order."""
     log = backtest.log
     ordered = backtest.scenario.levels["value"][log.action] != log.account["level"]
-    return np.ptp(log.preferred) == 0 or np.bincount(tables.owners(log), ordered).max() <= 1
+    # Names that all want one level still differ in how much, and a limit lets that pick among them.
+    limits = sum(1 << RULES.index(name) for name in BOOK_LIMITS)
+    one_level = np.ptp(log.preferred) == 0 and not (log.blocked & limits).any()
+    return one_level or np.bincount(tables.owners(log), ordered).max() <= 1
 
 
 def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summary]:
@@ -156,9 +163,12 @@ def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summa
     result, curves = {}, backtest.symbol_curves()
     for name, start, stop in zip(backtest.scenario.symbols, edges, edges[1:], strict=False):
         rows = log.row[start:stop]
+        figures = curves[name].figures()
+        if log.book:  # a name adds to the book's return, and has no equity to take ratios of
+            figures = dict.fromkeys(figures) | {"total_return": figures["total_return"]}
         result[name] = {
             "bars": len(rows),
-            **curves[name].figures(),
+            **figures,
             "price_change": bars.close[rows[-1]] / bars.close[rows[0]] - 1,
             "trades": counts.get(name, 0),
             "win_rate": win_rates.get(name),

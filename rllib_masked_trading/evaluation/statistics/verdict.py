@@ -22,8 +22,9 @@ CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 def judge(figures: Summary, backtest: Backtest) -> Summary:
     """`edge`, a one-line `verdict`, and the `reason` for it."""
     whose = "The targets" if figures["kind"] == "targets" else "The policy"
+    held = "equal weights, held," if "book" in figures else "buy-and-hold"
     result = (
-        f"{whose} returned {percent(figures['total_return'])} after costs, and buy-and-hold "
+        f"{whose} returned {percent(figures['total_return'])} after costs, and {held} "
         f"{percent(figures['baselines']['buy_and_hold']['total_return'])}."
     )
     doubt = " ".join(
@@ -35,7 +36,7 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
     found = figures["evidence"]
     reason = (
         f"{result} The profit is unlikely to be chance ({p_value(found['p_profit'])}), and so is "
-        f"the part that came from timing, not from the market's drift "
+        f"the part that came from {_skill(figures)}, not from the market's drift "
         f"({p_value(found['p_timing'])})."
     )
     if trusted := ", ".join(map(repr, figures["suspect_columns"])):
@@ -48,6 +49,10 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
 def passes(figures: Summary) -> bool:
     """Whether this is an edge, or would be if the user vouched for its suspect columns."""
     return _doubt(figures) is None
+
+
+def _skill(figures: Summary) -> str:
+    return "picking names and timing" if "book" in figures else "timing"
 
 
 def _look_ahead(figures: Summary) -> str | None:
@@ -87,6 +92,8 @@ def _doubt(figures: Summary) -> str | None:
         return "There was no profit to explain."
     if not found:
         return f"That is too short to test: it takes {MIN_RETURNS + 1} bars."
+    if figures["constant_policy"] and "book" in figures:
+        return "Keeping the same names is one decision, which cannot tell skill from chance."
     if figures["constant_policy"]:
         return "Holding one level earns what the market gives, which is not an edge."
     if figures["trades"] < MIN_TRADES:
@@ -98,7 +105,7 @@ def _doubt(figures: Summary) -> str | None:
         )
     if found["p_timing"] > LEVEL:
         return (
-            "The profit can be explained by the market's own drift: timing "
+            f"The profit can be explained by the market's own drift: {_skill(figures)} "
             f"added {percent(found['timing_return'])} a year, which is within chance "
             f"({p_value(found['p_timing'])})."
         )
@@ -138,7 +145,9 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
             "If anything was changed or chosen after an earlier one, these p-values are too small."
         )
     ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
-    if len(ruined):
+    if backtest.log.book and len(ruined):
+        found.append("Ruin: the book lost everything and stopped trading.")
+    elif len(ruined):
         found.append(f"Ruin: {count(len(ruined), 'account')} lost everything and stopped trading.")
     if calls := figures["exits"].get("liquidation"):
         found.append(
@@ -165,6 +174,8 @@ def _why_constant(figures: Summary, backtest: Backtest) -> str:
     log, account = backtest.log, backtest.scenario.account
     level = account.positions[np.bincount(log.action).argmax()]
     what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
+    if log.book and figures["trades"]:
+        what = "Constant policy: it keeps the names that it takes."
     if figures["blocked"] > len(log.row) / 2:
         rule, times = next(iter(figures["blocked_by"].items()))
         return f"{what} {rule} blocked what it preferred on {share(times / len(log.row))} of bars."
@@ -173,7 +184,8 @@ def _why_constant(figures: Summary, backtest: Backtest) -> str:
     closes = backtest.scenario.bars.close[log.row]
     moves = np.abs(closes[1:] / closes[:-1] - 1)[~log.first[1:]]
     move = 1e4 * float(moves.mean())
-    cost = 2 * (account.fee_bps + account.slippage_bps + 1e4 * account.fee_fixed / log.equity[0])
+    order = log.equity[0] * (account.leverage if log.book else 1)
+    cost = 2 * (account.fee_bps + account.slippage_bps + 1e4 * account.fee_fixed / order)
     if cost > move / 2:
         return (
             f"{what} A round trip costs {cost:.3g} basis points, and a bar moves {move:.3g} on "

@@ -16,7 +16,8 @@ from rllib_masked_trading.policy.scoring import Perceptron
 
 # Decisions for all the features together: of compiled code, and of Python.
 BUDGET, SLOW_BUDGET = 5_000_000, 50_000
-FEWEST_BARS = 1000  # for each feature, whatever the budget
+BOOK_STEPS = 30_000  # for all the features together, too
+FEWEST_BARS, FEWEST_STEPS = 1000, 250  # for each feature, whatever the budget
 NO_RIDGE = (
     "There is no ridge regression to compare with: these bars hold too few of the policy's "
     "training dates, and its own source is not at hand."
@@ -31,7 +32,7 @@ def feature_use(backtest: Backtest) -> Summary | None:
         return None
     quick = isinstance(policies[0].scorer, Perceptron) and not backtest.scenario.rules.mask_function
     most = max((BUDGET if quick else SLOW_BUDGET) // spec.width, FEWEST_BARS)
-    scenario = shortened(backtest.scenario, most)
+    scenario = shortened(backtest.scenario, most, max(BOOK_STEPS // spec.width, FEWEST_STEPS))
     seen = [features_of(policy, scenario.bars) for policy in policies]
 
     def traders(blanked: slice) -> Iterator[Trader]:

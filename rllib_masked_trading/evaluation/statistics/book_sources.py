@@ -1,0 +1,94 @@
+"""Where a book's return came from: holding the market, timing it, or picking names.
+
+The market is the members at equal weights. Every series here is the whole book's, by time, so
+names that move together count once. Names' own mean returns are never taken out: that would favour
+a buyer of dips a little in each name, and the bias would add up over hundreds of them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.evaluation.backtest import ends, tables
+from rllib_masked_trading.evaluation.backtest.book_baselines import membership
+from rllib_masked_trading.evaluation.backtest.run import Backtest
+
+
+class Sources(NamedTuple):
+    """Shares of equity from each close to the next. The three sum to the book's returns."""
+
+    market: np.ndarray
+    timing: np.ndarray
+    picking: np.ndarray  # and all that is not the market's, such as costs
+    beta: float  # the book's mean
+
+
+class _Moves(NamedTuple):
+    """Each from a name's close to its next, or to its delisting."""
+
+    entry: np.ndarray  # of the log, at that close
+    start: np.ndarray  # steps of the book
+    end: np.ndarray
+    change: np.ndarray  # in price, as a share
+    delisted: np.ndarray
+
+    def summed(self, values: np.ndarray, steps: int) -> np.ndarray:
+        """For each of the book's returns, the values of the moves that are then under way."""
+        changes = np.bincount(self.start, values, steps) - np.bincount(self.end, values, steps)
+        return np.cumsum(changes)[:-1]
+
+
+def sources(backtest: Backtest) -> Sources:
+    """With b the weights times their names' betas, and m the market's return, timing is
+    (b - mean b) × (m - mean m), and picking is the book's return less b × m."""
+    moves, returns, steps = _moves(backtest), backtest.returns, len(backtest.curve.time)
+    member = membership(backtest.scenario)[backtest.log.row[moves.entry]].astype(float)
+    market = np.bincount(moves.end, member * moves.change, steps)[1:]
+    market = market / np.maximum(moves.summed(member, steps), 1)
+    surprise = market - market.mean()
+    betas = _betas(moves, tables.owners(backtest.log)[moves.entry], surprise)
+    chosen, actual = (moves.summed(w * betas, steps) for w in _weights(backtest, moves))
+    timing = (chosen - chosen.mean()) * surprise
+    picking = returns - actual * market
+    # Betas change, and a book may hold names while theirs are high. What still moves with the
+    # market goes to it, unless that would flatter the picks.
+    left = float(picking @ surprise / (surprise @ surprise or 1))
+    left *= left * market.mean() > 0
+    picking -= left * market
+    return Sources(returns - timing - picking, timing, picking, float(actual.mean() + left))
+
+
+def _moves(backtest: Backtest) -> _Moves:
+    scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
+    close, closed = scenario.bars.close[log.row], ends.closures(scenario, log)
+    end, change = np.roll(step, -1), np.roll(close, -1) / close - 1
+    end[closed.entry] = np.searchsorted(time, closed.time)
+    change[closed.entry] = -scenario.account.delist_loss
+    delisted = scenario.tape["delisted"][log.row]
+    entry = np.flatnonzero(delisted | ~np.roll(log.first, -1))
+    return _Moves(entry, step[entry], end[entry], change[entry], delisted[entry])
+
+
+def _betas(moves: _Moves, owner: np.ndarray, surprise: np.ndarray) -> np.ndarray:
+    """That of each move's name, against the market over the same steps. Each name starts with one
+    bar's worth of a beta of 1, which is all that one with few bars has."""
+    path, counts = np.append(0, np.cumsum(surprise)), ~moves.delisted
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(owner, values * counts)[owner]
+
+    market = path[moves.end] - path[moves.start]
+    market -= total(market) / np.maximum(total(np.ones(len(owner))), 1)
+    prior = max(float(surprise.var()), 1e-18)
+    return (total(market * moves.change) + prior) / (total(market**2) + prior)
+
+
+def _weights(backtest: Backtest, moves: _Moves) -> tuple[np.ndarray, np.ndarray]:
+    """Through each move: the level, and the weight that it has drifted to. Timing is of the first,
+    since a drift that follows past prices would pass for skill."""
+    scenario, log, entry = backtest.scenario, backtest.log, moves.entry
+    solvent, before = log.equity[entry] > 0, log.account["level"][entry]
+    filled = solvent & ~moves.delisted & ~np.roll(log.fills["unfilled"], -1)[entry]
+    level = np.where(filled, scenario.levels["value"][log.action[entry]], before)
+    value = log.account["quantity"][entry] * scenario.bars.close[log.row[entry]]
+    return level, np.where(level != before, level, value / np.where(solvent, log.equity[entry], 1))
