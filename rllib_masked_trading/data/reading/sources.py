@@ -84,9 +84,10 @@ class File:
         """The number of lines, or any number over `most`."""
         count = 0
         for block in self.blocks(MAX_LINE_BYTES):
-            if (count := count + np.count_nonzero(np.frombuffer(block, np.uint8) == 10)) > most:
+            count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            if count > most:
                 break
-        return int(count)
+        return count
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """The decompressed bytes of a text, within the limits."""
