@@ -20,7 +20,7 @@ from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layou
 
 ALL = "__all__"  # RLlib's key for the episode as a whole
 OBSERVATION = "observation"  # PettingZoo's name for OBSERVATIONS
-ByAgent = dict[Hashable, Any]
+ByAgent = dict[Any, Any]
 
 
 class Step(NamedTuple):
@@ -75,7 +75,7 @@ class MaskedAgents:
         self.agents = game.agents()
         if not self.agents:
             raise MaskError(f"{env} names no agents. List all of them in its possible_agents.")
-        self.action_spaces, self.observation_spaces = dict[Hashable, Any](), dict[Hashable, Any]()
+        self.action_spaces, self.observation_spaces = ByAgent(), ByAgent()
         self.layouts: dict[Hashable, ActionLayout] = {}
         self._in_info: set[Hashable] = set()
         self._legal: dict[Hashable, NDArray[np.bool_]] = {}  # of the agents that act next

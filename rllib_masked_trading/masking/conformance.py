@@ -109,8 +109,8 @@ def _check_consistency(
 
 
 def _require_same_mask(source: str, other: Any, observation: Any, layout: ActionLayout) -> None:
-    masks = (check_mask(mask, layout, live=False) for mask in (other, observation[ACTION_MASK]))
-    if not np.array_equal(*masks):
+    own = check_mask(observation[ACTION_MASK], layout, live=False)
+    if not np.array_equal(check_mask(other, layout, live=False), own):
         raise MaskError(
             f"{source} disagrees with the observation's mask. Compute both from the same state."
         )

@@ -152,6 +152,6 @@ def _typed(space: gym.Space, value: Any, *, cast: bool = False) -> Any:
     array = np.asarray(value)
     if array.dtype == object:  # rows of rows
         array = np.array(tree.flatten(array.tolist()))
-    if array.size != np.prod(space.shape):
+    if array.size != np.prod(space.shape or ()):
         raise MaskError(f"A recorded array has shape {array.shape}, and its space is {space}.")
     return array.reshape(space.shape).astype(space.dtype if cast else array.dtype)[()]

@@ -68,7 +68,7 @@ class MaskedPPOModule(StochasticModule, DefaultPPORLModule, TargetNetworkAPI):
     def forward_target(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         # A twin, and no swap in place: another thread reads the weights while the learner's runs.
         twin = copy.copy(self)
-        vars(twin).update({name: getattr(self, TARGET + name) for name in self._policy_parts()})
+        twin.__dict__.update({name: getattr(self, TARGET + name) for name in self._policy_parts()})
         logits = twin._masked_outputs(batch)[Columns.ACTION_DIST_INPUTS]
         return {TARGET_NETWORK_ACTION_DIST_INPUTS: logits}
 

@@ -77,11 +77,11 @@ class _Masking(ray_private.EnvCalls):
     def make_env(self) -> None:
         checked = self._env_settings()
         given = {name: getattr(self.config, name) for name in checked}
-        vars(self.config).update(checked)
+        self.config.__dict__.update(checked)
         try:
             super().make_env()
         finally:
-            vars(self.config).update(given)
+            self.config.__dict__.update(given)
 
     def sample(self, *, random_actions: bool = False, **kwargs: Any) -> list[Any]:
         self._acts_at_random = random_actions  # RLlib draws those without the mask
