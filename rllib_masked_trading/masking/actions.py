@@ -78,6 +78,8 @@ class ActionLayout:
 
     def nested_mask(self, flat: Any) -> Any:
         """The inverse of `flat_mask`. NumPy's arrays are copied, in the mask space's dtypes."""
+        if self.is_flat and isinstance(flat, np.ndarray):
+            return flat.astype(self.mask_space.dtype)
         arrays, start = {}, 0
         for slot in self.slots:
             stop = start + math.prod(slot.shape) * (1 + slot.may_set)

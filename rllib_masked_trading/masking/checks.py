@@ -28,6 +28,12 @@ def check_mask(
     reuse their arrays.
     """
     layout = size if isinstance(size, ActionLayout) else _layout(*np.atleast_1d(size).tolist())
+    if layout.is_flat and type(mask) is np.ndarray and mask.dtype.kind in "biuf":
+        # The usual case, which every step of every env pays for. Faults are named below.
+        legal = mask.astype(np.bool_)
+        sound = mask.shape == (*(leading or ()), layout.mask_size) and (legal == mask).all()
+        if sound and (live is False or legal.any(-1).all()):
+            return legal
     given = _arrays(mask, layout.mask_space, ())
     arrays = [_as_booleans(given[slot.path], slot) for slot in layout.slots]
     for slot, array in zip(layout.slots, arrays, strict=True):

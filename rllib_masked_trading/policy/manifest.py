@@ -72,9 +72,11 @@ class NetworkSpec(Section):
         return cls.parse({"algorithm": algorithm, "name": architecture.network, **sizes, **values})
 
     @model_validator(mode="after")
-    def _check_window(self) -> Self:
+    def _check_parts(self) -> Self:
         if self.window and self.window.bars * self.window.width > self.observation_size:
             raise ValueError("the window is larger than the observation")
+        if self.rl_module and ":" not in network_name(self.name):
+            raise ValueError("an RLModule's name is its class, as module:Class")
         return self
 
 
