@@ -173,3 +173,14 @@ def test_a_context_that_is_stamped_too_early_rules_out_an_edge():
 
     assert suspects("start")["suspect_columns"] == {}
     assert "'own_returns' predicts" in suspects("end")["reason"]
+
+
+def test_both_work_for_a_book_within_its_limits():
+    data = {"source": "synthetic:planted?bars=1500&symbols=5", "window": 1}
+    sections = {"data": data, "account": {"positions": [-0.3, 0, 0.3]}, "book": {"max_names": 2}}
+    result = run_policy(*follower(sections), "test")
+    ridge, _ = run_ridge(result)
+    held = np.bincount(ridge.timeline[1], ridge.log.account["quantity"] != 0)
+    assert held.max() == 2 and ridge.curve.total_return > result.curve.total_return / 2 > 0
+    lost = {k: row["return_lost"] for k, row in worth.feature_use(result)["features"].items()}
+    assert lost.pop("signal") == result.curve.total_return and not any(lost.values())
