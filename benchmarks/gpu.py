@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu [--envs 65536]
 
-With NUMBA_ENABLE_CUDASIM=1 and `--device cpu --envs 8`, all but the CUDA graphs run without one.
+With NUMBA_ENABLE_CUDASIM=1 and `--device cpu --envs 2`, the parity checks run without one.
 """
 
 import argparse
