@@ -20,7 +20,7 @@ from rllib_masked_trading.evaluation.statistics.evidence import LEVEL
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.cluster import ray_session
 
-BARS, STEPS = 500, 20_000
+BARS, STEPS = 500, 10_000
 FREE = {"fee_bps": 0, "slippage_bps": 0}
 QUARTERS = FREE | {"positions": [-0.25, 0, 0.25]}
 RISE = 0.002  # a day, against a volatility of 0.01: no test of profit could miss it

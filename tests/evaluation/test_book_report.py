@@ -11,6 +11,7 @@ from rich.console import Console
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
 from rllib_masked_trading.evaluation.report import book_charts, console
 from rllib_masked_trading.evaluation.report.output import write_analysis
+from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.statistics import robustness, worth
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
@@ -211,3 +212,21 @@ def test_one_book_passes_between_the_policies_of_a_walk_forward(ranked, monkeypa
     monkeypatch.setattr(worth, "BOOK_STEPS", 0)
     monkeypatch.setattr(worth, "FEWEST_STEPS", 30)  # which the second policy never reaches
     assert worth.feature_use(joined)["bars"] == 6 * 31
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "bars",
+    [
+        panel(A=[10], B=[10]),
+        panel(A=[10] * 40),
+        panel(A=[10] * 40, B=[None] * 39 + [10]),
+        panel(A=[10] * 40, B=[10] * 40).assign(in_universe=0),
+        panel(A=[10, 10, 10, *[100] * 40], B=[10] * 43),
+    ],
+    ids=["one bar", "one name", "a last listing", "no members", "ruin"],
+)
+def test_a_book_with_little_to_show_has_a_page(bars):
+    analysis = book(bars, A=[-0.5])
+    assert not analysis.summary["edge"] and analysis.summary["sharpe"] is not None
+    assert "What the book held" in render_page(analysis, learning={})

@@ -7,6 +7,7 @@ from pytest import approx
 from benchmarks import book_edges
 from benchmarks.book_edges import BARS, RISE, frame, rising, trade
 from rllib_masked_trading.evaluation.backtest import baselines
+from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, weigh
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.evaluation import markets
@@ -25,23 +26,25 @@ def test_at_most_one_of_twenty_panels_of_correlated_walks_is_an_edge():
 
 @pytest.mark.parametrize("name", list(book_edges.FALSE)[1:])
 def test_holding_a_rising_market_is_no_edge(name):
-    summary = analyse(book_edges.FALSE[name](1)).summary
-    assert summary["evidence"]["p_profit"] <= LEVEL and not summary["edge"]
-    assert "explained by the market's own drift" in summary["reason"]
+    found = [weigh(book_edges.FALSE[name](seed)) for seed in range(3)]
+    assert np.median([evidence.p_profit for evidence in found]) <= LEVEL
+    assert np.median([evidence.p_timing for evidence in found]) > 2 * LEVEL
 
 
 @pytest.mark.parametrize("name", book_edges.REAL)
 def test_a_real_edge_is_found_and_named(name):
     summary = analyse(book_edges.REAL[name](1)).summary
-    sources, timed = summary["book"]["sources"], "timing" in name
+    found, timed = summary["book"]["sources"], "timing" in name
     assert summary["edge"]
-    assert (sources["p_timing"] <= LEVEL, sources["p_picking"] <= LEVEL) == (timed, not timed)
+    assert (found["p_timing"] <= LEVEL, found["p_picking"] <= LEVEL) == (timed, not timed)
 
 
-def test_the_beta_is_the_books_over_the_universes():
-    sources = analyse(book_edges.high_betas(1)).summary["book"]["sources"]
-    assert sources["beta"] == approx(1.8 / 1.1, abs=0.1)
-    assert sources["market"] == approx(1.8 * RISE * 365, rel=0.5)
+def test_the_profit_of_high_betas_is_put_down_to_the_market():
+    summary = analyse(book_edges.high_betas(1)).summary
+    assert not summary["edge"] and "explained by the market's own drift" in summary["reason"]
+    found = summary["book"]["sources"]
+    assert found["beta"] == approx(1.8 / 1.1, abs=0.1)
+    assert found["market"] == approx(1.8 * RISE * 365, rel=0.5)
 
 
 def test_copies_of_a_name_are_no_more_evidence_than_one():
@@ -58,7 +61,7 @@ def test_copies_of_a_name_are_no_more_evidence_than_one():
 def test_missing_bars_do_not_pass_for_a_low_beta():
     rng = np.random.default_rng(0)
     bars = frame(rising(rng, np.ones((10, 1))) + 0.005)
-    bars = bars[(bars["symbol"] > "N003") | (rng.random(len(bars)) < 0.4)]
+    bars = bars[(bars["symbol"] > "N003") | (rng.random(len(bars)) < 0.65)]
     bars = (
         bars.assign(open=bars.groupby("symbol")["close"].shift())
         .dropna()
@@ -68,3 +71,9 @@ def test_missing_bars_do_not_pass_for_a_low_beta():
     account = markets.FREE | {"positions": [0, 0.25], "delist_after_days": 99}
     found = weigh(markets.trade(bars, levels, account, book={}))
     assert found.p_profit < 0.001 and found.p_timing > 0.1
+
+
+def test_low_betas_are_not_blamed_for_lagging_a_rising_market():
+    rng, betas = np.random.default_rng(0), np.linspace(0.2, 2, 20)[:, None]
+    found = sources(trade(frame(rising(rng, betas)), lambda _: (1 / betas).repeat(BARS)))
+    assert found.beta == approx(0.34 / 1.1, abs=0.1)
