@@ -19,12 +19,13 @@ EVERY_RULE = {
     **{"cooldown_bars": 2, "max_trades_per_day": 10, "daily_loss_limit": 0.05, "max_drawdown": 0.3},
     **{"trading_hours": ["01:00", "23:00"], "timezone": "Europe/London", "t_plus_one": True},
 }
+DESK = {"fee_per_share": 0.005, "fee_min": 1, "spread": 0.01, "impact": 0.1, "interest_rate": 0.04}
 
 
-def ours(bars, rules=None):
+def ours(bars, rules=None, account=None):
     """Replays random legal play that was recorded beforehand, so choosing it is not timed."""
     source = f"synthetic:random-walk?bars={bars}&interval=1min&volatility=0.0005"
-    market = build_market(data={"source": source}, rules=rules)
+    market = build_market(data={"source": source}, rules=rules, account=account)
     simulator, out = CpuSimulator(market, ENVS, np.random.SeedSequence(0)), market.new_step(ENVS)
     simulator.reset(out)
     start = deepcopy(simulator.get_state())
@@ -66,6 +67,7 @@ if __name__ == "__main__":
             "10 thousand bars": ours(10_000),
             "10 million bars": ours(10_000_000),
             "10 thousand bars, every rule on": ours(10_000, EVERY_RULE),
+            "10 thousand bars, a desk's costs": ours(10_000, account=DESK),
         }
     )
     base = measured["Gym-Trading-Env"]

@@ -26,6 +26,8 @@ of range is refused with its limit.
 def rows(model, prefix):
     for name, field in model.model_fields.items():
         key = f"{prefix}.{name}"
+        if field.exclude:
+            continue
         if hasattr(field.annotation, "model_fields"):
             yield from rows(field.annotation, key)
             continue

@@ -11,6 +11,8 @@ PRICES = ("open", "high", "low", "close")
 PRICE_FLAGS = ("has_open", "has_high", "has_low")
 FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
+MUST_EXIT = "must_exit"
+FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
 DAY = 86_400_000_000
 UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -38,6 +40,7 @@ class Bars:
     context: "dict[str, Context]" = field(default_factory=dict)
     sectors: tuple[str, ...] = ()
     sector: np.ndarray | None = None  # int32: 0 for none, and 1 for the first of `sectors`
+    costs: dict[str, np.ndarray] = field(default_factory=dict)  # columns for the account alone
 
     def __len__(self) -> int:
         return len(self.time)

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from rllib_masked_trading.credentials import without_secrets
-from rllib_masked_trading.data.bars import FLAGS, MEMBERSHIP
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.settings import Section, apply_overrides
@@ -138,6 +138,8 @@ class DataSettings(Section):
     """Keep only bars at or after this time."""
     end: Moment = None
     """Keep only bars before this time."""
+    cost_columns: dict[str, str] = Field(default={}, exclude=True, repr=False)
+    """No setting: a copy of `AccountSettings.columns`, for the reader."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
@@ -259,7 +261,7 @@ class DataSettings(Section):
     @property
     def flags(self) -> tuple[str, ...]:
         """The 0/1 columns that are read if they are there."""
-        return (*FLAGS, MEMBERSHIP) if self.book_columns else FLAGS
+        return (*FLAG_DEFAULTS, *([MEMBERSHIP] if self.book_columns else []))
 
     def for_book(self) -> Self:
         """With `book_columns`, which still counts as unset."""
@@ -309,6 +311,19 @@ class DataSettings(Section):
         settings = self.model_copy()
         settings.__dict__["exchange_timezone"] = timezone
         return settings
+
+    def with_cost_columns(self, columns: dict[str, str]) -> Self:
+        if columns == self.cost_columns:
+            return self
+        settings = self.model_copy()
+        settings.__dict__["cost_columns"] = columns
+        return settings
+
+    @property
+    def needed_columns(self) -> dict[str, str]:
+        """Each that the source must have, with the setting that names it."""
+        costs = {column: f"account.{setting}" for setting, column in self.cost_columns.items()}
+        return dict.fromkeys(self.feature_columns, "data.columns") | costs
 
     @property
     def has_first_features(self) -> bool:

@@ -18,6 +18,7 @@ from rllib_masked_trading.files import write_file
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.kernel import RUIN_FLOOR
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.rates import take_in_units
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.masking.checks import check_observation, require_legal
 from rllib_masked_trading.masking.spaces import (
@@ -128,6 +129,7 @@ def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
         accounts = np.zeros(len(rows), records.ACCOUNT)
         for name in records.ACCOUNT_FIELDS:
             accounts[name] = [account[name] for account in part["account"]]
+        take_in_units(accounts, market.terms, market.rates, rows)
         pairs = zip(observe_all(scene, accounts, rows), masks.astype(np.int8), strict=True)
         seen = [{OBSERVATIONS: features, ACTION_MASK: mask} for features, mask in pairs]
         equity = part["equity"].to_numpy()

@@ -70,8 +70,7 @@ def simulator_arrays(source: object) -> tuple | None:
         return None
     if source.market.mask_function or source.market.reward_function:
         return None
-    state = State(source.accounts, source.episodes, source.fills)
-    return tuple(source.market.arrays()), tuple(state)
+    return tuple(source.market.arrays()), tuple(source.state)
 
 
 def play(

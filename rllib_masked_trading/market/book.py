@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel import MarketArrays
 from rllib_masked_trading.market.ledger import equity_at, pool, reset_account
@@ -42,6 +43,7 @@ class Book(NamedTuple):
     total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]
     moments: np.ndarray  # [width, 2]: sums over the names of each feature, and of its square
+    terms: np.ndarray  # TERMS [K], as of each name's latest bar; or [1], where they never vary
 
 
 @inlined
@@ -50,6 +52,7 @@ def book_at(books: Book, i: int) -> Book:
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
         books.bars[i], books.lasts[i], books.equity[i], books.own[i], books.blocked[i],
         books.turns[i], books.claims[i], books.total[i], books.groups[i], books.moments[i],
+        books.terms[i],
     )  # fmt: skip
 
 
@@ -79,6 +82,7 @@ def start(book: Book, market: MarketArrays, universe: Universe) -> None:
 def resume(book: Book, market: MarketArrays, universe: Universe) -> None:
     """Work out the bars and the equity from the episode, the rows and the accounts."""
     _gather(book, market, universe)
+    _renew_terms(book, market, universe)
     pool(book.accounts, book.accounts[0].cash, book.bars, True)  # type: ignore[arg-type]
     book.equity[0] = book.equity[1] = equity_at(book.accounts[0], book.bars[0].close)
 
@@ -97,9 +101,10 @@ def move(book: Book, market: MarketArrays, universe: Universe) -> None:
             book.rows[k] += 1
     _gather(book, market, universe)
     accounts, lasts, bars, fills = book.accounts, book.lasts, book.bars, book.fills
-    room, terms = room_of(book, universe), market.terms[0]
+    room, terms = room_of(book, universe), book.terms
     equity = advance_book(accounts, lasts, bars, book.targets, terms, fills, room)  # type: ignore[arg-type]
     book.equity[0], book.equity[1] = book.equity[1], equity
+    _renew_terms(book, market, universe)
     for k in range(len(book.rows)):
         if not bars[k].absent or lasts[k].delisted or equity <= 0:
             book.targets[k] = accounts[k].level
@@ -107,7 +112,8 @@ def move(book: Book, market: MarketArrays, universe: Universe) -> None:
 
 @inlined
 def profit(account: Account, last: Bar, bar: Bar, fills: Fills) -> float:
-    """What one name added to its book's equity over a step, in cash and after its costs."""
+    """What one name added to its book's equity over a step, in cash and after its costs.
+    Interest on the cash is no name's."""
     gain = account.quantity * (bar.close - last.close)
     gain += fills.order_quantity * (last.close - fills.order_price)
     gain += fills.exit_quantity * (last.close - fills.exit_price)
@@ -126,6 +132,13 @@ def _gather(book: Book, market: MarketArrays, universe: Universe) -> None:
     for k in range(len(book.rows)):
         if book.bars[k].time != now:
             stand_in(book.bars[k], book.bars[present])
+
+
+@inlined
+def _renew_terms(book: Book, market: MarketArrays, universe: Universe) -> None:
+    for k in range(len(book.terms)):
+        row = max(book.rows[k], universe.names[k].first)
+        terms_at(market.terms, market.rates, row, book.terms, k)
 
 
 @inlined

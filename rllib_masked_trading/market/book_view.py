@@ -10,6 +10,7 @@ from rllib_masked_trading.market.kernel import RUIN_FLOOR, MarketArrays, Step, l
 from rllib_masked_trading.market.ledger import unrealized_return
 from rllib_masked_trading.market.limits import claim_quantity, clear, count
 from rllib_masked_trading.market.observation import observe
+from rllib_masked_trading.market.rules import UNIVERSE
 
 BOOK_FEATURES = 7  # docs/book.md lists them
 
@@ -81,7 +82,7 @@ def write_outcome(book: Book, market: MarketArrays, out: Step, first: int) -> No
     episode = book.episode[0]
     for k in range(len(book.accounts)):
         account, bar = book.accounts[k], book.bars[k]
-        raw = scale * profit(account, book.lasts[k], bar, book.fills[k])
+        raw = scale * (profit(account, book.lasts[k], bar, book.fills[k]) + book.fills[k].interest)
         loss = min(unrealized_return(account, bar.close), 0.0)
         out.raw_reward[first + k] = raw
         out.reward[first + k] = raw + terms.drawdown_penalty * loss
@@ -107,7 +108,7 @@ def _sum_features(book: Book, features: np.ndarray) -> int:
 
 @inlined
 def _is_member(book: Book, k: int) -> bool:
-    return not (book.bars[k].absent or book.bars[k].leave)
+    return not (book.bars[k].absent or book.bars[k].leave & UNIVERSE)
 
 
 @inlined

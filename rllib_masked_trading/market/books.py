@@ -159,15 +159,14 @@ class Books:
         if market.mask_function and chosen.any():
             present = self._present(chosen)
             closes = self._closes(present)
-            vetoes = hooks.vetoes(market.mask_function, closes, market.levels, market.terms)
+            vetoes = hooks.vetoes(market.mask_function, closes, market.levels)
             self.state.own[present] |= MASK_FUNCTION * vetoes
 
     def _present(self, chosen: np.ndarray) -> np.ndarray:
         return chosen[:, None] & ~self.state.bars["absent"]
 
     def _closes(self, present: np.ndarray) -> hooks.Closes:
-        accounts, rows = self.state.accounts[present], self.state.rows[present]
-        return hooks.Closes(accounts, rows, self.market.tape, self.market.columns)
+        return self.market.closes(self.state.accounts[present], self.state.rows[present])
 
 
 class BookSimulator:

@@ -8,9 +8,9 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.errors import IllegalActionError
 from rllib_masked_trading.market import hooks, kernel, stored
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.kernel import MarketArrays, State, Step
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.records import ACCOUNT, FILLS
 from rllib_masked_trading.market.rules import MASK_FUNCTION, blocked_by, rule_names
 
 SKIP = -1  # as an action: leave this account as it is
@@ -55,11 +55,10 @@ class CpuSimulator:
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
         self.market = market
-        self.accounts = np.zeros(count, ACCOUNT)
-        self.episodes = market.new_episodes(count, seed)
-        self.fills = np.zeros(count, FILLS)
+        self.state = state = market.new_state(count, seed)
+        self.accounts, self.episodes, self.fills = state.accounts, state.episodes, state.fills
         self._arrays = tuple(market.arrays())
-        self._state = tuple(State(self.accounts, self.episodes, self.fills))
+        self._state = tuple(state)
         self._mask_function, self._reward_function = market.mask_function, market.reward_function
 
     def reset(self, out: Step) -> None:
@@ -104,17 +103,16 @@ class CpuSimulator:
             out.mask[chosen] &= ~self._vetoes(self._mask_function, chosen)
 
     def _vetoes(self, function: hooks.Hook, chosen: np.ndarray) -> np.ndarray:
-        return hooks.vetoes(function, self._closes(chosen), self.market.levels, self.market.terms)
+        return hooks.vetoes(function, self._closes(chosen), self.market.levels)
 
     def _closes(self, chosen: np.ndarray) -> hooks.Closes:
-        rows = self.episodes["row"][chosen]
-        return hooks.Closes(self.accounts[chosen], rows, self.market.tape, self.market.columns)
+        return self.market.closes(self.accounts[chosen], self.episodes["row"][chosen])
 
     def blocked_by(self, env: int, action: int) -> list[str]:
         """The names of the rules that block `action` in `env` now."""
-        market = self.market
-        bar = market.tape[self.episodes["row"][env]]
-        bits = blocked_by(self.accounts[env], bar, market.levels[action], market.terms[0])
+        market, row = self.market, self.episodes["row"][env]
+        terms = terms_at(market.terms, market.rates, row, self.state.terms, env)
+        bits = blocked_by(self.accounts[env], market.tape[row], market.levels[action], terms)
         if self._mask_function:
             vetoes = self._vetoes(self._mask_function, np.arange(len(self.accounts)) == env)
             bits |= MASK_FUNCTION * vetoes[0, action]

@@ -9,7 +9,7 @@ from numba import config, cuda
 from rllib_masked_trading.market import kernel, stored
 from rllib_masked_trading.market.kernel import MarketArrays, State, Step
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.records import ACCOUNT, EPISODE, FILLS
+from rllib_masked_trading.market.records import EPISODE
 
 THREADS = 128  # a block
 
@@ -61,9 +61,8 @@ class CudaSimulator:
         if not config.ENABLE_CUDASIM:  # Numba would take the first
             cuda.select_device(torch.cuda.current_device())
         self._arrays = to_device(market.arrays())
-        self._accounts = cuda.to_device(np.zeros(count, ACCOUNT))
-        self._episodes = cuda.to_device(market.new_episodes(count, seed))
-        self._state = State(self._accounts, self._episodes, cuda.to_device(np.zeros(count, FILLS)))
+        self._state = to_device(market.new_state(count, seed))
+        self._accounts, self._episodes = self._state.accounts, self._state.episodes
         self._count = count
         cuda.synchronize()
 

@@ -1,7 +1,7 @@
 """A book over one bar: its orders and its exits, as they happen. Scalar, like the ledger.
 
-Each sequence has an entry for each name. An account of its own passes tuples of one, whose length
-the compiler knows, and so it pays for no loop.
+Each sequence has an entry for each name, but see `terms_of`; rules are the same in all terms. An
+account of its own passes tuples of one, whose length the compiler knows, so it pays for no loop.
 """
 
 import math
@@ -10,11 +10,24 @@ from collections.abc import Sequence
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import exits, ledger
 from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
-from rllib_masked_trading.market.ledger import ROUNDING, can_fill, equity_at, pool, sized_quantity
+from rllib_masked_trading.market.ledger import (
+    ROUNDING,
+    can_fill,
+    equity_at,
+    pool,
+    sized_quantity,
+    terms_of,
+)
 from rllib_masked_trading.market.limits import Room, cancel_misfits
 from rllib_masked_trading.market.margin import meet_opens, meet_ranges
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
-from rllib_masked_trading.market.rules import daily_rules, size_rules
+from rllib_masked_trading.market.rules import (
+    BEGAN_LATE,
+    daily_rules,
+    note_leaving,
+    size_rules,
+    too_late,
+)
 
 SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 
@@ -24,7 +37,7 @@ def advance(
     account: Account, last: Bar, bar: Bar, target: float, terms: Terms, fills: Fills
 ) -> float:
     """`advance_book` for a book of one name."""
-    return advance_book((account,), (last,), (bar,), (target,), terms, (fills,), None)
+    return advance_book((account,), (last,), (bar,), (target,), (terms,), (fills,), None)
 
 
 @inlined
@@ -33,7 +46,7 @@ def advance_book(
     lasts: Sequence[Bar],
     bars: Sequence[Bar],
     targets: Sequence[float],
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
     room: Room | None,
 ) -> float:
@@ -60,15 +73,16 @@ def advance_book(
         ordered |= made.pending
     if ordered:
         _fill_orders(accounts, lasts, bars, targets, terms, fills, room)
-    if terms.max_real_leverage < math.inf and accounts[0].quantity != 0:  # refused in a larger book
-        _cut_leverage(accounts[0], bars[0], terms, fills[0])
+    if terms[0].max_real_leverage < math.inf and accounts[0].quantity != 0:  # refused in a book
+        _cut_leverage(accounts[0], bars[0], terms[0], fills[0])
     meet_ranges(accounts, bars, True, terms, fills)
     return _close(accounts, bars, terms, fills)
 
 
 @inlined
 def _clear(fills: Fills, last: Bar) -> None:
-    fills.order_quantity = fills.exit_quantity = fills.borrow_cost = 0.0
+    fills.order_quantity = fills.exit_quantity = 0.0
+    fills.borrow_cost = fills.funding = fills.interest = 0.0
     fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
     fills.pending = fills.unfilled = fills.cut = False
     fills.reduce_only &= last.absent  # an order that waits was judged at its own close
@@ -81,22 +95,25 @@ def _open(
     lasts: Sequence[Bar],
     bars: Sequence[Bar],
     targets: Sequence[float],
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
-    """Between the bars: the orders as they were placed, a new day, borrowing and delisting."""
+    """Between the bars: the orders as they were placed, a new day, accruals and delisting."""
     cash, longs = accounts[0].cash, 0.0
     for k in range(len(accounts)):
         longs += max(accounts[k].quantity * lasts[k].close, 0.0)
     for k in range(len(accounts)):
-        account, last, made = accounts[k], lasts[k], fills[k]
+        account, last, made, own = accounts[k], lasts[k], fills[k], terms_of(terms, k)
         made.pending = targets[k] != account.level
         if not last.absent:
-            at_close = sized_quantity(account, last.close, targets[k], terms)
+            at_close = sized_quantity(account, last.close, targets[k], own)
             made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
-        made.borrow_cost = ledger.open_bar(account, last, bars[k], longs, terms)
+        ledger.open_bar(account, last, bars[k])
+        if own.accrues > 0:
+            ledger.accrue(account, last, bars[k], longs, len(accounts), own, made)
+        note_leaving(account, bars[k].leave & BEGAN_LATE)  # if the bars of its exit were missing
         if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
-            exits.write_off(account, exits.delisting_price(last, terms), DELISTED, made)
+            exits.write_off(account, exits.delisting_price(last, own), DELISTED, made)
     pool(accounts, cash, bars, False)
 
 
@@ -106,7 +123,7 @@ def _fill_orders(
     lasts: Sequence[Bar],
     bars: Sequence[Bar],
     targets: Sequence[float],
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
     room: Room | None,
 ) -> None:
@@ -117,14 +134,15 @@ def _fill_orders(
         dropped = False
         for k in range(len(accounts)):
             if fills[k].pending:
-                _judge_order(accounts[k], lasts[k], bars[k], targets[k], terms, fills[k])
+                own = terms_of(terms, k)
+                _judge_order(accounts[k], lasts[k], bars[k], targets[k], own, fills[k])
                 dropped |= not fills[k].pending and len(accounts) > 1
         if room is not None:
             dropped = dropped or cancel_misfits(accounts, bars, terms, fills, room)
     for k in range(len(accounts)):
-        made, done = fills[k], (0.0, 0.0, 0.0)
+        made, own, done = fills[k], terms_of(terms, k), (0.0, 0.0, 0.0)
         if made.pending:
-            done = ledger.trade(accounts[k], made.order_quantity, bars[k].open, targets[k], terms)
+            done = ledger.trade(accounts[k], made.order_quantity, bars[k].open, targets[k], own)
         made.order_quantity, made.order_price, made.order_fee = done
         made.pending = False
     pool(accounts, cash, bars, False)
@@ -135,7 +153,7 @@ def _size_orders(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
     targets: Sequence[float],
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
     """So that after the costs of all, each has quantity × open = level × equity. Each is sized
@@ -146,12 +164,12 @@ def _size_orders(
     for _ in range(SIZING_ROUNDS):
         before = paid
         for k in range(len(accounts)):
-            account, price, made = accounts[k], bars[k].open, fills[k]
+            account, price, made, own = accounts[k], bars[k].open, fills[k], terms_of(terms, k)
             if made.pending:
                 paid -= made.order_fee
-                quantity = ledger.exact_quantity(account, price, targets[k], paid, terms)
-                made.order_quantity = ledger.whole_lots(quantity, terms)
-                made.order_fee = ledger.trading_cost(quantity - account.quantity, price, terms)
+                quantity = ledger.exact_quantity(account, price, targets[k], paid, own)
+                made.order_quantity = ledger.whole_lots(quantity, own)
+                made.order_fee = ledger.trading_cost(quantity - account.quantity, price, own)
                 paid += made.order_fee
         if len(accounts) == 1 or abs(paid - before) <= 1e-15 * equity:
             return
@@ -170,7 +188,7 @@ def _judge_order(
     allowed = can_fill(account, bar, quantity, terms)
     if ledger.adds_shares(account, quantity):
         # The mask judged the shares of the last close, and the day by the calendar.
-        allowed &= not (fills.reduce_only or account.exit_due or bar.leave)
+        allowed &= not (fills.reduce_only or account.exit_due or too_late(bar, quantity))
         allowed &= bar.can_short or quantity >= 0
         if terms.has_limits > 0:
             too_big_or_small = size_rules(quantity - held, bar.open, last.volume, terms)
@@ -180,15 +198,16 @@ def _judge_order(
 
 @inlined
 def _close(
-    accounts: Sequence[Account], bars: Sequence[Bar], terms: Terms, fills: Sequence[Fills]
+    accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
 ) -> float:
     cash = accounts[0].cash
     for k in range(len(accounts)):
-        account, bar = accounts[k], bars[k]
+        account, bar, own = accounts[k], bars[k], terms_of(terms, k)
         if not bar.absent:
-            if account.bars_in_position + 1 >= terms.max_hold_bars and account.quantity != 0:
-                exits.force_exit(account, bar, bar.close, MAX_HOLD, terms, fills[k])
+            if account.bars_in_position + 1 >= own.max_hold_bars and account.quantity != 0:
+                exits.force_exit(account, bar, bar.close, MAX_HOLD, own, fills[k])
             ledger.count_close(account, bar)
+            note_leaving(account, bar.leave)
     pool(accounts, cash, bars, True)
     if len(accounts) > 1 and equity_at(accounts[0], bars[0].close) <= 0:  # by some name's costs
         cash = accounts[0].cash

@@ -1,5 +1,6 @@
 """The user's own mask and reward functions, named by import path."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
@@ -8,12 +9,19 @@ from numpy.typing import ArrayLike
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.market.records import ACCOUNT_FIELDS
-from rllib_masked_trading.market.rules import adds_exposure
+from rllib_masked_trading.market.costs import terms_at
+from rllib_masked_trading.market.rates import in_contracts, term
+from rllib_masked_trading.market.records import ACCOUNT_FIELDS, TERMS, read_only
+from rllib_masked_trading.market.rules import WANT_FLAT, adds_exposure
 from rllib_masked_trading.masking.checks import check_mask
 
 Columns = dict[str, np.ndarray]
 Hook = Callable[..., ArrayLike]
+BAN_OVERRIDDEN = (
+    "rules.mask_function forbids a position that is already held, but a mask function cannot force "
+    "an exit, so the position may stay. To close it, use rules.flat_during or a must_exit column: "
+    "see docs/rules.md#being-flat"
+)
 
 
 class _Fields(Columns):
@@ -28,6 +36,8 @@ class Closes(NamedTuple):
     rows: np.ndarray  # [N]
     tape: np.ndarray
     columns: Mapping[str, np.ndarray]  # the user's own, a value for each row of the tape
+    terms: np.ndarray
+    rates: np.ndarray
 
     def arguments(self) -> tuple[Columns, Columns]:
         """The `account` and `bar` that a hook receives: copies, with an entry for each account."""
@@ -35,35 +45,56 @@ class Closes(NamedTuple):
         bar = {name: bars[name] for name in ("open", "high", "low", "close", "volume")}
         bar |= {name: values[self.rows] for name, values in self.columns.items()}
         bar["timestamp"] = bars["time"].astype("M8[us]")
-        account = {name: self.accounts[name].copy() for name in ACCOUNT_FIELDS}
-        account["equity"] = (
-            account["cash"] + self.accounts["others"] + account["quantity"] * bar["close"]
-        )
+        kept = self.accounts
+        shown = in_contracts(kept, term("multiplier", self.terms, self.rates, self.rows))
+        account = {name: shown[name].copy() for name in ACCOUNT_FIELDS}
+        account["equity"] = kept["cash"] + kept["others"] + kept["quantity"] * bar["close"]
         return _Fields(account), _Fields(bar)
 
 
 @compiled
 def _entries(
-    accounts: np.ndarray, rows: np.ndarray, tape: np.ndarray, levels: np.ndarray, terms: np.ndarray
+    accounts: np.ndarray,
+    rows: np.ndarray,
+    tape: np.ndarray,
+    terms: np.ndarray,
+    rates: np.ndarray,
+    levels: np.ndarray,
 ) -> np.ndarray:
-    result = np.empty((len(accounts), len(levels)), np.bool_)
+    result, spare = np.empty((len(accounts), len(levels)), np.bool_), np.empty(1, TERMS)
     for i in range(len(accounts)):
+        own = terms_at(terms, rates, rows[i], spare, 0)
         for action in range(len(levels)):
-            target = levels[action].value
-            result[i, action] = adds_exposure(accounts[i], tape[rows[i]], target, terms[0])
+            result[i, action] = adds_exposure(accounts[i], tape[rows[i]], levels[action].value, own)
     return result
 
 
-def vetoes(function: Hook, closes: Closes, levels: np.ndarray, terms: np.ndarray) -> np.ndarray:
+def vetoes(function: Hook, closes: Closes, levels: np.ndarray) -> np.ndarray:
     """`[N, A]`: what the user's mask function blocks. Like any risk rule, it spares exits."""
-    blockable = _entries(closes.accounts, closes.rows, closes.tape, levels, terms)
+    accounts, rows, tape, _, terms, rates = closes
+    banned = bans(function, closes, levels)
+    if overridden_holds(banned, closes, levels).any():
+        warnings.warn(BAN_OVERRIDDEN, stacklevel=1)
+    return banned & _entries(accounts, rows, tape, terms, read_only(rates), levels)
+
+
+def bans(function: Hook, closes: Closes, levels: np.ndarray) -> np.ndarray:
+    """`[N, A]`: all that the function would block."""
     allowed = np.asarray(function(*closes.arguments(), levels["value"].copy()))
-    if allowed.shape != blockable.shape:
+    if allowed.shape != (shape := (len(closes.rows), len(levels))):
         raise MaskError(
             f"rules.mask_function returned shape {allowed.shape}; it must return one row for "
-            f"each account and one column for each position: {blockable.shape}"
+            f"each account and one column for each position: {shape}"
         )
-    return blockable & ~check_mask(allowed, len(levels), live=False)
+    return ~check_mask(allowed, len(levels), live=False)
+
+
+def overridden_holds(banned: np.ndarray, closes: Closes, levels: np.ndarray) -> np.ndarray:
+    """`[N]`: whether it forbids holding a position that no rule is about to close."""
+    level = closes.accounts["level"]
+    held = (banned & (levels["value"] == level[:, None])).any(1) & (level != 0)
+    leaving = closes.tape["leave"][closes.rows] & WANT_FLAT
+    return held & (leaving == 0) & (closes.accounts["exit_due"] == 0)
 
 
 def reshaped(function: Hook, reward: np.ndarray, closes: Closes) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import advance
 from rllib_masked_trading.market.exits import delisting_price
 from rllib_masked_trading.market.ledger import equity_at, reset_account, unrealized_return
@@ -26,7 +27,8 @@ class MarketArrays(NamedTuple):
     features: np.ndarray  # float32 [bars, width]
     spans: np.ndarray  # SPAN [symbols]
     levels: np.ndarray  # LEVEL [actions]
-    terms: np.ndarray  # TERMS [1]
+    terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
+    rates: np.ndarray  # RATES [bars], or [0]
     episode_length: int
     horizon: int
 
@@ -37,6 +39,7 @@ class State(NamedTuple):
     accounts: np.ndarray
     episodes: np.ndarray
     fills: np.ndarray
+    terms: np.ndarray  # for `terms_at`
 
 
 class Step(NamedTuple):
@@ -59,7 +62,8 @@ class Step(NamedTuple):
 
 @inlined
 def step_env(i: int, market: MarketArrays, state: State, action: int, out: Step) -> None:
-    account, episode, terms = state.accounts[i], state.episodes[i], market.terms[0]
+    account, episode = state.accounts[i], state.episodes[i]
+    terms = terms_at(market.terms, market.rates, episode.row, state.terms, i)
     last = market.tape[episode.row]
     episode.row += 1
     bar = market.tape[episode.row]
@@ -97,7 +101,8 @@ def advance_env(i: int, market: MarketArrays, state: State, action: int, out: St
 @inlined
 def _write_view(i: int, market: MarketArrays, state: State, out: Step) -> None:
     """The observation, the mask and the label."""
-    account, episode, terms = state.accounts[i], state.episodes[i], market.terms[0]
+    account, episode = state.accounts[i], state.episodes[i]
+    terms = terms_at(market.terms, market.rates, episode.row, state.terms, i)
     bar = market.tape[episode.row]
     observe(account, bar, market.features, episode.row, terms, out.observation[i])
     for action in range(market.levels.shape[0]):

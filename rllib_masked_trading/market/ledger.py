@@ -6,9 +6,12 @@ Plain scalar Python: the CPU loop, the CUDA kernel and a live account all call t
 import math
 from collections.abc import Sequence
 
+from numba.extending import register_jitable
+
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.market.records import Account, Bar, Terms
+from rllib_masked_trading.market.costs import tiered_price_and_fee, tiered_quantity
+from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 
 ROUNDING = 1e-9
 YEAR = 365 * DAY
@@ -65,8 +68,10 @@ def exact_quantity(
     account: Account, price: float, target: float, paid: float, terms: Terms
 ) -> float:
     """The same before rounding, where the book's other orders cost `paid`."""
-    held = account.quantity * price
-    equity = equity_at(account, price) - paid - terms.fee_fixed
+    held, equity = account.quantity * price, equity_at(account, price) - paid
+    if terms.tiered > 0:
+        return tiered_quantity(account.quantity, price, target, equity, terms)
+    equity -= terms.fee_fixed
     side = 1.0 if target * equity > held else -1.0
     cost = side * (terms.slippage + terms.fee * (1 + side * terms.slippage))
     return target * max(equity + cost * held, 0.0) / ((1 + target * cost) * price)
@@ -148,6 +153,8 @@ def trade(
 
 @inlined
 def price_and_fee(traded: float, quote: float, terms: Terms) -> tuple[float, float]:
+    if terms.tiered > 0:
+        return tiered_price_and_fee(traded, quote, terms)
     price = quote * (1 + math.copysign(terms.slippage, traded))
     return price, abs(traded) * price * terms.fee + terms.fee_fixed
 
@@ -160,24 +167,41 @@ def trading_cost(traded: float, quote: float, terms: Terms) -> float:
 
 
 @inlined
-def open_bar(account: Account, last: Bar, bar: Bar, longs: float, terms: Terms) -> float:
-    """Start a new day if this bar does, and charge for borrowing. Returns the charge.
-
-    The book's long positions, worth `longs` together, share the cost of its negative cash.
-    """
+def open_bar(account: Account, last: Bar, bar: Bar) -> None:
+    """Start a new day if this bar does."""
     if bar.day != last.day:
         account.day_start_equity = equity_at(account, last.close)
         account.day_loss = account.bought_today = 0.0
         account.trades_today = 0
     if not bar.absent:
         account.cooldown = max(account.cooldown - 1, 0)
-    if terms.borrow_rate == 0 or last.delisted:
-        return 0.0
-    value = account.quantity * last.close
-    borrowed = max(-account.cash, 0.0) * (value / longs) if value > 0 else abs(value)
-    charge = borrowed * terms.borrow_rate * (bar.time - last.time) / YEAR
-    account.cash -= charge
-    return charge
+
+
+@register_jitable
+def accrue(
+    account: Account, last: Bar, bar: Bar, longs: float, names: int, terms: Terms, fills: Fills
+) -> None:
+    """Pay borrowing and funding, and earn interest, for the time between two bars.
+
+    The book's long positions, worth `longs` together, share the cost of its negative cash. Each of
+    its `names` earns on an equal share of the equity, less what it has spent on its position.
+    """
+    value, elapsed = account.quantity * last.close, bar.time - last.time
+    if account.cash > 0:
+        idle = equity_at(account, last.close) / names - value if names > 1 else account.cash
+        fills.interest = idle * terms.interest_rate * elapsed / YEAR
+    if not last.delisted:
+        borrowed = max(-account.cash, 0.0) * (value / longs) if value > 0 else abs(value)
+        rate = terms.borrow_rate if value > 0 else terms.short_rate
+        fills.funding = 0.0 if bar.absent else account.quantity * bar.open * terms.funding
+        fills.borrow_cost = borrowed * rate * elapsed / YEAR + fills.funding
+    account.cash += fills.interest - fills.borrow_cost
+
+
+@inlined
+def terms_of(terms: Sequence[Terms], k: int) -> Terms:
+    """Name `k`'s. Where a book's names have the same, it keeps just one."""
+    return terms[min(k, len(terms) - 1)]
 
 
 @inlined

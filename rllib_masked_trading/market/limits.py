@@ -13,6 +13,7 @@ from rllib_masked_trading.market.ledger import (
     adds_shares,
     equity_at,
     sized_quantity,
+    terms_of,
     trading_cost,
 )
 from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Terms
@@ -130,7 +131,7 @@ def breaches(room: Room) -> int:
 def cancel_misfits(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
     room: Room,
 ) -> bool:
@@ -141,7 +142,7 @@ def cancel_misfits(
     clear(room, equity_at(accounts[0], bars[0].open))
     for k in range(len(accounts)):
         quantity = fills[k].order_quantity if fills[k].pending else accounts[k].quantity
-        claim_quantity(room.claims[k], accounts[k], quantity, bars[k].open, terms)
+        claim_quantity(room.claims[k], accounts[k], quantity, bars[k].open, terms_of(terms, k))
         count(room, room.claims[k], 1)
     bits = breaches(room)
     if bits == 0:

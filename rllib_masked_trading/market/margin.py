@@ -17,20 +17,20 @@ from rllib_masked_trading.market.exits import (
     worst_price,
     write_off,
 )
-from rllib_masked_trading.market.ledger import pool
+from rllib_masked_trading.market.ledger import pool, terms_of
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 
 
 @inlined
 def meet_opens(
-    accounts: Sequence[Account], bars: Sequence[Bar], terms: Terms, fills: Sequence[Fills]
+    accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
 ) -> None:
     """What comes before the bar's orders: ruin, exits that are due, or a want of margin."""
     cash, net, gross = accounts[0].cash, 0.0, 0.0
     for k in range(len(accounts)):
         value = accounts[k].quantity * bars[k].open
         net, gross = net + value, gross + abs(value)
-    called = cash + net <= terms.maintenance_margin * gross
+    called = cash + net <= terms[0].maintenance_margin * gross
     for k in range(len(accounts)):
         account, bar = accounts[k], bars[k]
         if account.quantity == 0 or not (called or account.exit_due):
@@ -39,7 +39,7 @@ def meet_opens(
             write_off(account, bar.open, RUIN, fills[k])
         else:
             kind = account.exit_due if account.exit_due else LIQUIDATION
-            force_exit(account, bar, bar.open, kind, terms, fills[k])
+            force_exit(account, bar, bar.open, kind, terms_of(terms, k), fills[k])
     pool(accounts, cash, bars, False)
 
 
@@ -48,7 +48,7 @@ def meet_ranges(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
     opened: bool,
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
     """Hold through their ranges the positions whose bars have an open, or else those without."""
@@ -58,7 +58,7 @@ def meet_ranges(
         account, bar = accounts[k], bars[k]
         moves = _moves(account, bar, opened)
         price = worst_price(account, bar) if moves else bar.open
-        slack += _free(account, price, terms.maintenance_margin)
+        slack += _free(account, price, terms[0].maintenance_margin)
         exposed |= moves
     if not exposed:
         return
@@ -68,10 +68,10 @@ def meet_ranges(
     for k in range(len(accounts)):
         account, bar = accounts[k], bars[k]
         if _moves(account, bar, opened):
-            stop, kind = reached_stop(account, bar, terms)
-            quote, kind, _ = exit_in_range(account, bar, stop, kind, terms)
+            stop, kind = reached_stop(account, bar, terms[0])
+            quote, kind, _ = exit_in_range(account, bar, stop, kind, terms[0])
             if kind != NO_EXIT:
-                force_exit(account, bar, quote, kind, terms, fills[k])
+                force_exit(account, bar, quote, kind, terms_of(terms, k), fills[k])
     pool(accounts, cash, bars, False)
 
 
@@ -80,7 +80,7 @@ def _meet_in_distress(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
     opened: bool,
-    terms: Terms,
+    terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
     """The order of prices is unknown, so all names move together, each toward its worst or its
@@ -89,12 +89,12 @@ def _meet_in_distress(
     # Until an exit fills, `exit_price` holds where a name's way ends.
     for k in range(count):
         if accounts[k].quantity != 0:
-            fills[k].exit_price = _reach(accounts[k], bars[k], opened, terms)
-    margin = terms.maintenance_margin
+            fills[k].exit_price = _reach(accounts[k], bars[k], opened, terms[0])
+    margin = terms[0].maintenance_margin
     call = _crossing(accounts, bars, opened, margin, fills) if margin > 0 else math.inf
     for k in range(count):
         if _moves(accounts[k], bars[k], opened):
-            fills[k].exit_price = _exit(accounts[k], bars[k], call, terms)[2]
+            fills[k].exit_price = _exit(accounts[k], bars[k], call, terms[0])[2]
     ruin = _crossing(accounts, bars, opened, 0.0, fills)
     gapped = False
     for k in range(count):
@@ -108,9 +108,9 @@ def _meet_in_distress(
             write_off(account, stop_quote(bar, side, zero) if moves else zero, RUIN, made)
             gapped |= made.exit_price != zero
         elif moves:
-            quote, kind, _ = _exit(account, bar, call, terms)
+            quote, kind, _ = _exit(account, bar, call, terms[0])
             if kind != NO_EXIT:
-                force_exit(account, bar, quote, kind, terms, made)
+                force_exit(account, bar, quote, kind, terms_of(terms, k), made)
         elif call < math.inf and not account.exit_due:
             account.exit_due = LIQUIDATION
     pool(accounts, cash, bars, False)

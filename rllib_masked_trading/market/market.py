@@ -1,6 +1,6 @@
 """Everything that a simulator needs, in a few arrays that Ray can share without copying."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Self
 
@@ -13,10 +13,11 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records, stored
 from rllib_masked_trading.market.book import Book, Universe
 from rllib_masked_trading.market.book_view import book_features
-from rllib_masked_trading.market.hooks import Hook
-from rllib_masked_trading.market.kernel import MarketArrays, Step
+from rllib_masked_trading.market.hooks import Closes, Hook
+from rllib_masked_trading.market.kernel import MarketArrays, State, Step
 from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import account_features
+from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
@@ -40,6 +41,7 @@ class Market:
     columns: dict[str, np.ndarray]  # for those two functions
     universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
     symbols: tuple[str, ...] = ()  # a book's names
+    rates: np.ndarray = field(default_factory=records.no_rates)
 
     @classmethod
     def build(
@@ -55,6 +57,8 @@ class Market:
         intervals = symbol_intervals(bars)
         tape = make_tape(bars, rules, intervals)
         check_tape(tape, rules, intervals)
+        check_volume(bars, account)
+        check_symbols(bars, account, settings.data.symbols)
         tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1
         universe, periods = None, dataset.periods[split]
         if book := settings.book:
@@ -63,14 +67,15 @@ class Market:
             mark_membership(tape, bars)
             universe = make_universe(bars, periods, intervals, book, account)
             spans = whole_timeline(universe)
+        penalty = reward.drawdown_penalty
+        terms = records.make_terms(account, rules, dataset.volatility, penalty, len(spans))
         return cls(
             tape=tape,
             features=dataset.features,
             spans=spans,
             levels=records.make_levels(account, rules),
-            terms=records.make_terms(
-                account, rules, dataset.volatility, reward.drawdown_penalty, len(spans)
-            ),
+            terms=terms,
+            rates=make_rates(bars, account, terms),
             window=dataset.spec.window,
             episode_length=episode_length,
             horizon=horizon,
@@ -92,6 +97,7 @@ class Market:
         universe: Universe,
         mask_function: Hook | None,
         columns: dict[str, np.ndarray],
+        rates: np.ndarray | None = None,
     ) -> Self:
         """For deciding, not learning: one episode through the whole timeline, with no reward."""
         return cls(
@@ -103,6 +109,7 @@ class Market:
             mask_function=mask_function,
             reward_function=None,
             columns=columns,
+            rates=records.no_rates() if rates is None else rates,
             universe=universe,
         )
 
@@ -111,7 +118,7 @@ class Market:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tape, terms = stored.upgrade_tape(state["tape"]), stored.upgrade_terms(state["terms"])
-        self.__dict__.update(state, tape=tape, terms=terms)
+        self.__dict__.update({"rates": records.no_rates()} | state, tape=tape, terms=terms)
 
     @property
     def observation_size(self) -> int:
@@ -131,6 +138,7 @@ class Market:
             spans=records.read_only(self.spans),
             levels=records.read_only(self.levels),
             terms=records.read_only(self.terms),
+            rates=records.read_only(self.rates),
             episode_length=self.episode_length,
             horizon=self.horizon,
         )
@@ -159,7 +167,19 @@ class Market:
             total=np.zeros((count, 1), records.TOTAL),
             groups=np.zeros((count, len(self.universe.caps), 2)),
             moments=np.zeros((count, self.features.shape[1], 2)),
+            terms=np.tile(self.terms[:1], names if len(self.rates) else (count, 1)),
         )
+
+    def new_state(self, count: int, seed: np.random.SeedSequence) -> State:
+        return State(
+            accounts=np.zeros(count, records.ACCOUNT),
+            episodes=self.new_episodes(count, seed),
+            fills=np.zeros(count, records.FILLS),
+            terms=np.zeros(count if len(self.rates) else 1, records.TERMS),
+        )
+
+    def closes(self, accounts: np.ndarray, rows: np.ndarray) -> Closes:
+        return Closes(accounts, rows, self.tape, self.columns, self.terms, self.rates)
 
     def new_episodes(self, count: int, seed: np.random.SeedSequence) -> np.ndarray:
         episodes = np.zeros(count, records.EPISODE)

@@ -4,6 +4,7 @@ Records, unlike arrays, pass between compiled functions at no cost, on the CPU a
 class here names the fields of one element of a NumPy record array, and is never instantiated.
 """
 
+import math
 from typing import Annotated
 
 import numpy as np
@@ -58,17 +59,35 @@ class Bar:
     has_low: bool
     delisted: bool  # before the next bar, if any. Not known at the close: no mask may read it
     absent: bool  # it stands in for a book's name that has no bar now: halted, at its mark
-    leave: Annotated[int, np.uint8]  # the bits of `rules.LEAVING` that want no position after it
+    leave: Annotated[int, np.uint8]  # bits of the rules that want it flat: see `rules.LEAVING`
 
 
 class Terms:
-    """Costs and rules. A rule that is off has the value that never binds: 0, or infinity."""
+    """Costs and rules. A rule that is off has the value that never binds: 0, or infinity.
+
+    Quantities are in units of the price: a contract is `multiplier` of them.
+    """
 
     cash: float
     fee: float
     fee_fixed: float
     slippage: float
-    borrow_rate: float
+    tiered: float  # 0 if a fill costs only the three above
+    fee_per_share: float
+    fee_min: float
+    fee_max: float
+    fee_max_share: float  # of the filled value; off at 0
+    buy_tax: float
+    sell_tax: float
+    spread: float  # in price
+    impact: float  # on the price, as a share of it, of trading one unit
+    multiplier: float
+    least_equity: float  # that no entry is affordable with
+    accrues: float  # 0 if the next four are
+    borrow_rate: float  # on negative cash
+    short_rate: float
+    funding: float  # at the next bar's open. Not known at the close: no mask may read it
+    interest_rate: float
     maintenance_margin: float
     delist_loss: float
     leverage: float  # the largest level
@@ -97,6 +116,16 @@ class Terms:
     max_drawdown: float
 
 
+class Rates:
+    """What varies by symbol or by bar, from a bar's close to the next. Kept only if some does."""
+
+    terms: int  # indexes the symbol's own, in which the rest then stand
+    spread: float
+    impact: float
+    funding: float
+    short_rate: float
+
+
 class Level:
     value: float
     cleared: bool  # by `rules.allowed_positions`
@@ -111,7 +140,9 @@ class Fills:
     exit_quantity: float
     exit_price: float
     exit_fee: float
-    borrow_cost: float
+    borrow_cost: float  # with `funding`: all that it cost to carry the position into the bar
+    funding: float
+    interest: float
     pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
     unfilled: bool  # the order that was chosen at the last close
     reduce_only: bool  # that order was an exit at the last close
@@ -192,16 +223,17 @@ def _dtype(record: type) -> np.dtype:
 ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
     _dtype, (Account, Bar, Terms, Level, Fills, Episode, Span)
 )
-LIMITS, CLAIM, TOTAL = map(_dtype, (Limits, Claim, Total))
+LIMITS, CLAIM, TOTAL, RATES = map(_dtype, (Limits, Claim, Total, Rates))
 ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
+FEES_IN_RESERVE = 4  # of `fee_min`: to get in, to get out in two steps, and for a fall in between
 _INFINITE_WHEN_OFF = (
     *("max_hold_bars", "max_leverage", "max_real_leverage", "max_step"),
     *("max_trades_per_day", "daily_loss_limit", "max_drawdown"),
 )
 _NO_LIMITS = {
     *("min_hold_bars", "stop_loss", "take_profit", "trailing_stop", "max_hold_bars"),
-    *("min_confidence", "observe_limits"),
+    *("min_confidence", "observe_limits", "flat_during", "flat_spare_bars"),
 }
 
 
@@ -211,27 +243,73 @@ def make_terms(
     volatility: float,
     drawdown_penalty: float = 0,
     symbols: int = 1,
+    times: float = 1,
 ) -> np.ndarray:
-    """One TERMS record, in an array so that it can go to a device. `symbols` share the cash."""
+    """TERMS: those of any symbol, and then of each in `account.by_symbol`.
+
+    `symbols` share the cash, and costs are `times` what the settings say.
+    """
     limits = rules.model_dump(exclude=_NO_LIMITS, exclude_defaults=True)
     values = dict(account) | {
         name: value or (np.inf if name in _INFINITE_WHEN_OFF else 0) for name, value in rules
     }
     values |= {
         "cash": account.cash / symbols,
-        "fee": account.fee_bps / 1e4,
-        "slippage": account.slippage_bps / 1e4,
         "leverage": account.leverage,
         "volatility": volatility,
         "drawdown_penalty": drawdown_penalty,
         "has_limits": bool(limits or account.maintenance_margin),
+        "borrow_rate": times * account.borrow_rate,
     }
-    return np.array([tuple(values[name] for name in Terms.__annotations__)], TERMS)
+    rows = []
+    for own in (None, *account.by_symbol.values()):
+        row = values | _costs(account.with_costs(own), times)
+        row["lot_size"] = (own and own.lot_size) or values["lot_size"]
+        row["has_limits"] |= row["lot_size"] > 0
+        row["accrues"] |= row["borrow_rate"] > 0
+        for name in ("lot_size", "max_volume_share"):
+            row[name] *= row["multiplier"]
+        rows.append(tuple(row[name] for name in Terms.__annotations__))
+    return np.array(rows, TERMS)
+
+
+def _costs(account: AccountSettings, times: float) -> dict[str, float]:
+    flat = {
+        "fee": account.fee_bps / 1e4,
+        "fee_fixed": account.fee_fixed,
+        "slippage": account.slippage_bps / 1e4,
+        "short_rate": account.borrow_rate,
+        "least_equity": max(account.fee_fixed, FEES_IN_RESERVE * account.fee_min),
+    }
+    tiers = {
+        "fee_per_share": account.fee_per_share / account.multiplier,
+        "fee_min": account.fee_min,
+        "fee_max": account.fee_max or 0,
+        "fee_max_share": (account.fee_max_bps or 0) / 1e4,
+        "buy_tax": account.buy_tax_bps / 1e4,
+        "sell_tax": account.sell_tax_bps / 1e4,
+        "spread": account.spread,
+        "impact": account.impact / math.sqrt(account.multiplier),
+    }
+    accruals = (account.borrow_rate, account.interest_rate, account.borrow_column)
+    costs = {name: times * value for name, value in (flat | tiers).items()}
+    return costs | {
+        "accrues": any(accruals) or bool(account.funding_column),
+        "fee_max": costs["fee_max"] or np.inf,
+        "tiered": any(tiers.values()) or bool(account.spread_column),
+        "multiplier": account.multiplier,
+        "funding": 0,
+        "interest_rate": account.interest_rate,
+    }
 
 
 def make_levels(account: AccountSettings, rules: RuleSettings) -> np.ndarray:
     cleared = account.positions if rules.allowed_positions is None else rules.allowed_positions
     return np.array([(value, value in cleared) for value in account.positions], LEVEL)
+
+
+def no_rates() -> np.ndarray:
+    return read_only(np.zeros(0, RATES))
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

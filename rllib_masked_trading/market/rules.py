@@ -1,6 +1,7 @@
 """Which rules block a level: the one source of every mask. Scalar Python, like the ledger."""
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market import exits
 from rllib_masked_trading.market.ledger import (
     ROUNDING,
     equity_at,
@@ -10,7 +11,8 @@ from rllib_masked_trading.market.ledger import (
 )
 from rllib_masked_trading.market.records import Account, Bar, Level, Terms
 
-LEAVING = ("in_universe",)  # the rules that want a name flat. They come first, as in `Bar.leave`
+# The rules that want a name flat after a bar's close. They come first, as in `Bar.leave`.
+LEAVING = ("in_universe", "flat_during", "must_exit")
 BOOK_LIMITS = (
     *("max_names", "max_gross", "max_net", "max_position", "max_group", "max_turnover"),
     "min_cash",
@@ -25,7 +27,7 @@ RULES = (
     *("no_bar", *BOOK_LIMITS, "mask_function", "client"),
 )
 (
-    UNIVERSE,
+    UNIVERSE, FLAT_DURING, MUST_EXIT,
     MIN_HOLD, T_PLUS_ONE, HOURS, CAN_BUY, CAN_SELL, CAN_SHORT,
     LONG_ONLY, ALLOWED, LEVERAGE, STEP, AFFORDABILITY, LOT,
     MIN_ORDER, VOLUME, COOLDOWN, TRADES,
@@ -33,6 +35,10 @@ RULES = (
     NO_BAR, NAMES, GROSS, NET, POSITION, GROUP, TURNOVER,
     CASH, MASK_FUNCTION, CLIENT,
 ) = (1 << bit for bit in range(len(RULES)))  # fmt: skip
+WANT_FLAT = UNIVERSE | FLAT_DURING | MUST_EXIT
+# The other bits of `Bar.leave` are `flat_during`'s too. The bar began too late for any position.
+# T+1 would hold a purchase into the window: one ordered at its close, or one filled in it.
+BEGAN_LATE, NO_BUY_AFTER, NO_BUY_DURING = (1 << len(LEAVING) + bit for bit in range(3))
 
 
 def rule_names(bits: int) -> list[str]:
@@ -44,10 +50,13 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal."""
     target = level.value
     # Where the exchange forbids leaving, the hold stays legal.
-    leaving = bar.leave != 0 and account.quantity != 0
+    leave = int(bar.leave) & WANT_FLAT
+    leave |= FLAT_DURING * (account.exit_due == exits.FLAT_DURING)
+    leave |= MUST_EXIT * (account.exit_due == exits.MUST_EXIT)
+    leaving = leave != 0 and account.quantity != 0
     leaving = leaving and not exchange_rules(account, bar, 0.0, terms)
     if target == account.level:
-        return int(bar.leave) * leaving
+        return leave * leaving
     if target == 0 and leaving:
         return 0
     quantity = sized_quantity(account, bar.close, target, terms)
@@ -58,11 +67,11 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):
             bits |= _level_rules(account, level, terms)
-        return bits | int(bar.leave) * leaving
+        return bits | leave * leaving
 
-    bits |= int(bar.leave)
+    bits |= leave | FLAT_DURING * (bar.leave & NO_BUY_AFTER != 0 and quantity > 0)
     bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
-    bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.fee_fixed)
+    bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.least_equity)
     bits |= EXIT_DUE * (account.exit_due != 0)
     if terms.has_limits == 0:
         return bits
@@ -72,6 +81,19 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     if bar.ends_today:
         bits |= daily_rules(account, terms)
     return bits | DRAWDOWN * (account.max_drawdown >= terms.max_drawdown)
+
+
+@inlined
+def too_late(bar: Bar, quantity: float) -> bool:
+    """Whether a rule that wants the name flat forbids growing to `quantity` during this bar."""
+    return bar.leave & (UNIVERSE | MUST_EXIT | BEGAN_LATE | NO_BUY_DURING * (quantity > 0)) != 0
+
+
+@inlined
+def note_leaving(account: Account, leave: int) -> None:
+    """Make the exit due that these bits of `Bar.leave` call for, unless another is."""
+    if leave & (FLAT_DURING | MUST_EXIT | BEGAN_LATE) and account.quantity and not account.exit_due:
+        account.exit_due = exits.MUST_EXIT if leave & MUST_EXIT else exits.FLAT_DURING
 
 
 @inlined

@@ -1,17 +1,20 @@
 """Settings of the account, its rules and its reward."""
 
 import re
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.schedule import minute_of_day, read_window
 from rllib_masked_trading.settings import Section
 
 MAX_LEVELS = 101
 MAX_LEVERAGE = 100
+MAX_WINDOWS = 1000
 
 
 def _check_import_path(path: str) -> str:
@@ -24,13 +27,32 @@ ImportPath = Annotated[str, AfterValidator(_check_import_path)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=0, le=10**9)]
+Cash = Annotated[float, Field(ge=0, le=1e15)]
+Bps = Annotated[float, Field(ge=0, le=1000)]
+Rate = Annotated[float, Field(ge=0, le=100)]
+Interest = Annotated[float, Field(ge=-0.1, le=1)]
+Multiplier = Annotated[float, Field(ge=1e-9, le=1e9)]
+Column = Annotated[str, Field(min_length=1)]
 
 
-def minute_of_day(clock: str) -> int:
-    match = re.fullmatch(r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)", clock)
-    if not match:
-        raise ValueError(f"write a time of day as HH:MM, not {clock!r}")
-    return int(match[1]) * 60 + int(match[2])
+class SymbolSettings(Section):
+    """What one symbol has in place of the account's setting of that name, or of the rules' lot."""
+
+    fee_bps: Bps | None = None
+    fee_fixed: Cash | None = None
+    fee_per_share: Cash | None = None
+    fee_min: Cash | None = None
+    fee_max: Positive | None = None
+    fee_max_bps: Annotated[Bps, Field(gt=0)] | None = None
+    buy_tax_bps: Bps | None = None
+    sell_tax_bps: Bps | None = None
+    slippage_bps: Bps | None = None
+    spread: Cash | None = None
+    impact: Rate | None = None
+    borrow_rate: Rate | None = None
+    interest_rate: Interest | None = None
+    multiplier: Multiplier | None = None
+    lot_size: Positive | None = None
 
 
 class AccountSettings(Section):
@@ -42,10 +64,40 @@ class AccountSettings(Section):
     """Fee on each fill, in basis points of the filled value."""
     fee_fixed: float = Field(0, ge=0)
     """Fee on each fill, in cash."""
+    fee_per_share: Cash = 0
+    """Fee for each share or contract, in cash. See [Costs](costs.md) for this and what follows."""
+    fee_min: Cash = 0
+    """An order's whole fee is at least this, in cash."""
+    fee_max: Positive | None = None
+    """An order's whole fee is at most this, in cash."""
+    fee_max_bps: Annotated[Bps, Field(gt=0)] | None = None
+    """An order's whole fee is at most this, in basis points of its value, even under `fee_min`."""
+    buy_tax_bps: Bps = 0
+    """Tax on each purchase, in basis points of the filled value."""
+    sell_tax_bps: Bps = 0
+    """Tax on each sale, in basis points of the filled value."""
+    spread: Cash = 0
+    """Ask less bid, in price. A fill pays half."""
+    spread_column: Column | None = None
+    """The same from a column: a fill pays half of that of the last closed bar."""
+    impact: Rate = 0
+    """A fill moves the price by this × volatility × √(shares / volume). About 1 is usual."""
+    impact_bars: int = Field(20, ge=1, le=1000)
+    """The latest bars, over which that volatility and volume are averaged."""
     slippage_bps: float = Field(1, ge=0, le=1000)
     """How far each fill price moves against the account, in basis points."""
     borrow_rate: float = Field(0, ge=0, le=100)
     """Yearly rate (0.03 is 3%) on short value and on negative cash; a year is 365 days."""
+    borrow_column: Column | None = None
+    """A column with the yearly rate on short value, in place of `borrow_rate` for shorts."""
+    funding_column: Column | None = None
+    """A column with the share of its value that a long pays a short, at that bar's open."""
+    interest_rate: Interest = 0
+    """Yearly rate earned on cash. Sharpe ratios are then in excess of it."""
+    multiplier: Multiplier = 1
+    """A contract is worth this × the price. Quantities, lots and volume then count contracts."""
+    by_symbol: dict[str, SymbolSettings] = Field(default={})
+    """A symbol's own costs, `multiplier` and `lot_size`: `{ES: {multiplier: 50, lot_size: 1}}`."""
     maintenance_margin: float = Field(0, ge=0, lt=1)
     """Liquidate a position when equity falls to this share of its value."""
     delist_after_days: float = Field(14, gt=0, le=100_000)
@@ -64,11 +116,57 @@ class AccountSettings(Section):
             raise ValueError(f"a level is a multiple of equity, at most {MAX_LEVERAGE} in size")
         return positions
 
+    @field_validator("by_symbol", mode="before")
+    @classmethod
+    def _symbols_are_text(cls, value: Any) -> Any:
+        """YAML reads the ticker 7203 as a number."""
+        if not isinstance(value, Mapping):
+            return value
+        return {str(key) if type(key) is int else key: own for key, own in value.items()}
+
     @model_validator(mode="after")
     def _check_costs(self) -> Self:
-        if self.leverage * (1.1 * self.fee_bps + self.slippage_bps) >= 1e4:
-            raise ValueError("one order at the largest level would cost more than all the equity")
+        for symbol, own in {"": None, **self.by_symbol}.items():
+            costs, whose = self.with_costs(own), f"by_symbol.{symbol}: " if own else ""
+            if not costs._bears(1):
+                raise ValueError(
+                    f"{whose}one order at the largest level would cost more than all the equity"
+                )
+            if costs.fee_min > (costs.fee_max or costs.fee_min):
+                raise ValueError(f"{whose}fee_min, {costs.fee_min:g}, is over fee_max")
+            if costs.spread and self.spread_column:
+                raise ValueError(f"{whose}give spread or spread_column, not both")
+            if own and own.borrow_rate is not None and self.borrow_column:
+                raise ValueError(f"{whose}borrow_column already gives each symbol's borrow_rate")
         return self
+
+    def with_costs(self, own: SymbolSettings | None) -> Self:
+        if own is None:
+            return self
+        return self.model_copy(update=own.model_dump(exclude_none=True, exclude={"lot_size"}))
+
+    def bears(self, times: float) -> bool:
+        """Whether costs that many times as high would still leave prices and equity positive."""
+        return all(self.with_costs(own)._bears(times) for own in (None, *self.by_symbol.values()))
+
+    def _bears(self, times: float) -> bool:
+        bps = 1.1 * (self.fee_bps + max(self.buy_tax_bps, self.sell_tax_bps)) + self.slippage_bps
+        return times * self.leverage * bps < 1e4 and times * self.slippage_bps < 2500
+
+    @property
+    def for_deciding(self) -> Self:
+        """Less the columns that the size of no order depends on."""
+        return self.model_copy(update={"borrow_column": None, "funding_column": None})
+
+    def uses(self, name: str) -> bool:
+        """Whether any symbol has that cost."""
+        return any(getattr(costs, name) for costs in (self, *self.by_symbol.values()))
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Those that the bars must have, by setting."""
+        names = ("spread_column", "borrow_column", "funding_column")
+        return {name: column for name in names if (column := getattr(self, name))}
 
     @property
     def leverage(self) -> float:
@@ -112,8 +210,12 @@ class RuleSettings(Section):
     """After falling this share below peak equity, exposure can only shrink, for good."""
     trading_hours: tuple[str, str] | None = None
     """Opening and closing time, as `["09:30", "16:00"]`. They may span midnight."""
+    flat_during: tuple[tuple[str, str], ...] = Field((), max_length=MAX_WINDOWS)
+    """Hold nothing [in these windows](rules.md#being-flat): `[["Fri 20:00", "Sun 22:00"]]`."""
+    flat_spare_bars: int = Field(1, ge=0, le=1000)
+    """Exit this many bars before the last chance, in case that many are missing."""
     timezone: str = "UTC"
-    """The exchange's time zone, for trading hours and for where a day ends."""
+    """The exchange's time zone, for trading hours, `flat_during` and where a day ends."""
     t_plus_one: bool = False
     """Never sell on the day of purchase."""
     mask_function: ImportPath | None = None
@@ -129,7 +231,7 @@ class RuleSettings(Section):
     def need_clock(self) -> bool:
         """Whether the mask depends on when a bar ends."""
         daily = self.max_trades_per_day or self.daily_loss_limit or self.t_plus_one
-        return bool(daily or self.trading_hours)
+        return bool(daily or self.trading_hours or self.flat_during)
 
     @field_validator("trading_hours")
     @classmethod
@@ -137,6 +239,19 @@ class RuleSettings(Section):
         if hours and minute_of_day(hours[0]) == minute_of_day(hours[1]):
             raise ValueError("the opening and closing times are the same")
         return hours
+
+    @field_validator("flat_during", mode="before")
+    @classmethod
+    def _one_window_is_a_list_of_one(cls, value: Any) -> Any:
+        is_one = isinstance(value, list | tuple) and value and isinstance(value[0], str)
+        return [value] if is_one else value or ()
+
+    @field_validator("flat_during")
+    @classmethod
+    def _check_windows(cls, windows: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+        for start, end in windows:
+            read_window(start, end)
+        return windows
 
     @field_validator("timezone")
     @classmethod
@@ -181,6 +296,12 @@ class MarketSettings(Section):
                     "the leverage, book.max_position each name, and account.maintenance_margin "
                     "their drift"
                 )
+        for symbol, own in self.account.by_symbol.items():
+            if self.book and own.interest_rate is not None:
+                raise ValueError(
+                    f"account.by_symbol.{symbol}.interest_rate: a book has one pool of cash, and "
+                    "so one rate; set account.interest_rate"
+                )
         return self
 
     @model_validator(mode="after")
@@ -195,6 +316,8 @@ class MarketSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _share_the_exchanges_zone(self) -> Self:
-        self.__dict__["data"] = self.data.on_exchange(self.rules.timezone)
+    def _tell_the_data_its_zone_and_columns(self) -> Self:
+        data = self.data.on_exchange(self.rules.timezone)
+        data = data.for_book() if self.book else data
+        self.__dict__["data"] = data.with_cost_columns(self.account.columns)
         return self

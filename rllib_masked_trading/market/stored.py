@@ -65,7 +65,10 @@ def upgrade_terms(terms: np.ndarray) -> np.ndarray:
     """Its terms. A rule that they lack is off."""
     if terms.dtype == TERMS:
         return terms
-    return _filled(records.make_terms(AccountSettings(), RuleSettings(), 1.0), _fields(terms))
+    fields = _fields(terms)
+    fields |= dict.fromkeys(("accrues", "short_rate"), terms["borrow_rate"])
+    fields["least_equity"] = terms["fee_fixed"]
+    return _filled(records.make_terms(AccountSettings(), RuleSettings(), 1.0), fields)
 
 
 def _fields(array: np.ndarray) -> dict[str, np.ndarray]:

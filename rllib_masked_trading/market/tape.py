@@ -4,11 +4,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, FLAGS, PRICES, UNITS, Bars, duration, within_symbol
+from rllib_masked_trading.data.bars import (
+    DAY,
+    FLAGS,
+    MUST_EXIT,
+    PRICES,
+    UNITS,
+    Bars,
+    duration,
+    within_symbol,
+)
 from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import rules as bits
 from rllib_masked_trading.market.records import BAR
-from rllib_masked_trading.market.settings import AccountSettings, RuleSettings, minute_of_day
+from rllib_masked_trading.market.schedule import minute_of_day, next_start, read_window
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+
+WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident
 
 
 class Delistings(NamedTuple):
@@ -29,11 +42,32 @@ def make_tape(bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> np.ndar
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
     tape["in_hours"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
+    if MUST_EXIT in bars.columns:
+        tape["leave"][bars.columns[MUST_EXIT] != 0] = bits.MUST_EXIT
+    if rules.flat_during:
+        _mark_windows(tape["leave"], begins, ends, rules)
     return tape
 
 
+def _mark_windows(
+    leave: np.ndarray, begins: np.ndarray, ends: np.ndarray, rules: RuleSettings
+) -> None:
+    """A position that is held from some moment can next be closed one interval later, or under T+1
+    on the next day. That must come before the window, with bars to spare."""
+    windows = [read_window(*times).within(rules.trading_hours) for times in rules.flat_during]
+    interval = ends - begins
+    for moment, late, locked in (
+        (ends, bits.FLAT_DURING, bits.NO_BUY_AFTER),
+        (begins, bits.BEGAN_LATE, bits.NO_BUY_DURING),
+    ):
+        deadline = next_start(windows, moment) - rules.flat_spare_bars * interval
+        leave[moment + interval >= deadline] |= late
+        if rules.t_plus_one:
+            leave[(moment // DAY + 1) * DAY >= deadline] |= locked
+
+
 def check_tape(tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> None:
-    """Refuse a rule that would forbid every order on these bars."""
+    """Refuse a rule that would forbid every order on these bars, or could never be kept."""
     finest = int(intervals.min())
     if rules.trading_hours and (finest >= DAY or not tape["can_order"].any()):
         raise UserError(
@@ -42,6 +76,29 @@ def check_tape(tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> 
         )
     if rules.max_volume_share and not tape["volume"].any():
         raise UserError("rules.max_volume_share needs volume, and these bars have none")
+    if rules.flat_during:
+        _check_windows(tape, rules, finest)
+
+
+def _check_windows(tape: np.ndarray, rules: RuleSettings, interval: int) -> None:
+    free = tape["leave"] & bits.FLAT_DURING == 0
+    if not free.any():
+        raise UserError(
+            f"rules.flat_during leaves no time to hold a position: on bars {duration(interval)} "
+            f"apart, each is closed {1 + rules.flat_spare_bars} bar(s) before a window. Shorten "
+            "the windows, use finer bars, or lower rules.flat_spare_bars"
+        )
+    clock = wall_clock(tape["time"][tape["in_hours"]], rules.timezone)
+    for start, end in rules.flat_during:
+        coming = read_window(start, end).within(rules.trading_hours).next_start(clock)
+        waits = (coming - clock)[(clock < coming) & (coming < clock.max())]
+        many = len(np.unique(coming)) > WINDOWS_TO_TELL
+        if many and len(waits) and waits.min() > (1 + rules.flat_spare_bars) * interval:
+            raise UserError(
+                f"rules.flat_during: no bar begins in the last {duration(waits.min())} before "
+                f"{start} in {rules.timezone}, so no exit could fill in time. Start the window "
+                "when the market closes, or set rules.trading_hours or rules.timezone"
+            )
 
 
 def find_delistings(

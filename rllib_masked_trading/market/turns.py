@@ -13,6 +13,7 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import rules
 from rllib_masked_trading.market.book import Book
 from rllib_masked_trading.market.kernel import MarketArrays, draw
+from rllib_masked_trading.market.ledger import terms_of
 from rllib_masked_trading.market.limits import (
     MODULUS,
     Room,
@@ -38,7 +39,7 @@ def write_own(book: Book, market: MarketArrays) -> None:
                 book.own[k, action] = rules.NO_BAR * (level.value != book.targets[k])
             else:
                 book.own[k, action] = rules.blocked_by(
-                    book.accounts[k], bar, level, market.terms[0]
+                    book.accounts[k], bar, level, terms_of(book.terms, k)
                 )
 
 
@@ -57,7 +58,7 @@ def reserve(book: Book, market: MarketArrays, room: Room) -> None:
     clear(room, book.equity[1])
     for k in range(len(book.accounts) * room.limits[0].has_limits):
         claim = room.claims[k]
-        claim_level(claim, book.accounts[k], book.bars[k], book.targets[k], market.terms[0])
+        claim_level(claim, book.accounts[k], book.bars[k], book.targets[k], terms_of(book.terms, k))
         count(room, claim, 1)
 
 
@@ -83,7 +84,7 @@ def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
 def take(book: Book, market: MarketArrays, room: Room, k: int, level: float) -> None:
     if room.limits[0].has_limits and level != book.targets[k]:
         count(room, room.claims[k], -1)
-        claim_level(room.claims[k], book.accounts[k], book.bars[k], level, market.terms[0])
+        claim_level(room.claims[k], book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
         count(room, room.claims[k], 1)
     book.targets[k] = level
 
@@ -131,7 +132,7 @@ def rank_at_random(book: Book) -> None:
     episode = book.episode[0]
     held_first = draw(episode) > OPEN_CONTESTS * MODULUS
     for k in range(len(book.accounts)):
-        book.claims[k].rank = float(held_first and book.accounts[k].quantity != 0)
+        book.claims[k].rank = 1.0 * (held_first and book.accounts[k].quantity != 0)
         book.claims[k].lot = draw(episode)
 
 

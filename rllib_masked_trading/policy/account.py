@@ -3,22 +3,25 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import exits, ledger, records
+from rllib_masked_trading.market import exits, ledger, rates, records
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import advance
-from rllib_masked_trading.market.records import Account, Bar, Fills
+from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
+from rllib_masked_trading.market.rules import note_leaving
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.policy import inputs
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.reconcile import reconcile
-from rllib_masked_trading.policy.window import WindowReader
+from rllib_masked_trading.policy.window import Window, WindowReader
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Fill:
             raise UserError(f"{self} needs finite numbers and a positive price")
 
 
+class _Next(NamedTuple):
+    bar: Bar
+    terms: Terms  # from the last close to this one
+    recent: list[Window]  # each of the latest bars, as many as impact is estimated from
+
+
 class LiveAccount:
     """One symbol's account, kept by the backtest's own ledger."""
 
@@ -49,9 +58,15 @@ class LiveAccount:
         state: Mapping[str, Any] | None = None,
         *,
         cash: float | None = None,
+        symbol: str | None = None,
+        earlier: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         """Start at the close of `bar`: flat with `cash` (the policy's, if unset), or from a
-        `state` saved at that bar. `policy` may be the answer of `GET /v1/policy`."""
+        `state` saved at that bar. `policy` may be the answer of `GET /v1/policy`.
+
+        `symbol` (unset, the bar's) chooses among `account.by_symbol`. With `account.impact`,
+        `paper_fills` agree with a backtest once it has seen `impact_bars` bars, `earlier` or later.
+        """
         about = policy.describe() if isinstance(policy, Policy) else policy
         if "account" not in about:
             raise UserError("give a trading Policy, or the JSON of its server's GET /v1/policy")
@@ -59,25 +74,39 @@ class LiveAccount:
             raise UserError("give `state` or `cash`, not both: a state has its own cash")
         given = {} if cash is None else {"cash": cash}
         settings = AccountSettings.parse({**about["account"], **given})
-        self._positions = settings.positions
+        self._settings, self._positions = settings, settings.positions
         self._rules = RuleSettings.parse(about["rules"])
-        self._terms = records.make_terms(settings, self._rules, volatility=1.0)[0]
+        symbol = symbol or (str(bar["symbol"]) if "symbol" in bar else None)
+        inputs.check_symbol(symbol, settings)
+        self._symbol, self._table = symbol, records.make_terms(settings, self._rules, 1.0)
+        self._terms = self._table[rates.own_terms(settings, [symbol])[0]]
+        seconds = about.get("symbol_intervals", {}).get(symbol, about["interval_seconds"])
+        self._interval = np.array([round(seconds * 1e6)])
         self._reader = WindowReader(
-            timezone=about["timezone"], outside_range=about["outside_range"]
+            timezone=about["timezone"],
+            needed=("close", "volume") if self._terms.impact else ("close",),
+            own=tuple(dict.fromkeys(settings.columns.values())),
+            outside_range=about["outside_range"],
+            costs=tuple(settings.columns.items()),
         )
-        tape, accounts = self._read(bar), np.zeros(1, records.ACCOUNT)
+        self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
+        self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
+        tape, accounts = self._tape(self._recent[-1]), np.zeros(1, records.ACCOUNT)
         self._last, self._account = tape[0], accounts[0]
         if state is None:
             ledger.reset_account(self._account, settings.cash)
         else:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
             accounts[0] = inputs.account_row(state, self._positions)
+            own = self._table[rates.own_terms(settings, [symbol])]
+            rates.take_in_units(accounts, own, records.no_rates(), np.zeros(1, np.int64))
             reconcile(accounts, tape, np.arange(2))
 
     @property
     def state(self) -> dict[str, float]:
         """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
-        return {name: self._account[name].item() for name in records.ACCOUNT_FIELDS}
+        shown = rates.in_contracts(np.array([self._account]), self._terms.multiplier)[0]
+        return {name: shown[name].item() for name in records.ACCOUNT_FIELDS}
 
     @property
     def equity(self) -> float:
@@ -103,7 +132,8 @@ class LiveAccount:
 
     @property
     def exit_due(self) -> str | None:
-        """The exit that a halt, closed hours or T+1 held up. Make it at the first chance."""
+        """The exit that `flat_during` or `must_exit` calls for, or that a halt, closed hours or T+1
+        held up. Make it at the first chance."""
         return exits.EXITS[self._account.exit_due] or None
 
     def update(
@@ -114,16 +144,15 @@ class LiveAccount:
         `cash` is the broker's balance at that close, if it should replace the computed one, as
         after a dividend. An error leaves the account as it was.
         """
-        record, account = self._next(bar), self._account.copy()
-        fills = list(fills)
-        ledger.open_bar(
-            account, self._last, record, account.quantity * self._last.close, self._terms
-        )
+        step, account, fills = self._next(bar), self._account.copy(), list(fills)
+        record, value = step.bar, account.quantity * self._last.close
+        ledger.open_bar(account, self._last, record)
+        ledger.accrue(account, self._last, record, value, 1, step.terms, _no_fills())
         # The partial fills of one order are one trade.
         for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
             self._book(account, list(parts))
         # An exit falls due when the exchange would have refused it to a backtest.
-        paper, _ = self._on_paper(record, fills[0].target if fills else self._account.level)
+        paper, _ = self._on_paper(step, fills[0].target if fills else self._account.level)
         if paper.quantity * account.quantity > 0:
             account.exit_due = account.exit_due or paper.exit_due
         if cash is not None:
@@ -131,8 +160,9 @@ class LiveAccount:
                 raise UserError(f"cash must be a finite number, not {cash}")
             account.cash = cash
         ledger.count_close(account, record)
+        note_leaving(account, record.leave)
         ledger.mark(account, record.close)
-        self._account, self._last = account, record
+        self._account, self._last, self._recent = account, record, step.recent
 
     def paper_fills(self, bar: Mapping[str, Any], target: float) -> list[Fill]:
         """The fills that a backtest would make during the next `bar`, after deciding on `target`.
@@ -140,25 +170,27 @@ class LiveAccount:
         A paper broker: it changes nothing until the fills are given to `update`.
         """
         self._check_level(target)
-        record, level = self._next(bar), float(self._account.level)
-        _, made = self._on_paper(record, target)
+        step, level = self._next(bar), float(self._account.level)
+        _, made = self._on_paper(step, target)
         fills = []
         relabelled = target not in (level, 0) and not made.unfilled and self.equity > 0
         if made.order_quantity or relabelled:  # with no trade, if the lots already fit
-            quantity, price = float(made.order_quantity), float(made.order_price or record.open)
+            quantity, price = float(made.order_quantity), float(made.order_price or step.bar.open)
             fills.append(
                 Fill(quantity, price, level if made.cut else target, float(made.order_fee))
             )
         if made.exit != exits.NO_EXIT:
             quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
             fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= exits.TRAILING_STOP)))
-        return fills
+        return [replace(f, quantity=f.quantity / float(self._terms.multiplier)) for f in fills]
 
     def _book(self, account: Account, parts: list[Fill]) -> None:
         target, traded = parts[0].target, sum(part.quantity for part in parts)
         self._check_level(target)
-        quantity = account.quantity + traded
-        if abs(quantity) < ledger.ROUNDING * abs(traded):  # 0.3 - 0.1 - 0.2 is flat
+        quantity = account.quantity + traded * (multiplier := self._terms.multiplier)
+        if multiplier != 1:
+            quantity = float(rates.whole_if_near(quantity, self._terms.lot_size))
+        if abs(quantity) < ledger.ROUNDING * abs(traded) * multiplier:  # 0.3 - 0.1 - 0.2 is flat
             quantity = 0.0
         # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
         level = target if quantity * target > 0 else account.level
@@ -180,24 +212,37 @@ class LiveAccount:
         if stop:
             exits.start_cooldown(account, stop, self._terms)
 
-    def _on_paper(self, bar: Bar, target: float) -> tuple[Account, Fills]:
-        account, made = self._account.copy(), np.zeros(1, records.FILLS)[0]
-        advance(account, self._last, bar, target, self._terms, made)
+    def _on_paper(self, step: _Next, target: float) -> tuple[Account, Fills]:
+        account, made = self._account.copy(), _no_fills()
+        advance(account, self._last, step.bar, target, step.terms, made)
         return account, made
 
     def _check_level(self, target: float) -> None:
         if target not in self._positions:
             raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
 
-    def _read(self, bar: Mapping[str, Any]) -> np.ndarray:
-        bars = self._reader.join([self._reader.read([bar])])
-        return make_tape(bars, self._rules, np.zeros(1, np.int64))  # only masks need an interval
+    def _read(self, bar: Mapping[str, Any]) -> Window:
+        funding = self._settings.funding_column or ""
+        blank = funding in bar and pd.isna(bar[funding]) is True
+        return self._reader.read([{**bar, funding: 0} if blank else bar])
 
-    def _next(self, bar: Mapping[str, Any]) -> Bar:
-        record = self._read(bar)[0]
+    def _tape(self, window: Window) -> np.ndarray:
+        return make_tape(self._reader.join([window]), self._rules, self._interval)
+
+    def _next(self, bar: Mapping[str, Any]) -> _Next:
+        recent = [*self._recent, self._read(bar)]
+        record = self._tape(recent[-1])[0]
         if record.time <= self._last.time:
             raise UserError(
                 f"the bar of {iso_time(record.time)} is not after that of "
                 f"{iso_time(self._last.time)}; give each bar once, when it has closed"
             )
-        return record
+        whole = np.array([0, len(recent)])
+        bars = replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
+        varying = rates.make_rates(bars, self._settings, self._table)
+        terms = terms_at(self._table, varying, len(recent) - 2, np.empty(1, records.TERMS), 0)
+        return _Next(record, terms, recent[-self._kept :])
+
+
+def _no_fills() -> Fills:
+    return np.zeros(1, records.FILLS)[0]

@@ -6,6 +6,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market.books import Books
+from rllib_masked_trading.market.ledger import terms_of
 from rllib_masked_trading.market.rules import adds_exposure
 from rllib_masked_trading.policy.scoring import Scorer, choose
 from rllib_masked_trading.policy.step import HELD, OPEN, Decisions, hold_action
@@ -31,7 +32,7 @@ def decide(scorer: Scorer, books: Books, observation_size: int, state: np.ndarra
     made = Decisions(np.empty(names, np.int64), np.full(names, OPEN), np.empty(own.shape), values)
     preference = values.copy()
     if market.terms["min_confidence"][0]:
-        _gate(book.accounts[0], bars, own, market.levels, market.terms, preference, made.gate)
+        _gate(book.accounts[0], bars, own, market.levels, book.terms[0], preference, made.gate)
     books.choose(preference, True, made.action)
     _softmax(values, book.blocked[0] == 0, made.scores)
     return made
@@ -56,7 +57,7 @@ def _gate(
         best = choose(preference[k], own[k], 1.0, scores)
         highest = preference[k, best]
         for action in range(len(levels)):
-            adds = adds_exposure(accounts[k], bars[k], levels[action].value, terms[0])
+            adds = adds_exposure(accounts[k], bars[k], levels[action].value, terms_of(terms, k))
             if adds and scores[action] < terms[0].min_confidence:
                 preference[k, action] = -math.inf
         if preference[k, best] != highest:

@@ -10,7 +10,9 @@ from pydantic import PlainSerializer
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market import exits, ledger
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import cut_quantity
+from rllib_masked_trading.market.records import TERMS
 from rllib_masked_trading.market.rules import exchange_rules, rule_names
 from rllib_masked_trading.policy.step import Scene
 
@@ -109,8 +111,9 @@ def plan_orders(
     scene: Scene, accounts: np.ndarray, rows: np.ndarray, actions: np.ndarray
 ) -> np.ndarray:
     """`[N, 3]`: the arguments of `order`. Leaves `accounts` as their orders would."""
-    orders, terms = np.zeros((len(rows), 3)), scene.terms[0]
+    orders, spare = np.zeros((len(rows), 3)), np.empty(1, TERMS)
     for i, row in enumerate(rows):
+        terms = terms_at(scene.terms, scene.rates, row, spare, 0)
         account, bar, level = accounts[i], scene.tape[row], scene.levels[actions[i]].value
         if account.exit_due and not exchange_rules(account, bar, 0.0, terms):
             quantity = 0.0
@@ -123,6 +126,7 @@ def plan_orders(
                 quantity = quantity if exchange_rules(account, bar, cut, terms) else cut
         if quantity != account.quantity:
             orders[i, 0] = ledger.trade(account, quantity, bar.close, level, terms)[0]
+            orders[i, 0] /= terms.multiplier
         if account.quantity != 0:
             orders[i, 1] = exits.stop_price(account, terms)[0]
             orders[i, 2] = exits.target_price(account, terms) if terms.take_profit > 0 else 0.0

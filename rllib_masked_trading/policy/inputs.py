@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.market.exits import CAN_BE_DUE, EXITS
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
+from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.masking.checks import check_mask
 
 HUGE = 1e150  # beyond any account, yet every product with a price is finite
@@ -120,6 +121,11 @@ def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple
                     "must be positive, unless the account is ruined (max_drawdown of 1 or more)",
                 )
     return (*(account.get(name, 0) for name in ACCOUNT_FIELDS), 0.0)
+
+
+def check_symbol(symbol: str | None, account: AccountSettings) -> None:
+    if symbol is None and account.by_symbol:
+        raise InputError("symbol", "is missing, and this policy's costs differ by symbol")
 
 
 def read_mask(mask: ArrayLike, actions: int) -> np.ndarray:

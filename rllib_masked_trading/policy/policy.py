@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rllib_masked_trading.data.bars import FLAGS
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.market import observation_size
+from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.market.tape import make_tape
@@ -62,6 +63,7 @@ class Policy:
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = records.make_terms(account, rules, volatility)
+        self._costs = account.for_deciding
         if features:
             size = observation_size(
                 features.window, features.width, self.terms, bool(manifest.book)
@@ -104,7 +106,7 @@ class Policy:
     @property
     def lookback(self) -> int:
         """How many of the latest bars a decision needs."""
-        return self._reader.lookback
+        return self._reader.fewest
 
     @property
     def columns(self) -> list[str]:
@@ -139,7 +141,7 @@ class Policy:
         return description | {
             "lookback": self.lookback,
             "columns": self.columns,
-            "optional_columns": [name for name in (*FIELDS, *FLAGS) if name not in self.columns],
+            "optional_columns": [n for n in (*FIELDS, *FLAG_DEFAULTS) if n not in self.columns],
             **self.observer.describe(),
             "interval_seconds": manifest.data.interval / 1e6,
             "timezone": self._reader.timezone,
@@ -225,6 +227,7 @@ class Policy:
             request = inputs.validated(inputs.REQUEST, given)
             symbol, seconds = request.get("symbol"), request.get("interval_seconds")
             account, mask = request.get("account"), request.get("action_mask")
+            inputs.check_symbol(symbol, self.manifest.account)
             return _Request(
                 symbol,
                 self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
@@ -251,16 +254,19 @@ class Policy:
         manifest = self.manifest
         bars, features = self.observer.join([request.window for request in requests])
         intervals = np.array([request.window.interval for request in requests])
+        symbols = [request.symbol for request in requests]
         scene = step.Scene(
             tape=make_tape(bars, manifest.rules, intervals),
             features=records.read_only(features),
             levels=self.levels,
             terms=self.terms,
             observation_size=manifest.network.observation_size,
+            rates=make_rates(bars, self._costs, self.terms, symbols=symbols),
         )
         accounts = np.array([request.account for request in requests], records.ACCOUNT)
-        reconcile(accounts, scene.tape, bars.offsets)
         rows = bars.offsets[1:] - 1
+        take_in_units(accounts, scene.terms, scene.rates, rows)
+        reconcile(accounts, scene.tape, bars.offsets)
         try:
             blocked = step.mask(scene, accounts, rows, self.mask_function, bars.columns)
         except Exception as error:  # the user's function: find out whose input it fails on
@@ -299,7 +305,7 @@ class Policy:
             return InputError(
                 "action_mask",
                 f"every action that it allows is blocked, by {', '.join(rules)}; allow the "
-                "present level, which is always legal",
+                "present level and level 0, one of which is always legal",
             )
         if not math.isfinite(sum(values) + sum(state)):
             return InputError("state" if state else "bars", "the network gives NaN or infinity")

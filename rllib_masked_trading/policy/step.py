@@ -12,8 +12,9 @@ from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import compiled, inlined
 from rllib_masked_trading.market import hooks
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.observation import observe
-from rllib_masked_trading.market.records import Account, Bar
+from rllib_masked_trading.market.records import TERMS, Account, Bar, Terms, no_rates
 from rllib_masked_trading.market.rules import MASK_FUNCTION, adds_exposure, blocked_by
 from rllib_masked_trading.policy.scoring import Scorer, choose
 
@@ -27,8 +28,9 @@ class Scene(NamedTuple):
     tape: np.ndarray  # BAR [bars]
     features: np.ndarray  # float32 [bars, width]
     levels: np.ndarray  # LEVEL [A]
-    terms: np.ndarray  # TERMS [1]
+    terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
     observation_size: int
+    rates: np.ndarray = no_rates()  # RATES [bars], or [0]
 
 
 class Decisions(NamedTuple):
@@ -50,8 +52,8 @@ def mask(
     """`[N, A]`: the rules, as bits, that block each action, the user's mask `function` included."""
     blocked = _mask_all(scene, accounts, rows)
     if function:
-        closes = hooks.Closes(accounts, rows, scene.tape, columns)
-        blocked |= MASK_FUNCTION * hooks.vetoes(function, closes, scene.levels, scene.terms)
+        closes = hooks.Closes(accounts, rows, scene.tape, columns, scene.terms, scene.rates)
+        blocked |= MASK_FUNCTION * hooks.vetoes(function, closes, scene.levels)
     return blocked
 
 
@@ -69,9 +71,11 @@ def decide(
 
 
 @inlined
-def write_blocked(scene: Scene, account: Account, bar: Bar, blocked: np.ndarray) -> None:
+def write_blocked(
+    scene: Scene, account: Account, bar: Bar, terms: Terms, blocked: np.ndarray
+) -> None:
     for action in range(len(scene.levels)):
-        blocked[action] = blocked_by(account, bar, scene.levels[action], scene.terms[0])
+        blocked[action] = blocked_by(account, bar, scene.levels[action], terms)
 
 
 @inlined
@@ -87,13 +91,14 @@ def conclude(
     scene: Scene,
     account: Account,
     bar: Bar,
+    terms: Terms,
     legal: np.ndarray,
     values: np.ndarray,
     temperature: float,
     scores: np.ndarray,
 ) -> tuple[int, int]:
     """The best legal action, or a hold if it is unsure and adds exposure; and which of GATES."""
-    best, terms = choose(values, legal, temperature, scores), scene.terms[0]
+    best = choose(values, legal, temperature, scores)
     sure = scores[best] >= terms.min_confidence
     if sure or not adds_exposure(account, bar, scene.levels[best].value, terms):
         return best, OPEN
@@ -103,9 +108,10 @@ def conclude(
 
 @compiled
 def _mask_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    blocked = np.empty((len(rows), len(scene.levels)), np.int64)
+    blocked, spare = np.empty((len(rows), len(scene.levels)), np.int64), np.empty(1, TERMS)
     for i, row in enumerate(rows):
-        write_blocked(scene, accounts[i], scene.tape[row], blocked[i])
+        terms = terms_at(scene.terms, scene.rates, row, spare, 0)
+        write_blocked(scene, accounts[i], scene.tape[row], terms, blocked[i])
     return blocked
 
 
@@ -127,10 +133,11 @@ def _conclude_all(
     temperature: float,
 ) -> Decisions:
     actions, gates = np.zeros(len(rows), np.int64), np.full(len(rows), OPEN)
-    scores = np.zeros(masks.shape)
+    scores, spare = np.zeros(masks.shape), np.empty(1, TERMS)
     for i, row in enumerate(rows):
         if masks[i].any():
+            bar, terms = scene.tape[row], terms_at(scene.terms, scene.rates, row, spare, 0)
             actions[i], gates[i] = conclude(
-                scene, accounts[i], scene.tape[row], masks[i], values[i], temperature, scores[i]
+                scene, accounts[i], bar, terms, masks[i], values[i], temperature, scores[i]
             )
     return Decisions(actions, gates, scores, values)

@@ -19,7 +19,7 @@ import pandas as pd
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import (
     EPOCH,
-    FLAGS,
+    FLAG_DEFAULTS,
     MEMBERSHIP,
     PRICE_FLAGS,
     PRICES,
@@ -27,9 +27,11 @@ from rllib_masked_trading.data.bars import (
     iso_time,
 )
 from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.reading import charges
 from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.market.rates import THINNESS, thinness
 from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.spacing import Intervals
@@ -45,7 +47,7 @@ READING = ("timezone", "outside_range")  # the data settings that apply to live 
 class Window(NamedTuple):
     time: np.ndarray  # [bars]
     values: np.ndarray  # [FIELDS and then the policy's own columns, bars]
-    flags: tuple[float, ...]  # the last bar's FLAGS
+    flags: tuple[float, ...]  # the last bar's, as in FLAG_DEFAULTS; then its THINNESS, for impact
     interval: int  # in microseconds; 0 if the reader knows none
     features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
 
@@ -67,6 +69,8 @@ class WindowReader:
     keeps_all: bool = False  # of those, and not just the last `lookback`
     takes_short: bool = False  # fewer than `lookback`, which still count in the others' ranks
     any_sign: bool = False  # a rate's closes, which are all that it has
+    costs: tuple[tuple[str, str], ...] = ()  # settings of the account, and their columns in `own`
+    impact_bars: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -74,7 +78,8 @@ class WindowReader:
         spec, data = manifest.features, manifest.data
         assert spec and data
         needed = _needed(spec, None)
-        if manifest.rules.max_volume_share:
+        account = manifest.account.for_deciding
+        if manifest.rules.max_volume_share or account.uses("impact"):
             needed.add("volume")
         if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
             needed |= _had(spec)
@@ -85,12 +90,14 @@ class WindowReader:
             lookback=spec.lookback,
             timezone=reading.timezone,
             needed=tuple(name for name in FIELDS if name in needed),
-            own=tuple(dict.fromkeys([*spec.columns, *members])),
+            own=tuple(dict.fromkeys([*spec.columns, *members, *account.columns.values()])),
             outside_range=reading.outside_range,
             intervals=Intervals(data.known_spacings, manifest.rules.need_clock),
             most=max(MAX_BARS, 2 * spec.lookback),
             keeps_all=bool(spec.universe),
             takes_short=bool(spec.universe),
+            costs=tuple(account.columns.items()),
+            impact_bars=account.impact_bars * account.uses("impact"),
         )
 
     @classmethod
@@ -110,6 +117,11 @@ class WindowReader:
         """What every bar must have."""
         return list(dict.fromkeys(("timestamp", *self.needed, *self.own)))
 
+    @property
+    def fewest(self) -> int:
+        """The bars that the features need, and the estimate of impact."""
+        return max(self.lookback, self.impact_bars + 1)
+
     @cached_property
     def _names(self) -> tuple[str, ...]:
         return (*FIELDS, *self.own)
@@ -121,7 +133,7 @@ class WindowReader:
     def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
         (stamps, *cells), flags, skipped = _cells(bars, ("timestamp", *self._names), self.most)
-        if len(stamps) < self.lookback and not self.takes_short:
+        if len(stamps) < self.fewest and not self.takes_short:
             raise self.too_short(len(stamps))
         if not len(stamps):
             return Window(np.zeros(0, np.int64), np.zeros((len(self._names), 0)), flags, 0)
@@ -139,8 +151,14 @@ class WindowReader:
             name = "timestamp" if fault == UNORDERED else self._names[column]
             problem = _problem(fault, column, time[row - 1 : row + 1], values[:, row])
             raise InputError(f"bars[{row + skipped}].{name}", problem)
+        for setting, name in self.costs:
+            own = values[self._names.index(name)]
+            if (wrong := charges.out_of_range(setting, own, values[CLOSE])).any():
+                problem = charges.describe(setting, own[wrong.argmax()])
+                raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
-        for name, flag in zip(FLAGS, flags, strict=True):
+        flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
+        for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
             if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
                 field = f"bars[{len(time) + skipped - 1}].{name}"
                 raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
@@ -148,21 +166,24 @@ class WindowReader:
             given = [False] * len(given)
         if not all(given):
             real = dict(zip(PRICE_FLAGS, given, strict=True))
-            flags = tuple(f * real.get(name, True) for name, f in zip(FLAGS, flags, strict=True))
+            named = zip(FLAG_DEFAULTS, flags, strict=True)
+            flags = tuple(flag * real.get(name, True) for name, flag in named)
+        if self.impact_bars:
+            close, volume = values[CLOSE : VOLUME + 1, -self.impact_bars - 1 :]
+            flags = (*flags, thinness(close, volume, self.impact_bars)[-1])
         start = 0 if self.keeps_all else -self.lookback
         return Window(time[start:], values[:, start:], flags, own_interval)
 
     def too_short(self, count: int) -> InputError:
-        return InputError(
-            "bars", f"the policy needs the last {self.lookback} bars, and got {count}"
-        )
+        return InputError("bars", f"the policy needs the last {self.fewest} bars, and got {count}")
 
     def join(self, windows: Sequence[Window]) -> Bars:
         """Each window as a symbol of its own, with its last bar's flags on every row."""
         values = np.concatenate([window.values for window in windows], axis=1)
         lengths = [len(window.time) for window in windows]
         flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
-        columns = zip((*FLAGS, *self.own), (*flags, *values[len(FIELDS) :]), strict=True)
+        names = (*FLAG_DEFAULTS, *([THINNESS] if self.impact_bars else []), *self.own)
+        columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=True)
         return Bars(
             symbols=("",) * len(windows),
             offsets=np.array([0, *accumulate(lengths)]),
@@ -240,10 +261,11 @@ def _cells(
             _one_symbol(bars[0].get("symbol"), bars[-1].get("symbol"))
         except AttributeError:
             raise InputError("bars", "each bar must be an object of names and values") from None
-        return cells, tuple(bars[-1].get(name, 1) for name in FLAGS), len(bars) - len(recent)
+        flags = tuple(bars[-1].get(name, usual) for name, usual in FLAG_DEFAULTS.items())
+        return cells, flags, len(bars) - len(recent)
     if isinstance(bars, list | tuple):
         return [[] for _ in names], (), 0
-    columns = _columns(bars, (*names, *FLAGS, "symbol"))
+    columns = _columns(bars, (*names, *FLAG_DEFAULTS, "symbol"))
     if "timestamp" not in columns:
         raise InputError("bars.timestamp", "is missing; give a list of bars, or named columns")
     count = len(columns["timestamp"])
@@ -254,7 +276,10 @@ def _cells(
         _one_symbol(columns["symbol"][0], columns["symbol"][-1])
     absent = [None] * min(count, most)
     cells = [columns.get(name, absent)[-most:] for name in names]
-    flags = tuple(columns[name][-1] if count and name in columns else 1 for name in FLAGS)
+    flags = tuple(
+        columns[name][-1] if count and name in columns else usual
+        for name, usual in FLAG_DEFAULTS.items()
+    )
     return cells, flags, count - len(absent)
 
 

@@ -1,6 +1,6 @@
-"""Check a backtest against docs/rules.md, as a broker's back office would.
+"""Check a backtest against docs/rules.md and docs/costs.md, as a broker's back office would.
 
-It is written from that page and imports nothing of the package. It sees the bars, the settings
+It is written from those pages and imports nothing of the package. It sees the bars, the settings
 and trades.parquet, and never the mask or the simulator's accounts.
 """
 
@@ -14,17 +14,19 @@ from typing import NamedTuple
 import pandas as pd
 
 from tests.audit import promises
-from tests.audit.books import ERROR, FREE, Books, Row, adds, near, sign
+from tests.audit.books import ERROR, FREE, Books, Row, adds, near
 from tests.audit.promises import Exit
 from tests.audit.tape import nanoseconds, tapes
+from tests.audit.tariff import COSTS, in_shares
 
 ACCOUNT = {
     **{"cash": 100_000, "positions": [-1, -0.5, 0, 0.5, 1], "fee_bps": 1, "slippage_bps": 1},
     **dict.fromkeys(("fee_fixed", "borrow_rate", "maintenance_margin", "delist_loss"), 0),
-    "delist_after_days": 14,
+    **{"delist_after_days": 14, **COSTS},
 }
 RULES = {
     **{"min_hold_bars": 0, "cooldown_bars": 0, "timezone": "UTC"},
+    **{"flat_during": (), "flat_spare_bars": 1},
     **dict.fromkeys(("stop_loss", "trailing_stop", "take_profit", "max_hold_bars")),
     **dict.fromkeys(("long_only", "allowed_positions", "max_leverage", "max_real_leverage")),
     **dict.fromkeys(("lot_size", "min_order_value", "max_step", "max_volume_share")),
@@ -52,6 +54,8 @@ class Findings:
     """Unfilled orders, under each cause that they had."""
     prices: set = field(default_factory=set)
     """Each (reason, has_open, has_high, has_low) among the fills."""
+    costs: Counter = field(default_factory=Counter)
+    """The total of each, and the interest earned."""
     violations: list = field(default_factory=list)
 
 
@@ -67,12 +71,13 @@ def audit(bars, account, rules, trades, targets=None, findings=None):
     account, rules = SimpleNamespace(**ACCOUNT | account), SimpleNamespace(**RULES | rules)
     if targets is not None:
         bars = bars.merge(targets, how="left", on=["timestamp", "symbol"])
+    trades = in_shares(trades, vars(account))
     trades = trades.assign(time=nanoseconds(trades["timestamp"]))
     rows = {symbol: deque() for symbol in bars["symbol"].unique()}
     for symbol, *row in zip(*(trades[n].tolist() for n in ("symbol", *Row._fields)), strict=True):
         rows[symbol].append(Row(*row))
-    for symbol, tape in tapes(bars, account, rules):
-        books = Books(account.cash / len(rows), account, rules)
+    for symbol, tariff, tape in tapes(bars, account, rules, findings.costs):
+        books = Books(account.cash / len(rows), account, rules, tariff)
         _Audit(symbol, books, rows[symbol], findings, targets is not None).walk(tape)
     return findings
 
@@ -83,7 +88,7 @@ class _Audit:
     def __init__(self, symbol, books, rows, findings, knows_targets):
         self.symbol, self.books, self.rows, self.findings = symbol, books, rows, findings
         self.account, self.rules = books.account, books.rules
-        self.knows_targets = knows_targets
+        self.knows_targets, self.tariff = knows_targets, books.tariff
 
     def walk(self, tape):
         books = self.books
@@ -91,13 +96,16 @@ class _Audit:
             if books.ruined:
                 break
             books.now += 1
+            self.tariff.last = last.rates
+            self.was_told_to_leave = promises.told_to_leave(books, last)
             leaving = books.shares and not isnan(last.target) and promises.must_pass(books, last)
             if bar.day != books.day:
                 books.start_day(bar.day)
             if last.delisted is not None:
                 self.delist(last)
-            if books.shares and self.account.borrow_rate:
-                books.pay_borrowing(last, bar)
+            books.accrue(last, bar)
+            if bar.begins_late:
+                books.must_leave("flat_during")
             self.time = bar.time
             if books.shares or (self.rows and self.rows[0].time <= bar.time):
                 self.step(last, bar, leaving)
@@ -157,7 +165,7 @@ class _Audit:
         return None
 
     def check_level(self, row):
-        if row.previous_level != self.books.level and not self.rules.lot_size:
+        if row.previous_level != self.books.level and not self.tariff.lot:
             self.fault("level", f"the level was {self.books.level}: {row}")
         self.books.level = row.previous_level
 
@@ -166,12 +174,13 @@ class _Audit:
         return near(row.cash, books.cash, abs(books.shares) * bar.open + books.closing_equity)
 
     def price(self, row, quote):
-        slippage = 0 if row.reason in FREE else self.books.slippage
-        return quote * (1 + sign(row.quantity) * slippage)
+        return quote if row.reason in FREE else self.tariff.price(row.quantity, quote)
 
     def book(self, bar, row, quote=None):
         """What holds for every fill."""
-        books, lot = self.books, self.rules.lot_size
+        books, lot = self.books, self.tariff.lot
+        if quote is not None and row.reason not in FREE:
+            self.tariff.tally(row.quantity, quote)
         if quote is not None and not near(row.price, self.price(row, quote)):
             self.fault("price", f"the quote is {quote}: {row}")
         if row.reason != "delisted":
@@ -258,7 +267,8 @@ class _Audit:
         books = self.books
         if row.target not in self.account.positions or row.target == books.level:
             self.fault("level", f"not an order: {row}")
-        if self.knows_targets and row.target != last.target:
+        sent_out = self.was_told_to_leave and not row.target
+        if self.knows_targets and row.target != last.target and not sent_out:
             self.fault("level", f"the target was {last.target}: {row}")
         if row.reduce_only not in books.exits(row.target, last):
             self.fault("reduce_only", f"from {books.shares} shares at {last.close}: {row}")
@@ -307,8 +317,6 @@ class _Audit:
             self.book(bar, row, bar.open)
         elif excess > error:
             # Under lots the level may have changed with no row, so the cut could be of any size.
-            after = (
-                0.0 if self.rules.lot_size else books.sizes(books.level, bar.open, books.cash)[0]
-            )
+            after = 0.0 if self.tariff.lot else books.sizes(books.level, bar.open, books.cash)[0]
             if not any(promises.exchange(books, bar, after, -ERROR)):
                 self.fault("max_real_leverage", f"{value} on equity of {books.equity(bar.open)}")

@@ -3,10 +3,14 @@
 It keeps its own shares and cash, and imports nothing of the package.
 """
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import pandas as pd
+
+from tests.audit.tariff import Tariff, in_shares
+from tests.audit.windows import deadlines
 
 ERROR = 1e-8
 YEAR = pd.Timedelta(days=365)
@@ -18,6 +22,7 @@ class Findings:
     closes: list = field(default_factory=list)
     """The rows of book.parquet, as they should be."""
     fills: Counter = field(default_factory=Counter)
+    costs: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
 
 
@@ -52,10 +57,11 @@ def grows(before, after):
 def audit_book(bars, account, rules, book, trades):
     """Settings are plain dicts. Of a name's own rules it knows those that `known` lists."""
     known = {"stop_loss", "min_hold_bars", "lot_size", "max_drawdown", "daily_loss_limit"}
-    assert rules.keys() <= known
+    assert rules.keys() <= known | {"flat_during"}
     audit = _Audit(account, rules, book)
+    bars = pd.concat([audit.open_account(*own) for own in bars.groupby("symbol")])
     rows = defaultdict(list)
-    for row in trades.itertuples():
+    for row in in_shares(trades, account).itertuples():
         rows[row.timestamp].append(row)
     for time, table in bars.groupby("timestamp"):
         audit.step(time, {bar.symbol: bar for bar in table.itertuples()}, rows.pop(time, []))
@@ -76,14 +82,30 @@ class _Audit:
         )  # `age` counts a name's bars since its last order
         self.time, self.frozen, self.stopped_for_today = None, False, False
         self.placed_frozen = {}  # whether the book was frozen at each name's last close
+        self.tariffs, self.leaving, self.barred = {}, set(), {}
+
+    def open_account(self, symbol, bars):
+        """Its bars, with their rates and deadlines."""
+        tariff = Tariff(self.account, self.rules.get("lot_size"), symbol, self.findings.costs)
+        self.tariffs[symbol], times = tariff, pd.DatetimeIndex(bars["timestamp"]).as_unit("ns").asi8
+        found = {"begins_late": False, "ends_late": False, "must_exit": bars.get("must_exit", 0)}
+        if "flat_during" in self.rules:
+            usual = {"flat_spare_bars": 1, "trading_hours": None, "t_plus_one": False}
+            found |= deadlines(times, min(times[1:] - times[:-1]), self.rules | usual)
+        rates = tariff.rates({name: column.to_numpy() for name, column in bars.items()})
+        return bars.assign(**found, rates=pd.Series(rates, bars.index))
 
     def step(self, time, bars, rows):
         last, self.time = self.time, time
         if last is not None:
-            self.borrow(time - last, {r.symbol for r in rows if r.reason == "delisted"})
+            self.accrue(
+                (time - last) / YEAR, bars, {r.symbol for r in rows if r.reason == "delisted"}
+            )
             if time.date() != last.date():
                 self.day_start, self.stopped_for_today = self.equity, False
         self.groups |= {s: bar.sector for s, bar in bars.items() if hasattr(bar, "sector")}
+        for symbol in [symbol for symbol, bar in bars.items() if bar.begins_late]:
+            self.must_leave(symbol)
         opens = self.marks | {symbol: bar.open for symbol, bar in bars.items()}
         filled = [row for row in rows if row.filled]
         orders = [row for row in filled if row.reason == "order"]
@@ -94,6 +116,12 @@ class _Audit:
         early = [r for r in exits if r not in early and (called or r.symbol in self.due)]
         early = [r for r in early if r.symbol not in {order.symbol for order in orders}]
         self.book_all([r for r in early if r.reason != "ruin" or self.worth(opens) <= 0], bars)
+        for row in early:
+            if row.reason != "ruin":
+                self.check_price(row, opens[row.symbol])
+        for symbol in self.leaving & bars.keys():
+            if self.may_trade(bars[symbol], -self.shares[symbol]):
+                self.fault("exit_due", f"{symbol} was left")
         if called:
             self.due |= {symbol for symbol, shares in self.shares.items() if shares}
         if orders:
@@ -116,16 +144,28 @@ class _Audit:
         gross = sum(map(abs, self.values(prices).values()))
         return gross and self.worth(prices) <= self.account["maintenance_margin"] * gross
 
-    def borrow(self, elapsed, delisted):
+    def must_leave(self, symbol):
+        if self.shares[symbol]:
+            self.due.add(symbol)
+            self.leaving.add(symbol)
+
+    def accrue(self, years, bars, delisted):
+        if self.equity <= 0:
+            return
         values = self.values(self.marks)
         longs, loan = sum(v for v in values.values() if v > 0), max(-self.cash, 0)
-        owed = [-v if v < 0 else loan * v / longs for s, v in values.items() if s not in delisted]
-        self.cash -= sum(owed) * self.account["borrow_rate"] * (elapsed / YEAR)
+        self.cash += next(iter(self.tariffs.values())).interest(self.cash, years)
+        for symbol in values.keys() - delisted:
+            value, bar = values[symbol], bars.get(symbol)
+            funded = (self.shares[symbol], bar.open, bar.rates.funding) if bar else (0, 0, 0)
+            self.cash -= self.tariffs[symbol].carry(
+                value, value > 0 and loan * value / longs, years, *funded
+            )
 
     def book_all(self, rows, bars):
         for row in rows:
             symbol, before, value = row.symbol, self.shares[row.symbol], row.quantity * row.price
-            fee = abs(value) * self.account["fee_bps"] / 1e4 + self.account["fee_fixed"]
+            fee = self.tariffs[symbol].fee(row.quantity, row.price)
             if row.reason == "delisted":
                 self.check_price(row, self.marks[symbol] * (1 - self.account["delist_loss"]))
             elif row.reason != "ruin" and symbol not in bars:
@@ -139,6 +179,7 @@ class _Audit:
             if before * after <= 0:
                 self.entry[symbol] = row.price
                 self.due.discard(symbol)
+                self.leaving.discard(symbol)
             elif abs(after) > abs(before):
                 self.entry[symbol] = (before * self.entry[symbol] + value) / after
             self.shares[symbol] = after
@@ -148,8 +189,11 @@ class _Audit:
         return bar.can_buy if quantity > 0 else bar.can_sell
 
     def check_price(self, row, quote):
-        slip = 0 if row.reason in FREE else self.account["slippage_bps"] / 1e4
-        if abs(quote * (1 + (slip if row.quantity > 0 else -slip)) - row.price) > ERROR * quote:
+        price = quote
+        if row.reason not in FREE:
+            price = self.tariffs[row.symbol].price(row.quantity, quote)
+            self.tariffs[row.symbol].tally(row.quantity, quote)
+        if abs(price - row.price) > ERROR * quote:
             self.fault("price", f"the quote is {quote}: {row}")
 
     def trade(self, orders, bars, opens):
@@ -163,12 +207,15 @@ class _Audit:
                 self.fault("min_hold_bars", row)
             self.age[row.symbol] = 0
         self.book_all(orders, bars)
-        equity, lot = self.worth(opens), self.rules.get("lot_size")
+        equity = self.worth(opens)
+        lots = any(self.tariffs[row.symbol].lot for row in orders)
         for row in orders:
+            lot = self.tariffs[row.symbol].lot or 0
             wanted = row.target * equity / opens[row.symbol]
             # Rounding changes the costs of all, and so moves each by a little more than its lot.
-            error = 1.05 * lot + 1e-3 * abs(wanted) if lot else ERROR * abs(wanted)
-            if abs(row.position - wanted) > error or (lot and row.position % lot):
+            error = 1.05 * lot + 1e-3 * abs(wanted) if lots else ERROR * abs(wanted)
+            odd = lot and abs(math.remainder(row.position, lot))
+            if abs(row.position - wanted) > error or odd > ERROR * abs(wanted):
                 self.fault("size", f"it should leave {wanted}: {row}")
         traded = sum(abs(row.quantity) * opens[row.symbol] for row in orders)
         margin = self.account["maintenance_margin"]
@@ -181,6 +228,9 @@ class _Audit:
                 "in_universe": outside,
                 "max_drawdown": self.placed_frozen[row.symbol],
                 "daily_loss_limit": self.stopped_for_today,
+                "flat_during": bars[row.symbol].begins_late,
+                "must_exit": bars[row.symbol].must_exit,
+                "leaving": self.barred[row.symbol],
                 "exit_adds": row.reduce_only,
             }
             for promise in broken | {name for name, holds in causes.items() if holds}:
@@ -245,6 +295,12 @@ class _Audit:
             self.age[symbol] = self.age.get(symbol, 0) + 1
             self.outside[symbol] = not getattr(bar, "in_universe", 1)
             self.placed_frozen[symbol] = self.frozen
+            self.tariffs[symbol].last, self.barred[symbol] = (
+                bar.rates,
+                bar.must_exit or bar.ends_late,
+            )
+            if self.barred[symbol]:
+                self.must_leave(symbol)
         weights = [value / self.equity for value in self.values(self.marks).values()]
         self.findings.closes.append(
             (self.time, self.equity, self.cash, sum(map(abs, weights)), sum(weights), len(weights))

@@ -30,8 +30,8 @@ def sign(value):
     return (value > 0) - (value < 0)
 
 
-def near(a, b, scale=0.0):
-    return abs(a - b) <= ERROR * max(abs(a), abs(b), scale)
+def near(a, b, scale=0.0, error=ERROR):
+    return abs(a - b) <= error * max(abs(a), abs(b), scale)
 
 
 def adds(before, after):
@@ -39,9 +39,8 @@ def adds(before, after):
 
 
 class Books:
-    def __init__(self, cash, account, rules):
-        self.account, self.rules = account, rules
-        self.slippage, self.fee_rate = account.slippage_bps / 1e4, account.fee_bps / 1e4
+    def __init__(self, cash, account, rules, tariff):
+        self.account, self.rules, self.tariff = account, rules, tariff
         self.cash, self.shares, self.level = cash, 0.0, 0.0
         self.entry = self.best = 0.0
         self.now = 0  # the present bar's number, which the next three hold too
@@ -60,14 +59,25 @@ class Books:
         self.day, self.fills_today, self.bought_today = day, 0, 0.0
         self.day_start = self.trough = self.closing_equity
 
-    def pay_borrowing(self, last, bar):
-        borrowed = max(-self.shares, 0) * last.close + max(-self.cash, 0)
-        self.cash -= borrowed * self.account.borrow_rate * (bar.time - last.time) / (365 * DAY)
+    def accrue(self, last, bar):
+        years, tariff = (bar.time - last.time) / (365 * DAY), self.tariff
+        if self.shares:
+            value, loan = self.shares * last.close, max(-self.cash, 0)
+            self.cash -= tariff.carry(value, loan, years, self.shares, bar.open, bar.rates.funding)
+        if tariff.interest_rate:
+            self.cash += tariff.interest(self.closing_cash, years)
+
+    def must_leave(self, reason):
+        if self.shares and not self.surely_due:
+            self.due.add(reason)
+            self.surely_due = True
 
     def close_bar(self, bar):
         shares = self.shares
         if shares and (bar.has_open or self.opened != self.now):
             self.best = max(self.best, bar.high) if shares > 0 else min(self.best, bar.low)
+        if bar.must_exit or bar.ends_late:
+            self.must_leave("must_exit" if bar.must_exit else "flat_during")
         self.closing_cash = self.cash
         self.closing_equity = equity = self.cash + shares * bar.close
         if equity > self.peak:
@@ -83,14 +93,17 @@ class Books:
         """The least and the most shares that `level` can mean at `price`, after costs and lots."""
         if level == 0:
             return 0.0, 0.0
-        value = self.shares * price
-        short_by = level * (cash + value - self.account.fee_fixed) - value
-        side = sign(short_by)
-        cost = self.slippage + (1 + side * self.slippage) * self.fee_rate
-        exact = self.shares + short_by / (price * (1 + level * side * cost))
+        value, tariff = self.shares * price, self.tariff
+        if tariff.is_flat:
+            short_by = level * (cash + value - tariff.fee_fixed) - value
+            side, slippage = sign(short_by), tariff.slippage_bps / 1e4
+            cost = slippage + (1 + side * slippage) * tariff.fee_bps / 1e4
+            exact = self.shares + short_by / (price * (1 + level * side * cost))
+        else:
+            exact = tariff.landing(self.shares, level, price, cash + value)
         error = ERROR * (1 + abs(level)) * (abs(cash) + abs(value)) / price
         least, most = (max(exact * sign(level) + off, 0) for off in (-error, error))
-        if lot := self.rules.lot_size:
+        if lot := tariff.lot:
             least, most = math.floor(least / lot) * lot, math.floor(most / lot) * lot
         return least * sign(level), most * sign(level)
 
@@ -100,14 +113,14 @@ class Books:
         if self.shares * level < 0 or not held:
             return {False}
         return {
-            abs(level) < abs(self.level) if abs(size) == held else abs(size) < held
+            abs(level) < abs(self.level) if near(abs(size), held, error=1e-15) else abs(size) < held
             for size in self.sizes(level, last.close, self.closing_cash)
         }
 
     def book(self, row):
         """Enter a fill. Returns the columns in which it disagrees with the books."""
         before, after, paid = self.shares, row.position, row.quantity * row.price
-        fee = 0 if row.reason in FREE else abs(paid) * self.fee_rate + self.account.fee_fixed
+        fee = 0 if row.reason in FREE else self.tariff.fee(row.quantity, row.price)
         scale = abs(paid) + abs(self.cash) + abs(before) * self.entry
         agrees = (
             ("fee", near(row.fee, fee)),

@@ -12,6 +12,11 @@ PRICES = ("open", "high", "low")
 MISSING = [names for count in range(4) for names in itertools.combinations(PRICES, count)]
 ZONES = ("UTC", "America/New_York", "Asia/Shanghai", "Asia/Kolkata", "Australia/Lord_Howe")
 HOURS = (["09:30", "16:00"], ["22:00", "15:00"], ["00:00", "20:00"], ["03:00", "01:00"])
+WINDOWS = (
+    [["Fri 20:00", "Sun 22:00"]],
+    [["Sun 23:00", "Mon 03:10"], ["2024-06-03 12:00", "2024-06-05 09:30"]],
+    [["Wed 16:00", "Wed 17:00"]],
+)
 MINUTES = (5, 30, 60, 65, 240, 1440)
 LEVELS = (-10, -3, -2, -1, -0.51, -0.49, 0.1, 0.5, 0.99, 1.01, 2, 3, 10)
 MODEST = (-0.5, 0, 1)  # always on offer, so that no mix of level rules leaves nothing to trade
@@ -49,6 +54,41 @@ def random_case(seed, symbols, length):
     if steps.min() > pd.Timedelta(hours=4):  # daily bars have no hours, and the rule is refused
         rules.pop("trading_hours", None)
     return Case(bars, account, rules, random_targets(rng, bars, account["positions"]))
+
+
+def with_desk_terms(rng, bars, account, rules, cash):
+    """The same with a desk's costs, some of them a symbol's own, and times to be flat."""
+    count, price = len(bars), bars.groupby("symbol")["close"].median()
+    bars = bars.assign(
+        gap=bars["close"] * rng.choice([0, 1e-4, 2e-3, 0.01], count),
+        hard=rng.choice([0, 0.01, 2], count),
+        paid=np.where(rng.random(count) < 0.3, rng.normal(0, 1e-3, count), np.nan),
+        must_exit=1 * (rng.random(count) < 0.03),
+    )
+    if "volume" not in bars:
+        bars["volume"] = cash / bars["close"] * rng.lognormal(3, 1, count)
+    choices = {
+        **{
+            "fee_min": (1e-4 * cash, 1e-3 * cash),
+            "fee_max": (1e-3 * cash,),
+            "fee_max_bps": (5, 100),
+        },
+        **dict.fromkeys(("buy_tax_bps", "sell_tax_bps"), (3, 50)),
+        **{"impact": (0.1, 1), "multiplier": (0.1, 50)},
+    }
+    columns = {"spread_column": ("gap",), "borrow_column": ("hard",), "funding_column": ("paid",)}
+    general = {"interest_rate": (-0.01, 0.3), "impact_bars": (1, 30), **choices, **columns}
+    account = account | _some(rng, general) | {"by_symbol": {}}
+    for symbol in price.index[::2]:
+        own = {"fee_per_share": (1e-4 * price[symbol],), "lot_size": (1,), "fee_bps": (0, 8)}
+        own |= {} if "spread_column" in account else {"spread": (1e-3 * price[symbol],)}
+        own |= {} if "borrow_column" in account else {"borrow_rate": (0, 0.7)}
+        account["by_symbol"][symbol] = _some(rng, choices | own)
+    return bars, account, rules | {"flat_during": _one(rng, WINDOWS)}
+
+
+def _some(rng, choices):
+    return {name: _one(rng, values) for name, values in choices.items() if rng.random() < 0.55}
 
 
 def random_targets(rng, bars, positions):

@@ -48,11 +48,17 @@ def _risk(books, last, bar, level, after, slack):
     rules, traded, loose = books.rules, abs(after - books.shares), 1 + slack
     if after < 0 and not bar.can_short:
         yield "can_short"
-    if books.closing_equity * loose <= books.account.fee_fixed:
+    if books.closing_equity * loose <= max(books.tariff.fee_fixed, 4 * books.tariff.fee_min):
         yield "affordability"
+    if last.must_exit or bar.must_exit:
+        yield "must_exit"
+    too_late_to_buy = after > 0 and (last.ends_late_to_buy or bar.begins_late_to_buy)
+    if last.ends_late or bar.begins_late or too_late_to_buy:
+        yield "flat_during"
     if rules.min_order_value and traded * bar.open * loose < rules.min_order_value:
         yield "min_order_value"
-    if rules.max_volume_share and traded > rules.max_volume_share * last.volume * loose:
+    volume = last.volume * books.tariff.multiplier
+    if rules.max_volume_share and traded > rules.max_volume_share * volume * loose:
         yield "max_volume_share"
     if books.now <= books.stopped + rules.cooldown_bars:
         yield "cooldown_bars"
@@ -95,9 +101,9 @@ def _levels(books, level):
 def must_pass(books, last):
     """Whether the target at the close of `last` is an exit that the mask has no cause to block."""
     level = last.target
-    if level == books.level or (level and books.rules.lot_size) or books.shares * level < 0:
+    if level == books.level or (level and books.tariff.lot) or books.shares * level < 0:
         return False
-    if books.exits(level, last) != {True}:
+    if books.exits(level, last) != {True} or (level and told_to_leave(books, last)):
         return False
     after = books.sizes(level, last.close, books.closing_cash)[0]
     causes = {
@@ -105,6 +111,10 @@ def must_pass(books, last):
         *order(books, last, last, level, after, True, -ERROR),
     }
     return not (causes if last.ends_today else causes - {"t_plus_one"})
+
+
+def told_to_leave(books, last):
+    return last.must_exit or last.ends_late or books.due & {"flat_during", "must_exit"}
 
 
 def margin_price(books, share):

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tests.audit.tariff import Rates, Tariff
+from tests.audit.windows import deadlines
+
 DAY = 86_400 * 10**9
 
 
@@ -25,6 +28,12 @@ class Bar(NamedTuple):
     in_hours: bool
     ends_in_hours: bool
     ends_today: bool
+    must_exit: bool
+    begins_late: bool
+    ends_late: bool
+    begins_late_to_buy: bool
+    ends_late_to_buy: bool
+    rates: Rates
     target: float
     """The level that was asked for at its close; NaN if none was, or that is not known."""
     delisted: int | None
@@ -35,8 +44,8 @@ def nanoseconds(times):
     return pd.DatetimeIndex(times).as_unit("ns").asi8
 
 
-def tapes(frame, account, rules):
-    """Each symbol with its bars, oldest first. `frame.timestamp` carries its zone."""
+def tapes(frame, account, rules, totals):
+    """Each symbol, its tariff and its bars, oldest first. `frame.timestamp` carries its zone."""
     frame = frame.assign(time=nanoseconds(frame["timestamp"])).sort_values(["symbol", "time"])
     local = nanoseconds(frame["timestamp"].dt.tz_convert(rules.timezone).dt.tz_localize(None))
     frame = frame.assign(local=local)
@@ -51,7 +60,12 @@ def tapes(frame, account, rules):
         interval = common if max(own, common) < 1.2 * min(own, common) else own
         wait = interval + round(account.delist_after_days * DAY)
         begins, ends = given["local"], given["local"] + interval
-        fields = {
+        tariff = Tariff(vars(account), rules.lot_size, symbol, totals)
+        never = np.zeros(len(at), bool)
+        fields = dict.fromkeys(Bar._fields, never) | {
+            **(deadlines(begins, interval, vars(rules)) if rules.flat_during else {}),
+            "must_exit": given.get("must_exit", never) == 1,
+            "rates": pd.Series(tariff.rates(given)),
             "time": given["time"],
             "day": begins // DAY,
             "in_hours": _in_hours(begins, rules.trading_hours),
@@ -64,7 +78,7 @@ def tapes(frame, account, rules):
             "delisted": _delistings(given["time"], clock, wait),
         }
         listed = (fields[name].tolist() for name in Bar._fields)
-        yield symbol, list(map(Bar._make, zip(*listed, strict=True)))
+        yield symbol, tariff, list(map(Bar._make, zip(*listed, strict=True)))
 
 
 def _median(steps):

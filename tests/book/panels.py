@@ -7,7 +7,7 @@ import pandas as pd
 
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import book_tables
+from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 
 FREE = {"fee_bps": 0, "slippage_bps": 0}
@@ -18,6 +18,7 @@ class Traded(NamedTuple):
     trades: pd.DataFrame
     steps: pd.DataFrame
     book: pd.DataFrame
+    costs: dict
 
 
 def panel(**prices):
@@ -53,7 +54,9 @@ def trade(bars, book, account=FREE, rules=None):
     actions = [-1 if np.isnan(t) else positions.index(t) for t in pd.concat(asked)["target"]]
     result = run_targets(np.array(actions), read, settings.account, settings.rules, settings.book)
     closes = book_tables.book_table(result.scenario, result.log) if settings.book else None
-    return Traded(result.trades_frame(), result.steps_frame(), closes and closes.to_pandas())
+    trades, interest = result.trades_frame(), fill_costs.interest(result.log)
+    costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}
+    return Traded(trades, result.steps_frame(), closes and closes.to_pandas(), costs)
 
 
 def random_panel(rng, names, length, hours=6):

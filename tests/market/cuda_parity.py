@@ -24,6 +24,8 @@ def small_market():
     bars = random_frame(np.random.default_rng(0), 200, flags=True)
     bars["has_open"] = np.arange(200) % 3 > 0
     account = {"borrow_rate": 0.1, "fee_fixed": 1, "maintenance_margin": 0.97}
+    account |= {"fee_min": 15, "impact": 0.1, "interest_rate": 0.05, "funding_column": "paid"}
+    bars["paid"], bars["must_exit"] = 1e-4, 1 * (np.arange(200) % 17 == 0)
     reward = {"drawdown_penalty": 0.1}
     values = sections(bars, account, EVERY_RULE, reward, features=["returns"], window=2)
     settings = MarketSettings.parse(values)

@@ -235,7 +235,7 @@ def adjust(rows: Rows) -> np.ndarray:
 
 
 def _required(rows: Rows, settings: DataSettings) -> list[str]:
-    return [name for name in rows.columns if name in (*settings.feature_columns, *settings.flags)]
+    return [name for name in rows.columns if name in (*settings.needed_columns, *settings.flags)]
 
 
 def _bar(rows: Rows, i: int) -> str:

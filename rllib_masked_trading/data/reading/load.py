@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import PRICES, SECTOR, Bars
-from rllib_masked_trading.data.reading import checks, headings, suspicions
+from rllib_masked_trading.data.reading import charges, checks, headings, suspicions
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
@@ -72,14 +72,17 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     checks.drop_duplicates(rows, settings)
     checks.complete_prices(rows, settings)
     problem = checks.outside_range(rows, settings)
+    charges.fill_blanks(rows, settings)
     checks.close_column_gaps(rows, settings)
+    charges.check_costs(rows, settings)
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     checks.complete_volume(rows)
     closes = _end_closes(rows)
     factor = checks.adjust(rows)
     rows.notes += suspicions.unadjusted_splits(rows, factor)
-    bars = bars_of(rows, settings.trusted_columns)
+    costs = charges.set_apart(rows, settings)
+    bars = replace(bars_of(rows, settings.trusted_columns), costs=costs)
     rows.notes += suspicions.look_ahead(bars, settings.source_name)
     rows.notes += suspicions.survivors(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
@@ -90,9 +93,9 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
 def _synthetic(settings: DataSettings) -> Reading:
     """Sound by construction, and its signal is meant to predict, so nothing is checked."""
     bars = synthetic_bars(settings.source)
-    for name in settings.feature_columns:
+    for name, setting in settings.needed_columns.items():
         if name not in bars.columns:
-            raise headings.no_column(settings.source, {0: "signal"}, name, "data.columns")
+            raise headings.no_column(settings.source, {0: "signal"}, name, setting)
     fields = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
     fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])

@@ -138,12 +138,12 @@ class Layout:
                     f"with data.roles.{role}, or set data.skip_rows if this is not the header"
                 )
         required = {}
-        for name in (*settings.feature_columns, *settings.flags):
+        for name in (*settings.needed_columns, *settings.flags):
             position = headings.find_column(names, name)
             if (position := roles.get(name) if position is None else position) is not None:
                 required[name] = position
-            elif name in settings.feature_columns:
-                raise headings.no_column(file, names, name, "data.columns")
+            elif name in settings.needed_columns:
+                raise headings.no_column(file, names, name, settings.needed_columns[name])
         if settings.book_columns and (position := headings.find_column(names, SECTOR)) is not None:
             roles[SECTOR] = position
         used = {*roles.values(), *required.values()}

@@ -8,7 +8,7 @@ from string import Template
 import yaml
 
 from rllib_masked_trading.credentials import without_credentials
-from rllib_masked_trading.data.bars import FLAGS
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS
 from rllib_masked_trading.data.reading.inspect import inspect
 from rllib_masked_trading.data.settings import DataSettings, is_local
 from rllib_masked_trading.errors import UserError
@@ -75,7 +75,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
             raise
         found = [f"To do before training: {error}"]
     else:
-        columns = [name for name in summary["columns"] if name not in FLAGS][:SHOWN_COLUMNS]
+        columns = [name for name in summary["columns"] if name not in FLAG_DEFAULTS][:SHOWN_COLUMNS]
         symbols = summary["symbols"].values()
         if len(symbols) > 1:
             names = max(n for n in (1, 2, 4, 5, 10, 20, 50) if n <= max(len(symbols) / 4, 1))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rllib_masked_trading.data.bars import MUST_EXIT
 from rllib_masked_trading.evaluation.backtest import book_baselines
 from rllib_masked_trading.evaluation.backtest.replay import Scenario, Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest
@@ -24,8 +25,10 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
     """
     scenario, time = backtest.scenario, backtest.curve.time
     exchange = scenario.rules.model_dump(include={"lot_size", "trading_hours", "timezone"})
+    columns = {name: values for name, values in scenario.bars.columns.items() if name != MUST_EXIT}
     holder = replace(
         scenario,
+        bars=replace(scenario.bars, columns=columns),
         account=scenario.account.model_copy(update={"positions": (0.0, 1.0)}),
         rules=RuleSettings(**exchange),
     )
@@ -39,7 +42,7 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
         curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(scenario)}
         if np.array_equal(curves["buy_and_hold"].equity, curves["long_under_rules"].equity):
             del curves["long_under_rules"]
-    curves["flat"] = Curve(time, np.full(len(time), scenario.account.cash))
+    curves["flat"] = Curve.of_cash(time, scenario.account.cash, scenario.interest_rate)
     curves["random_legal"] = _random_play(scenario, len(backtest.log.row))
     return curves
 

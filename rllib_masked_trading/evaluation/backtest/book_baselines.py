@@ -69,4 +69,4 @@ def _trade(scenario: Scenario, order: Callable[[Book], None]) -> Curve:
         order(book)
         books.move(books.all)
         equity[step] = book.equity[1]
-    return Curve(times, equity)
+    return Curve(times, equity, scenario.interest_rate)

@@ -120,6 +120,10 @@ def _record(
             close.gross, close.net = close.gross + abs(weight), close.net + weight
             close.names += 1
         close.borrowing += fills.borrow_cost
+        close.funding, close.interest = (
+            close.funding + fills.funding,
+            close.interest + fills.interest,
+        )
         i = to_entry[k] + min(row + bar.absent, names[k].last)
         profits[i] += profit(account, book.lasts[k], bar, fills)
         borrowed = log.fills[i].borrow_cost + fills.borrow_cost

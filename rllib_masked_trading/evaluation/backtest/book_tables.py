@@ -32,7 +32,7 @@ def pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
     spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()
-    return closes["cash"][step - 1] - closes["borrowing"][step] - spent
+    return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
 
 
 def round_trips(

@@ -8,9 +8,8 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import records
 from rllib_masked_trading.policy.step import HELD
 
-CLOSE = np.dtype(
-    [(name, "f8") for name in ("equity", "cash", "gross", "net", "borrowing")] + [("names", "i8")]
-)
+_SUMS = ("equity", "cash", "gross", "net", "borrowing", "funding", "interest")
+CLOSE = np.dtype((np.record, [*((name, "f8") for name in _SUMS), ("names", "i8")]))
 
 
 class Log(NamedTuple):
@@ -40,7 +39,7 @@ class Lapse(NamedTuple):
 class BookLog(NamedTuple):
     """What a name earns or pays while it has no bar counts at its next entry, or else its last."""
 
-    closes: np.ndarray  # CLOSE [steps]; gross and net are weights, and borrowing is in cash
+    closes: np.ndarray  # CLOSE [steps]; gross and net are weights, and the rest are in cash
     profit: np.ndarray  # [entries], in cash and after costs
     lapses: list[Lapse]
     carried: dict[str, Any]  # the book's state, for the next policy of a walk-forward

@@ -13,9 +13,12 @@ from rllib_masked_trading.evaluation.backtest.book_replay import replay_book
 from rllib_masked_trading.evaluation.backtest.log import Log, note_decision
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario, Trader
 from rllib_masked_trading.market import records
+from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import advance
 from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.observation import observe
+from rllib_masked_trading.market.records import TERMS
+from rllib_masked_trading.market.turns import flat_action
 from rllib_masked_trading.policy import step
 from rllib_masked_trading.policy.scoring import Perceptron, action_values, choose
 from rllib_masked_trading.policy.step import Scene
@@ -28,8 +31,8 @@ def replay(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray | N
         replay_book(scenario, trader, log, entries)
         return log
     trader = trader._replace(features=records.read_only(trader.features))
-    terms = scenario.terms(trader.volatility)
-    scene = Scene(scenario.tape, trader.features, scenario.levels, terms, trader.observation_size)
+    arrays = scenario.tape, trader.features, scenario.levels, scenario.terms(trader.volatility)
+    scene = Scene(*arrays, trader.observation_size, scenario.rates)
     if isinstance(trader.scorer, Perceptron) and not scenario.rules.mask_function:
         _walk(scene, trader, log, entries)
     else:
@@ -39,20 +42,22 @@ def replay(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray | N
 
 @compiled
 def _walk(scene: Scene, trader: Trader, log: Log, entries: np.ndarray) -> None:
-    observation = np.empty(scene.observation_size, np.float32)
+    observation, spare = np.empty(scene.observation_size, np.float32), np.empty(1, TERMS)
     blocked, scores = np.empty(len(scene.levels), np.int64), np.empty(len(scene.levels))
     for i in entries:
-        _carry(scene, log, i)
+        _carry(scene, log, i, spare)
         row, account, mask = log.row[i], log.account[i], log.mask[i]
-        bar = scene.tape[row]
-        step.write_blocked(scene, account, bar, blocked)
+        bar, terms = scene.tape[row], terms_at(scene.terms, scene.rates, row, spare, 0)
+        step.write_blocked(scene, account, bar, terms, blocked)
         for action in range(len(mask)):
             mask[action] = blocked[action] == 0
         if scene.observation_size:
-            observe(account, bar, scene.features, row, scene.terms[0], observation)
+            observe(account, bar, scene.features, row, terms, observation)
             values = action_values(trader.scorer, observation, mask)  # type: ignore[arg-type]
             temperature = trader.scorer.temperature
-            action, gate = step.conclude(scene, account, bar, mask, values, temperature, scores)
+            action, gate = step.conclude(
+                scene, account, bar, terms, mask, values, temperature, scores
+            )
             note_decision(log, i, action, gate, values, blocked)
         else:
             _follow(scene, trader, log, i, blocked, scores)
@@ -84,15 +89,16 @@ def _walk_in_python(
 
 
 @inlined
-def _carry(scene: Scene, log: Log, i: int) -> None:
+def _carry(scene: Scene, log: Log, i: int, spare: np.ndarray) -> None:
     """Bring the account to the close of entry `i`."""
-    row, account, terms = log.row[i], log.account[i], scene.terms[0]
+    row, account = log.row[i], log.account[i]
     if log.first[i]:
-        reset_account(account, terms.cash)
+        reset_account(account, scene.terms[0].cash)
         log.equity[i] = account.cash
     else:
         log.account[i] = log.account[i - 1]
         last, target = scene.tape[row - 1], scene.levels[log.action[i - 1]].value
+        terms = terms_at(scene.terms, scene.rates, row - 1, spare, 0)
         log.equity[i] = advance(account, last, scene.tape[row], target, terms, log.fills[i])
 
 
@@ -105,7 +111,7 @@ def _follow(
     if len(trader.targets):
         hold, target = step.hold_action(scene.levels, log.account[i]), trader.targets[log.row[i]]
         preferred = target if target >= 0 else hold
-        action = preferred if mask[preferred] else hold
+        action = preferred if mask[preferred] else hold if mask[hold] else flat_action(scene.levels)
     elif len(trader.draws):
         preferred = action = _draw(mask, trader.draws[i])
     else:
@@ -125,8 +131,9 @@ def _draw(mask: np.ndarray, draw: float) -> int:
 
 @compiled
 def _carry_all(scene: Scene, log: Log, entries: np.ndarray) -> None:
+    spare = np.empty(1, TERMS)
     for i in entries:
-        _carry(scene, log, i)
+        _carry(scene, log, i, spare)
 
 
 @compiled

@@ -12,7 +12,7 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest import ends, tables
+from rllib_masked_trading.evaluation.backtest import ends, tables, unkept
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
@@ -31,6 +31,7 @@ class Backtest:
     held_out: bool = True  # False if any bar lies in the training or validation period
     notes: tuple[str, ...] = ()
     policies: tuple[Policy, ...] = ()  # those that traded, in turn
+    targets: np.ndarray | None = None  # or else the actions that were asked for, as in `Trader`
 
     @cached_property
     def timeline(self) -> tuple[np.ndarray, np.ndarray]:
@@ -42,16 +43,16 @@ class Backtest:
 
     @cached_property
     def curve(self) -> Curve:
-        time, place = self.timeline
+        (time, place), rate = self.timeline, self.scenario.interest_rate
         if self.log.book:
-            return Curve(time, self.log.book.closes["equity"].copy())
+            return Curve(time, self.log.book.closes["equity"].copy(), rate)
         equity, closed = self.total(self.log.equity), ends.closures(self.scenario, self.log)
         if closed.loss.any():  # each counts from when it is declared until the log shows it
             changes = np.zeros(len(time))
             np.add.at(changes, np.searchsorted(time, closed.time), -closed.loss)
             np.add.at(changes, place[closed.entry[closed.resumed] + 1], closed.loss[closed.resumed])
             equity = equity + np.cumsum(changes)
-        return Curve(time, equity)
+        return Curve(time, equity, rate)
 
     def symbol_curves(self) -> dict[str, Curve]:
         """Each account's equity at its own closes, and at the delisting that ends it.
@@ -62,14 +63,15 @@ class Backtest:
         final = {closed.entry[i]: i for i in np.flatnonzero(~closed.resumed & (closed.loss != 0))}
         edges = pairwise([*np.flatnonzero(self.log.first), len(self.log.row)])
         curves = {}
-        for name, (start, stop) in zip(self.scenario.symbols, edges, strict=True):
+        rates = self.scenario.term("interest_rate", self.log.row[self.log.first])
+        for name, (start, stop), rate in zip(self.scenario.symbols, edges, rates, strict=True):
             time, equity = times[self.log.row[start:stop]], self.log.equity[start:stop]
             if self.log.book:
                 equity = self.scenario.account.cash + np.cumsum(self.log.book.profit[start:stop])
             elif (i := final.get(stop - 1)) is not None:
                 time = np.append(time, closed.time[i])
                 equity = np.append(equity, equity[-1] - closed.loss[i])
-            curves[name] = Curve(time, equity)
+            curves[name] = Curve(time, equity, rate)
         return curves
 
     @cached_property
@@ -83,7 +85,7 @@ class Backtest:
         before, fills = log.account[ordered - 1], log.fills[ordered]
         value = (before["quantity"] + fills["order_quantity"]) * tape["open"][log.row[ordered]]
         paid = fills["order_quantity"] * fills["order_price"] + fills["order_fee"]
-        equity = np.append(log.equity, before["cash"] - fills["borrow_cost"] - paid + value)
+        equity = np.append(log.equity, tables.opening_cash(log, ordered) - paid + value)
         value = np.append(log.account["quantity"] * tape["close"][log.row], value)
         return float(np.max(np.abs(value[equity > 0]) / equity[equity > 0]))
 
@@ -95,8 +97,9 @@ class Backtest:
 
     @property
     def warnings(self) -> list[str]:
-        """About symbols that were delisted, that stop just before the end, or that cannot trade."""
-        return ends.warnings(self.scenario, self.log)
+        """About symbols that were delisted, that stop just before the end, or that cannot trade;
+        and about exits that did not come."""
+        return [*ends.warnings(self.scenario, self.log), *unkept.warnings(self.scenario, self.log)]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """A value of each log entry, summed over the symbols at each time.
@@ -193,9 +196,8 @@ def run_targets(
     """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
     periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
     scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars), book)
-    return Backtest(
-        scenario, replay(scenario, Trader(targets=targets), scenario.new_log()), "targets"
-    )
+    log = replay(scenario, Trader(targets=targets), scenario.new_log())
+    return Backtest(scenario, log, "targets", targets=targets)
 
 
 def data_of(policy: Policy) -> DataSpec:

@@ -13,6 +13,7 @@ from rllib_masked_trading.market import hooks, records
 from rllib_masked_trading.market.book import Universe
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.rates import check_volume, make_rates, term
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.tape import Delistings, check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
@@ -30,6 +31,7 @@ class Scenario:
     rules: RuleSettings
     intervals: np.ndarray  # int64 [symbols], in microseconds
     book: BookSettings | None = None
+    times_costs: float = 1  # what the account's costs are multiplied by
 
     @cached_property
     def tape(self) -> np.ndarray:
@@ -61,7 +63,23 @@ class Scenario:
 
     def terms(self, volatility: float) -> np.ndarray:
         accounts = 1 if self.book else len(self.symbols)
-        return records.make_terms(self.account, self.rules, volatility, symbols=accounts)
+        return records.make_terms(
+            self.account, self.rules, volatility, symbols=accounts, times=self.times_costs
+        )
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        check_volume(self.bars, self.account)
+        return make_rates(self.bars, self.account, self.terms(1.0), self.times_costs)
+
+    @cached_property
+    def interest_rate(self) -> float:
+        """What the cash would earn if it were never traded."""
+        return float(self.term("interest_rate", self.periods[self.periods[:, 0] >= 0, 0]).mean())
+
+    def term(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """That field of the terms, from the close of each row."""
+        return term(name, self.terms(1.0), self.rates, rows)
 
     @cached_property
     def mask_function(self) -> hooks.Hook | None:
@@ -72,7 +90,7 @@ class Scenario:
         """Of a book."""
         terms, columns = self.terms(trader.volatility), self.bars.columns
         arrays = self.tape, trader.features, self.levels, terms
-        return Market.of_book(*arrays, self.universe, self.mask_function, columns)
+        return Market.of_book(*arrays, self.universe, self.mask_function, columns, self.rates)
 
     def new_log(self) -> Log:
         return new_log(self.periods, len(self.levels), len(self.universe.times) if self.book else 0)

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest import book_tables, ends
+from rllib_masked_trading.evaluation.backtest import book_tables, ends, fill_costs
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
 from rllib_masked_trading.evaluation.backtest.trips import trip_worths
 from rllib_masked_trading.market.exits import DELISTED, EXITS, RUIN
+from rllib_masked_trading.market.rates import in_contracts
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rules import rule_names
 
@@ -22,10 +23,17 @@ def owners(log: Log) -> np.ndarray:
     return np.cumsum(log.first) - 1
 
 
+def opening_cash(log: Log, entry: np.ndarray) -> np.ndarray:
+    """Of an account of its own: after the bar's accruals, and before its fills."""
+    accrued = log.fills["interest"][entry] - log.fills["borrow_cost"][entry]
+    return log.account["cash"][entry - 1] + accrued
+
+
 def steps_table(scenario: Scenario, log: Log) -> pa.Table:
     fields, positions = ACCOUNT_FIELDS, scenario.levels["value"]
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
+    account = in_contracts(log.account, scenario.term("multiplier", log.row))
     starts = np.arange(0, log.mask.size + 1, len(positions))
     masks = pa.ListArray if log.mask.size < 2**31 else pa.LargeListArray
     return pa.table(
@@ -34,7 +42,7 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
             "symbol": pa.array(scenario.symbols).take(owners(log)),
             "close": scenario.bars.close[log.row],
             "equity": log.equity,
-            "account": pa.StructArray.from_arrays([log.account[name] for name in fields], fields),
+            "account": pa.StructArray.from_arrays([account[name] for name in fields], fields),
             "action_mask": masks.from_arrays(starts, log.mask.ravel()),
             "action": log.action,
             "target": positions[log.action],
@@ -74,8 +82,9 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     reason, quantity, price, position = (
         rows[name] for name in ("reason", "quantity", "price", "position")
     )
-    costless = np.isin(reason, (RUIN, DELISTED))
-    slip = np.where(costless, 0, np.sign(quantity) * scenario.account.slippage_bps / 1e4)
+    charged = np.where(np.isin(reason, (RUIN, DELISTED)), 0, quantity)
+    costs = fill_costs.parts(scenario, log.row[rows["entry"]] - 1, charged, price)
+    multiplier = scenario.term("multiplier", log.row[rows["entry"]])
     # The side of an unfilled order is the one that it had at the last close.
     held = log.account["quantity"][rows["entry"] - 1]
     wanted = np.where(rows["reduce_only"], -held, rows["target"])
@@ -93,14 +102,15 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
             "filled": quantity != 0,
             "side": pd.array(["sell", "buy"], "str").take(buys.astype(int)),
             "target": rows["target"],
-            "quantity": quantity,
+            "quantity": quantity / multiplier,
             "price": price,
             "fee": rows["fee"],
-            "slippage": np.where(quantity != 0, quantity * price * slip / (1 + slip), 0.0),
-            "position": position,
+            "slippage": costs.pop("slippage"),
+            "position": position / multiplier,
             "profit": profit,
             "return": gain,
             **{name: rows[name] for name in ("previous_level", "reduce_only", "cash")},
+            **costs,
         }
     )
 
@@ -153,7 +163,7 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
         time=scenario.bars.time[log.row[entry]],
         reason=ORDER,
         previous_level=np.where(delisted, 0, before["level"]),
-        cash=np.where(delisted, log.account["cash"][entry], before["cash"] - fills["borrow_cost"]),
+        cash=np.where(delisted, log.account["cash"][entry], opening_cash(log, entry)),
         position=np.where(delisted, 0, before["quantity"]),
         target=scenario.levels["value"][log.action[entry - 1]],
         reduce_only=fills["reduce_only"],
@@ -171,7 +181,7 @@ def _filled(scenario: Scenario, log: Log) -> _Trades:
         time=scenario.bars.time[log.row[entry]],
         reason=np.where(fills["cut"], CUT, ORDER),
         previous_level=before["level"],
-        cash=before["cash"] - fills["borrow_cost"] - quantity * price - fee,
+        cash=opening_cash(log, entry) - quantity * price - fee,
         # What the bar's exit then closed, or else what the account still holds.
         position=log.account["quantity"][entry] - fills["exit_quantity"],
         target=np.where(fills["cut"], before["level"], chosen),
@@ -203,9 +213,13 @@ def _round_trips(
 ) -> tuple[np.ndarray, np.ndarray]:
     """On each fill that ends a position, all that it made: in cash, and as a share of equity.
 
-    A flat account earns nothing, so that is the change in its worth since the last such fill.
+    That is the change in the account's worth since the last such fill, but for its interest.
     """
     ends, start, after = trip_worths(owner, rows, rows["cash"], log.equity[0])
+    if log.fills["interest"].any():
+        so_far = pd.Series(log.fills["interest"]).groupby(owners(log)).cumsum().to_numpy()
+        earned = so_far[rows["entry"][ends]]
+        after -= earned - np.where(np.diff(owner[ends], prepend=-1) != 0, 0, np.roll(earned, 1))
     profit, gain = np.full((2, len(owner)), np.nan)
     profit[ends], gain[ends] = after - start, after / start - 1
     return profit, gain

@@ -20,7 +20,7 @@ def render(summary: Summary) -> RenderableType:
     columns = [summary, *(summary["baselines"][key] for key in keys)]
     for label, key, show in (
         ("Total return", "total_return", percent),
-        ("Sharpe ratio", "sharpe", number),
+        ("Sharpe ratio" + ", over cash" * bool(summary.get("interest_rate")), "sharpe", number),
         ("Max drawdown", "max_drawdown", share),
     ):
         table.add_row(label, *(show(figures[key]) for figures in columns))
@@ -36,6 +36,7 @@ def render(summary: Summary) -> RenderableType:
     lines += [Text(line) for line in _book_lines(summary)]
     lines += [Text(printable(line)) for line in _robustness_lines(summary)]
     lines += [Text(printable(line)) for line in _worth_lines(summary)]
+    lines += [Text(line) for line in _cost_lines(summary)]
     lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
     return Group(*lines)
@@ -77,6 +78,19 @@ def _worth_lines(summary: Summary) -> list[str]:
         used = [(label, row) for label, row in use["features"].items() if row["decisions_changed"]]
         losses = ", ".join(f"{k} {share(row['return_lost'])}" for k, row in used[:MAX_LINES])
         lines += [f"Return lost when a feature is blanked: {losses}."] if used else []
+    return lines
+
+
+def _cost_lines(summary: Summary) -> list[str]:
+    """Only for a profit: a loss at higher costs is no news."""
+    again, lines = summary.get("cost_sensitivity"), []
+    for what in (
+        ("costs", "cash") if again and summary["trades"] and summary["total_return"] > 0 else ()
+    ):
+        if rows := again[f"times_{what}"]:
+            returns = ", ".join(percent(row["total_return"]) for row in rows.values())
+            part = f" over the first {again['bars']:,} bars" * (again["bars"] < summary["bars"])
+            lines.append(f"Return{part} at {', '.join(rows)} times the {what}: {returns}.")
     return lines
 
 

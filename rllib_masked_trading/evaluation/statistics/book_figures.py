@@ -14,7 +14,8 @@ from rllib_masked_trading.market.universe import find_groups
 
 
 def book_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
-    """Profits are in cash and after costs, and each way of dividing them sums to `profit`."""
+    """Profits are in cash and after costs, and each way of dividing them sums to `profit`.
+    The interest on cash is no part of it."""
     assert backtest.log.book
     closes, profit = backtest.log.book.closes, backtest.log.book.profit
     traded = closes[1:] if len(closes) > 1 else closes  # at the first, no order has filled
@@ -24,7 +25,7 @@ def book_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
             key: {"mean": traded[key].mean(), "min": traded[key].min(), "max": traded[key].max()}
             for key in ("gross", "net", "names")
         },
-        "profit": closes["equity"][-1] - closes["equity"][0],
+        "profit": closes["equity"][-1] - closes["equity"][0] - closes["interest"].sum(),
         "profit_by_name": dict(zip(backtest.scenario.symbols, names, strict=True)),
         "profit_by_group": _by_group(backtest, profit),
         "profit_by_side": _by_side(backtest.log, backtest.scenario.bars.close, profit),
@@ -76,7 +77,8 @@ def _sources(backtest: Backtest, trades: pd.DataFrame) -> Summary | None:
     if len(curve.returns) < MIN_RETURNS:
         return None
     step = np.searchsorted(curve.time, trades["timestamp"].astype("int64").to_numpy())
-    paid = np.bincount(step, trades["fee"] + trades["slippage"], len(curve.time))
+    each = trades.filter(["fee", "slippage", "spread", "impact"]).sum(axis=1)
+    paid = np.bincount(step, each, len(curve.time))
     paid = paid + backtest.log.book.closes["borrowing"]
     costs = paid[1:] / np.where(curve.equity > 0, curve.equity, np.inf)[:-1]
     parts = sources(backtest)

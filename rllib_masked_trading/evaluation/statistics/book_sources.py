@@ -15,7 +15,8 @@ from rllib_masked_trading.evaluation.backtest.run import Backtest
 
 
 class Sources(NamedTuple):
-    """Shares of equity from each close to the next. The three sum to the book's returns."""
+    """Shares of equity from each close to the next. The three sum to the book's returns, less the
+    interest on its cash."""
 
     market: np.ndarray
     timing: np.ndarray
@@ -41,7 +42,10 @@ class _Moves(NamedTuple):
 def sources(backtest: Backtest) -> Sources:
     """With b the weights times their names' betas, and m the market's return, timing is
     (b - mean b) × (m - mean m), and picking is the book's return less b × m."""
-    moves, returns, steps = _moves(backtest), backtest.returns, len(backtest.curve.time)
+    assert backtest.log.book
+    moves, equity, steps = _moves(backtest), backtest.curve.equity, len(backtest.curve.time)
+    interest = backtest.log.book.closes["interest"][1:] / np.where(equity > 0, equity, np.inf)[:-1]
+    returns = backtest.returns - interest
     member = membership(backtest.scenario)[backtest.log.row[moves.entry]].astype(float)
     market = np.bincount(moves.end, member * moves.change, steps)[1:]
     market = market / np.maximum(moves.summed(member, steps), 1)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -15,12 +16,30 @@ YEAR = 365.25 * DAY
 class Curve:
     time: np.ndarray  # int64 microseconds, rising
     equity: np.ndarray
+    interest_rate: float = 0.0  # what cash earns in 365 days
+
+    @classmethod
+    def of_cash(cls, time: np.ndarray, cash: float, interest_rate: float) -> Self:
+        growth = 1 + cls(time, np.ones(len(time)), interest_rate).interest
+        return cls(time, cash * np.append(1.0, np.cumprod(growth)), interest_rate)
 
     @cached_property
     def returns(self) -> np.ndarray:
         """Simple returns from each time to the next. Ruin is -1, and each one after it 0."""
         before, after = self.equity[:-1], np.maximum(self.equity[1:], 0)
         return np.divide(after, before, out=np.ones(len(before)), where=before > 0) - 1
+
+    @cached_property
+    def excess(self) -> np.ndarray:
+        """The returns, less what cash would have earned."""
+        if not self.interest_rate:
+            return self.returns
+        excess = self.returns - self.interest * (self.equity[:-1] > 0)
+        return np.where(np.abs(excess) < 1e-14, 0.0, excess)  # a flat account's is rounding
+
+    @property
+    def interest(self) -> np.ndarray:
+        return self.interest_rate * np.diff(self.time) / (365 * DAY)
 
     @property
     def years(self) -> float:
@@ -37,16 +56,16 @@ class Curve:
 
     @property
     def sharpe(self) -> float:
-        """Annualised, with no risk-free rate: cash earns nothing here."""
-        return sharpe_per_bar(self.returns) * math.sqrt(self.bars_per_year)
+        """Annualised, and in excess of the interest on cash."""
+        return sharpe_per_bar(self.excess) * math.sqrt(self.bars_per_year)
 
     @property
     def sortino(self) -> float | None:
         """None when no bar lost money."""
-        losses = np.minimum(self.returns, 0)
+        losses = np.minimum(self.excess, 0)
         if not losses.any():
             return None
-        return float(self.returns.mean() * np.sqrt(self.bars_per_year / np.mean(losses**2)))
+        return float(self.excess.mean() * np.sqrt(self.bars_per_year / np.mean(losses**2)))
 
     @property
     def drawdown(self) -> np.ndarray:

@@ -35,9 +35,9 @@ def weigh(backtest: Backtest) -> Evidence | None:
     curve = backtest.curve
     if len(curve.returns) < MIN_RETURNS:
         return None
-    book = backtest.log.book
-    timing = curve.returns - sources(backtest).market if book else timing_returns(backtest)
-    return bootstrap(curve.returns, timing, curve.bars_per_year)
+    parts = sources(backtest) if backtest.log.book else None
+    timing = parts.timing + parts.picking if parts else timing_returns(backtest)
+    return bootstrap(curve.excess, timing, curve.bars_per_year)
 
 
 def timing_returns(backtest: Backtest) -> np.ndarray:
@@ -52,11 +52,15 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     now = np.flatnonzero(~log.first)
     before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
     price, equity = close[log.row[before]], log.equity[before]
-    market = close[log.row[now]] / price - 1
+    # Funding is part of what the market gives a holder, and interest is no one's skill.
+    funding = backtest.scenario.term("funding", log.row[before])
+    market = (
+        close[log.row[now]] - funding * backtest.scenario.tape["open"][log.row[now]]
+    ) / price - 1
     quantity = log.account["quantity"][before] + fills["order_quantity"]
     chosen = backtest.scenario.levels["value"][log.action[before]]
     level = np.where(fills["unfilled"], log.account["level"][before], chosen)
-    frictions = log.equity[now] - equity - quantity * price * market
+    frictions = log.equity[now] - equity - fills["interest"] - quantity * price * market
     frictions = np.divide(frictions, equity, out=np.zeros(len(now)), where=equity > 0)
 
     def centred(values: np.ndarray) -> np.ndarray:

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest import fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.baselines import baselines
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict, worth
 from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
 from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
 
 FORMAT_VERSION = 1
@@ -114,15 +115,14 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     fee = -1.0
     if turned > 0 and curve.total_return > -1:
         fee = backtest.scenario.account.fee_bps + 1e4 * math.log1p(curve.total_return) / turned
-    costs = {
-        "fees": trades["fee"].sum(),
-        "slippage": trades["slippage"].sum(),
-        "borrowing": fills["borrow_cost"].sum(),
-    }
+    costs = fill_costs.totals(backtest.scenario, log, trades)
     return {
         "turnover": turned / curve.years if curve.years else 0.0,
         "exposure": np.mean(gross[1:]) if curve.years else 0.0,
         "costs": {**costs, "total": sum(costs.values())},
+        "interest": fill_costs.interest(log),
+        "interest_rate": curve.interest_rate,
+        "cost_sensitivity": cost_sensitivity(backtest),
         "fee_bps": backtest.scenario.account.fee_bps,
         "break_even_fee_bps": fee if fee >= 0 else None,
     }

@@ -13,6 +13,9 @@ from rllib_masked_trading.evaluation.report.wording import (
     share,
 )
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS
+from rllib_masked_trading.market.costs import terms_at
+from rllib_masked_trading.market.ledger import trading_cost
+from rllib_masked_trading.market.records import TERMS
 
 MIN_TRADES = 10
 DRIFT = 1.1  # times `max_leverage`, past which real leverage gets a warning
@@ -90,6 +93,8 @@ def _doubt(figures: Summary) -> str | None:
         return "There were no trades."
     if figures["total_return"] <= 0:
         return "There was no profit to explain."
+    if figures.get("interest_rate") and figures["sharpe"] <= 0:
+        return "The cash would have earned more in interest."
     if not found:
         return f"That is too short to test: it takes {MIN_RETURNS + 1} bars."
     if figures["constant_policy"] and "book" in figures:
@@ -171,7 +176,7 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
 
 
 def _why_constant(figures: Summary, backtest: Backtest) -> str:
-    log, account = backtest.log, backtest.scenario.account
+    log, scenario, account = backtest.log, backtest.scenario, backtest.scenario.account
     level = account.positions[np.bincount(log.action).argmax()]
     what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
     if log.book and figures["trades"]:
@@ -185,7 +190,9 @@ def _why_constant(figures: Summary, backtest: Backtest) -> str:
     moves = np.abs(closes[1:] / closes[:-1] - 1)[~log.first[1:]]
     move = 1e4 * float(moves.mean())
     order = log.equity[0] * (account.leverage if log.book else 1)
-    cost = 2 * (account.fee_bps + account.slippage_bps + 1e4 * account.fee_fixed / order)
+    terms = terms_at(scenario.terms(1.0), scenario.rates, log.row[-1], np.empty(1, TERMS), 0)
+    shares = order / closes[-1]
+    cost = 1e4 * sum(trading_cost(n, closes[-1], terms) for n in (shares, -shares)) / order
     if cost > move / 2:
         return (
             f"{what} A round trip costs {cost:.3g} basis points, and a bar moves {move:.3g} on "

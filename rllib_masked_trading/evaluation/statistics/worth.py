@@ -86,5 +86,5 @@ def against_ridge(
 
 def _p_better(own: Curve, other: Curve) -> float:
     """Bar by bar, at equal risk: holding more of the same is no lead."""
-    ours, theirs = (curve.returns / max(curve.returns.std(), 1e-15) for curve in (own, other))
+    ours, theirs = (curve.excess / max(curve.excess.std(), 1e-15) for curve in (own, other))
     return bootstrap(ours - theirs, ours - theirs, own.bars_per_year).p_profit

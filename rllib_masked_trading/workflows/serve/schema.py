@@ -7,7 +7,7 @@ from gymnasium import spaces
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.data.bars import FLAGS, PRICES
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS, PRICES
 from rllib_masked_trading.policy import inputs
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
@@ -74,7 +74,7 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
 
     fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
     fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}
-    fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAGS, flag)}
+    fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAG_DEFAULTS, flag)}
     fields["timestamp"] = {
         "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
         "type": ["string", "number"],

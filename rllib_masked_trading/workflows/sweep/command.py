@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -41,7 +42,7 @@ from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.progress import show_notes
 
-_COSTS = [f"account.{key}" for key in ("fee_bps", "fee_fixed", "slippage_bps", "borrow_rate")]
+_COSTS = r"account\.(by_symbol\..+\.)?(fee|slippage|borrow|\w+_tax|spread|impact|funding|interest)"
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,7 @@ def _conclude(
 def _warnings(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[str]:
     if failed := [outcome for outcome in outcomes if outcome.score is None]:
         yield f"{count(len(failed), 'trial')} failed. {_describe(sweep, failed[0])}"
-    if costs := [key for key in _COSTS if key in sweep.settings.space]:
+    if costs := [key for key in sweep.settings.space if re.match(_COSTS, key)]:
         yield (
             f"The sweep searched {' and '.join(costs)}, so the winner may only have drawn low "
             "costs. Backtest it with --set and the costs that you really pay."

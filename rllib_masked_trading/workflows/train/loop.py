@@ -59,7 +59,7 @@ class Loop:
         result = run_policy(policy, task, "validation")
         score = result.score(self.training.experiment.run.metric)
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
-        return score, pd.Series(result.returns, times, name="return")
+        return score, pd.Series(result.curve.excess, times, name="return")
 
     def _offer(self, policy: Policy) -> Validation:
         score, returns = self._score(policy)

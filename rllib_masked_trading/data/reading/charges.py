@@ -1,0 +1,49 @@
+"""The columns that say what trading costs, and when a position must be closed."""
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import MUST_EXIT
+from rllib_masked_trading.data.reading.rows import Rows, and_more
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
+
+_WANTED = {
+    "spread_column": "the ask less the bid, in price: from 0 to the close",
+    "borrow_column": "a yearly rate (0.03 is 3%), from 0 to 100",
+    "funding_column": "a share of the position's value (0.0001 is a basis point), from -0.5 to 0.5",
+}
+
+
+def fill_blanks(rows: Rows, settings: DataSettings) -> None:
+    """These two mark events, and so are empty on most bars."""
+    for name in (MUST_EXIT, settings.cost_columns.get("funding_column")):
+        if name in rows.columns:
+            rows.columns[name] = np.where(np.isnan(rows.columns[name]), 0.0, rows.columns[name])
+
+
+def check_costs(rows: Rows, settings: DataSettings) -> None:
+    for setting, name in settings.cost_columns.items():
+        if (wrong := out_of_range(setting, rows.columns[name], rows["close"])).any():
+            i = int(wrong.argmax())
+            problem = describe(setting, rows.columns[name][i])
+            raise UserError(f"{rows.where(i)}{and_more(wrong)}: {name} {problem}")
+
+
+def set_apart(rows: Rows, settings: DataSettings) -> dict[str, np.ndarray]:
+    """The cost columns. Those that are no features too leave `rows`, so that setting a cost
+    changes neither the bars' fingerprint nor what is tested for look-ahead."""
+    costs = {name: rows.columns[name] for name in settings.cost_columns.values()}
+    for name in costs.keys() - set(settings.feature_columns):
+        del rows.columns[name]
+    return costs
+
+
+def out_of_range(setting: str, values: np.ndarray, close: np.ndarray) -> np.ndarray:
+    if setting == "funding_column":
+        return np.abs(values) > 0.5
+    return (values < 0) | (values > (close if setting == "spread_column" else 100))
+
+
+def describe(setting: str, value: float) -> str:
+    found = f"negative, {value:.10g}" if value < 0 else f"{value:.10g}"
+    return f"is {found}, but account.{setting} must hold {_WANTED[setting]}"

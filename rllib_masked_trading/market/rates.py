@@ -1,0 +1,117 @@
+"""Costs that vary by symbol or by bar, from the settings and the bars' columns."""
+
+import difflib
+from collections.abc import Sequence
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.features import rolling
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import records
+from rllib_masked_trading.market.ledger import ROUNDING
+from rllib_masked_trading.market.settings import AccountSettings
+
+THINNESS = "volatility / √volume"  # a column, where it was worked out from more bars than are kept
+NO_VOLUME = 1e30  # the thinness at which any order has the largest impact
+
+
+def make_rates(
+    bars: Bars,
+    account: AccountSettings,
+    terms: np.ndarray,
+    times: float = 1,
+    symbols: Sequence[str | None] | None = None,
+) -> np.ndarray:
+    """RATES for each bar, or none if `terms[0]` holds for all. `times` is that of the terms, and
+    `symbols` stands in for the bars' own."""
+    has_impact = account.uses("impact")
+    if not (account.by_symbol or account.columns or has_impact):
+        return records.no_rates()
+    rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
+    rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
+    for name in ("spread", "impact", "short_rate"):
+        rates[name] = terms[name][rates["terms"]]
+    if account.spread_column:
+        rates["spread"] = times * columns[account.spread_column]
+    if account.borrow_column:
+        rates["short_rate"] = times * columns[account.borrow_column]
+    if account.funding_column:
+        rates["funding"][:-1] = columns[account.funding_column][1:]
+    if THINNESS in columns:
+        rates["impact"] *= columns[THINNESS]
+    elif has_impact:
+        for rows in map(bars.rows, range(len(bars.symbols))):
+            own = thinness(bars.close[rows], bars.volume[rows], account.impact_bars)
+            rates["impact"][rows] *= own
+    return records.read_only(rates)
+
+
+def own_terms(account: AccountSettings, symbols: Sequence[str | None]) -> np.ndarray:
+    """Each one's place in what `make_terms` gives."""
+    places: dict[str | None, int] = {symbol: 1 + i for i, symbol in enumerate(account.by_symbol)}
+    return np.array([places.get(symbol, 0) for symbol in symbols], np.int64)
+
+
+def thinness(close: np.ndarray, volume: np.ndarray, bars: int) -> np.ndarray:
+    """Root mean square return over the root of mean volume: of one symbol's last `bars`, or of
+    those that it has. To the last bit, it does not depend on earlier ones."""
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        total = rolling.total(np.append(np.zeros(bars), values), bars)[bars:]
+        return total / np.arange(1, len(values) + 1).clip(max=bars)
+
+    variance = np.append(0.0, mean((close[1:] / close[:-1] - 1) ** 2))
+    return np.sqrt(rolling.ratio(variance, mean(volume), NO_VOLUME**2))
+
+
+def term(name: str, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """That field of `costs.terms_at`, for each of `rows`."""
+    if len(rates) and name in records.Rates.__annotations__:
+        return rates[name][rows]
+    return terms[name][rates["terms"][rows] if len(rates) else np.zeros_like(rows)]
+
+
+def in_contracts(accounts: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
+    """ACCOUNT records as users see them."""
+    if np.all(multiplier == 1):
+        return accounts
+    accounts = accounts.copy()
+    for name in ("quantity", "bought_today"):
+        accounts[name] /= multiplier
+    return accounts
+
+
+def take_in_units(
+    accounts: np.ndarray, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray
+) -> None:
+    """The reverse, in place, for accounts at those rows."""
+    if (terms["multiplier"] != 1).any():
+        multiplier, lot = (term(name, terms, rates, rows) for name in ("multiplier", "lot_size"))
+        for name in ("quantity", "bought_today"):
+            accounts[name] = whole_if_near(accounts[name] * multiplier, lot * (multiplier != 1))
+
+
+def whole_if_near(units: np.ndarray | float, lot: np.ndarray | float) -> np.ndarray:
+    """So that whole lots are the kernel's to the last bit, and not an order of 1e-13."""
+    whole = np.round(units / np.where(lot > 0, lot, 1)) * lot
+    return np.where(np.isclose(units, whole, ROUNDING, 0), whole, units)
+
+
+def check_volume(bars: Bars, account: AccountSettings) -> None:
+    for i, symbol in enumerate(bars.symbols if account.uses("impact") else ()):
+        impact = account.with_costs(account.by_symbol.get(symbol)).impact
+        if impact and not bars.volume[bars.rows(i)].any():
+            raise UserError(
+                f"account.impact needs volume, and the bars of {symbol} have none; to exempt it, "
+                f"set account.by_symbol.{symbol}.impact to 0"
+            )
+
+
+def check_symbols(bars: Bars, account: AccountSettings, chosen: Sequence[str] | None) -> None:
+    """Refuse costs that would apply to nothing, unless `data.symbols` has `chosen` only some."""
+    for symbol in () if chosen else sorted(account.by_symbol.keys() - set(bars.symbols)):
+        nearest = difflib.get_close_matches(symbol, bars.symbols, n=1, cutoff=0)[0]
+        raise UserError(
+            f"account.by_symbol names {symbol!r}, which these bars lack; did you mean {nearest!r}?"
+        )

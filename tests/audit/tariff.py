@@ -1,0 +1,128 @@
+"""docs/costs.md, for one symbol. Here a contract is `multiplier` shares."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+COSTS = {
+    **dict.fromkeys(("fee_per_share", "fee_min", "buy_tax_bps", "sell_tax_bps"), 0),
+    **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
+    **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
+    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}},
+}
+
+
+class Rates(NamedTuple):
+    """Those of one bar."""
+
+    spread: float
+    volatility: float
+    volume: float  # in contracts
+    borrow: float
+    funding: float
+
+
+class Tariff:
+    def __init__(self, account, lot_size, symbol, totals=None):
+        given = COSTS | account
+        self.__dict__.update(given, lot_size=lot_size, cash_rate=given["borrow_rate"])
+        self.__dict__.update(given["by_symbol"].get(symbol, {}))
+        self.lot = self.lot_size and self.lot_size * self.multiplier
+        tiers = ("fee_per_share", "fee_min", "fee_max", "fee_max_bps", "spread", "spread_column")
+        self.is_flat = not any(
+            getattr(self, name) for name in (*tiers, "impact", "buy_tax_bps", "sell_tax_bps")
+        )
+        self.last = None  # the Rates of the last closed bar
+        self.totals = Counter() if totals is None else totals
+
+    def rates(self, bars):
+        """For each of the symbol's `bars`: arrays by column, oldest first."""
+        count = len(bars["close"])
+
+        def column(name, otherwise):
+            return np.nan_to_num(bars[name]) if name else np.full(count, otherwise)
+
+        def recent(values):
+            return values.rolling(self.impact_bars, min_periods=1).apply(np.nanmean, raw=True)
+
+        volatility = volume = np.zeros(count)
+        if self.impact:
+            volatility = recent(pd.Series(bars["close"]).pct_change() ** 2).fillna(0) ** 0.5
+            volume = recent(pd.Series(bars["volume"]))
+        spread, funding = column(self.spread_column, self.spread), column(self.funding_column, 0)
+        borrow = column(self.borrow_column, self.borrow_rate)
+        columns = (each.tolist() for each in (spread, volatility, volume, borrow, funding))
+        return list(map(Rates, *columns))
+
+    def moves(self, shares, quote):
+        """By how much each cost moves the price of a share."""
+        last, impact = self.last, 0.25 * bool(self.impact)
+        if self.impact and last.volume:
+            part = abs(shares) / self.multiplier / last.volume
+            impact = min(self.impact * last.volatility * math.sqrt(part), 0.25)
+        return {
+            "slippage": quote * self.slippage_bps / 1e4,
+            "spread": min(last.spread, quote) / 2,
+            "impact": quote * impact,
+        }
+
+    def price(self, shares, quote):
+        return quote + math.copysign(sum(self.moves(shares, quote).values()), shares)
+
+    def charges(self, shares, price):
+        value, contracts = abs(shares) * price, abs(shares) / self.multiplier
+        fee = value * self.fee_bps / 1e4 + self.fee_fixed + contracts * self.fee_per_share
+        caps = (
+            self.fee_max or math.inf,
+            value * self.fee_max_bps / 1e4 if self.fee_max_bps else math.inf,
+        )
+        tax = self.buy_tax_bps if shares > 0 else self.sell_tax_bps
+        return {"fees": min(max(fee, self.fee_min), *caps), "tax": value * tax / 1e4}
+
+    def fee(self, shares, price):
+        return sum(self.charges(shares, price).values())
+
+    def tally(self, shares, quote):
+        self.totals.update({k: abs(shares) * move for k, move in self.moves(shares, quote).items()})
+        self.totals.update(self.charges(shares, self.price(shares, quote)))
+
+    def landing(self, held, level, quote, equity):
+        """The shares that are worth `level` × what their order leaves of `equity`, by bisection."""
+
+        def too_many(size):
+            shares = math.copysign(size, level) - held
+            price = self.price(shares, quote)
+            left = equity - shares * (price - quote) - self.fee(shares, price)
+            return size * quote > abs(level) * left
+
+        now = max(held if level > 0 else -held, 0)
+        if too_many(now) and too_many(0):
+            return 0.0
+        low, high = (0, now) if too_many(now) else (now, abs(level) * equity / quote)
+        for _ in range(55):
+            middle = (low + high) / 2
+            low, high = (low, middle) if too_many(middle) else (middle, high)
+        return math.copysign(low, level)
+
+    def carry(self, value, loan, years, shares, bar_open, funding):
+        """What a position worth `value` at the last close, `loan` of it borrowed, pays."""
+        borrowing = (loan * self.cash_rate if value > 0 else -value * self.last.borrow) * years
+        self.totals.update(borrowing=borrowing, funding=shares * bar_open * funding)
+        return borrowing + shares * bar_open * funding
+
+    def interest(self, cash, years):
+        earned = max(cash, 0) * self.interest_rate * years
+        self.totals.update(interest=earned)
+        return earned
+
+
+def in_shares(trades, account):
+    """trades.parquet, with its contracts as shares."""
+    sizes = {
+        s: Tariff({"borrow_rate": 0} | account, None, s).multiplier for s in set(trades["symbol"])
+    }
+    size = trades["symbol"].map(sizes).astype(float)
+    return trades.assign(quantity=trades["quantity"] * size, position=trades["position"] * size)
