@@ -27,6 +27,7 @@ _HOMES = {
     "Experiment": "experiment",
     "Policy": "policy.policy",
     "LiveAccount": "policy.account",
+    "LiveBook": "policy.live_book",
     "Fill": "policy.account",
     "load_bars": "data.reading.load",
     "load_features": "workflows.features",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule as MaskedPPOModule
     from rllib_masked_trading.policy.account import Fill as Fill
     from rllib_masked_trading.policy.account import LiveAccount as LiveAccount
+    from rllib_masked_trading.policy.live_book import LiveBook as LiveBook
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
     from rllib_masked_trading.workflows.features import load_features as load_features

@@ -35,19 +35,12 @@ def make_universe(
     names = np.zeros(len(traded), records.SPAN)
     names["first"], names["last"] = periods[traded].T
     groups, group = find_groups(bars, book)
-    caps = (
-        book.max_group
-        if isinstance(book.max_group, dict)
-        else dict.fromkeys(groups, book.max_group)
-    )
     return Universe(
         times=np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]])),
         names=names,
         group=group,
-        caps=np.array(
-            [np.inf, *(np.inf if caps.get(g) is None else caps[g] for g in groups)], float
-        ),
-        limits=_limits(book, account),
+        caps=group_caps(book, groups),
+        limits=make_limits(book, account),
         wait=int(intervals[fastest]) + round(account.delist_after_days * DAY),
     )
 
@@ -97,7 +90,13 @@ def check_groups(bars: Bars, book: BookSettings) -> None:
         )
 
 
-def _limits(book: BookSettings, account: AccountSettings) -> np.ndarray:
+def group_caps(book: BookSettings, groups: list[str]) -> np.ndarray:
+    caps = book.max_group
+    each = (caps.get(group) if isinstance(caps, dict) else caps for group in groups)
+    return np.array([np.inf, *(np.inf if cap is None else cap for cap in each)])
+
+
+def make_limits(book: BookSettings, account: AccountSettings) -> np.ndarray:
     given = book.model_dump(exclude={"groups"}, exclude_none=True)
     values = dict.fromkeys(records.Limits.__annotations__, np.inf) | {"min_cash": -np.inf} | given
     values["maintenance_margin"] = account.maintenance_margin

@@ -1,54 +1,22 @@
 """The `account` of a decision, kept up to date from bars and from a broker's fills."""
 
-import itertools
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import exits, ledger, rates, records
-from rllib_masked_trading.market.costs import terms_at
+from rllib_masked_trading.market import ledger
 from rllib_masked_trading.market.execution import advance
-from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
-from rllib_masked_trading.market.rules import note_leaving
-from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.market.tape import make_tape
+from rllib_masked_trading.market.records import Account, Fills
 from rllib_masked_trading.policy import inputs
+from rllib_masked_trading.policy.live_name import Fill as Fill
+from rllib_masked_trading.policy.live_name import LiveName, Next, check_cash, describe, no_fills
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.reconcile import reconcile
-from rllib_masked_trading.policy.window import Window, WindowReader
 
 
-@dataclass(frozen=True)
-class Fill:
-    """One execution, as a broker reports it."""
-
-    quantity: float
-    """Positive for a purchase, negative for a sale."""
-    price: float
-    target: float
-    """The level that the order was for: the decision's `target`, or 0 for any exit."""
-    fee: float = 0.0
-    stop: bool = False
-    """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
-
-    def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (self.quantity, self.price, self.fee))) or self.price <= 0:
-            raise UserError(f"{self} needs finite numbers and a positive price")
-
-
-class _Next(NamedTuple):
-    bar: Bar
-    terms: Terms  # from the last close to this one
-    recent: list[Window]  # each of the latest bars, as many as impact is estimated from
-
-
-class LiveAccount:
+class LiveAccount(LiveName):
     """One symbol's account, kept by the backtest's own ledger."""
 
     def __init__(
@@ -67,74 +35,16 @@ class LiveAccount:
         `symbol` (unset, the bar's) chooses among `account.by_symbol`. With `account.impact`,
         `paper_fills` agree with a backtest once it has seen `impact_bars` bars, `earlier` or later.
         """
-        about = policy.describe() if isinstance(policy, Policy) else policy
-        if "account" not in about:
-            raise UserError("give a trading Policy, or the JSON of its server's GET /v1/policy")
-        if state is not None and cash is not None:
-            raise UserError("give `state` or `cash`, not both: a state has its own cash")
-        given = {} if cash is None else {"cash": cash}
-        settings = AccountSettings.parse({**about["account"], **given})
-        self._settings, self._positions = settings, settings.positions
-        self._rules = RuleSettings.parse(about["rules"])
-        symbol = symbol or (str(bar["symbol"]) if "symbol" in bar else None)
-        inputs.check_symbol(symbol, settings)
-        self._symbol, self._table = symbol, records.make_terms(settings, self._rules, 1.0)
-        self._terms = self._table[rates.own_terms(settings, [symbol])[0]]
-        seconds = about.get("symbol_intervals", {}).get(symbol, about["interval_seconds"])
-        self._interval = np.array([round(seconds * 1e6)])
-        self._reader = WindowReader(
-            timezone=about["timezone"],
-            needed=("close", "volume") if self._terms.impact else ("close",),
-            own=tuple(dict.fromkeys(settings.columns.values())),
-            outside_range=about["outside_range"],
-            costs=tuple(settings.columns.items()),
-        )
-        self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
-        self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
-        tape, accounts = self._tape(self._recent[-1]), np.zeros(1, records.ACCOUNT)
-        self._last, self._account = tape[0], accounts[0]
-        if state is None:
-            ledger.reset_account(self._account, settings.cash)
-        else:
+        about = describe(policy, state, cash)
+        if "book" in about:
+            raise UserError("this policy trades a book, whose names share one cash; use LiveBook")
+        super().__init__(about, bar, cash, symbol, earlier)
+        if state is not None:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
-            accounts[0] = inputs.account_row(state, self._positions)
-            own = self._table[rates.own_terms(settings, [symbol])]
-            rates.take_in_units(accounts, own, records.no_rates(), np.zeros(1, np.int64))
-            reconcile(accounts, tape, np.arange(2))
-
-    @property
-    def state(self) -> dict[str, float]:
-        """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
-        shown = rates.in_contracts(np.array([self._account]), self._terms.multiplier)[0]
-        return {name: shown[name].item() for name in records.ACCOUNT_FIELDS}
-
-    @property
-    def equity(self) -> float:
-        return float(ledger.equity_at(self._account, self._last.close))
-
-    @property
-    def stop_price(self) -> float | None:
-        """Where the stop order belongs during the next bar."""
-        price, kind = exits.stop_price(self._account, self._terms)
-        return float(price) if self._account.quantity and kind != exits.NO_EXIT else None
-
-    @property
-    def target_price(self) -> float | None:
-        """Where the take-profit order belongs during the next bar."""
-        price = float(exits.target_price(self._account, self._terms))
-        return price if self._rules.take_profit and price > 0 else None
-
-    @property
-    def exit_at_close(self) -> bool:
-        """Whether `max_hold_bars` ends the present position at the next bar's close."""
-        due = self._account.bars_in_position + 1 >= self._terms.max_hold_bars
-        return bool(self._account.quantity and due)
-
-    @property
-    def exit_due(self) -> str | None:
-        """The exit that `flat_during` or `must_exit` calls for, or that a halt, closed hours or T+1
-        held up. Make it at the first chance."""
-        return exits.EXITS[self._account.exit_due] or None
+            self.take_over(inputs.account_row(state, self._positions))
+            accounts = np.array([self.record])
+            reconcile(accounts, np.array([self.last]), np.arange(2))
+            self.record = accounts[0]
 
     def update(
         self, bar: Mapping[str, Any], fills: Iterable[Fill] = (), *, cash: float | None = None
@@ -144,105 +54,26 @@ class LiveAccount:
         `cash` is the broker's balance at that close, if it should replace the computed one, as
         after a dividend. An error leaves the account as it was.
         """
-        step, account, fills = self._next(bar), self._account.copy(), list(fills)
-        record, value = step.bar, account.quantity * self._last.close
-        ledger.open_bar(account, self._last, record)
-        ledger.accrue(account, self._last, record, value, 1, step.terms, _no_fills())
-        # The partial fills of one order are one trade.
-        for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
-            self._book(account, list(parts))
-        # An exit falls due when the exchange would have refused it to a backtest.
-        paper, _ = self._on_paper(step, fills[0].target if fills else self._account.level)
-        if paper.quantity * account.quantity > 0:
-            account.exit_due = account.exit_due or paper.exit_due
-        if cash is not None:
-            if not math.isfinite(cash):
-                raise UserError(f"cash must be a finite number, not {cash}")
-            account.cash = cash
-        ledger.count_close(account, record)
-        note_leaving(account, record.leave)
-        ledger.mark(account, record.close)
-        self._account, self._last, self._recent = account, record, step.recent
+        step, fills = self.next(bar), list(fills)
+        check_cash(cash)
+        paper, _ = self._on_paper(step, fills[0].target if fills else self.record.level)
+        account = self.after(
+            step, self.last, fills, paper, self.record.quantity * self.last.close, 1
+        )
+        account.cash = account.cash if cash is None else cash
+        ledger.mark(account, step.bar.close)
+        self.move_to(step, account)
 
     def paper_fills(self, bar: Mapping[str, Any], target: float) -> list[Fill]:
         """The fills that a backtest would make during the next `bar`, after deciding on `target`.
 
         A paper broker: it changes nothing until the fills are given to `update`.
         """
-        self._check_level(target)
-        step, level = self._next(bar), float(self._account.level)
-        _, made = self._on_paper(step, target)
-        fills = []
-        relabelled = target not in (level, 0) and not made.unfilled and self.equity > 0
-        if made.order_quantity or relabelled:  # with no trade, if the lots already fit
-            quantity, price = float(made.order_quantity), float(made.order_price or step.bar.open)
-            fills.append(
-                Fill(quantity, price, level if made.cut else target, float(made.order_fee))
-            )
-        if made.exit != exits.NO_EXIT:
-            quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
-            fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= exits.TRAILING_STOP)))
-        return [replace(f, quantity=f.quantity / float(self._terms.multiplier)) for f in fills]
+        step = self.next(bar)
+        return self.as_fills(self._on_paper(step, target)[1], target, step.bar)
 
-    def _book(self, account: Account, parts: list[Fill]) -> None:
-        target, traded = parts[0].target, sum(part.quantity for part in parts)
-        self._check_level(target)
-        quantity = account.quantity + traded * (multiplier := self._terms.multiplier)
-        if multiplier != 1:
-            quantity = float(rates.whole_if_near(quantity, self._terms.lot_size))
-        if abs(quantity) < ledger.ROUNDING * abs(traded) * multiplier:  # 0.3 - 0.1 - 0.2 is flat
-            quantity = 0.0
-        # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
-        level = target if quantity * target > 0 else account.level
-        if quantity and quantity * level <= 0:
-            raise UserError(
-                f"fills for level {target:g} would leave a quantity of {quantity:g}; a purchase "
-                "has a positive quantity and a sale a negative one"
-            )
-        fee = sum(part.fee for part in parts)
-        stop = exits.STOP_LOSS if parts[0].stop else account.exit_due if not quantity else 0
-        if traded:
-            bars_held, reduced = account.bars_held, abs(quantity) < abs(account.quantity)
-            cut = self._rules.max_real_leverage and reduced and target == account.level
-            price = sum(part.quantity / traded * part.price for part in parts)
-            ledger.book_fill(account, quantity, price, fee, level)
-            account.bars_held = bars_held if cut else account.bars_held
-        else:
-            account.level, account.cash = level if quantity else 0.0, account.cash - fee
-        if stop:
-            exits.start_cooldown(account, stop, self._terms)
-
-    def _on_paper(self, step: _Next, target: float) -> tuple[Account, Fills]:
-        account, made = self._account.copy(), _no_fills()
-        advance(account, self._last, step.bar, target, step.terms, made)
+    def _on_paper(self, step: Next, target: float) -> tuple[Account, Fills]:
+        self.check_level(target)
+        account, made = self.record.copy(), no_fills()
+        advance(account, self.last, step.bar, target, step.terms, made)
         return account, made
-
-    def _check_level(self, target: float) -> None:
-        if target not in self._positions:
-            raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
-
-    def _read(self, bar: Mapping[str, Any]) -> Window:
-        funding = self._settings.funding_column or ""
-        blank = funding in bar and pd.isna(bar[funding]) is True
-        return self._reader.read([{**bar, funding: 0} if blank else bar])
-
-    def _tape(self, window: Window) -> np.ndarray:
-        return make_tape(self._reader.join([window]), self._rules, self._interval)
-
-    def _next(self, bar: Mapping[str, Any]) -> _Next:
-        recent = [*self._recent, self._read(bar)]
-        record = self._tape(recent[-1])[0]
-        if record.time <= self._last.time:
-            raise UserError(
-                f"the bar of {iso_time(record.time)} is not after that of "
-                f"{iso_time(self._last.time)}; give each bar once, when it has closed"
-            )
-        whole = np.array([0, len(recent)])
-        bars = replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
-        varying = rates.make_rates(bars, self._settings, self._table)
-        terms = terms_at(self._table, varying, len(recent) - 2, np.empty(1, records.TERMS), 0)
-        return _Next(record, terms, recent[-self._kept :])
-
-
-def _no_fills() -> Fills:
-    return np.zeros(1, records.FILLS)[0]

@@ -14,7 +14,7 @@ from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.execution import cut_quantity
 from rllib_masked_trading.market.records import TERMS
 from rllib_masked_trading.market.rules import exchange_rules, rule_names
-from rllib_masked_trading.policy.step import Scene
+from rllib_masked_trading.policy.step import GATES, Scene
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +90,35 @@ class Decision(Choice):
     blocked: list[Blocked]
     order: Order
     symbol: str | None
+
+
+def assemble(
+    positions: tuple[float, ...],
+    fingerprint: str,
+    symbol: str | None,
+    bits: list[int],
+    action: int,
+    gate: int,
+    scores: list[float],
+    planned: list[float],
+    q_values: list[float] | None = None,
+    state: list[float] | None = None,
+) -> Decision:
+    """From one row of a step's results, and of `plan_orders`."""
+    return Decision(
+        action=action,
+        action_mask=[not row for row in bits],
+        scores=scores,
+        confidence=max(scores),
+        q_values=q_values,
+        fingerprint=fingerprint,
+        target=float(positions[action]),
+        gate=GATES[gate],  # type: ignore[arg-type]
+        blocked=[blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
+        order=order(*planned),
+        symbol=symbol,
+        state=state,
+    )
 
 
 @lru_cache(4096)

@@ -32,6 +32,10 @@ class InputError(UserError):
         return f"{self.field}: {self.problem}"
 
 
+class TooFewBarsError(InputError):
+    """In a book, such a name only sits the decision out."""
+
+
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 class Account(TypedDict):
     """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one."""

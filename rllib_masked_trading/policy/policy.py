@@ -22,7 +22,8 @@ from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.policy import decision, inputs, step, store
+from rllib_masked_trading.policy import book_acting, decision, inputs, step, store
+from rllib_masked_trading.policy.book_acting import BookDecision
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.interface import EnvInterface
@@ -135,6 +136,8 @@ class Policy:
             description |= {f"{name}_space": space for name, space in spaces.items()}
         if not (manifest.features and manifest.data):
             return description
+        if manifest.book:
+            description["book"] = manifest.book.model_dump(mode="json")
         if spacings := manifest.data.spacings:
             seconds = {name: s.interval / 1e6 for s in spacings for name in s.symbols}
             description["symbol_intervals"] = seconds
@@ -187,6 +190,23 @@ class Policy:
         answers = iter(self._answer(sound) if sound else ())
         return [item if isinstance(item, InputError) else next(answers) for item in read]
 
+    def act_book(
+        self,
+        bars: "Mapping[str, GivenBars] | GivenBars",
+        book: Mapping[str, Any] | None = None,
+        *,
+        state: Mapping[str, ArrayLike] | None = None,
+        context: Mapping[str, GivenBars] | None = None,
+    ) -> BookDecision:
+        """Decide for all of a book's names, or raise an `InputError` that names the field.
+
+        `bars` maps each symbol to its bars as `act` takes them, or is one table with a `symbol`
+        column. `book` is as `LiveBook.state` gives it; omitted, it is a new flat one.
+        """
+        return book_acting.act(
+            self, {"bars": bars, "book": book, "state": state, "context": context}
+        )
+
     def act_on_observation(
         self, observation: Any, action_mask: Any = None, *, state: ArrayLike | None = None
     ) -> Choice:
@@ -223,6 +243,9 @@ class Policy:
         return account.item()
 
     def _read(self, given: object) -> _Request | InputError:
+        if self.manifest.book:
+            problem = "this policy trades a book; send all its names to act_book or POST /v1/book"
+            return InputError("bars", problem)
         try:
             request = inputs.validated(inputs.REQUEST, given)
             symbol, seconds = request.get("symbol"), request.get("interval_seconds")
@@ -299,7 +322,6 @@ class Policy:
         order: list[float],
         state: list[float],
     ) -> Decision | InputError:
-        positions = self.positions
         if all(bits):
             rules = sorted({name for row in bits if not row & CLIENT for name in rule_names(row)})
             return InputError(
@@ -309,17 +331,6 @@ class Policy:
             )
         if not math.isfinite(sum(values) + sum(state)):
             return InputError("state" if state else "bars", "the network gives NaN or infinity")
-        return Decision(
-            action=action,
-            action_mask=[not row for row in bits],
-            scores=scores,
-            confidence=max(scores),
-            q_values=values if self._has_q_values else None,
-            fingerprint=self.fingerprint,
-            target=float(positions[action]),
-            gate=step.GATES[gate],  # type: ignore[arg-type]
-            blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
-            order=decision.order(*order),
-            symbol=request.symbol,
-            state=state or None,
-        )
+        q_values, named = values if self._has_q_values else None, (self.fingerprint, request.symbol)
+        row = bits, action, gate, scores, order, q_values, state or None
+        return decision.assemble(self.positions, *named, *row)

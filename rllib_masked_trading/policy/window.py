@@ -32,7 +32,7 @@ from rllib_masked_trading.data.reading.checks import PRICE_RANGE, ROUNDING
 from rllib_masked_trading.data.reading.times import EARLIEST, LATEST
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.rates import THINNESS, thinness
-from rllib_masked_trading.policy.inputs import InputError, brief
+from rllib_masked_trading.policy.inputs import InputError, TooFewBarsError, brief
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.spacing import Intervals
 
@@ -175,7 +175,9 @@ class WindowReader:
         return Window(time[start:], values[:, start:], flags, own_interval)
 
     def too_short(self, count: int) -> InputError:
-        return InputError("bars", f"the policy needs the last {self.fewest} bars, and got {count}")
+        return TooFewBarsError(
+            "bars", f"the policy needs the last {self.fewest} bars, and got {count}"
+        )
 
     def join(self, windows: Sequence[Window]) -> Bars:
         """Each window as a symbol of its own, with its last bar's flags on every row."""

@@ -21,7 +21,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import Tensors
 from rllib_masked_trading.workflows.serve import routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
-from rllib_masked_trading.workflows.serve.example import example_requests
+from rllib_masked_trading.workflows.serve.example import example_book, example_requests
 from rllib_masked_trading.workflows.serve.intake import Intake
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
 from rllib_masked_trading.workflows.storage.folders import local_copy
@@ -89,7 +89,9 @@ class PolicyServer:
         layout = policy.interface.layout
         mask = layout.nested_mask(np.ones(layout.mask_size))
         policy.act_on_observation(np.zeros(policy.interface.size), mask)
-        if manifest.features:
+        if manifest.book:
+            policy.act_book(**example_book(policy))
+        elif manifest.features:
             policy.act_many(example_requests(policy))
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

@@ -28,6 +28,15 @@ def example_requests(policy: Policy) -> list[dict[str, Any]]:
     return [{"symbol": symbol, **request} for symbol in symbols]
 
 
+def example_book(policy: Policy) -> dict[str, Any]:
+    """Of one name."""
+    request, book = example_requests(policy)[0], policy.manifest.book
+    assert book
+    symbol = min(book.groups) if book.groups else request["symbol"]
+    bars = [bar | {"sector": "Example"} for bar in request["bars"]]
+    return {key: request[key] for key in request.keys() & {"context"}} | {"bars": {symbol: bars}}
+
+
 def _rows(times: np.ndarray, columns: list[str]) -> list[dict[str, Any]]:
     bar = dict.fromkeys(columns, 1.0) | BAR
     return [bar | {"timestamp": iso_time(time)} for time in times]

@@ -9,6 +9,9 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
+from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.policy import book_acting
+from rllib_masked_trading.policy.book_acting import BookDecision
 from rllib_masked_trading.policy.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.inputs import InputError, validated
 from rllib_masked_trading.policy.policy import Policy
@@ -20,6 +23,7 @@ from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_RE
 Result = Decision | InputError
 Tally = Counter[tuple[str, str]]  # by metric and label
 
+PARTS = ("bars", "account", "book", "action_mask", "observation", "state", "rules", "context")
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     401: {"model": Problem, "description": "The token is missing or wrong."},
     403: {"model": Problem, "description": "The server answers only its own machine."},
@@ -29,7 +33,8 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     503: {"description": "The queue is full. Nothing is stored, so it is safe to ask again."},
 }
 _WRITERS = {
-    kind: TypeAdapter(kind) for kind in (Decision, Choice, CompositeChoice, BatchAnswer, Problem)
+    kind: TypeAdapter(kind)
+    for kind in (Decision, BookDecision, Choice, CompositeChoice, BatchAnswer, Problem)
 }
 
 
@@ -40,6 +45,7 @@ def make_api(
     api = FastAPI(title="Masked trading", version="1", redoc_url=None)
     bodies = schema.request_schemas(policy)
     limits = {"body_bytes": MAX_BODY_BYTES, "bars": most_bars(policy), "requests": MAX_REQUESTS}
+    limits |= {"names": MAX_NAMES} if policy.manifest.book else {}
     ranks = bool(policy.manifest.features and policy.observer.ranks)
 
     def post(path: str, answer: type) -> Callable[..., Any]:
@@ -73,6 +79,13 @@ def make_api(
         shown = [Problem(str(r), r.field) if isinstance(r, InputError) else r for r in results]
         refused = sum(isinstance(result, InputError) for result in results)
         return _respond(BatchAnswer(shown, refused, policy.fingerprint))
+
+    @post("/v1/book", BookDecision)
+    async def act_for_book(request: Request) -> Response:
+        """Decide for all of a book's names, at the close of their latest bar."""
+        answer = book_acting.act(policy, await _read(request))
+        _count(tally, answer.decisions.values())
+        return _respond(answer)
 
     @post("/v1/observation", Choice if policy.interface.layout.is_flat else CompositeChoice)
     async def act_on_observation(request: Request) -> Response:
@@ -130,7 +143,7 @@ async def _read(request: Request) -> object:
         raise InputError("body", f"is not JSON: {error}") from None
 
 
-def _respond(answer: Decision | Choice | BatchAnswer | Problem, status: int = 200) -> Response:
+def _respond(answer: Choice | BookDecision | BatchAnswer | Problem, status: int = 200) -> Response:
     return Response(_WRITERS[type(answer)].dump_json(answer), status, media_type="application/json")
 
 
@@ -138,8 +151,7 @@ def _count(tally: Tally, results: Iterable[Result]) -> None:
     for result in results:
         if isinstance(result, InputError):
             # A client's own text must not become a label: each costs the exporter memory.
-            parts = ("bars", "account", "action_mask", "observation", "state", "rules", "context")
-            tally["refusals", next(filter(result.field.startswith, parts), "body")] += 1
+            tally["refusals", next(filter(result.field.startswith, PARTS), "body")] += 1
         else:
             tally["decisions", "gated" if result.gate == "held" else result.order.side] += 1
             for rule in {rule for blocked in result.blocked for rule in blocked.rules}:

@@ -7,11 +7,12 @@ from gymnasium import spaces
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.data.bars import FLAG_DEFAULTS, PRICES
-from rllib_masked_trading.policy import inputs
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
+from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.policy import book_inputs, inputs
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.serve.example import example_requests
+from rllib_masked_trading.workflows.serve.example import example_book, example_requests
 from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_REQUESTS
 
 Schema = dict[str, Any]
@@ -87,6 +88,13 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         for name, reader in observer.context_readers.items()
     }
     context = {"context": _object(series, list(series), extra=True)} if series else {}
+    if policy.manifest.book:
+        fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
+        book = book_inputs.BOOK_SHAPE.json_schema()
+        book["properties"]["names"]["additionalProperties"] = book.pop("$defs")["Position"]
+        own = {"bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)), **context}
+        own |= {"book": book, "state": _by_symbol(state)}
+        return schemas | {"/v1/book": _object(own, ["bars"]) | {"examples": [example_book(policy)]}}
     account = inputs.ACCOUNT_SHAPE.json_schema()
     account["properties"]["level"] = {"enum": list(policy.positions)}
     act = inputs.REQUEST.json_schema()
@@ -110,6 +118,10 @@ def _bars(fields: dict[str, Schema], required: list[str], fewest: int, most: int
     columns = {name: _array(field, fewest, most) for name, field in fields.items()}
     rows = _array(_object(fields, required, extra=True), fewest, most)
     return {"anyOf": [rows, _object(columns, required, extra=True)]}
+
+
+def _by_symbol(item: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": item, "maxProperties": MAX_NAMES}
 
 
 def _of_space(space: Any, item: Schema) -> Schema:

@@ -68,6 +68,9 @@ def kept_settings(experiment: Experiment, stored: Flat) -> Flat:
     Not the names of functions and classes, since a stored file must not choose what code runs.
     Nor, if the bars now come from another source, how the old one was laid out.
     """
+    if any(key.startswith("book.") for key in stored) != bool(experiment.book):
+        was = "was not set" if experiment.book else "was set, and is not now"
+        raise UserError(f"cannot resume: book {was}. Start a new run with another --out")
     moved = experiment.data.shareable()["source"] != stored.get("data.source")
     skipped = {*experiment.flat(given_only=True), *(_FILE_LAYOUT if moved else ())}
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}

@@ -1,0 +1,221 @@
+"""The `book` of a decision, kept up to date from bars and from a broker's fills."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY, iso_time
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import ledger, records
+from rllib_masked_trading.market.book import stand_in
+from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.execution import advance_book
+from rllib_masked_trading.market.limits import Room
+from rllib_masked_trading.market.records import Account, Bar, Fills
+from rllib_masked_trading.market.rules import UNIVERSE
+from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.universe import group_caps, make_limits
+from rllib_masked_trading.policy import book_inputs, inputs
+from rllib_masked_trading.policy.book_inputs import SHARED
+from rllib_masked_trading.policy.live_name import (
+    Fill,
+    LiveName,
+    Next,
+    check_cash,
+    describe,
+    no_fills,
+)
+from rllib_masked_trading.policy.policy import Policy
+
+Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
+
+
+class _Standing(NamedTuple):
+    """What a book keeps of a name, beside its account."""
+
+    name: LiveName
+    bar: Bar  # at the book's latest close: a stand-in, if it had none
+    group: str | None
+    target: float  # of an order that waits, or else its level
+    is_exit: bool = False
+
+
+class _Paper(NamedTuple):
+    """The next close as a backtest would reach it, with an entry for each name."""
+
+    before: dict[str, _Standing]  # with new names, and with the orders
+    steps: list[Next]
+    groups: list[str | None]
+    accounts: list[Account]
+    fills: list[Fills]
+
+
+class LiveBook:
+    """A book, kept by the backtest's own ledger."""
+
+    def __init__(
+        self,
+        policy: Policy | Mapping[str, Any],
+        bars: Closed,
+        state: Mapping[str, Any] | None = None,
+        *,
+        cash: float | None = None,
+    ) -> None:
+        """Start at the latest close among `bars`, each symbol's last: flat with `cash` (the
+        policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s."""
+        self._about = dict(describe(policy, state, cash))
+        if (book := self._about.pop("book", None)) is None:
+            raise UserError("this policy trades no book; keep each symbol in a LiveAccount")
+        given = {} if cash is None else {"cash": cash}
+        self._account = AccountSettings.parse({**self._about["account"], **given})
+        self._book = BookSettings.parse(book)
+        state = state or book_inputs.flat_book(self._account.cash)
+        state = inputs.validated(book_inputs.BOOK_SHAPE, state, "book")
+        book_inputs.check_held(state, bars, {})
+        symbols = sorted(_some(bars))
+        held = book_inputs.read_holdings(state, symbols, self._account.positions)
+        self._names = {symbol: self._join(symbol, bars[symbol]) for symbol in symbols}
+        now = max((each.bar for each in self._names.values()), key=lambda bar: bar.time)
+        for symbol, account, target, is_exit in zip(symbols, *held, strict=True):
+            standing = self._names[symbol]
+            standing.name.take_over(account)
+            if standing.bar.time < now.time:
+                stand_in(standing.bar, now)
+            self._names[symbol] = standing._replace(target=float(target), is_exit=bool(is_exit))
+        accounts = [each.name.record for each in self._names.values()]
+        ledger.pool(accounts, state["cash"], [each.bar for each in self._names.values()], True)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The `book` to send with the bars. It is plain JSON: save it to survive a restart."""
+        names = {}
+        for symbol, standing in self._names.items():
+            whole = standing.name.state
+            own: dict[str, Any] = {key: whole[key] for key in whole if key not in SHARED}
+            if standing.target != own["level"]:
+                own |= {"waiting": standing.target, "waiting_is_exit": standing.is_exit}
+            if any(value for key, value in own.items() if key != "bars_held"):
+                names[symbol] = own
+        return {key: whole[key] for key in SHARED} | {"names": names}
+
+    @property
+    def equity(self) -> float:
+        return next(iter(self._names.values())).name.equity
+
+    def __getitem__(self, symbol: str) -> LiveName:
+        """To read a name's `stop_price`, `target_price`, `exit_at_close` and `exit_due`."""
+        return self._names[symbol].name
+
+    def paper_fills(self, bars: Closed, targets: Mapping[str, float]) -> dict[str, list[Fill]]:
+        """The fills that a backtest would make at the next time, whose bars these are, after
+        deciding on `targets`. It changes nothing until they are given to `update`."""
+        paper = self._on_paper(bars, targets)
+        each = zip(paper.before.items(), paper.steps, paper.fills, strict=True)
+        fills = {s: was.name.as_fills(made, was.target, step.bar) for (s, was), step, made in each}
+        return {symbol: own for symbol, own in fills.items() if own}
+
+    def update(
+        self,
+        bars: Closed,
+        targets: Mapping[str, float],
+        fills: Mapping[str, Iterable[Fill]] | None = None,
+        *,
+        cash: float | None = None,
+    ) -> None:
+        """Move to the close of `bars`: those of the next time, for each name that has one.
+
+        `targets` are the last decision's, since an order waits while its name has no bar. `fills`
+        and `cash` are as in `LiveAccount.update`. An error leaves the book as it was.
+        """
+        paper, fills = self._on_paper(bars, targets), fills or {}
+        _check_known(fills, paper.before, "fills")
+        check_cash(cash)
+        before, closes = list(paper.before.values()), [step.bar for step in paper.steps]
+        longs = sum(max(was.name.record.quantity * was.bar.close, 0) for was in before)
+        each = zip(paper.before.items(), paper.steps, paper.accounts, strict=True)
+        accounts = [
+            was.name.after(step, was.bar, list(fills.get(symbol, ())), made, longs, len(before))
+            for (symbol, was), step, made in each
+        ]
+        opening = before[0].name.record.cash
+        if cash is not None:
+            for account in accounts:
+                account.cash = opening = cash
+        ledger.pool(accounts, opening, closes, True)
+        solvent = ledger.mark_book(accounts, closes) > 0
+        for k, (symbol, was) in enumerate(paper.before.items()):
+            was.name.move_to(paper.steps[k], accounts[k])
+            waits = closes[k].absent and solvent and not was.bar.delisted
+            target, is_exit = was.target if waits else accounts[k].level, paper.fills[k].reduce_only
+            now = _Standing(was.name, closes[k], paper.groups[k], float(target), bool(is_exit))
+            self._names[symbol] = now
+
+    def _join(self, symbol: str, bar: Mapping[str, Any]) -> _Standing:
+        name = LiveName(self._about, bar, symbol=symbol)
+        return _Standing(name, *self._marked(symbol, name.last.copy(), bar), 0.0)
+
+    def _marked(self, symbol: str, record: Bar, bar: Mapping[str, Any]) -> tuple[Bar, str | None]:
+        """With its membership, and its group."""
+        record.leave |= UNIVERSE * (not book_inputs.is_member(symbol, [bar]))
+        capped = self._book.max_group is not None
+        return record, book_inputs.group_of(symbol, [bar], self._book) if capped else None
+
+    def _on_paper(self, bars: Closed, targets: Mapping[str, float]) -> _Paper:
+        _check_known(targets, self._names, "targets")
+        first = next(iter(self._names.values()))
+        steps = {s: self._names[s].name.next(bars[s]) for s in _some(bars) if s in self._names}
+        before = dict(self._names)
+        for symbol in bars.keys() - steps.keys():
+            new = before[symbol] = self._join(symbol, bars[symbol])
+            steps[symbol] = new.name.staying(new.bar.copy())
+            stand_in(new.bar, first.bar)
+            new.name.record.others = self.equity - first.name.record.cash
+            for field in SHARED:
+                new.name.record[field] = first.name.record[field]
+        times = sorted({int(step.bar.time) for step in steps.values()})
+        if len(times) > 1 or times[0] <= first.bar.time:
+            raise UserError(
+                f"give the bars of one time, after {iso_time(first.bar.time)}; these are of "
+                f"{' and '.join(map(iso_time, times[:2]))}"
+            )
+        paper, now = _Paper({}, [], [], [], []), next(iter(steps.values())).bar
+        wait = self._about["interval_seconds"] * 1e6 + self._account.delist_after_days * DAY
+        for symbol, was in before.items():
+            last, group = was.bar.copy(), was.group
+            last.delisted = now.time >= was.name.last.time + wait
+            if step := steps.get(symbol):
+                group = self._marked(symbol, step.bar, bars[symbol])[1]
+            else:
+                step = was.name.staying(was.name.last.copy())
+                stand_in(step.bar, now)
+            target = was.target if last.absent else targets.get(symbol, was.target)
+            was.name.check_level(target)
+            paper.before[symbol] = was._replace(bar=last, target=target)
+            paper.steps.append(step)
+            paper.groups.append(group)
+            paper.accounts.append(was.name.record.copy())
+            paper.fills.append(no_fills())
+            paper.fills[-1].reduce_only = was.is_exit
+        _, lasts, _, levels, _ = zip(*paper.before.values(), strict=True)
+        closes, terms, _ = zip(*paper.steps, strict=True)
+        advance_book(paper.accounts, lasts, closes, levels, terms, paper.fills, self._room(paper))
+        return paper
+
+    def _room(self, paper: _Paper) -> Room:
+        groups = sorted(set(filter(None, paper.groups)))
+        claims, caps = np.zeros(len(paper.groups), records.CLAIM), group_caps(self._book, groups)
+        claims["group"] = [1 + groups.index(group) if group else 0 for group in paper.groups]
+        limits, total = make_limits(self._book, self._account), np.zeros(1, records.TOTAL)
+        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)))
+
+
+def _some(bars: Closed) -> Closed:
+    if not bars or not all(isinstance(bar, Mapping) for bar in bars.values()):
+        raise UserError("give one closed bar for each symbol that has one, as {symbol: bar}")
+    return bars
+
+
+def _check_known(given: Mapping[str, Any], known: Mapping[str, Any], what: str) -> None:
+    if unknown := given.keys() - known.keys():
+        raise UserError(f"{what} name {min(unknown)!r}, of which the book has seen no bar")
