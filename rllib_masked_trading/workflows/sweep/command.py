@@ -116,7 +116,7 @@ def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:
 
 
 def _what_is_checked(job: Job) -> str:
-    sections = dict.fromkeys(("data", "rules", "reward"), True)
+    sections = dict.fromkeys(("data", "account", "rules", "reward", "book"), True)
     network = {"algorithm": {"network", "network_options", "noisy"}}
     return job.experiment.model_dump_json(include={**sections, **network})
 
