@@ -1,6 +1,7 @@
 """An experiment: every package's section of settings, put together."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.settings import Section, read_yaml
 
+_BARE_BOOK = re.compile(rb"^book:[ \t]*(#.*)?\r?$", re.MULTILINE)
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
 MIN_CHECKPOINTS = 4  # in a run that leaves their period unset
@@ -124,6 +126,11 @@ class Experiment(MarketSettings):
         else:
             path = _find(source)
             values, folder, where = read_yaml(path), path.absolute().parent, os.fspath(source)
+            if values.get("book", {}) is None and _BARE_BOOK.search(path.read_bytes()):
+                raise UserError(
+                    f"{where}: `book:` has nothing under it. Write `book: {{}}` to share the cash "
+                    "with no limits, or remove it for an account for each symbol"
+                )
         experiment = cls.parse(overridden(values, overrides), where)
         if experiment.imports:
             allow_imports_from(folder, Path.cwd())

@@ -50,9 +50,15 @@ class BookSettings(Section):
         text = _text if info.field_name == "groups" else lambda cap: cap
         return {_text(key): text(item) for key, item in value.items()}
 
-    def check_levels(self, levels: Sequence[float]) -> None:
-        """Refuse limits under which a flat book could take none of these levels."""
+    def check_levels(
+        self, levels: Sequence[float], groups: Sequence[str] = (), in_turn: bool = True
+    ) -> None:
+        """Refuse limits under which a flat book could take none of these levels. Names that need
+        not choose `in_turn` can hedge each other."""
         sizes = self.model_dump(exclude={"max_names", "groups", "min_cash"})
+        sizes["max_net"] = self.max_net if in_turn else None
+        if isinstance(self.max_group, dict) and groups:
+            sizes["max_group"] = max(float(self.max_group.get(g, "inf")) for g in groups)
         smallest = min(abs(level) for level in levels if level)
         for name, limit in sizes.items():
             if isinstance(limit, float) and limit < smallest:

@@ -193,6 +193,7 @@ def _judge_order(
         if terms.has_limits > 0:
             too_big_or_small = size_rules(quantity - held, bar.open, last.volume, terms)
             allowed &= not (too_big_or_small or daily_rules(account, terms))
+            allowed &= account.max_drawdown < terms.max_drawdown  # its book's, while it waited
     fills.pending, fills.unfilled = allowed, not allowed
 
 

@@ -34,7 +34,8 @@ class Room(NamedTuple):
 @inlined
 def lot(price: float, time: int) -> int:
     """A draw that favours no ticker: it comes from the last digits of a price, and the time."""
-    digits = int(math.frexp(price)[0] * 2**30)
+    fraction, exponent = math.frexp(price)
+    digits = int(fraction * 2**30) + 69_621 * exponent
     drawn = (digits + time % MODULUS * 48271) % MODULUS
     drawn = (drawn * drawn + digits) % MODULUS
     return drawn * drawn % MODULUS
@@ -62,10 +63,14 @@ def claim_level(claim: Claim, account: Account, bar: Bar, target: float, terms: 
         claim.value = larger * bar.close
         return
     claim_quantity(claim, account, quantity, bar.close, terms)
-    if ordered and quantity != 0 and terms.lot_size == 0:
-        side = math.copysign(1.0, quantity - account.quantity)
-        claim.value, claim.level = 0.0, target
-        claim.traded_value, claim.traded_level = -side * account.quantity * bar.close, side * target
+    if account.exit_due and quantity == 0:  # no order makes it, so it is no turnover
+        claim.traded_value = 0.0
+    if quantity != 0 and quantity != account.quantity:
+        side, level = math.copysign(1.0, quantity - account.quantity), target
+        if terms.lot_size > 0:
+            level = claim.value / max(equity_at(account, bar.close) - claim.cost, 1e-100)
+        claim.value, claim.level = 0.0, level
+        claim.traded_value, claim.traded_level = -side * account.quantity * bar.close, side * level
 
 
 @inlined

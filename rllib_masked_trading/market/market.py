@@ -20,7 +20,7 @@ from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
-from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
+from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 
 EPISODE_LENGTH = 256
 
@@ -62,8 +62,7 @@ class Market:
         tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1
         universe, periods = None, dataset.periods[split]
         if book := settings.book:
-            book.check_levels(account.positions)
-            check_groups(bars, book)
+            check_book(bars, book, account.positions, in_turn=True)
             mark_membership(tape, bars)
             universe = make_universe(bars, periods, intervals, book, account)
             spans = whole_timeline(universe)

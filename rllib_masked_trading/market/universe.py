@@ -1,5 +1,7 @@
 """A book's names, timeline, groups and limits, made from bars and settings."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, Bars, duration
@@ -64,9 +66,11 @@ def find_groups(bars: Bars, book: BookSettings) -> tuple[list[str], np.ndarray]:
     return names, group.astype(np.uint8)
 
 
-def check_groups(bars: Bars, book: BookSettings) -> None:
-    """Refuse a cap that would bind nothing, or a name that would escape the caps unnoticed."""
+def check_book(bars: Bars, book: BookSettings, levels: Sequence[float], in_turn: bool) -> None:
+    """Refuse limits that nothing can meet, a cap that would bind nothing, or a name that would
+    escape the caps unnoticed."""
     names, group = find_groups(bars, book)
+    book.check_levels(levels, names, in_turn)
     if book.max_group is None:
         return
     if not names:

@@ -151,8 +151,8 @@ def _split_frame(frame: pd.DataFrame) -> dict[Any, Any]:
     }
 
 
-def is_member(symbol: str, bars: Any) -> bool:
-    flag = _latest(bars, MEMBERSHIP, 1)
+def is_member(symbol: str, bars: Any, required: bool = False) -> bool:
+    flag = _latest(bars, MEMBERSHIP, None if required else 1)
     if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
         raise InputError(f"bars.{symbol:.60}.{MEMBERSHIP}", f"must be 0 or 1, not {brief(flag)}")
     return bool(flag)
@@ -161,6 +161,8 @@ def is_member(symbol: str, bars: Any) -> bool:
 def group_of(symbol: str, bars: Any, book: BookSettings) -> str:
     """For a book with `max_group`."""
     group = book.groups.get(symbol) if book.groups else _latest(bars, SECTOR, None)
+    if isinstance(group, float) and group.is_integer():  # a code, in a column that has gaps
+        group = int(group)
     if isinstance(group, str | int | np.integer) and str(group).strip():
         return str(group).strip()
     if book.groups:

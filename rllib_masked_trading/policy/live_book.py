@@ -1,11 +1,11 @@
 """The `book` of a decision, kept up to date from bars and from a broker's fills."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, iso_time
+from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, iso_time
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import ledger, records
 from rllib_masked_trading.market.book import stand_in
@@ -57,13 +57,18 @@ class LiveBook:
     def __init__(
         self,
         policy: Policy | Mapping[str, Any],
-        bars: Closed,
+        bars: Mapping[str, Any],
         state: Mapping[str, Any] | None = None,
         *,
         cash: float | None = None,
     ) -> None:
         """Start at the latest close among `bars`, each symbol's last: flat with `cash` (the
-        policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s."""
+        policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s.
+
+        With `account.impact`, give each symbol a list of its last `impact_bars` bars and one more.
+        """
+        lists = {s: list(own) if isinstance(own, Sequence) else [own] for s, own in bars.items()}
+        bars = {symbol: own[-1] for symbol, own in lists.items() if own}
         self._about = dict(describe(policy, state, cash))
         if (book := self._about.pop("book", None)) is None:
             raise UserError("this policy trades no book; keep each symbol in a LiveAccount")
@@ -75,7 +80,7 @@ class LiveBook:
         book_inputs.check_held(state, bars, {})
         symbols = sorted(_some(bars))
         held = book_inputs.read_holdings(state, symbols, self._account.positions)
-        self._names = {symbol: self._join(symbol, bars[symbol]) for symbol in symbols}
+        self._names = {symbol: self._join(symbol, *lists[symbol]) for symbol in symbols}
         now = max((each.bar for each in self._names.values()), key=lambda bar: bar.time)
         for symbol, account, target, is_exit in zip(symbols, *held, strict=True):
             standing = self._names[symbol]
@@ -151,13 +156,14 @@ class LiveBook:
             now = _Standing(was.name, closes[k], paper.groups[k], float(target), bool(is_exit))
             self._names[symbol] = now
 
-    def _join(self, symbol: str, bar: Mapping[str, Any]) -> _Standing:
-        name = LiveName(self._about, bar, symbol=symbol)
-        return _Standing(name, *self._marked(symbol, name.last.copy(), bar), 0.0)
+    def _join(self, symbol: str, *bars: Mapping[str, Any]) -> _Standing:
+        name = LiveName(self._about, bars[-1], symbol=symbol, earlier=bars[:-1])
+        return _Standing(name, *self._marked(symbol, name.last.copy(), bars[-1]), 0.0)
 
     def _marked(self, symbol: str, record: Bar, bar: Mapping[str, Any]) -> tuple[Bar, str | None]:
         """With its membership, and its group."""
-        record.leave |= UNIVERSE * (not book_inputs.is_member(symbol, [bar]))
+        member = book_inputs.is_member(symbol, [bar], MEMBERSHIP in self._about["columns"])
+        record.leave |= UNIVERSE * (not member)
         capped = self._book.max_group is not None
         return record, book_inputs.group_of(symbol, [bar], self._book) if capped else None
 
@@ -183,7 +189,8 @@ class LiveBook:
         wait = self._about["interval_seconds"] * 1e6 + self._account.delist_after_days * DAY
         for symbol, was in before.items():
             last, group = was.bar.copy(), was.group
-            last.delisted = now.time >= was.name.last.time + wait
+            lacking = first.bar.time if symbol in steps else now.time  # until then it had no bar
+            last.delisted = lacking >= was.name.last.time + wait
             if step := steps.get(symbol):
                 group = self._marked(symbol, step.bar, bars[symbol])[1]
             else:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rllib_masked_trading.data.bars import same_interval
+from rllib_masked_trading.data.bars import MEMBERSHIP, same_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
@@ -90,6 +90,7 @@ class DataSpec(Section):
     volatility: float = Field(gt=0)
     odd_runs: tuple[int, int] = (0, 0)  # as in `Spacing`, when every symbol has that interval
     spacings: tuple[Spacing, ...] = ()  # when they differ
+    membership: bool = False  # whether a book's bars had `in_universe`
 
     @property
     def known_spacings(self) -> tuple[Spacing, ...]:
@@ -168,5 +169,6 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             volatility=dataset.volatility,
             odd_runs=spacings[0].odd_runs if alike else (0, 0),
             spacings=() if alike else spacings,
+            membership=bool(settings.book) and MEMBERSHIP in dataset.bars.columns,
         ),
     )

@@ -83,7 +83,7 @@ class WindowReader:
             needed.add("volume")
         if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
             needed |= _had(spec)
-        members = [MEMBERSHIP] if MEMBERSHIP in (spec.fields or ()) else []
+        members = [MEMBERSHIP] if data.membership or MEMBERSHIP in (spec.fields or ()) else []
         kept = {key: data.settings[key] for key in READING if key in data.settings}
         reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
         return cls(

@@ -208,6 +208,8 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) 
 
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
     notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]
+    if settings.book:
+        settings.book.check_levels(settings.account.positions)
     if changed:
         update = {"account": settings.account, "rules": settings.rules, "book": settings.book}
         policy = Policy(manifest.model_copy(update=update), policy.tensors)

@@ -175,6 +175,10 @@ def test_the_vector_env_plays_each_book_as_a_lone_env_does(bars, account):
         ),
         ({"book": {"max_gross": 0.1}}, "book.max_gross is 0.1 and the smallest level 0.5"),
         ({"book": {"max_net": 0.1}}, "book.max_net is 0.1 and the smallest level 0.5"),
+        (
+            {"book": {"max_group": {"x": 0.1}, "groups": {"A": "x", "B": "x"}}},
+            "book.max_group is 0.1 and the smallest level 0.5",
+        ),
         ({"book": {"min_cash": 5000}}, "book.min_cash is 5000.*a share of equity"),
         ({"book": {"max_name": 5}}, "did you mean 'max_names'"),
         ({"book": {}, "rules": {"max_leverage": 2}}, "book.max_gross limits the leverage"),
@@ -185,6 +189,20 @@ def test_a_book_that_cannot_work_is_refused_with_the_cause(sections, message):
     data = {"source": panel(A=[1, 2] * 20, B=[3, 4] * 20), "features": [], "window": 1}
     with pytest.raises(UserError, match=message):
         TradingEnv(Experiment.load({"data": data, **sections}))
+
+
+def test_targets_that_nothing_can_meet_and_a_bare_heading_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"book.max_gross is 0.05"):
+        trade(asking(panel(A=[1, 1]), A=[0.5]), {"max_gross": 0.05})
+    (tmp_path / "e.yaml").write_text("data: {source: x}\nbook:\n  # max_names: 5\n")
+    with pytest.raises(UserError, match="`book:` has nothing under it"):
+        Experiment.load(tmp_path / "e.yaml")
+
+
+def test_the_report_warns_of_bars_that_overlap(bars, account):
+    policy, aligned = policy_for(bars, account), bars[bars["timestamp"].dt.hour % 6 == 0]
+    for given, warned in ((bars, True), (aligned, False)):
+        assert any("still open" in text for text in backtest_of(policy, given).warnings) == warned
 
 
 def test_mixed_intervals_and_too_many_names_are_refused(monkeypatch):

@@ -191,6 +191,32 @@ def test_what_no_longer_fits_at_the_open_is_unfilled_by_a_lot_that_favours_no_ti
     assert min(losers["B"], losers["C"]) >= 12
 
 
+@pytest.mark.parametrize("limit", [{"max_position": 0.2}, {"max_gross": 1}, {"min_cash": 0}])
+def test_orders_in_lots_that_fit_after_all_their_costs_are_all_taken(limit):
+    bars = panel(**{f"N{price}": [price] * 2 for price in (31, 17, 23, 11, 7)}).assign(target=0.2)
+    traded = trade(bars, limit, {"cash": 1e6}, {"lot_size": 1})
+    assert traded.book["names"].iloc[-1] == 5
+
+
+def test_an_order_that_waited_does_not_pass_a_drawdown_that_came_meanwhile():
+    bars = panel(A=[100, 100, 60, 60, 60, 60], B=[50, 50, None, None, 50, 50])
+    trades = trade(asking(bars, A=[0.5], B=[None, 0.5]), {}, rules={"max_drawdown": 0.1}).trades
+    assert trades["filled"].tolist() == [True, False]
+
+
+def test_a_forced_exit_is_no_turnover():
+    bars = asking(panel(A=[10] * 4, B=[5] * 4), A=[0.3], B=[None, None, 0.3])
+    bars["must_exit"] = 1 * (bars.index == 2)
+    trades = trade(bars, {"max_turnover": 0.35}).trades
+    assert trades["reason"][trades["filled"]].tolist() == ["order", "must_exit", "order"]
+
+
+def test_prices_that_differ_by_a_power_of_two_draw_different_lots():
+    panels = (panel(A=[100] * 2, B=[50] * 2), panel(A=[50] * 2, B=[100] * 2))
+    trades = (trade(bars.assign(target=0.5), {"max_names": 1}).trades for bars in panels)
+    assert len({one["price"].item() for one in trades}) == 1
+
+
 def test_targets_that_fit_only_together_are_all_taken():
     bars = asking(panel(A=[100] * 2, B=[10] * 2), A=[0.5], B=[-0.5])
     assert trade(bars, {"max_net": 0.01}).book["gross"].iloc[-1] == pytest.approx(1)

@@ -164,6 +164,25 @@ def test_a_request_that_cannot_be_decided_names_the_cause(still):
     assert list(policy.act_book(short).skipped) == ["A"]
 
 
+def test_a_name_that_is_back_when_its_wait_ends_is_not_delisted():
+    bars = panel(A=[10, 11, 10, 11, None, 10, 11], B=[30, 30, None, None, None, 30, 30])
+    policy, _ = made(panel(A=[10, 11] * 20), ACCOUNT, {}, [])
+    first, *others = ({b["symbol"]: b for b in records(t)} for _, t in bars.groupby("timestamp"))
+    live, targets = LiveBook(policy, first), {"B": 0.25}
+    for now in others:
+        live.update(now, targets, live.paper_fills(now, targets))
+        assert live.state["names"]["B"]["quantity"] > 0
+        targets = {}
+
+
+def test_membership_is_required_of_a_request_if_training_had_it():
+    bars = ragged()
+    policy, _ = made(bars)
+    assert "in_universe" in policy.columns
+    with pytest.raises(InputError, match=r"in_universe: is missing"):
+        policy.act_book(bars.drop(columns="in_universe"))
+
+
 def test_a_book_and_an_account_each_point_to_the_others_calls(still):
     policy, bars, _ = still
     plain, one = made(bars, book=None, features=["returns"])[0], bars[bars["symbol"] == "A"]

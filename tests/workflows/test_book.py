@@ -78,6 +78,8 @@ def test_a_sweep_searches_its_limits_and_a_walk_forward_hands_it_on(ray_cluster,
     sweep = {"experiment": "base.yaml", "trials": 2, "scheduler": "none"}
     sweep["space"] = {"book.max_gross": {"uniform": [0.6, 2]}}
     (tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
+    with pytest.raises(UserError, match="not only in its space"):
+        tune(tmp_path / "sweep.yaml", {"book": None}, out=tmp_path / "none")
     swept = tune(tmp_path / "sweep.yaml", out=tmp_path / "sweep")
     assert set(swept.trials["status"]) == {"completed"}
     assert backtest(tmp_path / "sweep").summary["total_return"] == swept.summary["total_return"]

@@ -16,7 +16,7 @@ from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import check_volume, make_rates, term
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.tape import Delistings, check_tape, find_delistings, make_tape
-from rllib_masked_trading.market.universe import check_groups, make_universe, mark_membership
+from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.scoring import Perceptron, Scorer
 
@@ -58,7 +58,7 @@ class Scenario:
     @cached_property
     def universe(self) -> Universe:
         assert self.book
-        check_groups(self.bars, self.book)
+        check_book(self.bars, self.book, self.account.positions, in_turn=False)
         return make_universe(self.bars, self.periods, self.intervals, self.book, self.account)
 
     def terms(self, volatility: float) -> np.ndarray:

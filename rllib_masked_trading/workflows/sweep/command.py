@@ -102,6 +102,16 @@ def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:
             job.check(task)
         return task
     data = sweep.experiment.data
+    for job in jobs:
+        own = job.experiment
+        if (bool(own.book), own.account.columns) != (
+            bool(sweep.experiment.book),
+            sweep.experiment.account.columns,
+        ):
+            raise UserError(
+                "a sweep reads its bars once, so `book` and the account's columns must be in its "
+                "experiment, and not only in its space; to search limits, add `book: {}` there"
+            )
     columns = dict.fromkeys(name for job in jobs for name in job.experiment.data.feature_columns)
     shared = prepare(data.model_copy(update={"columns": list(columns)}))
     for name in ("validation", "test"):
