@@ -135,7 +135,7 @@ def _forms(space: spaces.Space) -> dict[tuple[int, ...], str]:
     """The shapes that one array may have to mask all of `space`, and what each then holds."""
     branches = _branches(space)
     discrete = [leaf for _, leaf in leaves_of(space) if not isinstance(leaf, spaces.Box)]
-    forms = {(sum(branches),): "branches"}
+    forms: dict[tuple[int, ...], str] = {(sum(branches),): "branches"}
     if not any(isinstance(leaf, spaces.MultiBinary) for leaf in discrete):
         return {branches: "combinations"} | forms
     if len(discrete) == 1:
@@ -186,7 +186,7 @@ def _match_each(
     slots: list[Slot] = []
     for key, child in children.items():
         if key in keys:
-            found = match(child, mask[keys[key]], (*path, keys[key]))
+            found = match(child, children_of(mask)[keys[key]], (*path, keys[key]))
             parts, slots = parts + found[0], slots + found[1]
         else:
             parts += _independent(child)

@@ -35,7 +35,10 @@ class EnvInterface:
             self.space, self.continuous = env.observation.build(), env.continuous
             self.layout = env.layout()
             for i, step in enumerate(env.steps):
-                arrays = [tensors.get(f"input.{i}.{name}") for name in STEP_TENSORS[step.kind]]
+                arrays = [
+                    tensors.get(f"input.{i}.{name}", np.zeros(0))
+                    for name in STEP_TENSORS[step.kind]
+                ]
                 self.steps.append((step, arrays))
         self.size = spaces.flatdim(self.space)
         shapes = {np.shape(array) for _, arrays in self.steps for array in arrays}

@@ -147,7 +147,7 @@ class Manifest(Section):
             if (section := getattr(self, name))
         }
         first_format = self.model_copy(update={"format_version": 1})
-        absent = {name: True for name in ("env", "book") if not getattr(self, name)}
+        absent: dict[str, Any] = {name: True for name in ("env", "book") if not getattr(self, name)}
         return first_format.model_dump_json(exclude=unused | absent).encode()
 
 

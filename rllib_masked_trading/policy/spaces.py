@@ -59,7 +59,9 @@ class SpaceSpec(Section):
             case "MultiBinary":
                 return spaces.MultiBinary(self.shape[0] if len(self.shape) == 1 else self.shape)
             case "Discrete":
-                return spaces.Discrete(*self.sizes, start=int(self._array(self.low)))
+                return spaces.Discrete(
+                    int(self._array(self.sizes)), start=int(self._array(self.low))
+                )
             case "MultiDiscrete":
                 nvec, start = self._array(self.sizes), self._array(self.low)
                 return spaces.MultiDiscrete(nvec, self.dtype, start=start)  # type: ignore[arg-type]

@@ -138,7 +138,7 @@ def _hold_to(module: MaskedModule, policy: Policy) -> None:
     space.seed(0)
     mask = torch.ones(1, layout.mask_size, dtype=torch.bool)
     for _ in range(TRIALS):
-        row = np.clip(spaces.flatten(space, space.sample()), -5, 5).astype(np.float32)[None]
+        row = np.array(spaces.flatten(space, space.sample()), np.float32).clip(-5, 5)[None]
         state = np.zeros((1, scorer.state_size), np.float32)
         values = torch.tensor(scorer.values(row, np.ones((1, layout.output_size), bool), state))
         seen = unflatten(space, torch.tensor(row))

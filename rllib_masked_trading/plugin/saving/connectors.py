@@ -120,7 +120,7 @@ def _standardising(
     mean = moments.mean if connector.de_mean_to_zero else np.zeros(space.shape)
     deviation = moments.std + SMALL_NUMBER if connector.de_std_to_one else np.ones(space.shape)
     step = InputStep(
-        kind="standardise", clip=connector.clip_by_value or None, dtype=space.dtype.name
+        kind="standardise", clip=connector.clip_by_value or None, dtype=space.low.dtype.name
     )
     return step, {"mean": np.ravel(mean).copy(), "deviation": np.ravel(deviation).astype(float)}
 

@@ -133,7 +133,8 @@ def _of_space(space: Any, item: Schema) -> Schema:
         each = [_of_space(part, item) for part in space]
         return _array({}, len(each), len(each)) | {"prefixItems": each}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        last = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+        sizes: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        last = sizes + space.start - 1
         item = {"type": "integer", "minimum": int(space.start.min()), "maximum": int(last.max())}
     for length in reversed(space.shape):
         item = _array(item, length, length)

@@ -169,7 +169,8 @@ def _source(name: str) -> Callable[..., Any] | Registration:
             importlib.import_module(module)
         found = gym.spec(rest)
         if isinstance(found.entry_point, str):
-            found = replace(found, entry_point=load_env_creator(found.entry_point))
+            creator: Any = load_env_creator(found.entry_point)
+            found = replace(found, entry_point=creator)
     except (gym.error.Error, ImportError, AttributeError) as error:
         raise UserError(
             f"env.name: cannot find {name} ({error}); give a Gymnasium id with its version, such "
