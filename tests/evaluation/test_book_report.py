@@ -132,6 +132,14 @@ def test_names_on_two_calendars_are_all_held():
     assert book(bars).baselines["buy_and_hold"].equity[-1] == approx(1500)
 
 
+def test_collecting_funding_is_holding_the_market():
+    bars = panel(A=[10] * 32, B=[20] * 32).assign(funding=0.001)
+    account = HALVES | {"funding_column": "funding"}
+    found = book(bars, account=account, A=[-0.5], B=[-0.5]).summary["book"]["sources"]
+    assert found["market"] == approx(0.365, abs=0.02)
+    assert (found["picking"], found["costs"]) == approx((0, 0), abs=0.02)
+
+
 def test_random_books_obey_the_limits():
     falling = panel(**{name: list(100 * 0.9 ** np.arange(20)) for name in "ABCD"})
     account = HALVES | {"positions": [0, 0.5]}

@@ -71,7 +71,8 @@ def _limits(backtest: Backtest) -> dict[str, Summary]:
 
 
 def _sources(backtest: Backtest, trades: pd.DataFrame) -> Summary | None:
-    """Returns a year, not compounded. Here the costs stand apart from picking."""
+    """Returns a year, not compounded. Here the costs stand apart from picking, and funding goes
+    with the price."""
     assert backtest.log.book
     curve = backtest.curve
     if len(curve.returns) < MIN_RETURNS:
@@ -79,7 +80,8 @@ def _sources(backtest: Backtest, trades: pd.DataFrame) -> Summary | None:
     step = np.searchsorted(curve.time, trades["timestamp"].astype("int64").to_numpy())
     each = trades.filter(["fee", "slippage", "spread", "impact"]).sum(axis=1)
     paid = np.bincount(step, each, len(curve.time))
-    paid = paid + backtest.log.book.closes["borrowing"]
+    closes = backtest.log.book.closes
+    paid = paid + closes["borrowing"] - closes["funding"]
     costs = paid[1:] / np.where(curve.equity > 0, curve.equity, np.inf)[:-1]
     parts = sources(backtest)
     found = bootstrap(parts.picking + costs, parts.timing, curve.bars_per_year)

@@ -65,7 +65,9 @@ def sources(backtest: Backtest) -> Sources:
 def _moves(backtest: Backtest) -> _Moves:
     scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
     close, closed = scenario.bars.close[log.row], ends.closures(scenario, log)
-    end, change = np.roll(step, -1), np.roll(close, -1) / close - 1
+    # Funding is part of what a name gives its holder: being short to collect it is no pick.
+    funding = scenario.term("funding", log.row) * np.roll(scenario.tape["open"][log.row], -1)
+    end, change = np.roll(step, -1), (np.roll(close, -1) - funding) / close - 1
     end[closed.entry] = np.searchsorted(time, closed.time)
     change[closed.entry] = -scenario.account.delist_loss
     delisted = scenario.tape["delisted"][log.row]
