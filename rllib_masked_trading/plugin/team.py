@@ -217,4 +217,4 @@ def _stopped_short(answer: object) -> bool:
 
 def _cause(error: RayError) -> str:
     """Ray puts it last, after the actor's particulars."""
-    return str(error).strip().rpartition("\n")[2][:300]
+    return str(error).strip().rpartition("\n")[2].strip()[:300]
