@@ -93,7 +93,7 @@ def _windows(source: Any) -> Windows | None:
         return None
     features = np.ascontiguousarray(source.market.features)
     bars, width = features.shape
-    return Windows(source.market.window * width, width, bars, zlib.crc32(features))
+    return Windows(source.market.window * width, width, bars, zlib.crc32(features.data))
 
 
 def _locate(source: Any, rows: Any) -> None:
@@ -143,7 +143,8 @@ class Collector:
     @torch.no_grad()
     def roll(self, epsilon: float | None) -> None:
         """Fill the buffers. With a source on the device, the host never waits in here."""
-        columns, actor, network = self._arrays or self._columns, self.actor, self.network
+        columns: dict[str, Any] = self._arrays or self._columns
+        actor, network = self.actor, self.network
         for name in CARRIED:
             columns[name][0] = columns[name][-1]
         actor.prepare(self.length, self._width, epsilon)
@@ -207,7 +208,7 @@ class Collector:
         """The last `roll` of a source on the device, not copied: what a CUDA graph learns from."""
         return self._rollout(dict(self._columns))[0]
 
-    def _rollout(self, columns: dict[str, Tensor], steps: Any = None) -> tuple[Rollout, Tensor]:
+    def _rollout(self, columns: dict[str, Any], steps: Any = None) -> tuple[Rollout, Tensor]:
         raw_reward = columns.pop("raw_reward")
         if not self._windows:
             del columns["row"]

@@ -81,7 +81,7 @@ def _policy_gradient(
                 total += e[r, a]
                 mean += e[r, a] * z[r, a]
             log_total, mean = math.log(total), mean / total
-            entropies += log_total - mean
+            entropies += log_total - mean  # type: ignore[assignment]
 
             action, d_taken = drawn.action[row], drawn.advantage[row]
             if coeff.clip == 0:

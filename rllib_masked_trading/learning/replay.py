@@ -193,6 +193,7 @@ class Replay:
 
     def _draw(self, count: int, beta: Any) -> tuple[Column, Column, Any]:
         xp, device = self._xp, self._device
+        points: Any
         if self._generator:
             points = torch.rand(count, generator=self._generator, device=device, dtype=xp.float64)
             beta = self.beta.set(beta)

@@ -6,6 +6,7 @@ Plain scalar Python: the CPU loop, the CUDA kernel and a live account all call t
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
@@ -199,7 +200,7 @@ def accrue(
 
 
 @inlined
-def terms_of(terms: Sequence[Terms], k: int) -> Terms:
+def terms_of(terms: Sequence[Terms] | np.ndarray, k: int) -> Terms:
     """Name `k`'s. Where a book's names have the same, it keeps just one."""
     return terms[min(k, len(terms) - 1)]
 

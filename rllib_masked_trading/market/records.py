@@ -5,7 +5,7 @@ class here names the fields of one element of a NumPy record array, and is never
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -263,7 +263,7 @@ def make_terms(
     }
     rows = []
     for own in (None, *account.by_symbol.values()):
-        row = values | _costs(account.with_costs(own), times)
+        row: dict[str, Any] = values | _costs(account.with_costs(own), times)
         row["lot_size"] = (own and own.lot_size) or values["lot_size"]
         row["has_limits"] |= row["lot_size"] > 0
         row["accrues"] |= row["borrow_rate"] > 0

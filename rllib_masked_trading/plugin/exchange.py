@@ -12,7 +12,7 @@ from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
 # Up to here the number of messages is what costs, and beyond it their size.
 SHORT_BYTES = 1 << 19
 _DATA, _NEVER_SENT = 0, 1  # tags
-_IN_PAIRS = {"sum": torch.add, "max": torch.maximum}
+_IN_PAIRS: dict[Any, Any] = {"sum": torch.add, "max": torch.maximum}
 
 
 def backend_for(gpus: float) -> str:

@@ -52,7 +52,7 @@ def meet(address: Address, rank: int, count: int, gpus: float, timeout: timedelt
     store = _reach(address, MEETING)
     if backend_for(gpus) == "gloo":
         return distributed.ProcessGroupGloo(store, rank, count, MEETING)
-    return distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined]
+    return distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined, arg-type]
 
 
 def _reach(address: Address, timeout: timedelta) -> distributed.TCPStore:

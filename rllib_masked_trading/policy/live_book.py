@@ -35,7 +35,7 @@ class _Standing(NamedTuple):
     """What a book keeps of a name, beside its account."""
 
     name: LiveName
-    bar: Bar  # at the book's latest close: a stand-in, if it had none
+    bar: Any  # a BAR record at the book's latest close: a stand-in, if it had none
     group: str | None
     target: float  # of an order that waits, or else its level
     is_exit: bool = False

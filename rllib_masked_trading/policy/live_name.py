@@ -85,7 +85,8 @@ class LiveName:
         )
         self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
         self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
-        self.last, self.record = self._tape(self._recent[-1])[0], np.zeros(1, records.ACCOUNT)[0]
+        self.last: Any = self._tape(self._recent[-1])[0]  # a BAR record
+        self.record: Any = np.zeros(1, records.ACCOUNT)[0]
         ledger.reset_account(self.record, settings.cash)
 
     @property

@@ -137,7 +137,7 @@ class Manifest(Section):
 
     def identity(self) -> bytes:
         """Its settings as format 1 wrote them, so that a policy keeps its fingerprint."""
-        unused = {
+        unused: dict[str, Any] = {
             name: {
                 key
                 for key, field in type(section).model_fields.items()

@@ -331,6 +331,6 @@ class Policy:
             )
         if not math.isfinite(sum(values) + sum(state)):
             return InputError("state" if state else "bars", "the network gives NaN or infinity")
-        q_values, named = values if self._has_q_values else None, (self.fingerprint, request.symbol)
+        q_values = values if self._has_q_values else None
         row = bits, action, gate, scores, order, q_values, state or None
-        return decision.assemble(self.positions, *named, *row)
+        return decision.assemble(self.positions, self.fingerprint, request.symbol, *row)

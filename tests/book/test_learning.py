@@ -48,7 +48,9 @@ def assemble(data, books=4, steps=1000, **algorithm):
     spec = NetworkSpec.of(settings.name, market.observation_size, len(LEVELS), architecture)
     return SimpleNamespace(
         trainer=OnPolicyTrainer(network, Plan(settings, total_steps=steps)),
-        collector=Collector(source, network, books, 32, seed(), market.reward_scale),
+        collector=Collector(
+            source, network, books, settings.rollout_length, seed(), market.reward_scale
+        ),
         backtest=lambda: run_policy(
             Policy(trading_manifest(spec, experiment, dataset), network.tensors()), dataset, "test"
         ),
@@ -97,10 +99,12 @@ def test_a_restored_collector_goes_on_exactly():
         assert torch.equal(getattr(one, name), getattr(other, name))
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c"])
-def test_it_learns_to_give_its_places_to_the_strongest_signals(name):
+@pytest.mark.parametrize(("name", "length"), [("ppo", 32), ("a2c", 4)])
+def test_it_learns_to_give_its_places_to_the_strongest_signals(name, length):
     data = {"source": SOURCE, "features": [], "columns": ["signal"]}
-    parts = assemble(data, steps=12_000, name=name, lr=5e-3, minibatch_size=256)
+    parts = assemble(
+        data, steps=12_000, name=name, lr=5e-3, minibatch_size=256, rollout_length=length
+    )
     run(parts.trainer, parts.collector, 12_000)
     result = parts.backtest()
     signals = result.scenario.bars.columns["signal"][result.log.row].reshape(6, -1)

@@ -32,7 +32,7 @@ def rebalanced(scenario: Scenario) -> Curve:
     def order(book: Book) -> None:
         delisted = book.bars["absent"] & book.lasts["delisted"]
         members = (book.rows >= first) & is_member[book.rows] & ~delisted
-        weight = 1 / max(np.count_nonzero(members), 1)
+        weight = 1 / max(int(members.sum()), 1)
         # A target that equals the present level is a hold, so that one is off by its last digit.
         same = book.accounts["level"] == weight
         book.targets[:] = members * np.where(same, np.nextafter(weight, 0), weight)

@@ -64,7 +64,7 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
         )
     traded = scenario.periods[:, 0] >= 0
     first, last = scenario.periods[traded].T
-    held = _still_held(log, np.searchsorted(log.row, last)) != 0
+    held = _still_held(log, log.row.searchsorted(np.asarray(last))) != 0
     stopped = time[last] + 2 * scenario.intervals[traded] <= time[last].max()
     if len(stale := last[held & stopped & ~scenario.tape["delisted"][last]]):
         found.append(

@@ -84,9 +84,9 @@ def _worth_lines(summary: Summary) -> list[str]:
 def _cost_lines(summary: Summary) -> list[str]:
     """Only for a profit: a loss at higher costs is no news."""
     again, lines = summary.get("cost_sensitivity"), []
-    for what in (
-        ("costs", "cash") if again and summary["trades"] and summary["total_return"] > 0 else ()
-    ):
+    if not (again and summary["trades"] and summary["total_return"] > 0):
+        return []
+    for what in ("costs", "cash"):
         if rows := again[f"times_{what}"]:
             returns = ", ".join(percent(row["total_return"]) for row in rows.values())
             part = f" over the first {again['bars']:,} bars" * (again["bars"] < summary["bars"])
