@@ -68,6 +68,17 @@ def test_a_book_pays_what_an_independent_ledger_says():
     assert {"flat_during", "must_exit", "stop_loss", "delisted"} <= set(fills)
 
 
+@pytest.fixture(scope="module")
+def plain():
+    """Trades at flat rates, of accounts of their own and of a book."""
+    bars = book_case(0)[0].query("symbol in ('N0', 'N1')")
+    account = random_account(np.random.default_rng(1), [-0.5, -0.25, 0, 0.1, 0.5]) | {"fee_bps": 1}
+    own, shared = (trade(bars, book, account).trades for book in (None, {}))
+    assert not audit(bars, account, {}, own).violations
+    assert not audit_book(bars, account, {}, {}, shared).violations
+    return bars, account, own, shared
+
+
 @pytest.mark.parametrize(
     "unpaid",
     [
@@ -78,12 +89,8 @@ def test_a_book_pays_what_an_independent_ledger_says():
     ],
     ids=lambda unpaid: next(iter(unpaid)),
 )
-def test_both_auditors_catch_trades_that_ignore_it(unpaid):
-    bars = book_case(0)[0].query("symbol in ('N0', 'N1')")
-    account = random_account(np.random.default_rng(1), [-0.5, -0.25, 0, 0.1, 0.5]) | {"fee_bps": 1}
+def test_both_auditors_catch_trades_that_ignore_it(plain, unpaid):
+    bars, account, own, shared = plain
     claimed = (account, unpaid) if "flat_during" in unpaid else (account | unpaid, {})
-    own, shared = (trade(bars, book, account).trades for book in (None, {}))
-    assert not audit(bars, account, {}, own).violations
     assert audit(bars, *claimed, own).violations
-    assert not audit_book(bars, account, {}, {}, shared).violations
     assert audit_book(bars, *claimed, {}, shared).violations
