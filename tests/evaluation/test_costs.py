@@ -80,7 +80,7 @@ def test_quantities_are_in_contracts(bars, tmp_path):
     assert abs(first["quantity"]) == 100_000 // (50 * first["price"])
     assert first["cash"] == approx(100_000 - 50 * first["quantity"] * first["price"] - first["fee"])
     assert set(result.steps["account"].str["quantity"]) == {0, *result.trades["position"]}
-    assert "account.by_symbol names Y, which these bars lack." in result.summary["warnings"]
+    assert "account.by_symbol names 'Y', which these bars lack." in result.summary["warnings"]
 
 
 def test_the_report_counts_the_windows_that_a_position_was_held_into(tmp_path):

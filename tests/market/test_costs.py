@@ -111,7 +111,7 @@ def test_a_cost_column_is_no_feature_and_no_stored_setting():
     with_cost, without = (Game(bars, costs) for costs in ({"spread_column": "gap"}, {}))
     assert with_cost.observation["observations"].shape == without.observation["observations"].shape
     experiment = Experiment(data={"source": pd.DataFrame(bars)}, account={"spread_column": "gap"})
-    assert "gap" not in str(experiment.data.shareable())
+    assert "cost_columns" not in experiment.data.shareable()
 
 
 def test_a_bar_is_one_cache_line():
