@@ -121,7 +121,7 @@ def test_no_trial_sees_the_test_period(swept):
     _, result, seen = swept
     test_starts = pd.Timestamp(result.summary["first"]).tz_localize(None)
     in_driver = seen.pop(f"seen-{os.getpid()}")
-    assert in_driver.min() == test_starts
+    assert in_driver.max() > test_starts  # and earlier times too, for the ridge baseline
     assert 2 <= len(seen) <= 4  # both CPUs worked, and an actor served several trials
     assert max(times.max() for times in seen.values()) < test_starts
 
