@@ -22,6 +22,7 @@ check: lint  ## Lint, and the tests that need no Ray
 	$(PYTEST) --no-ray
 
 test: setup
+	$(BIN)/python -m tests.warm
 	$(PYTEST)
 
 bench-setup: setup  ## Install the peers that benchmarks/ runs against

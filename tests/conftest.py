@@ -55,6 +55,14 @@ def pytest_collection_finish():
     gc.freeze()  # each full collection would walk all of torch and RLlib
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_ray_left_running():
+    """RLlib starts one by itself at times, and the next module would join that."""
+    yield
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        sys.modules["ray"].shutdown()
+
+
 @pytest.fixture(scope="module")
 def ray_cluster():
     """A private Ray for one test module, with room for two runners and two learners."""

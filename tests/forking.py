@@ -27,7 +27,7 @@ PRELOADED = (
     *("ray.serve", "ray.tune", "ray.rllib.algorithms.ppo", "ray.rllib.algorithms.dqn"),
 )
 # A library reads its variables when it is imported, so each set of these has a server of its own.
-READ_ON_IMPORT = ("RAY_", "RLLIB_", "NUMBA_", "OMP_", "TORCH", "PYTHON")
+READ_ON_IMPORT = ("RAY_", "RLLIB_", "NUMBA_", "OMP_", "TORCH", "PYTHON", "CUDA_")
 READ_LATER = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_AUTH_TOKEN", "RAY_NODE_ID", "RAY_CLUSTER_ID")
 CONTEXT = "--serialized-runtime-env-context="
 

@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 
+from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from pyarrow import fs
 from werkzeug.serving import WSGIRequestHandler, make_server
@@ -53,6 +54,7 @@ def s3_server(monkeypatch):
     """Yields an `S3` that has the bucket "bucket"."""
     for name, value in AWS_VARIABLES.items():
         monkeypatch.setenv(name, value)
+    s3_backends.reset()  # moto keeps its objects in the process, and not in a server
     s3 = S3()
     threading.Thread(target=s3.server.serve_forever, daemon=True).start()
     try:

@@ -84,7 +84,7 @@ def test_the_auditor_shares_no_code_with_the_package():
     tree = ast.parse(Path(book_auditor.__file__).read_text())
     imports = [ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]
     assert imports
-    assert not [line for line in imports if "rllib_masked_trading" in line or "tests" in line]
+    assert not [line for line in imports if "rllib_masked_trading" in line or "book" in line]
 
 
 @pytest.mark.parametrize("seed", range(12))

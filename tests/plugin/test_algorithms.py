@@ -69,7 +69,8 @@ def test_a_creator_may_give_a_whole_vector_env(mode):
     tune.register_env("vector", lambda _: SyncVectorEnv([StrictEnv] * 3, autoreset_mode=mode))
     with built(small(MaskedDQNConfig).environment("vector")) as algorithm:
         steps = algorithm.train()["num_env_steps_sampled_lifetime"]
-        assert steps == sum(len(env.log) for env in algorithm.env_runner.collector.source.env.envs)
+        envs = algorithm.env_runner.collector.source.env.envs
+        assert steps == sum(len(env.unwrapped.log) for env in envs)
 
 
 @pytest.mark.parametrize(

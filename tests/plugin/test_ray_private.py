@@ -38,6 +38,7 @@ from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.workflows.cluster import environment
 from tests.masking.envs import StrictEnv
 from tests.plugin.arrays import built, small
+from tests.plugin.stock.configs import ppo
 from tests.processes import descendants, wait_for
 
 PACKAGE = Path(rllib_masked_trading.__file__).parent
@@ -363,3 +364,16 @@ def test_dqns_target_networks_and_its_dueling_sum():
     head = {"af": lambda _: torch.tensor([[1, -torch.inf, 3]]), "vf": lambda _: torch.tensor(10)}
     outputs = ray_private.q_outputs(module, {"obs": torch.zeros(1, 3)}, module.encoder, head)
     assert outputs["qf_preds"].tolist() == [[9, -torch.inf, 11]]
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_the_drivers_connectors_are_found_with_a_local_runner_or_without(local, ray_cluster):
+    config = ppo().env_runners(
+        num_env_runners=int(not local),
+        create_local_env_runner=local,
+        env_to_module_connector=lambda *_, **__: MeanStdFilter(),
+    )
+    with built(config) as algorithm:
+        inward, outward = ray_private.connector_pipelines(algorithm)
+    assert any("Filter" in type(piece).__name__ for piece in inward.connectors)
+    assert isinstance(outward, ConnectorPipelineV2)

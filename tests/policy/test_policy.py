@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars
-from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
+from rllib_masked_trading.market.rules import BOOK_LIMITS, LEAVING, RULES
 from rllib_masked_trading.policy.decision import Blocked, Order
 from rllib_masked_trading.policy.inputs import InputError
 from tests.policies import random_policy
@@ -64,7 +64,7 @@ def test_the_parity_cases_meet_every_rule_and_the_gate():
         *_, decisions = assert_parity(*strict_policy(bars, rules), bars)
         named |= {rule for d in decisions for blocked in d.blocked for rule in blocked.rules}
         gates |= {d.gate for d in decisions}
-    assert named == set(RULES) - {"client", "in_universe", "no_bar", *BOOK_LIMITS}
+    assert named == set(RULES) - {"client", "no_bar", *LEAVING, *BOOK_LIMITS}  # tested apart
     assert gates == {"open", "held"}
 
 

@@ -184,7 +184,10 @@ def test_the_check_finds_an_inverted_mask():
         (lambda: ppo(TurnBased), "has several agents, and the config has one"),
         (lambda: seated(ppo(StrictEnv)), "has one agent"),
         (lambda: seated(ppo(lambda _: rps.env())), "Agent 'player_0': The action mask is missing"),
-        (lambda: seated(ppo(TurnBased), RandomLegalModule), "'shared', DefaultPPOTorchRLModule"),
+        (
+            lambda: seated(ppo(TurnBased), RandomLegalModule, policies_to_train=["shared"]),
+            "'shared', DefaultPPOTorchRLModule",
+        ),
         (lambda: add_masking(seated(ppo(TurnBased), RandomLegalModule)), "policies_to_train"),
     ],
 )
