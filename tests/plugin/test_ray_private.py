@@ -32,13 +32,13 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.train.torch import config as torch_backend
 
 import rllib_masked_trading
-from rllib_masked_trading import MaskedDQNModule, MaskedPPOConfig
+from rllib_masked_trading import MaskedDQNModule, MaskedPPOConfig, add_masking
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.workflows.cluster import environment
 from tests.masking.envs import StrictEnv
 from tests.plugin.arrays import built, small
-from tests.plugin.stock.configs import ppo
+from tests.plugin.stock.configs import stock_ppo
 from tests.processes import descendants, wait_for
 
 PACKAGE = Path(rllib_masked_trading.__file__).parent
@@ -368,12 +368,12 @@ def test_dqns_target_networks_and_its_dueling_sum():
 
 @pytest.mark.parametrize("local", [True, False])
 def test_the_drivers_connectors_are_found_with_a_local_runner_or_without(local, ray_cluster):
-    config = ppo().env_runners(
+    config = stock_ppo().env_runners(
         num_env_runners=int(not local),
         create_local_env_runner=local,
         env_to_module_connector=lambda *_, **__: MeanStdFilter(),
     )
-    with built(config) as algorithm:
+    with built(add_masking(config)) as algorithm:
         inward, outward = ray_private.connector_pipelines(algorithm)
-    assert any("Filter" in type(piece).__name__ for piece in inward.connectors)
+    assert "running_stats" in repr(inward.get_state())  # the filter's
     assert isinstance(outward, ConnectorPipelineV2)
