@@ -22,6 +22,7 @@ from tests.policies import random_policy
 
 FREE = {"fee_bps": 0, "slippage_bps": 0}
 SEEDS = (0, 1, 2)
+SIZES = ((20, 4, 300_000), (100, 10, 60_000))  # names, places and steps
 
 
 def panel(names, slots, options="", account=None, **run):
@@ -33,16 +34,16 @@ def panel(names, slots, options="", account=None, **run):
     )
 
 
-def share(names, slots, seed):
+def share(names, slots, steps, seed):
     """Expected gain over the test period, over that of the best book."""
-    experiment = panel(names, slots, f"&seed={seed}", FREE, steps=300_000, seed=seed)
+    experiment = panel(names, slots, f"&seed={seed}", FREE, steps=steps, seed=seed)
     source, positions = experiment.data.source, experiment.account.positions
     with tempfile.TemporaryDirectory() as folder:
         assert train(experiment, folder).summary["illegal_actions"] == 0
-        steps = pd.read_parquet(f"{folder}/test/steps.parquet").merge(
+        made = pd.read_parquet(f"{folder}/test/steps.parquet").merge(
             load_bars(source), on=["timestamp", "symbol"]
         )
-    signals, chosen = (steps[name].to_numpy().reshape(names, -1) for name in ("signal", "target"))
+    signals, chosen = (made[name].to_numpy().reshape(names, -1) for name in ("signal", "target"))
     best = optimal_book(signals, positions, slots, source)
     mine, most = (expected_gain(signals.ravel(), x.ravel(), 0, source) for x in (chosen, best))
     return f"{mine / most:.1%}"
@@ -50,8 +51,8 @@ def share(names, slots, seed):
 
 def optimum():
     with ray_session():
-        rows = ((*size, *(share(*size, s) for s in SEEDS)) for size in ((20, 4), (100, 10)))
-        table(("names", "places", *(f"seed {seed}" for seed in SEEDS)), rows)
+        rows = ((*size, *(share(*size, s) for s in SEEDS)) for size in SIZES)
+        table(("names", "places", "steps", *(f"seed {seed}" for seed in SEEDS)), rows)
 
 
 def cost():
@@ -156,7 +157,7 @@ def walk(folder):
         data={"source": folder, "start": "1990-01-01"},
         account={"positions": [0, 0.1]},
         book={"max_names": 10},
-        run={"steps": 100_000},
+        run={"steps": 20_000},
     )
     with tempfile.TemporaryDirectory() as out, ray_session():
         summary = walk_forward(experiment, out=out).summary
