@@ -85,7 +85,7 @@ class Intervals:
 
 
 def _typical_step(time: np.ndarray) -> int:
-    return int(np.sort(np.diff(time))[(len(time) - 2) // 2])
+    return sorted((time[1:] - time[:-1]).tolist())[(len(time) - 2) // 2]
 
 
 def _fits(time: np.ndarray, spacing: Spacing, interval: int = 0) -> bool:

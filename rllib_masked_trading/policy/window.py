@@ -6,10 +6,12 @@ The checks and the stand-ins for absent prices are those of `load_bars`, one win
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cached_property, lru_cache
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 from zoneinfo import ZoneInfo
 
@@ -199,6 +201,9 @@ class WindowReader:
             whole = np.array(stamps.as_unit("us").asi8)
             if whole.min() >= EARLIEST and whole.max() <= LATEST:
                 return whole
+        if type(stamps) in (list, tuple):
+            with suppress(ValueError, TypeError, OverflowError):  # the loop below says where
+                return _from_texts(tuple(stamps), self.timezone).copy()
         time: list[int] = []
         for stamp in stamps:
             try:
@@ -259,7 +264,7 @@ def _cells(
     if isinstance(bars, list | tuple) and bars:
         recent = bars[-most:]
         try:
-            cells = [[bar.get(name) for bar in recent] for name in names]
+            cells = _transposed(recent, names)
             _one_symbol(bars[0].get("symbol"), bars[-1].get("symbol"))
         except AttributeError:
             raise InputError("bars", "each bar must be an object of names and values") from None
@@ -283,6 +288,12 @@ def _cells(
         for name, usual in FLAG_DEFAULTS.items()
     )
     return cells, flags, count - len(absent)
+
+
+def _transposed(bars: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
+    with suppress(KeyError, TypeError):  # three times as fast, if every bar has every name
+        return list(zip(*map(itemgetter(*names), bars), strict=True))
+    return [[bar.get(name) for bar in bars] for name in names]
 
 
 def _columns(bars: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -325,6 +336,13 @@ def _microseconds(stamp: Any, timezone: str) -> int:
 
 
 _from_text = lru_cache(8 * MAX_BARS)(_microseconds)  # symbols and requests repeat the same times
+
+
+@lru_cache(16)  # the names of a book send the same ones
+def _from_texts(stamps: tuple[str, ...], timezone: str) -> np.ndarray:
+    if any(type(stamp) is not str or len(stamp) >= 50 for stamp in stamps):
+        raise TypeError
+    return np.array([_from_text(stamp, timezone) for stamp in stamps], np.int64)
 
 
 @compiled
