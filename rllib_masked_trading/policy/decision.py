@@ -82,7 +82,9 @@ class Decision(Choice):
     """The level to hold from the next bar's open. `action_mask[action]` is always true.
 
     `gate` is `held` when the confidence gate turned the greedy action into a hold, and `no_hold`
-    when it would have, but the caller's own mask excluded the hold.
+    when it would have, but the caller's own mask excluded the hold. `warnings` names each feature
+    that is outside the range seen in training. `assumed` has the fields that a broker's snapshot
+    lacked and the policy observes, with the values that were taken for them.
     """
 
     target: float
@@ -90,6 +92,8 @@ class Decision(Choice):
     blocked: list[Blocked]
     order: Order
     symbol: str | None
+    warnings: list[str] = field(default_factory=list, kw_only=True)
+    assumed: dict[str, float] = field(default_factory=dict, kw_only=True)
 
 
 def assemble(

@@ -22,6 +22,7 @@ from rllib_masked_trading.networks.settings import (
     Window,
     network_name,
 )
+from rllib_masked_trading.policy.ranges import Range, find_ranges
 from rllib_masked_trading.policy.spaces import EnvSpec, ModuleSpec
 from rllib_masked_trading.policy.spacing import Spacing, find_spacings
 from rllib_masked_trading.settings import Section
@@ -91,6 +92,7 @@ class DataSpec(Section):
     odd_runs: tuple[int, int] = (0, 0)  # as in `Spacing`, when every symbol has that interval
     spacings: tuple[Spacing, ...] = ()  # when they differ
     membership: bool = False  # whether a book's bars had `in_universe`
+    feature_ranges: tuple[Range, ...] = ()  # for warnings alone, so no fingerprint covers them
 
     @property
     def known_spacings(self) -> tuple[Spacing, ...]:
@@ -146,6 +148,7 @@ class Manifest(Section):
             for name, first in _FIRST_KEYS.items()
             if (section := getattr(self, name))
         }
+        unused.get("data", set()).add("feature_ranges")
         first_format = self.model_copy(update={"format_version": 1})
         absent: dict[str, Any] = {name: True for name in ("env", "book") if not getattr(self, name)}
         return first_format.model_dump_json(exclude=unused | absent).encode()
@@ -170,5 +173,6 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             odd_runs=spacings[0].odd_runs if alike else (0, 0),
             spacings=() if alike else spacings,
             membership=bool(settings.book) and MEMBERSHIP in dataset.bars.columns,
+            feature_ranges=find_ranges(dataset),
         ),
     )
