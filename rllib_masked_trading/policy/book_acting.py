@@ -17,6 +17,7 @@ from rllib_masked_trading.market.universe import make_universe
 from rllib_masked_trading.policy import book_inputs, book_step, decision, inputs
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.observer import Joined
 from rllib_masked_trading.policy.reconcile import reconcile
 from rllib_masked_trading.policy.step import Scene
 from rllib_masked_trading.policy.window import Window
@@ -53,7 +54,9 @@ def act(policy: "Policy", given: object) -> BookDecision:
     book = request.get("book") or book_inputs.flat_book(policy.manifest.account.cash)
     windows, skipped = _observe(policy, sent, request.get("context"))
     book_inputs.check_held(book, windows, skipped)
-    books, symbols = _seat(policy, sent, windows, book), list(windows)
+    _check_fresh(policy, windows)
+    joined, symbols = policy.observer.join(list(windows.values())), list(windows)
+    books = _seat(policy, sent, tuple(symbols), joined, book)
     state = _read_state(request.get("state") or {}, symbols, policy.scorer.state_size)
     made = book_step.decide(policy.scorer, books, policy.manifest.network.observation_size, state)
     if not (np.isfinite(made.values).all() and np.isfinite(state).all()):
@@ -70,6 +73,8 @@ def act(policy: "Policy", given: object) -> BookDecision:
         symbols[k]: decision.assemble(policy.positions, policy.fingerprint, symbols[k], *row)
         for k, *row in rows
     }
+    for k in present:
+        decisions[symbols[k]].warnings.extend(joined.warnings[k])
     memory = dict(zip(symbols, state.tolist(), strict=True)) if state.size else None
     now = iso_time(books.state.bars["time"][0, 0])
     return BookDecision(now, decisions, skipped, policy.fingerprint, memory)
@@ -97,25 +102,33 @@ def _observe(
     return windows, skipped
 
 
+def _check_fresh(policy: "Policy", windows: Mapping[str, Window]) -> None:
+    """Of the latest bar alone: a name whose last is older gets no decision."""
+    symbol = max(windows, key=lambda symbol: windows[symbol].time[-1])
+    if problem := policy.freshness.problem(windows[symbol], policy.rules):
+        raise InputError(f"bars.{symbol:.60}.timestamp", problem)
+
+
 def _seat(
     policy: "Policy",
     sent: Mapping[str, Any],
-    windows: Mapping[str, Window],
+    symbols: tuple[str, ...],
+    joined: Joined,
     book: Mapping[str, Any],
 ) -> Books:
     """The caller's book, at the close of the latest bar."""
-    manifest, symbols, settings = policy.manifest, tuple(windows), policy.manifest.book
+    manifest, settings = policy.manifest, policy.manifest.book
     assert manifest.data and settings
     if settings.max_group is not None:
         groups = {s: book_inputs.group_of(s, sent[s], settings) for s in symbols}
         settings = settings.model_copy(update={"groups": groups})
-    bars, features = policy.observer.join(list(windows.values()))
+    bars, features, _ = joined
     bars, rows = replace(bars, symbols=symbols), bars.offsets[1:] - 1
     intervals = np.full(len(rows), manifest.data.interval)
     tape = make_tape(bars, manifest.rules, intervals)
     tape["leave"][rows[[not book_inputs.is_member(s, sent[s]) for s in symbols]]] |= UNIVERSE
     universe = make_universe(bars, np.stack([rows, rows], 1), intervals, settings, manifest.account)
-    rates = make_rates(bars, manifest.account.for_deciding, policy.terms)
+    rates = make_rates(bars, policy.costs, policy.terms)
     arrays = tape, features, policy.levels, policy.terms
     market = Market.of_book(*arrays, universe, policy.mask_function, bars.columns, rates)
 

@@ -14,6 +14,7 @@ from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.policy.ranges import RangeWatch
 from rllib_masked_trading.policy.spacing import MIN_LONG_RUN, SHORT
 from rllib_masked_trading.policy.window import Window, WindowReader
 
@@ -28,12 +29,19 @@ class Sent(NamedTuple):
     context: object = None  # as the caller gave it
 
 
+class Joined(NamedTuple):
+    bars: Bars  # `lookback` rows for each window
+    features: np.ndarray  # float32 [rows, width]
+    warnings: list[list[str]]  # for each window
+
+
 class Observer:
     """`observe` or `observe_symbols` checks what was sent, and `join` lays it out for a `Scene`."""
 
     def __init__(self, manifest: Manifest) -> None:
-        assert manifest.features
+        assert manifest.features and manifest.data
         self._spec = spec = manifest.features
+        self._watch = RangeWatch(spec, manifest.data.feature_ranges)
         self.reader = WindowReader.of(manifest)
         self.context_readers = {name: WindowReader.of_context(spec, name) for name in spec.context}
         self.ranks = bool(spec.universe)
@@ -87,12 +95,14 @@ class Observer:
             observed |= zip(places, results, strict=True)
         return [observed[i] for i in range(len(sent))]
 
-    def join(self, windows: Sequence[Window]) -> tuple[Bars, np.ndarray]:
-        """The bars of observed windows, `lookback` rows for each, and float32 [rows, width]."""
+    def join(self, windows: Sequence[Window]) -> Joined:
+        """Of observed windows."""
         bars = self.reader.join(windows)
         if not self.can_fail:
-            return bars, self._spec.compute(bars)
-        return bars, np.concatenate([w.features for w in windows if w.features is not None])
+            features = self._spec.compute(bars)
+            return Joined(bars, features, self._watch.warnings(bars, features))
+        features = np.concatenate([w.features for w in windows if w.features is not None])
+        return Joined(bars, features, [list(window.warnings) for window in windows])
 
     def _together(self, sent: Sequence[Sent]) -> list[Observed]:
         """Symbols that share their context."""
@@ -128,11 +138,12 @@ class Observer:
         features, joins = spec.compute(bars), spec.joins(bars)
         blind, blindest = self._blind_until([sent[i] for i in used])
         results: dict[int, Observed] = {}
-        for i, end in zip(used, bars.offsets[1:].tolist(), strict=True):
+        warnings = map(tuple, self._watch.warnings(bars, features))
+        for i, end, own in zip(used, bars.offsets[1:].tolist(), warnings, strict=True):
             if i not in starts:
                 continue
             window = sent[i].window.last(spec.lookback)
-            results[i] = window._replace(features=features[end - spec.lookback : end])
+            results[i] = window._replace(features=features[end - spec.lookback : end], warnings=own)
             for name, joined in joins.items():
                 if (lacking := spec.history(name) - joined.rows[end - spec.window]) > 0:
                     results[i] = InputError(

@@ -1,53 +1,37 @@
 """A trained policy, with everything that it needs to decide."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records
-from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.market import observation_size
-from rllib_masked_trading.market.rates import make_rates, take_in_units
-from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.settings import RuleSettings
-from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.policy import book_acting, decision, inputs, step, store
+from rllib_masked_trading.policy import acting, book_acting, store
+from rllib_masked_trading.policy.bar_checks import FIELDS
 from rllib_masked_trading.policy.book_acting import BookDecision
 from rllib_masked_trading.policy.decision import Choice, Decision
+from rllib_masked_trading.policy.freshness import Freshness
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.interface import EnvInterface
 from rllib_masked_trading.policy.manifest import Manifest
-from rllib_masked_trading.policy.observer import Observer, Sent
-from rllib_masked_trading.policy.reconcile import reconcile
+from rllib_masked_trading.policy.observer import Observer
 from rllib_masked_trading.policy.scoring import Scorer
-from rllib_masked_trading.policy.window import FIELDS, Window, WindowReader
+from rllib_masked_trading.policy.window import WindowReader
 
 if TYPE_CHECKING:
     import pandas as pd
 
 GivenBars: TypeAlias = "pd.DataFrame | Sequence[Mapping[str, object]] | Mapping[str, object]"
-
-
-class _Request(NamedTuple):
-    """One that has been checked."""
-
-    symbol: str | None
-    window: Window
-    context: object
-    account: tuple[float, ...]  # a row of ACCOUNT
-    allowed: np.ndarray | None
-    state: np.ndarray
 
 
 class Policy:
@@ -64,7 +48,8 @@ class Policy:
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = records.make_terms(account, rules, volatility)
-        self._costs = account.for_deciding
+        self.costs = account.for_deciding
+        self.freshness = Freshness()
         if features:
             size = observation_size(
                 features.window, features.width, self.terms, bool(manifest.book)
@@ -80,12 +65,25 @@ class Policy:
             self.mask_function = import_function(rules.mask_function, "rules.mask_function")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Self:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        allow_imports: bool = False,
+        closed_bars: bool = False,
+        max_bar_age: str | None = None,
+        session_close: str | None = None,
+    ) -> Self:
         """Open a policy folder, or the policy of a run or a sweep.
 
         One with a function or a network class of the user's runs that code, so it needs
-        `allow_imports`.
+        `allow_imports`. With `closed_bars`, it refuses a last bar that has not closed by this
+        machine's clock, and with a `max_bar_age` such as "5m", one that closed longer ago.
+        `session_close`, such as "16:00" in `rules.timezone`, is when a daily bar closes.
         """
+        freshness = Freshness.parse(
+            {"closed_bars": closed_bars, "max_bar_age": max_bar_age, "session_close": session_close}
+        )
         manifest, tensors = store.read_policy(store.find_policy(Path(path)))
         if manifest.imports and not allow_imports:
             named = " and ".join(f"{path} as {key}" for key, path in manifest.imports.items())
@@ -93,7 +91,9 @@ class Policy:
                 f"this policy names {named}, and loading it would run that code; if you trust it, "
                 "pass allow_imports=True (--allow-imports on the command line)"
             )
-        return cls(manifest, tensors)
+        policy = cls(manifest, tensors)
+        policy.freshness = freshness
+        return policy
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         store.write_policy(Path(folder), self.manifest, self.tensors)
@@ -185,10 +185,7 @@ class Policy:
     def act_many(self, requests: Iterable[Mapping[str, object]]) -> list[Decision | InputError]:
         """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments.
         A bad one gets an error in its place and harms no other, unless a feature is a rank."""
-        read = self._observed([self._read(request) for request in requests])
-        sound = [item for item in read if isinstance(item, _Request)]
-        answers = iter(self._answer(sound) if sound else ())
-        return [item if isinstance(item, InputError) else next(answers) for item in read]
+        return acting.act_many(self, requests)
 
     def act_book(
         self,
@@ -218,10 +215,6 @@ class Policy:
         return self.interface.choose(observation, action_mask, state, self.fingerprint)
 
     @property
-    def _has_q_values(self) -> bool:
-        return self.manifest.network.algorithm == "dqn"
-
-    @property
     def _reader(self) -> WindowReader:
         return self.observer.reader
 
@@ -235,102 +228,3 @@ class Policy:
                 "through act_on_observation or POST /v1/observation",
             )
         return self._observer
-
-    @cached_property
-    def _new_account(self) -> tuple[float, ...]:
-        account = np.zeros(1, records.ACCOUNT)[0]
-        reset_account(account, self.manifest.account.cash)
-        return account.item()
-
-    def _read(self, given: object) -> _Request | InputError:
-        if self.manifest.book:
-            problem = "this policy trades a book; send all its names to act_book or POST /v1/book"
-            return InputError("bars", problem)
-        try:
-            request = inputs.validated(inputs.REQUEST, given)
-            symbol, seconds = request.get("symbol"), request.get("interval_seconds")
-            account, mask = request.get("account"), request.get("action_mask")
-            inputs.check_symbol(symbol, self.manifest.account)
-            return _Request(
-                symbol,
-                self._reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
-                request.get("context"),
-                inputs.account_row(account, self.positions) if account else self._new_account,
-                None if mask is None else inputs.read_mask(mask, len(self.levels)),
-                inputs.read_state(request.get("state"), self.scorer.state_size),
-            )
-        except InputError as error:
-            return error
-
-    def _observed(self, read: list[_Request | InputError]) -> list[_Request | InputError]:
-        """Each request with its features, or why it has none."""
-        if not (self._observer and self._observer.can_fail):
-            return read
-        sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
-        sent = [Sent(each.symbol, each.window, each.context) for each in sound.values()]
-        seen = self._observer.observe(sent, refused=len(read) - len(sound))
-        for (i, request), window in zip(sound.items(), seen, strict=True):
-            read[i] = window if isinstance(window, InputError) else request._replace(window=window)
-        return read
-
-    def _answer(self, requests: list[_Request]) -> list[Decision | InputError]:
-        manifest = self.manifest
-        bars, features = self.observer.join([request.window for request in requests])
-        intervals = np.array([request.window.interval for request in requests])
-        symbols = [request.symbol for request in requests]
-        scene = step.Scene(
-            tape=make_tape(bars, manifest.rules, intervals),
-            features=records.read_only(features),
-            levels=self.levels,
-            terms=self.terms,
-            observation_size=manifest.network.observation_size,
-            rates=make_rates(bars, self._costs, self.terms, symbols=symbols),
-        )
-        accounts = np.array([request.account for request in requests], records.ACCOUNT)
-        rows = bars.offsets[1:] - 1
-        take_in_units(accounts, scene.terms, scene.rates, rows)
-        reconcile(accounts, scene.tape, bars.offsets)
-        try:
-            blocked = step.mask(scene, accounts, rows, self.mask_function, bars.columns)
-        except Exception as error:  # the user's function: find out whose input it fails on
-            if not self.mask_function:
-                raise
-            if len(requests) > 1:
-                return [self._answer([request])[0] for request in requests]
-            failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
-            failure.__cause__ = error
-            return [failure]
-        for i, request in enumerate(requests):
-            if request.allowed is not None:
-                blocked[i] |= CLIENT * ~request.allowed
-
-        state = np.array([request.state for request in requests])
-        made = step.decide(self.scorer, scene, accounts, rows, blocked == 0, state)
-        orders = decision.plan_orders(scene, accounts, rows, made.action)
-        columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
-        lists = (column.tolist() for column in columns)
-        return [self._decision(*row) for row in zip(requests, *lists, strict=True)]
-
-    def _decision(
-        self,
-        request: _Request,
-        bits: list[int],
-        action: int,
-        gate: int,
-        scores: list[float],
-        values: list[float],
-        order: list[float],
-        state: list[float],
-    ) -> Decision | InputError:
-        if all(bits):
-            rules = sorted({name for row in bits if not row & CLIENT for name in rule_names(row)})
-            return InputError(
-                "action_mask",
-                f"every action that it allows is blocked, by {', '.join(rules)}; allow the "
-                "present level and level 0, one of which is always legal",
-            )
-        if not math.isfinite(sum(values) + sum(state)):
-            return InputError("state" if state else "bars", "the network gives NaN or infinity")
-        q_values = values if self._has_q_values else None
-        row = bits, action, gate, scores, order, q_values, state or None
-        return decision.assemble(self.positions, self.fingerprint, request.symbol, *row)

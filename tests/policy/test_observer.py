@@ -179,5 +179,6 @@ def test_a_lookback_may_pass_two_thousand_bars():
     bars = walk(pd.date_range("2020", periods=4000, freq="h", tz="UTC"))
     features = [{"name": "momentum", "bars": 2500}]
     policy, dataset = random_policy({"data": {"source": bars, "features": features}})
-    _, found = policy.observer.join(list(policy.observer.observe_symbols({"A": bars}).values()))
+    windows = policy.observer.observe_symbols({"A": bars})
+    found = policy.observer.join(list(windows.values())).features
     assert found[-8:].tobytes() == dataset.features[-8:].tobytes()

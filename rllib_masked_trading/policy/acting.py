@@ -1,0 +1,155 @@
+"""Decisions for accounts of their own, from callers' requests: the backtest's step, in one pass."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.market import records
+from rllib_masked_trading.market.ledger import reset_account
+from rllib_masked_trading.market.rates import make_rates, take_in_units
+from rllib_masked_trading.market.rules import CLIENT, rule_names
+from rllib_masked_trading.market.tape import make_tape
+from rllib_masked_trading.policy import decision, inputs, step
+from rllib_masked_trading.policy.decision import Decision
+from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.observer import Sent
+from rllib_masked_trading.policy.reconcile import reconcile
+from rllib_masked_trading.policy.window import Window
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.policy.policy import Policy
+
+
+class _Request(NamedTuple):
+    """One that has been checked."""
+
+    symbol: str | None
+    window: Window
+    context: object
+    account: tuple[float, ...]  # a row of ACCOUNT
+    allowed: np.ndarray | None
+    state: np.ndarray
+
+
+_Read = _Request | InputError
+
+
+def act_many(policy: "Policy", requests: Iterable[object]) -> list[Decision | InputError]:
+    read = _observed(policy, [_read(policy, request) for request in requests])
+    read = [_fresh(policy, item) for item in read]  # now, since an old bar still counts in ranks
+    sound = [item for item in read if isinstance(item, _Request)]
+    answers = iter(_answer(policy, sound) if sound else ())
+    return [item if isinstance(item, InputError) else next(answers) for item in read]
+
+
+def _read(policy: "Policy", given: object) -> _Read:
+    if policy.manifest.book:
+        problem = "this policy trades a book; send all its names to act_book or POST /v1/book"
+        return InputError("bars", problem)
+    try:
+        request = inputs.validated(inputs.REQUEST, given)
+        symbol, seconds = request.get("symbol"), request.get("interval_seconds")
+        account, mask = request.get("account"), request.get("action_mask")
+        inputs.check_symbol(symbol, policy.manifest.account)
+        return _Request(
+            symbol,
+            policy.observer.reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
+            request.get("context"),
+            inputs.account_row(account, policy.positions) if account else _new_account(policy),
+            None if mask is None else inputs.read_mask(mask, len(policy.levels)),
+            inputs.read_state(request.get("state"), policy.scorer.state_size),
+        )
+    except InputError as error:
+        return error
+
+
+def _new_account(policy: "Policy") -> tuple[float, ...]:
+    account = np.zeros(1, records.ACCOUNT)[0]
+    reset_account(account, policy.manifest.account.cash)
+    return account.item()
+
+
+def _observed(policy: "Policy", read: list[_Read]) -> list[_Read]:
+    """Each request with its features, or why it has none."""
+    if not (policy.manifest.features and policy.observer.can_fail):
+        return read
+    sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
+    sent = [Sent(each.symbol, each.window, each.context) for each in sound.values()]
+    seen = policy.observer.observe(sent, refused=len(read) - len(sound))
+    for (i, request), window in zip(sound.items(), seen, strict=True):
+        read[i] = window if isinstance(window, InputError) else request._replace(window=window)
+    return read
+
+
+def _fresh(policy: "Policy", item: _Read) -> _Read:
+    problem = isinstance(item, _Request) and policy.freshness.problem(item.window, policy.rules)
+    return InputError("bars.timestamp", problem) if problem else item
+
+
+def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | InputError]:
+    bars, features, warnings = policy.observer.join([request.window for request in requests])
+    intervals = np.array([request.window.interval for request in requests])
+    symbols = [request.symbol for request in requests]
+    scene = step.Scene(
+        tape=make_tape(bars, policy.rules, intervals),
+        features=records.read_only(features),
+        levels=policy.levels,
+        terms=policy.terms,
+        observation_size=policy.manifest.network.observation_size,
+        rates=make_rates(bars, policy.costs, policy.terms, symbols=symbols),
+    )
+    accounts = np.array([request.account for request in requests], records.ACCOUNT)
+    rows = bars.offsets[1:] - 1
+    take_in_units(accounts, scene.terms, scene.rates, rows)
+    reconcile(accounts, scene.tape, bars.offsets)
+    try:
+        blocked = step.mask(scene, accounts, rows, policy.mask_function, bars.columns)
+    except Exception as error:  # the user's function: find out whose input it fails on
+        if not policy.mask_function:
+            raise
+        if len(requests) > 1:
+            return [_answer(policy, [request])[0] for request in requests]
+        failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
+        failure.__cause__ = error
+        return [failure]
+    for i, request in enumerate(requests):
+        if request.allowed is not None:
+            blocked[i] |= CLIENT * ~request.allowed
+
+    state = np.array([request.state for request in requests])
+    made = step.decide(policy.scorer, scene, accounts, rows, blocked == 0, state)
+    orders = decision.plan_orders(scene, accounts, rows, made.action)
+    columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
+    lists = (column.tolist() for column in columns)
+    results = [_decision(policy, *row) for row in zip(symbols, *lists, strict=True)]
+    for result, own in zip(results, warnings, strict=True):
+        if isinstance(result, Decision):
+            result.warnings.extend(own)
+    return results
+
+
+def _decision(
+    policy: "Policy",
+    symbol: str | None,
+    bits: list[int],
+    action: int,
+    gate: int,
+    scores: list[float],
+    values: list[float],
+    order: list[float],
+    state: list[float],
+) -> Decision | InputError:
+    if all(bits):
+        rules = sorted({name for row in bits if not row & CLIENT for name in rule_names(row)})
+        return InputError(
+            "action_mask",
+            f"every action that it allows is blocked, by {', '.join(rules)}; allow the "
+            "present level and level 0, one of which is always legal",
+        )
+    if not math.isfinite(sum(values) + sum(state)):
+        return InputError("state" if state else "bars", "the network gives NaN or infinity")
+    q_values = values if policy.manifest.network.algorithm == "dqn" else None
+    row = bits, action, gate, scores, order, q_values, state or None
+    return decision.assemble(policy.positions, policy.fingerprint, symbol, *row)

@@ -1,0 +1,81 @@
+"""Refusing a last bar that has not closed yet, or that closed too long ago."""
+
+import time
+from datetime import datetime, timedelta
+from typing import Self
+from zoneinfo import ZoneInfo
+
+import pandas as pd
+from pydantic import field_validator, model_validator
+
+from rllib_masked_trading.data.bars import DAY, EPOCH, duration, iso_time
+from rllib_masked_trading.data.clock import read_duration, whole_step
+from rllib_masked_trading.market.schedule import minute_of_day
+from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.policy.cells import MICROSECOND
+from rllib_masked_trading.policy.window import Window
+from rllib_masked_trading.settings import Section
+
+_MONTHS = {31 * DAY: 1, 92 * DAY: 3, 366 * DAY: 12}  # by `whole_step`
+
+
+class Freshness(Section):
+    """By default any bar will do, as when old ones are replayed."""
+
+    closed_bars: bool = False
+    """Refuse a last bar that has not closed yet."""
+    max_bar_age: str | None = None
+    """Refuse a last bar that closed longer ago than this, such as `5m`."""
+    session_close: str | None = None
+    """When a day's last bar closes, in `rules.timezone`. Unset: as in `rules.trading_hours`."""
+
+    @field_validator("max_bar_age")
+    @classmethod
+    def _check_age(cls, age: str | None) -> str | None:
+        if age is not None and not read_duration(age):
+            raise ValueError("must be over 0, or every closed bar would be refused")
+        return age
+
+    @model_validator(mode="after")
+    def _check_session(self) -> Self:
+        if self.session_close is not None:
+            minute_of_day(self.session_close)
+            if not (self.closed_bars or self.max_bar_age):
+                raise ValueError("session_close does nothing without closed_bars or max_bar_age")
+        return self
+
+    def problem(self, window: Window, rules: RuleSettings) -> str | None:
+        """Why no decision should be made on its last bar now, if none should."""
+        if not (self.closed_bars or self.max_bar_age):
+            return None
+        session = self.session_close or (rules.trading_hours[1] if rules.trading_hours else None)
+        begins, now = int(window.time[-1]), time.time_ns() // 1000
+        closes = closing_time(begins, window.interval, session, rules.timezone)
+        bar = f"the last bar, of {iso_time(begins)},"
+        if self.closed_bars and now < closes:
+            daily = window.interval >= DAY and not session
+            return (
+                f"{bar} does not close until {iso_time(closes)}, in {duration(closes - now)}; "
+                f"leave it out until then{', or set session_close' * daily}"
+            )
+        if self.max_bar_age and now - closes > read_duration(self.max_bar_age):
+            return (
+                f"{bar} closed {duration(now - closes)} ago, and max_bar_age is "
+                f"{self.max_bar_age}; check that your feed is current"
+            )
+        return None
+
+
+def closing_time(begins: int, interval: int, session_close: str | None, timezone: str) -> int:
+    """A bar closes after its interval, or with the last session that closes within it."""
+    start, zone = EPOCH + begins * MICROSECOND, ZoneInfo(timezone)
+    if months := _MONTHS.get(whole_step(interval)):
+        end = (start.astimezone(zone) + pd.DateOffset(months=months)).to_pydatetime()
+    else:  # a day is 23 or 25 hours long when the clocks change
+        end = (start.astimezone(zone) if interval >= DAY else start) + interval * MICROSECOND
+    if session_close:
+        midnight = datetime.combine(end.astimezone(zone).date(), datetime.min.time(), zone)
+        bell = midnight + timedelta(minutes=minute_of_day(session_close))
+        bell -= timedelta(days=bell > end)
+        end = bell if bell > start else end
+    return (end - EPOCH) // MICROSECOND
