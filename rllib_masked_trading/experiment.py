@@ -183,13 +183,9 @@ class Experiment(MarketSettings):
             "rules.confidence_temperature": self.algorithm.name == "dqn",
         }
 
-    def save(
-        self, path: str | os.PathLike[str], *, given_only: bool = False, credentials: bool = False
-    ) -> None:
-        """Write every setting, defaults included, or only those that were set. A URI loses its
-        credentials, unless they are asked for."""
-        context = {"credentials": credentials}
-        values = self.model_dump(mode="json", exclude_unset=given_only, context=context)
+    def save(self, path: str | os.PathLike[str], *, given_only: bool = False) -> None:
+        """Write every setting, or only those that were set. A URI loses its credentials."""
+        values = self.model_dump(mode="json", exclude_unset=given_only)
         write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
 
 

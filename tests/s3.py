@@ -1,5 +1,6 @@
 """An S3 server of our own on loopback."""
 
+import re
 import threading
 from contextlib import contextmanager
 
@@ -28,11 +29,13 @@ class S3:
 
     def __init__(self):
         self.before_request = lambda method, path: False
+        self.keys = set()  # the access keys that have signed a request
         self._app = DomainDispatcherApplication(create_backend_app)
         self.server = make_server("127.0.0.1", 0, self, threaded=True, request_handler=_Silent)
         self.filesystem, _ = fs.FileSystem.from_uri(self.uri("bucket") + "&allow_bucket_creation=1")
 
     def __call__(self, environ, start_response):
+        self.keys.update(re.findall(r"Credential=(\w+)", environ.get("HTTP_AUTHORIZATION", "")))
         if self.before_request(environ["REQUEST_METHOD"], environ["PATH_INFO"]):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response("403 Forbidden", [("Content-Length", "0")])

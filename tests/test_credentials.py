@@ -1,6 +1,7 @@
 """No credential in a URI reaches anything that is written or printed."""
 
 import io
+import json
 import sys
 import zipfile
 
@@ -10,11 +11,19 @@ import yaml
 from rllib_masked_trading import Experiment, load_bars
 from rllib_masked_trading.cli import main
 from rllib_masked_trading.credentials import without_credentials
+from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit import bundle
+from rllib_masked_trading.workflows.sweep.settings import Sweep
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.s3 import s3_server
 
 SECRET = "hunter2"
+REMOTE = """
+import gymnasium, torch
+def make(config): return gymnasium.make("Taxi-v3")
+class Net(torch.nn.Linear):
+    def __init__(self, space, outputs, start=None): super().__init__(space.shape[0], outputs)
+"""
 
 
 @pytest.mark.parametrize(
@@ -109,20 +118,56 @@ def test_no_error_shows_them(command, uri, line):
     assert status == 2 and "error" in output.lower()
 
 
-def test_settings_neither_show_nor_save_them_but_a_job_takes_them_along(command, uri, s3, tmp_path):
+def test_settings_neither_show_nor_save_them(command, uri, s3):
     source = uri("bucket/bars.csv")
     assert command("init", source)[0] == command("inspect", source, "--json")[0] == 0
     assert Experiment.load("experiment.yaml").data.source == s3.uri("bucket/bars.csv")
     experiment = Experiment.load(SMALL, {"data.source": source, "data.context.index": source})
     assert SECRET not in f"{experiment} {experiment!r} {experiment.flat()}"
     assert experiment.with_overrides({"run.seed": 1}).data.source == source
-    for words in (
-        ["train", "sp500"],
-        ["tune", "quick"],
-    ):
-        job = bundle.parse_command([*words, f"--set=data.source={source}"])
-        files = zipfile.ZipFile(io.BytesIO(bundle.job_archive(job, tmp_path)))
-        assert yaml.safe_load(files.read("experiment.yaml"))["data"]["source"] == source
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train sp500 --set=data.source={uri} --out={uri}",
+        "train sp500 --set=data.source={uri} --out=earlier --resume",
+        "walk-forward sp500 --set=data.context.index={uri}",
+        "tune quick --set=data.source={uri} --set=data.context.index={uri}",
+        "tune env.yaml",
+    ],
+)
+def test_a_jobs_archive_has_none_and_its_private_arguments_restore_them(
+    line, tmp_path, monkeypatch
+):
+    uri = f"s3://key:{SECRET}@bucket/bars?region=eu"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "earlier").mkdir()
+    (tmp_path / "earlier/experiment.yaml").write_text(f"data: {{source: '{uri}'}}")
+    (tmp_path / "remote.py").write_text(REMOTE)
+    space = {"algorithm.network_options.start": {"choice": [uri, "none"]}}
+    sweep = {"experiment": "e.yaml", "set": {"algorithm.network": "remote:Net"}, "space": space}
+    env = {"name": "remote:make", "config": {"logs": {"a.b": [uri]}}}
+    (tmp_path / "env.yaml").write_text(json.dumps(sweep))
+    (tmp_path / "e.yaml").write_text(json.dumps({"env": env}))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def meaning(job):
+        overrides = parse_overrides(job.overrides)
+        sweep = Sweep.load(job.file, overrides) if job.name == "tune" else None
+        experiment = sweep.experiment if sweep else Experiment.load(job.file, overrides)
+        return experiment.model_dump(), sweep and sweep.settings.space, job.out
+
+    typed = bundle.parse_command(line.format(uri=uri).split())
+    expected, private = meaning(typed), bundle.private_arguments(typed)
+    local = None if typed.out == uri else tmp_path / "earlier"
+    with zipfile.ZipFile(io.BytesIO(bundle.job_archive(typed, local))) as files:
+        assert not [name for name in files.namelist() if SECRET.encode() in files.read(name)]
+        files.extractall("job")
+    monkeypatch.chdir("job")
+    arguments = json.loads((tmp_path / "job/arguments.json").read_text())["arguments"]
+    out = ["--out=earlier"] * typed.resume
+    assert meaning(bundle.parse_command([*arguments, *private, *out])) == expected
 
 
 def test_no_run_sweep_or_report_holds_them(ray_cluster, command, uri, s3, tmp_path):

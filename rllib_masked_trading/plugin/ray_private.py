@@ -169,6 +169,18 @@ def logs_folder() -> Path:
     return Path(global_worker.node.get_logs_dir_path())
 
 
+def take_upload(uri: str) -> bytes | None:
+    """Read an upload from the head's memory, and delete it there.
+
+    The public ways into a job, its `runtime_env` and its command line, are all stored and shown.
+    """
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
+
+    content = _internal_kv_get(uri)
+    _internal_kv_del(uri)
+    return content
+
+
 def disconnect_serve() -> None:
     """Drop the client, which would outlive its Ray. `serve.shutdown` is slow, and ends others'."""
     from ray.serve import context

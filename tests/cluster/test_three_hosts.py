@@ -189,11 +189,12 @@ def test_a_sweep_is_fetched_later(cluster, project, capsys):
 
 
 def test_workers_outlive_a_host_and_runners_go_on_from_their_run_and_outlive_another(
-    obstacle, cluster, s3, project, monkeypatch
+    obstacle, cluster, s3, folder, project, monkeypatch
 ):
     load_bars("sample:sp500").tail(1000).to_parquet("bucket/bars.parquet", filesystem=s3.filesystem)
     source = f"--set=data.source={s3.uri('key:hush@bucket/bars.parquet')}"
     out = f"--out={s3.uri('key:hush@bucket/run')}"
+    s3.keys.clear()
     with slow_job(cluster, project, "--set=run.workers=2", source, out) as job:
         job.wait_for_samplers(2)
         if not obstacle:  # two nodes have only one to lose
@@ -203,7 +204,15 @@ def test_workers_outlive_a_host_and_runners_go_on_from_their_run_and_outlive_ano
             cluster.lose_host(job.notes)
             job.wait_for_samplers(2)  # the third host has taken its place
         job.finish()
-    assert "hush" not in f"{job.log} {JobsClient(cluster.address).details(job.name)}"
+    assert s3.keys == {"key"}  # and not the one in the cluster's environment
+    client = JobsClient(cluster.address)
+    assert "hush" not in f"{job.log} {client.details(job.name)}"
+    disks = [disk / folder.relative_to("/") for disk in cluster.disks()]
+    found = subprocess.run(["grep", "-rlsD", "skip", "key:hush", *disks], capture_output=True)
+    assert not found.stdout
+    upload = client.details(job.name)["entrypoint"].rpartition("gcs://")[2]
+    with pytest.raises(FileNotFoundError):
+        client._request("GET", f"/api/packages/gcs/{upload}")
     with pytest.raises(UserError, match="writes to s3://bucket/run;"):
         fetch(cluster.address, job.name)
 

@@ -200,6 +200,11 @@ def test_the_names_of_packages_and_of_the_log_folder(ray_cluster):
     assert (ray_private.logs_folder() / "raylet.out").is_file()
 
 
+def test_an_upload_is_taken_once(ray_cluster):
+    packaging.upload_package_to_gcs("gcs://note.zip", b"no zip file")
+    assert [ray_private.take_upload("gcs://note.zip") for _ in "12"] == [b"no zip file", None]
+
+
 def test_a_group_that_waits_for_nodes_shows_in_the_demand(ray_cluster):
     assert not ray_private.first_autoscalers_node_types()
     group = ray.util.placement_group([{"CPU": 1000}])

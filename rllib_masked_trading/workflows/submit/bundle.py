@@ -11,9 +11,10 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import rllib_masked_trading
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.features.planning import plan_features
 from rllib_masked_trading.data.reading.load import read_bars
@@ -76,10 +77,11 @@ def package_archive() -> bytes:
 
 
 def job_archive(command: Command, local_out: Path | None) -> bytes:
-    """The job's folder. `local_out` is None when the cluster writes `--out` itself."""
-    overrides = parse_overrides(command.overrides)
-    sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
-    experiment = sweep.experiment if sweep else Experiment.load(command.file, overrides)
+    """The job's folder. `local_out` is None when the cluster writes `--out` itself.
+
+    Each node unpacks it on its disk, so its URIs have no credentials.
+    """
+    experiment, sweep = _load(command)
     if command.name == "walk-forward":
         experiment.require_market(command.name)
     if experiment.env:  # first, since it imports the modules that are to be sent
@@ -87,9 +89,8 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
     sources = {} if experiment.env else experiment.data.sources
     files |= _data_files(sources.values())
-    if sources and not any(
-        "://" in each for each in sources.values()
-    ):  # only the cluster is sure of access
+    # Only the cluster is sure of its access to a URI.
+    if sources and not any("://" in each for each in sources.values()):
         _check_data(experiment, command.name == "walk-forward")
     if local := {key: DATA + source for key, source in sources.items() if is_local(source)}:
         # Relative to the job's folder. An override would be made absolute on this machine.
@@ -98,18 +99,53 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
         folder = Path(name)
         if sweep:
             replace(sweep, experiment=experiment).save(folder)
-        # The job reads its bars with them, and leaves them out of what it writes.
-        experiment.save(folder / "experiment.yaml", given_only=True, credentials=True)
+        else:
+            experiment.save(folder / "experiment.yaml", given_only=True)
         files |= {path.name: path.read_bytes() for path in folder.iterdir()}
 
     file = "sweep.yaml" if sweep else "experiment.yaml"
     arguments = [command.name, file, *["--resume"] * command.resume]
     if local_out is None:
-        arguments.append(f"--out={command.out}")
+        arguments.append(f"--out={without_credentials(command.out)}")
     elif command.resume:
-        files |= _tree(local_out, EARLIER_RUN)
+        for name, path in _tree(local_out, EARLIER_RUN):
+            is_settings = path.suffix == ".yaml"  # in which the first release kept credentials
+            files[name] = without_credentials(path.read_text()).encode() if is_settings else path
     request = {"arguments": arguments, "keep_results": local_out is not None}
     return _archive({**files, ARGUMENTS: json.dumps(request).encode()})
+
+
+def private_arguments(command: Command) -> list[str]:
+    """Those that give the job back each credential that its archive leaves out."""
+    experiment, sweep = _load(command)
+    as_typed: dict[str, Any] = {"mode": "json", "context": {"credentials": True}}
+    values = dict(_leaves(experiment.model_dump(exclude_unset=True, **as_typed)))
+    if sweep:
+        space = sweep.settings.model_dump(exclude_none=True, **as_typed)["space"]
+        values |= {f"space.{key}": dimension for key, dimension in space.items()}
+    arguments = [
+        f"--set={key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value != without_credentials(value)
+    ]
+    if command.out != without_credentials(command.out):
+        arguments.append(f"--out={command.out}")
+    return arguments
+
+
+def _load(command: Command) -> tuple[Experiment, Sweep | None]:
+    overrides = parse_overrides(command.overrides)
+    sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
+    return sweep.experiment if sweep else Experiment.load(command.file, overrides), sweep
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key, as deep as one can reach."""
+    for key, value in values.items():
+        if isinstance(value, dict) and not any("." in inner for inner in value):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _data_files(sources: Iterable[str]) -> Files:

@@ -1,5 +1,6 @@
 """Run a command as a job on a Ray cluster, and bring its results back."""
 
+import json
 import re
 import secrets
 import shlex
@@ -18,7 +19,12 @@ from rllib_masked_trading.plugin.ray_private import PACKAGE_PREFIX
 from rllib_masked_trading.workflows.storage.folders import display, output_folder
 from rllib_masked_trading.workflows.storage.mirror import download
 from rllib_masked_trading.workflows.submit import entrypoint
-from rllib_masked_trading.workflows.submit.bundle import job_archive, package_archive, parse_command
+from rllib_masked_trading.workflows.submit.bundle import (
+    job_archive,
+    package_archive,
+    parse_command,
+    private_arguments,
+)
 from rllib_masked_trading.workflows.submit.jobs import JobDetails, JobsClient, UnreachableError
 
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
@@ -47,10 +53,14 @@ def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
         local = folder.path if folder else None
         archive = job_archive(command, local)
         client.check_version()
+        # -P: a checkout in the folder where the node was started must not replace the package.
+        line = f"python -P -m {entrypoint.__name__} {job}"
+        if private := private_arguments(command):
+            # The name is shown, and a hash of a short password would give it away.
+            line += " " + client.upload(json.dumps(private).encode(), secrets.token_hex(16))
         client.start(
             job,
-            # -P: a checkout in the folder where the node was started must not replace the package.
-            entrypoint=f"python -P -m {entrypoint.__name__} {job}",
+            entrypoint=line,
             runtime_env={
                 # Not a working_dir: each node deletes and unpacks that again, which pulls it from
                 # under the job when two nodes share a disk.

@@ -1,4 +1,4 @@
-"""What a submitted job runs on the cluster: `python -P -m ...entrypoint JOB`."""
+"""What a submitted job runs on the cluster: `python -P -m ...entrypoint JOB [UPLOAD]`."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.cluster import ray_session
@@ -15,17 +16,22 @@ ARGUMENTS = "arguments.json"  # not on the command line, where a shell and `ray 
 DATA = "submitted-data"  # followed by each file's absolute path on the user's machine
 EARLIER_RUN = "earlier-run"  # what `--resume` goes on from
 
+_EXPIRED = "the job started too late to find the credentials of its URIs; submit it again"
+
 
 def results_folder(job: str) -> str:
     """Relative to the head node's log folder: the one place from which Ray serves files."""
     return f"masked-trading/{job}"
 
 
-def main(job: str) -> None:
+def main(job: str, upload: str | None = None) -> None:
+    """`upload` holds the arguments that have credentials in them."""
     os.chdir(next(folder for folder in sys.path if Path(folder, ARGUMENTS).is_file()))
     request = json.loads(Path(ARGUMENTS).read_text())
     arguments = request["arguments"]
     with ray_session():
+        if upload:
+            arguments += json.loads(ray_private.take_upload(upload) or _fail(_EXPIRED))
         if request["keep_results"]:
             out = ray_private.logs_folder() / results_folder(job)
             if Path(EARLIER_RUN).exists():
@@ -35,13 +41,16 @@ def main(job: str) -> None:
         try:
             runpy.run_module("rllib_masked_trading", run_name="__main__")
         except ModuleNotFoundError as error:
-            print(
-                f"error: the cluster lacks the Python module {error.name}. Install it on every "
-                "node; cluster/Dockerfile builds an image with this package's dependencies",
-                file=sys.stderr,
+            _fail(
+                f"the cluster lacks the Python module {error.name}. Install it on every node; "
+                "cluster/Dockerfile builds an image with this package's dependencies"
             )
-            sys.exit(2)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -66,13 +66,17 @@ class JobsClient:
                 "cluster with that version, as cluster/Dockerfile does"
             )
 
-    def upload(self, archive: bytes) -> str:
-        """Store a zip file on the cluster, unless it is there, and return its URI."""
-        name = f"{PACKAGE_PREFIX}{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+    def upload(self, content: bytes, name: str | None = None) -> str:
+        """Put it in the head's memory, unless it is there, and return its URI.
+
+        Ray writes it to a disk only for a job whose `runtime_env` names it. Otherwise Ray deletes
+        it ten minutes after the GET. The name is by default a hash of the content.
+        """
+        name = f"{PACKAGE_PREFIX}{name or hashlib.sha256(content).hexdigest()[:32]}.zip"
         try:
             self._request("GET", f"/api/packages/gcs/{name}")
         except FileNotFoundError:
-            self._request("PUT", f"/api/packages/gcs/{name}", data=archive)
+            self._request("PUT", f"/api/packages/gcs/{name}", data=content)
         return f"gcs://{name}"
 
     def start(self, job: str, **fields: Any) -> None:
