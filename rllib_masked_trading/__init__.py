@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
+__version__ = "0.1.0"  # as in pyproject.toml: a job that ships this package has no metadata of it
+
 _HOMES = {
     "add_masking": "plugin.stock.config",
     "save_policy": "plugin.saving.command",

@@ -14,12 +14,15 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.reading.targets import read_targets
+from rllib_masked_trading.data.reading.targets import Targets, read_targets
 from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
 from rllib_masked_trading.evaluation.report import looks, output
+from rllib_masked_trading.evaluation.report.about import Origin, describe
+from rllib_masked_trading.evaluation.report.record import Record
+from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.files import read_file
@@ -27,6 +30,7 @@ from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import find_policy
+from rllib_masked_trading.settings import Flat, read_yaml
 from rllib_masked_trading.workflows.storage.folders import (
     display,
     is_remote,
@@ -53,7 +57,7 @@ _CARRIED_TO_OTHER_DATA = (
 
 
 @dataclass(frozen=True)
-class BacktestResult:
+class BacktestResult(Result):
     summary: Summary = field(repr=False)
     """summary.json."""
     report: Path | str | None
@@ -76,7 +80,7 @@ def backtest(
     *,
     data: str | os.PathLike[str] | pd.DataFrame | None = None,
     split: str | None = None,
-    targets: str | os.PathLike[str] | None = None,
+    targets: Targets | None = None,
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     allow_imports: bool = False,
@@ -85,6 +89,9 @@ def backtest(
 
     `split` names dates of the policy's own split. It defaults to `test` on the policy's own bars
     and to `all` on other `data`. `overrides` may change costs, rules and how the data is read.
+
+    `targets` is a file, or a DataFrame with its columns; a Series by time, or by time and symbol;
+    or a DataFrame by time with a column for each symbol. A missing value keeps the level.
     """
     if split not in (None, *SPLITS):
         raise UserError(f"--split must be one of {', '.join(SPLITS)}, not {split!r}")
@@ -96,14 +103,16 @@ def backtest(
     history: output.History = []
     look = None
     if targets is not None:
-        result = _of_targets(source, os.fspath(targets), split, overrides)
+        result, origin = _of_targets(source, targets, split, overrides)
     elif isinstance(source, Policy):
-        result = _of_policy(source, split, overrides)
+        result, settings = _of_policy(source, split, overrides)
+        origin = Origin(run_name(out) if out else "", settings)
     else:
         given = _local_run(source)
         folder = find_policy(given)
         policy = Policy.load(folder, allow_imports=allow_imports)
-        result = _of_policy(policy, split, overrides)
+        result, settings = _of_policy(policy, split, overrides)
+        origin = Origin(run_name(str(source)), settings_of_run(folder.parent) | settings)
         history = output.read_history(folder.parent / "result.json")
         in_a_run = folder != given or (
             not is_remote(str(source)) and (folder.parent / "experiment.yaml").is_file()
@@ -111,12 +120,34 @@ def backtest(
         if in_a_run and _sees_test_period(policy, result):
             look, result = _count_look(str(source), given, folder.parent, result)
     analysis = analyse(result, look=look, training_bars=_training_bars(result))
+    record = Record(analysis.summary, describe(result, origin), result.curve)
     if out is None:
-        return BacktestResult(analysis.summary, None, analysis)
+        return BacktestResult(analysis.summary, None, analysis, _record=record)
     with output_folder(out, resume=True) as destination:
         _check_replaceable(destination.path, out)
-        output.write_analysis(analysis, destination.path, history=history)
-    return BacktestResult(analysis.summary, inside(out, output.REPORT), analysis)
+        output.write_analysis(analysis, destination.path, history=history, origin=origin)
+    return BacktestResult(analysis.summary, inside(out, output.REPORT), analysis, _record=record)
+
+
+def origin_of(out: str | Path, experiment: "Experiment") -> Origin:
+    return Origin(run_name(out), experiment.flat())
+
+
+def run_name(location: str | Path) -> str:
+    """Its folder's name, or that of the run or sweep of which it is a part."""
+    path = Path(display(location) if is_remote(location) else os.path.abspath(local_path(location)))
+    names = (part for part in reversed(path.parts) if part not in ("policy", "test", "best"))
+    return next(names, "")
+
+
+def settings_of_run(run: Path) -> Flat:
+    """None, if its experiment.yaml is missing or no longer valid: a backtest does without it."""
+    from rllib_masked_trading.workflows.storage.resuming import stored_settings
+
+    try:
+        return stored_settings(read_yaml(run / "experiment.yaml"), "")
+    except UserError:
+        return {}
 
 
 def inside(out: str | Path, name: str = "") -> Path | str:
@@ -177,10 +208,10 @@ def _local_run(source: "str | os.PathLike[str] | Experiment") -> Path:
 
 def _of_targets(
     source: "str | os.PathLike[str] | Policy | Experiment",
-    targets: str,
+    targets: Targets,
     split: str | None,
     overrides: dict[str, object],
-) -> Backtest:
+) -> tuple[Backtest, Origin]:
     from rllib_masked_trading.experiment import Experiment
 
     if split not in (None, "all"):
@@ -197,10 +228,22 @@ def _of_targets(
     experiment.require_market("--targets")
     bars = read_bars(experiment.data)
     actions = read_targets(targets, bars, experiment.account.positions, experiment.data)
-    return run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)
+    result = run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)
+    if isinstance(targets, str | os.PathLike):
+        name, where = run_name(os.fspath(targets)), display(os.fspath(targets))
+    else:
+        name, where = "", type(targets).__name__
+    return result, Origin(name, _data_settings(experiment), where)
 
 
-def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) -> Backtest:
+def _data_settings(settings: MarketSettings) -> Flat:
+    return {f"data.{key}": value for key, value in settings.data.flat().items()}
+
+
+def _of_policy(
+    policy: Policy, split: str | None, overrides: dict[str, object]
+) -> tuple[Backtest, Flat]:
+    """Also the settings with which the bars were read."""
     trained, manifest = data_of(policy), policy.manifest
     settings, other_source = _settings(policy, overrides), "data.source" in overrides
     bars = read_bars(settings.data)
@@ -227,7 +270,7 @@ def _of_policy(policy: Policy, split: str | None, overrides: dict[str, object]) 
     dataset = prepare(settings.data, bars, spec=manifest.features, periods=periods)
     if dataset.periods[split].max() < 0:
         raise UserError(_no_bars(settings.data.source_name, bars, policy, split))
-    return replace(run_policy(policy, dataset, split), notes=tuple(notes))
+    return replace(run_policy(policy, dataset, split), notes=tuple(notes)), _data_settings(settings)
 
 
 def _training_bars(result: Backtest) -> Bars | None:

@@ -1,10 +1,12 @@
 """The user's own signals, as given to `backtest --targets`."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.data.reading import headings
@@ -13,11 +15,13 @@ from rllib_masked_trading.data.reading.opening import open_tables
 from rllib_masked_trading.data.reading.rows import read_symbols, rows_with_values
 from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.reading.stamps import table_times
-from rllib_masked_trading.data.reading.tables import Table
+from rllib_masked_trading.data.reading.tables import Table, frame_table
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 TOLERANCE = 1e-4  # 0.3333 means a third
+
+Targets = str | os.PathLike[str] | pd.DataFrame | pd.Series
 
 
 class _Targets(NamedTuple):
@@ -31,21 +35,19 @@ class _Targets(NamedTuple):
 
 
 def read_targets(
-    path: str | Path, bars: Bars, positions: Sequence[float], settings: DataSettings
+    source: Targets, bars: Bars, positions: Sequence[float], settings: DataSettings
 ) -> np.ndarray:
     """int64 [bars]: the action that the file asks for at each bar's close, or -1.
 
     A row without a symbol applies to every symbol that has a bar at its time.
     """
     # Only what says how this user writes dates carries over; the rest describes the bars' file.
-    own = DataSettings(source=str(path), timezone=settings.timezone, date_order=settings.date_order)
-    files, _ = find_files(own.source)
-    if len(files) > 1:
-        raise UserError(f"--targets takes one file, but {own.source_name} names {len(files)}")
+    if not isinstance(source, str | os.PathLike | pd.DataFrame | pd.Series):
+        raise UserError(f"targets must be a file, a DataFrame or a Series, not {type(source)}")
+    dates = {"timezone": settings.timezone, "date_order": settings.date_order}
+    own = DataSettings.parse({"source": source, **dates})
     try:
-        table, *others = open_tables(files[0], own, [])
-        if others:
-            raise UserError(f"--targets takes one sheet, but {own.source_name} has several")
+        table = _file_table(own) if isinstance(own.source, str) else _pandas_table(source, bars)
         time, target, symbol, times, levels = _read(table, own)
     except UserError as error:
         raise UserError(_for_targets(str(error))) from None
@@ -82,6 +84,40 @@ def read_targets(
             "own times; those without a zone are in data.timezone",
         )
     return actions
+
+
+def _file_table(settings: DataSettings) -> Table:
+    files, _ = find_files(settings.source)
+    if len(files) > 1:
+        raise UserError(f"--targets takes one file, but {settings.source_name} names {len(files)}")
+    table, *others = open_tables(files[0], settings, [])
+    if others:
+        raise UserError(f"--targets takes one sheet, but {settings.source_name} has several")
+    return table
+
+
+def _pandas_table(given: pd.DataFrame | pd.Series, bars: Bars) -> Table:
+    """With a file's columns. A Series that is named after a symbol is that symbol's alone."""
+    symbols = {symbol.casefold() for symbol in bars.symbols}
+    frame = pd.DataFrame(given)
+    frame = frame.astype({name: float for name, kind in frame.dtypes.items() if kind.kind == "b"})
+    names = {str(name).casefold() for name in frame}
+    if frame.index.nlevels == 1 and names & symbols and "target" not in names:
+        if frame.index.dtype.kind in "iu":  # its times are in a column
+            frame = frame.set_index(frame.columns[0])
+        frame = frame.rename(columns=str).rename_axis(columns="symbol").stack().to_frame("target")
+    elif isinstance(given, pd.Series):
+        if given.index.dtype.kind in "iu":
+            raise UserError(
+                "a Series of targets needs the bars' times as its index, as in "
+                "targets.set_axis(bars['timestamp']); for several symbols, times and symbols"
+            )
+        frame = frame.set_axis(["target"], axis=1)
+    if frame.index.nlevels == 2:
+        kinds = [level.inferred_type for level in frame.index.levels]
+        if sum(timed := [kind.startswith("date") for kind in kinds]) == 1:
+            frame = frame.rename_axis(["timestamp" if one else "symbol" for one in timed])
+    return replace(frame_table(frame), name="targets")
 
 
 def _read(table: Table, settings: DataSettings) -> _Targets:

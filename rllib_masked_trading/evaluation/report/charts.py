@@ -18,8 +18,10 @@ Figure = dict[str, Any]
 POINTS = 2000  # of one line
 MARKERS = 1500  # trades drawn on one price
 LINES = 60  # of one chart
-BLUE, GREY, GREEN, RED, AMBER = "#1d5fd1", "#6b7280", "#15803d", "#c2281d", "#b7791f"
-PALE = "rgba(29,95,209,0.3)"
+# Middle tones, which read on a white page and on a dark one.
+BLUE, GREY, GREEN, RED, AMBER = "#3478e5", "#7d8594", "#23984f", "#e0483a", "#c0841c"
+PALE, FAINT = "rgba(52,120,229,0.35)", "rgba(125,133,148,0.5)"
+RUNS = (BLUE, AMBER, GREEN, RED, "#9b6ae0", "#17a2b0", "#d95fa7", GREY)
 BASELINES = {
     "buy_and_hold": {"color": GREY},
     "long_under_rules": {"color": GREY, "dash": "dot"},
@@ -35,6 +37,10 @@ LEARNING = {
     "value_loss": "Value loss",
     "q_loss": "Q loss",
 }
+
+
+def colour(run: int) -> str:
+    return RUNS[run % len(RUNS)]
 
 
 def thin(values: np.ndarray, points: int = POINTS) -> np.ndarray:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from rllib_masked_trading.evaluation.backtest import book_tables, tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
+from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
 from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.curve import Curve
@@ -18,24 +19,32 @@ from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
-BOOK = "book.parquet"
-FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK)
+BOOK, ABOUT = "book.parquet", "about.json"
+FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT)
 
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 
 def write_backtest(
-    backtest: Backtest, folder: Path, *, history: History | None = None, look: int | None = None
+    backtest: Backtest,
+    folder: Path,
+    *,
+    history: History | None = None,
+    look: int | None = None,
+    origin: Origin = UNKNOWN,
 ) -> Summary:
     """Write the files, and return the summary."""
     analysis = analyse(backtest, look=look)
-    write_analysis(analysis, folder, history=history)
+    write_analysis(analysis, folder, history=history, origin=origin)
     return analysis.summary
 
 
-def write_analysis(analysis: Analysis, folder: Path, *, history: History | None = None) -> None:
+def write_analysis(
+    analysis: Analysis, folder: Path, *, history: History | None = None, origin: Origin = UNKNOWN
+) -> None:
     write_tables(analysis, folder)
-    write_report(analysis, folder, learning=charts.learning([history] if history else []))
+    learning = charts.learning([history] if history else [])
+    write_report(analysis, folder, learning=learning, origin=origin)
 
 
 def write_tables(analysis: Analysis, folder: Path) -> None:
@@ -55,10 +64,12 @@ def write_report(
     learning: Mapping[str, charts.Figure],
     seeds: Sequence[Curve] = (),
     trials: Sequence[Summary] = (),
+    origin: Origin = UNKNOWN,
 ) -> None:
     """The page, then the summary: a folder that has summary.json is complete."""
     page = render_page(analysis, learning=learning, seeds=seeds, trials=trials)
     write_file(folder / REPORT, page.encode())
+    write_file(folder / ABOUT, json.dumps(describe(analysis.backtest, origin), indent=2).encode())
     write_file(folder / SUMMARY, json.dumps(analysis.summary, indent=2, allow_nan=False).encode())
 
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.evaluation.episodes import Episode, figures, returns_of
+from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
 from rllib_masked_trading.evaluation.report.console import printable
 from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History
 from rllib_masked_trading.evaluation.report.wording import Summary, count, setting
@@ -56,7 +57,12 @@ def summarise(name: str, greedy: list[Episode], random: list[Episode]) -> dict[s
 
 
 def write_returns(
-    summary: Summary, folder: Path, history: History, trials: Sequence[Mapping[str, Any]] = ()
+    summary: Summary,
+    folder: Path,
+    history: History,
+    trials: Sequence[Mapping[str, Any]] = (),
+    *,
+    origin: Origin = UNKNOWN,
 ) -> None:
     """The page, then the summary: a folder that has summary.json is complete."""
     files = resources.files(__package__)

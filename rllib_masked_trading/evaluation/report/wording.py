@@ -37,6 +37,11 @@ def number(value: float | None, digits: int = 2) -> str:
     return f"{value:,.{digits}f}" if abs(value) < 1e12 else f"{value:.2e}"
 
 
+def amount(value: float) -> str:
+    """A price, a quantity or a setting, of any size: six digits, and all before the point."""
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:,.6g}"
+
+
 def p_value(value: float) -> str:
     return "p < 0.001" if value < 0.001 else f"p = {value:.{3 if value < 0.1 else 2}f}"
 

@@ -20,6 +20,8 @@ from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report.record import read_record
+from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.evaluation.report.wording import count, number, setting
 from rllib_masked_trading.evaluation.statistics import selection, verdict
@@ -27,10 +29,15 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse, json_rea
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.backtest import inside
+from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
-from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.storage.folders import (
+    OutputFolder,
+    display,
+    is_remote,
+    output_folder,
+)
 from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
@@ -46,7 +53,7 @@ _COSTS = r"account\.(by_symbol\..+\.)?(fee|slippage|borrow|\w+_tax|spread|impact
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class SweepResult(Result):
     path: Path | str
     summary: dict[str, Any] = field(repr=False)
     """The winner's backtest on the test period, with `luck` and the figures under `sweep`."""
@@ -88,10 +95,11 @@ def tune(
             except (KeyboardInterrupt, SystemExit):
                 print("Finished trials are saved; go on with --resume.", file=sys.stderr)
                 raise
-            _conclude(sweep, shared, ranked(outcomes), folder.path)
+            _conclude(sweep, shared, ranked(outcomes), folder.path, out)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         trials = pd.read_parquet(folder.path / "trials.parquet")
-    return SweepResult(inside(out), summary, trials, inside(out, output.REPORT), notes_of(shared))
+        record, report = read_record(folder.path), inside(out, output.REPORT)
+    return SweepResult(inside(out), summary, trials, report, notes_of(shared), _record=record)
 
 
 def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:
@@ -188,7 +196,7 @@ def _describe(sweep: Sweep, outcome: Outcome) -> str:
 
 
 def _conclude(
-    sweep: Sweep, shared: Dataset | EnvTask, outcomes: list[Outcome], folder: Path
+    sweep: Sweep, shared: Dataset | EnvTask, outcomes: list[Outcome], folder: Path, out: str | Path
 ) -> None:
     """`outcomes` are ranked."""
     winner, scored = outcomes[0], [o for o in outcomes if o.score is not None]
@@ -214,20 +222,25 @@ def _conclude(
     }
     trials = [vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes]
     experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
+    origin = origin_of(out, experiment)._replace(
+        winner=str(Path("" if is_remote(out) else inside(out), "best", "experiment.yaml")),
+        scheduler=sweep.settings.scheduler,
+    )
     # This is the one place where a sweep meets the test period, or an env's test episodes.
     if isinstance(shared, EnvTask):
         policy = _best_policy(experiment, shared, winner)
         tested = shared.test(policy)
         with _best_folder(experiment, policy, winner, folder) as best:
-            write_returns(tested, best / "test", winner.history)
+            write_returns(tested, best / "test", winner.history, origin=origin)
         tested["warnings"] += _warnings(sweep, outcomes)
-        write_returns(json_ready(tested | {"sweep": figures}), folder, winner.history, trials)
+        summary = json_ready(tested | {"sweep": figures})
+        write_returns(summary, folder, winner.history, trials, origin=origin)
         return
     dataset = Job(experiment).dataset(shared)
     policy = _best_policy(experiment, dataset, winner)
     analysis = analyse(run_policy(policy, dataset, "test"), look=1)
     with _best_folder(experiment, policy, winner, folder) as best:
-        output.write_analysis(analysis, best / "test", history=winner.history)
+        output.write_analysis(analysis, best / "test", history=winner.history, origin=origin)
     figures |= selection.luck_figures(returns, str(winner.trial), tries, blocks)
     summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
     summary["warnings"] = [*summary["warnings"], *_warnings(sweep, outcomes)]
@@ -236,6 +249,7 @@ def _conclude(
         folder,
         learning=charts.learning([outcome.history for outcome in outcomes]),
         trials=trials,
+        origin=origin,
     )
 
 

@@ -19,13 +19,16 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
 from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report.about import Origin
+from rllib_masked_trading.evaluation.report.record import read_record
+from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.wording import count, number, percent
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.backtest import inside
+from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
@@ -44,7 +47,7 @@ Outcomes = dict[Slot, Outcome]
 
 
 @dataclass(frozen=True)
-class WalkForwardResult:
+class WalkForwardResult(Result):
     path: Path | str
     summary: dict[str, Any] = field(repr=False)
     """The median seed's joined backtest, with the folds and seeds under `walk_forward`."""
@@ -74,8 +77,9 @@ def walk_forward(
     show_notes(bars.notes, progress)
     with output_folder(out, resume=False) as folder:
         outcomes = _train(experiment, shared, folds, folder, progress)
-        summary = _conclude(shared, folds, outcomes, folder.path)
-    return WalkForwardResult(inside(out), summary, inside(out, output.REPORT), bars.notes)
+        summary = _conclude(shared, folds, outcomes, folder.path, origin_of(out, experiment))
+        record, report = read_record(folder.path), inside(out, output.REPORT)
+    return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
 
 
 def _train(
@@ -121,7 +125,7 @@ def _train(
 
 
 def _conclude(
-    shared: Dataset, folds: Sequence[Fold], outcomes: Outcomes, folder: Path
+    shared: Dataset, folds: Sequence[Fold], outcomes: Outcomes, folder: Path, origin: Origin
 ) -> dict[str, Any]:
     span = (folds[0]["test"][0], folds[-1]["test"][1])
     periods = decision_rows(shared.bars, span, shared.spec.lookback)
@@ -170,6 +174,7 @@ def _conclude(
         folder,
         learning=charts.learning([outcomes[key].history for key in order]),
         seeds=[curve for seed, curve in curves.items() if seed != median],
+        origin=origin,
     )
     return summary
 

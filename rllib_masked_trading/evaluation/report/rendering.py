@@ -1,0 +1,39 @@
+"""The templates' one environment, in which every value is escaped."""
+
+from functools import cache
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from rllib_masked_trading.evaluation.report import labels, wording
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    for name in ("percent", "share", "number", "amount", "setting", "period", "p_value", "count"):
+        environment.filters[name] = getattr(wording, name)
+    environment.filters |= {"label": labels.label, "value_of": labels.value_of}
+    environment.globals["asset"] = _asset
+    return environment
+
+
+def _asset(name: str) -> Markup:
+    """A style sheet or a script, to go inside the page."""
+    if name == "plotly":
+        from plotly.offline import get_plotlyjs
+
+        return Markup(get_plotlyjs())
+    return Markup(resources.files(__package__).joinpath(name).read_text("utf-8"))
