@@ -143,15 +143,24 @@ def inspect(
 
 @app.command()
 def train(
-    experiment: ExperimentArgument, assignments: Set = None, out: Out = None, resume: Resume = False
+    experiment: Annotated[
+        str | None,
+        typer.Argument(help="A YAML file, or a name such as sp500. With --from, by default RUN's."),
+    ] = None,
+    assignments: Set = None,
+    out: Out = None,
+    resume: Resume = False,
+    start_from: Annotated[
+        str | None,
+        typer.Option("--from", metavar="RUN", help="Start from this run's weights and scaling."),
+    ] = None,
 ) -> None:
     """Train a policy, then test it: on the test period, or on new episodes of an env."""
     from rllib_masked_trading.workflows.train.command import train
 
     announce_compiling()
-    _show_run(
-        train(experiment, out, overrides=_overrides(assignments), resume=resume, progress=True)
-    )
+    options: dict[str, Any] = {"resume": resume, "start_from": start_from, "progress": True}
+    _show_run(train(experiment, out, overrides=_overrides(assignments), **options))
 
 
 @app.command()

@@ -42,6 +42,7 @@ from rllib_masked_trading.plugin.team import Team
 from rllib_masked_trading.plugin.worker import Progress
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.spaces import EnvSpec
+from rllib_masked_trading.policy.store import Tensors
 
 TRAINING_STATE = "array_training"
 
@@ -259,6 +260,13 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         if state["runner"] and not (self._sampler.remote or self._team):
             order = Order(self._weights, self.steps, self._market)
             self.env_runner.resume_sampling(order, state["runner"])
+
+    def start_from(self, tensors: Tensors) -> None:
+        """Before training: take a saved policy's weights. It has no critic, so that stays new."""
+        self._weights = self._on_learners(lambda learner: learner.start_from(tensors))[0]
+        if self._team:
+            self._team.go_on_from(Progress(self.steps, self._shared_state()))
+        self.network.load_acting_weights(self._weights)
 
     def get_state(self, components: ray_private.Components = None, **kwargs: Any) -> dict[str, Any]:
         state = super().get_state(components, **kwargs)

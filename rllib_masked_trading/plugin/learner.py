@@ -22,6 +22,7 @@ from rllib_masked_trading.plugin.adapter import build_module
 from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import guarded
 from rllib_masked_trading.plugin.seeding import quick_seeding
+from rllib_masked_trading.policy.store import Tensors
 
 TRAINERS: dict[str, type[Trainer]] = {
     "ppo": OnPolicyTrainer,
@@ -85,6 +86,17 @@ class ArrayLearner(TorchLearner):
         """Go on from a trainer's state, and return the weights to act on."""
         dealt = "random" not in state
         self.trainer.set_state(filled(state, self.trainer.get_state()) if dealt else state)
+        return self.acting_weights()
+
+    def start_from(self, tensors: Tensors) -> dict[str, Any]:
+        """Before any update: take a saved policy's weights, and return those to act on."""
+        trainer, network = self.trainer, self.trainer.network
+        network.load_tensors(tensors)
+        if network.is_q:
+            network.target.copy_(network.weights.data)
+        if trainer.clamp and trainer.settings.moving_support:  # or its atoms would move back
+            ends = network.support[[-1, 0]].abs()
+            trainer.clamp.support.copy_(ends / trainer.settings.support_scale)
         return self.acting_weights()
 
     def acting_weights(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.evaluation.settings import Metric
+from rllib_masked_trading.policy.manifest import MAX_MEMBERS
 from rllib_masked_trading.settings import Section
 
 
@@ -19,6 +20,8 @@ class RunSettings(Section):
     A book's step is one bar of all its names."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the weights, the episodes and every random draw."""
+    seeds: int = Field(1, ge=1, le=MAX_MEMBERS)
+    """Networks in an [ensemble](retraining.md#ensembles), each trained for `steps`."""
     envs: int = Field(256, ge=1, le=1 << 24)
     """Accounts in each worker or runner. Each name of a book counts as one, so this is rounded up
     to whole books."""
@@ -61,17 +64,26 @@ class RunSettings(Section):
         return self
 
     @property
+    def member_seeds(self) -> range:
+        return range(self.seed, self.seed + self.seeds)
+
+    def repeated_seeds(self, times: int) -> range:
+        """A `seed` for each repeat of this run, so that no two share a member."""
+        return range(self.seed, self.seed + times * self.seeds, self.seeds)
+
+    @property
     def stride(self) -> int:
         """How many times as many steps an iteration has as in one process. Workers wait while
         the driver calls on each, so the more there are, the more updates they make for a call."""
         return max(self.workers * min(self.workers, 32), 1)
 
     def bundles(self) -> list[dict[str, float]]:
-        """The resources of each process: the driver, then the runners, learners or workers."""
+        """The resources of each process: the driver, then each member's runners, learners or
+        workers."""
         own_gpu = max(
             0 if self.runners else self.gpus_per_runner,
             0 if self.learners else self.gpus_per_learner,
         )
-        gpus = [own_gpu, *[self.gpus_per_runner] * self.runners]
-        gpus += [self.gpus_per_learner] * self.learners + [self.gpus_per_worker] * self.workers
-        return [bundle(share) for share in gpus]
+        gpus = [self.gpus_per_runner] * self.runners + [self.gpus_per_learner] * self.learners
+        gpus += [self.gpus_per_worker] * self.workers
+        return [bundle(share) for share in (own_gpu, *gpus * self.seeds)]

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.masking.parts import Choices
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import layers
 
@@ -29,7 +30,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     Features, rules and the confidence gate stay outside it; its metadata holds their settings.
     `action` is -1 for a row whose mask is empty. A recurrent policy also takes `state` and gives
     `next_state`. For other actions than Discrete, `action` has a column for each discrete choice,
-    there are no `scores`, and any continuous parts are in `amounts`.
+    there are no `scores`, and any continuous parts are in `amounts`. An ensemble is one graph.
     """
     network, layout = policy.manifest.network, policy.interface.layout
     if network.rl_module:
@@ -46,7 +47,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         ) from None
 
     graph = _Graph(onnx)
-    values, tensor = _values(graph, policy), helper.make_tensor_value_info
+    values, tensor = _mean_values(graph, policy), helper.make_tensor_value_info
     if layout.is_flat:
         _choose(graph, values, policy.scorer.temperature)
         outputs = [
@@ -101,7 +102,7 @@ class _Graph:
 
     def splice(self, model: "ModelProto", *inputs: str) -> list[str]:
         """Add a whole model that reads `inputs`. Returns the names of its outputs."""
-        graph = self._onnx.compose.add_prefix(model, "network/").graph
+        graph = self._onnx.compose.add_prefix(model, f"network_{len(self.nodes)}/").graph
         for given, own in zip(inputs, graph.input, strict=True):
             self("Identity", given, name=own.name)
         self.nodes += graph.node
@@ -126,19 +127,15 @@ def _perceptron(node: _Graph, policy: Policy, name: str, x: str) -> str:
     return x
 
 
-def _actor(node: _Graph, policy: Policy, x: str) -> str:
+def _actor(node: _Graph, policy: Policy, x: str, *state: str) -> list[str]:
+    """Its output, and its next state if it has one."""
     spec = policy.manifest.network
     if spec.name == "mlp":
-        return _perceptron(node, policy, "policy", x)
+        return [_perceptron(node, policy, "policy", x)]
     from rllib_masked_trading.networks.tracing import traced_actor  # these import torch
     from rllib_masked_trading.policy.torch_scorer import load_network
 
-    model = traced_actor(load_network(spec, policy.tensors), TORCH_OPSET)
-    if not policy.scorer.state_size:
-        return node.splice(model, x)[0]
-    output, state = node.splice(model, x, "state")
-    node("Identity", state, name="next_state")
-    return output
+    return node.splice(traced_actor(load_network(spec, policy.tensors), TORCH_OPSET), x, *state)
 
 
 def _network_input(node: _Graph, policy: Policy) -> str:
@@ -155,13 +152,27 @@ def _network_input(node: _Graph, policy: Policy) -> str:
     return x
 
 
-def _values(node: _Graph, policy: Policy) -> str:
+def _mean_values(node: _Graph, policy: Policy) -> str:
     """Logits or Q-values, as `scoring.action_values` computes them."""
+    outputs = []
+    for i, member in enumerate(members(policy).values() or [policy]):
+        size = member.scorer.state_size
+        state = [node("Slice", "state", [i * size], [(i + 1) * size], [1])] if size else []
+        outputs.append(_values(node, member, *state))
+    values, *states = zip(*outputs, strict=True)
+    if states:
+        node("Concat", *states[0], axis=1, name="next_state")
+    return node("Mean" if len(values) > 1 else "Identity", *values, name="values")
+
+
+def _values(node: _Graph, policy: Policy, *state: str) -> list[str]:
+    """Of one network, followed by its next state if it has one."""
     spec, support = policy.manifest.network, policy.tensors.get("support", np.zeros(1))
     x, actions = _network_input(node, policy), spec.actions
     if layers(policy.tensors, "forecaster"):
         x = node("Concat", x, _perceptron(node, policy, "forecaster", x), axis=1)
-    x = node("Reshape", _actor(node, policy, x), [-1, actions + spec.dueling, len(support)])
+    x, *after = _actor(node, policy, x, *state)
+    x = node("Reshape", x, [-1, actions + spec.dueling, len(support)])
     if spec.dueling:
         advantage = node("Slice", x, [0], [actions], [1])
         value = node("Slice", x, [actions], [actions + 1], [1])
@@ -171,7 +182,7 @@ def _values(node: _Graph, policy: Policy) -> str:
         x = node("Add", advantage, node("Sub", value, mean))
     if len(support) > 1:
         x = node("Mul", node("Softmax", x, axis=2), support)
-    return node("ReduceSum", x, [2], keepdims=0, name="values")
+    return [node("ReduceSum", x, [2], keepdims=0), *after]
 
 
 def _choose(node: _Graph, values: str, temperature: float) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.data.bars import MEMBERSHIP, same_interval
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.splits import Span
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import (
     AccountSettings,
@@ -28,6 +30,7 @@ from rllib_masked_trading.policy.spacing import Spacing, find_spacings
 from rllib_masked_trading.settings import Section
 
 FORMAT_VERSION = 2
+MAX_MEMBERS = 32  # of an ensemble
 
 # The keys of format 1. Any other counts in a fingerprint only when it is not at its default.
 _FIRST_KEYS = {
@@ -61,6 +64,7 @@ class NetworkSpec(Section):
     hidden: Hidden = ()
     window: Window | None = None
     rl_module: ModuleSpec | None = None  # `name` is then its class, and `options` its model_config
+    seeds: tuple[int, ...] = Field((), max_length=MAX_MEMBERS)  # of an ensemble's members
 
     @classmethod
     def of(
@@ -92,6 +96,23 @@ class DataSpec(Section):
     odd_runs: tuple[int, int] = (0, 0)  # as in `Spacing`, when every symbol has that interval
     spacings: tuple[Spacing, ...] = ()  # when they differ
     membership: bool = False  # whether a book's bars had `in_universe`
+    inherited: tuple[Span, ...] = ()  # on which the policy's ancestors were trained or chosen
+
+    @property
+    def seen(self) -> tuple[Span, ...]:
+        """All the dates that have shaped the weights: in order, and none touching the next."""
+        spans: list[Span] = []
+        own = self.periods["train"], self.periods["validation"]
+        for start, end in sorted((*self.inherited, *own)):
+            if spans and start <= spans[-1][1]:
+                spans[-1] = spans[-1][0], max(spans[-1][1], end)
+            elif start < end:
+                spans.append((start, end))
+        return tuple(spans)
+
+    def has_seen(self, times: np.ndarray) -> bool:
+        return any(((times >= start) & (times < end)).any() for start, end in self.seen)
+
     feature_ranges: tuple[Range, ...] = ()  # for warnings alone, so no fingerprint covers them
 
     @property
@@ -117,6 +138,7 @@ class Manifest(Section):
     data: DataSpec | None = None
     env: EnvSpec | None = None
     book: BookSettings | None = None
+    ancestors: tuple[str, ...] = ()  # the fingerprints of those it was started from, oldest first
 
     @property
     def imports(self) -> dict[str, str]:
@@ -150,7 +172,8 @@ class Manifest(Section):
         }
         unused.get("data", set()).add("feature_ranges")
         first_format = self.model_copy(update={"format_version": 1})
-        absent: dict[str, Any] = {name: True for name in ("env", "book") if not getattr(self, name)}
+        later = ("env", "book", "ancestors")
+        absent: dict[str, Any] = {name: True for name in later if not getattr(self, name)}
         return first_format.model_dump_json(exclude=unused | absent).encode()
 
 

@@ -5,6 +5,7 @@ agree to the last bit whatever their batch sizes. A perceptron needs no torch.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,7 +36,8 @@ class Scorer(Protocol):
 class Perceptron(NamedTuple):
     """A `Scorer` that compiled loops can call, through `action_values`.
 
-    Its weights are flat: each layer's `[inputs, outputs]` matrix, then its biases.
+    Its weights are flat: each layer's `[inputs, outputs]` matrix, then its biases. An ensemble's
+    members have the same sizes, and their weights and supports follow one another.
     """
 
     weights: np.ndarray = np.zeros(0, np.float32)
@@ -46,6 +48,7 @@ class Perceptron(NamedTuple):
     dueling: bool = False  # the output has one more row of atoms, the last, for the state's value
     support: np.ndarray = np.zeros(0, np.float32)  # of C51; empty otherwise
     temperature: float = 1.0
+    members: int = 1
 
     @property
     def state_size(self) -> int:
@@ -53,6 +56,20 @@ class Perceptron(NamedTuple):
 
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
         return _values_of_all(self, observations, masks)
+
+
+class Ensemble:
+    """The mean of its members' values. Its state is theirs, side by side."""
+
+    def __init__(self, members: Sequence[Scorer]) -> None:
+        self.members, self.temperature = members, members[0].temperature
+        self.state_size = sum(member.state_size for member in members)
+
+    def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        total = np.zeros(masks.shape)
+        for member, own in zip(self.members, np.split(state, len(self.members), 1), strict=True):
+            total += member.values(observations, masks, own)
+        return total / len(self.members)
 
 
 class Scored(NamedTuple):
@@ -91,13 +108,33 @@ def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarray) 
 
 @register_jitable
 def action_values(scorer: Perceptron, observation: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Logits or Q-values of every action. The mask enters the dueling mean only."""
-    x = observation.copy()
+    """Logits or Q-values of every action: the mean over the members."""
+    values = np.zeros(len(mask))
+    for member in range(scorer.members):
+        _add_values(scorer, member, observation, mask, values)
+    for action in range(len(mask)):
+        values[action] /= scorer.members
+    return values
+
+
+@register_jitable
+def _part(flat: np.ndarray, member: int, members: int) -> np.ndarray:
+    size = len(flat) // members
+    return flat[member * size : (member + 1) * size]
+
+
+@register_jitable
+def _add_values(
+    scorer: Perceptron, member: int, observation: np.ndarray, mask: np.ndarray, values: np.ndarray
+) -> None:
+    """The mask enters the dueling mean only."""
+    x, members = observation.copy(), scorer.members
     if len(scorer.forecaster_sizes):
-        forecast = _forward(scorer.forecaster_weights, scorer.forecaster_sizes, scorer.tanh, x)
-        x = np.append(x, forecast)
-    output = _forward(scorer.weights, scorer.sizes, scorer.tanh, x)
-    actions, atoms = len(mask), max(len(scorer.support), 1)
+        weights = _part(scorer.forecaster_weights, member, members)
+        x = np.append(x, _forward(weights, scorer.forecaster_sizes, scorer.tanh, x))
+    output = _forward(_part(scorer.weights, member, members), scorer.sizes, scorer.tanh, x)
+    support = _part(scorer.support, member, members)
+    actions, atoms = len(mask), max(len(support), 1)
     if scorer.dueling:
         for atom in range(atoms):
             total, legal = 0.0, 0
@@ -107,17 +144,16 @@ def action_values(scorer: Perceptron, observation: np.ndarray, mask: np.ndarray)
             shift = output[actions * atoms + atom] - total / max(legal, 1)
             for action in range(actions):
                 output[action * atoms + atom] += shift
-    values = np.empty(actions)
     for action in range(actions):
-        values[action] = output[action]
-        if atoms > 1:
+        if atoms == 1:
+            values[action] += output[action]
+        else:
             logits = output[action * atoms : (action + 1) * atoms]
             top, mass, moment = logits.max(), 0.0, 0.0
             for atom in range(atoms):
                 weight = math.exp(logits[atom] - top)
-                mass, moment = mass + weight, moment + weight * scorer.support[atom]
-            values[action] = moment / mass
-    return values
+                mass, moment = mass + weight, moment + weight * support[atom]
+            values[action] += moment / mass
 
 
 @register_jitable

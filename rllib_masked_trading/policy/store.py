@@ -4,13 +4,15 @@ The tensors are `policy.N.weight` (`[outputs, inputs]`) and `policy.N.bias` for 
 same under `forecaster.` if there is one, and `support` for C51. Any other network than a
 perceptron has its `state_dict` under `policy.`, and a user's class also `space.low` and
 `space.high`. An RLModule has its own under `module.`, and a connector its arrays under `input.`.
-They carry their own checksum, so a run can replace them alone, in one step, each time it finds
-better ones.
+An ensemble has each member's under `members.N.`. They carry their own checksum, so a run can
+replace them alone, in one step, each time it finds better ones.
 """
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -19,7 +21,7 @@ from safetensors.numpy import load, save
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.files import new_folder, read_file, reading, write_file
 from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
-from rllib_masked_trading.policy.scoring import Perceptron, Scorer
+from rllib_masked_trading.policy.scoring import Ensemble, Perceptron, Scorer
 
 MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
 Tensors = dict[str, np.ndarray]
@@ -30,6 +32,30 @@ def checksum(tensors: Tensors) -> bytes:
     for name in sorted(tensors):
         digest.update(f"{name}{tensors[name].shape}".encode() + tensors[name].tobytes())
     return digest.digest()
+
+
+def fingerprint(manifest: Manifest, tensors: Tensors) -> str:
+    return hashlib.sha256(manifest.identity() + checksum(tensors)).hexdigest()[:16]
+
+
+def joined(members: Sequence[Tensors]) -> Tensors:
+    """An ensemble's tensors. One member is no ensemble, and keeps its own."""
+    if len(members) == 1:
+        return members[0]
+    return {f"members.{i}.{k}": v for i, own in enumerate(members) for k, v in own.items()}
+
+
+def member_tensors(manifest: Manifest, tensors: Tensors) -> list[Tensors]:
+    """The reverse of `joined`."""
+    prefixes = [f"members.{i}." for i in range(len(manifest.network.seeds))] or [""]
+    members = [
+        {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+        for prefix in prefixes
+    ]
+    shapes = [{name: array.shape for name, array in own.items()} for own in members]
+    if sum(map(len, members)) != len(tensors) or shapes.count(shapes[0]) != len(shapes):
+        raise _misfit()
+    return members
 
 
 def write_policy(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
@@ -87,8 +113,17 @@ def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
-    if manifest.network.name == "mlp":
-        return make_perceptron(manifest, tensors)
+    members = member_tensors(manifest, tensors)
+    if manifest.network.name == "mlp":  # still a perceptron, so that compiled loops can call it
+        each = [make_perceptron(manifest, own) for own in members]
+        flat = ("weights", "forecaster_weights", "support")
+        arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in each]) for n in flat}
+        return each[0]._replace(members=len(each), **arrays)
+    scorers = [_torch_scorer(manifest, own) for own in members]
+    return Ensemble(scorers) if len(scorers) > 1 else scorers[0]
+
+
+def _torch_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     if manifest.network.rl_module:
         from rllib_masked_trading.policy.module_scorer import ModuleScorer, load_module
 
@@ -127,11 +162,15 @@ def _flatten(
     sizes = [inputs, *(bias.size for _, bias in network)]
     shapes = [weight.shape for weight, _ in network]
     if not network or sizes[-1] != outputs or shapes != list(zip(sizes[1:], sizes, strict=False)):
-        raise UserError(f"the weights do not fit {MANIFEST}; take both files from the same run")
+        raise _misfit()
     flat = np.concatenate([part for weight, bias in network for part in (weight.T.ravel(), bias)])
     if not np.isfinite(flat).all():
         raise UserError("the policy's weights are not finite")
     return flat.astype(np.float32), np.array(sizes, np.int64)
+
+
+def _misfit() -> UserError:
+    return UserError(f"the weights do not fit {MANIFEST}; take both files from the same run")
 
 
 def _damaged(path: Path, cause: str) -> UserError:

@@ -216,5 +216,4 @@ def scenario_of(policy: Policy, bars: Bars, periods: np.ndarray) -> Scenario:
 
 def _unseen(policy: Policy, times: np.ndarray) -> bool:
     """By time, not by symbol: markets move together, so another's bars of those days leak too."""
-    spans = (data_of(policy).periods[name] for name in ("train", "validation"))
-    return not any(((times >= start) & (times < end)).any() for start, end in spans)
+    return not data_of(policy).has_seen(times)

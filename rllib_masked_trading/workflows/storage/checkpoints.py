@@ -32,7 +32,7 @@ READABLE = (1, 2)  # each part's `set_state` takes its older forms
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
 # A resume may change the keys under FREE, but for these and FIXED_DATA.
-FIXED_RUN = ("run.seed", "run.envs", "run.metric")
+FIXED_RUN = ("run.seed", "run.seeds", "run.envs", "run.metric")
 FREE = ("data.", "run.", "walk_forward.", "algorithm.compile", "env.episodes", "env.max_steps")
 
 

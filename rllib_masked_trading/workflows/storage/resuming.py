@@ -35,6 +35,7 @@ ADDED_KEYS: Flat = {
     "algorithm.network_options": {},
     "algorithm.sequence_length": 16,
     "algorithm.burn_in": 8,
+    "run.seeds": 1,
     "run.workers": 0,
     "run.gpus_per_worker": 0,
 }

@@ -30,7 +30,7 @@ _RESOURCES = [
     f"run.{key}"
     for kind in ("worker", "runner", "learner")
     for key in (f"{kind}s", f"gpus_per_{kind}")
-]
+] + ["run.seeds"]
 _EXAMPLES = 100
 # What PBT may change in the middle of training. Other keys are copied with the weights.
 _MUTABLE = (

@@ -20,6 +20,7 @@ from rllib_masked_trading.workflows.train.algorithm import Training, training_ma
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 from rllib_masked_trading.workflows.train.env_task import EnvTask
 from rllib_masked_trading.workflows.train.loop import Loop, validation_step
+from rllib_masked_trading.workflows.train.parent import Parent
 
 CHECKPOINT = "training"  # in each seed's folder of a trial's state
 
@@ -29,6 +30,7 @@ class Job:
     experiment: Experiment
     seeds: int = 1
     periods: dict[str, Span] | None = None  # in place of the experiment's split
+    parent: Parent | None = None  # to start from
 
     def bundles(self) -> list[dict[str, float]]:
         """The seeds share one driver, and each has its own runners, learners or workers."""
@@ -109,12 +111,14 @@ class Trial:
         return statistics.median(stages.scores[-1] for stages in self._stages.values())
 
     def _start(self) -> None:
-        experiment, shared = self._job.experiment, self._shared
+        experiment, shared, parent = self._job.experiment, self._shared, self._job.parent
         dataset = shared if isinstance(shared, EnvTask) else self._job.dataset(shared)
+        dataset = parent.scaled(dataset) if parent else dataset
         with ray_private.in_bundles_by_turn():  # which is the order of `Job.bundles`
-            for seed in range(experiment.run.seed, experiment.run.seed + self._job.seeds):
+            for seed in experiment.run.repeated_seeds(self._job.seeds):
                 seeded = experiment.with_overrides({"run.seed": seed})
-                self._loops[seed], self._stages[seed] = Loop(Training(seeded, dataset)), _Stages()
+                training = Training(seeded, dataset, parent=parent)
+                self._loops[seed], self._stages[seed] = Loop(training), _Stages()
 
     def _describe(self, outcome: Outcome) -> None:
         best = {seed: loop.best for seed, loop in self._loops.items() if loop.best}

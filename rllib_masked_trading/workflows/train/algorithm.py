@@ -1,8 +1,12 @@
-"""An experiment as a live RLlib Algorithm. Needs a running Ray, and never sees the test period."""
+"""An experiment as live RLlib Algorithms. Needs a running Ray, and never sees the test period."""
 
 import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.spaces import Box
 
@@ -12,13 +16,16 @@ from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
 from rllib_masked_trading.workflows.train.callbacks import Metrics
 from rllib_masked_trading.workflows.train.env_task import EnvTask, MadeEnv
+from rllib_masked_trading.workflows.train.parent import Parent
 
 if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.algorithms import ArrayAlgorithm
     from rllib_masked_trading.plugin.config import ArrayConfig
 
 
@@ -42,7 +49,7 @@ def manifest_of(network: NetworkSpec, experiment: Experiment, task: Dataset | En
     return trading_manifest(network, experiment, task)
 
 
-def _config(experiment: Experiment, task: Market | EnvTask) -> "ArrayConfig":
+def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "ArrayConfig":
     from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
     from rllib_masked_trading.plugin.config import ITERATION_STEPS
 
@@ -59,16 +66,21 @@ def _config(experiment: Experiment, task: Market | EnvTask) -> "ArrayConfig":
         config.training(reward_scale=experiment.reward.scale or task.reward_scale)
     else:
         config.environment("MaskedTrading-v0", env_config={"market": task})
+
+    def gpus(share: float, remote: int) -> float:
+        """The members take turns in the driver, so they reserve its share of a GPU together."""
+        return share if remote or run.seeds == 1 else math.floor(share / run.seeds * 1e4) / 1e4
+
     return (
         config.env_runners(
             num_env_runners=run.runners,
             num_envs_per_env_runner=run.envs,
-            num_gpus_per_env_runner=run.gpus_per_runner,
+            num_gpus_per_env_runner=gpus(run.gpus_per_runner, run.runners),
         )
         .learners(
             num_learners=run.learners,
             num_cpus_per_learner=1,
-            num_gpus_per_learner=run.gpus_per_learner,
+            num_gpus_per_learner=gpus(run.gpus_per_learner, run.learners),
         )
         .training(
             **algorithm.model_dump(exclude={"name", *idle}),
@@ -79,39 +91,69 @@ def _config(experiment: Experiment, task: Market | EnvTask) -> "ArrayConfig":
             gpus_per_worker=run.gpus_per_worker,
             iteration_steps=-(-ITERATION_STEPS * run.stride // names),
         )
-        .debugging(seed=run.seed)
+        .debugging(seed=seed)
     )
 
 
 class Training:
+    """An Algorithm for each of `run.seeds`. They take turns, and act as one policy."""
+
     def __init__(
-        self, experiment: Experiment, dataset: Dataset | EnvTask, market: Market | None = None
+        self,
+        experiment: Experiment,
+        dataset: Dataset | EnvTask,
+        market: Market | None = None,
+        parent: Parent | None = None,
     ) -> None:
+        """With a `parent`, the dataset must be one that it has `scaled`."""
         self.experiment, self.dataset = experiment, dataset
+        task: Market | EnvTask
         if isinstance(dataset, EnvTask):
-            config = _config(experiment, dataset)
+            task = dataset
         else:
-            config = _config(experiment, market or training_market(experiment, dataset))
+            task = market or training_market(experiment, dataset)
+        seeds = experiment.run.member_seeds
+        configs = [_config(experiment, task, seed) for seed in seeds]
         ray_private.silence_deprecations()
         logging.getLogger("ray.rllib").setLevel(logging.ERROR)
-        self.algorithm = config.build_algo()
-        self.manifest = manifest_of(self.algorithm.network_spec(), experiment, dataset)
+        self.members: list[ArrayAlgorithm] = []
+        with ExitStack() as stack:
+            for config in configs:
+                self.members.append(config.build_algo())
+                stack.callback(self.members[-1].stop)
+            if parent:
+                parent.start(self.members)
+            self._stack = stack.pop_all()
+        network = self.algorithm.network_spec()
+        if len(seeds) > 1:
+            network = network.model_copy(update={"seeds": tuple(seeds)})
+        manifest = manifest_of(network, experiment, dataset)
+        self.manifest = parent.handed_down(manifest) if parent else manifest
+
+    @property
+    def algorithm(self) -> "ArrayAlgorithm":
+        """The first member."""
+        return self.members[0]
 
     @property
     def steps(self) -> int:
-        return self.algorithm.steps
+        """That every member has reached. One that lost a worker may have stopped at others."""
+        return min(member.steps for member in self.members)
 
     def iterate(self, limit: int) -> Metrics:
-        """One iteration, cut short on reaching `limit` steps. Returns its metrics, flat."""
-        before, self.algorithm.step_limit = self.steps, limit
-        result = self.algorithm.train()
-        return {
-            "training_iteration": result["training_iteration"],
+        """One iteration, cut short on reaching `limit` steps. Returns its metrics, flat: the mean
+        over the members, and the time of them all."""
+        before, lines = self.steps, []
+        for member in self.members:
+            member.step_limit = limit
+            if member.steps == before:
+                lines.append(_flat(member.train()))
+        seconds = sum(line["time_this_iter_s"] for line in lines)
+        return _mean(lines) | {
             "steps": self.steps,
-            "steps_per_second": (self.steps - before) / result["time_this_iter_s"],
-            **{key: result[key] for key in ("time_this_iter_s", "timestamp")},
-            **result["env_runners"],
-            **result["learners"]["default_policy"],
+            "steps_per_second": (self.steps - before) / seconds,
+            "time_this_iter_s": seconds,
+            "timestamp": lines[-1]["timestamp"],
         }
 
     def advance(self, steps: int) -> None:
@@ -120,16 +162,39 @@ class Training:
             self.iterate(steps)
 
     def policy(self) -> Policy:
-        """A copy of the present weights. Nothing else in a workflow reaches into the network."""
-        return Policy(self.manifest, self.algorithm.network.tensors())
+        """A copy of the present weights."""
+        return Policy(self.manifest, store.joined([m.network.tensors() for m in self.members]))
 
     def save(self, folder: Path) -> None:
-        state = self.algorithm.training_state()
+        state, *others = (member.training_state() for member in self.members)
+        if others:
+            members = {str(i): own for i, own in enumerate([state, *others])}
+            state = {"steps": self.steps, "members": members}
+        if self.manifest.ancestors:
+            state["parent"] = self.manifest.ancestors[-1]
         write_checkpoint(folder, state, self.experiment, self.dataset.fingerprint)
 
     def restore(self, folder: Path) -> None:
         """Go on from a checkpoint, with this experiment's own hyperparameters."""
-        self.algorithm.resume_training(read_checkpoint(folder))
+        state = read_checkpoint(folder)
+        states = state.get("members", {"0": state})
+        for i, member in enumerate(self.members):
+            member.resume_training(states[str(i)])
 
     def close(self) -> None:
-        self.algorithm.stop()
+        self._stack.close()
+
+
+def _flat(result: dict[str, Any]) -> Metrics:
+    return {
+        **{key: result[key] for key in ("training_iteration", "time_this_iter_s", "timestamp")},
+        **result["env_runners"],
+        **result["learners"]["default_policy"],
+    }
+
+
+def _mean(lines: Sequence[Metrics]) -> Metrics:
+    """A value on which all agree stays as it is, so that a count remains a whole number."""
+    keys = dict.fromkeys(key for line in lines for key in line)
+    columns = {key: [line[key] for line in lines if key in line] for key in keys}
+    return {key: own[0] if len(set(own)) == 1 else fmean(own) for key, own in columns.items()}

@@ -31,6 +31,12 @@ from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
+from rllib_masked_trading.workflows.train.parent import (
+    PARENT,
+    Parent,
+    experiment_of,
+    resumed_parent,
+)
 from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
 
 if TYPE_CHECKING:
@@ -52,27 +58,40 @@ class Run:
 
 
 def train(
-    experiment: Experiment | Mapping[str, Any] | str | os.PathLike[str],
+    experiment: Experiment | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     out: str | Path | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     progress: bool = False,
     callbacks: Iterable[Callback] = (),
+    start_from: Policy | str | os.PathLike[str] | None = None,
 ) -> Run:
-    """`out` is a folder or a URI. By default it is new under `runs/`; to resume, the latest."""
-    out = out or default_out(experiment, resume)
+    """`out` is a folder or a URI. By default it is new under `runs/`; to resume, the latest.
+
+    `start_from` is a run, a policy folder, a URI of either, or a `Policy`. The new run takes its
+    weights and scaling, and its experiment too if none is given.
+    """
+    out = out or default_out(start_from if experiment is None else experiment, resume)
     callbacks = checked_callbacks(callbacks)
-    experiment = Experiment.load(experiment, overrides)
+    parent = None if start_from is None else Parent.load(start_from)
+    experiment = experiment_of(experiment, overrides, parent)
     with output_folder(out, resume=resume) as folder:
         latest = _checkpoint_to_resume(folder.path) if resume else None
         if header := latest and checkpoints.read_header(latest):
             experiment = checkpoints.resumed_experiment(header, experiment)
         else:
             warn_of_idle_keys([experiment], "run")
+        if resume:
+            parent = resumed_parent(folder.path, header, parent)
+        if parent:
+            parent.check(experiment)
         dataset = prepare_env(experiment.env) if experiment.env else prepare(experiment.data)
         if header:
             checkpoints.check_bars(header, experiment, dataset.fingerprint)
+        if parent:
+            dataset = parent.scaled(dataset)
+            parent.warn_of_seen_test(dataset)
         market, bundles, notes = None, experiment.run.bundles(), notes_of(dataset)
         if isinstance(dataset, EnvTask):
             dataset.check(experiment)
@@ -90,12 +109,14 @@ def train(
             if progress and len(bundles) > 1:
                 print(f"Starting {len(bundles) - 1} remote worker(s)", flush=True)
             with (
-                closing(Training(experiment, dataset, market)) as training,
+                closing(Training(experiment, dataset, market, parent)) as training,
                 _history(folder.path, header["state"]["steps"] if header else 0, resume) as history,
             ):
                 loop = Loop(training)
                 if latest:
                     loop.restore(latest, folder.path / "policy", history.lines)
+                elif parent:  # so that a resume needs nothing outside this folder
+                    parent.save(folder.path / PARENT)
                 experiment.save(folder.path / "experiment.yaml")
                 _fit(loop, folder, [history, bar], callbacks)
                 policy, steps = loop.policy(), training.steps
@@ -160,6 +181,7 @@ def _history(folder: Path, steps: int, resumed: bool) -> Iterator["History"]:
             for pattern in ("experiment.yaml", "result.json", "events.out.tfevents.*"):
                 for path in folder.glob(pattern):
                     path.unlink()
+            remove_folder(folder / PARENT)
         raise
 
 

@@ -26,6 +26,7 @@ from rllib_masked_trading.learning.env_settings import MAX_STEPS, EnvSettings
 from rllib_masked_trading.masking.agents import has_agents
 from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
 from rllib_masked_trading.plugin.shipping import send_by_value
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.spaces import EnvSpec
 
@@ -118,7 +119,12 @@ class EnvTask:
 
     def test(self, policy: Policy) -> dict[str, Any]:
         played = (self.play(player, self._seeds(TEST)) for player in (policy, None))
-        return summarise(self.maker.settings.name, *played)
+        summary = summarise(self.maker.settings.name, *played)
+        own = [
+            {"seed": seed, **episodes.figures(self.play(member, self._seeds(TEST)))}
+            for seed, member in members(policy).items()
+        ]
+        return summary | ({"members": own} if own else {})
 
     def play(self, policy: Policy | None, seeds: Iterable[int]) -> list[episodes.Episode]:
         """Without a policy, at random among the legal actions."""
