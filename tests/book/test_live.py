@@ -15,7 +15,7 @@ from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.manifest import NetworkSpec
-from rllib_masked_trading.workflows.serve import routes
+from rllib_masked_trading.workflows.serve import answers, routes
 from tests.book.panels import panel, random_panel
 from tests.policies import random_policy
 
@@ -75,7 +75,7 @@ def trade_live(policy, bars, times, ask):
 
 def client_of(policy):
     async def batched(body):
-        return routes.decide(policy, [body])[0]
+        return answers.decide(policy, [body])[0]
 
     return TestClient(routes.make_api(policy, batched, Counter()))
 

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE, digest
 
+TOKEN = "masked_trading.token"  # in the scope, once it has matched: the log must leave it out
 PUBLIC = ("/health", "/docs", "/openapi.json")  # a probe or a browser sends no token
 
 
@@ -42,6 +43,8 @@ class Guard:
         if expected := self._access.token_digest:
             scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
             matches = hmac.compare_digest(digest(token.strip().encode()), expected)
+            if matches:
+                scope[TOKEN] = token.strip()
             if public or (matches and scheme.lower() == "bearer"):
                 return None
             detail = f"send the server's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`"

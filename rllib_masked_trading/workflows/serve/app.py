@@ -16,13 +16,15 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve import metrics
 
+from rllib_masked_trading.policy.freshness import Freshness
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import Tensors
-from rllib_masked_trading.workflows.serve import routes
+from rllib_masked_trading.workflows.serve import answers, routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
 from rllib_masked_trading.workflows.serve.example import example_book, example_requests
 from rllib_masked_trading.workflows.serve.intake import Intake
+from rllib_masked_trading.workflows.serve.log import DecisionLog
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
 from rllib_masked_trading.workflows.storage.folders import local_copy
 
@@ -36,6 +38,7 @@ METRICS = {
     "decisions": Metric("outcome", "Decisions, by buy, sell, hold, gated or observation."),
     "blocks": Metric("rule", "Decisions in which this rule blocked an action."),
     "refusals": Metric("field", "Requests that could not be decided, by the part at fault."),
+    "unlogged": Metric("path", "Requests that the decision log could not take."),
 }
 
 
@@ -66,7 +69,8 @@ def bind(policy: Policy, settings: ServeSettings) -> serve.Application:
         logging_config={"enable_access_log": False},
     )
     access = Access(token_digest(), settings.allow_anonymous)
-    return deployment.bind(policy.manifest, policy.tensors, _import_roots(policy), access)
+    code = policy.manifest, policy.tensors, _import_roots(policy)
+    return deployment.bind(*code, access, settings.freshness, settings.log)
 
 
 def _import_roots(policy: Policy) -> list[str]:
@@ -79,11 +83,18 @@ def _import_roots(policy: Policy) -> list[str]:
 
 class PolicyServer:
     def __init__(
-        self, manifest: Manifest, tensors: Tensors, import_roots: list[str], access: Access
+        self,
+        manifest: Manifest,
+        tensors: Tensors,
+        import_roots: list[str],
+        access: Access,
+        freshness: Freshness,
+        log: str | None,
     ) -> None:
         sys.path += import_roots
         self._policy = policy = Policy(manifest, tensors)
         self._access = access
+        self._log = DecisionLog(Path(log), policy) if log else None
         self._tally: routes.Tally = Counter()
         # Load the compiled code now, not during someone's request.
         layout = policy.interface.layout
@@ -93,18 +104,19 @@ class PolicyServer:
             policy.act_book(**example_book(policy))
         elif manifest.features:
             policy.act_many(example_requests(policy))
+        policy.freshness = freshness  # only now, since the examples are old
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         self._reporter = asyncio.create_task(self._report())
-        api = routes.make_api(self._policy, self._decide, self._tally)
+        api = routes.make_api(self._policy, self._decide, self._tally, self._log)
         api.add_middleware(Intake)
         api.add_middleware(Guard, self._access)
         return api
 
     # No waiting: a batch is whatever arrived while the last one ran.
     @serve.batch(max_batch_size=MAX_ONGOING, batch_wait_timeout_s=0)
-    async def _decide(self, requests: list[object]) -> list[routes.Result]:
-        return routes.decide(self._policy, requests)
+    async def _decide(self, requests: list[object]) -> list[answers.Result]:
+        return answers.decide(self._policy, requests)
 
     async def _report(self) -> None:
         """Ray's counters cost as much as a decision, so they are fed once a second."""

@@ -16,7 +16,7 @@ from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.serve import control
+from rllib_masked_trading.workflows.serve import control, log
 from rllib_masked_trading.workflows.serve.access import is_loopback
 from rllib_masked_trading.workflows.serve.intake import PROXY_VARIABLES
 from rllib_masked_trading.workflows.serve.settings import (
@@ -114,7 +114,10 @@ class _ReplicaError(UserError):
 
 
 def _load(settings: ServeSettings) -> Policy:
-    return Policy.load(local_copy(settings.policy), allow_imports=settings.allow_imports)
+    policy = Policy.load(local_copy(settings.policy), allow_imports=settings.allow_imports)
+    if settings.log:
+        log.check_folder(Path(settings.log))
+    return policy
 
 
 def _has_cluster() -> bool:

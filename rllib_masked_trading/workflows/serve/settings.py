@@ -4,10 +4,11 @@ import hashlib
 import os
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.policy.freshness import Freshness
+from rllib_masked_trading.workflows.storage.folders import is_remote, local_path
 
 TOKEN_VARIABLE = "MASKED_TRADING_TOKEN"
 MIN_TOKEN_LENGTH = 16
@@ -22,7 +23,7 @@ MAX_ONGOING = 32  # requests in one replica, and so in one batch
 TIMEOUT_SECONDS = 30
 
 
-class ServeSettings(Section):
+class ServeSettings(Freshness):
     policy: str = Field(min_length=1)
     """A policy folder, a run or a sweep: a local path, or a URI such as `s3://bucket/run`."""
     allow_imports: bool = False
@@ -37,6 +38,22 @@ class ServeSettings(Section):
     """What each replica reserves in the cluster."""
     max_queued: int = Field(256, ge=1)
     """Requests that may wait for a replica, at each proxy. The next gets a 503."""
+    log: str | None = Field(None, min_length=1)
+    """A folder, on the machine of each replica, in which to log every request and its answer."""
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _absolute(cls, log: object) -> object:
+        """A replica has a working directory of its own."""
+        if not (log and isinstance(log, str | os.PathLike)):
+            return log
+        if is_remote(os.fspath(log)):
+            raise ValueError("give a folder on a disk, and not a URI")
+        return str(local_path(os.fspath(log)).absolute())
+
+    @property
+    def freshness(self) -> Freshness:
+        return Freshness.parse(self.model_dump(include=set(Freshness.model_fields)))
 
     @model_validator(mode="after")
     def _room_to_scale(self) -> Self:

@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 from jsonschema import Draft202012Validator
 
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.workflows.serve import routes
+from rllib_masked_trading.workflows.serve import answers, routes
 from tests.data.features.markets import NEW_YORK, days, panel, session_hours, walk
 from tests.policies import random_policy
 
@@ -18,7 +18,7 @@ INDEX = walk(days(90, "2023-01-02"), seed=5).drop(columns="symbol")
 def client_of(policy):
     async def batched(body):
         assert not policy.observer.ranks
-        return routes.decide(policy, [body])[0]
+        return answers.decide(policy, [body])[0]
 
     return TestClient(routes.make_api(policy, batched, Counter()))
 
