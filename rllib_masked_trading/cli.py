@@ -248,6 +248,16 @@ def serve(
         bool, typer.Option("--allow-anonymous", help="Answer other machines without a token.")
     ] = False,
     allow_imports: AllowImports = False,
+    log: Annotated[str | None, typer.Option(help="A folder in which to log decisions.")] = None,
+    closed_bars: Annotated[
+        bool, typer.Option("--closed-bars", help="Refuse a last bar that has not closed yet.")
+    ] = False,
+    max_bar_age: Annotated[
+        str | None, typer.Option(help="Refuse a last bar that closed longer ago, such as 5m.")
+    ] = None,
+    session_close: Annotated[
+        str | None, typer.Option(help="When a daily bar closes, such as 16:00, in rules.timezone.")
+    ] = None,
 ) -> None:
     """Answer over HTTP with a policy's decisions. MASKED_TRADING_TOKEN sets a bearer token."""
     from rllib_masked_trading.workflows.serve.server import serve
@@ -255,7 +265,8 @@ def serve(
     announce_compiling()
     scale = {"replicas": replicas, "max_replicas": max_replicas, "max_queued": max_queued}
     trust = {"allow_anonymous": allow_anonymous, "allow_imports": _permit(allow_imports)}
-    serve(policy, host, port, metrics_port=metrics_port, **scale, **trust)
+    bars = {"closed_bars": closed_bars, "max_bar_age": max_bar_age, "session_close": session_close}
+    serve(policy, host, port, metrics_port=metrics_port, log=log, **scale, **trust, **bars)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """A trained policy, with everything that it needs to decide."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -101,8 +100,7 @@ class Policy:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights or any setting do."""
-        content = self.manifest.identity() + store.checksum(self.tensors)
-        return hashlib.sha256(content).hexdigest()[:16]
+        return store.fingerprint(self.manifest, self.tensors)
 
     @property
     def lookback(self) -> int:
@@ -131,6 +129,8 @@ class Policy:
             name = network_name(manifest.network.name)
             network |= {"network": name, "state_size": self.scorer.state_size}
         description = {"fingerprint": self.fingerprint, **network}
+        if manifest.network.seeds:
+            description["seeds"] = list(manifest.network.seeds)
         if manifest.env:
             spaces = manifest.env.model_dump(mode="json", include={"observation", "mask", "action"})
             description |= {f"{name}_space": space for name, space in spaces.items()}
