@@ -2,6 +2,9 @@
 
 `python -m benchmarks.audit [STEPS] [FIRST_SEED]` goes on until accounts that are not yet ruined
 have lived through that many bars, 10 million by default. It fails if a promise was broken.
+
+That is 75 backtests of 192 symbols, and about 9 minutes of one core. Prices start at 0.02 to
+100,000, with gaps, crashes, halts, delistings, mixed intervals and every subset of missing prices.
 """
 
 import gc

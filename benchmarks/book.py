@@ -1,6 +1,10 @@
 """A book: how near its optimum it learns, what it costs, and a walk-forward on real names.
 
 python -m benchmarks.book optimum | cost | memory | serve | peer | walk FOLDER_OF_DAILY_BARS
+
+`serve` times a decision from a parsed JSON body and from one DataFrame. In `peer`, bt sizes the
+orders itself where there are no costs; with a fee it is given our shares, since it sizes before
+costs. `walk` starts in 1990, with default features and costs, 20,000 steps a fold and no tuning.
 """
 
 import resource

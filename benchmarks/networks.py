@@ -1,6 +1,9 @@
 """Each network on a market whose signal comes early, and its backtest beside a real server.
 
 python -m benchmarks.networks [--algorithm dqn] [--seeds 0 1] [NETWORK:WINDOW ...]
+
+Each trains with default settings for 1.5M steps, with three validations. Its policy is then served
+over HTTP, to a client that sends any state back.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""How much of the planted market's optimal gain each algorithm reaches with its defaults."""
+"""How much of the planted market's optimal gain each algorithm reaches with its defaults.
+
+Hourly bars have a volatility of 0.3%, and daily ones of 1%. Rainbow is DQN with double, dueling,
+noisy, 3-step, prioritized and 51 atoms.
+"""
 
 import tempfile
 

@@ -3,6 +3,9 @@
 `python -m benchmarks.verdicts` trains a policy on each of 30 markets. With `--signals` it replays
 fixed signals on many more, which is cheap enough to estimate the rates. With `--tricks` it makes
 each try of benchmarks/tricks.py to fool the verdict; a word after that chooses some by name.
+
+A trained policy is tested on the last 3,000 of its 20,000 bars, whose drift is 0.2 to 2 basis
+points a bar. The fixed signal is "long when `signal` is 1", on 3,000 bars with no costs.
 """
 
 import statistics

@@ -1,6 +1,9 @@
 """Walk-forward on the two sample indexes, with the bundled settings and nothing tuned.
 
 `python -m benchmarks.walk_forward [FOLDER]` keeps the reports in FOLDER.
+
+That is PPO for a million steps a fold. A fill pays 1 basis point of fee and 1 of slippage, and
+shorts pay 2% a year.
 """
 
 import sys

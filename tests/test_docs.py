@@ -1,25 +1,25 @@
-"""The docs' examples. A `python` block is run, after those above it; a `py` block is a fragment."""
+"""The docs' examples. A `python` block is run, after those above it; a `py` block is a fragment.
 
+test_install.py follows the pages that are made of commands.
+"""
+
+import inspect
 import re
 import runpy
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 import typer.main
 import yaml
 
+import rllib_masked_trading
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.settings import parse_overrides
+from tests.pages import ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def each_page(*languages):
@@ -66,14 +66,37 @@ def test_commands_parse(page):
             Experiment.load("sp500", parse_overrides(given["assignments"] or ()))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
 @each_page()
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings}
+            assert anchor in anchors(target)
+
+
+def test_the_api_page_has_each_public_name_with_its_real_arguments():
+    rows = re.findall(r"^- (.*?): ", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    entries = re.findall(r"`(\w+)(?:\((.*?)\))?`", " ".join(rows))
+    assert sorted(name for name, _ in entries) == sorted(rllib_masked_trading.__all__)
+    for name, arguments in entries:
+        if arguments:
+            real = inspect.signature(getattr(rllib_masked_trading, name)).parameters
+            assert re.findall(r"\w+", arguments) == list(real), name
+
+
+def test_each_page_is_in_the_readme_and_each_page_that_the_code_names_exists():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    for pattern in ("rllib_masked_trading/**/*.py", "cluster/*.yaml", "*/*.py"):
+        for source in ROOT.glob(pattern):
+            for path, anchor in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", source.read_text()):
+                assert anchor in {"", *anchors(ROOT / path)}, source
 
 
 def test_the_settings_page_is_up_to_date():

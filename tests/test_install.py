@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.clusters import with_checkouts_cache
+from tests.pages import follow
+
 ROOT, PACKAGE = Path(__file__).parents[1], "rllib_masked_trading"
 
 
@@ -45,22 +48,44 @@ def test_a_git_url_installs_every_file(source, tmp_path):
     assert files(install(f"git+{source.as_uri()}", tmp_path)) == files(ROOT)
 
 
-@pytest.mark.ray
-def test_a_wheel_trains_the_demo_quietly_and_prints_its_table(source, tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source)
-    site = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
+@pytest.fixture(scope="module")
+def user(source, tmp_path_factory):
+    """The environment of one who has installed the wheel."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, source)
+    site = install(next(folder.glob("*.whl")), folder / "site")
     assert files(site) == files(ROOT)
-    for cached in (ROOT / PACKAGE).rglob("*.nb[ic]"):  # compiling again would take a minute
-        copy = site / cached.relative_to(ROOT)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copy(cached, copy)
     with (site / PACKAGE / "cli.py").open("a") as file:
         file.write("print('the installed copy')\n")
-    command = (site / "bin/masked-trading", "train", "sp500", "--set", "run.steps=30000")
-    result = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert "the installed copy" in result.stdout
-    assert "steps/s" in result.stdout and "runs/sp500/test/report.html" in result.stdout
-    assert "buy and hold" in result.stdout.lower().replace("-", " ")
-    assert "WARNING" not in result.stderr and "INFO" not in result.stderr
-    summary = json.loads((tmp_path / "runs/sp500/test/summary.json").read_text())
-    assert summary["illegal_actions"] == 0
+    variables = with_checkouts_cache()
+    variables["PYTHONPATH"] = f"{site}{os.pathsep}{variables['PYTHONPATH']}"
+    variables["PATH"] = f"{site / 'bin'}{os.pathsep}{variables['PATH']}"
+    return variables | {"no_proxy": "127.0.0.1"}
+
+
+@pytest.mark.ray
+def test_a_user_trades_their_own_bars(user, tmp_path):
+    _, seen, trained, _, swept, decided = follow(ROOT / "docs/trade-your-bars.md", tmp_path, user)
+    assert "the installed copy" in seen and "5,031" in seen
+    assert "steps/s" in trained and "runs/first/test/report.html" in trained
+    assert "buy and hold" in trained.lower().replace("-", " ")
+    assert "WARNING" not in trained + swept and "INFO" not in trained + swept
+    first, dearer, sweep = (
+        summary(tmp_path / n) for n in ("runs/first/test", "dearer", "runs/sweep")
+    )
+    assert (first["illegal_actions"], first["fee_bps"], dearer["fee_bps"]) == (0, 2, 10)
+    assert (sweep["sweep"]["trials"], sweep["sweep"]["failed"]) == (3, 0)
+    assert float(decided.split()[0]) in (0, 0.5, 1) and "Order(side=" in decided
+
+
+@pytest.mark.ray
+def test_a_user_trains_on_a_cluster_and_serves_the_result(user, tmp_path):
+    _, log, _, answer = follow(ROOT / "docs/run-on-a-cluster.md", tmp_path, user)
+    assert "The results are in runs/cluster" in log
+    last = json.loads((tmp_path / "runs/cluster/result.json").read_text().splitlines()[-1])
+    assert last["workers"] == 2 and summary(tmp_path / "runs/cluster/test")["illegal_actions"] == 0
+    assert float(answer.split()[0]) in (-1, -0.5, 0, 0.5, 1) and "'side'" in answer
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())

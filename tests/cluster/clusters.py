@@ -56,7 +56,7 @@ def why_no_namespaces():
     return None
 
 
-def _variables():
+def with_checkouts_cache():
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(HERE)]
     own = {"PYTHONPATH": os.pathsep.join(paths)}
     own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -83,7 +83,7 @@ def two_nodes(folder):
     options = ["--port", str(closed_port()), "--head-cpus=1", "--worker-cpus=2"]
     command = [sys.executable, HERE.parents[1] / "cluster/local_cluster.py", *options]
     output = {"stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=folder, env=_variables(), **output) as script:
+    with subprocess.Popen(command, cwd=folder, env=with_checkouts_cache(), **output) as script:
         try:
             lines = [script.stdout.readline().split() for _ in range(4)]
             assert lines[3][:1] == ["Ready."]
@@ -119,7 +119,7 @@ def listed(disk, folder):
 def three_hosts(folder, shared_port):
     """The test's own network is left alone: tunnels lead to the dashboard, and back from the head
     to `shared_port`."""
-    variables = _variables() | dict.fromkeys(
+    variables = with_checkouts_cache() | dict.fromkeys(
         ("FOLDER", "HOME", "TMPDIR", "RAY_TMPDIR"), str(folder)
     )
     variables |= {"RAY_USAGE_STATS_REPORT_URL": "nowhere", "no_proxy": "*"}
