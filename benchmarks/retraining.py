@@ -94,7 +94,7 @@ def cell(values):
 def main(steps=500_000, spx=None):
     markets = {"planted": PLANTED}
     if spx:
-        data = {"source": spx, "start": "1950-01-01", "end": "1980-01-01", "outside_range": "widen"}
+        data = {"source": spx, "start": "1950-01-01", "end": "1980-01-01"}
         markets = {"S&P 500": data} | markets
     found = {}
     with ray_session():
