@@ -194,21 +194,31 @@ def tune(
     assignments: Set = None,
     out: Out = None,
     resume: Resume = False,
+    refit: Annotated[
+        bool, typer.Option("--refit", help="Then train the winner's settings on all the bars.")
+    ] = False,
 ) -> None:
     """Search settings with Ray Tune, and say whether the winner means anything."""
     from rllib_masked_trading.workflows.sweep.command import tune
 
     announce_compiling()
-    _show_run(tune(sweep, _overrides(assignments), out, resume=resume, progress=True))
+    result = tune(sweep, _overrides(assignments), out, resume=resume, progress=True, refit=refit)
+    _show_run(result)
+    if result.refit:
+        print(f"Refitted on all the bars, and so untested: {result.refit}")
 
 
 @app.command()
-def walk_forward(experiment: ExperimentArgument, assignments: Set = None, out: Out = None) -> None:
+def walk_forward(
+    experiment: ExperimentArgument, assignments: Set = None, out: Out = None, resume: Resume = False
+) -> None:
     """Train fold by fold, and join the test periods into one out-of-sample curve."""
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 
     announce_compiling()
-    _show_run(walk_forward(experiment, _overrides(assignments), out, progress=True))
+    result = walk_forward(experiment, _overrides(assignments), out, progress=True, resume=resume)
+    _show_run(result)
+    print(f"A policy for the latest bars: {result.path}/policy")
 
 
 @app.command()

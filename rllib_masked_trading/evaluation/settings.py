@@ -26,3 +26,5 @@ class WalkForwardSettings(Section):
     if one of `data.columns` was fitted to labels that look further ahead."""
     seeds: int = Field(3, ge=1, le=100)
     """Times that each fold is trained, with seeds from `run.seed` up."""
+    warm_start: bool = False
+    """Start each fold from the weights and scaling of the one before."""

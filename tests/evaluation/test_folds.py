@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from rllib_masked_trading.data.bars import DAY
@@ -23,6 +24,15 @@ def test_expanding_folds_learn_from_all_earlier_bars():
 
 def test_rolling_folds_keep_their_length():
     assert days(mode="rolling")[1] == [(20, 65), (65, 80), (80, 100)]
+
+
+def test_the_latest_fold_is_chosen_on_the_last_bars_and_tests_on_none():
+    settings = WalkForwardSettings(folds=2, test=0.4, validation=0.25, mode="rolling")
+    *folds, latest = make_folds(BARS, settings, gap=3, lookback=1, latest=True)
+    assert folds == make_folds(BARS, settings, gap=3, lookback=1)
+    times = BARS.time[BARS.rows(0)]
+    bars = [np.searchsorted(times, span).tolist() for span in latest.values()]
+    assert bars == [[40, 83], [86, 101], [101, 101]]
 
 
 def test_the_gap_leaves_bars_out_before_validation_and_test():

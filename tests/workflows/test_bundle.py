@@ -3,15 +3,19 @@ import json
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import yaml
 
+from rllib_masked_trading import Policy
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.submit import bundle
 from rllib_masked_trading.workflows.submit.command import submit
 from tests.processes import closed_port
+
+RELEASED = Path(__file__).parents[1] / "formats" / "v1"
 
 
 @pytest.fixture
@@ -45,6 +49,23 @@ def test_the_job_reads_the_same_bars_and_takes_nothing_else(project, source):
     assert load_bars(project / "job" / sent).equals(expected)
 
 
+def test_a_local_run_to_start_from_goes_along_and_a_uri_is_passed_on(project):
+    def arguments(job):
+        return json.loads((project / job / "arguments.json").read_text())["arguments"]
+
+    names = unpack(["train", "--from", str(RELEASED), "--set", "data.end=null"], project / "job")
+    assert not any("checkpoint" in name for name in names)
+    sent = project / "job" / arguments("job")[-1].removeprefix("--from=")
+    assert Policy.load(sent).fingerprint == Policy.load(RELEASED).fingerprint
+    experiment = yaml.safe_load((project / "job/experiment.yaml").read_text())
+    assert (experiment["data"]["window"], experiment["data"]["end"]) == (2, None)
+
+    line = ["train", "experiment.yaml", "--from", "s3://key:secret@bucket/run"]
+    unpack(line, project / "other")
+    assert arguments("other")[-1] == "--from=s3://bucket/run"
+    assert bundle.private_arguments(bundle.parse_command(line)) == [f"--from={line[-1]}"]
+
+
 def test_modules_beside_the_experiment_go_along_if_they_are_imported(project):
     (project / "sent_rule.py").write_text("import json, sent_limits.high\ndef mask(*_): pass")
     (project / "sent_limits").mkdir()
@@ -69,6 +90,11 @@ def test_modules_beside_the_experiment_go_along_if_they_are_imported(project):
         ("train experiment.yaml --set data.columns=rsi", "rsi"),
         ("train experiment.yaml --set reward.function=absent:f", "cannot import absent:f"),
         ("train experiment.yaml --out prices", "prices is not empty"),
+        ("train experiment.yaml --from prices", "prices holds no policy.json"),
+        (f"train experiment.yaml --from {RELEASED}", "data.window was 2 and is now 8"),
+        ("train --from s3://bucket/run", "required: EXPERIMENT"),
+        ("walk-forward experiment.yaml --from prices", "walk-forward has no --from"),
+        ("train experiment.yaml --refit", "train has no --refit"),
         ("tune experiment.yaml", "is an experiment"),
         ("walk-forward experiment.yaml --set walk_forward.gap=5000", "gap"),
     ],

@@ -12,8 +12,13 @@ from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 Fold = dict[str, Span]  # train, validation and test
 
 
-def make_folds(bars: Bars, settings: WalkForwardSettings, gap: int, lookback: int) -> list[Fold]:
-    """Test periods that follow one another to the last bar, each after its own earlier bars."""
+def make_folds(
+    bars: Bars, settings: WalkForwardSettings, gap: int, lookback: int, *, latest: bool = False
+) -> list[Fold]:
+    """Test periods that follow one another to the last bar, each after its own earlier bars.
+
+    With `latest`, one more fold learns up to the last bar, and has nothing left to test on.
+    """
     times = np.unique(bars.time)
     first, end = int(times[0]), int(times[-1]) + 1
     learning = round((1 - settings.test) * (end - first))
@@ -21,10 +26,11 @@ def make_folds(bars: Bars, settings: WalkForwardSettings, gap: int, lookback: in
     cuts = [first + learning + tested * k // settings.folds for k in range(settings.folds + 1)]
 
     def before(cut: int) -> int:
-        return int(times[max(int(np.searchsorted(times, cut)) - gap, 0)]) if gap else cut
+        spaced = gap and cut < end
+        return int(times[max(int(np.searchsorted(times, cut)) - gap, 0)]) if spaced else cut
 
     folds = []
-    for number, (test, stop) in enumerate(pairwise(cuts), 1):
+    for number, (test, stop) in enumerate(pairwise(cuts + [end] * latest), 1):
         start = first if settings.mode == "expanding" else test - learning
         validation = test - round(settings.validation * (test - start))
         fold = {
@@ -33,7 +39,8 @@ def make_folds(bars: Bars, settings: WalkForwardSettings, gap: int, lookback: in
             "test": (test, stop),
         }
         for name, span in fold.items():
-            if decision_rows(bars, span, lookback).max() < 0:
+            is_needed = name != "test" or number <= settings.folds
+            if is_needed and decision_rows(bars, span, lookback).max() < 0:
                 raise UserError(
                     f"too few bars to walk forward: the {name} period of fold {number} has none "
                     f"to trade, after a gap of {gap} and the {lookback - 1} that features look "

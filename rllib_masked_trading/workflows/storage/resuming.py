@@ -38,6 +38,7 @@ ADDED_KEYS: Flat = {
     "run.seeds": 1,
     "run.workers": 0,
     "run.gpus_per_worker": 0,
+    "walk_forward.warm_start": False,
 }
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
 FIXED_DATA = (

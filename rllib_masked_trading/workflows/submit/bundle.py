@@ -26,10 +26,16 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.plugin.shipping import users_modules
 from rllib_masked_trading.settings import parse_overrides
-from rllib_masked_trading.workflows.submit.entrypoint import ARGUMENTS, DATA, EARLIER_RUN
+from rllib_masked_trading.workflows.submit.entrypoint import (
+    ARGUMENTS,
+    DATA,
+    EARLIER_RUN,
+    STARTING_POLICY,
+)
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.train.algorithm import training_market, try_network
 from rllib_masked_trading.workflows.train.env_task import prepare_env
+from rllib_masked_trading.workflows.train.parent import Parent, experiment_of
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
 COMMANDS = ("train", "tune", "walk-forward")
@@ -40,30 +46,39 @@ Files = dict[str, Path | bytes]  # by name in an archive
 @dataclass(frozen=True)
 class Command:
     name: str
-    file: str  # the experiment or the sweep
+    file: str | None  # the experiment or the sweep; with `start_from`, it may be that run's
     overrides: list[str]
     out: str | None
     resume: bool
+    start_from: str | None = None
+    refit: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(
             f"{message}. After `--`, write train, tune or walk-forward, the experiment or sweep, "
-            "and any of --set, --out and --resume"
+            "and any of --set, --out and --resume; train also takes --from, and tune --refit"
         )
 
 
 def parse_command(arguments: Sequence[str]) -> Command:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("name", choices=COMMANDS, metavar="COMMAND")
-    parser.add_argument("file", metavar="EXPERIMENT")
+    parser.add_argument("file", metavar="EXPERIMENT", nargs="?")
     parser.add_argument("--set", action="append", dest="overrides", default=[])
     parser.add_argument("--out")
     parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--from", dest="start_from")
+    parser.add_argument("--refit", action="store_true")
     command = Command(**vars(parser.parse_intermixed_args(arguments)))
-    if command.resume and command.name == "walk-forward":
-        raise UserError("walk-forward has no --resume; leave it out")
+    if command.start_from is not None and command.name != "train":
+        parser.error(f"{command.name} has no --from")
+    if command.refit and command.name != "tune":
+        parser.error(f"{command.name} has no --refit")
+    # Only the cluster is sure of its access to a URI, so no experiment is read from one.
+    if command.file is None and (command.start_from is None or "://" in command.start_from):
+        parser.error("the following arguments are required: EXPERIMENT")
     if command.resume and not command.out:
         raise UserError("--resume needs the --out of the run to go on with")
     return command
@@ -82,8 +97,10 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     Each node unpacks it on its disk, so its URIs have no credentials.
     """
     experiment, sweep = _load(command)
-    if command.name == "walk-forward":
-        experiment.require_market(command.name)
+    if command.name == "walk-forward" or command.refit:
+        experiment.require_market("--refit" if command.refit else command.name)
+    if parent := _local_parent(command):
+        parent.check(experiment)
     if experiment.env:  # first, since it imports the modules that are to be sent
         prepare_env(experiment.env).check(experiment)
     files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
@@ -101,10 +118,15 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
             replace(sweep, experiment=experiment).save(folder)
         else:
             experiment.save(folder / "experiment.yaml", given_only=True)
-        files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+        if parent:
+            parent.save(folder / STARTING_POLICY)
+        files |= {name[1:]: path.read_bytes() for name, path in _tree(folder, "")}
 
     file = "sweep.yaml" if sweep else "experiment.yaml"
-    arguments = [command.name, file, *["--resume"] * command.resume]
+    arguments = [command.name, file, *["--resume"] * command.resume, *["--refit"] * command.refit]
+    if command.start_from is not None:
+        source = STARTING_POLICY if parent else without_credentials(command.start_from)
+        arguments.append(f"--from={source}")
     if local_out is None:
         arguments.append(f"--out={without_credentials(command.out)}")
     elif command.resume:
@@ -128,15 +150,23 @@ def private_arguments(command: Command) -> list[str]:
         for key, value in values.items()
         if value != without_credentials(value)
     ]
-    if command.out != without_credentials(command.out):
-        arguments.append(f"--out={command.out}")
+    for option, place in (("--out", command.out), ("--from", command.start_from)):
+        if place != without_credentials(place):
+            arguments.append(f"{option}={place}")
     return arguments
 
 
 def _load(command: Command) -> tuple[Experiment, Sweep | None]:
     overrides = parse_overrides(command.overrides)
-    sweep = Sweep.load(command.file, overrides) if command.name == "tune" else None
-    return sweep.experiment if sweep else Experiment.load(command.file, overrides), sweep
+    if command.file is not None and command.name == "tune":
+        sweep = Sweep.load(command.file, overrides)
+        return sweep.experiment, sweep
+    return experiment_of(command.file, overrides, _local_parent(command)), None
+
+
+def _local_parent(command: Command) -> Parent | None:
+    source = command.start_from
+    return None if source is None or "://" in source else Parent.load(source)
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

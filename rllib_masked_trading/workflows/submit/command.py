@@ -67,7 +67,10 @@ def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
                 "py_modules": [client.upload(package_archive()), client.upload(archive)],
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
             },
-            metadata={"command": f"{command.name} {command.file}", "uri": display(out) * is_uri},
+            metadata={
+                "command": f"{command.name} {command.file or command.start_from}",
+                "uri": display(out) * is_uri,
+            },
         )
         if local:
             write_file(local / _JOB_NOTE, job.encode())

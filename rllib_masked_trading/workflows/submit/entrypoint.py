@@ -15,6 +15,7 @@ from rllib_masked_trading.workflows.cluster import ray_session
 ARGUMENTS = "arguments.json"  # not on the command line, where a shell and `ray job list` see them
 DATA = "submitted-data"  # followed by each file's absolute path on the user's machine
 EARLIER_RUN = "earlier-run"  # what `--resume` goes on from
+STARTING_POLICY = "starting-policy"  # that of a local `--from`
 
 _EXPIRED = "the job started too late to find the credentials of its URIs; submit it again"
 

@@ -43,12 +43,13 @@ from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranke
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
 from rllib_masked_trading.workflows.train.algorithm import manifest_of
-from rllib_masked_trading.workflows.train.command import default_out, notes_of
+from rllib_masked_trading.workflows.train.command import default_out, notes_of, train
 from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.progress import show_notes
 
+REFIT = "refit"
 _COSTS = r"account\.(by_symbol\..+\.)?(fee|slippage|borrow|\w+_tax|spread|impact|funding|interest)"
 
 
@@ -62,6 +63,8 @@ class SweepResult(Result):
     report: Path | str
     notes: tuple[str, ...] = field(default=(), repr=False)
     """On the bars. With `progress`, they were printed at the start."""
+    refit: Path | str | None = None
+    """The run of the winner's settings on all the bars, if that was asked for."""
 
 
 def tune(
@@ -71,13 +74,20 @@ def tune(
     *,
     resume: bool = False,
     progress: bool = False,
+    refit: bool = False,
 ) -> SweepResult:
-    """`overrides` are keys of the sweep file or of its experiment. `out` is a folder or a URI."""
+    """`overrides` are keys of the sweep file or of its experiment. `out` is a folder or a URI.
+
+    `refit` then trains the winner's settings anew on all the bars. With `resume`, it does so for
+    a sweep that has finished.
+    """
     out = out or default_out(sweep, resume)
     if not isinstance(sweep, Sweep):
         sweep = Sweep.load(Path(sweep), overrides)
     elif overrides:
         raise UserError("give overrides to Sweep.load, or give tune the path of the sweep")
+    if refit:
+        sweep.experiment.require_market("--refit")
     with output_folder(out, resume=resume) as folder:
         fingerprint = None
         if any(not path.name.startswith(".") for path in folder.path.iterdir()):
@@ -99,7 +109,20 @@ def tune(
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         trials = pd.read_parquet(folder.path / "trials.parquet")
         record, report = read_record(folder.path), inside(out, output.REPORT)
-    return SweepResult(inside(out), summary, trials, report, notes_of(shared), _record=record)
+        if refit:
+            folder.sync()
+            _refit(sweep, summary["sweep"], int(trials["seed"][0]), folder.path, progress)
+    notes, refitted = notes_of(shared), inside(out, REFIT) if refit else None
+    return SweepResult(inside(out), summary, trials, report, notes, refitted, _record=record)
+
+
+def _refit(sweep: Sweep, figures: dict[str, Any], seed: int, folder: Path, progress: bool) -> None:
+    """No bar is left to choose a checkpoint on, so its policy is the last."""
+    keys = {"run.seed": seed, "data.split": {"validation": 0, "test": 0}}
+    if progress:
+        print(f"Refitting trial {figures['best_trial']} on all the bars", flush=True)
+    winner = sweep.experiment_with(figures["best_settings"])
+    train(winner, folder / REFIT, overrides=keys, resume=True, progress=progress)
 
 
 def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:

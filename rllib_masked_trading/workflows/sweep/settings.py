@@ -204,9 +204,9 @@ class Sweep:
         return {key: dimension.value(point[key]) for key, dimension in self.settings.space.items()}
 
     def experiment_at(self, point: Mapping[str, float]) -> Experiment:
-        return self._experiment_with(self.values(point))
+        return self.experiment_with(self.values(point))
 
-    def _experiment_with(self, values: Flat) -> Experiment:
+    def experiment_with(self, values: Flat) -> Experiment:
         experiment = self.experiment.with_overrides(values)
         earlier = self.defaults.get(experiment.algorithm.name)
         return experiment.inheriting(earlier) if earlier else experiment
@@ -236,7 +236,7 @@ class Sweep:
         mixes = []
         for mix in itertools.product(*ends.values()):
             with contextlib.suppress(UserError):  # such a trial fails by itself
-                mixes.append(self._experiment_with(dict(zip(ends, mix, strict=True))))
+                mixes.append(self.experiment_with(dict(zip(ends, mix, strict=True))))
         return mixes
 
     def examples(self) -> list[Experiment]:
@@ -247,7 +247,7 @@ class Sweep:
         for number, fixed in enumerate([*ends, *[{}] * _EXAMPLES]):
             with contextlib.suppress(UserError):  # such a trial fails by itself
                 examples.append(
-                    self._experiment_with(self.values(self.random_point(number)) | fixed)
+                    self.experiment_with(self.values(self.random_point(number)) | fixed)
                 )
         return examples
 
@@ -256,7 +256,7 @@ class Sweep:
         errors = []
         for others in ({}, *(self.values(self.random_point(n)) for n in range(20))):
             try:
-                return self._experiment_with({**others, key: value})
+                return self.experiment_with({**others, key: value})
             except UserError as error:
                 errors.append(error)
         raise UserError(f"space: {key} cannot be {value!r:.80}: {errors[0]}")

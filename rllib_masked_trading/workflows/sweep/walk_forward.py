@@ -1,8 +1,11 @@
 """`walk-forward`: train on each fold's earlier bars, and trade the test periods as one account."""
 
+import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +33,14 @@ from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
-from rllib_masked_trading.workflows.sweep.outcomes import Outcome
+from rllib_masked_trading.workflows.storage.checkpoints import check_bars
+from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.sweep import walk_resuming
+from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.train.command import default_out
 from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.parent import Parent
 from rllib_masked_trading.workflows.train.progress import show_notes
 
 
@@ -62,22 +68,46 @@ def walk_forward(
     out: str | Path | None = None,
     *,
     progress: bool = False,
+    resume: bool = False,
 ) -> WalkForwardResult:
-    """The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI."""
-    out = out or default_out(experiment)
+    """The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI.
+
+    Its `policy` is trained as a fold's is, but up to the last bar, with `run.seed`.
+    """
+    out = out or default_out(experiment, resume)
     experiment = Experiment.load(experiment, overrides)
     experiment.require_market("walk-forward")
-    data, settings = experiment.data, experiment.walk_forward
-    gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
-    bars = read_bars(data)
-    folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback)
-    shared = prepare(data, bars, periods=folds[0])
-    Job(experiment).check(shared)
-    warn_of_idle_keys([experiment], "walk-forward")
-    show_notes(bars.notes, progress)
-    with output_folder(out, resume=False) as folder:
-        outcomes = _train(experiment, shared, folds, folder, progress)
-        summary = _conclude(shared, folds, outcomes, folder.path, origin_of(out, experiment))
+    with output_folder(out, resume=resume) as folder:
+        earlier = walk_resuming.read_record(folder.path, display(out))
+        if earlier:
+            experiment = walk_resuming.resumed_experiment(earlier, experiment)
+        data, settings = experiment.data, experiment.walk_forward
+        gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
+        bars = read_bars(data)
+        folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback, latest=True)
+        shared = prepare(data, bars, periods=folds[0])
+        Job(experiment).check(shared)
+        if earlier:
+            check_bars(earlier, experiment, shared.fingerprint)
+        else:
+            warn_of_idle_keys([experiment], "walk-forward")
+        show_notes(bars.notes, progress)
+        if not (folder.path / output.SUMMARY).exists():
+            try:
+                outcomes = _train(experiment, shared, folds, folder, progress)
+            except (KeyboardInterrupt, SystemExit):
+                print("Finished folds are saved; go on with --resume.", file=sys.stderr)
+                raise
+            del outcomes[Slot(experiment.run.seed, len(folds))]
+            latest = {
+                name: list(map(iso_time, folds[-1][name])) for name in ("train", "validation")
+            }
+            about = {
+                "warm_start": settings.warm_start,
+                "latest": {"seed": experiment.run.seed, **latest},
+            }
+            _conclude(shared, folds[:-1], outcomes, folder.path, origin_of(out, experiment), about)
+        summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         record, report = read_record(folder.path), inside(out, output.REPORT)
     return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
 
@@ -89,44 +119,84 @@ def _train(
     folder: OutputFolder,
     progress: bool,
 ) -> Outcomes:
-    seeds = range(experiment.run.seed, experiment.run.seed + experiment.walk_forward.seeds)
-    points = [{"seed": seed, "fold": fold + 1} for seed in seeds for fold in range(len(folds))]
+    """Those that the folder lacks. The last of `folds` is the latest, and has one seed."""
+    seeds, ledger = (
+        experiment.run.repeated_seeds(experiment.walk_forward.seeds),
+        Ledger(folder.path / "folds"),
+    )
+    slots = [Slot(seed, fold) for seed in seeds for fold in range(1, len(folds))]
+    slots.append(latest := Slot(seeds[0], len(folds)))
     outcomes: Outcomes = {}
 
-    def job_of(config: Mapping[str, Any]) -> Job:
-        seeded = experiment.with_overrides({"run.seed": config["seed"]})
-        return Job(seeded, periods=folds[config["fold"] - 1])
+    def name(slot: Slot) -> str:
+        return f"{'the latest bars' if slot == latest else f'fold {slot.fold}'}, seed {slot.seed}"
+
+    def keep(outcome: Outcome) -> None:
+        slot = slots[outcome.trial]
+        outcomes[slot] = outcome
+        if outcome.policy and not outcome.error:
+            place = "policy" if slot == latest else f"policies/fold-{slot.fold}-seed-{slot.seed}"
+            store.write_policy(folder.path / place, *outcome.policy)
 
     def receive(outcome: Outcome) -> None:
-        seed, fold = int(outcome.point["seed"]), int(outcome.point["fold"])
-        outcomes[Slot(seed, fold)] = outcome
-        if outcome.policy and not outcome.error:
-            store.write_policy(
-                folder.path / "policies" / f"fold-{fold}-seed-{seed}", *outcome.policy
-            )
-            folder.sync()
+        keep(outcome)
+        ledger.write(outcome)
+        folder.sync()
         if progress:
             result = outcome.error or f"validation {experiment.run.metric} {number(outcome.score)}"
-            print(f"[{len(outcomes)}/{len(points)}] Fold {fold}, seed {seed}: {result}", flush=True)
+            which = name(slots[outcome.trial]).capitalize()
+            print(f"[{len(outcomes)}/{len(slots)}] {which}: {result}", flush=True)
 
+    for outcome in walk_resuming.finished(ledger, experiment):
+        keep(outcome)
+    if not (left := [slot for slot in slots if slot not in outcomes]):
+        return outcomes
+    warm = experiment.walk_forward.warm_start
+    # A warm fold waits for the one before it.
+    waves = [[s for s in left if s.fold == k + 1] for k in range(len(folds))] if warm else [left]
     with ray_session(Job(experiment).cpus):
         from rllib_masked_trading.workflows.sweep.trainable import run_trials
 
         require_resources(experiment.run.bundles(), "one fold")
+        walk_resuming.write_record(folder.path, experiment, shared.fingerprint)
         experiment.save(folder.path / "experiment.yaml")
         if progress:
-            print(f"Training {count(len(folds), 'fold')} × {count(len(seeds), 'seed')}", flush=True)
-        run_trials(job_of, shared, [{"trial": i, **p} for i, p in enumerate(points)], receive)
-    # Leaving out a seed that failed would flatter the rest.
-    for (seed, fold), outcome in sorted(outcomes.items()):
-        if outcome.error:
-            raise UserError(f"fold {fold}, seed {seed} failed: {outcome.error}")
+            sizes = f"{count(len(folds) - 1, 'fold')} × {count(len(seeds), 'seed')}"
+            print(f"Training {sizes}, and a policy for the latest bars", flush=True)
+        for wave in filter(None, waves):
+            earlier = [outcomes.get(Slot(seed, fold - 1)) if warm else None for seed, fold in wave]
+            parents = {
+                slot.seed: Parent(*before.policy)
+                for slot, before in zip(wave, earlier, strict=True)
+                if before and before.policy
+            }
+            configs = [{"trial": slots.index(slot), **slot._asdict()} for slot in wave]
+            run_trials(partial(_job, experiment, folds, parents), shared, configs, receive)
+            # Leaving out a seed that failed would flatter the rest.
+            for slot in wave:
+                if error := outcomes[slot].error:
+                    raise UserError(f"{name(slot)} failed: {error}")
     return outcomes
 
 
+def _job(
+    experiment: Experiment,
+    folds: Sequence[Fold],
+    parents: Mapping[int, Parent],
+    config: Mapping[str, Any],
+) -> Job:
+    seeded = experiment.with_overrides({"run.seed": config["seed"]})
+    return Job(seeded, periods=folds[config["fold"] - 1], parent=parents.get(config["seed"]))
+
+
 def _conclude(
-    shared: Dataset, folds: Sequence[Fold], outcomes: Outcomes, folder: Path, origin: Origin
-) -> dict[str, Any]:
+    shared: Dataset,
+    folds: Sequence[Fold],
+    outcomes: Outcomes,
+    folder: Path,
+    origin: Origin,
+    about: dict[str, Any],
+) -> None:
     span = (folds[0]["test"][0], folds[-1]["test"][1])
     periods = decision_rows(shared.bars, span, shared.spec.lookback)
 
@@ -155,7 +225,7 @@ def _conclude(
         for i, fold in enumerate(folds)
     ]
     summary = analysis.summary | {
-        "walk_forward": json_ready({"median_seed": median, "seeds": seeds, "folds": rows})
+        "walk_forward": json_ready({"median_seed": median, "seeds": seeds, "folds": rows, **about})
     }
     if len(curves) > 1:
         totals = [curve.total_return for curve in curves.values()]
@@ -176,7 +246,6 @@ def _conclude(
         seeds=[curve for seed, curve in curves.items() if seed != median],
         origin=origin,
     )
-    return summary
 
 
 def _fold_returns(curve: Curve, folds: Sequence[Fold]) -> list[float]:

@@ -17,6 +17,7 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.ranges import widest
 from rllib_masked_trading.settings import read_yaml
 from rllib_masked_trading.workflows.storage.folders import display, local_copy
 from rllib_masked_trading.workflows.train.env_task import EnvTask
@@ -108,8 +109,11 @@ class Parent:
 
     def handed_down(self, child: Manifest) -> Manifest:
         update: dict[str, Any] = {"ancestors": (*self.manifest.ancestors, self.fingerprint)}
-        if child.data and self.manifest.data:
-            update["data"] = child.data.model_copy(update={"inherited": self.manifest.data.seen})
+        if (new := child.data) and (old := self.manifest.data):
+            ranges = widest(old.feature_ranges, new.feature_ranges) or new.feature_ranges
+            update["data"] = new.model_copy(
+                update={"inherited": old.seen, "feature_ranges": ranges}
+            )
         return child.model_copy(update=update)
 
     def _check_spaces(self, task: EnvTask) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading import load
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage import checkpoints
@@ -102,6 +104,24 @@ def test_the_winner_has_the_best_median_on_validation(swept):
     assert again["sharpe"] == sweep["best_score"]
     assert not any("not those" in note for note in again["notes"])  # its fingerprint is right
     assert result.summary["edge"] and not result.summary["luck"]
+
+
+def test_the_winner_of_a_finished_sweep_is_refitted_on_every_bar(swept, tmp_path):
+    folder, result, _ = swept
+    out = shutil.copytree(folder / "out", tmp_path / "out")
+    again = tune(out / "sweep.yaml", out=out, resume=True, refit=True)
+    assert again.summary == result.summary
+    best, refit = (
+        Experiment.load(run / "experiment.yaml").flat() for run in (out / "best", again.refit)
+    )
+    assert {key for key in best if best[key] != refit[key]} == {
+        "data.split.validation",
+        "data.split.test",
+    }
+    old, new = (
+        Policy.load(run, allow_imports=True).manifest.data.periods for run in (out, again.refit)
+    )
+    assert new["train"] == (old["train"][0], old["test"][1])
 
 
 def test_best_is_laid_out_as_a_run_that_can_be_resumed(swept):

@@ -27,10 +27,12 @@ KEYS = {
     "algorithm.forecaster": {"enabled": True, "horizon": 5},
 }
 HOOK = """
+import os
 import pandas as pd
 
 def fail_late(reward, account, bar):
-    if pd.Timestamp(bar["timestamp"].max()) > pd.Timestamp("2000-02-25"):  # past fold 1's training
+    late = pd.Timestamp(bar["timestamp"].max()) > pd.Timestamp("2000-02-25")  # past fold 1
+    if late and not os.path.exists("{mended}"):
         raise ValueError("too late")
     return reward
 """
@@ -110,14 +112,51 @@ def test_the_page_and_the_console_show_the_spread(walked):
     assert "3 folds. Total return of each seed" in console.file.getvalue()
 
 
-def test_a_failed_fold_gives_no_report_and_keeps_the_other_policies(tmp_path, monkeypatch):
-    (tmp_path / "fold_hooks.py").write_text(HOOK)
+def test_the_policy_that_is_left_has_seen_the_last_bar_and_decides_on_it(walked):
+    policy, bars = Policy.load(walked.path), load_bars(SOURCE)
+    assert policy.act(bars[-policy.lookback :]).action in range(5)
+    latest = {"data.start": str(bars["timestamp"].iloc[-40])}
+    assert not backtest(walked.path, data=SOURCE, overrides=latest).summary["held_out"]
+    assert walk_forward(SMALL, out=walked.path, resume=True).summary == walked.summary
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"walk_forward.folds": 2}, "walk_forward.folds was 3 and is now 2"),
+        ({"walk_forward.warm_start": True}, "walk_forward.warm_start was False"),
+        ({"data.source": f"{SOURCE}&seed=7"}, "has changed since this run began"),
+    ],
+)
+def test_a_resume_with_other_folds_or_bars_is_refused(walked, keys, words):
+    with pytest.raises(UserError, match=words):
+        walk_forward(SMALL, keys, walked.path, resume=True)
+
+
+def test_a_failed_fold_gives_no_report_and_a_resume_goes_on_from_the_others(tmp_path, monkeypatch):
+    (tmp_path / "fold_hooks.py").write_text(HOOK.format(mended=tmp_path / "mended"))
     monkeypatch.chdir(tmp_path)
-    keys = {"walk_forward": {"folds": 2, "seeds": 1}, "reward.function": "fold_hooks:fail_late"}
+    folds = {"folds": 2, "seeds": 1, "warm_start": True, "mode": "rolling"}
+    keys = {"walk_forward": folds, "reward.function": "fold_hooks:fail_late"}
+    keys |= {"run.seeds": 2, "run.steps": 512, "run.validations": 1}
     with pytest.raises(UserError, match=r"fold 2, seed 0 failed: .*too late"):
         walk_forward(SMALL, keys, "out")
     assert [path.name for path in tmp_path.glob("out/policies/*")] == ["fold-1-seed-0"]
     assert not (tmp_path / "out" / "report.html").exists()
+
+    (tmp_path / "mended").touch()
+    written = (tmp_path / "out/folds/0000/trial.json").stat().st_mtime_ns
+    result = walk_forward(SMALL, keys, "out", resume=True)
+    assert (tmp_path / "out/folds/0000/trial.json").stat().st_mtime_ns == written
+    places = ("policies/fold-1-seed-0", "policies/fold-2-seed-0", "policy")
+    first, second, last = (Policy.load(result.path / p, allow_imports=True) for p in places)
+    assert last.manifest.ancestors == (first.fingerprint, second.fingerprint)
+    assert last.manifest.features == first.manifest.features and last.manifest.network.seeds == (
+        0,
+        1,
+    )
+    assert last.manifest.data.seen[0][0] == first.manifest.data.periods["train"][0]
+    assert result.summary["held_out"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,72 @@
+"""walk_forward.json: what a walk-forward began with, so that a resumed one has the same folds."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.files import read_file, write_file
+from rllib_masked_trading.workflows.storage.resuming import (
+    FIXED_DATA,
+    kept_settings,
+    refuse_changes,
+    stored_settings,
+)
+from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, StoredPolicy
+
+FORMAT_VERSION = 1
+RECORD = "walk_forward.json"
+
+
+def write_record(folder: Path, experiment: Experiment, fingerprint: str) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "data_fingerprint": fingerprint,
+        "experiment": experiment.model_dump(mode="json"),
+    }
+    write_file(folder / RECORD, json.dumps(record, indent=1).encode())
+
+
+def read_record(folder: Path, name: str) -> dict[str, Any] | None:
+    """None if the folder is empty."""
+    if all(path.name.startswith(".") for path in folder.iterdir()):
+        return None
+    try:
+        stored = json.loads(read_file(folder / RECORD))
+        if (version := stored["format_version"]) == FORMAT_VERSION:
+            return {key: stored[key] for key in ("data_fingerprint", "experiment")}
+    except UnreadableError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        raise UserError(f"{name} holds no walk-forward to resume; give another --out") from None
+    raise UserError(
+        f"the walk-forward in {name} has format version {version!r}, and this release reads up to "
+        f"{FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
+    )
+
+
+def resumed_experiment(record: dict[str, Any], experiment: Experiment) -> Experiment:
+    """`experiment`, with the earlier value of each key that it leaves unset."""
+    then = stored_settings(record["experiment"], RECORD)
+    kept = kept_settings(experiment, then)
+    now = experiment.flat() | kept
+    fixed = [key for key in now if key.startswith(FIXED_DATA) or not key.startswith("data.")]
+    advice = "Resume with the experiment.yaml in that folder, or start anew with another --out"
+    refuse_changes(then, {key: now[key] for key in fixed}, advice)
+    return experiment.inheriting(kept)
+
+
+def finished(ledger: Ledger, experiment: Experiment) -> Iterator[Outcome]:
+    """The folds that need no training again. A stored file must not choose what code runs."""
+    for outcome in ledger.read():
+        if outcome.status == "completed" and outcome.policy:
+            manifest, tensors = outcome.policy
+            if set(manifest.imports.values()) <= set(experiment.imports.values()):
+                # The class itself, where one was given: it may have no import path.
+                network = manifest.network.model_copy(update={"name": experiment.algorithm.network})
+                outcome.policy = StoredPolicy(
+                    manifest.model_copy(update={"network": network}), tensors
+                )
+                yield outcome
