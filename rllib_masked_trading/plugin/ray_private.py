@@ -181,6 +181,13 @@ def take_upload(uri: str) -> bytes | None:
     return content
 
 
+def without_notices() -> AbstractContextManager[None]:
+    """The driver prints a page for each worker that dies, and no option stops that."""
+    from ray._private import worker
+
+    return _replaced(worker, "print_to_stdstream", lambda *_, **__: None)
+
+
 def disconnect_serve() -> None:
     """Drop the client, which would outlive its Ray. `serve.shutdown` is slow, and ends others'."""
     from ray.serve import context

@@ -215,6 +215,15 @@ def test_a_group_that_waits_for_nodes_shows_in_the_demand(ray_cluster):
         ray.util.remove_placement_group(group)
 
 
+def test_notices_of_dead_workers_go_through_the_function_that_we_replace(capsys):
+    from ray._private import worker
+
+    assert "print_to_stdstream" in worker.listen_error_messages.__code__.co_names
+    with ray_private.without_notices():
+        worker.print_to_stdstream({"lines": ["died"], "pid": "raylet", "is_err": False}, False)
+    assert not capsys.readouterr().out
+
+
 def test_serve_forgets_its_client():
     serve.context._set_global_client("a client")
     ray_private.disconnect_serve()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -28,6 +29,10 @@ from rllib_masked_trading.workflows.serve.settings import (
 from rllib_masked_trading.workflows.storage.folders import display, local_copy
 
 APPLICATION = "masked-trading"
+DIED = (
+    "died as it started, as happens when the machine is short of memory or too busy, or when the "
+    "policy's own code crashes; make room or lower --replicas, and try again"
+)
 Location = str | os.PathLike[str]
 
 
@@ -80,8 +85,10 @@ def running_server(
         _check_metrics(metrics_port, private)
     # Twice the replicas, since old and new run together during a swap.
     cpus = 2 * (settings.max_replicas or settings.replicas) * settings.cpus_per_replica
-    with ray_session(cpus, metrics_port=metrics_port), _serve_started(host, port, private):
-        _deploy(policy, settings)
+    with ray_session(cpus, metrics_port=metrics_port), ExitStack() as stack:
+        with ray_private.without_notices(), _explaining_deaths():
+            stack.enter_context(_serve_started(host, port, private))
+            _deploy(policy, settings)
         yield Server(host, port, settings, policy)
 
 
@@ -111,6 +118,16 @@ def serve(path: Location, host: str = "127.0.0.1", port: int = 8000, **options: 
 
 class _ReplicaError(UserError):
     """The policy loaded here, but not in a replica."""
+
+
+@contextmanager
+def _explaining_deaths() -> Iterator[None]:
+    from ray.exceptions import RayActorError
+
+    try:
+        yield
+    except RayActorError as error:
+        raise UserError(f"Serve's controller or proxy {DIED}") from error
 
 
 def _load(settings: ServeSettings) -> Policy:
@@ -180,8 +197,14 @@ def _deploy(policy: Policy, settings: ServeSettings) -> None:
         # The error says only that the deployment failed. Its status ends with the reason.
         application = ray_serve.status().applications.get(APPLICATION)
         reasons = [d.message for d in application.deployments.values()] if application else []
-        cause = "\n".join([str(error), *reasons]).strip().splitlines()[-1]
-        raise _ReplicaError(f"no replica could load the policy: {cause}") from error
+        raise _ReplicaError(why_no_replica("\n".join([str(error), *reasons]))) from error
+
+
+def why_no_replica(status: str) -> str:
+    """One line, from what Serve says of a deployment that failed."""
+    if re.search(r"\b(ActorDied|ActorUnavailable|OutOfMemory)Error\b", status):
+        return f"the replica's process {DIED}"
+    return f"no replica could load the policy: {status.strip().splitlines()[-1]}"
 
 
 def _free_port(host: str, port: int, option: str) -> int:

@@ -111,3 +111,16 @@ def test_a_short_token_is_refused(start, monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, "secret")
     with pytest.raises(UserError, match="at least 16"):
         start()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "ActorDiedError()",
+        "Traceback (most recent call last):\nray.exceptions.ActorDiedError: The actor died\n"
+        "\tpid: 7\nThe actor never ran - it was cancelled before it started running.",
+    ],
+)
+def test_a_replica_that_dies_at_its_start_gets_one_plain_line(ending):
+    line = server.why_no_replica(f"The deployment failed to start 2 times in a row.\n{ending}")
+    assert re.fullmatch(r"the replica's process died as it started.*short of memory.*again", line)
