@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, distributed
 
 from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
+from rllib_masked_trading.plugin.links import NEVER_SENT, Link, link
 
 # Up to here the number of messages is what costs, and beyond it their size.
 SHORT_BYTES = 1 << 19
-_DATA, _NEVER_SENT = 0, 1  # tags
 _IN_PAIRS: dict[Any, Any] = {"sum": torch.add, "max": torch.maximum}
 
 
@@ -27,9 +27,10 @@ class Exchange(Peers):
         self._on_device = backend_for(gpus) == "nccl"
         self.device, self.timeout = device, timedelta(seconds=timeout_s)
         self._group: Any = None
+        self.links: dict[int, Link] = {}  # by rank, each made when it is first needed
 
     def use(self, group: Any) -> None:
-        self._group = group
+        self._group, self.links = group, {}
         self.rank, self.count = (group.rank(), group.size()) if group else (0, 1)
 
     def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
@@ -42,12 +43,14 @@ class Exchange(Peers):
                 if urgent:
                     torch.cuda.current_stream().synchronize()
             else:
-                short = values.nbytes <= SHORT_BYTES
                 here = values.cpu()
-                (_in_pairs if short else _all_reduce)(group, here, how, self.timeout)
+                if values.nbytes <= SHORT_BYTES:
+                    self._in_pairs(group, here, how)
+                else:
+                    _all_reduce(group, here, how, self.timeout)
                 if here is not values:
                     values.copy_(here)
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise PeersLost(str(error)) from None
         if self._on_device and self._group is None:  # an aborted sum ends with no error
             raise PeersLost("the group was given up")
@@ -60,36 +63,42 @@ class Exchange(Peers):
         if self._on_device:
             group.abort()
             return
+        for each in [*self.links.values()]:
+            each.give_up()
         # Gloo has no abort, but it closes all its connections when a wait on one runs out.
         for other in {*range(group.size())} - {group.rank()}:
             with suppress(RuntimeError):
-                group.recv([torch.empty(1)], other, _NEVER_SENT).wait(timedelta(milliseconds=1))
+                group.recv([torch.empty(1)], other, NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def _in_pairs(self, group: Any, values: Tensor, how: Reduction) -> None:
+        """Recursive doubling (Thakur, Rabenseifner and Gropp 2005): log2 N swaps, where Gloo's
+        ring takes 2 N steps. Both sides of a swap add the same two numbers, so all end with the
+        same bits."""
+        rank, count, combine = self.rank, self.count, _IN_PAIRS[how]
+        paired = 1 << (count.bit_length() - 1)
+        if rank >= paired:  # one of those that pair up stands in for it
+            self._link(group, rank - paired).swap(send=values)
+            self._link(group, rank - paired).swap(receive=values)
+            return
+        theirs, stands_in = torch.empty_like(values), rank + paired < count
+        if stands_in:
+            self._link(group, rank + paired).swap(receive=theirs)
+            combine(values, theirs, out=values)
+        for bit in range(paired.bit_length() - 1):
+            self._link(group, rank ^ (1 << bit)).swap(values, theirs)
+            combine(values, theirs, out=values)
+        if stands_in:
+            self._link(group, rank + paired).swap(send=values)
+
+    def _link(self, group: Any, other: int) -> Link:
+        if other not in self.links:
+            self.links[other] = link(group, other, self.timeout)
+            if self._group is None:  # `give_up` came before it was listed
+                self.links[other].give_up()
+        return self.links[other]
 
 
 def _all_reduce(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:
     options = distributed.AllreduceOptions()
     options.reduceOp, options.timeout = getattr(distributed.ReduceOp, how.upper()), timeout
     group.allreduce([values], options).wait()
-
-
-def _in_pairs(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:
-    """Recursive doubling (Thakur, Rabenseifner and Gropp 2005): log2 N swaps, where Gloo's ring
-    takes 2 N steps. Both sides of a swap add the same two numbers, so all end with the same bits.
-    """
-    rank, count, combine = group.rank(), group.size(), _IN_PAIRS[how]
-    paired = 1 << (count.bit_length() - 1)
-    if rank >= paired:  # one of those that pair up stands in for it
-        group.send([values], rank - paired, _DATA).wait(timeout)
-        group.recv([values], rank - paired, _DATA).wait(timeout)
-        return
-    theirs, stands_in = torch.empty_like(values), rank + paired < count
-    if stands_in:
-        group.recv([theirs], rank + paired, _DATA).wait(timeout)
-        combine(values, theirs, out=values)
-    for bit in range(paired.bit_length() - 1):
-        other = rank ^ (1 << bit)
-        for message in (group.recv([theirs], other, _DATA), group.send([values], other, _DATA)):
-            message.wait(timeout)
-        combine(values, theirs, out=values)
-    if stands_in:
-        group.send([values], rank + paired, _DATA).wait(timeout)
