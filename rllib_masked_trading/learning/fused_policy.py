@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined, shared
+from rllib_masked_trading.networks.caches import prefetch
 from rllib_masked_trading.networks.fused import ROWS, Fused, Passes, backward_block, forward_block
 
 POLICY_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction")
@@ -44,67 +45,100 @@ def _exp(x: np.float32) -> np.float32:
     return _ZERO if x <= _UNDERFLOW else series * np.int32((n + 127) << 23).view(np.float32)
 
 
+class Softmax(NamedTuple):
+    """Of a block. A column for each row, so that loops over the rows run in vectors."""
+
+    z: np.ndarray  # [A, ROWS]: logits, with a largest of 0, and `ILLEGAL` where they are masked
+    e: np.ndarray  # [A, ROWS]: their exp, which is exactly 0 where they are masked
+    total: np.ndarray  # [ROWS]: the sum of e
+    mean: np.ndarray  # [ROWS]: of z, under the policy
+
+
+def softmax_room(actions: int) -> tuple:
+    return *np.zeros((2, actions, ROWS), np.float32), *np.zeros((2, ROWS), np.float32)
+
+
 @shared
-def masked_exp(
-    logits: np.ndarray, mask: np.ndarray, rows: np.ndarray, first: int, count: int, e: np.ndarray
+def masked_softmax(
+    logits: np.ndarray, mask: np.ndarray, rows: np.ndarray, first: int, count: int, out: Softmax
 ) -> None:
-    """The first half of a block's softmax. Each row of `logits` gets a largest value of 0, and
-    `ILLEGAL` where it is masked; `e` gets their exp. A branch on the mask would be mispredicted."""
+    """A branch on the mask would be mispredicted."""
+    z, e, total, mean = out
+    top = mean
     for r in range(count):
-        top = ILLEGAL
-        for a in range(mask.shape[1]):
-            logits[r, a] += _PENALTY[np.uint8(mask[rows[first + r], a])]
-            top = logits[r, a] if logits[r, a] > top else top
-        for a in range(mask.shape[1]):
-            shifted = logits[r, a] - top
-            logits[r, a] = ILLEGAL if shifted < ILLEGAL else shifted
-    source, target = logits.flat, e.flat
-    for i in range(count * logits.shape[1]):
-        target[i] = _exp(source[i])
+        top[r] = ILLEGAL
+    for a in range(len(z)):
+        for r in range(count):
+            z[a, r] = logits[r, a] + _PENALTY[np.uint8(mask[np.uint64(rows[first + r]), a])]
+        for r in range(count):
+            top[r] = z[a, r] if z[a, r] > top[r] else top[r]
+    for a in range(len(z)):
+        for r in range(count):
+            shifted = z[a, r] - top[r]
+            z[a, r] = shifted = ILLEGAL if shifted < ILLEGAL else shifted
+            e[a, r] = _exp(shifted)
+    for r in range(count):
+        total[r] = mean[r] = _ZERO
+    for a in range(len(z)):
+        for r in range(count):
+            total[r] += e[a, r]
+            mean[r] += e[a, r] * z[a, r]
+    for r in range(count):
+        mean[r] /= total[r]
 
 
 @compiled(allocates=False)
 def _policy_gradient(
-    given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, measure: bool, e: np.ndarray
+    given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, measure: bool, room: tuple
 ) -> tuple[float, float, float, float]:
     """Returns the sums of `POLICY_METRICS`. The KL counts only if told to `measure` it."""
     passes, drawn, coeff = Passes(*given), Drawn(*columns), Coefficients(*numbers)
-    z, actions = passes.outputs, drawn.mask.shape[1]
+    softmax, (log_total, old, d_taken) = Softmax(*room[0]), room[1]
+    (z, e, total, mean), outputs = softmax, passes.outputs
     losses = entropies = kl = clipped = 0.0
     for first in range(0, len(rows), ROWS):
+        for r in range(first, min(first + ROWS, len(rows))):  # they arrive during the pass
+            prefetch(drawn.mask, rows[r] * len(z))
+            prefetch(drawn.log_p, rows[r] * len(z))
+            prefetch(drawn.action, rows[r])
+            prefetch(drawn.advantage, rows[r])
         count = forward_block(passes, drawn.features, rows, first)
-        masked_exp(z, drawn.mask, rows, first, count, e)
+        masked_softmax(outputs, drawn.mask, rows, first, count, softmax)
         for r in range(count):
-            row = rows[first + r]
-            total = mean = _ZERO
-            for a in range(actions):  # e is exactly 0 where illegal, and so is each term below
-                total += e[r, a]
-                mean += e[r, a] * z[r, a]
-            log_total, mean = math.log(total), mean / total
-            entropies += log_total - mean  # type: ignore[assignment]
-
-            action, d_taken = drawn.action[row], drawn.advantage[row]
+            row = np.uint64(rows[first + r])
+            action = np.uint64(drawn.action[row])
+            d_taken[r] = drawn.advantage[row]
+            old[r] = z[action, r] - (drawn.log_p[row, action] if coeff.clip else _ZERO)
+        for r in range(count):
+            log_total[r] = math.log(total[r])
+            entropies += log_total[r] - mean[r]
             if coeff.clip == 0:
-                losses -= d_taken * (z[r, action] - log_total)
-            else:
-                ratio = math.exp(z[r, action] - log_total - drawn.log_p[row, action])
-                d_taken *= ratio
-                if abs(ratio - _ONE) > coeff.clip:
-                    clipped += 1
-                    held = (_ONE + math.copysign(coeff.clip, ratio - _ONE)) * drawn.advantage[row]
-                    if held < d_taken:
-                        losses, d_taken = losses - held, _ZERO
-                losses -= d_taken
+                losses -= d_taken[r] * (old[r] - log_total[r])
+                continue
+            ratio = math.exp(old[r] - log_total[r])
+            near = min(max(ratio, _ONE - coeff.clip), _ONE + coeff.clip)
+            free, held = ratio * d_taken[r], near * d_taken[r]
+            clipped += near != ratio
+            losses -= held if held < free else free
+            d_taken[r] = _ZERO if held < free else free
 
-            for a in range(actions):  # the formulas are in `policy_loss`
-                d = e[r, a] / total * (d_taken + coeff.kl + coeff.entropy * (z[r, a] - mean))
-                if measure:
-                    old = ILLEGAL if drawn.log_p[row, a] < ILLEGAL else drawn.log_p[row, a]
-                    old_p = _exp(old)
-                    kl += old_p * (old - z[r, a] + log_total)
-                    d -= coeff.kl * old_p
-                z[r, a] = d * coeff.share
-            z[r, action] -= d_taken * coeff.share
+        for a in range(len(z)):  # the formulas are in `policy_loss`
+            for r in range(count):
+                e[a, r] *= (d_taken[r] + coeff.kl + coeff.entropy * (z[a, r] - mean[r])) / total[r]
+            if measure:
+                for r in range(count):
+                    old[r] = drawn.log_p[np.uint64(rows[first + r]), a]
+                part = _ZERO
+                for r in range(count):
+                    log_p = ILLEGAL if old[r] < ILLEGAL else old[r]
+                    old[r] = _exp(log_p)
+                    part += old[r] * (log_p - z[a, r] + log_total[r])
+                    e[a, r] -= coeff.kl * old[r]
+                kl += part
+            for r in range(count):
+                outputs[r, a] = e[a, r] * coeff.share
+        for r in range(count):
+            outputs[r, drawn.action[rows[first + r]]] -= d_taken[r] * coeff.share
         backward_block(passes, count)
     return losses, entropies, kl, clipped
 
@@ -138,8 +172,8 @@ def policy_gradient(
     numbers = tuple(map(np.float32, (clip or 0, entropy, kl, share)))
 
     def loss(_: int, passes: tuple, own: np.ndarray) -> tuple[float, ...]:
-        e = np.empty_like(Passes(*passes).outputs)
-        return _policy_gradient(passes, tuple(drawn), own, numbers, measure or bool(kl), e)
+        room = softmax_room(drawn.mask.shape[1]), tuple(np.empty((3, ROWS), np.float32))
+        return _policy_gradient(passes, tuple(drawn), own, numbers, measure or bool(kl), room)
 
     sums = zip(*actor.differentiate(rows, loss), strict=True)
     names = POLICY_METRICS if clip else POLICY_METRICS[:2]

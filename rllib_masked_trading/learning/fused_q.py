@@ -2,16 +2,13 @@
 targets, `q_loss.scalar_loss` and the gradient of a perceptron's weights."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from rllib_masked_trading.compiled import compiled, copy, shared
 from rllib_masked_trading.learning.transitions import NO_ROW, Steps, Transitions
+from rllib_masked_trading.networks.caches import prefetch
 from rllib_masked_trading.networks.fused import ROWS, Fused, Passes, backward_block, forward_block
 
 
@@ -20,21 +17,6 @@ class Switches(NamedTuple):
     dueling: bool
     huber: bool
     cap: float  # infinity for none
-
-
-@intrinsic
-def _prefetch(typing: Any, array: Any, place: Any) -> Any:
-    """In compiled code: ask for `array.flat[place]` from memory, and do not wait."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
-        return context.get_dummy_value()
-
-    return types.void(array, types.int64), generate
 
 
 @shared
@@ -58,13 +40,13 @@ def gather(
     kept = steps.observation.shape[1]
     for row in rows:  # or each would wait for its own dozen cache misses
         for numbers in (steps.reward, steps.continuation, steps.label):
-            _prefetch(numbers, row)
+            prefetch(numbers, row)
         for masks in (steps.mask, steps.next_mask):
-            _prefetch(masks, row * actions)
+            prefetch(masks, row * actions)
         for observations in (steps.observation, steps.next_observation):
-            _prefetch(observations, row * kept)
-        _prefetch(steps.action, row)
-        _prefetch(bars, steps.row[row] * width if width else 0)
+            prefetch(observations, row * kept)
+        prefetch(steps.action, row)
+        prefetch(bars, steps.row[row] * width if width else 0)
     for i in range(len(rows)):
         first = last = rows[i]
         reward, discount, spans[i] = steps.reward[first], steps.continuation[first] * gamma, 1

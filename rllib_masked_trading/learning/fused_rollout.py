@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined
-from rllib_masked_trading.learning.fused_policy import masked_exp
+from rllib_masked_trading.learning.fused_policy import Softmax, masked_softmax, softmax_room
 from rllib_masked_trading.market import kernel
 from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.kernel import MarketArrays, State, Step
@@ -30,10 +30,10 @@ def _step_at(t: int, columns: Step) -> Step:
 
 @compiled(allocates=False)
 def _play(
-    given: tuple, envs: np.ndarray, simulator: tuple, steps: tuple, own: tuple, e: np.ndarray
+    given: tuple, envs: np.ndarray, simulator: tuple, steps: tuple, own: tuple, room: tuple
 ) -> None:
     """`Actor` explains the draw. Whatever the scores are, the action is a legal one."""
-    passes, columns = Passes(*given), Step(*steps)
+    passes, columns, softmax = Passes(*given), Step(*steps), Softmax(*room)
     market, state = MarketArrays(*simulator[0]), State(*simulator[1])
     action, log_p, rows, noise, at_random = own
     scores, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
@@ -42,22 +42,22 @@ def _play(
         for first in range(0, len(envs), ROWS):
             count = forward_block(passes, columns.observation[t], envs, first)
             if is_policy:
-                masked_exp(scores, mask, envs, first, count, e)
+                masked_softmax(scores, mask, envs, first, count, softmax)
             for r in range(count):
-                i, best, top, total = envs[first + r], -1, np.float32(0), np.float32(0)
+                i, best, top = envs[first + r], -1, np.float32(0)
                 for a in range(actions):
-                    score = scores[r, a]  # a dueling head would add the same to each
+                    # A dueling head would add the same to each.
+                    score = softmax.z[a, r] if is_policy else scores[r, a]
                     if len(noise) and is_policy:
                         score += noise[t, i, a]
                     elif len(noise) and at_random[t, i, 0]:
                         score = noise[t, i, a]
                     if mask[i, a] and (best < 0 or score > top):
                         best, top = a, score
-                    total += e[r, a]
                 if is_policy:
-                    log_total = math.log(total)
+                    log_total = math.log(softmax.total[r])
                     for a in range(actions):
-                        log_p[t, i, a] = scores[r, a] - log_total if mask[i, a] else -math.inf
+                        log_p[t, i, a] = softmax.z[a, r] - log_total if mask[i, a] else -math.inf
                 if len(rows):
                     rows[t, i] = state.episodes[i].row
                 action[t, i] = best
@@ -85,7 +85,7 @@ def play(
     own = (columns["action"], columns["log_p"], columns["row"], noise, at_random)
 
     def work(thread: int, envs: np.ndarray) -> None:
-        passes = actor.passes(thread)
-        _play(passes, envs, simulator, steps, own, np.zeros_like(Passes(*passes).outputs))
+        room = softmax_room(columns["mask"].shape[2])
+        _play(actor.passes(thread), envs, simulator, steps, own, room)
 
     actor.split(actor.rows_of(columns["observation"][0]), work, times=len(columns["action"]))

@@ -17,11 +17,20 @@ import torch
 
 from rllib_masked_trading.compiled import compiled, copy, shared
 from rllib_masked_trading.networks import products
-from rllib_masked_trading.networks.products import BLOCK, TILE_ROWS, VECTORS, Product, multiply
+from rllib_masked_trading.networks.caches import LINE_BYTES, aligned_zeros, prefetch
+from rllib_masked_trading.networks.products import (
+    BLOCK,
+    TILE_ROWS,
+    VECTORS,
+    Product,
+    multiply,
+    skips_zeros,
+)
 
 ROWS = 48  # in a block
 MIN_WORK = 2_000_000  # rows × weights for a thread; less is over before it has woken
-_LINE = 16  # floats in a cache line
+_LINE = LINE_BYTES // 4  # floats
+_AHEAD = 4 * _LINE  # of a longer row, the CPU fetches the rest by itself
 
 Result = TypeVar("Result")
 
@@ -43,6 +52,9 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     width, stride = features.shape[1], passes.inputs.shape[1]
     for r in range(count):
         copy(features, rows[first + r] * width, passes.inputs, r * stride + 1, width)
+    for r in range(first + ROWS, min(first + 2 * ROWS, len(rows))):  # for the next block
+        for place in range(0, min(width, _AHEAD) + _LINE - 1, _LINE):
+            prefetch(features, rows[r] * width + place)
     multiply(passes.memory, passes.forward, count)
     return count
 
@@ -90,6 +102,11 @@ def _rounded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def _sparse(product: Product, has_zeros: bool) -> Product:
+    depth = ROWS if product.depth == BLOCK else product.depth
+    return product._replace(sparse=has_zeros and skips_zeros(VECTORS, product.columns, depth))
+
+
 class _Matrix(NamedTuple):
     start: int
     stride: int
@@ -113,24 +130,26 @@ class Workspace:
         load, turn, store, flat = [], [], [], 0
         for index, (m, n) in enumerate(layers):
             x, y, w, g = values[index], values[index + 1], weights[index], gradients[index]
-            finish = products.TANH if tanh else products.RELU
-            finish = products.KEEP if index == len(layers) - 1 else finish
+            relu, hidden = not tanh, index < len(layers) - 1
+            finish = (products.RELU if relu else products.TANH) if hidden else products.KEEP
             wide, below = _rounded(n, VECTORS.lanes), (w.start + w.stride, w.stride)
-            forward.append(Product(BLOCK, wide, m, *x, 1, *below, *y, w.start, 0, finish))
+            product = Product(BLOCK, wide, m, *x, 1, *below, *y, w.start, 0, finish)
+            forward.append(_sparse(product, relu and index > 0))
             if index:  # in place of the activation, so after the product that reads it
                 finish = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
                 t, narrow = transposed[index - 1], _rounded(m, VECTORS.lanes)
-                backward.append(Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish))
+                product = Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish)
+                backward.append(_sparse(product, relu and hidden))
                 turn += [(flat + i * n, t.start + i, n, t.stride) for i in range(m)]
             ones_first = (x.start - 1, 1, x.stride)
-            backward.append(Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP))
+            product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
+            backward.append(_sparse(product, relu and index > 0))
             for row in (*range(1, 1 + m), 0):  # the flat vector has the bias last
                 load.append((flat, w.start + row * w.stride, n, 1))
                 store.append((g.start + row * g.stride, flat, n, 1))
                 flat += n
 
-        spare = np.zeros(self._size + 2 * _LINE, np.float32)
-        self._memory = memory = spare[-spare.ctypes.data // 4 % _LINE :]
+        self._memory = memory = aligned_zeros(self._size + _LINE, np.float32)
         self._gradients = memory[first:last]
         self._load, self._load_both, self._store = map(np.array, (load, load + turn, store))
         for value in values[:-1]:

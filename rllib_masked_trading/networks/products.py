@@ -3,6 +3,9 @@
 One tile of `C` stays in registers while a column of `A` is broadcast against a row of `B` (Goto and
 van de Geijn 2008). A bias, an activation and its gradient are folded into the tile's loads and
 stores. LLVM splits a vector that the CPU lacks, so the result is right on any of them.
+
+ReLU leaves about half of `A` at zero. A sparse product skips those terms, with a tile of one long
+row, and gets the same bits.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +20,7 @@ from numba.extending import intrinsic
 from numpy.polynomial import Polynomial
 
 TILE_ROWS = 6
+SPARSE_DEPTH, SPARSE_WIDTH = 64, 8  # a bit for each term; and vectors enough to keep the FMAs busy
 BLOCK = -1  # as a size: the rows in the block at hand
 KEEP, RELU, TANH, RELU_GRADIENT, TANH_GRADIENT = range(5)  # a gradient reads the activation in `C`
 
@@ -43,6 +47,7 @@ class Product(NamedTuple):
     s: int
     s_row: int  # 0 repeats one row, such as a bias
     finish: int
+    sparse: bool = False  # see `skips_zeros`
 
 
 class Vectors(NamedTuple):
@@ -57,6 +62,12 @@ def vectors_of(triple: str, features: str) -> Vectors:
     if triple.startswith(("aarch64", "arm64")):
         return Vectors(4, (4, 2, 1))
     return Vectors(8 if "+avx" in has else 4, (2, 1))
+
+
+def skips_zeros(vectors: Vectors, columns: int, depth: int) -> bool:
+    """Whether a sparse product can serve. It loads a vector for each FMA, which has been seen to
+    pay only with AVX2's."""
+    return vectors.lanes == 8 and depth <= SPARSE_DEPTH and not columns % (SPARSE_WIDTH * 8)
 
 
 # Numba files its cache under these same three, so no other CPU loads this code.
@@ -110,23 +121,88 @@ class _Writer:
         )
 
     def write(self) -> None:
+        code = self._code
+        if skips_zeros(self._vectors, 0, 0):
+            with code.if_then(code.trunc(self._product.sparse, ir.IntType(1))):
+                self._sparse()
+                code.ret_void()
+        self._dense()
+        code.ret_void()
+
+    def _dense(self) -> None:
         code, product, first = self._code, self._product, _INDEX(0)
         for width in self._vectors.widths:  # narrower tiles take what the wider ones left
             step = width * self._vectors.lanes
             stop = code.and_(product.columns, _INDEX(-step))
             with self._loop(first, stop, step) as column:
                 with self._loop(_INDEX(0), product.rows, TILE_ROWS) as row:
-                    self._tile(row, column, width)
+                    rows = [code.add(row, _INDEX(i)) for i in range(TILE_ROWS)]
+                    self._tile(rows, column, width, self._loop(_INDEX(0), product.depth, 1))
                 self._tanh_panel(column, width)
             first = stop
-        code.ret_void()
 
-    def _tile(self, row: ir.Value, column: ir.Value, width: int) -> None:
+    def _sparse(self) -> None:
+        code, p, lanes = self._code, self._product, self._vectors.lanes
+        marks = cgutils.alloca_once(code, ir.VectorType(_INDEX, lanes))
+        with (
+            self._loop(_INDEX(0), p.columns, SPARSE_WIDTH * lanes) as column,
+            self._loop(_INDEX(0), p.rows, 1) as row,
+        ):
+            bits = cgutils.alloca_once(code, _INDEX)
+            with code.if_else(code.icmp_signed("==", p.a_column, _INDEX(1))) as (along, across):
+                with along:
+                    code.store(self._marks_of_row(row), bits)
+                with across:
+                    lane = code.and_(row, _INDEX(lanes - 1))
+                    with code.if_then(cgutils.is_null(code, lane)):
+                        code.store(self._marks_of_rows(row), marks)
+                    each = code.bitcast(marks, _INDEX.as_pointer())
+                    code.store(code.load(code.gep(each, [lane])), bits)
+            self._tile([row], column, SPARSE_WIDTH, self._each_bit(bits))
+
+    def _marks_of_row(self, row: ir.Value) -> ir.Value:
+        """A bit for each k at which `A[row, k]` is not zero."""
         code, p = self._code, self._product
-        rows = [code.add(row, _INDEX(i)) for i in range(TILE_ROWS)]
+        marks = self._not_zero(self._at(p.a, p.a_row, row, _INDEX(0)), SPARSE_DEPTH)
+        within = code.lshr(_INDEX(-1), code.sub(_INDEX(SPARSE_DEPTH), p.depth))
+        return code.and_(code.bitcast(marks, _INDEX), within)
+
+    def _marks_of_rows(self, row: ir.Value) -> ir.Value:
+        """The same for a vector of rows, where `A` is stored by columns."""
+        code, p, lanes = self._code, self._product, self._vectors.lanes
+        kind = ir.VectorType(_INDEX, lanes)
+        marks = cgutils.alloca_once_value(code, kind(None))
+        with self._loop(_INDEX(0), p.depth, 1) as step:
+            k = code.sub(code.sub(p.depth, _INDEX(1)), step)
+            new = code.sext(self._not_zero(self._at(p.a, p.a_column, k, row), lanes), kind)
+            code.store(code.sub(code.shl(code.load(marks), kind([1] * lanes)), new), marks)
+        return code.load(marks)
+
+    def _not_zero(self, place: ir.Value, count: int) -> ir.Value:
+        kind = ir.VectorType(_FLOAT, count)
+        values = self._load(self._code.bitcast(place, kind.as_pointer()))
+        return self._code.fcmp_unordered("!=", values, kind(None))
+
+    @contextmanager
+    def _each_bit(self, bits: ir.Value) -> Iterator[ir.Value]:
+        code = self._code
+        test, body, done = (code.append_basic_block() for _ in range(3))
+        code.branch(test)
+        code.position_at_end(test)
+        left = code.load(bits)
+        code.cbranch(cgutils.is_null(code, left), done, body)
+        code.position_at_end(body)
+        code.store(code.and_(left, code.sub(left, _INDEX(1))), bits)
+        yield code.cttz(left, cgutils.true_bit)
+        code.branch(test)
+        code.position_at_end(done)
+
+    def _tile(self, rows: list[ir.Value], column: ir.Value, width: int, terms: Any) -> None:
+        """`terms` is a loop over k."""
+        code, p = self._code, self._product
         starts = [place for i in rows for place in self._row(p.s, p.s_row, i, column, width)]
         sums = [cgutils.alloca_once_value(code, self._load(place)) for place in starts]
-        with self._loop(_INDEX(0), p.depth, 1) as k:
+        with terms as k:
             right = [self._load(place) for place in self._row(p.b, p.b_row, k, column, width)]
             for index, i in enumerate(rows):
                 left = self._spread(code.load(self._at(p.a, p.a_row, i, code.mul(k, p.a_column))))

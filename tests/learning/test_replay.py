@@ -7,6 +7,7 @@ from pytest import approx
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning import memory
+from rllib_masked_trading.learning.priorities import Priorities
 from rllib_masked_trading.learning.replay import Replay
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.shards import dealt
@@ -170,3 +171,21 @@ def test_a_buffer_that_would_not_fit_is_refused_with_a_capacity_that_does(monkey
         start()
     start(replay_capacity=10082)
     start(total_steps=10_000)
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 8, 9, 64, 65, 513, 5000])
+def test_a_draw_is_a_search_of_the_running_sum_at_any_capacity(capacity):
+    random = np.random.default_rng(capacity)
+    priorities = Priorities(capacity, AlgorithmSettings(name="dqn", replay_alpha=1))
+    size = max(capacity - 2, 1)
+    priorities.add(np.arange(size), size)
+    masses = np.ones(size)
+    for _ in range(3):
+        rows = random.permutation(size)[: size // 2 + 1]
+        masses[rows] = random.integers(1, 1000, len(rows))
+        priorities.update(rows, masses[rows])
+    points = np.append(random.random(500), [0, np.nextafter(1, 0)])
+    expected = np.searchsorted(masses.cumsum(), points * masses.sum(), "right").clip(max=size - 1)
+    assert priorities.draw(points, 1)[0].tolist() == expected.tolist()
+    priorities.add(np.array([capacity - 1]), capacity)
+    assert priorities.values[-1] == approx(masses.max())

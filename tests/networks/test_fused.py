@@ -50,6 +50,21 @@ def test_any_widths_and_any_count_of_rows(tanh):
         assert_close(passes(tower, x, d_output), expected)
 
 
+@pytest.mark.parametrize("sizes", [(35, 64, 64, 5), (3, 17, 128, 64, 1, 64), (9, 130, 64, 64)])
+def test_skipping_zeros_changes_no_bit(sizes, monkeypatch):
+    for rows in (1, 47, 150):
+        tower, x, d_output, expected = case(sizes, False, rows)
+        tables = fused.Workspace(sizes, False).passes[1:3]
+        assert any(table[:, -1].any() for table in tables) == (products.VECTORS.lanes == 8)
+        assert_close(sparse := passes(tower, x, d_output), expected)
+        with monkeypatch.context() as patch:
+            patch.setattr(fused, "skips_zeros", lambda *_: False)
+            dense = passes(*case(sizes, False, rows)[:3])
+        assert all(map(torch.equal, sparse, dense))
+    x[3, 0] = torch.nan
+    assert tower.forward(Inputs(x)).output.isnan().any(0).nonzero().tolist() == [[3]]
+
+
 def test_tanh_holds_from_tiny_to_huge_and_nan_is_never_hidden():
     x = torch.cat([torch.logspace(-20, 30, 400), torch.linspace(0, 12, 2000)])
     x = torch.cat([x, -x, torch.tensor([torch.nan])]).unsqueeze(1)
@@ -86,6 +101,7 @@ def test_threads_split_the_rows_and_repeat_to_the_bit(monkeypatch):
     assert all(torch.equal(gradient, first[1]) for _, gradient in others)
 
 
+@pytest.mark.parametrize("tanh", [False, True])
 @pytest.mark.parametrize(
     ("triple", "features", "vectors"),
     [
@@ -96,7 +112,7 @@ def test_threads_split_the_rows_and_repeat_to_the_bit(monkeypatch):
     ],
 )
 def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
-    triple, features, vectors, monkeypatch
+    triple, features, vectors, tanh, monkeypatch
 ):
     assert vectors_of(triple, features) == vectors
     module = ir.Module()
@@ -107,9 +123,9 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
     multiply = kind(engine.get_function_address("multiply"))
 
     monkeypatch.setattr(fused, "VECTORS", vectors)
-    sizes = (9, 110, 27, 5)  # which takes tiles of every width
-    tower, x, d_output, expected = case(sizes, True, 40)
-    workspace, gradient = fused.Workspace(sizes, True), np.empty(tower.count, np.float32)
+    sizes = (9, 110, 64, 64, 27, 5)  # which takes tiles of every width, and sparse ones
+    tower, x, d_output, expected = case(sizes, tanh, 40)
+    workspace, gradient = fused.Workspace(sizes, tanh), np.empty(tower.count, np.float32)
     own = fused.Passes(*workspace.load(tower.initial().numpy(), learning=True))
     own.inputs[:40, 1:10] = x
     for product in own.forward:
