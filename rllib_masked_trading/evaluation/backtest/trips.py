@@ -1,6 +1,7 @@
 """Round trips: a position from its opening to flat, or to a flip."""
 
 import numpy as np
+import pandas as pd
 
 
 def trip_worths(
@@ -18,3 +19,40 @@ def trip_worths(
         np.where(np.diff(owner[ends], prepend=-1) != 0, first_cash, np.roll(after, 1)),
         after,
     )
+
+
+def round_trips(fills: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+    """From the filled rows of trades.parquet, a row for each round trip that ended; and for each
+    fill, the one that it ends or else is part of, or -1 for a position that is still open.
+
+    `first` and `last` count fills. `entry` and `exit` are mean prices, `size` is the most that was
+    held, and `costs` are those of the fills: a flip's are divided by quantity.
+    """
+    position, quantity, price = (fills[k].to_numpy() for k in ("position", "quantity", "price"))
+    ends = fills["profit"].notna().to_numpy()
+    last = np.flatnonzero(ends)
+    closes = np.cumsum(ends) - ends + (fills["symbol"] != fills["symbol"].shift()).cumsum().values
+    opens, numbers = closes + ends, closes[last]
+    grown = np.maximum(np.abs(position) - np.abs(position - quantity), 0)
+    opened = np.where(ends, np.abs(position), grown)
+    closed = np.maximum(np.abs(quantity) - opened, 0)
+    unit_cost = fills.filter(["fee", "slippage", "spread", "impact"]).sum(axis=1) / np.abs(quantity)
+
+    def total(trip: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return np.bincount(trip, values, 1)[numbers]
+
+    holding = np.flatnonzero(position)
+    first = holding[np.searchsorted(opens[holding], numbers)]
+    trips = pd.DataFrame(
+        {
+            "first": first,
+            "last": last,
+            "long": position[first] > 0,
+            "size": pd.Series(np.abs(position)).groupby(opens).max()[numbers].to_numpy(),
+            "entry": total(opens, opened * price) / total(opens, opened),
+            "exit": total(closes, closed * price) / total(closes, closed),
+            "costs": total(opens, opened * unit_cost) + total(closes, closed * unit_cost),
+            **{key: fills[key].to_numpy()[last] for key in ("profit", "return", "reason")},
+        }
+    )
+    return trips, pd.Index(numbers).get_indexer(closes)

@@ -7,7 +7,7 @@ import numpy as np
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.report.charts import BLUE, GREY, PALE, RED, Figure
+from rllib_masked_trading.evaluation.report.charts import BLUE, GREY, RED, Figure
 
 ROWS, COLUMNS = 50, 250  # of the heat map
 LABEL = 20  # characters of a name
@@ -17,16 +17,16 @@ def exposure(backtest: Backtest) -> Figure:
     """Gross and net weight, over the number of names held."""
     assert backtest.log.book
     time, closes = backtest.curve.time, backtest.log.book.closes
-    names = charts.line(time, closes["names"], "Names held", {"color": PALE, "shape": "hv"})
     lines = [
         charts.line(time, closes["gross"], "Gross", {"color": GREY}),
         charts.line(time, closes["net"], "Net", {"color": BLUE}),
-        names | {"yaxis": "y2", "fill": "tozeroy", "fillcolor": PALE},
+        *(part | {"yaxis": "y2"} for part in charts.steps(time, closes["names"], "Names held")),
     ]
     axes = {
         "xaxis": {"anchor": "y2"},
         "yaxis": {"domain": [0.36, 1], "tickformat": ".1~%", "rangemode": "tozero"},
-        "yaxis2": {"domain": [0, 0.28], "automargin": True, "gridcolor": "#eceef2"},
+        "legend": {"traceorder": "normal"},
+        "yaxis2": {"domain": [0, 0.28], "title": {"text": "Names"}, "rangemode": "tozero"},
     }
     return charts.figure(lines, 340, showlegend=True, **axes)
 
@@ -34,7 +34,7 @@ def exposure(backtest: Backtest) -> Figure:
 def holdings(backtest: Backtest) -> Figure | None:
     """The mean weights of the names that were held most, in stretches of closes."""
     scenario, log, time = backtest.scenario, backtest.log, backtest.curve.time
-    value = log.account["quantity"] * scenario.bars.close[log.row]
+    value = log.account["quantity"] * scenario.tape["close"][log.row]
     sizes = np.abs(value) / np.where(log.equity > 0, log.equity, np.inf)
     totals = np.bincount(tables.owners(log), sizes)
     names = [k for k in np.argsort(-totals, kind="stable")[:ROWS] if totals[k]]
@@ -50,7 +50,7 @@ def holdings(backtest: Backtest) -> Figure | None:
         "z": [[float(f"{weight:.3g}") or 0 for weight in row] for row in means.tolist()],
         "zmin": -strongest,
         "zmax": strongest,
-        "colorscale": [[0, RED], [0.5, "#fff"], [1, BLUE]],
+        "colorscale": [[0, RED], [0.5, "rgba(160,160,160,0.05)"], [1, BLUE]],
         "colorbar": {"tickformat": ".1~%", "thickness": 10, "outlinewidth": 0},
         "hovertemplate": "%{y}, %{x}: %{z:.2~%}<extra></extra>",
     }

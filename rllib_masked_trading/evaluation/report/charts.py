@@ -5,6 +5,7 @@ Plotly reads tags in its labels, so users' text goes in the page around a chart,
 
 import html
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,18 @@ from rllib_masked_trading.evaluation.statistics.summary import Analysis
 Figure = dict[str, Any]
 
 POINTS = 2000  # of one line
-MARKERS = 1500  # trades drawn on one price
 LINES = 60  # of one chart
 # Middle tones, which read on a white page and on a dark one.
 BLUE, GREY, GREEN, RED, AMBER = "#3478e5", "#7d8594", "#23984f", "#e0483a", "#c0841c"
-PALE, FAINT = "rgba(52,120,229,0.35)", "rgba(125,133,148,0.5)"
+PALE, WASH, FAINT = "rgba(52,120,229,0.35)", "rgba(52,120,229,0.12)", "rgba(125,133,148,0.5)"
+COLOURS = {"blue": BLUE, "grey": GREY, "green": GREEN, "red": RED, "amber": AMBER, "pale": PALE}
+COLOURS["wash"] = WASH
 RUNS = (BLUE, AMBER, GREEN, RED, "#9b6ae0", "#17a2b0", "#d95fa7", GREY)
 BASELINES = {
     "buy_and_hold": {"color": GREY},
     "long_under_rules": {"color": GREY, "dash": "dot"},
     "equal_weight": {"color": GREY, "dash": "dot"},
-    "flat": {"color": "#c4c8d0", "dash": "dash"},
+    "flat": {"color": FAINT, "dash": "dash"},
     "random_legal": {"color": AMBER},
     "ridge": {"color": GREEN},
 }
@@ -60,9 +62,11 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
         line(other.time, other.equity, names[key], BASELINES[key])
         for key, other in analysis.baselines.items()
     ]
-    for i, seed in enumerate(seeds[:LINES]):
-        pale = line(seed.time, seed.equity, "Other seeds", {"color": PALE}, POINTS // 4)
-        lines.append(pale | {"legendgroup": "seeds", "showlegend": i == 0, "hoverinfo": "skip"})
+    group, others = ("Other seeds", seeds) if seeds else ("Members", analysis.members.values())
+    points = 2 * POINTS // max(min(len(others), LINES), 8)
+    for i, other in enumerate(list(others)[:LINES]):
+        pale = line(other.time, other.equity, group, {"color": PALE}, points)
+        lines.append(pale | {"legendgroup": group, "showlegend": i == 0, "hoverinfo": "skip"})
     lines.append(line(curve.time, curve.equity, name, {"color": BLUE, "width": 2.2}))
     lines[-1]["legendrank"] = 1
     axis: Figure = {"hoverformat": ",.0f"}
@@ -70,49 +74,36 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
     both = np.concatenate([curve.equity, analysis.baselines["buy_and_hold"].equity])
     if both.min() > 0 and both.max() > 20 * both.min():
         axis |= {"type": "log", "range": np.log10([both.min() / 4, both.max() * 2]).tolist()}
-    return figure(lines, 340, yaxis=axis, showlegend=True)
+    return figure(lines, 340, yaxis=axis, showlegend=True, **fold_marks(analysis))
 
 
 def drawdown(analysis: Analysis, name: str) -> Figure:
     curve, held = analysis.backtest.curve, analysis.baselines["buy_and_hold"]
     own = line(curve.time, -curve.drawdown, name, {"color": BLUE})
-    own |= {"fill": "tozeroy", "fillcolor": "rgba(29,95,209,0.12)", "legendrank": 1}
+    own |= {"fill": "tozeroy", "fillcolor": WASH, "legendrank": 1}
     label = baseline_names(analysis.summary)["buy_and_hold"]
     lines = [line(held.time, -held.drawdown, label, {"color": GREY}), own]
-    return figure(lines, 220, yaxis={"tickformat": ".1~%"}, showlegend=True)
+    shapes = fold_marks(analysis).get("shapes", [])
+    return figure(lines, 220, yaxis={"tickformat": ".1~%"}, showlegend=True, shapes=shapes)
 
 
-def trades(analysis: Analysis, symbol: int) -> tuple[Figure, int]:
-    """One symbol's price with its latest fills, over its level. Also how many are left out."""
-    scenario, log = analysis.backtest.scenario, analysis.backtest.log
-    edges = [*np.flatnonzero(log.first), len(log.row)]
-    entries = slice(edges[symbol], edges[symbol + 1])
-    time, close = scenario.bars.time[log.row[entries]], scenario.bars.close[log.row[entries]]
-    fills = analysis.trades
-    fills = fills[fills["filled"] & (fills["symbol"] == scenario.symbols[symbol])]
-    left_out, fills = max(len(fills) - MARKERS, 0), fills.tail(MARKERS)
-    when, level = fills["timestamp"].astype("int64").to_numpy(), log.account["level"][entries]
-    if left_out:
-        shown = time >= when[0]
-        time, close, level = time[shown], close[shown], level[shown]
-    lines = [line(time, close, "Close", {"color": GREY})]
-    ordered, bought = (fills["reason"] == "order").to_numpy(), (fills["quantity"] > 0).to_numpy()
-    for name, chosen, shape, colour in (
-        ("Buy", ordered & bought, "triangle-up", GREEN),
-        ("Sell", ordered & ~bought, "triangle-down", RED),
-        ("Exit by a rule", ~ordered, "x", AMBER),
-    ):
-        marker = {"symbol": shape, "color": colour, "size": 8 if len(fills) < 200 else 5}
-        points = {"x": dates(when[chosen]), "y": _rounded(fills["price"].to_numpy()[chosen])}
-        lines.append({**points, "name": name, "mode": "markers", "marker": marker})
-    position = line(time, level, "Level", {"color": BLUE, "shape": "hv", "width": 1})
-    lines.append(position | {"yaxis": "y2", "fill": "tozeroy", "fillcolor": PALE})
-    axes = {
-        "xaxis": {"anchor": "y2"},
-        "yaxis": {"domain": [0.28, 1]},
-        "yaxis2": {"domain": [0, 0.2], "automargin": True, "gridcolor": "#eceef2"},
+def fold_marks(analysis: Analysis) -> Figure:
+    """For a layout: each test period of a walk-forward, numbered, and every other one shaded."""
+    if not (walk := analysis.summary.get("walk_forward")):
+        return {}
+    folds, (first, last) = walk["folds"], dates(analysis.backtest.curve.time[[0, -1]])
+    cuts = [first, *(fold["test"][0][:19] for fold in folds[1:]), last]
+    tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    look = {"type": "rect", "line": {"width": 0}, "fillcolor": "rgba(125,133,148,0.13)"}
+    place = {"yref": "paper", "y": 1, "xanchor": "left", "yanchor": "top", "showarrow": False}
+    word = "Fold " * (len(folds) <= 5)  # more would not fit a phone
+    return {
+        "shapes": [{"x0": a, "x1": b, **tall, **look} for a, b in list(pairwise(cuts))[1::2]],
+        "annotations": [
+            {"x": cuts[i], "text": f"{word}{i + 1}", **place}
+            for i in range(0, len(folds), -(-len(folds) // 12))
+        ],
     }
-    return figure(lines, 420, showlegend=True, hovermode="closest", **axes), left_out
 
 
 def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figure]:
@@ -123,10 +114,10 @@ def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figu
         for i, history in enumerate(histories[:LINES]):
             points = np.array([(row["steps"], row[key]) for row in history if key in row], float)
             if len(points):
-                steps, values = points[thin(points[:, 1], 200 if i else 1000)].T
-                mode = "lines+markers" if len(steps) < 30 else "lines"
-                style = {"color": "rgba(107,114,128,0.4)", "width": 1} if i else {"color": BLUE}
-                trace = {"x": steps.tolist(), "y": _rounded(values), "mode": mode, "line": style}
+                x, values = points[thin(points[:, 1], 100 if i else 1000)].T
+                mode = "lines+markers" if len(x) < 30 else "lines"
+                style = {"color": FAINT, "width": 1} if i else {"color": BLUE}
+                trace = {"x": x.tolist(), "y": _rounded(values), "mode": mode, "line": style}
                 lines.append(trace | {"name": "", "marker": {"size": 3 if i else 5}})
         if lines:
             axis = {"title": {"text": "steps"}}
@@ -142,7 +133,7 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
         axis = {"type": "log" if wide else "linear", "exponentformat": "e"}
         axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
     x = list(values) if numeric else [html.escape(setting(value), quote=False) for value in values]
-    marker = {"color": [BLUE if i == best else "#9ca3af" for i in range(len(x))], "size": 8}
+    marker = {"color": [BLUE if i == best else GREY for i in range(len(x))], "size": 8}
     points = {"x": x, "y": _rounded(np.array(scores)), "mode": "markers", "marker": marker}
     return figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
 
@@ -157,6 +148,24 @@ def line(
     kept = thin(values, points)
     trace = {"x": dates(time[kept]), "y": _rounded(values[kept]), "line": {"width": 1.3, **style}}
     return {**trace, "name": name, "mode": "lines"}
+
+
+def steps(time: np.ndarray, values: np.ndarray, name: str) -> list[Figure]:
+    """A value that holds until it changes. Highs and lows alone, drawn as steps, would show what
+    never was, so too many changes give a band that is named a summary."""
+    style = {"mode": "lines", "line": {"color": BLUE, "shape": "hv", "width": 1}, "fillcolor": PALE}
+    kept = np.flatnonzero((np.diff(values, prepend=np.nan) != 0) | (len(values) <= POINTS))
+    if len(kept) <= POINTS:
+        kept = np.union1d(kept, len(values) - 1)
+        exact = {"x": dates(time[kept]), "y": _rounded(values[kept])}
+        return [exact | style | {"name": name, "fill": "tozeroy"}]
+    starts = np.append(np.arange(0, len(time) - 1, -(-4 * len(time) // POINTS)), len(time) - 1)
+    style |= {"name": f"{name}: range (summary)", "legendgroup": name}
+    low, high = (
+        {"x": dates(time[starts]), "y": _rounded(extreme.reduceat(values, starts))} | style
+        for extreme in (np.minimum, np.maximum)
+    )
+    return [low | {"showlegend": False}, high | {"fill": "tonexty"}]
 
 
 def dates(time: np.ndarray) -> list[str]:

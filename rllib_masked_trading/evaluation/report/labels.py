@@ -2,6 +2,7 @@
 
 import json
 
+from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.evaluation.report.wording import amount
 
 # By dotted key, or else by its last part. Any other reads well with spaces for its underscores.
@@ -99,9 +100,9 @@ LABELS = {
     "run.seeds": "Ensemble members",
     "run.envs": "Accounts trained at once",
     "run.metric": "Chosen by",
-    "sharpe": "Sharpe ratio",
-    "sortino": "Sortino ratio",
+    "traded_prices": "Prices as traded",
 }
+METRICS = {"sharpe": "Sharpe ratio", "sortino": "Sortino ratio", "total_return": "return"}
 _SHARES = (
     *("stop_loss", "take_profit", "trailing_stop", "daily_loss_limit", "max_drawdown"),
     *("max_volume_share", "min_confidence", "maintenance_margin", "delist_loss", "min_cash"),
@@ -120,7 +121,7 @@ def label(key: str) -> str:
     return LABELS.get(key, plain)
 
 
-def value_of(value: object, key: str) -> str:
+def value_of(value: object, key: str, digits: int = 6) -> str:
     last = key.rpartition(".")[2]
     if value is None or value in ([], {}):
         return "none"
@@ -128,15 +129,16 @@ def value_of(value: object, key: str) -> str:
         return "yes" if value else "no"
     if isinstance(value, list | tuple) and not any(isinstance(part, dict) for part in value):
         times = last in ("trading_hours", "flat_during") and isinstance(value[0], str)
-        parts = [value_of(part, key) for part in value]
+        parts = [value_of(part, key, digits) for part in value]
         nested = isinstance(value[0], list | tuple)
         return (" to " if times else "; " if nested else ", ").join(parts)
     if not isinstance(value, int | float):
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return without_secrets(text) if last == "source" else text
     if last in (*_SHARES, *_YEARLY):
-        return f"{amount(100 * value)}%{' a year' * (last in _YEARLY)}"
+        return f"{amount(100 * value, digits)}%{' a year' * (last in _YEARLY)}"
     if last.endswith("_bars"):
         return f"{value:,} bar{'s' * (value != 1)}"
     if last == "seed":
         return str(value)
-    return amount(value) + " bps" * last.endswith("_bps")
+    return amount(value, digits) + " bps" * last.endswith("_bps")

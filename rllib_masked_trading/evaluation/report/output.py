@@ -67,7 +67,7 @@ def write_report(
     origin: Origin = UNKNOWN,
 ) -> None:
     """The page, then the summary: a folder that has summary.json is complete."""
-    page = render_page(analysis, learning=learning, seeds=seeds, trials=trials)
+    page = render_page(analysis, learning=learning, seeds=seeds, trials=trials, origin=origin)
     write_file(folder / REPORT, page.encode())
     write_file(folder / ABOUT, json.dumps(describe(analysis.backtest, origin), indent=2).encode())
     write_file(folder / SUMMARY, json.dumps(analysis.summary, indent=2, allow_nan=False).encode())

@@ -1,28 +1,65 @@
-// Draws each chart from the JSON inside it. One in a closed <details> has no width yet, and waits.
+// Draws each chart from the JSON inside it, keeps it as wide as its box, and sorts tables.
+// The charts have no colour for text or background: the style sheet gives those.
 const touch = matchMedia("(pointer: coarse)").matches;
-const axis = { automargin: true, gridcolor: "#eceef2", zeroline: false, ticklabelstandoff: 4 };
+const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
+const axis = { automargin: true, gridcolor: "rgba(125,133,148,0.2)", zeroline: false, ticklabelstandoff: 4 };
 const template = {
   layout: {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5a6170" },
+    font,
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
     margin: { l: 8, r: 8, t: 8, b: 8 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     showlegend: false,
     hovermode: "x unified",
+    hoverlabel: { bgcolor: "#262b36", bordercolor: "#7d8594", font: { ...font, color: "#fff" }, align: "left", namelength: -1 },
     dragmode: touch ? false : "zoom", // a finger must still scroll the page
-    xaxis: axis,
+    xaxis: { ...axis, spikecolor: "#7d8594", spikethickness: -2 },
     yaxis: axis,
   },
 };
 
-function draw() {
-  for (const source of document.querySelectorAll(".chart > script")) {
-    const chart = source.parentElement;
-    if (chart.closest("details:not([open])")) continue;
-    const { data, layout } = JSON.parse(source.textContent);
-    source.remove();
-    Plotly.newPlot(chart, data, { ...layout, template }, { responsive: true, displayModeBar: false });
+function plot(chart, data, layout) {
+  const config = { displayModeBar: false, doubleClick: "autosize", showTips: false };
+  Plotly.react(chart, data, { ...layout, template, width: chart.clientWidth }, config);
+}
+
+function fit() {
+  for (const chart of document.querySelectorAll(".js-plotly-plot")) {
+    const width = chart.clientWidth;
+    if (width && width !== chart.layout.width) Plotly.relayout(chart, { width });
   }
 }
 
-document.addEventListener("toggle", draw, true);
-draw();
+for (const source of document.querySelectorAll(".chart > script")) {
+  const chart = source.parentElement, { data, layout } = JSON.parse(source.textContent);
+  source.remove();
+  plot(chart, data, layout);
+}
+new ResizeObserver(() => requestAnimationFrame(fit)).observe(document.querySelector("main"));
+
+// No script runs once a page is laid out for printing, so it takes the paper's width before that.
+for (const event of ["beforeprint", "afterprint"]) {
+  addEventListener(event, () => {
+    document.documentElement.classList.toggle("paper", event === "beforeprint");
+    fit();
+  });
+}
+
+// A heading with a button sorts by the figures or the text of its column. Blanks go last.
+document.addEventListener("click", ({ target }) => {
+  const heading = target.closest("th[data-sort]");
+  if (!heading) return;
+  const sign = heading.ariaSort === "ascending" ? -1 : 1, body = heading.closest("table").tBodies[0];
+  for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
+  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  const numeric = heading.dataset.sort === "number";
+  const keyed = [...body.rows].map((row) => {
+    const text = row.cells[heading.cellIndex].textContent;
+    const figure = parseFloat(text.replaceAll(",", "")) * (text.endsWith("×") ? 100 : 1);
+    return [numeric ? figure : text, row];
+  });
+  keyed.sort(([a], [b]) => Number.isNaN(a) - Number.isNaN(b) || sign * ((a > b) - (a < b)));
+  body.append(...keyed.map(([, row]) => row));
+  body.closest(".scroll").scrollTop = 0;
+});

@@ -1,18 +1,16 @@
 """One page that needs no network: its figures, style and chart library are all inside it."""
 
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from typing import NamedTuple
 
-import jinja2
-
-from rllib_masked_trading.evaluation.report import book_charts, charts, wording
+from rllib_masked_trading.evaluation.report import book_charts, charts, facts, trades, wording
+from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
+from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 
 # What keeps a page under 10 MB, of which the chart library takes nearly half.
-MAX_PRICE_CHARTS = 8
 MAX_ROWS = 200
 MAX_YEARS = 40
 
@@ -35,20 +33,23 @@ def render_page(
     learning: Mapping[str, charts.Figure],
     seeds: Sequence[Curve] = (),
     trials: Sequence[Summary] = (),
+    origin: Origin = UNKNOWN,
 ) -> str:
     """`seeds` are a walk-forward's other curves. `trials` are a sweep's, best first."""
-    from plotly.offline import get_plotlyjs
-
     summary = analysis.summary
     name = wording.subject(summary)
     symbols = list(summary["symbols"].items())
-    busiest = sorted(range(len(symbols)), key=lambda i: -symbols[i][1]["trades"])
     symbols.sort(key=lambda item: -(item[1]["total_return"] or 0))
     if len(symbols) > MAX_ROWS:
         symbols = symbols[: MAX_ROWS // 2] + symbols[-MAX_ROWS // 2 :]
     years = _calendar(analysis.backtest.curve)
-    files = resources.files(__package__)
-    return _template().render(
+    kind = "Sweep" if "sweep" in summary else "Backtest"
+    return render(
+        "page.html",
+        title="Walk-forward" if "walk_forward" in summary else kind,
+        run=origin.name,
+        facts=facts.facts(summary, describe(analysis.backtest, origin)),
+        winner=facts.winner(origin),
         s=summary,
         name=name,
         baseline_names=wording.baseline_names(summary),
@@ -58,10 +59,7 @@ def render_page(
         exposure=book_charts.exposure(analysis.backtest) if "book" in summary else None,
         holdings=book_charts.holdings(analysis.backtest) if "book" in summary else None,
         cash=analysis.backtest.scenario.account.cash,
-        prices=[
-            (analysis.backtest.scenario.symbols[i], *charts.trades(analysis, i))
-            for i in sorted(busiest[:MAX_PRICE_CHARTS])
-        ],
+        trades=trades.trades(analysis),
         symbols=symbols,
         delistings=sorted(summary["delistings"], key=lambda row: -abs(row["loss"]))[:MAX_ROWS],
         years=years[-MAX_YEARS:],
@@ -70,24 +68,8 @@ def render_page(
         learning=learning,
         trials=trials[:MAX_ROWS],
         settings=_setting_charts(summary, trials),
-        style=files.joinpath("page.css").read_text("utf-8"),
-        script=files.joinpath("page.js").read_text("utf-8"),
-        plotly=get_plotlyjs(),
+        scripts=["plotly", "page.js", "trades.js"],
     )
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    for name in ("percent", "share", "number", "setting", "period", "p_value"):
-        environment.filters[name] = getattr(wording, name)
-    return environment.get_template("page.html")
 
 
 def _calendar(curve: Curve) -> list[_Year]:

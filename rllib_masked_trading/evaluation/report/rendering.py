@@ -26,6 +26,7 @@ def _environment() -> jinja2.Environment:
     for name in ("percent", "share", "number", "amount", "setting", "period", "p_value", "count"):
         environment.filters[name] = getattr(wording, name)
     environment.filters |= {"label": labels.label, "value_of": labels.value_of}
+    environment.filters["metric"] = labels.METRICS.get
     environment.globals["asset"] = _asset
     return environment
 

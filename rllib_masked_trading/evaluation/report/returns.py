@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.evaluation.episodes import Episode, figures, returns_of
+from rllib_masked_trading.evaluation.report import facts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
 from rllib_masked_trading.evaluation.report.console import printable
 from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History
+from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.report.wording import Summary, count, setting
 from rllib_masked_trading.files import write_file
 
@@ -65,18 +65,18 @@ def write_returns(
     origin: Origin = UNKNOWN,
 ) -> None:
     """The page, then the summary: a folder that has summary.json is complete."""
-    files = resources.files(__package__)
-    page = jinja2.Template(
-        files.joinpath("returns.html").read_text("utf-8"), autoescape=True
-    ).render(
+    page = render(
+        "returns.html",
         s=summary,
-        style=files.joinpath("page.css").read_text("utf-8"),
-        lines=_lines(summary),
+        title="Sweep" if "sweep" in summary else "Run",
+        run=origin.name,
+        facts=facts.env_facts(summary, origin),
+        winner=facts.winner(origin),
+        scripts=[],
         columns=COLUMNS,
         rows=_rows(summary),
         validations=[line for line in history if "validation_score" in line],
         trials=trials,
-        setting=setting,
     )
     write_file(folder / REPORT, page.encode())
     write_file(folder / SUMMARY, json.dumps(summary, indent=2, allow_nan=False).encode())

@@ -37,9 +37,9 @@ def number(value: float | None, digits: int = 2) -> str:
     return f"{value:,.{digits}f}" if abs(value) < 1e12 else f"{value:.2e}"
 
 
-def amount(value: float) -> str:
-    """A price, a quantity or a setting, of any size: six digits, and all before the point."""
-    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:,.6g}"
+def amount(value: float, digits: int = 6) -> str:
+    """A price, a quantity or a setting, of any size, with every digit before the point."""
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:,.{digits}g}"
 
 
 def p_value(value: float) -> str:

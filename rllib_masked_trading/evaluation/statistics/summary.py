@@ -1,7 +1,7 @@
 """The figures of a backtest: summary.json, from which the report and the console both read."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Analysis:
     trades: pd.DataFrame
     baselines: dict[str, Curve]
     summary: Summary
+    members: dict[int, Curve] = field(default_factory=dict)  # of an ensemble, by seed
 
 
 def analyse(

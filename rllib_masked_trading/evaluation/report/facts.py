@@ -1,0 +1,99 @@
+"""The lines at the top of a page, which tell a stranger what it is about."""
+
+import shlex
+from pathlib import Path
+
+from rllib_masked_trading import __version__
+from rllib_masked_trading.credentials import without_secrets
+from rllib_masked_trading.evaluation.report import wording
+from rllib_masked_trading.evaluation.report.about import Origin
+from rllib_masked_trading.evaluation.report.labels import label, value_of
+from rllib_masked_trading.evaluation.report.wording import Summary, count
+from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.settings import Flat, Section
+
+SYMBOLS = 12  # that are named
+PERIODS = {"train": "Training", "validation": "Validation", "test": "Test"}
+_COSTS = ("fee", "buy_tax", "sell_tax", "slippage", "spread", "impact", "borrow", "funding", "by_")
+
+
+def facts(summary: Summary, about: Summary) -> dict[str, str]:
+    settings, walk = about["settings"], summary.get("walk_forward")
+    symbols, folds = list(summary["symbols"]), ", over all folds" * bool(walk)
+    more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
+    account = _set(settings, "account", AccountSettings(), ("cash", "positions", *_COSTS))
+    costs = {key: text for key, text in account.items() if key.startswith(_COSTS)}
+    lines = {
+        "Data": _sources(settings),
+        "Symbol" + "s" * (len(symbols) > 1): ", ".join(s[:80] for s in symbols[:SYMBOLS]) + more,
+        "Targets": about["targets"],
+        **{
+            PERIODS[name]: f"{first[:10]} to {last[:10]}{folds}"
+            for name, (first, last) in about["periods"].items()
+        },
+        "Shown here": f"{wording.period(summary)}, {about['interval']} apart",
+        "Account": "; ".join(text for key, text in account.items() if key not in costs),
+        "Costs": "; ".join(costs.values()) or "None",
+        "Rules": "; ".join(_set(settings, "rules", RuleSettings()).values()) or "None",
+    }
+    if settings["book"]:
+        limits = _set(settings, "book", BookSettings())
+        limits.pop("groups", None)
+        lines["Book"] = "; ".join(["One pool of cash", *limits.values()])
+    if about["fingerprint"]:
+        lines |= training(settings, about.get("members", ()))
+        if ancestors := about.get("ancestors"):
+            lines["Started from"] = ancestors[-1]
+        if walk and len(walk["seeds"]) > 1:
+            lines["Seed"] = f"{walk['median_seed']}, the median of {len(walk['seeds'])}"
+        lines["Fingerprint"] = about["fingerprint"] + " (the last fold's)" * bool(walk)
+    lines["Version"] = f"rllib-masked-trading {about['version']}"
+    return {term: text for term, text in lines.items() if text}
+
+
+def env_facts(summary: Summary, origin: Origin) -> dict[str, str]:
+    lines = {"Env": summary["env"], "Shown here": count(summary["episodes"], "test episode")}
+    lines |= training(origin.settings, ()) if origin.settings else {}
+    return lines | {"Version": f"rllib-masked-trading {__version__}"}
+
+
+def training(settings: Flat, members: list[int] | tuple[int, ...]) -> dict[str, str]:
+    parts = [settings["algorithm.name"].upper(), f"{settings['algorithm.network']} network"]
+    parts += [count(settings["run.steps"], "step")] if "run.steps" in settings else []
+    lines = {"Algorithm": ", ".join(parts)}
+    if members:
+        return lines | {"Seeds": f"An ensemble of {', '.join(map(str, members))}"}
+    return lines | {"Seed": str(settings.get("run.seed", "Not recorded with the policy"))}
+
+
+def winner(origin: Origin) -> dict[str, str] | None:
+    """The command that trains a sweep's winner again, and what a reader must know of it."""
+    if not origin.winner:
+        return None
+    place = "where the sweep was started"
+    if Path(origin.winner).parent == Path("best"):
+        place = "in a copy of the sweep's folder"
+    note = f"Run it {place}. That file has all the winner's settings, and its seed."
+    if origin.scheduler == "pbt":
+        note += " They changed while it trained, and these are the last, so the policy will differ."
+    return {"command": shlex.join(["masked-trading", "train", origin.winner]), "note": note}
+
+
+def _sources(settings: Flat) -> str:
+    contexts = settings.get("data.context", {}).items()
+    seen = [f"{name} from {without_secrets(entry['source'])}" for name, entry in contexts]
+    return ", with ".join([without_secrets(settings.get("data.source", "")), *seen])
+
+
+def _set(
+    settings: Flat, section: str, defaults: Section, always: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """Each key that was changed, or that starts with one of `always` and is not 0, in words."""
+    texts = {}
+    for key, default in defaults.flat().items():
+        value = settings[f"{section}.{key}"]
+        if value if key.startswith(always) and key != "impact_bars" else value != default:
+            texts[key] = label(f"{section}.{key}")
+            texts[key] += "" if value is True else f" {value_of(value, key)}"
+    return texts

@@ -1,0 +1,191 @@
+"""The bars, fills and round trips that trades.js draws, cut to a size that a page can hold.
+
+What is cut is never misdrawn: a row that stands for several bars has the lowest and the highest
+level held in them, and says that it is a summary.
+"""
+
+import base64
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.trips import round_trips
+from rllib_masked_trading.evaluation.report import charts
+from rllib_masked_trading.evaluation.report.labels import label
+from rllib_masked_trading.evaluation.report.wording import subject
+from rllib_masked_trading.evaluation.statistics.summary import Analysis
+
+# With these, the three take under 3 MB.
+ROWS, FILLS, TRIPS = 70_000, 10_000, 2_000
+OUTLINE = 20_000  # of the rows, for the highs and lows of all the symbols' prices
+SYMBOLS = 200  # the busiest have a chart, as well as those with a listed round trip
+MARGIN, WIDE_MARGIN = 5, 15  # bars shown around a round trip; the wider where none are left out
+SKIPS_BARS, SKIPS_FILLS = 1, 2  # bits of a row's `skips`
+
+
+class Trades(NamedTuple):
+    data: dict[str, Any]  # for the script
+    symbols: list[str]  # those with a chart
+    trips: list[dict[str, Any]]  # the table's rows, oldest first
+    clock: bool  # whether any bar has a time of day
+
+
+class _Held(NamedTuple):
+    """A row for each bar, and for each write-off of a symbol that had no bar then."""
+
+    owner: np.ndarray
+    time: np.ndarray
+    close: np.ndarray
+    level: np.ndarray
+    edges: np.ndarray  # where each symbol's rows start, and where the last one's end
+
+
+def trades(analysis: Analysis) -> Trades:
+    symbols = analysis.backtest.scenario.symbols
+    fills = analysis.trades[analysis.trades["filled"]].reset_index(drop=True)
+    owner = pd.Index(symbols).get_indexer(fills["symbol"])
+    held, at = _held(analysis, owner, fills["timestamp"].astype("int64").to_numpy())
+    every, trip_of = round_trips(fills)
+    trips = _listed(every, held.time[at[every["last"]]])
+    trips = trips.assign(owner=owner[trips["last"]], opened=at[trips["first"]])
+    trips = trips.assign(closed=at[trips["last"]])
+    margin = MARGIN if len(held.time) > ROWS else WIDE_MARGIN
+    trips["start"] = np.maximum(trips["opened"] - margin, held.edges[trips["owner"]])
+    trips["end"] = np.minimum(trips["closed"] + margin, held.edges[trips["owner"] + 1] - 1)
+
+    busiest = np.argsort(-np.bincount(owner, minlength=len(symbols)), kind="stable")
+    charted = np.union1d(busiest[:SYMBOLS], trips["owner"])
+    shown = _shown_fills(trips, trip_of, np.isin(owner, charted), held.time[at])
+    kept = _kept_rows(held, charted, trips, at[shown])
+    row_edges = np.searchsorted(held.owner[kept], [*charted, len(symbols)])
+    # A symbol's last row stands for itself, and not for the uncharted symbols after it.
+    stops = np.minimum([*kept[1:], len(held.time)], held.edges[held.owner[kept] + 1])
+    spans = np.column_stack([kept, stops]).ravel()
+    levels = np.unique(held.level)
+    level = np.append(np.searchsorted(levels, held.level), 0)
+    left_out = np.bincount(np.delete(at, shown), minlength=len(level))
+    skips = SKIPS_BARS * (stops - kept > 1) + SKIPS_FILLS * (
+        np.add.reduceat(left_out, spans)[::2] > 0
+    )
+
+    who = "the targets" if subject(analysis.summary) == "Targets" else "the policy"
+    reasons = {name: who if name == "order" else label(name).lower() for name in tables.REASONS}
+    outcome = every.reindex(trip_of[shown])  # NaN for a position that is still open
+    width = _time_width(held.time)
+    data = {
+        "rows": {
+            "time": _packed(held.time[kept] / 1000, "f8"),
+            "close": _packed(held.close[kept], "f4"),
+            "low": _packed(np.minimum.reduceat(level, spans)[::2], "u1"),
+            "high": _packed(np.maximum.reduceat(level, spans)[::2], "u1"),
+            "skips": _packed(skips, "u1"),
+        },
+        "fills": {
+            "row": _packed(np.searchsorted(kept, at[shown]), "u4"),
+            **{k: _packed(fills[k].iloc[shown], "f8") for k in ("price", "quantity", "position")},
+            "reason": _packed(pd.Index(reasons).get_indexer(fills["reason"].iloc[shown]), "u1"),
+            "ends": _packed(fills["profit"].iloc[shown].notna(), "u1"),
+            "profit": _packed(outcome["profit"], "f8"),
+            "gain": _packed(outcome["return"], "f4"),
+            "closedBy": _packed(pd.Index(reasons).get_indexer(outcome["reason"]).clip(0), "u1"),
+        },
+        "edges": row_edges.tolist(),
+        "levels": levels.tolist(),
+        "reasons": list(reasons.values()),
+        "timeWidth": width,
+        "first": int(np.searchsorted(charted, busiest[0])),
+        "colours": charts.COLOURS,
+        "folds": charts.fold_marks(analysis),
+    }
+
+    def when(rows: pd.Series) -> list[str]:
+        texts = np.datetime_as_string(held.time[rows].astype("M8[us]"))
+        return [text[:width].replace("T", " ") for text in texts]
+
+    table = trips.assign(
+        symbol=[symbols[i] for i in trips["owner"]],
+        chart=np.searchsorted(charted, trips["owner"]),
+        bars=trips["closed"] - trips["opened"],
+        opened_at=when(trips["opened"]),
+        closed_at=when(trips["closed"]),
+        closed_by=[reasons[name].capitalize() for name in trips["reason"]],
+        start=np.searchsorted(kept, trips["start"], "right") - 1,
+        **{key: np.searchsorted(kept, trips[key]) for key in ("opened", "closed", "end")},
+    ).sort_values(["opened_at", "first"])
+    return Trades(data, [symbols[i] for i in charted], table.to_dict("records"), width > 10)
+
+
+def _held(analysis: Analysis, owner: np.ndarray, times: np.ndarray) -> tuple[_Held, np.ndarray]:
+    """Also the row of each fill, given its symbol and its time."""
+    scenario, log = analysis.backtest.scenario, analysis.backtest.log
+    time, owners = scenario.bars.time[log.row], tables.owners(log)
+    every = np.arange(len(scenario.symbols) + 1)
+    edges, at = np.searchsorted(owners, every), np.zeros(len(times), np.int64)
+    for symbol, (first, stop) in enumerate(pairwise(np.searchsorted(owner, every))):
+        own = time[edges[symbol] : edges[symbol + 1]]
+        at[first:stop] = edges[symbol] + np.searchsorted(own, times[first:stop])
+    no_bar = (at == edges[owner + 1]) | (time.take(at, mode="clip") != times)
+    close, before = scenario.tape["close"][log.row], at[no_bar]
+    owners = np.insert(owners, before, owner[no_bar])
+    held = _Held(
+        owners,
+        np.insert(time, before, times[no_bar]),
+        np.insert(close, before, close[before - 1]),
+        np.insert(log.account["level"], before, 0),
+        np.searchsorted(owners, every),
+    )
+    return held, at + np.cumsum(no_bar) - no_bar
+
+
+def _listed(trips: pd.DataFrame, closed: np.ndarray) -> pd.DataFrame:
+    """The worst, the best and the latest in turn, with their `rank` in that order."""
+    measures = (trips["profit"], -trips["profit"], pd.Series(-closed))
+    rank = np.min([measure.rank(method="first") for measure in measures], axis=0)
+    return trips.assign(rank=rank).sort_values("rank", kind="stable").head(TRIPS)
+
+
+def _shown_fills(
+    trips: pd.DataFrame, trip_of: np.ndarray, charted: np.ndarray, time: np.ndarray
+) -> np.ndarray:
+    """The first and last of each listed round trip, then the others by its rank, or the latest."""
+    rank = trips["rank"].reindex(trip_of).fillna(np.inf).to_numpy(copy=True)
+    rank[trips[["first", "last"]].to_numpy().ravel()] = 0
+    order = np.lexsort((-time, rank))
+    return np.sort(order[charted[order]][:FILLS])
+
+
+def _kept_rows(
+    held: _Held, charted: np.ndarray, trips: pd.DataFrame, of_fills: np.ndarray
+) -> np.ndarray:
+    """Each price's outline, the fills' bars, and every change of level if there is room for all.
+    The rest go to the listed round trips, short and high-ranking ones first."""
+    rows = np.flatnonzero(np.isin(held.owner, charted))
+    if len(rows) <= ROWS:
+        return rows
+    need = np.full(len(held.time), np.inf)  # the lower, the sooner it is kept
+    for start, end, rank in trips[["start", "end", "rank"]].itertuples(index=False):
+        around = need[start : end + 2]
+        np.minimum(around, rank * len(around), out=around)
+    points = np.clip(OUTLINE // len(charted), 8, charts.POINTS)
+    for start, stop in zip(held.edges[charted], held.edges[charted + 1], strict=True):
+        need[start + charts.thin(held.close[start:stop], points)] = 0
+    need[of_fills] = 0
+    changes = rows[1:][np.diff(held.level[rows]) != 0]
+    if len(np.union1d(changes, np.flatnonzero(need == 0))) <= 0.75 * ROWS:
+        need[changes] = 0
+    order = rows[np.lexsort((-held.time[rows], need[rows]))]
+    return np.sort(order[: max(ROWS, np.count_nonzero(need == 0))])
+
+
+def _time_width(time: np.ndarray) -> int:
+    """The characters of an ISO time that tell these apart: to the day, the minute or the second."""
+    units = {10: 86_400_000_000, 16: 60_000_000, 19: 1_000_000}
+    return next((width for width, unit in units.items() if not (time % unit).any()), 23)
+
+
+def _packed(values: np.ndarray | pd.Series, kind: str) -> list[str]:
+    with np.errstate(over="ignore"):
+        return [kind, base64.b64encode(np.asarray(values).astype(f"<{kind}").tobytes()).decode()]
