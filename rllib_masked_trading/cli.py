@@ -189,6 +189,27 @@ def backtest(
 
 
 @app.command()
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(help="Runs or backtests. Each is tested against the first.")
+    ],
+    out: Out = None,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Show runs side by side, with the settings that differ and a test of the difference."""
+    import rich
+
+    from rllib_masked_trading.evaluation.report.console import render_comparison
+    from rllib_masked_trading.workflows.compare import compare
+    from rllib_masked_trading.workflows.train.command import default_out
+
+    allowed = _permit(allow_imports)
+    result = compare(*runs, out=out or default_out("comparison"), allow_imports=allowed)
+    rich.get_console().print(render_comparison(result.summary))
+    print(f"Report: {result.report}")
+
+
+@app.command()
 def tune(
     sweep: Annotated[str, typer.Argument(help="A sweep file, or a name such as quick.")],
     assignments: Set = None,

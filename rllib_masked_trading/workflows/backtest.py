@@ -99,7 +99,7 @@ def backtest(
     if data is not None:
         overrides["data.source"] = data
     if out is not None and not is_remote(out):
-        _check_replaceable(local_path(out), out)  # before the work, not after it
+        check_replaceable(local_path(out), out)  # before the work, not after it
     history: output.History = []
     look = None
     if targets is not None:
@@ -124,7 +124,7 @@ def backtest(
     if out is None:
         return BacktestResult(analysis.summary, None, analysis, _record=record)
     with output_folder(out, resume=True) as destination:
-        _check_replaceable(destination.path, out)
+        check_replaceable(destination.path, out)
         output.write_analysis(analysis, destination.path, history=history, origin=origin)
     return BacktestResult(analysis.summary, inside(out, output.REPORT), analysis, _record=record)
 
@@ -141,7 +141,7 @@ def run_name(location: str | Path) -> str:
 
 
 def settings_of_run(run: Path) -> Flat:
-    """None, if its experiment.yaml is missing or no longer valid: a backtest does without it."""
+    """Empty if its experiment.yaml is missing or no longer valid: a backtest does without it."""
     from rllib_masked_trading.workflows.storage.resuming import stored_settings
 
     try:
@@ -157,19 +157,20 @@ def inside(out: str | Path, name: str = "") -> Path | str:
     return local_path(out) / name
 
 
-def _check_replaceable(folder: Path, out: str | Path) -> None:
-    """Other files in the folder are left alone, and only a backtest's own are written over."""
+def check_replaceable(folder: Path, out: str | Path, what: str = "backtest") -> None:
+    """Other files in the folder are left alone, and only those of the same kind are replaced."""
+    kinds = ("policy", "targets") if what == "backtest" else (what,)
     taken = [name for name in output.FILES if (folder / name).exists()]
     try:
         earlier = json.loads(read_file(folder / output.SUMMARY))
-        ours = earlier["kind"] in ("policy", "targets") and "sweep" not in earlier
+        ours = earlier["kind"] in kinds and "sweep" not in earlier
     except UnreadableError:
         raise
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
     if taken and not ours:
         raise UserError(
-            f"{display(out)} holds a {taken[0]} that is not from a finished backtest. Choose "
+            f"{display(out)} holds a {taken[0]} that is not from a finished {what}. Choose "
             "another --out, or remove the file"
         )
 
@@ -270,7 +271,9 @@ def _of_policy(
     dataset = prepare(settings.data, bars, spec=manifest.features, periods=periods)
     if dataset.periods[split].max() < 0:
         raise UserError(_no_bars(settings.data.source_name, bars, policy, split))
-    return replace(run_policy(policy, dataset, split), notes=tuple(notes)), _data_settings(settings)
+    fixed = {f"data.split.{name}": cut for name, cut in trained.settings["split"].items()}
+    read = _data_settings(settings) | fixed | {"data.columns": trained.settings["columns"]}
+    return replace(run_policy(policy, dataset, split), notes=tuple(notes)), read
 
 
 def _training_bars(result: Backtest) -> Bars | None:

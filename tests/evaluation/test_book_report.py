@@ -159,8 +159,8 @@ def test_the_page_shows_the_book_and_names_stay_text(messy, tmp_path):
     write_analysis(messy, tmp_path)
     page, closes = Page(tmp_path / "report.html"), pd.read_parquet(tmp_path / "book.parquet")
     assert {"Equal weight, held", "Equal weight, rebalanced", "Random legal books"} < {*page.texts}
-    assert {"Picking names", "Long", "Short", "No group", "max_names"} < {*page.texts}
-    assert page.texts.count(HOSTILE) == 3  # over its price, as a group, and as a name
+    assert {"Picking names", "Long", "Short", "No group", "Most names held"} < {*page.texts}
+    assert page.texts.count(HOSTILE) == 3  # to choose its chart, as a group, and as a name
     assert not [tag for tag, attributes in page.tags if "src" in attributes]
     lines = {line["name"]: line["y"] for line in page.charts[1]["data"]}
     for name, column in {"Gross": "gross", "Net": "net", "Names held": "names"}.items():

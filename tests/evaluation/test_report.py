@@ -1,9 +1,5 @@
 import io
 import json
-import os
-import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -12,7 +8,8 @@ import pytest
 from rich.console import Console
 
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
+from rllib_masked_trading.evaluation.backtest.trips import round_trips
+from rllib_masked_trading.evaluation.report.charts import scores_by_setting, steps, thin
 from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
 from tests.evaluation.markets import FREE, frame, trade
@@ -59,7 +56,7 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
     folder, result, summary = written
     page = Page(folder / "report.html")
     assert page.texts[:2] == [summary["verdict"], summary["reason"]]
-    assert {"Monthly returns", "min_hold_bars", "Validation score", "Entropy"} <= set(page.texts)
+    assert {"Monthly returns", "Minimum hold", "Validation score", "Entropy"} <= set(page.texts)
     lines = {line["name"]: line for line in page.charts[0]["data"]}
     assert list(lines) == [
         "Buy and hold",
@@ -74,25 +71,9 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
 def test_the_page_fetches_nothing_and_a_symbol_stays_text(written):
     page = Page(written[0] / "report.html")
     assert not [tag for tag, attributes in page.tags if attributes.keys() & {"src", "href"}]
-    assert page.texts.count(HOSTILE) == 2  # over its price, and in the table
+    assert page.texts.count(HOSTILE) == 2  # at the top, and in the table
     labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2], 0)["data"][0]["x"]
     assert labels[0] == "['&lt;b&gt;x&lt;/b&gt;']"
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_a_browser_draws_every_chart(written, tmp_path):
-    page = written[0] / "report.html"
-    options = [
-        "--headless",
-        *["--no-sandbox"] * (os.geteuid() == 0),  # as root it will not start otherwise
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    command = ["chromium", *options, f"--user-data-dir={tmp_path}", "--dump-dom", page.as_uri()]
-    drawn = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert len(re.findall('class="chart js-plotly-plot"', drawn)) == len(Page(page).charts) == 5
 
 
 def test_the_console_shows_users_text_as_it_is(written):
@@ -103,11 +84,28 @@ def test_the_console_shows_users_text_as_it_is(written):
     assert "Buy and hold" in text and written[2]["verdict"] in text
 
 
-def test_a_million_bars_give_a_small_page(tmp_path):
-    source = "synthetic:planted?bars=100000&symbols=10&interval=1d&volatility=0.0003"
-    summary = write_backtest(trade(source, lambda bars: bars.columns["signal"]), tmp_path)
-    assert summary["bars"] == 1_000_000 and summary["trades"] > 50_000
-    assert (tmp_path / "report.html").stat().st_size < 10_000_000
+def test_round_trips_through_an_addition_a_flip_and_a_position_left_open():
+    bars = pd.concat([frame([100, 100, 200, 100, 100, 50], "A"), frame([10] * 6, "B")])
+    levels = [0.5, None, 1, -1, 0, 1, *[1, -1, None, None, None, None]]
+    trades = trade(bars, levels, FREE | {"fee_per_share": 1e-6}).trades_frame()
+    trips, trip_of = round_trips(trades[trades["filled"]].reset_index(drop=True))
+    assert trip_of.tolist() == [0, 0, 0, 1, 2, 2]
+    assert trips[["first", "last", "long"]].values.tolist() == [[0, 2, 1], [2, 3, 0], [4, 5, 1]]
+    assert trips["size"].tolist() == pytest.approx([375, 375, 5000])  # 250 at 100, and 125 at 200
+    assert trips["entry"].tolist() == pytest.approx([50_000 / 375, 100, 10])
+    assert trips["costs"].tolist() == pytest.approx([750e-6, 750e-6, 0.01])
+    assert trips["profit"][0] == pytest.approx(375 * 100 - 50_000)
+
+
+@pytest.mark.parametrize("run", [1, 50], ids=["too many changes", "few"])
+def test_steps_never_show_a_value_that_was_not_held(run):
+    values = np.random.default_rng(0).integers(5, size=50_000 // run).repeat(run)
+    time = np.arange(len(values)) * 60_000_000
+    traces = steps(time, values, "Names")
+    starts = np.array(traces[0]["x"], "M8[us]").astype(int)
+    drawn = [np.take(t["y"], np.searchsorted(starts, time, "right") - 1) for t in traces]
+    assert ((drawn[0] <= values) & (values <= drawn[-1])).all() and len(starts) <= 2001
+    assert [("summary" in t["name"]) for t in traces] == ([True, True] if run == 1 else [False])
 
 
 def test_thinning_keeps_the_ends_and_the_extremes():

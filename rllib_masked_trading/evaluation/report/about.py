@@ -12,6 +12,7 @@ from rllib_masked_trading.data.dataset import fingerprint
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of
 from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.settings import Flat
 
 FORMAT_VERSION = 1
@@ -36,8 +37,11 @@ def describe(backtest: Backtest, origin: Origin) -> Summary:
     settings: Flat = {}
     if policy:
         network = policy.manifest.network
-        settings |= {"data.source": data_of(policy).settings["source"]}
-        settings |= {"algorithm.name": network.algorithm, "algorithm.network": str(network.name)}
+        settings = {
+            "data.source": data_of(policy).settings["source"],
+            "algorithm.name": network.algorithm,
+            "algorithm.network": network_name(network.name),
+        }
     settings |= origin.settings or {}
     for name in ("account", "rules", "book"):
         if section := getattr(scenario, name):
@@ -47,6 +51,8 @@ def describe(backtest: Backtest, origin: Origin) -> Summary:
         "name": origin.name,
         "version": __version__,
         "fingerprint": policy and policy.fingerprint,
+        "members": list(policy.manifest.network.seeds) if policy else [],
+        "ancestors": list(policy.manifest.ancestors) if policy else [],
         "targets": origin.targets,
         "interval": duration(int(np.median(scenario.intervals))),
         "periods": _periods(backtest) if policy else {},

@@ -1,7 +1,5 @@
 """A book's charts: its size over time, and its holdings."""
 
-import html
-
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest import tables
@@ -56,7 +54,7 @@ def holdings(backtest: Backtest) -> Figure | None:
     }
     # Rows are numbered, as Plotly would take a name such as 2330 for a number, and join equal ones.
     labels = {"tickvals": list(range(len(names))), "autorange": "reversed", "showgrid": False}
-    labels["ticktext"] = [_label(scenario.symbols[k]) for k in names]
+    labels["ticktext"] = [charts.escaped(scenario.symbols[k], LABEL) for k in names]
     height = max(16 * len(names) + 50, 160)
     return charts.figure([cells], height, yaxis=labels, hovermode="closest")
 
@@ -72,7 +70,3 @@ def _weights(backtest: Backtest, value: np.ndarray, name: int) -> np.ndarray:
         if start <= lapse.entry < stop and lapse.fills["exit"]:
             held[lapse.step :][latest[lapse.step :] == lapse.entry] = 0
     return held / np.where(equity > 0, equity, np.inf)
-
-
-def _label(name: str) -> str:
-    return html.escape(name if len(name) <= LABEL else f"{name[: LABEL - 1]}…", quote=False)

@@ -21,8 +21,10 @@ LINES = 60  # of one chart
 # Middle tones, which read on a white page and on a dark one.
 BLUE, GREY, GREEN, RED, AMBER = "#3478e5", "#7d8594", "#23984f", "#e0483a", "#c0841c"
 PALE, WASH, FAINT = "rgba(52,120,229,0.35)", "rgba(52,120,229,0.12)", "rgba(125,133,148,0.5)"
-COLOURS = {"blue": BLUE, "grey": GREY, "green": GREEN, "red": RED, "amber": AMBER, "pale": PALE}
-COLOURS["wash"] = WASH
+COLOURS = {
+    **{"blue": BLUE, "grey": GREY, "green": GREEN, "red": RED, "amber": AMBER},
+    **{"pale": PALE, "wash": WASH},
+}
 RUNS = (BLUE, AMBER, GREEN, RED, "#9b6ae0", "#17a2b0", "#d95fa7", GREY)
 BASELINES = {
     "buy_and_hold": {"color": GREY},
@@ -75,6 +77,16 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
     if both.min() > 0 and both.max() > 20 * both.min():
         axis |= {"type": "log", "range": np.log10([both.min() / 4, both.max() * 2]).tolist()}
     return figure(lines, 340, yaxis=axis, showlegend=True, **fold_marks(analysis))
+
+
+def runs(curves: Mapping[str, Curve]) -> Figure:
+    lines = []
+    for i, (name, curve) in enumerate(curves.items()):
+        style = {"color": colour(i), "width": 1.6, "dash": "dot" if i >= len(RUNS) else "solid"}
+        lines.append(line(curve.time, curve.equity, escaped(name, 30), style))
+    every = np.concatenate([curve.equity for curve in curves.values()])
+    kind = "log" if every.min() > 0 and every.max() > 20 * every.min() else "linear"
+    return figure(lines, 340, yaxis={"hoverformat": ",.1f", "type": kind}, showlegend=True)
 
 
 def drawdown(analysis: Analysis, name: str) -> Figure:
@@ -132,7 +144,7 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
         wide = min(values) > 0 and max(values) > 20 * min(values)
         axis = {"type": "log" if wide else "linear", "exponentformat": "e"}
         axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
-    x = list(values) if numeric else [html.escape(setting(value), quote=False) for value in values]
+    x = list(values) if numeric else [escaped(setting(value), 60) for value in values]
     marker = {"color": [BLUE if i == best else GREY for i in range(len(x))], "size": 8}
     points = {"x": x, "y": _rounded(np.array(scores)), "mode": "markers", "marker": marker}
     return figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
@@ -166,6 +178,10 @@ def steps(time: np.ndarray, values: np.ndarray, name: str) -> list[Figure]:
         for extreme in (np.minimum, np.maximum)
     )
     return [low | {"showlegend": False}, high | {"fill": "tonexty"}]
+
+
+def escaped(text: str, letters: int) -> str:
+    return html.escape(text if len(text) <= letters else f"{text[: letters - 1]}…", quote=False)
 
 
 def dates(time: np.ndarray) -> list[str]:

@@ -1,10 +1,13 @@
 """The short result that a command prints."""
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.evaluation.report import wording
+from rllib_masked_trading.evaluation.report.labels import value_of
 from rllib_masked_trading.evaluation.report.wording import Summary, number, percent, share
 
 MAX_LINES = 6  # of what is left of an edge
@@ -33,13 +36,71 @@ def render(summary: Summary) -> RenderableType:
     lines += [Text(wording.period(summary)), table, Text()]
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
-    lines += [Text(line) for line in _book_lines(summary)]
+    lines += [Text(line) for line in (*_member_lines(summary), *_book_lines(summary))]
     lines += [Text(printable(line)) for line in _robustness_lines(summary)]
     lines += [Text(printable(line)) for line in _worth_lines(summary)]
     lines += [Text(line) for line in _cost_lines(summary)]
     lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
     lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
     return Group(*lines)
+
+
+def render_comparison(summary: Summary) -> RenderableType:
+    runs = [
+        (
+            *(name, percent(row["total_return"]), number(row["sharpe"])),
+            *(
+                share(row["max_drawdown"]),
+                f"{row['trades']:,}",
+                row["first"][:10],
+                row["last"][:10],
+            ),
+        )
+        for name, row in summary["runs"].items()
+    ]
+    tests = [
+        (name, *_difference_texts(test), f"{test['shared_bars']:,}")
+        for name, test in summary["tests"].items()
+    ]
+    settings = [
+        (key, *(value_of(own[n], key) if n in own else wording.MISSING for n in summary["runs"]))
+        for key, own in summary["settings"].items()
+    ]
+    style = "bold green" if summary["differ"] else "bold yellow"
+    less = f"Less {runs[0][0]}"
+    return Group(
+        *_table(("Run", "Return", "Sharpe", "Max drawdown", "Trades", "From", "To"), runs),
+        *_table(("Settings that differ", *summary["runs"]), settings),
+        *_table((less, "Sharpe ratio", "Mean return a year", "Shared bars"), tests),
+        Text.assemble((summary["verdict"], style), " ", printable(summary["reason"])),
+        *(Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]),
+    )
+
+
+def _difference_texts(test: Summary) -> list[str]:
+    return [
+        f"{show(found['value'])} ({wording.p_value(found['p'])})" if found else "not tested"
+        for found, show in ((test["sharpe"], wording.signed), (test["mean_return"], percent))
+    ]
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[RenderableType]:
+    """With a blank line after it, or nothing if it has no rows."""
+    table = Table(box=None, padding=(0, 2, 0, 0))
+    for i, heading in enumerate(headings):
+        table.add_column(
+            Text(printable(heading)), justify="right" if i else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return [table, Text()] if rows else []
+
+
+def _member_lines(summary: Summary) -> list[str]:
+    if not (members := summary.get("members")):
+        return []
+    ratios = ", ".join(number(member["sharpe"]) for member in members)
+    return [f"The ensemble's members, each trading alone, had Sharpe ratios of {ratios}."]
 
 
 def _book_lines(summary: Summary) -> list[str]:

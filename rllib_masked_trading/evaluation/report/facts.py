@@ -1,6 +1,7 @@
 """The lines at the top of a page, which tell a stranger what it is about."""
 
 import shlex
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rllib_masked_trading import __version__
@@ -27,24 +28,25 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
     lines = {
         "Data": _sources(settings),
         "Symbol" + "s" * (len(symbols) > 1): ", ".join(s[:80] for s in symbols[:SYMBOLS]) + more,
+        "Bar interval": about["interval"],
         "Targets": about["targets"],
         **{
             PERIODS[name]: f"{first[:10]} to {last[:10]}{folds}"
             for name, (first, last) in about["periods"].items()
         },
-        "Shown here": f"{wording.period(summary)}, {about['interval']} apart",
-        "Account": "; ".join(text for key, text in account.items() if key not in costs),
-        "Costs": "; ".join(costs.values()) or "None",
-        "Rules": "; ".join(_set(settings, "rules", RuleSettings()).values()) or "None",
+        "Shown here": wording.period(summary),
+        "Account": _listed(text for key, text in account.items() if key not in costs),
+        "Costs": _listed(costs.values()),
+        "Rules": _listed(_set(settings, "rules", RuleSettings()).values()),
     }
     if settings["book"]:
         limits = _set(settings, "book", BookSettings())
         limits.pop("groups", None)
-        lines["Book"] = "; ".join(["One pool of cash", *limits.values()])
+        lines["Book"] = _listed(["One pool of cash", *limits.values()])
     if about["fingerprint"]:
-        lines |= training(settings, about.get("members", ()))
-        if ancestors := about.get("ancestors"):
-            lines["Started from"] = ancestors[-1]
+        lines |= training(settings, about["members"])
+        if ancestors := about["ancestors"]:
+            lines["Started from"] = f"The policy {ancestors[-1]}, whose dates count as seen"
         if walk and len(walk["seeds"]) > 1:
             lines["Seed"] = f"{walk['median_seed']}, the median of {len(walk['seeds'])}"
         lines["Fingerprint"] = about["fingerprint"] + " (the last fold's)" * bool(walk)
@@ -54,11 +56,12 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
 
 def env_facts(summary: Summary, origin: Origin) -> dict[str, str]:
     lines = {"Env": summary["env"], "Shown here": count(summary["episodes"], "test episode")}
-    lines |= training(origin.settings, ()) if origin.settings else {}
+    if origin.settings:
+        lines |= training(origin.settings, [row["seed"] for row in summary.get("members", ())])
     return lines | {"Version": f"rllib-masked-trading {__version__}"}
 
 
-def training(settings: Flat, members: list[int] | tuple[int, ...]) -> dict[str, str]:
+def training(settings: Flat, members: Sequence[int]) -> dict[str, str]:
     parts = [settings["algorithm.name"].upper(), f"{settings['algorithm.network']} network"]
     parts += [count(settings["run.steps"], "step")] if "run.steps" in settings else []
     lines = {"Algorithm": ", ".join(parts)}
@@ -77,7 +80,18 @@ def winner(origin: Origin) -> dict[str, str] | None:
     note = f"Run it {place}. That file has all the winner's settings, and its seed."
     if origin.scheduler == "pbt":
         note += " They changed while it trained, and these are the last, so the policy will differ."
-    return {"command": shlex.join(["masked-trading", "train", origin.winner]), "note": note}
+    folder = Path(origin.winner).parent.parent
+    refit = ["tune", str(folder / "sweep.yaml"), "--out", str(folder), "--resume", "--refit"]
+    return {
+        "command": shlex.join(["masked-trading", "train", origin.winner]),
+        "refit": shlex.join(["masked-trading", *refit]),
+        "note": note,
+    }
+
+
+def _listed(texts: Iterable[str]) -> str:
+    joined = "; ".join(text[0].lower() + text[1:] for text in texts) or "none"
+    return joined[0].upper() + joined[1:]
 
 
 def _sources(settings: Flat) -> str:

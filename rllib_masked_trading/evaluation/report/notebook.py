@@ -26,6 +26,10 @@ def render_result(record: Record) -> str:
     )
 
 
+def render_comparison(summary: wording.Summary, curves: Sequence[Curve]) -> str:
+    return render("notebook.html", s=summary, picture=picture(curves))
+
+
 def picture(curves: Sequence[Curve]) -> str:
     """Their equity as an SVG, in a `data:` URI."""
     start, end = min(c.time[0] for c in curves), max(c.time[-1] for c in curves)

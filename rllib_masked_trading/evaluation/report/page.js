@@ -2,7 +2,8 @@
 // The charts have no colour for text or background: the style sheet gives those.
 const touch = matchMedia("(pointer: coarse)").matches;
 const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
-const axis = { automargin: true, gridcolor: "rgba(125,133,148,0.2)", zeroline: false, ticklabelstandoff: 4 };
+const gridcolor = "rgba(125,133,148,0.2)";
+const axis = { automargin: true, gridcolor, zeroline: false, ticklabelstandoff: 4, title: { font, standoff: 10 } };
 const template = {
   layout: {
     font,

@@ -6,7 +6,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from rllib_masked_trading.evaluation.report import labels, wording
+from rllib_masked_trading.evaluation.report import charts, labels, wording
 
 
 def render(template: str, **values: object) -> str:
@@ -23,11 +23,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    for name in ("percent", "share", "number", "amount", "setting", "period", "p_value", "count"):
+    figures = ("percent", "share", "number", "signed", "amount", "price", "p_value")
+    for name in (*figures, "setting", "period", "count"):
         environment.filters[name] = getattr(wording, name)
     environment.filters |= {"label": labels.label, "value_of": labels.value_of}
     environment.filters["metric"] = labels.METRICS.get
-    environment.globals["asset"] = _asset
+    environment.globals |= {"asset": _asset, "colour": charts.colour}
     return environment
 
 

@@ -42,6 +42,15 @@ def amount(value: float, digits: int = 6) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:,.{digits}g}"
 
 
+def signed(value: float) -> str:
+    return "+" * (value > 0) + number(value)
+
+
+def price(value: float) -> str:
+    """With its last zeros, so that a column of them lines up."""
+    return f"{value:#,.6g}" if abs(value) < 1e5 else amount(value)
+
+
 def p_value(value: float) -> str:
     return "p < 0.001" if value < 0.001 else f"p = {value:.{3 if value < 0.1 else 2}f}"
 

@@ -15,6 +15,7 @@ from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict, worth
 from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
 from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
 
@@ -67,6 +68,9 @@ def analyse(
     }
     if log.book:
         figures["book"] = book_figures(backtest, trades)
+    members, each = member_figures(backtest)
+    if each:
+        figures["members"] = each
     figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
@@ -75,7 +79,7 @@ def analyse(
         "notes": [*backtest.notes, *backtest.scenario.bars.notes],
         **figures,
     }
-    return Analysis(backtest, trades, others, json_ready(summary))
+    return Analysis(backtest, trades, others, json_ready(summary), members)
 
 
 def json_ready(value: Any) -> Any:

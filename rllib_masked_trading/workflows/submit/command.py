@@ -191,7 +191,7 @@ def _download(client: JobsClient, details: JobDetails, out: Path) -> bool:
         except OSError as error:
             raise UserError(f"cannot fetch the results: {error}. Try `fetch` again") from None
         # So that `backtest`, `--resume` and the notes name the data where it is on this machine.
-        patterns = ("*.yaml", "policy.json", "summary.json", "report.html")
+        patterns = ("*.yaml", "policy.json", "summary.json", "about.json", "report.html")
         for path in (path for pattern in patterns for path in arrived.rglob(pattern)):
             path.write_bytes(_CLUSTER_PREFIX.sub(b"", path.read_bytes()))
         entries = list(arrived.iterdir())

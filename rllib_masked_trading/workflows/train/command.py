@@ -15,12 +15,15 @@ from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import looks
+from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import REPORT, write_backtest
+from rllib_masked_trading.evaluation.report.record import read_record
+from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import remove_folder
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.backtest import inside
+from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.starting import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
@@ -44,7 +47,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Result):
     path: Path | str
     policy: Policy = field(repr=False)
     """The one that was best on the validation period, or the last if there is no such period."""
@@ -120,9 +123,10 @@ def train(
                 experiment.save(folder.path / "experiment.yaml")
                 _fit(loop, folder, [history, bar], callbacks)
                 policy, steps = loop.policy(), training.steps
-        summary = _test(policy, dataset, folder.path, history)
+        summary = _test(policy, dataset, folder.path, history, origin_of(out, experiment))
+        record = read_record(folder.path) if summary else None
     report = inside(out, f"test/{REPORT}") if summary else None
-    return Run(inside(out), policy, summary, report, steps, notes)
+    return Run(inside(out), policy, summary, report, steps, notes, _record=record)
 
 
 def notes_of(task: Dataset | EnvTask) -> tuple[str, ...]:
@@ -130,17 +134,17 @@ def notes_of(task: Dataset | EnvTask) -> tuple[str, ...]:
 
 
 def _test(
-    policy: Policy, task: Dataset | EnvTask, run: Path, history: "History"
+    policy: Policy, task: Dataset | EnvTask, run: Path, history: "History", origin: Origin
 ) -> dict[str, Any] | None:
     if isinstance(task, EnvTask):
         summary = task.test(policy)
-        write_returns(summary, run / "test", history.lines)
+        write_returns(summary, run / "test", history.lines, origin=origin)
         return summary
     if task.periods["test"].max() < 0:
         return None
     result = run_policy(policy, task, "test")
     look = looks.record(run, result)
-    return write_backtest(result, run / "test", history=history.lines, look=look)
+    return write_backtest(result, run / "test", history=history.lines, look=look, origin=origin)
 
 
 def default_out(source: object, resume: bool = False) -> Path:
