@@ -1,10 +1,12 @@
 """Checked bars of one or many symbols, as flat arrays."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import numpy as np
+
+from rllib_masked_trading.errors import UserError
 
 PRICES = ("open", "high", "low", "close")
 # Optional 0/1 columns that the rules read. Where one of the last three is 0, a price is a stand-in.
@@ -12,6 +14,7 @@ PRICE_FLAGS = ("has_open", "has_high", "has_low")
 FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
 MUST_EXIT = "must_exit"
+ADJUSTED = "adj_close"
 FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
 DAY = 86_400_000_000
 UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
@@ -41,12 +44,30 @@ class Bars:
     sectors: tuple[str, ...] = ()
     sector: np.ndarray | None = None  # int32: 0 for none, and 1 for the first of `sectors`
     costs: dict[str, np.ndarray] = field(default_factory=dict)  # columns for the account alone
+    # If the source has an adjusted close: that, and the PRICES from before they were scaled to it.
+    traded: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.time)
 
     def rows(self, symbol: int) -> slice:
         return slice(int(self.offsets[symbol]), int(self.offsets[symbol + 1]))
+
+    def prices_as_traded(self, setting: str = "account.traded_prices") -> dict[str, np.ndarray]:
+        if not self.traded:
+            raise UserError(
+                f"{setting} needs traded prices and an adjusted close beside them, and these bars "
+                "have only one kind. Name that column in data.roles.adj_close, and leave "
+                "data.adjust on"
+            )
+        return self.traded
+
+    def adjusted(self, adjusted_close: np.ndarray) -> "Bars":
+        """Of bars at traded prices: the same at adjusted ones, as the reader scales them."""
+        traded = {name: getattr(self, name) for name in PRICES}
+        factor = adjusted_close / self.close
+        scaled = {name: prices * factor for name, prices in traded.items()}
+        return replace(self, **scaled, traded=traded | {ADJUSTED: adjusted_close})
 
 
 class Timing(NamedTuple):

@@ -147,7 +147,9 @@ def _bar_rows(bars: Bars, symbol: str, part: pd.DataFrame) -> np.ndarray:
         own = bars.rows(bars.symbols.index(symbol))
         times = part["timestamp"].dt.as_unit("us").astype("int64").to_numpy()
         rows = np.minimum(own.start + np.searchsorted(bars.time[own], times), own.stop - 1)
-        if (bars.time[rows] == times).all() and np.allclose(bars.close[rows], part["close"]):
+        closes = bars.close, bars.traded.get("close", bars.close)
+        alike = any(np.allclose(close[rows], part["close"]) for close in closes)
+        if alike and (bars.time[rows] == times).all():
             return rows
     raise UserError(f"the backtest's bars of {symbol} are not those of this experiment's data")
 

@@ -117,6 +117,7 @@ def profit(account: Account, last: Bar, bar: Bar, fills: Fills) -> float:
     gain = account.quantity * (bar.close - last.close)
     gain += fills.order_quantity * (last.close - fills.order_price)
     gain += fills.exit_quantity * (last.close - fills.exit_price)
+    gain += fills.split_quantity * last.close + fills.cash_in_lieu + fills.dividend
     return gain - fills.order_fee - fills.exit_fee - fills.borrow_cost
 
 

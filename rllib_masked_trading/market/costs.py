@@ -28,6 +28,7 @@ def terms_at(terms: np.ndarray, rates: np.ndarray, row: int, spare: np.ndarray, 
     own = spare[i]
     own.spread, own.impact = given.spread, given.impact
     own.funding, own.short_rate = given.funding, given.short_rate
+    own.split, own.dividend = given.split, given.dividend
     return own
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import exits, ledger
+from rllib_masked_trading.market.corporate import restate
 from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
 from rllib_masked_trading.market.ledger import (
     ROUNDING,
@@ -83,6 +84,7 @@ def advance_book(
 def _clear(fills: Fills, last: Bar) -> None:
     fills.order_quantity = fills.exit_quantity = 0.0
     fills.borrow_cost = fills.funding = fills.interest = 0.0
+    fills.dividend = fills.cash_in_lieu = fills.split_quantity = 0.0
     fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
     fills.pending = fills.unfilled = fills.cut = False
     fills.reduce_only &= last.absent  # an order that waits was judged at its own close
@@ -98,7 +100,7 @@ def _open(
     terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
-    """Between the bars: the orders as they were placed, a new day, accruals and delisting."""
+    """Between the bars: the orders as they were placed, a new day, accruals, splits, delisting."""
     cash, longs = accounts[0].cash, 0.0
     for k in range(len(accounts)):
         longs += max(accounts[k].quantity * lasts[k].close, 0.0)
@@ -111,6 +113,8 @@ def _open(
         ledger.open_bar(account, last, bars[k])
         if own.accrues > 0:
             ledger.accrue(account, last, bars[k], longs, len(accounts), own, made)
+            if (own.split != 1 or own.dividend != 0) and not bars[k].absent:
+                restate(account, last, own, made)
         note_leaving(account, bars[k].leave & BEGAN_LATE)  # if the bars of its exit were missing
         if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
             exits.write_off(account, exits.delisting_price(last, own), DELISTED, made)
@@ -191,7 +195,8 @@ def _judge_order(
         allowed &= not (fills.reduce_only or account.exit_due or too_late(bar, quantity))
         allowed &= bar.can_short or quantity >= 0
         if terms.has_limits > 0:
-            too_big_or_small = size_rules(quantity - held, bar.open, last.volume, terms)
+            volume = last.volume * terms.split
+            too_big_or_small = size_rules(quantity - held, bar.open, volume, terms)
             allowed &= not (too_big_or_small or daily_rules(account, terms))
             allowed &= account.max_drawdown < terms.max_drawdown  # its book's, while it waited
     fills.pending, fills.unfilled = allowed, not allowed

@@ -9,12 +9,13 @@ from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 # An account's `exit_due` stores the index, so a new kind goes last.
 EXITS = (
     *("", "stop_loss", "trailing_stop", "take_profit", "max_hold_bars"),
-    *("ruin", "liquidation", "delisted", "flat_during", "must_exit"),
+    *("ruin", "liquidation", "delisted", "flat_during", "must_exit", "cash_in_lieu"),
 )
 (
     NO_EXIT, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MAX_HOLD, RUIN, LIQUIDATION, DELISTED,
-    FLAT_DURING, MUST_EXIT,
+    FLAT_DURING, MUST_EXIT, CASH_IN_LIEU,
 ) = range(len(EXITS))  # fmt: skip
+WRITE_OFFS = (RUIN, DELISTED, CASH_IN_LIEU)  # which pass no exchange
 CAN_BE_DUE = (STOP_LOSS, TRAILING_STOP, MAX_HOLD, LIQUIDATION, FLAT_DURING, MUST_EXIT)
 
 

@@ -140,5 +140,7 @@ def label(row: int, end: int, market: MarketArrays) -> float:
     """The log return over the next `horizon` bars in volatilities, or NaN past the row `end`."""
     if row + market.horizon > end:
         return math.nan
-    change = math.log(market.tape[row + market.horizon].close / market.tape[row].close)
-    return change / (market.terms[0].volatility * math.sqrt(market.horizon))
+    growth = market.tape[row + market.horizon].close / market.tape[row].close
+    if market.rates.shape[0] > 0:
+        growth *= market.rates[row + market.horizon].adjustment / market.rates[row].adjustment
+    return math.log(growth) / (market.terms[0].volatility * math.sqrt(market.horizon))

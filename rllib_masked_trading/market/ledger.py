@@ -194,7 +194,8 @@ def accrue(
     if not last.delisted:
         borrowed = max(-account.cash, 0.0) * (value / longs) if value > 0 else abs(value)
         rate = terms.borrow_rate if value > 0 else terms.short_rate
-        fills.funding = 0.0 if bar.absent else account.quantity * bar.open * terms.funding
+        shares = 0.0 if bar.absent else account.quantity * terms.split
+        fills.funding = shares * bar.open * terms.funding
         fills.borrow_cost = borrowed * rate * elapsed / YEAR + fills.funding
     account.cash += fills.interest - fills.borrow_cost
 

@@ -55,7 +55,7 @@ class Market:
         account, rules, reward = settings.account, settings.rules, settings.reward
         bars, spans = dataset.bars, _spans(dataset, split)
         intervals = symbol_intervals(bars)
-        tape = make_tape(bars, rules, intervals)
+        tape = make_tape(bars, rules, intervals, account.traded_prices)
         check_tape(tape, rules, intervals)
         check_volume(bars, account)
         check_symbols(bars, account, settings.data.symbols)

@@ -1,4 +1,4 @@
-"""Costs that vary by symbol or by bar, from the settings and the bars' columns."""
+"""Terms that vary by symbol or by bar, from the settings and the bars' columns."""
 
 import difflib
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.corporate import find_actions
 from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import records
@@ -26,7 +27,7 @@ def make_rates(
     """RATES for each bar, or none if `terms[0]` holds for all. `times` is that of the terms, and
     `symbols` stands in for the bars' own."""
     has_impact = account.uses("impact")
-    if not (account.by_symbol or account.columns or has_impact):
+    if not (account.by_symbol or account.columns or has_impact or account.traded_prices):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
     rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
@@ -38,6 +39,10 @@ def make_rates(
         rates["short_rate"] = times * columns[account.borrow_column]
     if account.funding_column:
         rates["funding"][:-1] = columns[account.funding_column][1:]
+    rates["split"] = rates["adjustment"] = 1
+    if account.traded_prices:
+        rates["adjustment"] = bars.close / bars.prices_as_traded()["close"]
+        rates["split"], rates["dividend"] = find_actions(bars)
     if THINNESS in columns:
         rates["impact"] *= columns[THINNESS]
     elif has_impact:

@@ -83,11 +83,13 @@ class Terms:
     impact: float  # on the price, as a share of it, of trading one unit
     multiplier: float
     least_equity: float  # that no entry is affordable with
-    accrues: float  # 0 if the next four are
+    accrues: float  # 0 if nothing happens between bars: the next six
     borrow_rate: float  # on negative cash
     short_rate: float
     funding: float  # at the next bar's open. Not known at the close: no mask may read it
     interest_rate: float
+    split: float  # new shares for one old, at that open. As with `funding`, no mask may read it
+    dividend: float  # for one old share, then
     maintenance_margin: float
     delist_loss: float
     leverage: float  # the largest level
@@ -124,6 +126,9 @@ class Rates:
     impact: float
     funding: float
     short_rate: float
+    split: float
+    dividend: float
+    adjustment: float  # the adjusted price over that of the tape
 
 
 class Level:
@@ -143,6 +148,9 @@ class Fills:
     borrow_cost: float  # with `funding`: all that it cost to carry the position into the bar
     funding: float
     interest: float
+    dividend: float  # with the next two: what `corporate.restate` did, before the bar's fills
+    cash_in_lieu: float
+    split_quantity: float
     pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
     unfilled: bool  # the order that was chosen at the last close
     reduce_only: bool  # that order was an exit at the last close
@@ -294,11 +302,13 @@ def _costs(account: AccountSettings, times: float) -> dict[str, float]:
     accruals = (account.borrow_rate, account.interest_rate, account.borrow_column)
     costs = {name: times * value for name, value in (flat | tiers).items()}
     return costs | {
-        "accrues": any(accruals) or bool(account.funding_column),
+        "accrues": any(accruals) or bool(account.funding_column) or account.traded_prices,
         "fee_max": costs["fee_max"] or np.inf,
         "tiered": any(tiers.values()) or bool(account.spread_column),
         "multiplier": account.multiplier,
         "funding": 0,
+        "split": 1,
+        "dividend": 0,
         "interest_rate": account.interest_rate,
     }
 

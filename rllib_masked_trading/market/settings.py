@@ -98,6 +98,8 @@ class AccountSettings(Section):
     """A contract is worth this × the price. Quantities, lots and volume then count contracts."""
     by_symbol: dict[str, SymbolSettings] = Field(default={})
     """A symbol's own costs, `multiplier` and `lot_size`: `{ES: {multiplier: 50, lot_size: 1}}`."""
+    traded_prices: bool = False
+    """Trade at [unadjusted prices](live.md#traded-prices), through splits and dividends."""
     maintenance_margin: float = Field(0, ge=0, lt=1)
     """Liquidate a position when equity falls to this share of its value."""
     delist_after_days: float = Field(14, gt=0, le=100_000)
@@ -155,8 +157,9 @@ class AccountSettings(Section):
 
     @property
     def for_deciding(self) -> Self:
-        """Less the columns that the size of no order depends on."""
-        return self.model_copy(update={"borrow_column": None, "funding_column": None})
+        """Less what happens between bars, on which the size of no order depends."""
+        unused = {"borrow_column": None, "funding_column": None, "traded_prices": False}
+        return self.model_copy(update=unused)
 
     def uses(self, name: str) -> bool:
         """Whether any symbol has that cost."""

@@ -29,14 +29,18 @@ class Delistings(NamedTuple):
     time: np.ndarray  # when it is declared
 
 
-def make_tape(bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> np.ndarray:
+def make_tape(
+    bars: Bars, rules: RuleSettings, intervals: np.ndarray, traded_prices: bool = False
+) -> np.ndarray:
     """A BAR record for each bar, given each symbol's interval. Timestamps mark where bars begin."""
     tape = np.zeros(len(bars), BAR)
     for name in ("time", *PRICES, "volume"):
         tape[name] = getattr(bars, name)
+    for name in PRICES if traded_prices else ():
+        tape[name] = bars.prices_as_traded()[name]
     for name in FLAGS:
         tape[name] = bars.columns[name] != 0 if name in bars.columns else True
-    np.copyto(tape["open"], bars.close, where=~tape["has_open"])
+    np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
     begins = wall_clock(bars.time, rules.timezone)
     ends = begins + np.repeat(intervals, np.diff(bars.offsets))
     tape["day"] = day = begins // DAY

@@ -8,10 +8,11 @@ import numpy as np
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import ledger
 from rllib_masked_trading.market.execution import advance
-from rllib_masked_trading.market.records import Account, Fills
-from rllib_masked_trading.policy import inputs
-from rllib_masked_trading.policy.live_name import Fill as Fill
-from rllib_masked_trading.policy.live_name import LiveName, Next, check_cash, describe, no_fills
+from rllib_masked_trading.policy import broker, inputs
+from rllib_masked_trading.policy.broker import CorporateAction, Difference
+from rllib_masked_trading.policy.broker import Fill as Fill
+from rllib_masked_trading.policy.live_name import LiveName, Next, Paper, describe, read_tolerance
+from rllib_masked_trading.policy.owed import Owed
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.reconcile import reconcile
 
@@ -28,12 +29,15 @@ class LiveAccount(LiveName):
         cash: float | None = None,
         symbol: str | None = None,
         earlier: Iterable[Mapping[str, Any]] = (),
+        tolerance: float | None = None,
     ) -> None:
         """Start at the close of `bar`: flat with `cash` (the policy's, if unset), or from a
         `state` saved at that bar. `policy` may be the answer of `GET /v1/policy`.
 
         `symbol` (unset, the bar's) chooses among `account.by_symbol`. With `account.impact`,
         `paper_fills` agree with a backtest once it has seen `impact_bars` bars, `earlier` or later.
+        An order that lacks at most `tolerance` × its level's quantity is complete. Unset, that is
+        the state's, or 0.01.
         """
         about = describe(policy, state, cash)
         if "book" in about:
@@ -41,39 +45,84 @@ class LiveAccount(LiveName):
         super().__init__(about, bar, cash, symbol, earlier)
         if state is not None:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
-            self.take_over(inputs.account_row(state, self._positions))
+            self.take_over(inputs.account_row(state, self._positions), Owed.of(state))
             accounts = np.array([self.record])
             reconcile(accounts, np.array([self.last]), np.arange(2))
             self.record = accounts[0]
+        self.unfilled = self.unfilled._replace(tolerance=read_tolerance(tolerance, state))
 
     def update(
-        self, bar: Mapping[str, Any], fills: Iterable[Fill] = (), *, cash: float | None = None
+        self,
+        bar: Mapping[str, Any],
+        fills: Iterable[Fill] = (),
+        *,
+        cash: float | None = None,
+        split: float | None = None,
+        dividend: float | None = None,
+        cash_in_lieu: float | None = None,
     ) -> None:
         """Move to the close of the next `bar`, given the fills during it, in order.
 
-        `cash` is the broker's balance at that close, if it should replace the computed one, as
-        after a dividend. An error leaves the account as it was.
+        `cash` is the broker's balance at that close, if it should replace the computed one; the
+        difference is profit or loss. An error leaves the account as it was.
+
+        The other three are for a bar that opens after a split or without a dividend, and replace
+        what its `adj_close` implies. `split` is the new shares for one old, and the bar and its
+        fills are in those. `dividend` is for one old share. With `cash_in_lieu`, the broker's
+        payment for a part of a share, only whole shares are kept.
         """
-        step, fills = self.next(bar), list(fills)
-        check_cash(cash)
-        paper, _ = self._on_paper(step, fills[0].target if fills else self.record.level)
-        account = self.after(
-            step, self.last, fills, paper, self.record.quantity * self.last.close, 1
-        )
+        step, fills = self.next(bar, CorporateAction(split, dividend, cash_in_lieu)), list(fills)
+        broker.check_number("cash", cash)
+        paper = self._on_paper(step, fills[0].target if fills else self.record.level)
+        longs = self.record.quantity * self.last.close
+        account, owed = self.after(step, self.last, fills, paper, longs, 1)
         account.cash = account.cash if cash is None else cash
         ledger.mark(account, step.bar.close)
-        self.move_to(step, account)
+        self.move_to(step, account, owed)
 
-    def paper_fills(self, bar: Mapping[str, Any], target: float) -> list[Fill]:
+    def paper_fills(
+        self,
+        bar: Mapping[str, Any],
+        target: float,
+        *,
+        split: float | None = None,
+        dividend: float | None = None,
+    ) -> list[Fill]:
         """The fills that a backtest would make during the next `bar`, after deciding on `target`.
 
-        A paper broker: it changes nothing until the fills are given to `update`.
+        A paper broker: it changes nothing until the fills are given to `update`. A hold fills what
+        is `owed` if the rules allow; a mask function is not asked.
         """
-        step = self.next(bar)
-        return self.as_fills(self._on_paper(step, target)[1], target, step.bar)
+        step = self.next(bar, CorporateAction(split, dividend))
+        return self.as_fills(self._on_paper(step, target).fills, target, step.bar)
 
-    def _on_paper(self, step: Next, target: float) -> tuple[Account, Fills]:
+    def deposit(self, amount: float) -> None:
+        """Add cash that is no profit. Call it before an `update` whose `cash` includes it."""
+        broker.book_transfer([self.record], self.equity, amount, 1)
+        self.settle(self.record, self.unfilled)
+
+    def withdraw(self, amount: float) -> None:
+        """Take out cash that is no loss. The position stays until the policy changes its level."""
+        broker.book_transfer([self.record], self.equity, amount, -1)
+        self.settle(self.record, self.unfilled)
+
+    def reconcile(self, quantity: float, cash: float | None = None) -> Difference:
+        """Take the broker's position, and its cash if given, as at the last close.
+
+        Shares that differ count as traded at that close, and are `owed` back to the level. A
+        position that the account did not know gets the nearest level on its side. Any cash that
+        then differs is profit or loss.
+        """
+        broker.check_number("cash", cash)
+        before, (account, owed) = self.state, self.agreeing(quantity)
+        account.cash = account.cash if cash is None else cash
+        ledger.mark(account, self.last.close)
+        self.settle(account, owed)
+        after = self.state
+        return Difference(after["quantity"] - before["quantity"], after["cash"] - before["cash"])
+
+    def _on_paper(self, step: Next, target: float) -> Paper:
         self.check_level(target)
-        account, made = self.record.copy(), no_fills()
-        advance(account, self.last, step.bar, target, step.terms, made)
-        return account, made
+        paper = Paper(target, self.ordering(self.last, target, step.terms), broker.no_fills())
+        advance(paper.account, self.last, step.bar, target, step.terms, paper.fills)
+        return paper

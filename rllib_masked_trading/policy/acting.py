@@ -15,6 +15,7 @@ from rllib_masked_trading.policy import decision, inputs, step
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Sent
+from rllib_masked_trading.policy.owed import Owed, reopen
 from rllib_masked_trading.policy.reconcile import reconcile
 from rllib_masked_trading.policy.window import Window
 
@@ -29,6 +30,7 @@ class _Request(NamedTuple):
     window: Window
     context: object
     account: tuple[float, ...]  # a row of ACCOUNT
+    owed: Owed
     allowed: np.ndarray | None
     state: np.ndarray
 
@@ -58,6 +60,7 @@ def _read(policy: "Policy", given: object) -> _Read:
             policy.observer.reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
             request.get("context"),
             inputs.account_row(account, policy.positions) if account else _new_account(policy),
+            Owed.of(account) if account else Owed(),
             None if mask is None else inputs.read_mask(mask, len(policy.levels)),
             inputs.read_state(request.get("state"), policy.scorer.state_size),
         )
@@ -93,7 +96,7 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
     intervals = np.array([request.window.interval for request in requests])
     symbols = [request.symbol for request in requests]
     scene = step.Scene(
-        tape=make_tape(bars, policy.rules, intervals),
+        tape=make_tape(bars, policy.rules, intervals, policy.manifest.account.traded_prices),
         features=records.read_only(features),
         levels=policy.levels,
         terms=policy.terms,
@@ -120,6 +123,8 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
 
     state = np.array([request.state for request in requests])
     made = step.decide(policy.scorer, scene, accounts, rows, blocked == 0, state)
+    owing = [request.owed for request in requests]
+    reopen(scene, accounts, rows, made.action, owing, policy.mask_function, bars.columns)
     orders = decision.plan_orders(scene, accounts, rows, made.action)
     columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
     lists = (column.tolist() for column in columns)

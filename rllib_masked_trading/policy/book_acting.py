@@ -8,6 +8,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.market import records
+from rllib_masked_trading.market.book import book_at, room_of
 from rllib_masked_trading.market.books import Books
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import make_rates, take_in_units
@@ -18,6 +19,7 @@ from rllib_masked_trading.policy import book_inputs, book_step, decision, inputs
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Joined
+from rllib_masked_trading.policy.owed import Owed, reopen
 from rllib_masked_trading.policy.reconcile import reconcile
 from rllib_masked_trading.policy.step import Scene
 from rllib_masked_trading.policy.window import Window
@@ -56,7 +58,8 @@ def act(policy: "Policy", given: object) -> BookDecision:
     book_inputs.check_held(book, windows, skipped)
     _check_fresh(policy, windows)
     joined, symbols = policy.observer.join(list(windows.values())), list(windows)
-    books = _seat(policy, sent, tuple(symbols), joined, book)
+    held = book_inputs.read_holdings(book, symbols, policy.positions)
+    books = _seat(policy, sent, tuple(symbols), joined, held)
     state = _read_state(request.get("state") or {}, symbols, policy.scorer.state_size)
     made = book_step.decide(policy.scorer, books, policy.manifest.network.observation_size, state)
     if not (np.isfinite(made.values).all() and np.isfinite(state).all()):
@@ -67,7 +70,7 @@ def act(policy: "Policy", given: object) -> BookDecision:
         skipped[symbols[k]] = f"has had no bar since {iso_time(windows[symbols[k]].time[-1])}"
     present = np.flatnonzero(~absent)
     columns = (column[present] for column in (books.state.blocked[0], *made[:3]))
-    orders = _plan_orders(books, present, made.action[present])
+    orders = _plan_orders(books, present, made.action, held.owing)
     rows = zip(*(column.tolist() for column in (present, *columns, orders)), strict=True)
     decisions = {
         symbols[k]: decision.assemble(policy.positions, policy.fingerprint, symbols[k], *row)
@@ -114,7 +117,7 @@ def _seat(
     sent: Mapping[str, Any],
     symbols: tuple[str, ...],
     joined: Joined,
-    book: Mapping[str, Any],
+    held: book_inputs.Holdings,
 ) -> Books:
     """The caller's book, at the close of the latest bar."""
     manifest, settings = policy.manifest, policy.manifest.book
@@ -125,16 +128,16 @@ def _seat(
     bars, features, _ = joined
     bars, rows = replace(bars, symbols=symbols), bars.offsets[1:] - 1
     intervals = np.full(len(rows), manifest.data.interval)
-    tape = make_tape(bars, manifest.rules, intervals)
+    tape = make_tape(bars, manifest.rules, intervals, manifest.account.traded_prices)
     tape["leave"][rows[[not book_inputs.is_member(s, sent[s]) for s in symbols]]] |= UNIVERSE
     universe = make_universe(bars, np.stack([rows, rows], 1), intervals, settings, manifest.account)
     rates = make_rates(bars, policy.costs, policy.terms)
     arrays = tape, features, policy.levels, policy.terms
     market = Market.of_book(*arrays, universe, policy.mask_function, bars.columns, rates)
 
-    accounts, targets, _ = book_inputs.read_holdings(book, symbols, policy.positions)
+    accounts, targets = held.accounts, held.targets
     take_in_units(accounts, policy.terms, rates, rows)
-    values = accounts["quantity"] * bars.close[rows]
+    values = accounts["quantity"] * tape["close"][rows]
     accounts["others"] = values.sum() - values
     reconcile(accounts, tape, bars.offsets)
     books = Books(market, 1, np.random.SeedSequence(0))
@@ -160,15 +163,23 @@ def _read_state(given: Mapping[str, Any], symbols: Sequence[str], size: int) -> 
     return state
 
 
-def _plan_orders(books: Books, present: np.ndarray, actions: np.ndarray) -> np.ndarray:
+def _plan_orders(
+    books: Books, present: np.ndarray, actions: np.ndarray, owing: Sequence[Owed]
+) -> np.ndarray:
     """As `decision.plan_orders`, with each sized after the costs of the others."""
     market, rows = books.market, books.state.rows[0, present]
     features, closes = records.read_only(market.features), market.tape["close"][rows]
     scene = Scene(market.tape, features, market.levels, market.terms, 0, market.rates)
-    before, costs = books.state.accounts[0, present], np.zeros(len(present))
+    book = book_at(books.state, 0)
+    owing = [
+        Owed() if absent else owed for owed, absent in zip(owing, book.bars["absent"], strict=True)
+    ]
+    function, room = market.mask_function, room_of(book, market.book_arrays())
+    reopen(scene, book.accounts, book.rows, actions, owing, function, market.columns, room)
+    before, costs = book.accounts[present], np.zeros(len(present))
     for _ in range(SIZING_ROUNDS):
         after = before.copy()
         after["others"] -= costs.sum() - costs
-        orders = decision.plan_orders(scene, after, rows, actions)
+        orders = decision.plan_orders(scene, after, rows, actions[present])
         costs = before["cash"] - after["cash"] + (before["quantity"] - after["quantity"]) * closes
     return orders

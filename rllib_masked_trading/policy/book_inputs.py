@@ -12,7 +12,15 @@ from typing_extensions import TypedDict
 from rllib_masked_trading.data.bars import MEMBERSHIP, SECTOR
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.book_settings import MAX_NAMES, BookSettings
-from rllib_masked_trading.policy.inputs import Amount, Count, InputError, Size, account_row, brief
+from rllib_masked_trading.policy.inputs import (
+    Amount,
+    Funds,
+    Holding,
+    InputError,
+    account_row,
+    brief,
+)
+from rllib_masked_trading.policy.owed import Owed
 
 SHARED = ("cash", "day_start_equity", "day_loss", "peak_equity", "max_drawdown")
 Symbol = Annotated[str, StringConstraints(max_length=200)]
@@ -20,33 +28,18 @@ _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=
 
 
 @with_config(_STRICT)
-class Position(TypedDict):
+class Position(Holding):
     """One name's own fields of an account. `waiting` is the level of an order that waits for the
     name's next bar, and `waiting_is_exit` says that it was an exit when it was placed."""
 
-    quantity: Amount
-    level: Amount
-    entry_price: Size
-    bars_held: Count
-    bars_in_position: Count
-    best_price: Size
-    cooldown: Count
-    trades_today: Count
-    bought_today: Size
-    exit_due: NotRequired[Count]
     waiting: NotRequired[Amount]
     waiting_is_exit: NotRequired[bool]
 
 
 @with_config(_STRICT)
-class BookState(TypedDict):
+class BookState(Funds):
     """The book at the latest close. A name that is left out is flat. `LiveBook` keeps one."""
 
-    cash: Amount
-    day_start_equity: Amount
-    day_loss: Size
-    peak_equity: Annotated[Size, Field(gt=0)]
-    max_drawdown: Size
     names: Annotated[dict[Symbol, Position], Field(max_length=MAX_NAMES)]
 
 
@@ -69,6 +62,7 @@ class Holdings(NamedTuple):
     accounts: np.ndarray  # ACCOUNT, in contracts and not yet pooled
     targets: np.ndarray  # the level of an order that waits, or else the present one
     exits: np.ndarray  # whether that order is an exit
+    owing: list[Owed]
 
 
 def flat_book(cash: float) -> dict[str, Any]:
@@ -81,7 +75,8 @@ def read_holdings(
 ) -> Holdings:
     """Of a validated `BookState`."""
     count = len(symbols)
-    made = Holdings(np.zeros(count, records.ACCOUNT), np.zeros(count), np.zeros(count, bool))
+    accounts, owing = np.zeros(count, records.ACCOUNT), [Owed()] * count
+    made = Holdings(accounts, np.zeros(count), np.zeros(count, bool), owing)
     held = any(name["quantity"] for name in book["names"].values())
     for field in ("day_start_equity",) if held else ("cash", "day_start_equity"):
         if book[field] <= 0 and book["max_drawdown"] < 1:
@@ -98,6 +93,7 @@ def read_holdings(
             raise InputError(error.field.replace("account", where, 1), error.problem) from None
         made.targets[k] = name.get("waiting", name["level"])
         made.exits[k] = name.get("waiting_is_exit", False)
+        owing[k] = Owed.of(name, book.get("tolerance"))
         if made.targets[k] not in positions:
             raise InputError(f"{where}.waiting", f"is not among the positions {list(positions)}")
     for field in SHARED:

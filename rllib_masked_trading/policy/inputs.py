@@ -36,11 +36,9 @@ class TooFewBarsError(InputError):
     """In a book, such a name only sits the decision out."""
 
 
-@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
-class Account(TypedDict):
-    """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one."""
+class Holding(TypedDict):
+    """The fields of an account that each name of a book has its own of."""
 
-    cash: Amount
     quantity: Amount
     level: Amount
     entry_price: Size
@@ -50,11 +48,28 @@ class Account(TypedDict):
     cooldown: Count
     trades_today: Count
     bought_today: Size
+    exit_due: NotRequired[Count]
+    owed: NotRequired[Amount]
+    owed_level: NotRequired[Amount]
+
+
+class Funds(TypedDict):
+    """Those that a book's names share."""
+
+    cash: Amount
     day_start_equity: Amount
     day_loss: Size
     peak_equity: Annotated[Size, Field(gt=0)]
     max_drawdown: Size
-    exit_due: NotRequired[Count]
+    tolerance: NotRequired[Annotated[float, Field(ge=0, lt=1)]]
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+class Account(Funds, Holding):
+    """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one.
+
+    `owed` is what an order for `owed_level` lacks, beyond `tolerance` × that level's quantity.
+    """
 
 
 # A misspelt `account` must not pass for a new flat one.
@@ -98,8 +113,10 @@ def brief(value: object) -> str:
 def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple:
     """A validated `Account` as a row of ACCOUNT, unless no run of the ledger could end in it."""
     quantity, level = account["quantity"], account["level"]
-    if level not in positions:
-        raise InputError("account.level", f"{level:g} is not among the positions {list(positions)}")
+    for name in ("level", "owed_level"):
+        if (given := account.get(name, 0)) not in positions:
+            problem = f"{given:g} is not among the positions {list(positions)}"
+            raise InputError(f"account.{name}", problem)
     if (quantity > 0, quantity < 0) != (level > 0, level < 0):
         raise InputError(
             "account.quantity",
@@ -109,7 +126,7 @@ def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple
     for name in ("entry_price", "best_price"):
         if quantity and account[name] < 1 / HUGE:
             raise InputError(f"account.{name}", "must be positive while a position is open")
-    for name in ("entry_price", "best_price", "bars_in_position", "exit_due"):
+    for name in ("entry_price", "best_price", "bars_in_position", "exit_due", "owed"):
         if not quantity and account.get(name):
             raise InputError(f"account.{name}", "must be 0 when the account is flat")
     if account.get("exit_due", 0) not in (0, *CAN_BE_DUE):

@@ -16,19 +16,15 @@ from rllib_masked_trading.market.records import Account, Bar, Fills
 from rllib_masked_trading.market.rules import UNIVERSE
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.universe import group_caps, make_limits
-from rllib_masked_trading.policy import book_inputs, inputs
+from rllib_masked_trading.policy import book_inputs, broker, inputs
 from rllib_masked_trading.policy.book_inputs import SHARED
-from rllib_masked_trading.policy.live_name import (
-    Fill,
-    LiveName,
-    Next,
-    check_cash,
-    describe,
-    no_fills,
-)
+from rllib_masked_trading.policy.broker import CorporateAction, Difference, Fill
+from rllib_masked_trading.policy.live_name import LiveName, Next, Paper, describe, read_tolerance
+from rllib_masked_trading.policy.owed import Owed
 from rllib_masked_trading.policy.policy import Policy
 
 Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
+BySymbol = Mapping[str, float] | None
 
 
 class _Standing(NamedTuple):
@@ -61,11 +57,13 @@ class LiveBook:
         state: Mapping[str, Any] | None = None,
         *,
         cash: float | None = None,
+        tolerance: float | None = None,
     ) -> None:
         """Start at the latest close among `bars`, each symbol's last: flat with `cash` (the
         policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s.
 
         With `account.impact`, give each symbol a list of its last `impact_bars` bars and one more.
+        `tolerance` is as in `LiveAccount`.
         """
         lists = {s: list(own) if isinstance(own, Sequence) else [own] for s, own in bars.items()}
         bars = {symbol: own[-1] for symbol, own in lists.items() if own}
@@ -77,14 +75,15 @@ class LiveBook:
         self._book = BookSettings.parse(book)
         state = state or book_inputs.flat_book(self._account.cash)
         state = inputs.validated(book_inputs.BOOK_SHAPE, state, "book")
+        self._tolerance = read_tolerance(tolerance, state)
         book_inputs.check_held(state, bars, {})
         symbols = sorted(_some(bars))
         held = book_inputs.read_holdings(state, symbols, self._account.positions)
         self._names = {symbol: self._join(symbol, *lists[symbol]) for symbol in symbols}
         now = max((each.bar for each in self._names.values()), key=lambda bar: bar.time)
-        for symbol, account, target, is_exit in zip(symbols, *held, strict=True):
+        for symbol, account, target, is_exit, owed in zip(symbols, *held, strict=True):
             standing = self._names[symbol]
-            standing.name.take_over(account)
+            standing.name.take_over(account, owed._replace(tolerance=self._tolerance))
             if standing.bar.time < now.time:
                 stand_in(standing.bar, now)
             self._names[symbol] = standing._replace(target=float(target), is_exit=bool(is_exit))
@@ -94,28 +93,35 @@ class LiveBook:
     @property
     def state(self) -> dict[str, Any]:
         """The `book` to send with the bars. It is plain JSON: save it to survive a restart."""
-        names = {}
+        names, shared = {}, (*SHARED, "tolerance")
         for symbol, standing in self._names.items():
             whole = standing.name.state
-            own: dict[str, Any] = {key: whole[key] for key in whole if key not in SHARED}
+            own: dict[str, Any] = {key: whole[key] for key in whole if key not in shared}
             if standing.target != own["level"]:
                 own |= {"waiting": standing.target, "waiting_is_exit": standing.is_exit}
             if any(value for key, value in own.items() if key != "bars_held"):
                 names[symbol] = own
-        return {key: whole[key] for key in SHARED} | {"names": names}
+        return {key: whole[key] for key in shared if key in whole} | {"names": names}
 
     @property
     def equity(self) -> float:
         return next(iter(self._names.values())).name.equity
 
     def __getitem__(self, symbol: str) -> LiveName:
-        """To read a name's `stop_price`, `target_price`, `exit_at_close` and `exit_due`."""
+        """To read a name's `stop_price`, `target_price`, `exit_at_close`, `exit_due`, `owed`."""
         return self._names[symbol].name
 
-    def paper_fills(self, bars: Closed, targets: Mapping[str, float]) -> dict[str, list[Fill]]:
+    def paper_fills(
+        self,
+        bars: Closed,
+        targets: Mapping[str, float],
+        *,
+        split: BySymbol = None,
+        dividend: BySymbol = None,
+    ) -> dict[str, list[Fill]]:
         """The fills that a backtest would make at the next time, whose bars these are, after
         deciding on `targets`. It changes nothing until they are given to `update`."""
-        paper = self._on_paper(bars, targets)
+        paper = self._on_paper(bars, targets, split, dividend, None)
         each = zip(paper.before.items(), paper.steps, paper.fills, strict=True)
         fills = {s: was.name.as_fills(made, was.target, step.bar) for (s, was), step, made in each}
         return {symbol: own for symbol, own in fills.items() if own}
@@ -127,37 +133,70 @@ class LiveBook:
         fills: Mapping[str, Iterable[Fill]] | None = None,
         *,
         cash: float | None = None,
+        split: BySymbol = None,
+        dividend: BySymbol = None,
+        cash_in_lieu: BySymbol = None,
     ) -> None:
         """Move to the close of `bars`: those of the next time, for each name that has one.
 
-        `targets` are the last decision's, since an order waits while its name has no bar. `fills`
-        and `cash` are as in `LiveAccount.update`. An error leaves the book as it was.
+        `targets` are the last decision's, since an order waits while its name has no bar. The rest
+        is as in `LiveAccount.update`, by symbol but for `cash`. An error leaves the book as it was.
         """
-        paper, fills = self._on_paper(bars, targets), fills or {}
+        paper, fills = self._on_paper(bars, targets, split, dividend, cash_in_lieu), fills or {}
         _check_known(fills, paper.before, "fills")
-        check_cash(cash)
+        broker.check_number("cash", cash)
         before, closes = list(paper.before.values()), [step.bar for step in paper.steps]
         longs = sum(max(was.name.record.quantity * was.bar.close, 0) for was in before)
-        each = zip(paper.before.items(), paper.steps, paper.accounts, strict=True)
-        accounts = [
-            was.name.after(step, was.bar, list(fills.get(symbol, ())), made, longs, len(before))
-            for (symbol, was), step, made in each
+        made = map(Paper, (was.target for was in before), paper.accounts, paper.fills)
+        booked = [
+            was.name.after(step, was.bar, list(fills.get(symbol, ())), own, longs, len(before))
+            for (symbol, was), step, own in zip(
+                paper.before.items(), paper.steps, made, strict=True
+            )
         ]
-        opening = before[0].name.record.cash
-        if cash is not None:
-            for account in accounts:
-                account.cash = opening = cash
-        ledger.pool(accounts, opening, closes, True)
-        solvent = ledger.mark_book(accounts, closes) > 0
+        accounts, owing = zip(*booked, strict=True)
+        solvent = _mark(accounts, before[0].name.record.cash, cash, closes) > 0
         for k, (symbol, was) in enumerate(paper.before.items()):
-            was.name.move_to(paper.steps[k], accounts[k])
+            was.name.move_to(paper.steps[k], accounts[k], owing[k])
             waits = closes[k].absent and solvent and not was.bar.delisted
             target, is_exit = was.target if waits else accounts[k].level, paper.fills[k].reduce_only
             now = _Standing(was.name, closes[k], paper.groups[k], float(target), bool(is_exit))
             self._names[symbol] = now
 
+    def deposit(self, amount: float) -> None:
+        """As `LiveAccount.deposit`."""
+        self._transfer(amount, 1)
+
+    def withdraw(self, amount: float) -> None:
+        """As `LiveAccount.withdraw`."""
+        self._transfer(amount, -1)
+
+    def reconcile(self, quantities: Mapping[str, float], cash: float | None = None) -> Difference:
+        """As `LiveAccount.reconcile`, with all the broker's positions: one left out is flat."""
+        _check_known({s: q for s, q in quantities.items() if q}, self._names, "quantities")
+        broker.check_number("cash", cash)
+        before = {symbol: self[symbol].state for symbol in self._names}
+        accounts, owing = zip(
+            *(self[s].agreeing(quantities.get(s, 0)) for s in before), strict=True
+        )
+        opening = next(iter(before.values()))["cash"]
+        _mark(accounts, opening, cash, [each.bar for each in self._names.values()])
+        for (symbol, was), account, owed in zip(self._names.items(), accounts, owing, strict=True):
+            if was.target == was.name.record.level:  # no order waits
+                self._names[symbol] = was._replace(target=float(account.level))
+            was.name.settle(account, owed)
+        moved = {s: self[s].state["quantity"] - was["quantity"] for s, was in before.items()}
+        return Difference({s: q for s, q in moved.items() if q}, float(accounts[0].cash - opening))
+
+    def _transfer(self, amount: float, sign: int) -> None:
+        names = [each.name for each in self._names.values()]
+        broker.book_transfer([name.record for name in names], self.equity, amount, sign)
+        for name in names:
+            name.settle(name.record, name.unfilled)
+
     def _join(self, symbol: str, *bars: Mapping[str, Any]) -> _Standing:
         name = LiveName(self._about, bars[-1], symbol=symbol, earlier=bars[:-1])
+        name.unfilled = Owed(tolerance=self._tolerance)
         return _Standing(name, *self._marked(symbol, name.last.copy(), bars[-1]), 0.0)
 
     def _marked(self, symbol: str, record: Bar, bar: Mapping[str, Any]) -> tuple[Bar, str | None]:
@@ -167,10 +206,11 @@ class LiveBook:
         capped = self._book.max_group is not None
         return record, book_inputs.group_of(symbol, [bar], self._book) if capped else None
 
-    def _on_paper(self, bars: Closed, targets: Mapping[str, float]) -> _Paper:
+    def _on_paper(self, bars: Closed, targets: Mapping[str, float], *actions: BySymbol) -> _Paper:
         _check_known(targets, self._names, "targets")
         first = next(iter(self._names.values()))
-        steps = {s: self._names[s].name.next(bars[s]) for s in _some(bars) if s in self._names}
+        given = _by_name(_some(bars), actions)
+        steps = {s: self[s].next(bars[s], given[s]) for s in bars if s in self._names}
         before = dict(self._names)
         for symbol in bars.keys() - steps.keys():
             new = before[symbol] = self._join(symbol, bars[symbol])
@@ -201,11 +241,11 @@ class LiveBook:
             paper.before[symbol] = was._replace(bar=last, target=target)
             paper.steps.append(step)
             paper.groups.append(group)
-            paper.accounts.append(was.name.record.copy())
-            paper.fills.append(no_fills())
+            paper.accounts.append(was.name.ordering(last, target, step.terms))
+            paper.fills.append(broker.no_fills())
             paper.fills[-1].reduce_only = was.is_exit
         _, lasts, _, levels, _ = zip(*paper.before.values(), strict=True)
-        closes, terms, _ = zip(*paper.steps, strict=True)
+        closes, terms, *_ = zip(*paper.steps, strict=True)
         advance_book(paper.accounts, lasts, closes, levels, terms, paper.fills, self._room(paper))
         return paper
 
@@ -215,6 +255,26 @@ class LiveBook:
         claims["group"] = [1 + groups.index(group) if group else 0 for group in paper.groups]
         limits, total = make_limits(self._book, self._account), np.zeros(1, records.TOTAL)
         return Room(limits, caps, claims, total, np.zeros((len(caps), 2)))
+
+
+def _mark(
+    accounts: Sequence[Account], opening: float, cash: float | None, closes: Sequence[Bar]
+) -> float:
+    """Pool what each name did to the `opening` cash, unless the broker's `cash` replaces that."""
+    if cash is not None:
+        for account in accounts:
+            account.cash = opening = cash
+    ledger.pool(accounts, opening, closes, True)
+    return ledger.mark_book(accounts, closes)
+
+
+def _by_name(bars: Closed, actions: Sequence[BySymbol]) -> dict[str, CorporateAction]:
+    for keyword, given in zip(CorporateAction._fields, actions, strict=True):
+        if not isinstance(given, Mapping | None):
+            raise UserError(f"give a book's {keyword} by name, as {{symbol: number}}")
+        if absent := (given or {}).keys() - bars.keys():
+            raise UserError(f"{keyword} names {min(absent)!r}; give it with that name's next bar")
+    return {s: CorporateAction._make((given or {}).get(s) for given in actions) for s in bars}
 
 
 def _some(bars: Closed) -> Closed:

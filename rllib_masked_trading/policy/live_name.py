@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,33 +17,26 @@ from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.rules import note_leaving
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy import inputs
+from rllib_masked_trading.policy import broker, inputs
+from rllib_masked_trading.policy.broker import CorporateAction, Fill
+from rllib_masked_trading.policy.owed import TOLERANCE, Owed, as_order, still_owed
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.window import Window, WindowReader
-
-
-@dataclass(frozen=True)
-class Fill:
-    """One execution, as a broker reports it."""
-
-    quantity: float
-    """Positive for a purchase, negative for a sale."""
-    price: float
-    target: float
-    """The level that the order was for: the decision's `target`, or 0 for any exit."""
-    fee: float = 0.0
-    stop: bool = False
-    """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
-
-    def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (self.quantity, self.price, self.fee))) or self.price <= 0:
-            raise UserError(f"{self} needs finite numbers and a positive price")
 
 
 class Next(NamedTuple):
     bar: Bar
     terms: Terms  # from the last close to this one
     recent: list[Window]  # each of the latest bars, as many as impact is estimated from
+    cash_in_lieu: float | None = None
+
+
+class Paper(NamedTuple):
+    """What a backtest makes of a step."""
+
+    target: float
+    account: Account
+    fills: Fills
 
 
 def describe(policy: Policy | Mapping[str, Any], state: object, cash: object) -> Mapping[str, Any]:
@@ -53,6 +46,13 @@ def describe(policy: Policy | Mapping[str, Any], state: object, cash: object) ->
     if state is not None and cash is not None:
         raise UserError("give `state` or `cash`, not both: a state has its own cash")
     return about
+
+
+def read_tolerance(given: float | None, state: Mapping[str, Any] | None) -> float:
+    broker.check_number("tolerance", given)
+    if given is not None and not 0 <= given < 1:
+        raise UserError(f"tolerance is a share of a level's quantity, from 0 to under 1: {given}")
+    return float((state or {}).get("tolerance", TOLERANCE) if given is None else given)
 
 
 class LiveName:
@@ -70,6 +70,7 @@ class LiveName:
         settings = AccountSettings.parse({**about["account"], **given})
         self._settings, self._positions = settings, settings.positions
         self._rules = RuleSettings.parse(about["rules"])
+        self._levels = records.make_levels(settings, self._rules)
         symbol = symbol or (str(bar["symbol"]) if "symbol" in bar else None)
         inputs.check_symbol(symbol, settings)
         self._symbol, self._table = symbol, records.make_terms(settings, self._rules, 1.0)
@@ -82,18 +83,27 @@ class LiveName:
             own=tuple(dict.fromkeys(settings.columns.values())),
             outside_range=about["outside_range"],
             costs=tuple(settings.columns.items()),
+            traded=settings.traded_prices,
         )
         self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
         self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
         self.last: Any = self._tape(self._recent[-1])[0]  # a BAR record
         self.record: Any = np.zeros(1, records.ACCOUNT)[0]
         ledger.reset_account(self.record, settings.cash)
+        self.unfilled = Owed()
 
     @property
     def state(self) -> dict[str, float]:
         """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
         shown = rates.in_contracts(np.array([self.record]), self._terms.multiplier)[0]
-        return {name: shown[name].item() for name in records.ACCOUNT_FIELDS}
+        state, owed = {name: shown[name].item() for name in records.ACCOUNT_FIELDS}, self.unfilled
+        state |= {"owed": owed.quantity, "owed_level": owed.level} if owed.quantity else {}
+        return state | ({} if owed.tolerance == TOLERANCE else {"tolerance": owed.tolerance})
+
+    @property
+    def owed(self) -> float:
+        """What an order that was filled in part still lacks: positive to buy, negative to sell."""
+        return self.unfilled.quantity
 
     @property
     def equity(self) -> float:
@@ -123,14 +133,14 @@ class LiveName:
         held up. Make it at the first chance."""
         return exits.EXITS[self.record.exit_due] or None
 
-    def take_over(self, account: Any) -> None:
+    def take_over(self, account: Any, owed: Owed) -> None:
         """A caller's ACCOUNT row, which counts contracts."""
         accounts = np.array([account], records.ACCOUNT)
         own = self._table[rates.own_terms(self._settings, [self._symbol])]
         rates.take_in_units(accounts, own, records.no_rates(), np.zeros(1, np.int64))
-        self.record = accounts[0]
+        self.record, self.unfilled = accounts[0], owed
 
-    def next(self, bar: Mapping[str, Any]) -> Next:
+    def next(self, bar: Mapping[str, Any], action: CorporateAction) -> Next:
         recent = [*self._recent, self._read(bar)]
         record = self._tape(recent[-1])[0]
         if record.time <= self.last.time:
@@ -138,33 +148,62 @@ class LiveName:
                 f"the bar of {iso_time(record.time)} is not after that of "
                 f"{iso_time(self.last.time)}; give each bar once, when it has closed"
             )
-        return Next(record, self._terms_after(recent, len(recent) - 2), recent[-self._kept :])
+        terms = action.applied_to(self._terms_after(recent, len(recent) - 2), self.last.close)
+        return Next(record, terms, recent[-self._kept :], action.cash_in_lieu)
 
     def staying(self, record: Bar) -> Next:
         """A step of its book in which it has no new bar."""
         return Next(record, self._terms_after(self._recent, len(self._recent) - 1), self._recent)
 
+    def ordering(self, last: Bar, target: float, terms: Terms) -> Account:
+        """A copy of its account for a backtest's step, in which a hold orders what is owed."""
+        level = self._levels[self._positions.index(target)]
+        holds = target == self.record.level
+        ordering = as_order(self.record, last, level, terms, self.unfilled) if holds else None
+        return self.record.copy() if ordering is None else ordering
+
     def after(
-        self, step: Next, last: Bar, fills: list[Fill], paper: Account, longs: float, names: int
-    ) -> Account:
-        """Its account after `fills`, not yet marked. `paper` is that of a backtest."""
-        account, bar = self.record.copy(), step.bar
+        self, step: Next, last: Bar, fills: list[Fill], paper: Paper, longs: float, names: int
+    ) -> tuple[Account, Owed]:
+        """Its account after `fills`, not yet marked, and what they leave owed."""
+        account, owed, bar, terms = self.record.copy(), self.unfilled, step.bar, step.terms
         ledger.open_bar(account, last, bar)
-        ledger.accrue(account, last, bar, longs, names, step.terms, no_fills())
+        ledger.accrue(account, last, bar, longs, names, terms, broker.no_fills())
+        if terms.split != 1 or terms.dividend:
+            broker.book_action(account, last, terms, step.cash_in_lieu)
+        close, made = (last.close - terms.dividend) / terms.split, paper.fills
+        landed = made.order_quantity or not (made.unfilled or paper.target == account.level)
+        on_paper = self.record.quantity + made.split_quantity + made.order_quantity
         # The partial fills of one order are one trade.
-        for _, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
-            self._book(account, list(parts))
+        for key, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
+            self.check_level(target := key[0])
+            size = on_paper if landed and target and target == paper.target else math.nan
+            owed = broker.book_order(account, list(parts), close, size, terms, owed)
         # An exit falls due when the exchange would have refused it to a backtest.
-        if paper.quantity * account.quantity > 0:
-            account.exit_due = account.exit_due or paper.exit_due
+        if paper.account.quantity * account.quantity > 0:
+            account.exit_due = account.exit_due or paper.account.exit_due
         if not bar.absent:
             ledger.count_close(account, bar)
             note_leaving(account, bar.leave)
-        return account
+        return account, owed
 
-    def move_to(self, step: Next, account: Account) -> None:
-        self.record, self._recent = account, step.recent
-        self.last = self.last if step.bar.absent else step.bar
+    def agreeing(self, quantity: float) -> tuple[Account, Owed]:
+        """The same after taking the broker's quantity."""
+        broker.check_number("quantity", math.nan if quantity is None else quantity)
+        account, close = self.record.copy(), self.last.close
+        owed = broker.book_difference(
+            account, quantity, close, self._positions, self._terms, self.unfilled
+        )
+        return account, owed
+
+    def move_to(self, step: Next, account: Account, owed: Owed) -> None:
+        self._recent, self.last = step.recent, self.last if step.bar.absent else step.bar
+        self.settle(account, owed)
+
+    def settle(self, account: Account, owed: Owed) -> None:
+        """Take an account that is marked at its last close."""
+        terms = self.staying(self.last).terms if owed.quantity else self._terms
+        self.record, self.unfilled = account, still_owed(account, self.last.close, terms, owed)
 
     def as_fills(self, made: Fills, target: float, bar: Bar) -> list[Fill]:
         """What a broker would report of them."""
@@ -175,7 +214,7 @@ class LiveName:
             fills.append(
                 Fill(quantity, price, level if made.cut else target, float(made.order_fee))
             )
-        if made.exit != exits.NO_EXIT:
+        if made.exit not in (exits.NO_EXIT, exits.CASH_IN_LIEU):
             quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
             fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= exits.TRAILING_STOP)))
         return [replace(f, quantity=f.quantity / float(self._terms.multiplier)) for f in fills]
@@ -184,53 +223,17 @@ class LiveName:
         if target not in self._positions:
             raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
 
-    def _book(self, account: Account, parts: list[Fill]) -> None:
-        target, traded = parts[0].target, sum(part.quantity for part in parts)
-        self.check_level(target)
-        quantity = account.quantity + traded * (multiplier := self._terms.multiplier)
-        if multiplier != 1:
-            quantity = float(rates.whole_if_near(quantity, self._terms.lot_size))
-        if abs(quantity) < ledger.ROUNDING * abs(traded) * multiplier:  # 0.3 - 0.1 - 0.2 is flat
-            quantity = 0.0
-        # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
-        level = target if quantity * target > 0 else account.level
-        if quantity and quantity * level <= 0:
-            raise UserError(
-                f"fills for level {target:g} would leave a quantity of {quantity:g}; a purchase "
-                "has a positive quantity and a sale a negative one"
-            )
-        fee = sum(part.fee for part in parts)
-        stop = exits.STOP_LOSS if parts[0].stop else account.exit_due if not quantity else 0
-        if traded:
-            bars_held, reduced = account.bars_held, abs(quantity) < abs(account.quantity)
-            cut = self._rules.max_real_leverage and reduced and target == account.level
-            price = sum(part.quantity / traded * part.price for part in parts)
-            ledger.book_fill(account, quantity, price, fee, level)
-            account.bars_held = bars_held if cut else account.bars_held
-        else:
-            account.level, account.cash = level if quantity else 0.0, account.cash - fee
-        if stop:
-            exits.start_cooldown(account, stop, self._terms)
-
     def _read(self, bar: Mapping[str, Any]) -> Window:
         funding = self._settings.funding_column or ""
         blank = funding in bar and pd.isna(bar[funding]) is True
         return self._reader.read([{**bar, funding: 0} if blank else bar])
 
     def _tape(self, window: Window) -> np.ndarray:
-        return make_tape(self._reader.join([window]), self._rules, self._interval)
+        bars = self._reader.join([window])
+        return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)
 
     def _terms_after(self, recent: list[Window], row: int) -> Terms:
         whole = np.array([0, len(recent)])
         bars = replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
         varying = rates.make_rates(bars, self._settings, self._table)
         return terms_at(self._table, varying, row, np.empty(1, records.TERMS), 0)
-
-
-def no_fills() -> Fills:
-    return np.zeros(1, records.FILLS)[0]
-
-
-def check_cash(cash: float | None) -> None:
-    if cash is not None and not math.isfinite(cash):
-        raise UserError(f"cash must be a finite number, not {cash}")

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import (
+    ADJUSTED,
     FLAG_DEFAULTS,
     MEMBERSHIP,
     PRICE_FLAGS,
@@ -68,6 +69,7 @@ class WindowReader:
     any_sign: bool = False  # a rate's closes, which are all that it has
     costs: tuple[tuple[str, str], ...] = ()  # settings of the account, and their columns in `own`
     impact_bars: int = 0
+    traded: bool = False  # the prices are as traded, and an adjusted close comes with them
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -95,6 +97,7 @@ class WindowReader:
             takes_short=bool(spec.universe),
             costs=tuple(account.columns.items()),
             impact_bars=account.impact_bars * account.uses("impact"),
+            traded=manifest.account.traded_prices,
         )
 
     @classmethod
@@ -112,7 +115,7 @@ class WindowReader:
     @property
     def columns(self) -> list[str]:
         """What every bar must have."""
-        return list(dict.fromkeys(("timestamp", *self.needed, *self.own)))
+        return list(dict.fromkeys(("timestamp", *self.needed, *self._names[len(FIELDS) :])))
 
     @property
     def fewest(self) -> int:
@@ -121,7 +124,7 @@ class WindowReader:
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
-        return (*FIELDS, *self.own)
+        return (*FIELDS, *self.own, *[ADJUSTED] * self.traded)
 
     @cached_property
     def _optional(self) -> np.ndarray:
@@ -149,6 +152,9 @@ class WindowReader:
             name = "timestamp" if fault == UNORDERED else self._names[column]
             problem = describe_fault(fault, column, time[row - 1 : row + 1], values[:, row])
             raise InputError(f"bars[{row + skipped}].{name}", problem)
+        if self.traded and not (usable := (values[-1] > 0) & np.isfinite(values[-1])).all():
+            problem = "must be a positive number, since the policy has account.traded_prices"
+            raise InputError(f"bars[{usable.argmin() + skipped}].{ADJUSTED}", problem)
         for setting, name in self.costs:
             own = values[self._names.index(name)]
             if (wrong := charges.out_of_range(setting, own, values[CLOSE])).any():
@@ -168,6 +174,7 @@ class WindowReader:
             flags = tuple(flag * real.get(name, True) for name, flag in named)
         if self.impact_bars:
             close, volume = values[CLOSE : VOLUME + 1, -self.impact_bars - 1 :]
+            close = close * (values[-1, -len(close) :] / close) if self.traded else close
             flags = (*flags, thinness(close, volume, self.impact_bars)[-1])
         start = 0 if self.keeps_all else -self.lookback
         return Window(time[start:], values[:, start:], flags, own_interval)
@@ -183,14 +190,15 @@ class WindowReader:
         lengths = [len(window.time) for window in windows]
         flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
         names = (*FLAG_DEFAULTS, *([THINNESS] if self.impact_bars else []), *self.own)
-        columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=True)
-        return Bars(
+        columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=False)
+        bars = Bars(
             symbols=("",) * len(windows),
             offsets=np.array([0, *accumulate(lengths)]),
             time=np.concatenate([window.time for window in windows]),
             columns=dict(columns),
             **dict(zip(FIELDS, values, strict=False)),
         )
+        return bars.adjusted(values[-1]) if self.traded else bars
 
 
 def _needed(spec: FeatureSpec, of: str | None) -> set[str]:

@@ -104,6 +104,7 @@ class _Audit:
             if last.delisted is not None:
                 self.delist(last)
             books.accrue(last, bar)
+            self.pay_out_at = books.restate(last, bar)
             if bar.begins_late:
                 books.must_leave("flat_during")
             self.time = bar.time
@@ -125,6 +126,8 @@ class _Audit:
         held = books.shares
         if unfilled and not (unfilled.position == held and self.same_cash(unfilled, bar)):
             self.fault("unfilled", f"it changed {held} shares or {books.cash} in cash: {unfilled}")
+        if self.pay_out_at:
+            self.expect(bar, [Exit("cash_in_lieu", self.pay_out_at, True)], True, "cash_in_lieu")
         if books.shares and not bar.has_open:
             self.force(bar, promises.in_range(books, bar))
         if books.shares:
@@ -183,7 +186,7 @@ class _Audit:
             self.tariff.tally(row.quantity, quote)
         if quote is not None and not near(row.price, self.price(row, quote)):
             self.fault("price", f"the quote is {quote}: {row}")
-        if row.reason != "delisted":
+        if row.reason not in ("delisted", "cash_in_lieu"):
             low, high = (self.price(row, price) for price in (bar.low, bar.high))
             above, below = row.price > high * (1 + ERROR), row.price < low * (1 - ERROR)
             # With no open, a take-profit keeps its target even if the whole bar is better.

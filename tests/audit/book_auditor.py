@@ -14,7 +14,7 @@ from tests.audit.windows import deadlines
 
 ERROR = 1e-8
 YEAR = pd.Timedelta(days=365)
-FREE = ("ruin", "delisted")
+FREE = ("ruin", "delisted", "cash_in_lieu")
 
 
 @dataclass
@@ -92,15 +92,16 @@ class _Audit:
         if "flat_during" in self.rules:
             usual = {"flat_spare_bars": 1, "trading_hours": None, "t_plus_one": False}
             found |= deadlines(times, min(times[1:] - times[:-1]), self.rules | usual)
+        found |= {"split": bars.get("split", 1), "dividend": bars.get("dividend", 0)}
         rates = tariff.rates({name: column.to_numpy() for name, column in bars.items()})
         return bars.assign(**found, rates=pd.Series(rates, bars.index))
 
     def step(self, time, bars, rows):
         last, self.time = self.time, time
         if last is not None:
-            self.accrue(
-                (time - last) / YEAR, bars, {r.symbol for r in rows if r.reason == "delisted"}
-            )
+            delisted = {row.symbol for row in rows if row.reason == "delisted"}
+            self.accrue((time - last) / YEAR, bars, delisted)
+            self.restate({s: bar for s, bar in bars.items() if s not in delisted}, rows)
             if time.date() != last.date():
                 self.day_start, self.stopped_for_today = self.equity, False
         self.groups |= {s: bar.sector for s, bar in bars.items() if hasattr(bar, "sector")}
@@ -110,7 +111,7 @@ class _Audit:
         filled = [row for row in rows if row.filled]
         orders = [row for row in filled if row.reason == "order"]
         exits = [row for row in filled if row.reason != "order"]
-        early = [row for row in exits if row.reason == "delisted"]
+        early = [row for row in exits if row.reason in ("delisted", "cash_in_lieu")]
         self.book_all(early, bars)
         called = self.short_of_margin(opens)
         early = [r for r in exits if r not in early and (called or r.symbol in self.due)]
@@ -157,10 +158,23 @@ class _Audit:
         self.cash += next(iter(self.tariffs.values())).interest(self.cash, years)
         for symbol in values.keys() - delisted:
             value, bar = values[symbol], bars.get(symbol)
-            funded = (self.shares[symbol], bar.open, bar.rates.funding) if bar else (0, 0, 0)
+            shares = self.shares[symbol]
+            funded = (shares * bar.split, bar.open, bar.rates.funding) if bar else (0, 0, 0)
             self.cash -= self.tariffs[symbol].carry(
                 value, value > 0 and loan * value / longs, years, *funded
             )
+
+    def restate(self, bars, rows):
+        paid_out = {row.symbol for row in rows if row.reason == "cash_in_lieu"}
+        for symbol, bar in bars.items():
+            too_few = False
+            if shares := self.shares[symbol]:
+                close, tariff = self.marks[symbol], self.tariffs[symbol]
+                self.shares[symbol], paid, price, too_few = tariff.restate(shares, close, bar)
+                self.cash, self.marks[symbol] = self.cash + paid, price
+                self.entry[symbol] *= price / close
+            if too_few != (symbol in paid_out):
+                self.fault("cash_in_lieu", f"{symbol} has {self.shares[symbol]} shares")
 
     def book_all(self, rows, bars):
         for row in rows:
@@ -168,6 +182,8 @@ class _Audit:
             fee = self.tariffs[symbol].fee(row.quantity, row.price)
             if row.reason == "delisted":
                 self.check_price(row, self.marks[symbol] * (1 - self.account["delist_loss"]))
+            elif row.reason == "cash_in_lieu":
+                self.check_price(row, self.marks[symbol])
             elif row.reason != "ruin" and symbol not in bars:
                 self.fault("no_bar", row)
             elif row.reason != "ruin" and not self.may_trade(bars[symbol], row.quantity):

@@ -7,7 +7,7 @@ from tests.audit.tape import DAY
 
 ERROR = 1e-9  # the relative error that docs/rules.md allows at each limit
 STOPS = ("stop_loss", "trailing_stop")
-FREE = ("ruin", "delisted")
+FREE = ("ruin", "delisted", "cash_in_lieu")
 
 
 class Row(NamedTuple):
@@ -42,6 +42,7 @@ class Books:
     def __init__(self, cash, account, rules, tariff):
         self.account, self.rules, self.tariff = account, rules, tariff
         self.cash, self.shares, self.level = cash, 0.0, 0.0
+        self.closing_shares = 0.0
         self.entry = self.best = 0.0
         self.now = 0  # the present bar's number, which the next three hold too
         self.opened = self.ordered = self.stopped = -math.inf
@@ -63,9 +64,20 @@ class Books:
         years, tariff = (bar.time - last.time) / (365 * DAY), self.tariff
         if self.shares:
             value, loan = self.shares * last.close, max(-self.cash, 0)
-            self.cash -= tariff.carry(value, loan, years, self.shares, bar.open, bar.rates.funding)
+            shares = self.shares * bar.split
+            self.cash -= tariff.carry(value, loan, years, shares, bar.open, bar.rates.funding)
         if tariff.interest_rate:
             self.cash += tariff.interest(self.closing_cash, years)
+
+    def restate(self, last, bar):
+        """Returns the price at which the position must be paid out, if it is too small to keep."""
+        if not self.shares or (bar.split == 1 and not bar.dividend):
+            return None
+        self.shares, paid, price, too_few = self.tariff.restate(self.shares, last.close, bar)
+        self.cash += paid
+        self.entry, self.best = (each * price / last.close for each in (self.entry, self.best))
+        self.bought_today = min(self.bought_today * bar.split, max(self.shares, 0))
+        return price if too_few else None
 
     def must_leave(self, reason):
         if self.shares and not self.surely_due:
@@ -78,7 +90,7 @@ class Books:
             self.best = max(self.best, bar.high) if shares > 0 else min(self.best, bar.low)
         if bar.must_exit or bar.ends_late:
             self.must_leave("must_exit" if bar.must_exit else "flat_during")
-        self.closing_cash = self.cash
+        self.closing_cash, self.closing_shares = self.cash, shares
         self.closing_equity = equity = self.cash + shares * bar.close
         if equity > self.peak:
             self.peak = equity
@@ -89,18 +101,19 @@ class Books:
         if equity < self.peak * (1 - self.drawdown):
             self.drawdown = 1 - equity / self.peak
 
-    def sizes(self, level, price, cash):
+    def sizes(self, level, price, cash, shares=None):
         """The least and the most shares that `level` can mean at `price`, after costs and lots."""
         if level == 0:
             return 0.0, 0.0
-        value, tariff = self.shares * price, self.tariff
+        shares = self.shares if shares is None else shares
+        value, tariff = shares * price, self.tariff
         if tariff.is_flat:
             short_by = level * (cash + value - tariff.fee_fixed) - value
             side, slippage = sign(short_by), tariff.slippage_bps / 1e4
             cost = slippage + (1 + side * slippage) * tariff.fee_bps / 1e4
-            exact = self.shares + short_by / (price * (1 + level * side * cost))
+            exact = shares + short_by / (price * (1 + level * side * cost))
         else:
-            exact = tariff.landing(self.shares, level, price, cash + value)
+            exact = tariff.landing(shares, level, price, cash + value)
         error = ERROR * (1 + abs(level)) * (abs(cash) + abs(value)) / price
         least, most = (max(exact * sign(level) + off, 0) for off in (-error, error))
         if lot := tariff.lot:
@@ -109,12 +122,12 @@ class Books:
 
     def exits(self, level, last):
         """Whether an order for `level` is an exit at the close of `last`. Both, if it is a tie."""
-        held = abs(self.shares)
+        held = abs(self.closing_shares) if self.shares else 0
         if self.shares * level < 0 or not held:
             return {False}
         return {
             abs(level) < abs(self.level) if near(abs(size), held, error=1e-15) else abs(size) < held
-            for size in self.sizes(level, last.close, self.closing_cash)
+            for size in self.sizes(level, last.close, self.closing_cash, self.closing_shares)
         }
 
     def book(self, row):

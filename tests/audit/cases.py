@@ -19,6 +19,7 @@ WINDOWS = (
 )
 MINUTES = (5, 30, 60, 65, 240, 1440)
 LEVELS = (-10, -3, -2, -1, -0.51, -0.49, 0.1, 0.5, 0.99, 1.01, 2, 3, 10)
+SPLITS = (2, 3, 1.5, 1.25, 7, 1 / 2, 1 / 10)
 MODEST = (-0.5, 0, 1)  # always on offer, so that no mix of level rules leaves nothing to trade
 
 
@@ -85,6 +86,24 @@ def with_desk_terms(rng, bars, account, rules, cash):
         own |= {} if "borrow_column" in account else {"borrow_rate": (0, 0.7)}
         account["by_symbol"][symbol] = _some(rng, choices | own)
     return bars, account, rules | {"flat_during": _one(rng, WINDOWS)}
+
+
+def as_traded(rng, bars, often=0.03):
+    """Adjusted `bars` as an exchange shows them, with its record of splits and dividends."""
+    bars = bars.sort_values(["symbol", "timestamp"], ignore_index=True)
+    count, symbol = len(bars), bars["symbol"]
+    later = symbol.duplicated().to_numpy()
+    split = np.where(later & (rng.random(count) < often), rng.choice(SPLITS, count), 1)
+    paying = later & (rng.random(count) < 3 * often) & (split != 1.25)
+    share = np.where(paying, rng.uniform(0.001, 0.025, count), 0)
+    factor = pd.Series(split / (1 - share)).groupby(symbol).cumprod()
+    in_price = [name for name in (*PRICES, "close", "gap") if name in bars]
+    traded = bars.assign(**{name: bars[name] / factor for name in in_price})
+    return traded.assign(
+        adj_close=bars["close"] / np.pi,  # on no tick, so that no dividend passes for rounding
+        split=split,
+        dividend=share * traded["close"].shift(fill_value=0),
+    )
 
 
 def _some(rng, choices):

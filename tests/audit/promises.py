@@ -57,7 +57,7 @@ def _risk(books, last, bar, level, after, slack):
         yield "flat_during"
     if rules.min_order_value and traded * bar.open * loose < rules.min_order_value:
         yield "min_order_value"
-    volume = last.volume * books.tariff.multiplier
+    volume = last.volume * bar.split * books.tariff.multiplier
     if rules.max_volume_share and traded > rules.max_volume_share * volume * loose:
         yield "max_volume_share"
     if books.now <= books.stopped + rules.cooldown_bars:

@@ -34,6 +34,9 @@ class Bar(NamedTuple):
     begins_late_to_buy: bool
     ends_late_to_buy: bool
     rates: Rates
+    split: float
+    dividend: float
+    """With `split`: the exchange's own record of what happened just before its open."""
     target: float
     """The level that was asked for at its close; NaN if none was, or that is not known."""
     delisted: int | None
@@ -67,6 +70,8 @@ def tapes(frame, account, rules, totals):
             "must_exit": given.get("must_exit", never) == 1,
             "rates": pd.Series(tariff.rates(given)),
             "time": given["time"],
+            "split": given.get("split", np.ones(len(at))),
+            "dividend": given.get("dividend", np.zeros(len(at))),
             "day": begins // DAY,
             "in_hours": _in_hours(begins, rules.trading_hours),
             "ends_in_hours": _in_hours(ends, rules.trading_hours),

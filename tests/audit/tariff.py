@@ -11,7 +11,7 @@ COSTS = {
     **dict.fromkeys(("fee_per_share", "fee_min", "buy_tax_bps", "sell_tax_bps"), 0),
     **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
     **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
-    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}},
+    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False},
 }
 
 
@@ -50,7 +50,8 @@ class Tariff:
 
         volatility = volume = np.zeros(count)
         if self.impact:
-            volatility = recent(pd.Series(bars["close"]).pct_change() ** 2).fillna(0) ** 0.5
+            close = bars["adj_close" if self.traded_prices else "close"]
+            volatility = recent(pd.Series(close).pct_change() ** 2).fillna(0) ** 0.5
             volume = recent(pd.Series(bars["volume"]))
         spread, funding = column(self.spread_column, self.spread), column(self.funding_column, 0)
         borrow = column(self.borrow_column, self.borrow_rate)
@@ -112,6 +113,19 @@ class Tariff:
         borrowing = (loan * self.cash_rate if value > 0 else -value * self.last.borrow) * years
         self.totals.update(borrowing=borrowing, funding=shares * bar_open * funding)
         return borrowing + shares * bar_open * funding
+
+    def restate(self, shares, close, bar):
+        """What the split and the dividend before `bar` make of `shares`: the shares, the cash and
+        the last close. Too few for one share are left as they are, to be paid out at that close."""
+        price, after = (close - bar.dividend) / bar.split, shares * bar.split
+        kept, too_few = after, False
+        if self.lot and bar.split != 1:
+            share = min(self.lot, self.multiplier)
+            kept = math.trunc(after / share * (1 + 1e-12)) * share
+            kept, too_few = kept or after, not kept
+        paid = {"dividend": shares * bar.dividend, "cash_in_lieu": (after - kept) * price}
+        self.totals.update(paid)
+        return kept, sum(paid.values()), price, too_few
 
     def interest(self, cash, years):
         earned = max(cash, 0) * self.interest_rate * years

@@ -7,7 +7,7 @@ import pandas as pd
 
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs
+from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 
 FREE = {"fee_bps": 0, "slippage_bps": 0}
@@ -19,6 +19,7 @@ class Traded(NamedTuple):
     steps: pd.DataFrame
     book: pd.DataFrame
     costs: dict
+    actions: pd.DataFrame
 
 
 def panel(**prices):
@@ -44,7 +45,7 @@ def trade(bars, book, account=FREE, rules=None):
     """Replay the `target` column of `bars`, with no report."""
     levels = sorted({0.0, 1.0, *bars["target"].dropna()})
     settings = Experiment(
-        data={"source": bars.drop(columns="target")},
+        data={"source": bars.drop(columns=["target", "split", "dividend"], errors="ignore")},
         account={"positions": levels} | account,
         rules=rules,
         book=book,
@@ -56,7 +57,8 @@ def trade(bars, book, account=FREE, rules=None):
     closes = book_tables.book_table(result.scenario, result.log) if settings.book else None
     trades, interest = result.trades_frame(), fill_costs.interest(result.log)
     costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}
-    return Traded(trades, result.steps_frame(), closes and closes.to_pandas(), costs)
+    paid = tables.actions_table(result.scenario, result.log).to_pandas()
+    return Traded(trades, result.steps_frame(), closes and closes.to_pandas(), costs, paid)
 
 
 def random_panel(rng, names, length, hours=6):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import PRICES, iso_time
+from rllib_masked_trading.data.bars import ADJUSTED, PRICES, iso_time
 from rllib_masked_trading.data.reading import filters
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows, and_more
@@ -230,8 +230,16 @@ def adjust(rows: Rows) -> np.ndarray:
     factor = np.nan_to_num(rows.fields.pop("adj_close") / rows["close"], nan=1)
     rows.note(factor != 1, "prices were adjusted by the adjusted close; data.adjust turns that off")
     for name in PRICES:
-        rows.fields[name] *= factor
+        rows.fields[name] = rows[name] * factor
     return factor
+
+
+def traded_prices(rows: Rows) -> dict[str, np.ndarray]:
+    """`Bars.traded`, of rows that are yet to be adjusted."""
+    if ADJUSTED not in rows.fields:
+        return {}
+    adjusted = np.where(np.isnan(rows[ADJUSTED]), rows["close"], rows[ADJUSTED])
+    return {name: rows[name] for name in PRICES} | {ADJUSTED: adjusted}
 
 
 def _required(rows: Rows, settings: DataSettings) -> list[str]:

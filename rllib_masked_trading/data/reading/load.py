@@ -32,16 +32,21 @@ def read_bars(settings: DataSettings) -> Bars:
 
 
 def load_bars(
-    source: str | os.PathLike[str] | pd.DataFrame, **data_settings: object
+    source: str | os.PathLike[str] | pd.DataFrame,
+    *,
+    traded_prices: bool = False,
+    **data_settings: object,
 ) -> pd.DataFrame:
     """Checked, adjusted bars, by symbol and oldest first. Keywords are `data.*` settings.
 
     The columns are `timestamp` (UTC), `symbol`, `open`, `high`, `low`, `close`, `volume` and the
     source's other numeric columns. `.attrs["notes"]` says what was done to the rows.
+    With `traded_prices` the prices stay as they were traded, and `adj_close` follows them.
     """
     settings = DataSettings.parse({"source": source, **data_settings}, "data")
     bars = _sound(read_source(settings, every_column=True))
     columns = row_names(bars) | {name: getattr(bars, name) for name in (*PRICES, "volume")}
+    columns |= bars.prices_as_traded("traded_prices") if traded_prices else {}
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
     if bars.sector is not None:
         frame[SECTOR] = pd.array([None, *bars.sectors], "str").take(bars.sector)
@@ -78,11 +83,11 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     checks.complete_volume(rows)
-    closes = _end_closes(rows)
+    closes, traded = _end_closes(rows), checks.traded_prices(rows)
     factor = checks.adjust(rows)
     rows.notes += suspicions.unadjusted_splits(rows, factor)
     costs = charges.set_apart(rows, settings)
-    bars = replace(bars_of(rows, settings.trusted_columns), costs=costs)
+    bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
     rows.notes += suspicions.look_ahead(bars, settings.source_name)
     rows.notes += suspicions.survivors(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)

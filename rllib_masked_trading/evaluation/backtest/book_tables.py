@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest.log import Log
+from rllib_masked_trading.evaluation.backtest.log import Log, paid_out
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trips import trip_worths
-from rllib_masked_trading.market.exits import DELISTED
+from rllib_masked_trading.market.exits import CASH_IN_LIEU, DELISTED
 
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
@@ -27,11 +27,14 @@ def pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     closes, entry, quantity = log.book.closes, rows["entry"], rows["quantity"]
     step = np.searchsorted(scenario.universe.times, rows["time"])
     early = (log.account["exit_due"][entry - 1] > 0) | ~scenario.tape["has_open"][log.row[entry]]
-    early = (early & (log.fills["order_quantity"][entry] == 0)) | (rows["reason"] == DELISTED)
+    early &= log.fills["order_quantity"][entry] == 0
+    early |= np.isin(rows["reason"], (DELISTED, CASH_IN_LIEU))
     phase = np.where(rows["reason"] == 0, 1 + (quantity != 0) + (quantity > 0), 4 * ~early)
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
     spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()
+    steps = np.searchsorted(scenario.universe.times, scenario.bars.time[log.row])
+    spent -= np.bincount(steps, paid_out(log.fills), len(closes))[step]
     return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
 
 
@@ -41,8 +44,9 @@ def round_trips(
     """On each fill that ends a position, all that it made: in cash, and as a share of the book's
     equity at the close before it was opened."""
     assert log.book
-    borrowed = pd.Series(log.fills["borrow_cost"]).groupby(np.cumsum(log.first)).cumsum().to_numpy()
-    own_cash = -pd.Series(_spent(rows)).groupby(owner).cumsum().to_numpy() - borrowed[rows["entry"]]
+    carrying = pd.Series(log.fills["borrow_cost"] - paid_out(log.fills))
+    carried = carrying.groupby(np.cumsum(log.first)).cumsum().to_numpy()
+    own_cash = -pd.Series(_spent(rows)).groupby(owner).cumsum().to_numpy() - carried[rows["entry"]]
     ends, start, after = trip_worths(owner, rows, own_cash, 0.0)
     position = rows["position"]
     openings = np.flatnonzero((position != 0) & (position * (position - rows["quantity"]) <= 0))

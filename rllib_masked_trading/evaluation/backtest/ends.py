@@ -26,7 +26,7 @@ class Closures(NamedTuple):
 def closures(scenario: Scenario, log: Log) -> Closures:
     row, time = scenario.delistings
     entry = np.searchsorted(log.row, row)
-    quantity, close = _still_held(log, entry), scenario.bars.close[row]
+    quantity, close = _still_held(log, entry), scenario.tape["close"][row]
     price = close * (1 - scenario.account.delist_loss)
     resumed = ~np.append(log.first, True)[entry + 1]
     return Closures(entry, time, quantity, price, quantity * (close - price), resumed)

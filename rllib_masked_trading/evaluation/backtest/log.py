@@ -66,6 +66,11 @@ def new_log(periods: np.ndarray, actions: int, book_steps: int = 0) -> Log:
     return log
 
 
+def paid_out(fills: np.ndarray) -> np.ndarray:
+    """The cash that dividends and splits brought before each bar."""
+    return fills["dividend"] + fills["cash_in_lieu"]
+
+
 @inlined
 def note_decision(
     log: Log, i: int, action: int, gate: int, values: np.ndarray, blocked: np.ndarray

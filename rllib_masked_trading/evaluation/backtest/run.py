@@ -82,8 +82,8 @@ class Backtest:
         if log.book:
             return float(log.book.closes["gross"].max())
         ordered = np.flatnonzero(log.fills["order_quantity"])
-        before, fills = log.account[ordered - 1], log.fills[ordered]
-        value = (before["quantity"] + fills["order_quantity"]) * tape["open"][log.row[ordered]]
+        before, fills = tables.opening_quantity(log, ordered), log.fills[ordered]
+        value = (before + fills["order_quantity"]) * tape["open"][log.row[ordered]]
         paid = fills["order_quantity"] * fills["order_price"] + fills["order_fee"]
         equity = np.append(log.equity, tables.opening_cash(log, ordered) - paid + value)
         value = np.append(log.account["quantity"] * tape["close"][log.row], value)

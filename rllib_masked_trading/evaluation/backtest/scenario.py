@@ -35,7 +35,7 @@ class Scenario:
 
     @cached_property
     def tape(self) -> np.ndarray:
-        tape = make_tape(self.bars, self.rules, self.intervals)
+        tape = make_tape(self.bars, self.rules, self.intervals, self.account.traded_prices)
         check_tape(tape, self.rules, self.intervals)
         tape["delisted"][self.delistings.row] = True
         if self.book:
@@ -80,6 +80,14 @@ class Scenario:
     def term(self, name: str, rows: np.ndarray) -> np.ndarray:
         """That field of the terms, from the close of each row."""
         return term(name, self.terms(1.0), self.rates, rows)
+
+    def adjusted_open(self, rows: np.ndarray) -> np.ndarray:
+        """The tape's, on the scale of `bars.close`."""
+        return self.tape["open"][rows] * (self.bars.close[rows] / self.tape["close"][rows])
+
+    def restated_close(self, rows: np.ndarray) -> np.ndarray:
+        """The tape's, in the shares of the next bar and less its dividend."""
+        return (self.tape["close"][rows] - self.term("dividend", rows)) / self.term("split", rows)
 
     @cached_property
     def mask_function(self) -> hooks.Hook | None:

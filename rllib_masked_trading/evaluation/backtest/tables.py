@@ -1,4 +1,4 @@
-"""steps.parquet and trades.parquet, from a backtest's log."""
+"""steps.parquet, trades.parquet and corporate_actions.parquet, from a backtest's log."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,10 @@ import pandas as pd
 import pyarrow as pa
 
 from rllib_masked_trading.evaluation.backtest import book_tables, ends, fill_costs
+from rllib_masked_trading.evaluation.backtest.log import paid_out
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
 from rllib_masked_trading.evaluation.backtest.trips import trip_worths
-from rllib_masked_trading.market.exits import DELISTED, EXITS, RUIN
+from rllib_masked_trading.market.exits import DELISTED, EXITS, WRITE_OFFS
 from rllib_masked_trading.market.rates import in_contracts
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rules import rule_names
@@ -26,7 +27,12 @@ def owners(log: Log) -> np.ndarray:
 def opening_cash(log: Log, entry: np.ndarray) -> np.ndarray:
     """Of an account of its own: after the bar's accruals, and before its fills."""
     accrued = log.fills["interest"][entry] - log.fills["borrow_cost"][entry]
-    return log.account["cash"][entry - 1] + accrued
+    return log.account["cash"][entry - 1] + accrued + paid_out(log.fills)[entry]
+
+
+def opening_quantity(log: Log, entry: np.ndarray) -> np.ndarray:
+    """After any split, and before the bar's fills."""
+    return log.account["quantity"][entry - 1] + log.fills["split_quantity"][entry]
 
 
 def steps_table(scenario: Scenario, log: Log) -> pa.Table:
@@ -40,7 +46,7 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
         {
             "timestamp": pa.array(scenario.bars.time[log.row], pa.timestamp("us", "UTC")),
             "symbol": pa.array(scenario.symbols).take(owners(log)),
-            "close": scenario.bars.close[log.row],
+            "close": scenario.tape["close"][log.row],
             "equity": log.equity,
             "account": pa.StructArray.from_arrays([account[name] for name in fields], fields),
             "action_mask": masks.from_arrays(starts, log.mask.ravel()),
@@ -49,6 +55,24 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
             "preferred": positions[log.preferred],
             "blocked_by": blockers.take(kind),
             "gated": log.gated,
+        }
+    )
+
+
+def actions_table(scenario: Scenario, log: Log) -> pa.Table:
+    """A row for each split or dividend, whether or not anything was held."""
+    split, dividend = (scenario.term(name, log.row - 1) for name in ("split", "dividend"))
+    entry = np.flatnonzero(~log.first & ((split != 1) | (dividend != 0)))
+    fills, multiplier = log.fills[entry], scenario.term("multiplier", log.row[entry])
+    return pa.table(
+        {
+            "timestamp": pa.array(scenario.bars.time[log.row[entry]], pa.timestamp("us", "UTC")),
+            "symbol": pa.array(scenario.symbols).take(owners(log)[entry]),
+            "split": split[entry],
+            "dividend_per_share": dividend[entry],
+            "quantity": fills["split_quantity"] / multiplier,
+            "dividend": fills["dividend"],
+            "cash_in_lieu": fills["cash_in_lieu"],
         }
     )
 
@@ -82,7 +106,7 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     reason, quantity, price, position = (
         rows[name] for name in ("reason", "quantity", "price", "position")
     )
-    charged = np.where(np.isin(reason, (RUIN, DELISTED)), 0, quantity)
+    charged = np.where(np.isin(reason, WRITE_OFFS), 0, quantity)
     costs = fill_costs.parts(scenario, log.row[rows["entry"]] - 1, charged, price)
     multiplier = scenario.term("multiplier", log.row[rows["entry"]])
     # The side of an unfilled order is the one that it had at the last close.
@@ -164,7 +188,7 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
         reason=ORDER,
         previous_level=np.where(delisted, 0, before["level"]),
         cash=np.where(delisted, log.account["cash"][entry], opening_cash(log, entry)),
-        position=np.where(delisted, 0, before["quantity"]),
+        position=np.where(delisted, 0, opening_quantity(log, entry)),
         target=scenario.levels["value"][log.action[entry - 1]],
         reduce_only=fills["reduce_only"],
     )

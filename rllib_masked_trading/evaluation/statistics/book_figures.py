@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.log import Log
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
@@ -28,7 +27,7 @@ def book_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
         "profit": closes["equity"][-1] - closes["equity"][0] - closes["interest"].sum(),
         "profit_by_name": dict(zip(backtest.scenario.symbols, names, strict=True)),
         "profit_by_group": _by_group(backtest, profit),
-        "profit_by_side": _by_side(backtest.log, backtest.scenario.bars.close, profit),
+        "profit_by_side": _by_side(backtest, profit),
         "limits": _limits(backtest),
         "sources": _sources(backtest, trades),
     }
@@ -45,13 +44,15 @@ def _by_group(backtest: Backtest, profit: np.ndarray) -> dict[str, float]:
     return {labels[i]: totals[i] for i in sorted(np.unique(group), key=lambda i: -totals[i])}
 
 
-def _by_side(log: Log, close: np.ndarray, profit: np.ndarray) -> dict[str, float]:
+def _by_side(backtest: Backtest, profit: np.ndarray) -> dict[str, float]:
     """A flip is divided at its fill, and its fee by the shares on each side."""
-    before = np.where(log.first, 0, np.roll(log.account["quantity"], 1))
+    log = backtest.log
+    before = np.where(log.first, 0, tables.opening_quantity(log, np.arange(len(log.row))))
     after = before + log.fills["order_quantity"]
     flips = np.flatnonzero(before * after < 0)
     held, fills, closing = before[flips], log.fills[flips], np.zeros(len(profit))
-    closing[flips] = held * (fills["order_price"] - close[log.row[flips - 1]])
+    close = backtest.scenario.restated_close(log.row[flips - 1])
+    closing[flips] = held * (fills["order_price"] - close)
     closing[flips] += fills["order_fee"] * held / fills["order_quantity"] - fills["borrow_cost"]
     side, rest = np.where(after != 0, after, before), profit - closing
     return {

@@ -66,7 +66,7 @@ def _moves(backtest: Backtest) -> _Moves:
     scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
     close, closed = scenario.bars.close[log.row], ends.closures(scenario, log)
     # Funding is part of what a name gives its holder: being short to collect it is no pick.
-    funding = scenario.term("funding", log.row) * np.roll(scenario.tape["open"][log.row], -1)
+    funding = scenario.term("funding", log.row) * np.roll(scenario.adjusted_open(log.row), -1)
     end, change = np.roll(step, -1), (np.roll(close, -1) - funding) / close - 1
     end[closed.entry] = np.searchsorted(time, closed.time)
     change[closed.entry] = -scenario.account.delist_loss
@@ -96,5 +96,5 @@ def _weights(backtest: Backtest, moves: _Moves) -> tuple[np.ndarray, np.ndarray]
     solvent, before = log.equity[entry] > 0, log.account["level"][entry]
     filled = solvent & ~moves.delisted & ~np.roll(log.fills["unfilled"], -1)[entry]
     level = np.where(filled, scenario.levels["value"][log.action[entry]], before)
-    value = log.account["quantity"][entry] * scenario.bars.close[log.row[entry]]
+    value = log.account["quantity"][entry] * scenario.tape["close"][log.row[entry]]
     return level, np.where(level != before, level, value / np.where(solvent, log.equity[entry], 1))

@@ -48,16 +48,15 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     being long at random times in a rising market. It uses the chosen level, not the exposure: that
     drifts with the price, and a drift that follows past prices would pass for skill.
     """
-    log, close = backtest.log, backtest.scenario.bars.close
+    log, scenario = backtest.log, backtest.scenario
     now = np.flatnonzero(~log.first)
     before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
-    price, equity = close[log.row[before]], log.equity[before]
+    rows, close, equity = log.row[before], scenario.bars.close, log.equity[before]
     # Funding is part of what the market gives a holder, and interest is no one's skill.
-    funding = backtest.scenario.term("funding", log.row[before])
-    market = (
-        close[log.row[now]] - funding * backtest.scenario.tape["open"][log.row[now]]
-    ) / price - 1
-    quantity = log.account["quantity"][before] + fills["order_quantity"]
+    funding = scenario.term("funding", rows) * scenario.adjusted_open(rows + 1)
+    market, price = (close[rows + 1] - funding) / close[rows] - 1, scenario.tape["close"][rows]
+    ordered = fills["order_quantity"] * (scenario.restated_close(rows) / price)  # in old shares
+    quantity = log.account["quantity"][before] + ordered
     chosen = backtest.scenario.levels["value"][log.action[before]]
     level = np.where(fills["unfilled"], log.account["level"][before], chosen)
     frictions = log.equity[now] - equity - fills["interest"] - quantity * price * market

@@ -191,8 +191,8 @@ def _why_constant(figures: Summary, backtest: Backtest) -> str:
     move = 1e4 * float(moves.mean())
     order = log.equity[0] * (account.leverage if log.book else 1)
     terms = terms_at(scenario.terms(1.0), scenario.rates, log.row[-1], np.empty(1, TERMS), 0)
-    shares = order / closes[-1]
-    cost = 1e4 * sum(trading_cost(n, closes[-1], terms) for n in (shares, -shares)) / order
+    price = scenario.tape["close"][log.row[-1]]
+    cost = 1e4 * sum(trading_cost(side * order / price, price, terms) for side in (1, -1)) / order
     if cost > move / 2:
         return (
             f"{what} A round trip costs {cost:.3g} basis points, and a bar moves {move:.3g} on "

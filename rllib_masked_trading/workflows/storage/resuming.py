@@ -25,6 +25,7 @@ ADDED_KEYS: Flat = {
     "account.impact_bars": 20,
     "account.multiplier": 1,
     "account.by_symbol": {},
+    "account.traded_prices": False,
     "rules.flat_during": [],
     "rules.flat_spare_bars": 1,
     "rules.max_real_leverage": None,
