@@ -14,6 +14,7 @@ from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
 from tests.evaluation.markets import FREE, frame, trade
 from tests.policies import random_policy
+from tests.policy.test_ensemble import SECTIONS, ensemble_of, varied
 
 HOSTILE = '</script><img src=x onerror=alert(1)>{{7*7}}[/bold]"'
 HISTORY = [{"steps": 10, "entropy": 1.5}, {"steps": 20, "entropy": 1, "validation_score": 0.3}]
@@ -152,6 +153,18 @@ def test_a_delisting_is_shown_with_its_loss(tmp_path):
     assert summary["symbols"][HOSTILE]["total_return"] == pytest.approx(-0.3)
     assert "Delistings" in page and "15,000" in page
     assert all("Delisted after 14 days" in text and HOSTILE in text for text in (page, console))
+
+
+def test_an_ensembles_members_are_shown_beside_it(tmp_path):
+    policy, dataset = random_policy(SECTIONS)
+    parts = varied(policy, 3)
+    _, page, console = shown(run_policy(ensemble_of(parts), dataset, "test"), tmp_path)
+    alone = [run_policy(part, dataset, "test").curve for part in parts]
+    assert "An ensemble of 0, 1, 2" in page and f"{alone[2].sharpe:.2f}." in console
+    assert page.split("Seed 1\n")[1].split("\n")[1] == f"{alone[1].sharpe:.2f}"
+    lines = Page(tmp_path / "report.html").charts[0]["data"]
+    drawn = [line["y"] for line in lines if line["name"] == "Members"]
+    np.testing.assert_allclose(drawn, [curve.equity for curve in alone], rtol=1e-6)
 
 
 def test_the_console_shows_a_summary_of_the_first_release(written):

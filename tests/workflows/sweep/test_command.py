@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,9 @@ import pandas as pd
 import pytest
 import ray
 import yaml
+from typer.testing import CliRunner
 
+from rllib_masked_trading.cli import app
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading import load
 from rllib_masked_trading.errors import UserError
@@ -21,6 +24,7 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.compare import compare
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.sweep import trainable
 from rllib_masked_trading.workflows.sweep.command import tune
@@ -168,6 +172,19 @@ def test_the_sweeps_page(swept):
     assert texts[0] == result.summary["verdict"]
     assert {"Deflated Sharpe ratio", "Which settings mattered", "stopped", "failed"} <= set(texts)
     assert any("<b>mine</b>" in text for text in texts)
+
+
+def test_the_command_on_the_page_trains_the_winner_again(swept, tmp_path, monkeypatch):
+    _, result, _ = swept
+    texts = Page(result.report).texts
+    rate = result.summary["sweep"]["best_settings"]["algorithm.lr"]
+    assert float(texts[texts.index("Learning rate") + 2]) == pytest.approx(rate, rel=1e-5)
+    program, *words = shlex.split(texts[texts.index("To train it again") + 1])
+    monkeypatch.chdir(tmp_path)
+    assert program == "masked-trading" and CliRunner().invoke(app, words).exit_code == 0
+    found = compare(result, *tmp_path.glob("runs/*"))
+    assert found.table["fingerprint"].nunique() == 1 and found.settings.empty
+    assert found.table["sharpe_difference"].iloc[1] == 0
 
 
 def test_a_finished_sweep_is_neither_tested_again_nor_changed(swept):

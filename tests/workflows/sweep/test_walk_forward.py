@@ -19,6 +19,7 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
+from tests.browser import PHONE, chromium, facts, fits, opened
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.test_report import Page
 
@@ -110,6 +111,18 @@ def test_the_page_and_the_console_show_the_spread(walked):
     assert [line["name"] for line in page.charts[0]["data"]].count("Other seeds") == 2
     console.print(render(walked.summary))
     assert "3 folds. Total return of each seed" in console.file.getvalue()
+
+
+def test_the_chart_marks_each_fold_where_it_starts(walked):
+    times = walked.equity.index
+    with chromium() as browser, opened(browser, walked.report, viewport=PHONE) as page:
+        assert fits(page, 390) and facts(page)["Seed"].endswith("the median of 3")
+        chart = page.locator(".chart").first
+        area = chart.locator(".nsewdrag").bounding_box()
+        for fold in walked.summary["walk_forward"]["folds"]:
+            label = chart.get_by_text(f"Fold {fold['fold']}").bounding_box()
+            share = (pd.Timestamp(fold["test"][0]) - times[0]) / (times[-1] - times[0])
+            assert 0 <= label["x"] - area["x"] - share * area["width"] < 5
 
 
 def test_the_policy_that_is_left_has_seen_the_last_bar_and_decides_on_it(walked):
