@@ -39,6 +39,7 @@ _HOMES = {
     "backtest": "workflows.backtest",
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
+    "replay_log": "workflows.serve.replay",
     "UserError": "errors",
 }
 
@@ -74,6 +75,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
     from rllib_masked_trading.workflows.features import load_features as load_features
+    from rllib_masked_trading.workflows.serve.replay import replay_log as replay_log
     from rllib_masked_trading.workflows.sweep.command import tune as tune
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward as walk_forward
     from rllib_masked_trading.workflows.train.callbacks import Callback as Callback

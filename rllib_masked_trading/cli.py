@@ -314,6 +314,36 @@ def swap(
 
 
 @app.command()
+def replay(
+    log: Annotated[str, typer.Argument(help="The folder of serve --log, or one of its files.")],
+    policy: Annotated[
+        str | None, typer.Argument(help="A run to ask, in place of the policies that answered.")
+    ] = None,
+    fills: Annotated[
+        str | None, typer.Option(help="Your broker's: timestamp,quantity,price[,symbol,side,fee].")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A Parquet file for the compared fills.")] = None,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Ask a server's logged requests again, and compare live fills with a backtest's."""
+    from rllib_masked_trading.files import write_file
+    from rllib_masked_trading.workflows.serve.replay import replay_log
+
+    if out:
+        _check_new_file(out)
+        if out.suffix != ".parquet":
+            raise UserError(
+                f"--out writes Parquet, so give a name that ends in .parquet, not {out}"
+            )
+    announce_compiling()
+    result = replay_log(log, policy, fills=fills, allow_imports=_permit(allow_imports))
+    print(result)
+    if out:
+        write_file(out, result.fills.to_parquet())
+    raise typer.Exit(bool(result.differences))
+
+
+@app.command()
 def export(
     policy: PolicyArgument,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("policy.onnx"),

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy import decision, inputs, step
+from rllib_masked_trading.policy import decision, inputs, snapshot, step
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Sent
@@ -29,10 +30,11 @@ class _Request(NamedTuple):
     symbol: str | None
     window: Window
     context: object
-    account: tuple[float, ...]  # a row of ACCOUNT
-    owed: Owed
     allowed: np.ndarray | None
     state: np.ndarray
+    account: tuple[float, ...]  # a row of ACCOUNT
+    owed: Owed
+    whole: snapshot.Whole
 
 
 _Read = _Request | InputError
@@ -55,23 +57,31 @@ def _read(policy: "Policy", given: object) -> _Read:
         symbol, seconds = request.get("symbol"), request.get("interval_seconds")
         account, mask = request.get("account"), request.get("action_mask")
         inputs.check_symbol(symbol, policy.manifest.account)
+        account = None if account is None else snapshot.read_account(account)
+        window = policy.observer.reader.read(
+            request["bars"], symbol, seconds and round(seconds * 1e6)
+        )
         return _Request(
             symbol,
-            policy.observer.reader.read(request["bars"], symbol, seconds and round(seconds * 1e6)),
+            window,
             request.get("context"),
-            inputs.account_row(account, policy.positions) if account else _new_account(policy),
-            Owed.of(account) if account else Owed(),
             None if mask is None else inputs.read_mask(mask, len(policy.levels)),
             inputs.read_state(request.get("state"), policy.scorer.state_size),
+            *_account(policy, account, symbol, window),
         )
     except InputError as error:
         return error
 
 
-def _new_account(policy: "Policy") -> tuple[float, ...]:
-    account = np.zeros(1, records.ACCOUNT)[0]
-    reset_account(account, policy.manifest.account.cash)
-    return account.item()
+def _account(
+    policy: "Policy", given: dict[str, Any] | None, symbol: str | None, window: Window
+) -> tuple[tuple[float, ...], Owed, snapshot.Whole]:
+    if given is None or not len(window.time):  # a symbol with no bars only stands in for a rank
+        account = np.zeros(1, records.ACCOUNT)[0]
+        reset_account(account, policy.manifest.account.cash)
+        return account.item(), Owed(), snapshot.Whole({}, {}, {})
+    whole = snapshot.whole_account(policy, given, symbol, window.close, window.interval < DAY)
+    return inputs.account_row(whole.state, policy.positions), Owed.of(whole.state), whole
 
 
 def _observed(policy: "Policy", read: list[_Read]) -> list[_Read]:
@@ -107,13 +117,17 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
     rows = bars.offsets[1:] - 1
     take_in_units(accounts, scene.terms, scene.rates, rows)
     reconcile(accounts, scene.tape, bars.offsets)
+    lacking = {field: at for request in requests for field, at in request.whole.lacking.items()}
+    function = snapshot.guarded(policy.mask_function, lacking)
     try:
-        blocked = step.mask(scene, accounts, rows, policy.mask_function, bars.columns)
+        blocked = step.mask(scene, accounts, rows, function, bars.columns)
     except Exception as error:  # the user's function: find out whose input it fails on
         if not policy.mask_function:
             raise
         if len(requests) > 1:
             return [_answer(policy, [request])[0] for request in requests]
+        if isinstance(error, InputError):
+            return [error]
         failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
         failure.__cause__ = error
         return [failure]
@@ -124,15 +138,15 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
     state = np.array([request.state for request in requests])
     made = step.decide(policy.scorer, scene, accounts, rows, blocked == 0, state)
     owing = [request.owed for request in requests]
-    reopen(scene, accounts, rows, made.action, owing, policy.mask_function, bars.columns)
+    reopen(scene, accounts, rows, made.action, owing, function, bars.columns)
     orders = decision.plan_orders(scene, accounts, rows, made.action)
     columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
     lists = (column.tolist() for column in columns)
     results = [_decision(policy, *row) for row in zip(symbols, *lists, strict=True)]
-    for result, own in zip(results, warnings, strict=True):
-        if isinstance(result, Decision):
-            result.warnings.extend(own)
-    return results
+    return [
+        request.whole.told(result, own) if isinstance(result, Decision) else result
+        for request, result, own in zip(requests, results, warnings, strict=True)
+    ]
 
 
 def _decision(

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.bars import DAY, iso_time
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.book import book_at, room_of
 from rllib_masked_trading.market.books import Books
+from rllib_masked_trading.market.hooks import Hook
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules import UNIVERSE
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.market.universe import make_universe
-from rllib_masked_trading.policy import book_inputs, book_step, decision, inputs
+from rllib_masked_trading.policy import book_inputs, book_step, decision, inputs, snapshot
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Joined
@@ -48,18 +49,23 @@ class BookDecision:
 
 
 def act(policy: "Policy", given: object) -> BookDecision:
-    if not policy.manifest.book:
+    if not (policy.manifest.book and policy.manifest.data):
         problem = "this policy trades no book; send each symbol to act or POST /v1/act"
         raise InputError("book", problem)
     request = inputs.validated(book_inputs.REQUEST, given)
     sent = book_inputs.by_symbol(request["bars"])
-    book = request.get("book") or book_inputs.flat_book(policy.manifest.account.cash)
+    book = request.get("book")
+    flat = book_inputs.flat_book(policy.manifest.account.cash)
+    book = flat if book is None else snapshot.read_book(book)
     windows, skipped = _observe(policy, sent, request.get("context"))
     book_inputs.check_held(book, windows, skipped)
     _check_fresh(policy, windows)
     joined, symbols = policy.observer.join(list(windows.values())), list(windows)
-    held = book_inputs.read_holdings(book, symbols, policy.positions)
-    books = _seat(policy, sent, tuple(symbols), joined, held)
+    closes = {symbol: window.close for symbol, window in windows.items()}
+    whole = snapshot.whole_book(policy, book, closes, policy.manifest.data.interval < DAY)
+    held = book_inputs.read_holdings(whole.state, symbols, policy.positions)
+    function = snapshot.guarded(policy.mask_function, whole.lacking)
+    books = _seat(policy, sent, tuple(symbols), joined, held, function)
     state = _read_state(request.get("state") or {}, symbols, policy.scorer.state_size)
     made = book_step.decide(policy.scorer, books, policy.manifest.network.observation_size, state)
     if not (np.isfinite(made.values).all() and np.isfinite(state).all()):
@@ -76,8 +82,8 @@ def act(policy: "Policy", given: object) -> BookDecision:
         symbols[k]: decision.assemble(policy.positions, policy.fingerprint, symbols[k], *row)
         for k, *row in rows
     }
-    for k in present:
-        decisions[symbols[k]].warnings.extend(joined.warnings[k])
+    warnings = dict(zip(symbols, joined.warnings, strict=True))
+    decisions = {symbol: whole.told(own, warnings[symbol]) for symbol, own in decisions.items()}
     memory = dict(zip(symbols, state.tolist(), strict=True)) if state.size else None
     now = iso_time(books.state.bars["time"][0, 0])
     return BookDecision(now, decisions, skipped, policy.fingerprint, memory)
@@ -118,6 +124,7 @@ def _seat(
     symbols: tuple[str, ...],
     joined: Joined,
     held: book_inputs.Holdings,
+    mask_function: Hook | None,
 ) -> Books:
     """The caller's book, at the close of the latest bar."""
     manifest, settings = policy.manifest, policy.manifest.book
@@ -133,7 +140,7 @@ def _seat(
     universe = make_universe(bars, np.stack([rows, rows], 1), intervals, settings, manifest.account)
     rates = make_rates(bars, policy.costs, policy.terms)
     arrays = tape, features, policy.levels, policy.terms
-    market = Market.of_book(*arrays, universe, policy.mask_function, bars.columns, rates)
+    market = Market.of_book(*arrays, universe, mask_function, bars.columns, rates)
 
     accounts, targets = held.accounts, held.targets
     take_in_units(accounts, policy.terms, rates, rows)
@@ -147,7 +154,7 @@ def _seat(
     try:
         books.resume()
     except Exception as error:
-        if not policy.mask_function:
+        if not mask_function or isinstance(error, InputError):
             raise
         raise InputError("rules.mask_function", f"failed on this input: {error!r:.300}") from error
     return books

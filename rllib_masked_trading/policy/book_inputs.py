@@ -49,7 +49,7 @@ class BookRequest(TypedDict, total=False):
 
     bars: Required[Any]
     context: Any
-    book: BookState | None
+    book: Any  # a `BookState`, or a broker's snapshot
     state: dict[Symbol, Any] | None
 
 

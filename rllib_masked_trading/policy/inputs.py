@@ -80,7 +80,7 @@ class ActRequest(TypedDict, total=False):
     symbol: Annotated[str, StringConstraints(max_length=200)] | None
     bars: Required[Any]
     context: Any
-    account: Account | None
+    account: Any  # an `Account`, or a broker's snapshot
     action_mask: Any
     state: Any
     interval_seconds: Annotated[float, Field(ge=1e-6, le=1e10)] | None

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from numpy.typing import ArrayLike
 
-from rllib_masked_trading.data.bars import FLAG_DEFAULTS
+from rllib_masked_trading.data.bars import DAY, FLAG_DEFAULTS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.policy import acting, book_acting, store
+from rllib_masked_trading.policy import acting, book_acting, snapshot, store
 from rllib_masked_trading.policy.bar_checks import FIELDS
 from rllib_masked_trading.policy.book_acting import BookDecision
 from rllib_masked_trading.policy.decision import Choice, Decision
@@ -141,6 +141,7 @@ class Policy:
         if spacings := manifest.data.spacings:
             seconds = {name: s.interval / 1e6 for s in spacings for name in s.symbols}
             description["symbol_intervals"] = seconds
+        intraday = manifest.data.known_spacings[0].interval < DAY
         return description | {
             "lookback": self.lookback,
             "columns": self.columns,
@@ -149,6 +150,7 @@ class Policy:
             "interval_seconds": manifest.data.interval / 1e6,
             "timezone": self._reader.timezone,
             "outside_range": self._reader.outside_range,
+            "snapshot_fields": ["cash", "quantity", *snapshot.needed(manifest.rules, intraday)],
             "positions": list(self.positions),
             "account": manifest.account.model_dump(mode="json"),
             "rules": manifest.rules.model_dump(mode="json"),
@@ -168,9 +170,10 @@ class Policy:
         """Decide at the close of the last bar, or raise an `InputError` that names the field.
 
         `bars` are one symbol's, oldest first and at least `lookback`: a DataFrame as `load_bars`
-        gives, a list of dicts or a dict of columns. `account` is as in steps.parquet; omitted, it
-        is a new flat one. `action_mask` can forbid more actions, and never allows one. A policy
-        that knows several bar intervals takes this one from `interval_seconds` or the `symbol`.
+        gives, a list of dicts or a dict of columns. `account` is as in steps.parquet, or a broker's
+        snapshot: `cash`, `quantity` and any field that a rule reads. Omitted, it is a new flat one.
+        `action_mask` can forbid more actions, and never allows one. A policy that knows several
+        bar intervals takes this one from `interval_seconds` or the `symbol`.
         `state` is that of this symbol's last decision; omitted, a recurrent policy starts afresh.
         `context` has the latest rows of each series of `data.context`, in the same forms.
         """
@@ -198,7 +201,8 @@ class Policy:
         """Decide for all of a book's names, or raise an `InputError` that names the field.
 
         `bars` maps each symbol to its bars as `act` takes them, or is one table with a `symbol`
-        column. `book` is as `LiveBook.state` gives it; omitted, it is a new flat one.
+        column. `book` is as `LiveBook.state` gives it, or a broker's snapshot:
+        `{"cash": ..., "quantity": {symbol: ...}}`. Omitted, it is a new flat one.
         """
         return book_acting.act(
             self, {"bars": bars, "book": book, "state": state, "context": context}

@@ -49,6 +49,11 @@ class Window(NamedTuple):
     features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
     warnings: tuple[str, ...] = ()  # about those
 
+    @property
+    def close(self) -> float:
+        """The last bar's, as it was sent."""
+        return float(self.values[CLOSE, -1])
+
     def last(self, count: int) -> Self:
         """Its latest bars, and at least one."""
         start = -max(count, 1)

@@ -155,7 +155,7 @@ def test_a_request_that_cannot_be_decided_names_the_cause(still):
         (short, book, "bars.A: the policy needs the last 3 bars, and got 1, but the book holds"),
         (bars.assign(close=-1), None, r"bars.A\[0\].close: is -1"),
         (bars, book | {"names": {"A": book["names"]["A"] | {"level": 0.3}}}, "book.names.A.level"),
-        (bars, {"cash": 1}, "book.day_start_equity: is missing"),
+        (bars, {"cash": 1}, "book.names: is missing"),
         (bars.assign(in_universe="yes"), None, "bars.A.in_universe: must be 0 or 1"),
         (bars.drop(columns="symbol"), None, "bars: give each symbol's bars by name"),
     ):

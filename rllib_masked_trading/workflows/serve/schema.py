@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy import book_inputs, inputs
+from rllib_masked_trading.policy import inputs, snapshot
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.serve.example import example_book, example_requests
@@ -90,15 +90,17 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     context = {"context": _object(series, list(series), extra=True)} if series else {}
     if policy.manifest.book:
         fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
-        book = book_inputs.BOOK_SHAPE.json_schema()
-        book["properties"]["names"]["additionalProperties"] = book.pop("$defs")["Position"]
+        book = snapshot.BOOK.json_schema()
+        position = {"anyOf": [book.pop("$defs")["Position"], {"type": "number"}]}
+        book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
+        either = [{"required": [name]} for name in ("names", "quantity")]
+        book |= {"required": ["cash"], "oneOf": either}
         own = {"bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)), **context}
         own |= {"book": book, "state": _by_symbol(state)}
         return schemas | {"/v1/book": _object(own, ["bars"]) | {"examples": [example_book(policy)]}}
-    account = inputs.ACCOUNT_SHAPE.json_schema()
+    account = snapshot.ACCOUNT.json_schema()
     account["properties"]["level"] = {"enum": list(policy.positions)}
     act = inputs.REQUEST.json_schema()
-    del act["$defs"]
     act["properties"] |= {
         "bars": _bars(fields, policy.columns, fewest, observer.reader.most),
         **context,

@@ -1,0 +1,262 @@
+"""A broker's snapshot, `{"cash": ..., "quantity": ...}`, made into a whole account or book.
+
+A field that a rule reads must be given. One that the policy only observes is assumed, and the
+decision says so. Whatever its level lacks counts as owed, so that even a hold orders it.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Required,
+    get_args,
+    get_origin,
+)
+
+import numpy as np
+from pydantic import Field, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.market.hooks import Hook
+from rllib_masked_trading.market.rates import own_terms
+from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.policy import book_inputs, decision, inputs
+from rllib_masked_trading.policy.book_inputs import SHARED, Symbol
+from rllib_masked_trading.policy.decision import Decision
+from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.owed import TOLERANCE, nearest_level
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.policy.policy import Policy
+
+READ_BY = {
+    "min_hold_bars": ("bars_held",),
+    "stop_loss": ("entry_price",),
+    "take_profit": ("entry_price",),
+    "trailing_stop": ("best_price",),
+    "max_hold_bars": ("bars_in_position",),
+    "cooldown_bars": ("cooldown",),
+    "max_drawdown": ("peak_equity", "max_drawdown"),
+    "max_trades_per_day": ("trades_today",),
+    "daily_loss_limit": ("day_start_equity", "day_loss"),
+    "t_plus_one": ("bought_today",),
+}
+DAILY = ("max_trades_per_day", "daily_loss_limit", "t_plus_one")  # no daily bar's order meets them
+WHEN_OPEN = ("entry_price", "best_price", "bars_held", "bars_in_position", "bought_today")
+OWN = (*WHEN_OPEN, "cooldown", "trades_today")
+OBSERVED = ("level", "entry_price", "bars_in_position")
+
+
+def _loosened(whole: Any, required: Collection[str], **changed: Any) -> Any:
+    """That TypedDict, of which just these fields are required."""
+    fields = {}
+    for name, kind in (whole.__annotations__ | changed).items():
+        bare = get_args(kind)[0] if get_origin(kind) is NotRequired else kind
+        fields[name] = (Required if name in required else NotRequired)[bare]
+    made = TypedDict(whole.__name__, fields)  # type: ignore[misc]
+    made.__doc__ = "Whole, or a broker's snapshot with whatever else the policy's rules read."
+    return with_config(whole.__pydantic_config__)(made)
+
+
+_Position = _loosened(book_inputs.Position, ["quantity"])
+ACCOUNT = TypeAdapter(_loosened(inputs.Account, ["cash", "quantity"]))
+_Names = Annotated[dict[Symbol, _Position], Field(max_length=MAX_NAMES)]  # type: ignore[valid-type]
+BOOK = TypeAdapter(_loosened(book_inputs.BookState, ["cash", "names"], names=_Names))
+
+
+class Guess(NamedTuple):
+    """How one name's part of a snapshot was completed."""
+
+    assumed: dict[str, float]
+    warnings: list[str]
+    dust: float  # a quantity too small for any level, which counted as cash
+    level: float
+    quantity: float
+    tolerance: float
+
+    def told(self, made: Decision) -> Decision:
+        """With its order from the quantity that is really held."""
+        order = made.order
+        if traded := order.quantity * (1 if order.side == "buy" else -1):
+            near = abs(traded) <= self.tolerance * abs(self.quantity + traded)
+            traded = 0.0 if near and made.target != self.level else traded - self.dust
+            order = decision.order(traded, order.stop_price or 0, order.target_price or 0)
+        warnings = made.warnings + self.warnings
+        return replace(made, order=order, warnings=warnings, assumed=self.assumed)
+
+
+class Whole(NamedTuple):
+    state: dict[str, Any]  # a whole `account` or `book`
+    guesses: dict[str | None, Guess]  # by symbol; none if it was whole already
+    lacking: dict[str, str]  # where in the request each field that is unknown belongs
+
+    def told(self, made: Decision, warnings: list[str]) -> Decision:
+        """With these `warnings`, and with what was guessed for its symbol."""
+        made.warnings.extend(warnings)
+        return guess.told(made) if (guess := self.guesses.get(made.symbol)) else made
+
+
+def read_account(given: object) -> dict[str, Any]:
+    return inputs.validated(ACCOUNT, given, "account")
+
+
+def read_book(given: object) -> dict[str, Any]:
+    """Its positions may also be plain quantities, and may stand under `quantity`."""
+    if isinstance(given, Mapping):
+        book = dict(given)
+        if "quantity" in book and "names" not in book:
+            book["names"] = book.pop("quantity")
+        if isinstance(book.get("names"), Mapping):
+            each = book["names"].items()
+            book["names"] = {s: p if isinstance(p, Mapping) else {"quantity": p} for s, p in each}
+        given = book
+    return inputs.validated(BOOK, given, "book")
+
+
+def needed(rules: RuleSettings, intraday: bool) -> dict[str, str]:
+    """The fields that a snapshot must add, each with a rule that reads it."""
+    on = [rule for rule in READ_BY if getattr(rules, rule) and (intraday or rule not in DAILY)]
+    if rules.min_hold_bars == 1:  # one close has always passed
+        on.remove("min_hold_bars")
+    return {field: rule for rule in on for field in READ_BY[rule]}
+
+
+def multiplier(policy: "Policy", symbol: str | None) -> float:
+    return float(policy.terms["multiplier"][own_terms(policy.manifest.account, [symbol])[0]])
+
+
+def whole_account(
+    policy: "Policy", given: dict[str, Any], symbol: str | None, close: float, intraday: bool
+) -> Whole:
+    """Of what `read_account` gave, at the last `close`."""
+    if given.keys() >= inputs.Account.__required_keys__:
+        return Whole(given, {}, {})
+    size = multiplier(policy, symbol)
+    made = _Completion(policy, given, given["quantity"] * size * close, "account", intraday)
+    own, guess = made.position(given, close, size, "account")
+    return Whole(made.shared() | own | {"cash": made.cash}, {symbol: guess}, made.lacking)
+
+
+def whole_book(
+    policy: "Policy", given: dict[str, Any], closes: Mapping[str, float], intraday: bool
+) -> Whole:
+    """Of what `read_book` gave. Each name that it holds has its latest close in `closes`."""
+    names, fields = given["names"], book_inputs.Position.__required_keys__
+    if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
+        return Whole(given, {}, {})
+    sizes = {symbol: multiplier(policy, symbol) for symbol in closes}
+    held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in closes}
+    value = sum(own["quantity"] * sizes[s] * closes[s] for s, own in held.items())
+    made = _Completion(policy, given, value, "book", intraday)
+    shared, whole = made.shared(), Whole({"names": {}}, {}, made.lacking)
+    observed = {} if "peak_equity" in given else {"peak_equity": shared["peak_equity"]}
+    for symbol, own in held.items():
+        state, guess = made.position(own, closes[symbol], sizes[symbol], f"book.names.{symbol:.60}")
+        whole.state["names"][symbol] = state
+        whole.guesses[symbol] = guess._replace(assumed=guess.assumed | observed)
+    return whole._replace(state=given | shared | whole.state | {"cash": made.cash})
+
+
+class _Completion:
+    def __init__(
+        self, policy: "Policy", given: dict[str, Any], value: float, where: str, intraday: bool
+    ) -> None:
+        self._policy, self._given, self._where = policy, given, where
+        self._needed = needed(policy.rules, intraday)
+        self._tolerance = given.get("tolerance", TOLERANCE)
+        self._equity = given["cash"] + value
+        self.cash, self.lacking = given["cash"], dict[str, str]()
+        if not 0 < self._equity < inputs.HUGE:
+            raise InputError(
+                f"{where}.cash",
+                f"gives an equity of {self._equity:g} at the last close, which must be positive. "
+                "Cash includes the proceeds of short sales",
+            )
+
+    def shared(self) -> dict[str, Any]:
+        self._check(self._given, SHARED, self._where)
+        marks = book_inputs.flat_book(self._equity)
+        return {field: self._given.get(field, marks[field]) for field in SHARED}
+
+    def position(
+        self, given: dict[str, Any], close: float, size: float, where: str
+    ) -> tuple[dict[str, Any], Guess]:
+        """`size` is the multiplier."""
+        policy, quantity, dust = self._policy, given["quantity"], 0.0
+        weight = quantity * size * close / self._equity
+        least = min(abs(level) for level in policy.positions if level)
+        if quantity and abs(weight) <= self._tolerance * least and not given.get("level"):
+            self.cash += quantity * size * close
+            given = {k: v for k, v in given.items() if k not in (*WHEN_OPEN, "exit_due", "owed")}
+            quantity, dust = 0.0, quantity
+        known = () if quantity > 0 else ("bought_today",) if quantity else WHEN_OPEN
+        self._check(given, [field for field in OWN if field not in known], where)
+        own = dict.fromkeys((*OWN, "level"), 0) | given | {"quantity": quantity}
+        if quantity:
+            own |= self._opened(given, weight, close, where)
+        assumed = {f: own[f] for f in OBSERVED if f not in given and (quantity or dust)}
+        warnings = [
+            f"once a position is open, rules.{rule} will need {where}.{field}"
+            for field, rule in self._needed.items()
+            if field not in given and field in known and not quantity
+        ]
+        return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance)
+
+    def _opened(
+        self, given: dict[str, Any], weight: float, close: float, where: str
+    ) -> dict[str, Any]:
+        """As if at the last close, unless the day's counts say that it is older."""
+        policy, quantity = self._policy, given["quantity"]
+        try:
+            level = given.get("level", nearest_level(policy.positions, weight))
+        except UserError as error:
+            raise InputError(f"{where}.quantity", f"{error}; close it, or leave it out") from None
+        older = given.get("bought_today", quantity) < quantity or given.get("trades_today") == 0
+        age = max(policy.lookback + 1 if older else 1, given.get("bars_held", 0))
+        age = given.get("bars_in_position", age)
+        entry = given.get("entry_price", close)
+        own = {"level": level, "entry_price": entry, "best_price": entry}
+        own |= {"bars_in_position": age, "bars_held": age} | given
+        rest = quantity * (level / weight - 1)
+        locked = own["bars_held"] < policy.rules.min_hold_bars and rest * quantity < 0
+        return {"owed": 0.0 if locked else rest} | own
+
+    def _check(self, given: dict[str, Any], fields: Collection[str], where: str) -> None:
+        missing = [field for field in fields if field not in given]
+        self.lacking |= {field: f"{where}.{field}" for field in missing}
+        if wanted := [field for field in missing if field in self._needed]:
+            others = f", and {', '.join(wanted[1:])}" * (len(wanted) > 1)
+            raise InputError(
+                f"{where}.{wanted[0]}",
+                f"is missing, and rules.{self._needed[wanted[0]]} needs it; add it{others}, or "
+                f"keep the state with a {'LiveBook' if self._where == 'book' else 'LiveAccount'}",
+            )
+
+
+def guarded(function: Hook | None, lacking: Mapping[str, str]) -> Hook | None:
+    """The user's mask function, which raises an `InputError` if it reads what a snapshot lacks."""
+    if not (function and lacking):
+        return function
+    return lambda account, bar, positions: function(_Known(account, lacking), bar, positions)
+
+
+class _Known(Mapping[str, np.ndarray]):
+    def __init__(self, fields: Mapping[str, np.ndarray], lacking: Mapping[str, str]) -> None:
+        self._fields, self._lacking = fields, lacking
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._lacking:
+            raise InputError(self._lacking[name], "is missing, and rules.mask_function reads it")
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)

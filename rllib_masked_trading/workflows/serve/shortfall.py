@@ -1,0 +1,209 @@
+"""Live fills beside those that a backtest would have made from the same account and decision.
+
+Two logged requests that are one bar apart give all that this takes: the account and the decision
+at one close, the bar that followed, and the account at its close.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.corporate import NOISE, SMALLEST_SPLIT
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.policy import book_inputs, snapshot
+from rllib_masked_trading.policy.account import Fill, LiveAccount
+from rllib_masked_trading.policy.cells import read_times
+from rllib_masked_trading.policy.live_book import LiveBook
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.serve import answers
+from rllib_masked_trading.workflows.serve.log import Record
+
+Bar = dict[str, Any]
+
+
+class Row(NamedTuple):
+    """One name in one bar in which either side traded. Quantities are net, and negative for a
+    sale. Prices are after fees."""
+
+    timestamp: int
+    symbol: str
+    target: float
+    quantity: float
+    backtest_quantity: float
+    price: float
+    backtest_price: float
+    cost_bps: float  # how much worse the live price was, if both traded the same way
+    shortfall: float  # how much more the backtest had at the bar's close (Perold, 1988)
+
+
+class _Close(NamedTuple):
+    """What one decision saw and said. An account of its own is a book of one name."""
+
+    policy: Policy
+    bars: dict[str, list[Bar]]
+    times: dict[str, np.ndarray]
+    held: dict[str, Any]  # the request's `account` or `book`
+    targets: dict[str, float]
+
+    @property
+    def now(self) -> int:
+        return max(int(time[-1]) for time in self.times.values())
+
+    def quantity(self, symbol: str) -> float:
+        own = self.held["names"].get(symbol, {}) if self.policy.manifest.book else self.held
+        return own.get("quantity", 0.0)
+
+
+class FillComparison:
+    """`add` each record that was answered, oldest first. It takes one account for each symbol."""
+
+    def __init__(self, reported: pd.DataFrame | None) -> None:
+        """`reported` is as `read_fills` gives it. Without it, fills are read from the accounts."""
+        self._reported = reported
+        self._matched = np.zeros(0 if reported is None else len(reported), bool)
+        self._latest: dict[str | None, _Close] = {}
+        self._rows: dict[tuple[int, str], Row] = {}
+        self.bars = self.gaps = 0  # that were compared, and that could not be
+
+    def add(self, policy: Policy, record: Record) -> None:
+        for key, close in _closes(policy, record):
+            before, self._latest[key] = self._latest.get(key), close
+            if not before or close.now <= before.now:  # a request that was asked again
+                continue
+            try:
+                rows = list(self._compare(before, close))
+            except UserError:
+                self.gaps += 1
+            else:
+                self.bars += 1
+                self._rows |= {(row.timestamp, row.symbol): row for row in rows}
+
+    @property
+    def unmatched(self) -> int:
+        """Reported fills that fall in no bar that was compared."""
+        return int((~self._matched).sum())
+
+    def table(self) -> pd.DataFrame:
+        table = pd.DataFrame([self._rows[key] for key in sorted(self._rows)], columns=Row._fields)
+        table = table.astype(dict.fromkeys(Row._fields[2:], float))
+        return table.assign(timestamp=pd.to_datetime(table["timestamp"], unit="us", utc=True))
+
+    def _compare(self, before: _Close, after: _Close) -> Iterator[Row]:
+        now, policy = after.now, before.policy
+        if any(((before.now < time) & (time < now)).any() for time in after.times.values()):
+            raise UserError("a bar between them has no decision")
+        bars = {s: own[-1] for s, own in after.bars.items() if after.times[s][-1] == now}
+        split, dividend = _restatements(before, after, bars)
+        paper = _paper_fills(before, bars, split, dividend)
+        moved = {s: after.quantity(s) - before.quantity(s) * split.get(s, 1) for s in bars}
+        moved = {s: q * (abs(q) > NOISE * abs(after.quantity(s))) for s, q in moved.items()}
+        paid = before.held["cash"] - after.held["cash"]
+        paid += sum(
+            before.quantity(s) * snapshot.multiplier(policy, s) * d for s, d in dividend.items()
+        )
+        for symbol, bar in bars.items():
+            size = snapshot.multiplier(policy, symbol)
+            theirs = _net(paper.get(symbol, ()), size)
+            if self._reported is not None:
+                ours = _net(self._fills_in(policy, symbol, now), size)
+            else:  # the cash that left is this name's only if no other traded
+                alone = sum(map(bool, moved.values())) == 1
+                ours = moved[symbol], paid if alone and moved[symbol] else np.nan
+            if not (ours[0] or theirs[0] or theirs[1] or np.nan_to_num(ours[1])):
+                continue
+            price, its_price = (cash / (q * size) if q else np.nan for q, cash in (ours, theirs))
+            alike = ours[0] * theirs[0] > 0 and len({f.quantity > 0 for f in paper[symbol]}) == 1
+            cost = 1e4 * np.sign(ours[0]) * (price / its_price - 1) if alike else np.nan
+            short = (theirs[0] - ours[0]) * size * float(bar["close"]) - theirs[1] + ours[1]
+            short = np.nan if self._reported is None else short  # a withdrawal would count in it
+            target = before.targets.get(symbol, np.nan)
+            yield Row(now, symbol, target, ours[0], theirs[0], price, its_price, cost, short)
+
+    def _fills_in(self, policy: Policy, symbol: str, begins: int) -> list[Fill]:
+        assert self._reported is not None and policy.manifest.data
+        spacings = policy.manifest.data.spacings
+        own = (spacing.interval for spacing in spacings if symbol in spacing.symbols)
+        ends = begins + next(own, policy.manifest.data.interval)
+        fills = self._reported.iloc[slice(*self._reported["time"].searchsorted([begins, ends]))]
+        fills = fills[fills["symbol"].isin(["", symbol])] if symbol else fills
+        self._matched[fills.index] = True
+        return [Fill(q, p, 0, fee) for q, p, fee in fills[["quantity", "price", "fee"]].to_numpy()]
+
+
+def _net(fills: Sequence[Fill], multiplier: float) -> tuple[float, float]:
+    """The quantity that they bought, and the cash that they cost."""
+    paid = sum(fill.quantity * multiplier * fill.price + fill.fee for fill in fills)
+    return sum(fill.quantity for fill in fills), paid
+
+
+def _restatements(
+    before: _Close, after: _Close, symbols: Iterable[str]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The splits and the dividends for which the feed has changed the close that it sent before."""
+    splits, dividends = {}, {}
+    for symbol in symbols:
+        if symbol in before.bars and len(after.bars[symbol]) > 1:
+            was, now = (
+                float(before.bars[symbol][-1]["close"]),
+                float(after.bars[symbol][-2]["close"]),
+            )
+            if max(was / now, now / was) >= SMALLEST_SPLIT:
+                splits[symbol] = was / now
+            elif was - now > NOISE * was:
+                dividends[symbol] = was - now
+    return splits, dividends
+
+
+def _paper_fills(
+    close: _Close, bars: dict[str, Bar], split: dict[str, float], dividend: dict[str, float]
+) -> dict[str, list[Fill]]:
+    policy = close.policy
+    prices = {symbol: float(own[-1]["close"]) for symbol, own in close.bars.items()}
+    if policy.manifest.book:
+        book = snapshot.whole_book(policy, close.held, prices, intraday=False).state
+        live = LiveBook(policy, close.bars, book)
+        return live.paper_fills(bars, close.targets, split=split, dividend=dividend)
+    ((symbol, (*earlier, last)),) = close.bars.items()
+    state = snapshot.whole_account(policy, close.held, symbol, prices[symbol], intraday=False).state
+    account = LiveAccount(policy, last, state, symbol=symbol or None, earlier=earlier)
+    actions = {"split": split.get(symbol), "dividend": dividend.get(symbol)}
+    return {symbol: account.paper_fills(bars[symbol], close.targets[symbol], **actions)}
+
+
+def _closes(policy: Policy, record: Record) -> Iterator[tuple[str | None, _Close]]:
+    """By symbol, or by None for a book. A request with no account stands for no live one."""
+    request, decisions = record.request, answers.parts(record.route, record.answer)
+    if record.route == answers.BOOK and request.get("book"):
+        targets = {symbol: made["target"] for symbol, made in decisions.items()}
+        sent = book_inputs.by_symbol(request["bars"])
+        yield None, _close(policy, sent, snapshot.read_book(request["book"]), targets)
+    elif record.route in (answers.ACT, answers.BATCH):
+        for place, made in decisions.items():
+            own = request["requests"][place] if record.route == answers.BATCH else request
+            if own.get("account"):
+                symbol = made["symbol"] or str(_rows(own["bars"])[-1].get("symbol") or "")
+                sent, targets = {symbol: own["bars"]}, {symbol: made["target"]}
+                yield symbol, _close(policy, sent, snapshot.read_account(own["account"]), targets)
+
+
+def _close(
+    policy: Policy, sent: Mapping[str, Any], held: dict[str, Any], targets: dict[str, float]
+) -> _Close:
+    bars = {symbol: rows for symbol, own in sent.items() if (rows := _rows(own))}
+    zone = policy.observer.reader.timezone
+    times = {s: read_times([bar["timestamp"] for bar in own], zone) for s, own in bars.items()}
+    return _Close(policy, bars, times, held, targets)
+
+
+def _rows(bars: Any) -> list[Bar]:
+    """Of a list of bars, or of named columns."""
+    if isinstance(bars, list):
+        return bars
+    count = len(bars["timestamp"])
+    columns = {
+        name: cells if isinstance(cells, list) and len(cells) == count else [cells] * count
+        for name, cells in bars.items()
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
