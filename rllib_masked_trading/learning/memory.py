@@ -21,14 +21,17 @@ def memory_of(device: torch.device) -> int:
     return total
 
 
-def check_room(rows: int, bytes_each: int, learners: int, device: torch.device) -> None:
-    """A buffer may take half of the memory, since a checkpoint copies it."""
-    need, memory = rows * bytes_each, memory_of(device)
+def check_room(
+    rows: int, bytes_each: int, learners: int, device: torch.device, buffers: int = 1
+) -> None:
+    """The `buffers` may take half of the memory, since a checkpoint copies them."""
+    need, memory = buffers * rows * bytes_each, memory_of(device)
     if need > memory / 2:
         place = "the GPU's" if device.type == "cuda" else "this machine's"
+        each = f", for each of {buffers} run.seeds" if buffers > 1 else ""
+        fitting = memory // 2 // (bytes_each * buffers) * learners
         raise UserError(
             f"DQN's replay buffer would grow to {need / _GIB:.1f} GiB ({rows:,} rows of "
-            f"{bytes_each:,} bytes), over half of {place} {memory / _GIB:.1f} GiB. Set "
-            f"algorithm.replay_capacity to {memory // 2 // bytes_each * learners} or less, or "
-            "observe fewer values"
+            f"{bytes_each:,} bytes{each}), over half of {place} {memory / _GIB:.1f} GiB. Set "
+            f"algorithm.replay_capacity to {fitting} or less, or observe fewer values"
         )

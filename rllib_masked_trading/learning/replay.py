@@ -60,6 +60,8 @@ class Replay:
     nothing back. To that end each array has one more row, the last, for writes to NO_ROW.
     """
 
+    buffers = 1  # like this one in its process, as in an ensemble
+
     def __init__(
         self,
         capacity: int,
@@ -223,7 +225,7 @@ class Replay:
             # A GPU's memory is claimed at once.
             rows = self.capacity if self.on_device else self._expected
             learners = round(self._settings.replay_capacity / self.capacity)
-            check_room(rows, each, learners, torch.device(self._device))
+            check_room(rows, each, learners, torch.device(self._device), self.buffers)
             try:
                 self.columns = Steps(
                     *(self._zeros((self.capacity + 1, *c.shape[leading:]), c.dtype) for c in given)

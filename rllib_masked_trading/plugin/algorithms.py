@@ -261,6 +261,11 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             order = Order(self._weights, self.steps, self._market)
             self.env_runner.resume_sampling(order, state["runner"])
 
+    def share_memory(self, members: int) -> None:
+        """Before training: say that this process holds so many algorithms like this one."""
+        if self.config.algorithm_name == "dqn" and not self.config.num_learners:
+            self._on_learners(lambda learner: learner.count_buffers(members))
+
     def start_from(self, tensors: Tensors) -> None:
         """Before training: take a saved policy's weights. It has no critic, so that stays new."""
         self._weights = self._on_learners(lambda learner: learner.start_from(tensors))[0]

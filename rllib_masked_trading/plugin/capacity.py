@@ -35,7 +35,7 @@ def require_resources(bundles: Sequence[Resources], what: str) -> None:
     raise UserError(
         f"{what} needs {_describe(bundles)}, but the nodes of this Ray cluster have "
         f"{_describe(present)}{limit}. Lower run.workers, run.runners, run.learners or the GPUs "
-        "of each, or use a cluster that has more"
+        "of each (each of run.seeds has its own), or use a cluster that has more"
     )
 
 

@@ -99,6 +99,10 @@ class ArrayLearner(TorchLearner):
             trainer.clamp.support.copy_(ends / trainer.settings.support_scale)
         return self.acting_weights()
 
+    def count_buffers(self, buffers: int) -> None:
+        assert isinstance(self.trainer, DQNTrainer)
+        self.trainer.replay.buffers = buffers
+
     def acting_weights(self) -> dict[str, Any]:
         weights = self.trainer.network.acting_weights()
         return (

@@ -68,7 +68,7 @@ def submit(address: str, arguments: Sequence[str], wait: bool = True) -> int:
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
             },
             metadata={
-                "command": f"{command.name} {command.file or command.start_from}",
+                "command": f"{command.name} {display(command.file or str(command.start_from))}",
                 "uri": display(out) * is_uri,
             },
         )

@@ -121,6 +121,7 @@ class Training:
             for config in configs:
                 self.members.append(config.build_algo())
                 stack.callback(self.members[-1].stop)
+                self.members[-1].share_memory(len(seeds))
             if parent:
                 parent.start(self.members)
             self._stack = stack.pop_all()

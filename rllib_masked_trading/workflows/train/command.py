@@ -111,6 +111,8 @@ def train(
             require_resources(bundles, "this run")
             if progress and len(bundles) > 1:
                 print(f"Starting {len(bundles) - 1} remote worker(s)", flush=True)
+            if progress and experiment.run.seeds > 1:
+                print(f"An ensemble of {experiment.run.seeds}; steps are each member's", flush=True)
             with (
                 closing(Training(experiment, dataset, market, parent)) as training,
                 _history(folder.path, header["state"]["steps"] if header else 0, resume) as history,
@@ -162,7 +164,8 @@ def default_out(source: object, resume: bool = False) -> Path:
 def _checkpoint_to_resume(folder: Path) -> Path | None:
     if found := checkpoints.list_checkpoints(folder):
         return found[-1]
-    if (folder / "test").exists() or (
+    others = ("test", "sweep.json", "walk_forward.json")  # each has a policy that must stay
+    if any((folder / name).exists() for name in others) or (
         any(not path.name.startswith(".") for path in folder.iterdir())
         and not (folder / "experiment.yaml").exists()
     ):

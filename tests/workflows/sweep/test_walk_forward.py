@@ -19,6 +19,7 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
+from rllib_masked_trading.workflows.train.command import train
 from tests.browser import PHONE, chromium, facts, fits, opened
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.test_report import Page
@@ -123,6 +124,11 @@ def test_the_chart_marks_each_fold_where_it_starts(walked):
             label = chart.get_by_text(f"Fold {fold['fold']}").bounding_box()
             share = (pd.Timestamp(fold["test"][0]) - times[0]) / (times[-1] - times[0])
             assert 0 <= label["x"] - area["x"] - share * area["width"] < 5
+
+
+def test_train_does_not_take_its_folder_for_a_run_to_resume(walked):
+    with pytest.raises(UserError, match="has no checkpoint to resume from"):
+        train(SMALL, walked.path, resume=True)
 
 
 def test_the_policy_that_is_left_has_seen_the_last_bar_and_decides_on_it(walked):

@@ -51,13 +51,15 @@ def first(ray_cluster, tmp_path_factory):
 
 @pytest.mark.parametrize("keys", [{"algorithm.name": "a2c"}, {"run.workers": 1}], ids=str)
 def test_a_run_starts_from_the_weights_and_keeps_the_scaling(first, tmp_path, keys):
-    keys = keys | STILL | {"run.seed": 5}
+    keys = keys | STILL | {"run.seed": 5, "data.start": DAYS[1100]}
     child = train(TINY, tmp_path, overrides=keys, start_from=first.path).policy
     assert_same_weights(child, first.policy)
     bars = load_bars(SOURCE)[-20:]
     account = backtest(first.policy, split="train").steps["account"][30]
     assert account["quantity"], "its gain is observed over the training volatility"
     assert child.act(bars, account).scores == first.policy.act(bars, account).scores
+    ranges = [policy.manifest.data.feature_ranges[0] for policy in (child, first.policy)]
+    assert ranges[0][0] <= ranges[1][0] and ranges[0][1] >= ranges[1][1]
     assert child.manifest.data.periods["train"][1] > first.policy.manifest.data.periods["test"][0]
 
 
@@ -146,6 +148,13 @@ def test_a_resumed_ensemble_needs_no_parent_and_ends_as_an_unbroken_one(first, t
     shutil.rmtree(run / "parent")
     with pytest.raises(UserError, match="Give that one with --from"):
         train(TINY, run, resume=True)
+
+
+def test_the_members_replay_buffers_must_fit_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("rllib_masked_trading.learning.memory.memory_of", lambda device: 100_000)
+    train(TINY, tmp_path / "one", overrides=DQN)
+    with pytest.raises(UserError, match=r"for each of 3 run\.seeds"):
+        train(TINY, tmp_path / "three", overrides=DQN | {"run.seeds": 3})
 
 
 PANEL = {"data.source": "synthetic:panel?bars=300&symbols=3", "book": {"max_names": 2}}
