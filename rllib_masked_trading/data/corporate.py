@@ -24,9 +24,11 @@ def find_actions(bars: Bars) -> tuple[np.ndarray, np.ndarray]:
     factor = adjusted / close
     change = factor[1:] / factor[:-1]
     rows = np.flatnonzero(within_symbol(bars.offsets) & (np.abs(change - 1) > NOISE))
+    rows = rows[np.abs(change[rows] - 1) > _noise(close, adjusted, rows)]
     change, noise = change[rows], _noise(close, adjusted, rows)
     ratio = np.ones(len(rows))
     for i in np.flatnonzero(np.maximum(change, 1 / change) >= SMALLEST_SPLIT):
+        noise[i] = max(noise[i], NEAR_A_RATIO)
         ratio[i] = _split(change[i], noise[i])
     paid = 1 - ratio / change
     split, dividend = np.ones(len(bars)), np.zeros(len(bars))
@@ -48,7 +50,7 @@ def _split(change: float, noise: float) -> float:
     power = 1 if change > 1 else -1
     plain = (math.floor(change**power), math.ceil(change**power), 3 / 2)
     for ratio in (*plain, *FRACTIONS):
-        if abs(ratio**power / change - 1) <= max(noise, NEAR_A_RATIO):
+        if abs(ratio**power / change - 1) <= noise:
             return ratio**power
     with_dividend = (r**power for r in plain if 0 < 1 - r**power / change <= SAME_DAY_DIVIDEND)
     return max(with_dividend, default=change)

@@ -26,6 +26,8 @@ def small_market():
     account = {"borrow_rate": 0.1, "fee_fixed": 1, "maintenance_margin": 0.97}
     account |= {"fee_min": 15, "impact": 0.1, "interest_rate": 0.05, "funding_column": "paid"}
     bars["paid"], bars["must_exit"] = 1e-4, 1 * (np.arange(200) % 17 == 0)
+    bars["adj_close"] = bars["close"] * np.resize([1, 1, 1.01, 1.01, 1.515, 1.515], 200)
+    account["traded_prices"] = True
     reward = {"drawdown_penalty": 0.1}
     values = sections(bars, account, EVERY_RULE, reward, features=["returns"], window=2)
     settings = MarketSettings.parse(values)

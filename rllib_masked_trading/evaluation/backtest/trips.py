@@ -21,14 +21,19 @@ def trip_worths(
     )
 
 
-def round_trips(fills: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+def round_trips(
+    fills: pd.DataFrame, splits: np.ndarray | None = None
+) -> tuple[pd.DataFrame, np.ndarray]:
     """From the filled rows of trades.parquet, a row for each round trip that ended; and for each
     fill, the one that it ends or else is part of, or -1 for a position that is still open.
 
     `first` and `last` count fills. `entry` and `exit` are mean prices, `size` is the most that was
-    held, and `costs` are those of the fills: a flip's are divided by quantity.
+    held, and `costs` are those of the fills: a flip's are divided by quantity. Given each
+    fill's `splits_so_far`, sizes and prices are in the shares that the trip ended with.
     """
     position, quantity, price = (fills[k].to_numpy() for k in ("position", "quantity", "price"))
+    splits = np.ones(len(fills)) if splits is None else splits
+    position, quantity, price = position / splits, quantity / splits, price * splits
     ends = fills["profit"].notna().to_numpy()
     last = np.flatnonzero(ends)
     closes = np.cumsum(ends) - ends + (fills["symbol"] != fills["symbol"].shift()).cumsum().values
@@ -55,4 +60,16 @@ def round_trips(fills: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
             **{key: fills[key].to_numpy()[last] for key in ("profit", "return", "reason")},
         }
     )
+    trips["size"] *= splits[last]
+    trips[["entry", "exit"]] /= splits[last, None]
     return trips, pd.Index(numbers).get_indexer(closes)
+
+
+def splits_so_far(fills: pd.DataFrame, actions: pd.DataFrame) -> np.ndarray:
+    """At each fill, how many shares its symbol's first has become, by corporate_actions.parquet."""
+    shares, rows = np.ones(len(fills)), fills.groupby("symbol").indices
+    for symbol, own in actions[actions["split"] != 1].groupby("symbol"):
+        if (at := rows.get(symbol)) is not None:
+            count = own["timestamp"].searchsorted(fills["timestamp"].iloc[at], "right")
+            shares[at] = np.append(1, own["split"].cumprod())[count]
+    return shares

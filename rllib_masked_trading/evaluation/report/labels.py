@@ -68,6 +68,7 @@ LABELS = {
     "exit_due": "An exit was due",
     "no_bar": "No bar to trade",
     "delisted": "Delisting",
+    "cash_in_lieu": "Cash for part of a share",
     "reward.function": "Reward function",
     "reward.scale": "Reward scale",
     "reward.clamp": "Reward clamp",

@@ -19,8 +19,8 @@ from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
-BOOK, ABOUT = "book.parquet", "about.json"
-FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT)
+BOOK, ABOUT, ACTIONS = "book.parquet", "about.json", "corporate_actions.parquet"
+FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT, ACTIONS)
 
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
@@ -55,6 +55,10 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
         write_parquet(folder / BOOK, book_tables.book_table(backtest.scenario, backtest.log))
     else:
         (folder / BOOK).unlink(missing_ok=True)  # of an earlier backtest in this folder
+    if backtest.scenario.account.traded_prices:
+        write_parquet(folder / ACTIONS, tables.actions_table(backtest.scenario, backtest.log))
+    else:
+        (folder / ACTIONS).unlink(missing_ok=True)
 
 
 def write_report(

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.trips import round_trips
+from rllib_masked_trading.evaluation.backtest.trips import round_trips, splits_so_far
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.labels import label
 from rllib_masked_trading.evaluation.report.wording import subject
@@ -48,7 +48,8 @@ def trades(analysis: Analysis) -> Trades:
     fills = analysis.trades[analysis.trades["filled"]].reset_index(drop=True)
     owner = pd.Index(symbols).get_indexer(fills["symbol"])
     held, at = _held(analysis, owner, fills["timestamp"].astype("int64").to_numpy())
-    every, trip_of = round_trips(fills)
+    actions = tables.actions_table(analysis.backtest.scenario, analysis.backtest.log).to_pandas()
+    every, trip_of = round_trips(fills, splits_so_far(fills, actions))
     trips = _listed(every, held.time[at[every["last"]]])
     trips = trips.assign(owner=owner[trips["last"]], opened=at[trips["first"]])
     trips = trips.assign(closed=at[trips["last"]])

@@ -112,7 +112,7 @@ def trade_figures(trades: pd.DataFrame) -> Summary:
 def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     log, curve, fills = backtest.log, backtest.curve, backtest.log.fills
     traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
-    held = np.abs(log.account["quantity"]) * backtest.scenario.bars.close[log.row]
+    held = np.abs(log.account["quantity"]) * backtest.scenario.tape["close"][log.row]
     solvent = np.where(curve.equity > 0, curve.equity, np.inf)
     gross = log.book.closes["gross"] if log.book else backtest.total(held) / solvent
     # Each basis point of fee takes that share of the traded value out of a compounding equity.
@@ -126,6 +126,7 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
         "exposure": np.mean(gross[1:]) if curve.years else 0.0,
         "costs": {**costs, "total": sum(costs.values())},
         "interest": fill_costs.interest(log),
+        "dividends": fills["dividend"].sum(),
         "interest_rate": curve.interest_rate,
         "cost_sensitivity": cost_sensitivity(backtest),
         "fee_bps": backtest.scenario.account.fee_bps,
