@@ -27,13 +27,12 @@ def levels(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     return np.take_along_axis(random.choice(LEVELS, shape), since, axis=1)
 
 
-def share_told_apart(bars: int, count: int, skill: float = 0, size: float = 1) -> float:
-    """The second policy knows the sign of a share `skill` of the returns, and its positions are
-    `size` times as large."""
+def share_told_apart(bars: int, count: int, skill: float = 0) -> float:
+    """The second policy knows the sign of a share `skill` of the returns."""
     random, time = np.random.default_rng(0), np.arange(bars + 1) * DAY
     market = markets(bars, count, random)
     first, second = levels(market.shape, random), levels(market.shape, random)
-    second = size * np.where(random.random(market.shape) < skill, np.sign(market), second)
+    second = np.where(random.random(market.shape) < skill, np.sign(market), second)
     alarms = 0
     for pair in zip(first * market, second * market, strict=True):
         found = paired.differences(*(Curve(time, np.cumprod(np.append(1, 1 + r))) for r in pair))
@@ -42,7 +41,7 @@ def share_told_apart(bars: int, count: int, skill: float = 0, size: float = 1) -
 
 
 if __name__ == "__main__":
-    print("| shared bars | equal | equal, at half the size | knows 5% of the signs |")
+    print("| shared bars | equal | knows 5% of the signs |")
     for bars in (30, 250, 750, 5000):
-        cases = ({}, {"size": 0.5}, {"skill": 0.05})
-        print(f"| {bars} |", *(f"{share_told_apart(bars, 2000, **case):.1%} |" for case in cases))
+        shares = (share_told_apart(bars, 5000, skill) for skill in (0, 0.05))
+        print(f"| {bars} |", *(f"{share:.1%} |" for share in shares))

@@ -37,6 +37,7 @@ _HOMES = {
     "Callback": "workflows.train.callbacks",
     "Validation": "workflows.train.callbacks",
     "backtest": "workflows.backtest",
+    "compare": "workflows.compare",
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
     "replay_log": "workflows.serve.replay",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.policy.live_book import LiveBook as LiveBook
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
+    from rllib_masked_trading.workflows.compare import compare as compare
     from rllib_masked_trading.workflows.features import load_features as load_features
     from rllib_masked_trading.workflows.serve.replay import replay_log as replay_log
     from rllib_masked_trading.workflows.sweep.command import tune as tune

@@ -130,7 +130,7 @@ def backtest(
 
 
 def origin_of(out: str | Path, experiment: "Experiment") -> Origin:
-    return Origin(run_name(out), experiment.flat())
+    return Origin(run_name(out), experiment.flat(), imports=bool(experiment.imports))
 
 
 def run_name(location: str | Path) -> str:

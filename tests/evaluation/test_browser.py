@@ -213,6 +213,9 @@ def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_
     start, end = dates_shown(page)
     assert whole[0] < start < end < whole[1] and position_is_true(page, held) == "line"
     assert f"Showing {start:%Y-%m-%d}" in page.inner_text("#trades")
+    area.dblclick(position={"x": 200, "y": 99})
+    page.wait_for_function(f"!{CHART}.layout.xaxis.range[0].startsWith('{start:%Y-%m-%d}')")
+    assert dates_shown(page) == whole
     profits = rows(page)["Profit"].str.replace(",", "").astype(float)
     assert sorted(profits) == approx(sorted(trades["profit"].dropna()), abs=0.006)
 

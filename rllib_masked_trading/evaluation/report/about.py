@@ -26,6 +26,7 @@ class Origin(NamedTuple):
     targets: str | None = None  # where they came from
     winner: str | None = None  # the path of a sweep's best experiment
     scheduler: str | None = None  # a sweep's
+    imports: bool = False  # whether the experiment names the user's own code
 
 
 UNKNOWN = Origin()
@@ -69,11 +70,12 @@ def with_book_key(settings: Mapping[str, Any]) -> Flat:
 def _periods(backtest: Backtest) -> dict[str, list[str]]:
     """The first and last bar of each; on other bars, the times at which they were cut."""
     first, last = data_of(backtest.policies[0]), data_of(backtest.policies[-1])
-    bars, periods = backtest.scenario.bars, {}
+    bars = backtest.scenario.bars
+    periods: dict[str, list[str]] = {}
     own = fingerprint(bars) == last.fingerprint
     for name in PERIODS:
         start, end = first.periods[name][0], last.periods[name][1]
-        inside = bars.time[(bars.time >= start) & (bars.time < end)] if own else ()
+        inside = bars.time[own & (bars.time >= start) & (bars.time < end)]
         if start < end:
             ends = (np.min(inside), np.max(inside)) if len(inside) else (start, end - 1)
             periods[name] = [iso_time(time) for time in ends]

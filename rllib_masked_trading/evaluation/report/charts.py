@@ -64,11 +64,12 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
         line(other.time, other.equity, names[key], BASELINES[key])
         for key, other in analysis.baselines.items()
     ]
-    group, others = ("Other seeds", seeds) if seeds else ("Members", analysis.members.values())
-    points = 2 * POINTS // max(min(len(others), LINES), 8)
-    for i, other in enumerate(list(others)[:LINES]):
-        pale = line(other.time, other.equity, group, {"color": PALE}, points)
-        lines.append(pale | {"legendgroup": group, "showlegend": i == 0, "hoverinfo": "skip"})
+    groups = (("Other seeds", list(seeds), PALE), ("Members", [*analysis.members.values()], FAINT))
+    for group, others, tint in groups:
+        points = 2 * POINTS // int(np.clip(len(others), 8, LINES))
+        for i, other in enumerate(others[:LINES]):
+            pale = line(other.time, other.equity, group, {"color": tint}, points)
+            lines.append(pale | {"legendgroup": group, "showlegend": i == 0, "hoverinfo": "skip"})
     lines.append(line(curve.time, curve.equity, name, {"color": BLUE, "width": 2.2}))
     lines[-1]["legendrank"] = 1
     axis: Figure = {"hoverformat": ",.0f"}
@@ -139,10 +140,11 @@ def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figu
 
 def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int) -> Figure:
     numeric = all(isinstance(value, int | float) and type(value) is not bool for value in values)
-    axis = {"type": "category"}
+    axis: Figure = {"type": "category"}
     if numeric:
         wide = min(values) > 0 and max(values) > 20 * min(values)
         axis = {"type": "log" if wide else "linear", "exponentformat": "e"}
+        axis |= {"dtick": 1} if wide and max(values) > 100 * min(values) else {}  # for a phone
         axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
     x = list(values) if numeric else [escaped(setting(value), 60) for value in values]
     marker = {"color": [BLUE if i == best else GREY for i in range(len(x))], "size": 8}
@@ -165,7 +167,8 @@ def line(
 def steps(time: np.ndarray, values: np.ndarray, name: str) -> list[Figure]:
     """A value that holds until it changes. Highs and lows alone, drawn as steps, would show what
     never was, so too many changes give a band that is named a summary."""
-    style = {"mode": "lines", "line": {"color": BLUE, "shape": "hv", "width": 1}, "fillcolor": PALE}
+    style: Figure = {"mode": "lines", "line": {"color": BLUE, "shape": "hv", "width": 1}}
+    style["fillcolor"] = PALE
     kept = np.flatnonzero((np.diff(values, prepend=np.nan) != 0) | (len(values) <= POINTS))
     if len(kept) <= POINTS:
         kept = np.union1d(kept, len(values) - 1)

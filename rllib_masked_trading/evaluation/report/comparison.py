@@ -109,18 +109,19 @@ def _warnings(records: Records, tests: Mapping[str, Summary]) -> Iterator[str]:
 def _differing(records: Records) -> dict[str, Summary]:
     """By key, the value of each run that has one. Targets have no algorithm, for one."""
     recorded = {name: record.about.get("settings", {}) for name, record in records.items()}
-    found = {}
+    found: dict[str, Summary] = {}
     for key in dict.fromkeys(key for settings in recorded.values() for key in settings):
         values = {name: settings[key] for name, settings in recorded.items() if key in settings}
         if len({value_of(value, key, 15) for value in values.values()}) > 1:
             found[key] = values
+    found.pop("data.book_columns", None)  # it follows `book`
     return found
 
 
 def rebased(records: Records) -> tuple[list[Curve], str]:
     """Each curve from 100, over the times that all share if there are any; and that in words."""
     curves, scope = [record.curve for record in records.values()], "over its own period"
-    times = reduce(np.intersect1d, (curve.time for curve in curves))
+    times = reduce(lambda a, b: np.intersect1d(a, b), (curve.time for curve in curves))
     if len(times) > 1 and all(paired.on_times(c, times[:1]).equity > 0 for c in curves):
         curves = [paired.on_times(curve, times) for curve in curves]
         scope = f"on the {len(times):,} bars that all share"

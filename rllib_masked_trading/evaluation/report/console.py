@@ -67,11 +67,11 @@ def render_comparison(summary: Summary) -> RenderableType:
         for key, own in summary["settings"].items()
     ]
     style = "bold green" if summary["differ"] else "bold yellow"
-    less = f"Less {runs[0][0]}"
+    against = f"Against {runs[0][0]}"
     return Group(
         *_table(("Run", "Return", "Sharpe", "Max drawdown", "Trades", "From", "To"), runs),
         *_table(("Settings that differ", *summary["runs"]), settings),
-        *_table((less, "Sharpe ratio", "Mean return a year", "Shared bars"), tests),
+        *_table((against, "Gap in Sharpe ratio", "Gap in yearly return", "Shared bars"), tests),
         Text.assemble((summary["verdict"], style), " ", printable(summary["reason"])),
         *(Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]),
     )
@@ -91,6 +91,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Rende
         table.add_column(
             Text(printable(heading)), justify="right" if i else "left", overflow="fold"
         )
+    table.columns[0].min_width = min(max((len(row[0]) for row in rows), default=0), 28)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return [table, Text()] if rows else []

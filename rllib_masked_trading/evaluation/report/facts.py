@@ -78,6 +78,8 @@ def winner(origin: Origin) -> dict[str, str] | None:
     if Path(origin.winner).parent == Path("best"):
         place = "in a copy of the sweep's folder"
     note = f"Run it {place}. That file has all the winner's settings, and its seed."
+    if origin.imports:
+        note += " Your own modules must be there, or on PYTHONPATH."
     if origin.scheduler == "pbt":
         note += " They changed while it trained, and these are the last, so the policy will differ."
     folder = Path(origin.winner).parent.parent

@@ -1,7 +1,6 @@
 """Results in a notebook. They hold no script, so they also show where it is not trusted."""
 
 import base64
-import html
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,13 +41,13 @@ def picture(curves: Sequence[Curve]) -> str:
         points = " ".join(f"{a:.1f},{b:.1f}" for a, b in np.column_stack([x, y]))
         parts.append(f'<polyline points="{points}" fill="none" stroke="{charts.colour(i)}"/>')
     digits = 0 if high - low > 20 else 2
-    for x, y, anchor, text in (
+    for across, down, anchor, text in (
         (LEFT - 6, TOP + 4, "end", wording.number(high, digits)),
         (LEFT - 6, TOP + HEIGHT, "end", wording.number(low, digits)),
         (LEFT, TOP + HEIGHT + 16, "start", iso_time(start)[:10]),
         (LEFT + WIDTH, TOP + HEIGHT + 16, "end", iso_time(end)[:10]),
     ):
-        parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}">{html.escape(text)}</text>')
+        parts.append(f'<text x="{across}" y="{down}" text-anchor="{anchor}">{text}</text>')
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 4}" '
         f'height="{TOP + HEIGHT + 22}" font-family="sans-serif" font-size="12" '

@@ -51,9 +51,10 @@ for (const event of ["beforeprint", "afterprint"]) {
 document.addEventListener("click", ({ target }) => {
   const heading = target.closest("th[data-sort]");
   if (!heading) return;
-  const sign = heading.ariaSort === "ascending" ? -1 : 1, body = heading.closest("table").tBodies[0];
+  const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  const body = heading.closest("table").tBodies[0];
   for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
-  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   const numeric = heading.dataset.sort === "number";
   const keyed = [...body.rows].map((row) => {
     const text = row.cells[heading.cellIndex].textContent;

@@ -26,9 +26,9 @@ def _environment() -> jinja2.Environment:
     figures = ("percent", "share", "number", "signed", "amount", "price", "p_value")
     for name in (*figures, "setting", "period", "count"):
         environment.filters[name] = getattr(wording, name)
-    environment.filters |= {"label": labels.label, "value_of": labels.value_of}
+    environment.filters.update(label=labels.label, value_of=labels.value_of)
     environment.filters["metric"] = labels.METRICS.get
-    environment.globals |= {"asset": _asset, "colour": charts.colour}
+    environment.globals.update(asset=_asset, colour=charts.colour)
     return environment
 
 
