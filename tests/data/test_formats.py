@@ -208,4 +208,5 @@ def test_a_filter_keeps_one_venue_and_the_error_for_duplicates_names_it(load, re
     assert list(load(VENUES, where={"publisher_id": 41})["close"]) == [41, 42]
     assert list(load(VENUES, where={"Publisher ID": ["7", "42.0"]})["close"]) == [42, 43]
     assert "publisher_id is never '7'" in refusal(VENUES, where={"publisher_id": 7})
+    assert "has no bars" in refusal(VENUES.split()[0], where={"publisher_id": 7})
     assert "did you mean 'publisher_id'" in refusal(VENUES, where={"publisher": 41})

@@ -37,6 +37,8 @@ DAILY = {
     "alpha vantage": CLEAN.replace("Open,High,Low,Close", "1. open,2. high,3. low,4. close"),
     "quantmod": CLEAN.replace(CLEAN.split()[0], "Index,X.Open,X.High,X.Low,X.Close,X.Volume"),
     "unnamed index": CLEAN.removeprefix("Date"),
+    "full-width figures": CLEAN.translate({code: code + 0xFEE0 for code in b"-.0123456789"}),
+    "an empty time column": "timestamp," + CLEAN.replace("Date", "timeOpen").replace("\n2", "\n,2"),
     "no header": CLEAN.partition("\n")[2],
     "capitals, spaces": CLEAN.upper().replace(",", " , "),
     "old mac line ends": CLEAN.replace("\n", "\r"),
@@ -128,6 +130,10 @@ def test_several_tickers(two_tickers, write, tmp_path, form, by_ticker):
     frame = load_bars(source)
     assert list(frame["symbol"]) == ["7203.T", "NA", "NA"]
     assert_bars(frame, DAYS[1:] + DAYS, [np.multiply(VALUES[1], 2), *VALUES])
+
+
+def test_a_first_row_with_no_time_is_named_in_a_file_with_no_header(refusal):
+    assert "row 1: timestamp '' is empty" in refusal(f",{A},1500\n2024-01-16,{B},2500\n")
 
 
 def test_a_table_of_closes_headed_by_tickers(load):

@@ -21,6 +21,8 @@ _MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12, "%": 0.01}
 _MULTIPLES |= {"万": 1e4, "萬": 1e4, "亿": 1e8, "億": 1e8}
 # Currency signs and codes, spaces and apostrophes between thousands, a spreadsheet's ="...".
 _DECORATION = r"""^[A-Z]{3}\s|\s[A-Z]{3}$|^[A-Z]{1,2}\$|[\p{Sc}\p{Z}\s'’"=]"""
+# A number or a date, as a Chinese or Japanese keyboard types it. Words stay as they are.
+_FULL_WIDTH = r"^[\PL年月日]*[\x{FF10}-\x{FF19}][\PL年月日万萬亿億]*$"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,12 @@ class Column:
         column = cls(file, name, cells, rows)
         if pa.types.is_string(cells.type) and _is_bare_figures(cells):
             return replace(column, may_have_words=False)
-        return replace(column, cells=pc.utf8_trim_whitespace(cells)) if column.is_text else column
+        if not column.is_text:
+            return column
+        if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+            wide = pc.match_substring_regex(cells, _FULL_WIDTH)
+            cells = pc.if_else(wide, pc.utf8_normalize(cells, "NFKC"), cells)
+        return replace(column, cells=pc.utf8_trim_whitespace(cells))
 
     @property
     def is_text(self) -> bool:

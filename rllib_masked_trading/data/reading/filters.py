@@ -30,7 +30,7 @@ def matching(column: Column, allowed: list[str], notes: list[str]) -> np.ndarray
     texts, which = column.distinct()
     wanted = set(map(_comparable, allowed))
     hits = np.array([_comparable(text) in wanted for text in texts], bool)
-    if not hits.any():
+    if texts and not hits.any():
         notes.append(
             f"{column.file}: {column.name} is never {headings.listing(allowed)}, {UNMATCHED}; "
             f"it is {headings.listing(sorted(texts))}"

@@ -50,7 +50,8 @@ def find_header(name: str, rows: list[list[str]], settings: DataSettings) -> Hea
     for top in reversed(range(first)):
         if _filled(rows[top]) >= 2 and (not values or len(rows[top]) >= _filled(rows[first])):
             return Header(rows[top], top + 1)
-    row = "|".join(rows[first] if values else []).rstrip("|").replace(",", ".")
+    typical = next((rows[i] for i in values if rows[i][0]), [])  # the first may lack its time
+    row = "|".join(typical).rstrip("|").replace(",", ".")
     for vendor in VENDORS:
         if vendor.row and re.fullmatch(vendor.row, row):
             return Header(vendor.header.split()[: row.count("|") + 1], first, guessed=vendor)

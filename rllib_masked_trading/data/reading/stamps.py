@@ -27,6 +27,10 @@ def table_times(
 ) -> np.ndarray:
     """The time of each row, from its `timestamp` and `time` roles. If another column has the
     bar's start, that becomes the `timestamp` of `roles`."""
+    if "timestamp" not in settings.roles and columns[roles["timestamp"]].missing().all():
+        spare = (i for i in headings.time_columns(names) if i != roles.get("time"))
+        filled = (i for i in spare if not columns[i].missing().all())
+        roles["timestamp"] = next(filled, roles["timestamp"])
     column = columns[roles["timestamp"]]
     clock = columns[roles["time"]] if "time" in roles else None
     if clock is not None and _is_whole_time(clock):
