@@ -2,8 +2,9 @@
 
 import re
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.processes import closed_port
 
@@ -17,11 +18,19 @@ def blocks(page, language):
     return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def follow(page, folder, environment):
-    """Save the page's files and run its commands, on free ports. Returns each one's output."""
-    ports = {port: str(closed_port()) for port in ("8000", "8265")}
-    text = re.sub("|".join(ports), lambda match: ports[match[0]], page.read_text())
-    outputs = []
+class Followed(NamedTuple):
+    outputs: list  # of each command
+    running: list  # the processes of those that end in `&`
+    ports: dict  # that stand in for the page's
+
+
+@contextmanager
+def following(page, folder, environment):
+    """Save the page's files and run its commands, on free ports."""
+    done = Followed([], [], {port: str(closed_port()) for port in ("8000", "8265")})
+    text = re.sub("|".join(done.ports), lambda match: done.ports[match[0]], page.read_text())
+    options = {"cwd": folder, "env": dict(environment), "text": True}
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with ExitStack() as stack:
         for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
             if name := re.match(_FILE, block):
@@ -29,16 +38,16 @@ def follow(page, folder, environment):
                 continue
             assert language == "sh", block
             for line in block.replace("\\\n", "").splitlines():
-                options = {"cwd": folder, "env": environment, "text": True}
-                options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
                 if line.endswith("&"):
-                    outputs.append(_start(line.removesuffix("&"), options, stack))
+                    process = subprocess.Popen(["bash", "-c", f"exec {line[:-1]}"], **options)
+                    stack.callback(stack.enter_context(process).terminate)
+                    done.running.append(process)
+                    done.outputs.append(_until_ready(process))
                 elif name := re.match(r"export (\w+)=", line):
-                    value = _run(f"{line}; printf %s ${name[1]}", options)
-                    environment = environment | {name[1]: value}
+                    options["env"][name[1]] = _run(f"{line}; printf %s ${name[1]}", options)
                 else:
-                    outputs.append(_run(line, options))
-    return outputs
+                    done.outputs.append(_run(line, options))
+        yield done
 
 
 def _run(line, options):
@@ -47,11 +56,9 @@ def _run(line, options):
     return done.stdout
 
 
-def _start(line, options, stack):
-    process = stack.enter_context(subprocess.Popen(["bash", "-c", f"exec {line}"], **options))
-    stack.callback(process.terminate)
+def _until_ready(process):
     output = ""
     while not re.search("^(Ready|Serving)", output, re.MULTILINE):
         output += (more := process.stdout.readline())
-        assert more, f"{line}\n{output}"
+        assert more, output
     return output

@@ -7,10 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.workflows.serve.control import request_swap
+from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE
 from tests.cluster.clusters import with_checkouts_cache
-from tests.pages import follow
+from tests.pages import following
+from tests.serving import fixed_policy, whole_bars
 
 ROOT, PACKAGE = Path(__file__).parents[1], "rllib_masked_trading"
 
@@ -60,12 +66,13 @@ def user(source, tmp_path_factory):
     variables = with_checkouts_cache()
     variables["PYTHONPATH"] = f"{site}{os.pathsep}{variables['PYTHONPATH']}"
     variables["PATH"] = f"{site / 'bin'}{os.pathsep}{variables['PATH']}"
-    return variables | {"no_proxy": "127.0.0.1"}
+    return variables | {"no_proxy": "127.0.0.1", TOKEN_VARIABLE: "", "PYTHONSAFEPATH": "1"}
 
 
 @pytest.mark.ray
 def test_a_user_trades_their_own_bars(user, tmp_path):
-    _, seen, trained, _, swept, decided = follow(ROOT / "docs/trade-your-bars.md", tmp_path, user)
+    with following(ROOT / "docs/trade-your-bars.md", tmp_path, user) as done:
+        _, seen, trained, _, swept, decided = done.outputs
     assert "the installed copy" in seen and "5,031" in seen
     assert "steps/s" in trained and "runs/first/test/report.html" in trained
     assert "buy and hold" in trained.lower().replace("-", " ")
@@ -79,12 +86,38 @@ def test_a_user_trades_their_own_bars(user, tmp_path):
 
 
 @pytest.mark.ray
-def test_a_user_trains_on_a_cluster_and_serves_the_result(user, tmp_path):
-    _, log, _, answer = follow(ROOT / "docs/run-on-a-cluster.md", tmp_path, user)
-    assert "The results are in runs/cluster" in log
-    last = json.loads((tmp_path / "runs/cluster/result.json").read_text().splitlines()[-1])
-    assert last["workers"] == 2 and summary(tmp_path / "runs/cluster/test")["illegal_actions"] == 0
-    assert float(answer.split()[0]) in (-1, -0.5, 0, 0.5, 1) and "'side'" in answer
+def test_a_user_trains_on_a_cluster_serves_the_result_and_swaps_it(user, tmp_path):
+    # This policy's mask function is found only through the server's working directory.
+    second = fixed_policy([2, 1, 0, 0, 0])
+    rules = second.rules.model_copy(update={"mask_function": "desk:small"})
+    write_policy(
+        tmp_path / "second", second.manifest.model_copy(update={"rules": rules}), second.tensors
+    )
+    (tmp_path / "desk.py").write_text("def small(account, bar, to): return abs(to[None]) < 1")
+
+    with following(ROOT / "docs/run-on-a-cluster.md", tmp_path, user) as done:
+        (_, log, _, answer), port, server = done.outputs, done.ports["8000"], done.running[1]
+        assert "The results are in runs/cluster" in log
+        last = json.loads((tmp_path / "runs/cluster/result.json").read_text().splitlines()[-1])
+        assert last["workers"] == 2
+        assert summary(tmp_path / "runs/cluster/test")["illegal_actions"] == 0
+        assert float(answer.split()[0]) in (-1, -0.5, 0, 0.5, 1) and "'side'" in answer
+
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
+        first = client.get("/health").json()
+        with pytest.raises(UserError, match=r"allow_imports.*still serving"):
+            request_swap(tmp_path / "second", port=int(port))
+        assert client.get("/health").json() == first
+        swap = ("masked-trading", "swap", "second", "--port", port, "--allow-imports")
+        assert "Now serving" in run(*swap, cwd=tmp_path, env=user).stdout
+        assert client.post("/v1/act", json={"bars": whole_bars(1, 1)}).json()["target"] == -0.5
+
+        server.terminate()
+        assert "Traceback" not in server.communicate(timeout=60)[0] and server.returncode == 0
+    with pytest.raises(httpx.ConnectError):
+        client.get("/health")
+    with pytest.raises(UserError, match="no `masked-trading serve`"):
+        request_swap(tmp_path / "second", port=int(port))
 
 
 def summary(folder):

@@ -1,65 +1,17 @@
-"""`serve` as a process of its own, and the mistakes that it finds before Ray starts."""
+"""The mistakes that `serve` finds before Ray starts. tests/test_install.py runs the command."""
 
 import os
 import re
 import socket
-import subprocess
-import sys
 import tempfile
 
-import httpx
 import pytest
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.store import write_policy
 from rllib_masked_trading.workflows.serve import server
 from rllib_masked_trading.workflows.serve.control import request_swap
 from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE
-from tests.serving import fixed_policy, whole_bars
-
-COMMAND = [sys.executable, "-m", "rllib_masked_trading"]
-
-
-@pytest.mark.ray
-def test_serves_swaps_and_stops_on_sigterm(tmp_path):
-    fixed_policy([0, 0, 0, 1, 0]).save(tmp_path / "first")
-    # The second policy's mask function is found only through the server's working directory.
-    second = fixed_policy([2, 1, 0, 0, 0])
-    rules = second.rules.model_copy(update={"mask_function": "desk:small"})
-    manifest = second.manifest.model_copy(update={"rules": rules})
-    write_policy(tmp_path / "second", manifest, second.tensors)
-    (tmp_path / "desk.py").write_text("def small(account, bar, to): return abs(to[None]) < 1")
-    options = {
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True},
-        **{"cwd": tmp_path, "env": os.environ | {TOKEN_VARIABLE: "", "PYTHONSAFEPATH": "1"}},
-    }
-    serve = [*COMMAND, "serve", "first", "--port", "0"]
-    with subprocess.Popen(serve, **options) as process:
-
-        def target():
-            body = {"bars": whole_bars(1, 1)}
-            return httpx.post(f"{url}/v1/act", json=body, trust_env=False).json()["target"]
-
-        def swap(*flags):
-            return subprocess.run([*COMMAND, "swap", "second", "--port", port, *flags], **options)
-
-        try:
-            first = next((line for line in process.stdout if line.startswith("Serving")), "")
-            url, port = re.search(r"http://127\.0\.0\.1:(\d+)", first).group(0, 1)
-            refusal = swap()
-            assert refusal.returncode == 2
-            assert re.search("allow_imports.*still serving", refusal.stdout)
-            assert target() == 0.5
-            assert swap("--allow-imports").stdout.startswith("Now serving")
-            assert target() == -0.5
-        finally:
-            process.terminate()
-        assert "Traceback" not in process.communicate(timeout=60)[0]
-    assert process.returncode == 0
-    with pytest.raises(httpx.ConnectError):
-        target()
-    with pytest.raises(UserError, match="no `masked-trading serve`"):
-        request_swap(tmp_path / "first", port=int(port))
+from tests.serving import fixed_policy
 
 
 def test_a_control_folder_that_others_can_write_is_refused(tmp_path, monkeypatch):

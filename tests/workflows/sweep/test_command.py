@@ -277,7 +277,7 @@ def test_a_sample_that_spans_validations_is_one_try():
     assert tries == [1, 0, 1, 0] and len(outcome.scores) == 4
 
 
-@pytest.mark.parametrize("name", ["quick", "ppo", "a2c", "dqn", "ppo-pbt"])
+@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn", "ppo-pbt"])
 def test_a_ready_sweep_trains(name):
     brief = {"run.steps": 512, "run.envs": 8, "run.validations": 2, "algorithm.warmup_steps": 0}
     sweep = Sweep.load(Path(__file__).parents[3] / "tuning" / f"{name}.yaml", brief)
