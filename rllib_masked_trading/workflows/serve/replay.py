@@ -113,8 +113,8 @@ def replay_log(
         own = known[record.fingerprint]
         decisions[record.fingerprint] += len(logged)
         counts["warned"] += sum(bool(each.get("warnings")) for each in logged.values())
-        differences += _differences(policy or own, record)
-        if own.manifest.features:
+        differences += (found := list(_differences(policy or own, record)))
+        if own.manifest.features and not (found and (policy or own) is own):  # else it is unsound
             if not comparison:
                 zone = own.observer.reader.timezone
                 comparison = FillComparison(None if fills is None else read_fills(fills, zone))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import re
 import signal
 import socket
@@ -192,12 +193,25 @@ def _deploy(policy: Policy, settings: ServeSettings) -> None:
             f"swap, at {settings.cpus_per_replica:g} CPU each; lower replicas or cpus_per_replica"
         ) from None
     try:
-        ray_serve.run(bind(policy, settings), name=APPLICATION)
+        with _unseeded():
+            ray_serve.run(bind(policy, settings), name=APPLICATION)
     except RuntimeError as error:
         # The error says only that the deployment failed. Its status ends with the reason.
         application = ray_serve.status().applications.get(APPLICATION)
         reasons = [d.message for d in application.deployments.values()] if application else []
         raise _ReplicaError(why_no_replica("\n".join([str(error), *reasons]))) from error
+
+
+@contextmanager
+def _unseeded() -> Iterator[None]:
+    """Serve draws a deployment's version from `random`, which training seeds. With the version
+    that it had, it would report success and keep the old replicas."""
+    state = random.getstate()
+    random.seed()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def why_no_replica(status: str) -> str:
