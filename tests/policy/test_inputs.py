@@ -15,7 +15,7 @@ def policy():
 
 
 def test_the_accounts_fields_are_the_ledgers():
-    assert tuple(Account.__annotations__) == ACCOUNT_FIELDS
+    assert Account.__annotations__.keys() == {*ACCOUNT_FIELDS, "owed", "owed_level", "tolerance"}
 
 
 def test_no_account_is_a_new_flat_one(policy):

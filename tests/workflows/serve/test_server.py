@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import runpy
 import secrets
@@ -115,6 +116,7 @@ def serving(server, saved, client):
     def serve(name):
         folder, policy, dataset = saved[name]
         if client.get("/health").json()["fingerprint"] != policy.fingerprint:
+            random.seed(0)  # as a training in this process does before each swap
             server.swap(folder)
         bars = BARS if name != "a2c" else BARS[["timestamp", "symbol", "close"]]
         return backtest_requests(policy, dataset, bars)
@@ -238,6 +240,7 @@ def test_paper_trading_ends_on_the_backtests_equity(
     run_policy(*saved["ppo"][1:], "test").steps_frame().to_parquet(tmp_path / "steps.parquet")
     arguments = ["", tmp_path / "bars.parquet", tmp_path, "--url", server.url]
     monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+    monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(ROOT / "examples/paper_trading.py", run_name="__main__")
     *fills, last = capsys.readouterr().out.splitlines()
     equity = steps["equity"].iloc[-1]
@@ -378,6 +381,24 @@ def test_no_input_gives_a_500_or_an_illegal_action(client, serving, route):
     check_on(from_schema(schema), 10, check)
     check_on(damaged(sound), 120, check)
     assert set(decided) == {True, False}
+
+
+def test_the_examples_account_follows_its_broker_through_a_restart_and_a_swap(
+    server, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example, days = runpy.run_path(ROOT / "examples/paper_trading.py"), 42
+    broker = example["open_account"](days, seed=3)
+    first = example["train_on_history"](broker, tmp_path, 100_000)
+    server.swap(first, log=tmp_path / "log", max_replicas=None)
+    assert example["trade_days"](server, broker, tmp_path, days, 2000)
+    output = capsys.readouterr().out
+    counts = re.search(
+        r"(\d+) filled in part, (\d+) rejected.*Dividends (.*); withdrawn (.*)\.", output
+    )
+    assert all(float(count.replace(",", "")) for count in counts.groups())
+    assert "41 decision(s) of 2 policy(ies): all are the same" in output
+    assert TOKEN not in "".join(file.read_text() for file in tmp_path.glob("log/*.jsonl"))
 
 
 def test_the_serve_config_deploys_another_envs_policy_and_survives_a_bad_folder(
