@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -95,7 +96,9 @@ def test_a_run_prints_each_note_and_each_warning_once(ray_cluster, tmp_path):
     ids=["help", "inspect", "backtest"],
 )
 def test_a_light_command_imports_nothing_heavy(arguments, absent, tmp_path):
-    arguments = arguments + [tmp_path] * (arguments[-1] == "--out")
+    run = shutil.copytree("tests/formats/v1", tmp_path / "run")  # a backtest counts its look there
+    arguments = [run if word == "tests/formats/v1" else word for word in arguments]
+    arguments += [tmp_path / "out"] * (arguments[-1] == "--out")
     python = [sys.executable, "-X", "importtime", "-m", "rllib_masked_trading"]
     log = subprocess.run([*python, *arguments], capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
