@@ -101,11 +101,16 @@ def _traced(worker, updates):
 
 
 def _swap_seconds(worker, size):
+    """By Gloo, as between hosts."""
     import torch
 
+    from rllib_masked_trading.plugin.links import GlooLink
+
+    peers, other = worker.learner.peers, 1 - worker.learner.peers.rank
+    peers.links[other] = GlooLink(peers._group, other, peers.timeout)
     message, began = torch.zeros(max(size // 4, 1)), time.perf_counter()
     for _ in range(200):
-        worker.learner.peers.reduce(message, "sum")
+        peers.reduce(message, "sum")
     return (time.perf_counter() - began) / 200
 
 
