@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading import Callback, Policy, UserError, backtest, load_bars, train
 from rllib_masked_trading.cli import app
+from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
 
@@ -189,3 +190,10 @@ def test_each_member_is_the_run_of_its_seed_and_starts_its_own_heir(tmp_path, ex
     assert_same_weights(heir.policy, both.policy)
     with pytest.raises(UserError, match=r"run\.seeds was 2 and is now 1"):
         train(experiment, tmp_path / "no", overrides=keys, start_from=both.path)
+
+
+def test_repeats_of_an_ensemble_share_no_member_and_each_member_has_its_own_workers():
+    run = RunSettings(seed=10, seeds=3, workers=2)
+    repeats = [run.model_copy(update={"seed": seed}) for seed in run.repeated_seeds(2)]
+    assert [list(each.member_seeds) for each in repeats] == [[10, 11, 12], [13, 14, 15]]
+    assert len(run.bundles()) == 1 + 3 * 2
