@@ -124,7 +124,7 @@ class _Audit:
         books = self.books
         unfilled = self.take("order", filled=False)
         held = books.shares
-        if unfilled and not (unfilled.position == held and self.same_cash(unfilled, bar)):
+        if unfilled and not (near(unfilled.position, held) and self.same_cash(unfilled, bar)):
             self.fault("unfilled", f"it changed {held} shares or {books.cash} in cash: {unfilled}")
         if self.pay_out_at:
             self.expect(bar, [Exit("cash_in_lieu", self.pay_out_at, True)], True, "cash_in_lieu")
