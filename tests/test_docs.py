@@ -3,7 +3,9 @@
 test_install.py follows the pages that are made of commands.
 """
 
+import dataclasses
 import inspect
+import json
 import re
 import runpy
 import shlex
@@ -16,7 +18,9 @@ import yaml
 import rllib_masked_trading
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.cli import app
+from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.settings import parse_overrides
+from rllib_masked_trading.workflows.sweep.settings import SweepSettings
 from tests.pages import ROOT, blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,11 +52,13 @@ def test_fragments_compile(page):
 
 
 @each_page("yaml")
-def test_experiments_are_valid(page):
+def test_experiments_and_sweeps_are_valid(page):
     for values in map(yaml.safe_load, blocks(page, "yaml")):
         if values.keys() <= Experiment.model_fields.keys():
             data = {"data": {"source": "bars.csv"} | values.get("data", {})}
             Experiment.parse(values if "env" in values else values | data)
+        else:
+            SweepSettings.parse(values)
 
 
 @each_page("sh")
@@ -88,6 +94,11 @@ def test_the_api_page_has_each_public_name_with_its_real_arguments():
         if arguments:
             real = inspect.signature(getattr(rllib_masked_trading, name)).parameters
             assert re.findall(r"\w+", arguments) == list(real), name
+
+
+def test_the_answer_that_is_shown_has_every_field():
+    _, answer = map(json.loads, blocks(ROOT / "docs/serving.md", "json"))
+    assert answer.keys() == {field.name for field in dataclasses.fields(Decision)}
 
 
 def test_each_page_is_in_the_readme_and_each_page_that_the_code_names_exists():
