@@ -124,6 +124,9 @@ def compare(name, options):
         for run in runs.values():
             run()
         sides = {"ours": partial(ours, work, int(work.steps * options.scale))}
+        if options.compile:
+            compiled = work._replace(settings=work.settings | {"algorithm.compile": True})
+            sides["ours, compiled"] = partial(ours, compiled, int(work.steps * options.scale))
         sides |= {peer: partial(rate, run) for peer, run in runs.items()}
         measured = in_turns(sides, options.turns)
     rows = [
@@ -155,6 +158,7 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", default=["PPO", "DQN"])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies our steps")
+    parser.add_argument("--compile", action="store_true", help="add ours with algorithm.compile")
     parser.add_argument("--pufferlib", help="a Python that has pufferlib-core")
     parser.add_argument("--released", help="a checkout whose demo to time beside this one's")
     options = parser.parse_args()
