@@ -134,7 +134,7 @@ def _policy_gradient(
                     old[r] = _exp(log_p)
                     part += old[r] * (log_p - z[a, r] + log_total[r])
                     e[a, r] -= coeff.kl * old[r]
-                kl += part
+                kl += float(part)
             for r in range(count):
                 outputs[r, a] = e[a, r] * coeff.share
         for r in range(count):

@@ -13,7 +13,7 @@ LINE_BYTES = 64
 
 def aligned_zeros(size: int, dtype: type) -> np.ndarray:
     """They start at a cache line."""
-    spare = np.zeros(size + LINE_BYTES, dtype)
+    spare: np.ndarray = np.zeros(size + LINE_BYTES, dtype)
     return spare[-spare.ctypes.data % LINE_BYTES // spare.itemsize :]
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from rllib_masked_trading.errors import UserError
 
 TOLERANCE = 1e-4  # 0.3333 means a third
 
-Targets = str | os.PathLike[str] | pd.DataFrame | pd.Series
+Targets: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series
 
 
 class _Targets(NamedTuple):
