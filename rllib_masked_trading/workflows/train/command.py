@@ -81,7 +81,7 @@ def train(
     experiment = experiment_of(experiment, overrides, parent)
     with output_folder(out, resume=resume) as folder:
         latest = _checkpoint_to_resume(folder.path) if resume else None
-        if header := latest and checkpoints.read_header(latest):
+        if header := checkpoints.read_header(latest) if latest else None:
             experiment = checkpoints.resumed_experiment(header, experiment)
         else:
             warn_of_idle_keys([experiment], "run")
