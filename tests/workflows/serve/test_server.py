@@ -388,6 +388,7 @@ def test_the_examples_account_follows_its_broker_through_a_restart_and_a_swap(
 ):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example, days = runpy.run_path(ROOT / "examples/paper_trading.py"), 42
+    monkeypatch.setattr("simulated_broker.DAYS_BETWEEN_DIVIDENDS", 3)  # so that some meet shares
     broker = example["open_account"](days, seed=3)
     first = example["train_on_history"](broker, tmp_path, 100_000)
     server.swap(first, log=tmp_path / "log", max_replicas=None)
@@ -396,7 +397,7 @@ def test_the_examples_account_follows_its_broker_through_a_restart_and_a_swap(
     counts = re.search(
         r"(\d+) filled in part, (\d+) rejected.*Dividends (.*); withdrawn (.*)\.", output
     )
-    assert all(float(count.replace(",", "")) for count in counts.groups())
+    assert all(float(count.replace(",", "")) for count in counts.groups()), output
     assert "41 decision(s) of 2 policy(ies): all are the same" in output
     assert TOKEN not in "".join(file.read_text() for file in tmp_path.glob("log/*.jsonl"))
 
