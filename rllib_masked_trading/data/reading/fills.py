@@ -1,6 +1,7 @@
 """A broker's fills, as given to `replay --fills`."""
 
 import os
+import re
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,10 @@ OWN = {
     "fee": ("fee", "fees", "commission"),
     "side": ("side", "buysell", "action"),
 }
-SIDES = dict.fromkeys(("buy", "b", "bot"), 1) | dict.fromkeys(("sell", "s", "sld"), -1)
+SIDES = {
+    **dict.fromkeys(("buy", "b", "bot", "bought", "buytocover"), 1),
+    **dict.fromkeys(("sell", "s", "sld", "sold", "sellshort"), -1),
+}
 
 
 def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> pd.DataFrame:
@@ -47,7 +51,9 @@ def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> 
     mark = decimal_mark([of["price"], of["quantity"]])
     quantity, price = numbers(of["quantity"], mark), numbers(of["price"], mark)
     of["quantity"].refuse(~np.isfinite(quantity), "is not a number")
-    of["price"].refuse(~(np.isfinite(price) & (price > 0)), "is not a positive number")
+    price = np.where(quantity == 0, 0, price)  # a rejected order has none
+    priced = np.isfinite(price) & ((price > 0) | (quantity == 0))
+    of["price"].refuse(~priced, "is not a positive number")
     fills = pd.DataFrame({"time": table_times(table, names, roles, columns, settings, [])})
     symbols, which = read_symbols(of["symbol"]) if "symbol" in of else ([""], 0)
     fills["symbol"] = np.array(symbols)[which]
@@ -68,6 +74,6 @@ def _open(source: str | os.PathLike[str], settings: DataSettings) -> Table:
 
 def _signs(side: Column) -> np.ndarray:
     words, which = side.distinct()
-    signs = np.array([SIDES.get(word.casefold(), 0) for word in words])[which]
+    signs = np.array([SIDES.get(re.sub("[ _]", "", word.casefold()), 0) for word in words])[which]
     side.refuse(signs == 0, "is neither buy nor sell")
     return signs

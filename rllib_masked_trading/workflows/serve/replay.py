@@ -119,6 +119,8 @@ def replay_log(
                 zone = own.observer.reader.timezone
                 comparison = FillComparison(None if fills is None else read_fills(fills, zone))
             comparison.add(own, record)
+    if unreadable and not counts:
+        raise UserError(f"{path} has no line of a decision log; give the folder of `serve --log`")
     comparison = comparison or FillComparison(None)
     return Replay(
         *(dict(decisions), differences, counts["refused"], counts["warned"], counts["lost"]),

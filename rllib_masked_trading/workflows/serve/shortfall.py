@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.corporate import NOISE, SMALLEST_SPLIT
+from rllib_masked_trading.data.corporate import NOISE, SMALLEST_SPLIT, find_actions
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy import book_inputs, snapshot
 from rllib_masked_trading.policy.account import Fill, LiveAccount
 from rllib_masked_trading.policy.cells import read_times
 from rllib_masked_trading.policy.live_book import LiveBook
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.window import WindowReader
 from rllib_masked_trading.workflows.serve import answers
 from rllib_masked_trading.workflows.serve.log import Record
 
@@ -64,11 +65,14 @@ class FillComparison:
         self._reported = reported
         self._matched = np.zeros(0 if reported is None else len(reported), bool)
         self._latest: dict[str | None, _Close] = {}
+        self._symbols: set[str] = set()  # of the requests; "" for one that names none
+        self._named = set() if reported is None else set(reported["symbol"])
         self._rows: dict[tuple[int, str], Row] = {}
         self.bars = self.gaps = 0  # that were compared, and that could not be
 
     def add(self, policy: Policy, record: Record) -> None:
         for key, close in _closes(policy, record):
+            self._check_symbols(close.bars)
             before, self._latest[key] = self._latest.get(key), close
             if not before or close.now <= before.now:  # a request that was asked again
                 continue
@@ -90,6 +94,14 @@ class FillComparison:
         table = table.astype(dict.fromkeys(Row._fields[2:], float))
         return table.assign(timestamp=pd.to_datetime(table["timestamp"], unit="us", utc=True))
 
+    def _check_symbols(self, symbols: Iterable[str]) -> None:
+        """So that no fill counts for another symbol, or for two."""
+        self._symbols.update(symbols)
+        if "" in self._named and len(self._symbols) > 1:
+            raise UserError("the log has several symbols, so each of --fills needs its `symbol`")
+        if "" in self._symbols and len(self._named) > 1:
+            raise UserError("the logged requests name no symbol, so --fills must have only one")
+
     def _compare(self, before: _Close, after: _Close) -> Iterator[Row]:
         now, policy = after.now, before.policy
         if any(((before.now < time) & (time < now)).any() for time in after.times.values()):
@@ -99,6 +111,8 @@ class FillComparison:
         paper = _paper_fills(before, bars, split, dividend)
         moved = {s: after.quantity(s) - before.quantity(s) * split.get(s, 1) for s in bars}
         moved = {s: q * (abs(q) > NOISE * abs(after.quantity(s))) for s, q in moved.items()}
+        if policy.rules.lot_size:  # part of a share is paid out in cash
+            moved |= {s: 0.0 for s in split if abs(moved[s]) < min(policy.rules.lot_size, 1)}
         paid = before.held["cash"] - after.held["cash"]
         paid += sum(
             before.quantity(s) * snapshot.multiplier(policy, s) * d for s, d in dividend.items()
@@ -141,18 +155,24 @@ def _net(fills: Sequence[Fill], multiplier: float) -> tuple[float, float]:
 def _restatements(
     before: _Close, after: _Close, symbols: Iterable[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The splits and the dividends for which the feed has changed the close that it sent before."""
-    splits, dividends = {}, {}
-    for symbol in symbols:
-        if symbol in before.bars and len(after.bars[symbol]) > 1:
-            was, now = (
-                float(before.bars[symbol][-1]["close"]),
-                float(after.bars[symbol][-2]["close"]),
-            )
-            if max(was / now, now / was) >= SMALLEST_SPLIT:
-                splits[symbol] = was / now
-            elif was - now > NOISE * was:
-                dividends[symbol] = was - now
+    """The splits and the dividends for which the feed has changed the close that it sent before,
+    and at traded prices those that the later request's adjusted closes show."""
+    splits, dividends, own = {}, {}, before.policy.observer.reader
+    reader = WindowReader(2, own.timezone, outside_range=own.outside_range, traded=True)
+    for symbol in before.bars.keys() & symbols:
+        sent = before.bars[symbol][-1]
+        pair = [sent, *after.bars[symbol]][-2:]
+        was, now = float(sent["close"]), float(pair[0]["close"])
+        split = was / now if max(was / now, now / was) >= SMALLEST_SPLIT else 1.0
+        if own.traded:
+            more, paid = (float(each[0]) for each in find_actions(reader.join([reader.read(pair)])))
+            split, dividend = split * more, paid * split
+        else:
+            dividend = was - now if split == 1 and was - now > NOISE * was else 0.0
+        if split != 1:
+            splits[symbol] = split
+        if dividend > 0:
+            dividends[symbol] = dividend
     return splits, dividends
 
 

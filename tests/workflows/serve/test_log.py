@@ -169,6 +169,53 @@ def test_a_split_or_a_dividend_that_restates_the_bars_is_no_fill(tmp_path, close
     assert (replay.bars, len(replay.fills)) == (1, 0)
 
 
+@pytest.mark.parametrize("restated", [False, True])
+@pytest.mark.parametrize(("close", "quantity", "cash"), [(66, 751, 50_033), (99, 501, 50_501)])
+def test_nor_is_one_at_traded_prices(tmp_path, restated, close, quantity, cash):
+    """A 3-for-2 split of 501 shares, or a dividend of 1, where a stop is just below the close."""
+    first, factor = (99, 1.5) if close == 66 else (100, 100 / 99)
+    source = pd.DataFrame(hourly(*[100, 101] * 100)).assign(adj_close=lambda bars: bars["close"])
+    sections = {
+        "data": {"source": source, "features": ["returns"], "window": 1},
+        "account": COSTS | {"traded_prices": True},
+        "rules": {"lot_size": 1, "stop_loss": 0.005},
+    }
+    client = replica(fixed_policy([0, 0, 0, 5, 0], **sections), tmp_path)
+    bars = [bar | {"adj_close": first} for bar in hourly(first, first)]
+    held = {"cash": 50_000, "quantity": 501, "entry_price": first}
+    client.post("/v1/act", json={"bars": bars, "account": held})
+    adjusted = first / factor if restated else first
+    bars = [bar | {"adj_close": adjusted} for bar in [*bars, hourly(1, 1, close)[-1]]]
+    held = {"cash": cash, "quantity": quantity, "entry_price": close}
+    client.post("/v1/act", json={"bars": bars, "account": held})
+    replay = replay_log(tmp_path)
+    assert (replay.bars, len(replay.fills)) == (1, 0)
+
+
+def test_no_fill_counts_for_another_symbol(tmp_path):
+    bars = hourly(100, 100, 100)
+    for folder, symbols in (("two", "AB"), ("unnamed", [None])):
+        client = replica(LONG, tmp_path / folder)
+        for now in (2, 3):
+            asked = {"bars": bars[:now], "account": {"cash": 1e5, "quantity": 0}}
+            client.post(
+                "/v1/act/batch", json={"requests": [asked | {"symbol": s} for s in symbols]}
+            )
+    columns = {"symbol": ["A", "B"], "side": ["Sell short", "buy"], "price": [100, None]}
+    fills = pd.DataFrame({"timestamp": bars[2]["timestamp"], "quantity": [5, 0], **columns})
+    assert replay_log(tmp_path / "two", fills=fills).fills["quantity"].tolist() == [-5, 0]
+    with pytest.raises(UserError, match="several symbols"):
+        replay_log(tmp_path / "two", fills=fills.drop(columns="symbol"))
+    with pytest.raises(UserError, match="name no symbol"):
+        replay_log(tmp_path / "unnamed", fills=fills)
+
+
+def test_a_file_that_is_no_log_does_not_pass(tmp_path):
+    (tmp_path / "fills.csv").write_text("timestamp,quantity,price\n")
+    with pytest.raises(UserError, match="no line of a decision log"):
+        replay_log(tmp_path / "fills.csv")
+
+
 def test_a_brokers_file_gives_the_shortfall(traded, tmp_path):
     (tmp_path / "fills.csv").write_text(
         "\ufeffDate/Time;Symbol;Side;Qty;Price;Commission\n"
