@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,8 +12,11 @@ import numpy as np
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import corporate, exits, ledger, rates, records
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
+from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.inputs import HUGE, brief
 from rllib_masked_trading.policy.owed import Owed, near_enough, nearest_level
+
+NUMBER = (Real, Decimal)  # brokers' libraries give either
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Fill:
     quantity: float
     """Positive for a purchase, negative for a sale; 0 for an order that was rejected."""
     price: float
+    """It may be 0 where the quantity is."""
     target: float
     """The level that the order was for: the decision's `target`, or 0 for any exit."""
     fee: float = 0.0
@@ -29,8 +34,13 @@ class Fill:
     """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (self.quantity, self.price, self.fee))) or self.price <= 0:
+        numbers = {name: getattr(self, name) for name in ("quantity", "price", "fee")}
+        priced = all(map(math.isfinite, numbers.values())) and self.price >= 0
+        if not (priced and (self.price or not self.quantity)):
             raise UserError(f"{self} needs finite numbers and a positive price")
+        for name, value in numbers.items():
+            if not isinstance(value, int):  # a Decimal, or 32 bits
+                object.__setattr__(self, name, float(value))
 
 
 class CorporateAction(NamedTuple):
@@ -46,7 +56,7 @@ class CorporateAction(NamedTuple):
             check_number(name, value)
         if self.split is not None and self.split <= 0:
             raise UserError(f"split is the new shares for one old, so not {self.split}")
-        if self.dividend is not None and not 0 <= self.dividend < close:
+        if self.dividend is not None and not 0 <= float(self.dividend) < close:
             raise UserError(
                 f"dividend is for one share: from 0 to under the last close, {close:g}; not "
                 f"{self.dividend}"
@@ -71,7 +81,7 @@ def no_fills() -> Fills:
 
 
 def check_number(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, Real) and abs(float(value)) <= HUGE):
+    if value is not None and not (isinstance(value, NUMBER) and abs(float(value)) <= HUGE):
         raise UserError(f"{name} must be a finite number, not {brief(value)}")
 
 
@@ -83,7 +93,8 @@ def book_action(account: Account, last: Bar, terms: Terms, cash_in_lieu: float |
         terms.lot_size = terms.multiplier
     corporate.restate(account, last, terms, made)
     if cash_in_lieu is not None:
-        account.cash += cash_in_lieu - made.cash_in_lieu + made.exit_quantity * made.exit_price
+        estimate = made.cash_in_lieu - made.exit_quantity * made.exit_price
+        account.cash += float(cash_in_lieu) - estimate
 
 
 def book_order(
@@ -104,7 +115,8 @@ def book_order(
     rejected = short and not traded
     # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
     level = target if quantity * target > 0 and not rejected else account.level
-    if quantity and quantity * level <= 0:
+    backwards = target * before <= 0 < quantity * before and abs(quantity) > abs(before)
+    if backwards or (quantity and quantity * level <= 0):
         raise UserError(
             f"fills for level {target:g} would leave a quantity of {quantity:g}; a purchase "
             "has a positive quantity and a sale a negative one"
@@ -143,6 +155,7 @@ def book_difference(
     contracts: float,
     close: float,
     positions: Sequence[float],
+    rules: RuleSettings,
     terms: Terms,
     owed: Owed,
 ) -> Owed:
@@ -152,7 +165,7 @@ def book_difference(
         return owed
     if quantity * before <= 0:
         weight = quantity * close / max(ledger.equity_at(account, close), 1 / HUGE)
-        level = nearest_level(positions, weight)
+        level = nearest_level(positions, rules, weight)
         ledger.book_fill(account, quantity, close, 0.0, level)
         account.bars_held, account.bars_in_position = 1, int(quantity != 0)
         return Owed(math.nan, level, owed.tolerance)
@@ -167,7 +180,7 @@ def book_transfer(accounts: Sequence[Account], equity: float, amount: float, sig
     """A deposit, or with `sign` -1 a withdrawal. The marks move in proportion, as a fund's do when
     it issues units, so the drawdown and the day's loss stay the same shares."""
     check_number("amount", math.nan if amount is None else amount)
-    if amount < 0:
+    if (amount := float(amount)) < 0:
         raise UserError(f"amount must not be negative, as {amount} is; use deposit or withdraw")
     if equity <= 0:
         raise UserError("it is ruined, and never trades again; start a new one with `cash`")

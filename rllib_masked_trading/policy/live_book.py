@@ -263,7 +263,7 @@ def _mark(
     """Pool what each name did to the `opening` cash, unless the broker's `cash` replaces that."""
     if cash is not None:
         for account in accounts:
-            account.cash = opening = cash
+            account.cash = opening = float(cash)
     ledger.pool(accounts, opening, closes, True)
     return ledger.mark_book(accounts, closes)
 

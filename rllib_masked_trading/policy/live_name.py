@@ -192,7 +192,13 @@ class LiveName:
         broker.check_number("quantity", math.nan if quantity is None else quantity)
         account, close = self.record.copy(), self.last.close
         owed = broker.book_difference(
-            account, quantity, close, self._positions, self._terms, self.unfilled
+            account,
+            float(quantity),
+            close,
+            self._positions,
+            self._rules,
+            self._terms,
+            self.unfilled,
         )
         return account, owed
 

@@ -15,6 +15,7 @@ from rllib_masked_trading.market import hooks, ledger, limits
 from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.records import TERMS, Account, Bar, Level, Terms
 from rllib_masked_trading.market.rules import MIN_HOLD, adds_exposure, blocked_by
+from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.step import Scene
 
 TOLERANCE = 0.01
@@ -36,13 +37,17 @@ class Owed(NamedTuple):
         return Owed(tolerance=self.tolerance)
 
 
-def nearest_level(positions: Sequence[float], weight: float) -> float:
-    """Among those on the side of a position that is worth `weight` × equity."""
+def nearest_level(positions: Sequence[float], rules: RuleSettings, weight: float) -> float:
+    """Among those on the side of a position that is worth `weight` × equity. One that the rules
+    permit comes first, since a hold is always legal and would keep any other."""
     side = [level for level in positions if np.sign(level) == np.sign(weight)]
     if not side:
         kind = "long" if weight > 0 else "short"
         raise UserError(f"the position is {kind}, and no level of {list(positions)} is")
-    return min(side, key=lambda level: abs(level - weight))
+    allowed = positions if rules.allowed_positions is None else rules.allowed_positions
+    most = min(rules.max_leverage or math.inf, rules.max_real_leverage or math.inf)
+    permitted = [level for level in side if level in allowed and abs(level) <= most]
+    return min(permitted or side, key=lambda level: abs(level - weight))
 
 
 def near_enough(quantity: float, terms: Terms, tolerance: float) -> list[float]:

@@ -214,7 +214,7 @@ class _Completion:
         """As if at the last close, unless the day's counts say that it is older."""
         policy, quantity = self._policy, given["quantity"]
         try:
-            level = given.get("level", nearest_level(policy.positions, weight))
+            level = given.get("level", nearest_level(policy.positions, policy.rules, weight))
         except UserError as error:
             raise InputError(f"{where}.quantity", f"{error}; close it, or leave it out") from None
         older = given.get("bought_today", quantity) < quantity or given.get("trades_today") == 0

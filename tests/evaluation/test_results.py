@@ -63,6 +63,7 @@ def test_a_series_is_for_every_symbol_unless_it_is_named_after_one():
         (pd.Series([1], DAYS[:1] + pd.Timedelta(hours=1)), "matches no bar"),
         (WIDE.assign(B=1), "not among the source's symbols"),
         (WIDE.add_prefix("x"), "needs the header timestamp,target"),
+        (WIDE.set_axis(["A", "A"], axis=1), "two columns named 'A'"),
         ([1, 0], "a file, a DataFrame or a Series"),
     ],
 )

@@ -1,6 +1,7 @@
 """A live account beside a broker that fills in part, rejects orders, and moves cash and shares."""
 
 import json
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -75,6 +76,29 @@ def test_an_order_is_whole_whether_it_was_sized_at_the_close_or_after_a_gap(quan
         desk = Desk()
         desk.fill(Fill(size, gap, 0.5), close=gap)
         assert desk.order(0.5) == 0
+
+
+@pytest.mark.parametrize("number", [Decimal, np.float32])
+def test_a_brokers_own_kind_of_number_counts_as_a_float_does(number):
+    def state(n):
+        desk = Desk()
+        desk.fill(Fill(n(33), n(100), 1, n(1)), cash=n(6698))
+        desk.account.deposit(n(7))
+        desk.fill(close=66, split=n(1.5), dividend=n(0.5), cash_in_lieu=n(33))
+        desk.account.reconcile(n(50), n(6700))
+        return desk.account.state
+
+    assert state(number) == state(float)
+
+
+@pytest.mark.parametrize("target", [0, -1])
+def test_a_sale_that_lacks_its_sign_is_refused_and_a_rejection_needs_no_price(target):
+    desk = Desk()
+    desk.fill(Fill(100, 100, 1))
+    desk.fill(Fill(0, 0, target))
+    with pytest.raises(UserError, match="a sale a negative one"):
+        desk.fill(Fill(100, 100, target))
+    assert desk.has("quantity", "cash") == (100, 0)
 
 
 def test_contracts_are_owed_in_whole_lots():

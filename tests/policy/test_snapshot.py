@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rllib_masked_trading import LiveAccount
 from rllib_masked_trading.policy.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import fixed_policy, hourly, long_account, whole_bars
@@ -35,6 +36,19 @@ def test_the_order_is_the_targets_quantity_less_that_held_beyond_the_tolerance(l
         dust = abs(wanted - quantity) <= 0.01 * (abs(wanted) or 500)
         assert answer.target == level
         assert signed(answer) == pytest.approx(0 if dust else wanted - quantity), quantity
+
+
+@pytest.mark.parametrize(
+    ("rules", "held", "level"),
+    [({"max_leverage": 0.5}, 800, 0.5), ({"allowed_positions": [0, 1]}, 600, 1)],
+)
+def test_a_position_is_never_taken_for_a_level_that_the_rules_forbid(rules, held, level):
+    policy = fixed_policy([0, 0, 0, 4, 5], account=FREE, rules=rules)
+    answer = policy.act(BARS, holding(held))
+    assert (answer.assumed["level"], signed(answer)) == (level, 1000 * level - held)
+    account = LiveAccount(policy, BARS[-1])
+    account.reconcile(held)
+    assert account.state["level"] == level
 
 
 def test_a_tolerance_a_multiplier_and_lots_are_honoured():

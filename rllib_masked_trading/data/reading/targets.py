@@ -100,6 +100,8 @@ def _pandas_table(given: pd.DataFrame | pd.Series, bars: Bars) -> Table:
     """With a file's columns. A Series that is named after a symbol is that symbol's alone."""
     symbols = {symbol.casefold() for symbol in bars.symbols}
     frame = pd.DataFrame(given)
+    if len(twice := frame.columns[frame.columns.astype(str).duplicated()]):
+        raise UserError(f"targets has two columns named {twice[0]!r:.60}; keep one")
     frame = frame.astype({name: float for name, kind in frame.dtypes.items() if kind.kind == "b"})
     names = {str(name).casefold() for name in frame}
     if frame.index.nlevels == 1 and names & symbols and "target" not in names:
