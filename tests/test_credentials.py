@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import tempfile
 import zipfile
 
 import pytest
@@ -172,10 +173,16 @@ def test_a_jobs_archive_has_none_and_its_private_arguments_restore_them(
     assert meaning(bundle.parse_command([*arguments, *private, *out])) == expected
 
 
-def test_no_run_sweep_or_report_holds_them(ray_cluster, command, uri, s3, tmp_path):
+def test_no_run_sweep_or_report_holds_them(ray_cluster, command, uri, s3, tmp_path, monkeypatch):
+    # Temporary folders stay to be searched, as they would after `kill -9`.
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile.TemporaryDirectory, "_rmtree", lambda *_, **__: None)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "remote.py").write_text(REMOTE)
     data = SMALL["data"] | {"source": uri("bucket/bars.csv")}
     (tmp_path / "e.yaml").write_text(yaml.safe_dump(SMALL | {"data": data}))
-    sweep = {"experiment": "e.yaml", "trials": 1, "space": {"run.seed": {"choice": [1]}}}
+    sweep = {"experiment": "e.yaml", "trials": 1, "set": {"algorithm.network": "remote:Net"}}
+    sweep["space"] = {"algorithm.network_options.start": {"choice": [uri("bucket/weights")]}}
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
     run = uri("bucket/run")
     for arguments in (

@@ -210,6 +210,15 @@ def training_result(checkpoint: "tune.Checkpoint", metrics: dict[str, Any]) -> "
     return _TrainingResult(checkpoint, metrics)
 
 
+def unsaved_tuner(*arguments: Any, **options: Any) -> "tune.Tuner":
+    """A Tuner pickles itself to disk, with its callbacks and so with any credentials in a URI."""
+    from ray import tune
+    from ray.tune.impl.tuner_internal import TunerInternal
+
+    with _replaced(TunerInternal, "__getstate__", lambda _: {}):
+        return tune.Tuner(*arguments, **options)
+
+
 class NoLogFolder(_Mixin):
     """For a Trainable. Outside Tune it would leave an empty folder in ~/ray_results."""
 

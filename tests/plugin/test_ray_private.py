@@ -251,6 +251,14 @@ def test_a_trainables_result_and_folders(tmp_path, monkeypatch):
     assert ray_private.trial_folder(Plain(storage=storage)) == str(tmp_path / "sweep/trial")
 
 
+@pytest.mark.parametrize("make", [tune.Tuner, ray_private.unsaved_tuner])
+def test_a_tuner_writes_its_settings_unless_it_is_ours(make, tmp_path):
+    callback = tune.Callback()
+    callback.password = "hunter2"
+    make(Plain, run_config=tune.RunConfig("x", str(tmp_path), callbacks=[callback]))
+    assert (b"hunter2" in (tmp_path / "x/tuner.pkl").read_bytes()) == (make is tune.Tuner)
+
+
 def test_learners_join_through_the_function_that_we_replace():
     theirs = set(inspect.signature(torch_backend._setup_torch_process_group).parameters)
     assert theirs == {"backend", "world_rank", "world_size", "init_method", "timeout_s"}

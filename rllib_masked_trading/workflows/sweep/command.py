@@ -213,7 +213,7 @@ def _search(
 
 
 def _describe(sweep: Sweep, outcome: Outcome) -> str:
-    values = ", ".join(f"{k}={setting(v)}" for k, v in sweep.values(outcome.point).items())
+    values = ", ".join(f"{k}={setting(v)}" for k, v in sweep.shown(outcome.point).items())
     result = outcome.error or f"validation {sweep.experiment.run.metric} {number(outcome.score)}"
     return f"Trial {outcome.trial} {outcome.status}: {result} ({values})"
 
@@ -238,12 +238,12 @@ def _conclude(
         "metric": sweep.experiment.run.metric,
         "best_trial": winner.trial,
         "best_score": winner.score,
-        "best_settings": sweep.values(winner.point),
+        "best_settings": sweep.shown(winner.point),
         "importance": selection.importance(
             [o.point for o in scored], [o.scores[-1] for o in scored], choices
         ),
     }
-    trials = [vars(o) | {"score": o.score, "settings": sweep.values(o.point)} for o in outcomes]
+    trials = [vars(o) | {"score": o.score, "settings": sweep.shown(o.point)} for o in outcomes]
     experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
     origin = origin_of(out, experiment)._replace(
         winner=str(Path("" if is_remote(out) else inside(out), "best", "experiment.yaml")),
@@ -290,7 +290,7 @@ def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
     names = ("trial", "status", "score", "seed_scores", "seed", "steps", "seconds", "error")
     columns = {name: [getattr(outcome, name) for outcome in outcomes] for name in names}
     for key in sweep.settings.space:
-        values = [sweep.values(outcome.point)[key] for outcome in outcomes]
+        values = [sweep.shown(outcome.point)[key] for outcome in outcomes]
         try:
             columns[key] = pa.array(values)
         except pa.ArrowException:  # choices of mixed types

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import Field, model_validator
 
+from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.settings import counted_from
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
@@ -202,6 +203,10 @@ class Sweep:
 
     def values(self, point: Mapping[str, float]) -> dict[str, Any]:
         return {key: dimension.value(point[key]) for key, dimension in self.settings.space.items()}
+
+    def shown(self, point: Mapping[str, float]) -> dict[str, Any]:
+        """Its values, for printing and saving. A choice may be a URI."""
+        return without_credentials(self.values(point))
 
     def experiment_at(self, point: Mapping[str, float]) -> Experiment:
         return self.experiment_with(self.values(point))

@@ -192,7 +192,7 @@ def run_trials(
         _own_handlers(),
         tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage,
     ):
-        tune.Tuner(
+        ray_private.unsaved_tuner(
             tune.with_resources(trainable, resources),
             param_space=space,
             tune_config=tune.TuneConfig(
