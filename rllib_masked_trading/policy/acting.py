@@ -144,8 +144,8 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
     lists = (column.tolist() for column in columns)
     results = [_decision(policy, *row) for row in zip(symbols, *lists, strict=True)]
     return [
-        request.whole.told(result, own) if isinstance(result, Decision) else result
-        for request, result, own in zip(requests, results, warnings, strict=True)
+        request.whole.told(result, own, scene.tape, row) if isinstance(result, Decision) else result
+        for request, result, own, row in zip(requests, results, warnings, rows, strict=True)
     ]
 
 

@@ -82,8 +82,11 @@ def act(policy: "Policy", given: object) -> BookDecision:
         symbols[k]: decision.assemble(policy.positions, policy.fingerprint, symbols[k], *row)
         for k, *row in rows
     }
-    warnings = dict(zip(symbols, joined.warnings, strict=True))
-    decisions = {symbol: whole.told(own, warnings[symbol]) for symbol, own in decisions.items()}
+    tape, lasts = books.market.tape, books.state.rows[0]
+    decisions = {
+        symbol: whole.told(own, joined.warnings[k], tape, lasts[k])
+        for k, (symbol, own) in zip(present, decisions.items(), strict=True)
+    }
     memory = dict(zip(symbols, state.tolist(), strict=True)) if state.size else None
     now = iso_time(books.state.bars["time"][0, 0])
     return BookDecision(now, decisions, skipped, policy.fingerprint, memory)

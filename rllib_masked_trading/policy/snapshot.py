@@ -25,6 +25,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.hooks import Hook
 from rllib_masked_trading.market.rates import own_terms
+from rllib_masked_trading.market.records import Bar
+from rllib_masked_trading.market.rules import WANT_FLAT
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy import book_inputs, decision, inputs
 from rllib_masked_trading.policy.book_inputs import SHARED, Symbol
@@ -80,13 +82,16 @@ class Guess(NamedTuple):
     quantity: float
     tolerance: float
 
-    def told(self, made: Decision) -> Decision:
-        """With its order from the quantity that is really held."""
+    def told(self, made: Decision, bar: Bar) -> Decision:
+        """With its order from the quantity that is really held at the close of `bar`."""
         order = made.order
         if traded := order.quantity * (1 if order.side == "buy" else -1):
             near = abs(traded) <= self.tolerance * abs(self.quantity + traded)
             traded = 0.0 if near and made.target != self.level else traded - self.dust
             order = decision.order(traded, order.stop_price or 0, order.target_price or 0)
+        elif self.dust and bar.leave & WANT_FLAT:  # a rule that wants it flat leaves no dust
+            can_leave = bar.can_order and (bar.can_sell if self.dust > 0 else bar.can_buy)
+            order = decision.order(-self.dust, 0, 0) if can_leave else order
         warnings = made.warnings + self.warnings
         return replace(made, order=order, warnings=warnings, assumed=self.assumed)
 
@@ -96,10 +101,10 @@ class Whole(NamedTuple):
     guesses: dict[str | None, Guess]  # by symbol; none if it was whole already
     lacking: dict[str, str]  # where in the request each field that is unknown belongs
 
-    def told(self, made: Decision, warnings: list[str]) -> Decision:
-        """With these `warnings`, and with what was guessed for its symbol."""
+    def told(self, made: Decision, warnings: list[str], tape: np.ndarray, row: int) -> Decision:
+        """With these `warnings`, and with what was guessed for its symbol, whose bar is `row`."""
         made.warnings.extend(warnings)
-        return guess.told(made) if (guess := self.guesses.get(made.symbol)) else made
+        return guess.told(made, tape[row]) if (guess := self.guesses.get(made.symbol)) else made
 
 
 def read_account(given: object) -> dict[str, Any]:

@@ -177,6 +177,23 @@ def test_a_books_snapshot_orders_each_name_to_its_target_within_the_limits():
     assert 300 < 300 + sum(map(signed, made.decisions.values())) <= 450
 
 
+@pytest.mark.parametrize(
+    ("held", "flags", "order"),
+    [
+        (1, {}, 0),
+        (1, {"must_exit": 1}, -1),
+        (-1, {"must_exit": 1}, 1),
+        (1, {"must_exit": 1, "can_sell": 0}, 0),
+    ],
+)
+def test_a_rule_that_wants_a_name_flat_leaves_no_dust(held, flags, order):
+    bars = [BARS[0], BARS[1] | flags]
+    assert signed(wanting(0).act(bars, holding(held))) == order
+    book = {"cash": 1e5, "quantity": {"A": held, "B": held}}
+    made = book_wanting(0, {}).act_book({"A": BARS, "B": bars}, book)
+    assert list(map(signed, made.decisions.values())) == [0, order]
+
+
 def test_a_books_snapshot_names_what_a_rule_needs():
     bars, book = dict.fromkeys("AB", BARS), {"cash": 8e4, "quantity": {"A": 200}}
     for rules, given, field in (

@@ -66,7 +66,7 @@ class FillComparison:
         self._matched = np.zeros(0 if reported is None else len(reported), bool)
         self._latest: dict[str | None, _Close] = {}
         self._symbols: set[str] = set()  # of the requests; "" for one that names none
-        self._named = set() if reported is None else set(reported["symbol"])
+        self._named: set[str] = set() if reported is None else set(reported["symbol"])
         self._rows: dict[tuple[int, str], Row] = {}
         self.bars = self.gaps = 0  # that were compared, and that could not be
 
