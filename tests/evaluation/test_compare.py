@@ -106,6 +106,8 @@ def test_the_command_takes_runs_of_the_first_release(tmp_path, monkeypatch, caps
     assert "[b]tested" in text and "2.5 bps" in text and "No evidence of a difference." in text
     stored = json.loads(Path("runs/comparison/summary.json").read_text())
     assert stored["settings"] == {"account.fee_bps": {"bare": 1, "[b]tested": 2.5}}
+    for _ in range(2):  # the first leaves its own summary.json beside the run's `test`
+        compare("bare", "[b]tested", out="[b]tested")
     assert list(Path("[b]tested/looks").iterdir()) == looks  # reading is no new look
 
 

@@ -46,7 +46,8 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
     if about["fingerprint"]:
         lines |= training(settings, about["members"])
         if ancestors := about["ancestors"]:
-            lines["Started from"] = f"The policy {ancestors[-1]}, whose dates count as seen"
+            parent = "The policy of the fold before" if walk else f"The policy {ancestors[-1]}"
+            lines["Started from"] = f"{parent}, whose dates count as seen"
         if walk and len(walk["seeds"]) > 1:
             lines["Seed"] = f"{walk['median_seed']}, the median of {len(walk['seeds'])}"
         lines["Fingerprint"] = about["fingerprint"] + " (the last fold's)" * bool(walk)

@@ -25,8 +25,11 @@ class Record(NamedTuple):
 
 def read_record(folder: Path) -> Record | None:
     """Of a backtest, a run, a sweep or a walk-forward. None if it holds no backtest."""
-    own = next((at for at in (folder, folder / "test") if (at / SUMMARY).is_file()), None)
-    if own is None:
+    return _read(folder) or _read(folder / "test")
+
+
+def _read(own: Path) -> Record | None:
+    if not (own / SUMMARY).is_file():
         return None
     try:
         summary = json.loads(read_file(own / SUMMARY))

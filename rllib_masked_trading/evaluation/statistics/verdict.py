@@ -85,9 +85,12 @@ def _wicks(figures: Summary, backtest: Backtest) -> str | None:
 def _doubt(figures: Summary) -> str | None:
     found = figures["evidence"]
     if not figures["held_out"]:
+        who, where = "it", "the test period"
+        if figures["split"] == "test":
+            who, where = "an ancestor", "later bars"
         return (
-            "These bars overlap the dates that it was trained or chosen on, so they say nothing "
-            "about new ones. Judge it on the test period."
+            f"These bars overlap the dates that {who} was trained or chosen on, so they say "
+            f"nothing about new ones. Judge it on {where}."
         )
     if not figures["trades"]:
         return "There were no trades."

@@ -74,6 +74,7 @@ def test_no_verdict_calls_an_ancestors_dates_held_out(first, tmp_path):
             TINY, tmp_path / "3", overrides=between(450, 550, 750, 900), start_from=second.path
         )
     assert third.summary["verdict"] == "Not a test of an edge."
+    assert "an ancestor" in third.summary["reason"]
     assert third.policy.manifest.ancestors == (first.policy.fingerprint, second.policy.fingerprint)
 
     def held_out(start, end):
