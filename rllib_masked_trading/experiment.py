@@ -11,7 +11,7 @@ import yaml
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rllib_masked_trading.data.features.entries import function_paths
-from rllib_masked_trading.data.settings import overridden
+from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file

@@ -1,7 +1,6 @@
 """The `data` section of an experiment."""
 
 import codecs
-import glob
 import os
 import re
 import zoneinfo
@@ -16,7 +15,8 @@ from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
-from rllib_masked_trading.settings import Section, apply_overrides
+from rllib_masked_trading.data.locations import absolute
+from rllib_masked_trading.settings import Section
 
 MAX_WINDOW = 1024
 MAX_COLUMNS = 256
@@ -29,8 +29,6 @@ _LAYOUT = (
     *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
     *("outside_range", "where"),
 )
-
-_SOURCE_KEY = r"data(\.context\.[^.]+)?\.source"
 
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
@@ -338,51 +336,8 @@ class DataSettings(Section):
     def relative_to(self, folder: Path, typed: Collection[str] = ()) -> Self:
         """These settings with local sources made absolute, counting from `folder`; or from the
         working directory, for those that one of the dotted keys in `typed` has set."""
-        absolute = {}
+        moved = {}
         for key, source in self.sources.items():
             overridden = any(f"{key}.".startswith(f"{given}.") for given in typed)
-            absolute[key] = _absolute(source, Path.cwd() if overridden else folder)
-        return self.with_sources(absolute)
-
-
-def overridden(sections: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`apply_overrides`, for which a context that is a bare source stands for `{source: ...}`.
-    So its delay can be set, and another file keeps the delay that it had."""
-    data = sections.get("data")
-    context = data.get("context") if isinstance(data, Mapping) else None
-    entries = context.items() if isinstance(context, Mapping) else ()
-    bare = {f"data.context.{k}": {"source": v} for k, v in entries if not isinstance(v, Mapping)}
-    return apply_overrides(apply_overrides(sections, bare), _by_source(overrides))
-
-
-def counted_from(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides that were written in a file in `folder`, with their local sources made absolute."""
-    return {
-        key: _absolute(value, folder) if re.fullmatch(_SOURCE_KEY, key) and value else value
-        for key, value in _by_source(overrides).items()
-    }
-
-
-def _by_source(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    bare = (key for key in overrides if re.fullmatch(r"data\.context\.[^.]+", key))
-    longer = {key: f"{key}.source" for key in bare if not isinstance(overrides[key], Mapping)}
-    return {longer.get(key, key): value for key, value in overrides.items()}
-
-
-def _absolute(source: Any, folder: Path) -> Any:
-    if not is_local(source):
-        return source
-    source = os.path.expanduser(source)
-    path = os.path.abspath(folder / source)
-    if glob.has_magic(source) and not os.path.exists(path):
-        path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), source))
-    return path
-
-
-def is_local(source: object) -> bool:
-    """Whether `source` is a path or glob on this machine."""
-    return (
-        isinstance(source, str)
-        and "://" not in source
-        and not source.startswith(("sample:", "synthetic:"))
-    )
+            moved[key] = absolute(source, Path.cwd() if overridden else folder)
+        return self.with_sources(moved)

@@ -13,9 +13,9 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
+from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
-from rllib_masked_trading.data.settings import overridden
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets

@@ -9,8 +9,9 @@ import yaml
 
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS
+from rllib_masked_trading.data.locations import is_local
 from rllib_masked_trading.data.reading.inspect import inspect
-from rllib_masked_trading.data.settings import DataSettings, is_local
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 SHOWN_COLUMNS = 12

@@ -17,9 +17,9 @@ import rllib_masked_trading
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.features.planning import plan_features
+from rllib_masked_trading.data.locations import is_local
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.sources import find_files
-from rllib_masked_trading.data.settings import is_local
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment

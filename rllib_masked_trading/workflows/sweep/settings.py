@@ -13,7 +13,7 @@ import yaml
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.credentials import without_credentials
-from rllib_masked_trading.data.settings import counted_from
+from rllib_masked_trading.data.locations import counted_from
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
