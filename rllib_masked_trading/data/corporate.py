@@ -14,7 +14,7 @@ FRACTIONS = tuple(new / old for old in range(2, 6) for new in range(old + 1, 13)
 SAME_DAY_DIVIDEND = 0.03  # the largest, as a share of the price
 NOISE = 1e-5  # of vendors' factors, which are kept in 32 bits
 NEAR_A_RATIO = 1e-4
-TICKS = (1e-4, 1e-3, 1e-2)  # that vendors round adjusted closes to
+TICKS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # that vendors round adjusted closes to
 
 
 def find_actions(bars: Bars) -> tuple[np.ndarray, np.ndarray]:

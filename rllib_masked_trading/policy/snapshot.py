@@ -22,6 +22,7 @@ from pydantic import Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market import exits
 from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.hooks import Hook
 from rllib_masked_trading.market.rates import own_terms
@@ -211,6 +212,13 @@ class _Completion:
             for field, rule in self._needed.items()
             if field not in given and field in known and not quantity
         ]
+        if own.get("exit_due") and "exit_due" not in given:
+            warnings.append(f"the position is past rules.{exits.EXITS[own['exit_due']]}; close it")
+        elif policy.rules.max_step and abs(own["level"] - weight) > least / 2:
+            warnings.append(
+                f"rules.max_step counts from level {own['level']:g}, though the position is "
+                f"{weight:.2g} of equity, so the order may be larger than a step"
+            )
         return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance)
 
     def _opened(
@@ -230,7 +238,11 @@ class _Completion:
         own |= {"bars_in_position": age, "bars_held": age} | given
         rest = quantity * (level / weight - 1)
         locked = own["bars_held"] < policy.rules.min_hold_bars and rest * quantity < 0
-        return {"owed": 0.0 if locked else rest} | own
+        if due := own.get("exit_due") or _overdue(policy.rules, own, close):
+            return own | {"exit_due": due}
+        gain = np.sign(quantity) * (close / entry - 1)
+        taken = gain >= (policy.rules.take_profit or np.inf) and rest * quantity > 0
+        return {"owed": 0.0 if locked or taken else rest} | own
 
     def _check(self, given: dict[str, Any], fields: Collection[str], where: str) -> None:
         missing = [field for field in fields if field not in given]
@@ -242,6 +254,20 @@ class _Completion:
                 f"is missing, and rules.{self._needed[wanted[0]]} needs it; add it{others}, or "
                 f"keep the state with a {'LiveBook' if self._where == 'book' else 'LiveAccount'}",
             )
+
+
+def _overdue(rules: RuleSettings, position: Mapping[str, Any], close: float) -> int:
+    """The exit that should have closed it by now, if any."""
+    side = np.sign(position["quantity"])
+    stops = (
+        (exits.STOP_LOSS, rules.stop_loss, position["entry_price"]),
+        (exits.TRAILING_STOP, rules.trailing_stop, position["best_price"]),
+    )
+    for kind, share, mark in stops:
+        if share and side * close <= side * mark * (1 - side * share):
+            return kind
+    late = rules.max_hold_bars and position["bars_in_position"] >= rules.max_hold_bars
+    return exits.MAX_HOLD if late else exits.NO_EXIT
 
 
 def guarded(function: Hook | None, lacking: Mapping[str, str]) -> Hook | None:

@@ -334,7 +334,7 @@ def _no_bars(source: str, bars: Bars, policy: Policy, split: str) -> str:
         return f"{source} is too short: this policy needs {needed} bars of a symbol for one trade"
     start, end = data_of(policy).periods[split]
     if start >= end:
-        return f"this policy was trained with no {split} period; choose another --split"
+        return f"this policy was trained with no {split} period; backtest it with another --split"
     return (
         f"{source} has no bars to trade in the policy's {split} period, which starts at "
         f"{iso_time(start)}: it runs from {iso_time(bars.time.min())} to "

@@ -205,3 +205,32 @@ def test_a_books_snapshot_names_what_a_rule_needs():
         with pytest.raises(InputError) as refusal:
             book_wanting(0.2, {}, **rules).act_book(bars, given)
         assert refusal.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("rules", "quantity", "past", "short_of_it"),
+    [
+        ({"stop_loss": 0.1}, 300, {"entry_price": 120}, {"entry_price": 111}),
+        ({"stop_loss": 0.1}, -300, {"entry_price": 90}, {"entry_price": 91}),
+        ({"trailing_stop": 0.1}, 300, {"best_price": 112}, {"best_price": 111}),
+        ({"max_hold_bars": 9}, 300, {"bars_in_position": 9}, {"bars_in_position": 8}),
+    ],
+)
+def test_a_position_past_its_exit_is_closed_and_not_added_to(rules, quantity, past, short_of_it):
+    policy = wanting(np.sign(quantity), rules=rules)
+    answer = policy.act(BARS, holding(quantity, **past))
+    assert signed(answer) == -quantity and f"past rules.{min(rules)}" in answer.warnings[0]
+    answer = policy.act(BARS, holding(quantity, **short_of_it))
+    assert signed(answer) == pytest.approx(quantity * 7 / 3) and not answer.warnings
+
+
+def test_a_take_profit_that_filled_in_part_is_not_bought_back():
+    policy = wanting(0.5, rules={"take_profit": 0.1})
+    assert signed(policy.act(BARS, holding(300, entry_price=90))) == 0
+    assert signed(policy.act(BARS, holding(300, entry_price=91))) == pytest.approx(200)
+
+
+def test_a_step_that_counts_from_a_far_level_is_told():
+    policy = wanting(1, rules={"max_step": 0.5})
+    assert "max_step counts from level 0.5" in policy.act(BARS, holding(10)).warnings[0]
+    assert not policy.act(BARS, holding(480)).warnings

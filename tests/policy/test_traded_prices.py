@@ -58,10 +58,11 @@ def test_a_change_of_the_adjustment_is_a_split_or_a_dividend(adjusted, split, di
     assert np.array(find_actions(read)) == pytest.approx(np.array([[split, 1], [dividend, 0]]))
 
 
-def test_adjusted_closes_that_are_rounded_to_cents_pay_only_the_real_dividend():
+@pytest.mark.parametrize(("scale", "digits"), [(0.21, 2), (0.0051, 5), (0.00051, 6)])
+def test_adjusted_closes_that_are_rounded_pay_only_the_real_dividend(scale, digits):
     close = (30 + np.random.default_rng(0).normal(0, 0.3, 200).cumsum()).round(2)
-    factor = np.where(np.arange(200) < 120, 0.21 * 0.98, 0.21)
-    read = read_bars(DataSettings(source=daily(close, (close * factor).round(2))))
+    factor = np.where(np.arange(200) < 120, scale * 0.98, scale)
+    read = read_bars(DataSettings(source=daily(close, (close * factor).round(digits))))
     dividend = find_actions(read)[1]
     assert np.flatnonzero(dividend).tolist() == [119]
     assert dividend[119] == pytest.approx(0.02 * close[119], rel=0.1)
