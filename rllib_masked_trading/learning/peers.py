@@ -1,9 +1,14 @@
 """What learners tell each other, so that together they make the update that one would."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.networks import devices
 
 Reduction = Literal["sum", "max"]
 
@@ -36,9 +41,12 @@ class Peers:
         return self.sum(torch.zeros_like(values) if self.rank else values)
 
     def total(self, number: int) -> int:
-        if self.count == 1:
-            return number
-        return int(self.sum(torch.tensor([number], device=self.device)))
+        return number if self.count == 1 else int(self.totals([number])[0])
+
+    def totals(self, numbers: Sequence[float]) -> list[float]:
+        message = torch.from_numpy(np.array(numbers, float)).to(self.device)
+        self.reduce(message, "sum")
+        return message.tolist()
 
     def share(self, rows: int) -> int:
         """This learner's part of so many rows, and at least one."""
@@ -53,21 +61,44 @@ class Peers:
         if self.count == 1:
             return
         size = len(gradient)
+        if devices.compiles(gradient):  # torch's calls would take longer than the exchange
+            own, parts = gradient.numpy(), np.empty(size + 1 + self.count, np.float32)
+            _pack(own, parts, float(rows), float(scale), self.rank)
+            self.reduce(torch.from_numpy(parts), "sum")
+            _unpack(own, parts)
+            return
         message = gradient.new_zeros(size + 1 + self.count)
-        own: Any = gradient
-        parts: Any = message
-        if gradient.is_cpu:  # NumPy's calls cost a fraction of torch's
-            own, parts, rows = gradient.numpy(), message.numpy(), int(rows)
-        parts[:size] = own * (rows * scale)
-        parts[size], parts[size + 1 + self.rank] = rows, scale
+        message[:size] = gradient * (rows * scale)
+        message[size], message[size + 1 + self.rank] = rows, scale
         self.reduce(message, "sum", urgent=False)
-        own[:] = parts[:size] / ((parts[size] + (parts[size] == 0)) * parts[size + 1 :].max())
+        gradient[:] = message[:size] / (message[size].clamp(min=1) * message[size + 1 :].max())
 
     def _reduced(self, values: Tensor, how: Reduction) -> Tensor:
         if self.count > 1:
-            values = values.clone()
+            values = values.clone(memory_format=torch.contiguous_format)
             self.reduce(values, how)
         return values
 
 
 ALONE = Peers()
+
+
+@compiled(allocates=False)
+def _pack(gradient: np.ndarray, message: np.ndarray, rows: float, scale: float, rank: int) -> None:
+    """The weighted gradient, the rows, and a place for each learner's scale."""
+    size, weight = len(gradient), np.float32(rows * scale)
+    for i in range(size):
+        message[i] = gradient[i] * weight
+    for i in range(size, len(message)):
+        message[i] = 0
+    message[size], message[size + 1 + rank] = rows, scale
+
+
+@compiled(allocates=False)
+def _unpack(gradient: np.ndarray, message: np.ndarray) -> None:
+    size, scale = len(gradient), np.float32(0)
+    for i in range(size + 1, len(message)):
+        scale = max(scale, message[i])
+    whole = max(message[size], np.float32(1)) * scale
+    for i in range(size):
+        gradient[i] = message[i] / whole

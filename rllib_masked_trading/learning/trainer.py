@@ -205,8 +205,7 @@ class Trainer(ABC):
             for values in logged.values()
         ]
         if self.peers.count > 1:  # so that all learners stop together
-            total = self.peers.sum(torch.tensor(means, device=self.device))
-            means = (total / self.peers.count).tolist()
+            means = [total / self.peers.count for total in self.peers.totals(means)]
         return dict(zip(logged, means, strict=True))
 
     def _parts(self) -> dict[str, Any]:

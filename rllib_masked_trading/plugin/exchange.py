@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -12,7 +13,7 @@ from rllib_masked_trading.plugin.links import NEVER_SENT, Link, link
 
 # Up to here the number of messages is what costs, and beyond it their size.
 SHORT_BYTES = 1 << 19
-_IN_PAIRS: dict[Any, Any] = {"sum": torch.add, "max": torch.maximum}
+_IN_PAIRS: dict[Any, Any] = {"sum": np.add, "max": np.maximum}
 
 
 def backend_for(gpus: float) -> str:
@@ -44,8 +45,8 @@ class Exchange(Peers):
                     torch.cuda.current_stream().synchronize()
             else:
                 here = values.cpu()
-                if values.nbytes <= SHORT_BYTES:
-                    self._in_pairs(group, here, how)
+                if values.nbytes <= SHORT_BYTES and values.dtype != torch.bfloat16:  # not NumPy's
+                    self._in_pairs(group, here.numpy(), how)
                 else:
                     _all_reduce(group, here, how, self.timeout)
                 if here is not values:
@@ -70,7 +71,7 @@ class Exchange(Peers):
             with suppress(RuntimeError):
                 group.recv([torch.empty(1)], other, NEVER_SENT).wait(timedelta(milliseconds=1))
 
-    def _in_pairs(self, group: Any, values: Tensor, how: Reduction) -> None:
+    def _in_pairs(self, group: Any, values: np.ndarray, how: Reduction) -> None:
         """Recursive doubling (Thakur, Rabenseifner and Gropp 2005): log2 N swaps, where Gloo's
         ring takes 2 N steps. Both sides of a swap add the same two numbers, so all end with the
         same bits."""
@@ -80,7 +81,7 @@ class Exchange(Peers):
             self._link(group, rank - paired).swap(send=values)
             self._link(group, rank - paired).swap(receive=values)
             return
-        theirs, stands_in = torch.empty_like(values), rank + paired < count
+        theirs, stands_in = np.empty_like(values), rank + paired < count
         if stands_in:
             self._link(group, rank + paired).swap(receive=theirs)
             combine(values, theirs, out=values)

@@ -80,7 +80,7 @@ def assert_same_state(trainers, one):
         ({"name": "ppo", "network": "gru", "sequence_length": 4}, {}),
     ],
 )
-def test_on_policy_learners_make_the_update_of_one(settings, reward):
+def test_on_policy_learners_make_the_update_of_one(settings, reward, either_code):
     plan = {"reward": RewardSettings(**reward)}
     settings = settings | {"minibatch_size": 1000, "epochs": 3, "grad_clip": None}
     one, trainers = make_trainer(plan=plan, **settings), team(3, plan, **settings)
@@ -99,7 +99,7 @@ def test_the_minibatch_size_counts_over_all_learners():
 
 
 @pytest.mark.parametrize("replay", ["uniform", "proportional"])
-def test_dqn_learners_make_the_update_of_one(replay):
+def test_dqn_learners_make_the_update_of_one(replay, either_code):
     """Stratified, a batch as large as a buffer draws each row once for each unit of its mass."""
     settings = {"name": "dqn", "replay": replay, "stratified": True, "replay_alpha": 1}
     settings |= {"warmup_steps": 200, "batch_size": 96, "replay_ratio": 1, "grad_clip": None}
@@ -111,9 +111,9 @@ def test_dqn_learners_make_the_update_of_one(replay):
     if replay == "proportional":
         # Of the second learner's rows, all have mass 1. Of the first's, one in three has them all.
         errors = [np.resize([3, 0, 0], 48), np.ones(48)]
-        one.replay.priorities.update(np.arange(96), np.concatenate(errors).astype(np.float32))
-        for trainer, own in zip(trainers, errors, strict=True):
-            trainer.replay.priorities.update(np.arange(48), own.astype(np.float32))
+        column = torch.as_tensor if one.replay.on_device else np.asarray
+        for trainer, own in zip([one, *trainers], [np.concatenate(errors), *errors], strict=True):
+            trainer.replay.priorities.update(column(np.arange(len(own))), column(np.float32(own)))
     one.update([], 200, 96)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda trainer: trainer.update([], 200, 96), trainers))

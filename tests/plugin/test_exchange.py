@@ -52,6 +52,14 @@ def test_all_get_the_same_sum_and_maximum_to_the_bit(count, size, pool, kind):
     assert kinds == ({kind} if size < SHORT_BYTES else set())
 
 
+def test_a_networks_buffers_of_any_type_and_layout_are_passed_on(pool, kind):
+    members, table = group_of(2, pool), torch.arange(6.0).view(2, 3)
+    kinds = (torch.bool, torch.int64, torch.float16, torch.bfloat16)
+    for buffer in (table.T, table[:0], table[1, 1], *map(table.to, kinds)):
+        answers = pool.map(Exchange.first, members, [buffer, torch.ones_like(buffer)])
+        assert all(answer.equal(buffer) for answer in answers)
+
+
 @pytest.mark.parametrize(("size", "spoke"), [(5, False), (5, True), (SHORT_BYTES, False)])
 def test_those_that_wait_for_a_silent_member_are_freed_when_they_give_up(size, spoke, pool, kind):
     *members, silent = group_of(4, pool)
