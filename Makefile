@@ -18,8 +18,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint  ## Lint, and the tests that need no Ray
-	$(PYTEST) --no-ray
+check: lint  ## Lint, and the quick tests that need no Ray
+	$(PYTEST) --no-ray -m "not slow"
 
 test: setup
 	$(BIN)/python -m tests.warm

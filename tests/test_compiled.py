@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SOURCES = {
     "__init__": "",
     "fees": "RATE = 2\n",
@@ -20,6 +22,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
     (tmp_path / "desk").mkdir()
     for name, source in SOURCES.items():
@@ -36,6 +39,7 @@ def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
     assert run() == ["30", "0"]
 
 
+@pytest.mark.slow
 def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
     script = (
         "from rllib_masked_trading.workflows.starting import announce_compiling\n"

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import rllib_masked_trading
 
 # Reading these libraries would take minutes, and says nothing about our names.
@@ -32,6 +34,7 @@ masked.trian  # wrong
 """
 
 
+@pytest.mark.slow
 def test_every_public_name_has_its_real_type_and_mistakes_are_found(tmp_path):
     names = rllib_masked_trading.__all__
     program = PROGRAM + "".join(f"reveal_type(masked.{name})\n" for name in names)

@@ -63,8 +63,11 @@ def audit_book(bars, account, rules, book, trades):
     rows = defaultdict(list)
     for row in in_shares(trades, account).itertuples():
         rows[row.timestamp].append(row)
-    for time, table in bars.groupby("timestamp"):
-        audit.step(time, {bar.symbol: bar for bar in table.itertuples()}, rows.pop(time, []))
+    times = defaultdict(dict)
+    for bar in bars.itertuples():
+        times[bar.timestamp][bar.symbol] = bar
+    for time in sorted(times):
+        audit.step(time, times[time], rows.pop(time, []))
     assert not rows, "trades at times with no bar at all"
     return audit.findings
 

@@ -36,6 +36,7 @@ def assert_same_totals(traded, found):
         assert traded.costs.get(name, 0) == pytest.approx(found.costs[name], 1e-8, 1e-8), name
 
 
+@pytest.mark.slow
 def test_accounts_of_their_own_pay_what_an_independent_ledger_says():
     costs, fills, unfilled = Counter(), Counter(), Counter()
     for seed in range(12):
@@ -52,6 +53,7 @@ def test_accounts_of_their_own_pay_what_an_independent_ledger_says():
     assert {"stop_loss", "max_hold_bars", "delisted"} <= set(fills)
 
 
+@pytest.mark.slow
 def test_a_book_pays_what_an_independent_ledger_says():
     costs, fills = Counter(), Counter()
     for seed in range(6):

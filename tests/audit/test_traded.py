@@ -22,6 +22,7 @@ def paid(traded, found):
     return {name: abs(total) for name, total in totals.items()}
 
 
+@pytest.mark.slow
 def test_accounts_of_their_own_hold_the_shares_and_cash_that_the_exchange_would():
     seen = Counter()
     for seed in range(6):
@@ -37,6 +38,7 @@ def test_accounts_of_their_own_hold_the_shares_and_cash_that_the_exchange_would(
     assert {"dividend", "cash_in_lieu", "stop_loss", "trailing_stop", "take_profit"} <= set(+seen)
 
 
+@pytest.mark.slow
 def test_a_book_does_too():
     seen = Counter()
     for seed in range(4):

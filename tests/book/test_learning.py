@@ -124,6 +124,7 @@ def test_every_network_trains_a_ragged_book_and_backtests_it(network):
     assert parts.backtest().log.book.closes["names"].max() <= 2
 
 
+@pytest.mark.slow
 def test_the_cuda_loop_equals_the_cpu_one_under_numbas_simulator():
     result = subprocess.run(
         [sys.executable, "-m", "tests.book.cuda_parity"],
@@ -135,6 +136,7 @@ def test_the_cuda_loop_equals_the_cpu_one_under_numbas_simulator():
     assert result.stdout.strip() == "equal", result.stderr
 
 
+@pytest.mark.slow
 def test_the_device_code_compiles_for_an_h100(monkeypatch):
     from numba import cuda
 

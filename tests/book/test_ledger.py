@@ -40,6 +40,7 @@ def audited_case(seed):
     return bars.assign(target=asked), account, rules, book
 
 
+@pytest.mark.slow
 def test_an_independent_ledger_agrees_and_finds_no_promise_broken():
     fills, blocked, unfilled = Counter(), Counter(), 0
     for seed in range(40):
@@ -175,6 +176,7 @@ def test_no_name_grows_while_a_price_move_has_the_book_past_a_limit_but_exits_st
     assert days.to_dict() == {"A": 5, "B": 4, "C": 5}
 
 
+@pytest.mark.slow
 def test_what_no_longer_fits_at_the_open_is_unfilled_by_a_lot_that_favours_no_ticker():
     rng, losers = np.random.default_rng(0), Counter()
     for _ in range(40):

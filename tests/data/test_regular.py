@@ -36,6 +36,7 @@ def untidy(rng):
     return content.replace(",", rng.choice(",,;\t"))
 
 
+@pytest.mark.slow
 def test_arrow_reads_what_the_general_reader_does_or_leaves_it_to_that(write, monkeypatch):
     monkeypatch.setattr(regular, "BLOCK_BYTES", 64)
     monkeypatch.setattr(text, "HEAD", 4)  # so that most of a file is a surprise

@@ -16,6 +16,7 @@ from tests.evaluation.markets import FREE, frame, trade
 from tests.evaluation.test_report import HOSTILE
 from tests.policies import random_policy
 
+pytestmark = pytest.mark.slow
 CHART = "document.querySelector('#trades .chart')"
 
 

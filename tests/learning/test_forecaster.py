@@ -18,6 +18,7 @@ def market_of(kind, split="train"):
 
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
 @pytest.mark.parametrize(("kind", "edge"), [("planted", 0.25), ("random-walk", 0)])
+@pytest.mark.slow
 def test_it_recovers_a_planted_signal_and_finds_none_in_a_random_walk(name, kind, edge):
     schedule = {"minibatch_size": 512, "epochs": 1, "batch_size": 512, "replay_ratio": 1}
     trainer = make_trainer(5, 5, {"total_steps": 150_000}, name=name, forecaster=ON, **schedule)

@@ -164,6 +164,7 @@ class Recall(gym.Env):
         ("lstm", "rainbow", True),
     ],
 )
+@pytest.mark.slow
 def test_only_a_recurrent_network_recalls_a_cue(network, algorithm, remembers):
     settings = {"lr": 0.01, "warmup_steps": 200, "batch_size": 128, "v_min": 0, "v_max": 1}
     settings |= {"network": network, "sequence_length": 4, **ALGORITHMS[algorithm]}

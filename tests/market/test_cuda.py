@@ -14,6 +14,7 @@ from rllib_masked_trading.market.kernel import State, advance_env
 from tests.market.cuda_parity import check_parity, small_market
 
 
+@pytest.mark.slow
 def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
     result = subprocess.run(
         [sys.executable, "-m", "tests.market.cuda_parity"],
@@ -25,6 +26,7 @@ def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
     assert result.stdout.strip() == "equal", result.stderr
 
 
+@pytest.mark.slow
 def test_the_device_code_compiles_for_an_h100(monkeypatch):
     from numba import cuda
 

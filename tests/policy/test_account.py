@@ -26,6 +26,7 @@ LOOSE = {"t_plus_one": False, "max_drawdown": None}
     ("rules", "missing"),
     [({}, []), (LOOSE, []), ({}, ["open"]), (LOOSE, ["open", "high", "low"])],
 )
+@pytest.mark.slow
 def test_follows_the_backtests_account_on_every_bar_through_restarts(rules, missing):
     bars = exchange_bars(1000).drop(columns=missing)
     policy, dataset = strict_policy(bars, rules)

@@ -47,6 +47,7 @@ def test_decisions_are_the_backtests_and_name_the_rule_that_sends_them_out(trade
 
 
 @pytest.mark.parametrize("symbol", "AB")
+@pytest.mark.slow
 def test_a_live_account_follows_the_backtest_and_fills_what_was_ordered(traded, symbol):
     policy, steps, requests = traded
     about, own = json.loads(json.dumps(policy.describe())), steps[steps["symbol"] == symbol]

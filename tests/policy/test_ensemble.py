@@ -35,6 +35,7 @@ def varied(policy, count):
 
 
 @pytest.mark.parametrize("kind", ["mlp", "gru"])
+@pytest.mark.slow
 def test_it_decides_by_its_members_mean_and_so_does_its_graph(tmp_path, kind):
     policy, _ = random_policy(SECTIONS, **RAINBOW)
     if kind == "gru":

@@ -114,6 +114,7 @@ def test_without_costs_a_split_changes_neither_equity_nor_timing_nor_the_forecas
     assert results[1] == pytest.approx(results[0], rel=1e-9, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_training_the_backtest_and_a_live_client_agree(bars):
     sections = {"data": {"source": bars}, "account": ACCOUNT, "rules": RULES}
     policy, dataset = random_policy(sections)
@@ -139,6 +140,7 @@ def test_training_the_backtest_and_a_live_client_agree(bars):
         policy.act(feed.assign(adj_close=0))
 
 
+@pytest.mark.slow
 def test_so_does_a_live_book():
     bars = book_live.ragged().groupby("symbol").head(45).drop(columns="spread")
     bars = as_traded(np.random.default_rng(0), bars, 0.15).drop(columns=["split", "dividend"])

@@ -112,6 +112,7 @@ def test_it_replaces_an_earlier_backtest_and_nothing_else(run, tmp_path):
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
     frame([100, 110, 121, 100]).to_csv(tmp_path / "bars.csv", index=False)
     (tmp_path / "e.yaml").write_text("data: {source: bars.csv}\naccount: {slippage_bps: 0}\n")
