@@ -88,6 +88,23 @@ def masked_softmax(
 
 
 @compiled(allocates=False)
+def _choices(
+    mask: np.ndarray, advantage: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> tuple[int, float]:
+    """Write the `rows` that have several legal actions. Returns their count, and the sum of the
+    others' advantages."""
+    count, forced = 0, 0.0
+    for row in rows:
+        legal = 0
+        for a in range(mask.shape[1]):
+            legal += mask[np.uint64(row), a]
+        out[count] = row
+        count += legal != 1
+        forced += advantage[np.uint64(row)] * (legal == 1)
+    return count, forced
+
+
+@compiled(allocates=False)
 def _policy_gradient(
     given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, measure: bool, room: tuple
 ) -> tuple[float, float, float, float]:
@@ -175,7 +192,10 @@ def policy_gradient(
         room = softmax_room(drawn.mask.shape[1]), tuple(np.empty((3, ROWS), np.float32))
         return _policy_gradient(passes, tuple(drawn), own, numbers, measure or bool(kl), room)
 
-    sums = zip(*actor.differentiate(rows, loss), strict=True)
+    # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
+    count, forced = _choices(drawn.mask, drawn.advantage, rows, free := np.empty_like(rows))
+    unmoved = (-forced if clip else 0, 0, 0, 0)
+    sums = zip(*actor.differentiate(free[:count], loss), unmoved, strict=True)
     names = POLICY_METRICS if clip else POLICY_METRICS[:2]
     return {name: sum(parts) * share for name, parts in zip(names, sums, strict=False)}
 

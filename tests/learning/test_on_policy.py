@@ -53,17 +53,17 @@ def test_kl_is_finite_where_a_probability_underflows():
     assert loss.d_logits.isfinite().all()
 
 
-@pytest.mark.parametrize("all_legal", [False, True])
+@pytest.mark.parametrize("legal", [0, 0.2, 0.6, 1])  # with 0, each move is forced
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
-def test_the_written_out_gradient_equals_autograds(name, activation, all_legal, either_code):
+def test_the_written_out_gradient_equals_autograds(name, activation, legal, either_code):
     coefficients = {"entropy_coeff": 0.3, "kl_coeff": 0.7, "vf_loss_coeff": 0.4}
     trainer = make_trainer(
         name=name, activation=activation, scrambled=True, grad_clip=None, **coefficients
     )
     torch.manual_seed(0)
     x, advantage, target = torch.randn(50, 3), torch.randn(50), torch.randn(50)
-    mask = (torch.rand(50, 4) < 0.6).index_fill(1, torch.tensor([1]), True) | all_legal
+    mask = (torch.rand(50, 4) < legal).index_fill(1, torch.tensor([1]), True)
     old = Categorical(logits=torch.randn(50, 4).masked_fill(~mask, -1e9))
     action = old.sample()
 
