@@ -1,6 +1,6 @@
 """The whole `train` command on the reference work, beside peers on an env that costs nothing.
 
-python -m benchmarks.training [PPO DQN module LSTM] [--pufferlib PYTHON] [--released CHECKOUT]
+python -m benchmarks.training [WORK ...] [--pufferlib PYTHON] [--released CHECKOUT]
 
 The sides take turns. Ours is a new process in each, timed from its first line of progress to its
 last, so its simulator, validations, checkpoints and logs all count.
@@ -48,6 +48,8 @@ WORKS = {
         1_000_000,
         {"stock RLlib": peers.rllib_ppo, "MaskablePPO": peers.maskable_ppo},
     ),
+    # The minimum hold forces a third of the moves, which cost us less and the peers the same.
+    "unforced": Work(PPO, 1_000_000, {"MaskablePPO": peers.maskable_ppo}),
     "DQN": Work(DQN, 600_000, {"stock RLlib": peers.rllib_dqn, "SB3": peers.sb3_dqn}),
     "module": Work(
         PPO | {"rules.min_hold_bars": 2, "algorithm.network": OWN_NETWORK},
@@ -155,7 +157,7 @@ def compare_demo(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", default=["PPO", "DQN"])
+    parser.add_argument("works", nargs="*", default=["PPO", "DQN"], help=", ".join(WORKS))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies our steps")
     parser.add_argument("--compile", action="store_true", help="add ours with algorithm.compile")

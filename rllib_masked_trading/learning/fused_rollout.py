@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.compiled import compiled, inlined, shared
 from rllib_masked_trading.learning.fused_policy import Softmax, masked_softmax, softmax_room
 from rllib_masked_trading.market import kernel
 from rllib_masked_trading.market.cpu import CpuSimulator
@@ -28,6 +28,26 @@ def _step_at(t: int, columns: Step) -> Step:
     )
 
 
+@shared
+def _force(
+    mask: np.ndarray, envs: np.ndarray, action: np.ndarray, log_p: np.ndarray, others: np.ndarray
+) -> int:
+    """Choose for the `envs` that have one legal action. Lists the `others`, and counts them."""
+    count = 0
+    for i in envs:
+        legal = 0
+        for a in range(mask.shape[1]):
+            legal += mask[i, a]
+        if legal != 1:
+            others[count], count = i, count + 1
+            continue
+        for a in range(mask.shape[1]):
+            action[i] = a if mask[i, a] else action[i]
+        for a in range(log_p.shape[1]):
+            log_p[i, a] = 0 if mask[i, a] else -math.inf
+    return count
+
+
 @compiled(allocates=False)
 def _play(
     given: tuple, envs: np.ndarray, simulator: tuple, steps: tuple, own: tuple, room: tuple
@@ -35,16 +55,17 @@ def _play(
     """`Actor` explains the draw. Whatever the scores are, the action is a legal one."""
     passes, columns, softmax = Passes(*given), Step(*steps), Softmax(*room)
     market, state = MarketArrays(*simulator[0]), State(*simulator[1])
-    action, log_p, rows, noise, at_random = own
+    action, log_p, rows, noise, at_random, choosers = own
     scores, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
     for t in range(len(action)):
         mask, out = columns.mask[t], _step_at(t, columns)
-        for first in range(0, len(envs), ROWS):
-            count = forward_block(passes, columns.observation[t], envs, first)
+        free = choosers[: _force(mask, envs, action[t], log_p[t], choosers)]
+        for first in range(0, len(free), ROWS):
+            count = forward_block(passes, columns.observation[t], free, first)
             if is_policy:
-                masked_softmax(scores, mask, envs, first, count, softmax)
+                masked_softmax(scores, mask, free, first, count, softmax)
             for r in range(count):
-                i, best, top = envs[first + r], -1, np.float32(0)
+                i, best, top = free[first + r], -1, np.float32(0)
                 for a in range(actions):
                     # A dueling head would add the same to each.
                     score = softmax.z[a, r] if is_policy else scores[r, a]
@@ -58,10 +79,11 @@ def _play(
                     log_total = math.log(softmax.total[r])
                     for a in range(actions):
                         log_p[t, i, a] = softmax.z[a, r] - log_total if mask[i, a] else -math.inf
-                if len(rows):
-                    rows[t, i] = state.episodes[i].row
                 action[t, i] = best
-                kernel.advance_env(i, market, state, best, out)
+        for i in envs:
+            if len(rows):
+                rows[t, i] = state.episodes[i].row
+            kernel.advance_env(i, market, state, action[t, i], out)
 
 
 def simulator_arrays(source: object) -> tuple | None:
@@ -86,6 +108,6 @@ def play(
 
     def work(thread: int, envs: np.ndarray) -> None:
         room = softmax_room(columns["mask"].shape[2])
-        _play(actor.passes(thread), envs, simulator, steps, own, room)
+        _play(actor.passes(thread), envs, simulator, steps, (*own, np.empty_like(envs)), room)
 
     actor.split(actor.rows_of(columns["observation"][0]), work, times=len(columns["action"]))
