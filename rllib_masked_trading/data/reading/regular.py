@@ -5,6 +5,8 @@ differently this gives up, so every error and every oddity is the general reader
 """
 
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, repeat
 
 import pyarrow as pa
 from pyarrow import csv
@@ -14,6 +16,7 @@ from rllib_masked_trading.data.reading.sources import MAX_LINE_BYTES, File
 from rllib_masked_trading.data.reading.tables import check_size
 
 BLOCK_BYTES = MAX_LINE_BYTES // 2  # so that no line which spans two is over the limit
+BATCH = 32  # blocks that are parsed side by side, and so held as text at once
 _BOM = "\ufeff".encode()
 
 
@@ -43,11 +46,14 @@ def regular_body(
             include_columns=list(types),
         ),
     }
-    parts, count = [], 0
+    parts: list[pa.Table] = []
+    blocks, count = _whole_lines(file, above), 0
     try:
-        for lines in _whole_lines(file, above):
-            parts.append(_parsed(lines, options))
-            check_size(file.name, count := count + len(parts[-1]))
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            while batch := list(islice(blocks, BATCH)):
+                for part in pool.map(_parsed, batch, repeat(options)):
+                    parts.append(part)
+                    check_size(file.name, count := count + len(part))
     except (_IrregularError, pa.ArrowInvalid, UnicodeError):
         return None
     return pa.concat_tables(parts).columns if parts else None
