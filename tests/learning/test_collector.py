@@ -146,7 +146,8 @@ def test_rollouts_of_the_kernel_equal_the_vector_envs_steps():
 def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
     settings, epsilon, monkeypatch
 ):
-    values = {"data": {"source": "synthetic:planted?bars=200"}, "rules": {"min_hold_bars": 3}}
+    rules = {"min_hold_bars": 3, "long_only": True}
+    values = {"data": {"source": "synthetic:planted?bars=200"}, "rules": rules}
     market = build_market(values, episode_length=9)
 
     def rollouts():
@@ -163,7 +164,7 @@ def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
     for mine, expected in zip(got, rollouts(), strict=True):
         np.testing.assert_allclose(mine.pop("log_p"), expected.pop("log_p"), atol=1e-5)
         np.testing.assert_equal(mine, expected)
-        assert not mine["mask"].all()
+        assert set(mine["mask"].sum(2).flat) == {1, 3}  # forced moves, and choices under a mask
 
 
 def test_a_network_that_has_diverged_still_takes_legal_actions():
