@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo setup lint check test bench-setup
+.PHONY: demo setup lint check quick test bench-setup
 
 demo: .venv/.product  ## Train on S&P 500 bars and backtest the result
 	@$(BIN)/masked-trading train sp500
@@ -18,7 +18,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint  ## Lint, and the quick tests that need no Ray
+check: lint  ## Lint, and the tests that need no Ray
+	$(PYTEST) --no-ray
+
+quick: lint  ## The same, without the slow tests
 	$(PYTEST) --no-ray -m "not slow"
 
 test: setup
