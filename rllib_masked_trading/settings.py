@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, ClassVar, Self, get_args, get_origin
 
 import yaml
 from pydantic import (
@@ -45,12 +45,47 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    # Each key that a stored file may lack, with the value that does what was done before it came.
+    ADDED: ClassVar[Flat] = {}
+
+    @classmethod
+    def completed(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that some release wrote out in full, with the keys that it did not have."""
+        values = copy.deepcopy(cls.ADDED) | dict(stored)
+        for name, inner in cls._subsections().items():
+            if isinstance(values.get(name), Mapping):
+                values[name] = inner.completed(values[name])
+        return values
+
+    @classmethod
+    def added_keys(cls) -> Flat:
+        """`ADDED` of this section and its subsections, by dotted key."""
+        return cls.ADDED | {
+            f"{name}.{key}": value
+            for name, inner in cls._subsections().items()
+            for key, value in inner.added_keys().items()
+        }
+
+    @classmethod
+    def _subsections(cls) -> "dict[str, type[Section]]":
+        return {
+            name: kind
+            for name, field in cls.model_fields.items()
+            for kind in (field.annotation, *get_args(field.annotation))
+            if kind
+            and hasattr(kind, "model_fields")
+            and get_origin(field.annotation) not in (dict, tuple)
+        }
+
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """RLlib's checkpoints hold pickled sections, and an old one lacks the newer keys."""
         super().__setstate__(state)
         for name, field in type(self).model_fields.items():
             if name not in self.__dict__:
-                self.__dict__[name] = field.get_default(call_default_factory=True)
+                default = field.get_default(call_default_factory=True)
+                self.__dict__[name] = self.ADDED.get(name, default)
+                if self.__dict__[name] != default:  # or a copy would take the default
+                    self.__pydantic_fields_set__.add(name)
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
         return [(name, without_credentials(value)) for name, value in super().__repr_args__()]
@@ -114,9 +149,8 @@ class Section(BaseModel):
         if unknown := re.fullmatch(r"\w+: unknown key '(\w+)'; did you mean '(.*)'\?", problem):
             homes = [
                 f"{name}.{unknown[1]}"
-                for name, field in cls.model_fields.items()
-                for kind in (field.annotation, *get_args(field.annotation))
-                if unknown[1] in getattr(kind, "model_fields", ())
+                for name, inner in cls._subsections().items()
+                if unknown[1] in inner.model_fields
             ]
             if homes and not difflib.get_close_matches(
                 unknown[1], unknown[2].split("."), cutoff=0.8

@@ -7,7 +7,7 @@ import zoneinfo
 from collections.abc import Collection, Mapping
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
@@ -16,7 +16,7 @@ from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.data.locations import absolute
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.settings import Flat, Section
 
 MAX_WINDOW = 1024
 MAX_COLUMNS = 256
@@ -101,6 +101,15 @@ class SplitSettings(Section):
 class DataSettings(Section):
     """Where the bars are and what the policy sees of them. Keys from `separator` on are needed
     only when a message names them, or when `inspect` shows a wrong guess."""
+
+    ADDED: ClassVar[Flat] = {
+        "trusted_columns": [],
+        "context": {},
+        "where": {},
+        "stamped": None,
+        "exchange_timezone": None,
+        "book_columns": False,
+    }
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,

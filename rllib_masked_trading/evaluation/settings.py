@@ -1,10 +1,10 @@
 """The `walk_forward` section of an experiment, and the metrics that rank policies."""
 
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.settings import Flat, Section
 
 Metric = Literal["sharpe", "sortino", "total_return"]
 METRICS: tuple[str, ...] = get_args(Metric)
@@ -12,6 +12,8 @@ METRICS: tuple[str, ...] = get_args(Metric)
 
 class WalkForwardSettings(Section):
     """Read by `walk-forward` alone, which ignores `data.split`."""
+
+    ADDED: ClassVar[Flat] = {"warm_start": False}
 
     folds: int = Field(4, ge=1, le=200)
     """Test periods. Each is traded by a policy that was trained on bars before it."""

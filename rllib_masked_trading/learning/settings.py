@@ -3,7 +3,7 @@
 import json
 import re
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -24,7 +24,7 @@ from rllib_masked_trading.networks.settings import (
     Window,
     complete_options,
 )
-from rllib_masked_trading.settings import Section, with_numbers
+from rllib_masked_trading.settings import Flat, Section, with_numbers
 
 Schedule = tuple[tuple[float, float], ...]  # RLlib's: (step, value), joined by straight lines
 _Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -75,6 +75,13 @@ class ForecasterSettings(Section):
 
 class AlgorithmSettings(Section):
     """A key marked with an algorithm's name has no effect on the others."""
+
+    ADDED: ClassVar[Flat] = {
+        "network": "mlp",
+        "network_options": {},
+        "sequence_length": 16,
+        "burn_in": 8,
+    }
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
     """The algorithm."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.schedule import minute_of_day, read_window
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.settings import Flat, Section
 
 MAX_LEVELS = 101
 MAX_LEVERAGE = 100
@@ -56,6 +56,20 @@ class SymbolSettings(Section):
 
 
 class AccountSettings(Section):
+    ADDED: ClassVar[Flat] = {
+        "maintenance_margin": 0,
+        "delist_after_days": 14,  # never closing such a symbol was a fault, and is not kept
+        "delist_loss": 0,
+        **dict.fromkeys(("fee_per_share", "fee_min", "buy_tax_bps", "sell_tax_bps"), 0),
+        **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
+        **dict.fromkeys(("fee_max", "fee_max_bps")),
+        **dict.fromkeys(("spread_column", "borrow_column", "funding_column")),
+        "impact_bars": 20,
+        "multiplier": 1,
+        "by_symbol": {},
+        "traded_prices": False,
+    }
+
     cash: float = Field(100_000, gt=0, le=1e15)
     """Starting cash, shared equally among the symbols unless they make a `book`."""
     positions: tuple[float, ...] = (-1, -0.5, 0, 0.5, 1)
@@ -177,6 +191,13 @@ class AccountSettings(Section):
 
 
 class RuleSettings(Section):
+    ADDED: ClassVar[Flat] = {
+        "flat_during": (),
+        "flat_spare_bars": 1,
+        "max_real_leverage": None,
+        "observe_limits": False,
+    }
+
     min_hold_bars: Count = 0
     """Keep a non-flat level until this many closes have passed since its fill."""
     stop_loss: Share | None = None
@@ -283,6 +304,8 @@ class RewardSettings(Section):
 
 class MarketSettings(Section):
     """The sections of an experiment that make a trading env."""
+
+    ADDED: ClassVar[Flat] = {"book": None}
 
     data: DataSettings
     account: AccountSettings = AccountSettings()

@@ -1,12 +1,12 @@
 """The `run` section of an experiment: how long, and on what."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.policy.manifest import MAX_MEMBERS
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.settings import Flat, Section
 
 
 def bundle(gpus: float) -> dict[str, float]:
@@ -15,6 +15,8 @@ def bundle(gpus: float) -> dict[str, float]:
 
 
 class RunSettings(Section):
+    ADDED: ClassVar[Flat] = {"seeds": 1, "workers": 0, "gpus_per_worker": 0}
+
     steps: int = Field(1_000_000, ge=1, le=10**15)
     """Env steps to sample, over all processes. The run ends with the sample that reaches them.
     A book's step is one bar of all its names."""

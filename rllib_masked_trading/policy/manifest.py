@@ -32,7 +32,7 @@ from rllib_masked_trading.settings import Section
 FORMAT_VERSION = 2
 MAX_MEMBERS = 32  # of an ensemble
 
-# The keys of format 1. Any other counts in a fingerprint only when it is not at its default.
+# The keys of format 1. Any other counts in a fingerprint only when it changes what was done.
 _FIRST_KEYS = {
     "network": "algorithm observation_size actions activation dueling",
     "features": "features columns window mean scale",
@@ -165,7 +165,8 @@ class Manifest(Section):
             name: {
                 key
                 for key, field in type(section).model_fields.items()
-                if key not in first.split() and getattr(section, key) == field.default
+                if key not in first.split()
+                and getattr(section, key) == section.ADDED.get(key, field.default)
             }
             for name, first in _FIRST_KEYS.items()
             if (section := getattr(self, name))

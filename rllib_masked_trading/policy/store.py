@@ -94,8 +94,8 @@ def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
             f"{folder / MANIFEST} has format version {version!r}, and this release reads 1 to "
             f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
         )
-    values["format_version"] = FORMAT_VERSION  # version 1 lacks only keys that have defaults
-    manifest = Manifest.parse(values, f"{folder / MANIFEST} is damaged")
+    values["format_version"] = FORMAT_VERSION
+    manifest = Manifest.parse(Manifest.completed(values), f"{folder / MANIFEST} is damaged")
     try:
         tensors = load(read_file(folder / WEIGHTS))
         recorded = tensors.pop("checksum").tobytes()

@@ -8,39 +8,6 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.settings import Flat
 
-# Each key that the first release lacked, with the value that does what was done before it came.
-ADDED_KEYS: Flat = {
-    "data.trusted_columns": [],
-    "data.context": {},
-    "data.where": {},
-    "data.stamped": None,
-    "data.exchange_timezone": None,
-    "account.maintenance_margin": 0,
-    "account.delist_after_days": 14,  # never closing such a symbol was a fault, and is not kept
-    "account.delist_loss": 0,
-    **{f"account.{key}": 0 for key in ("fee_per_share", "fee_min", "buy_tax_bps", "sell_tax_bps")},
-    **{f"account.{key}": 0 for key in ("spread", "impact", "interest_rate")},
-    **{f"account.{key}": None for key in ("fee_max", "fee_max_bps")},
-    **{f"account.{key}_column": None for key in ("spread", "borrow", "funding")},
-    "account.impact_bars": 20,
-    "account.multiplier": 1,
-    "account.by_symbol": {},
-    "account.traded_prices": False,
-    "rules.flat_during": [],
-    "rules.flat_spare_bars": 1,
-    "rules.max_real_leverage": None,
-    "rules.observe_limits": False,
-    "data.book_columns": False,
-    "book": None,
-    "algorithm.network": "mlp",
-    "algorithm.network_options": {},
-    "algorithm.sequence_length": 16,
-    "algorithm.burn_in": 8,
-    "run.seeds": 1,
-    "run.workers": 0,
-    "run.gpus_per_worker": 0,
-    "walk_forward.warm_start": False,
-}
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
 FIXED_DATA = (
     "data.features",
@@ -62,7 +29,7 @@ _FILE_LAYOUT = [
 
 def stored_settings(values: Mapping[str, Any], where: str) -> Flat:
     """Every setting of an experiment that some release wrote out in full."""
-    return Experiment.parse(values, where).inheriting(ADDED_KEYS).flat()
+    return Experiment.parse(values, where).inheriting(Experiment.added_keys()).flat()
 
 
 def kept_settings(experiment: Experiment, stored: Flat) -> Flat:

@@ -10,7 +10,6 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import read_file, write_file
 from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
 from rllib_masked_trading.workflows.storage.resuming import (
-    ADDED_KEYS,
     FIXED_DATA,
     kept_settings,
     refuse_changes,
@@ -65,7 +64,9 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str]:
     unset = {k: v for k, v in stored.items() if k.startswith("algorithm.") and k not in were_given}
     experiment = sweep.experiment.inheriting({k: v for k, v in kept.items() if k not in unset})
     by_name = record["defaults"] if record["format_version"] > 1 else _v1_defaults(unset)
-    defaults = {algorithm: ADDED_KEYS | values for algorithm, values in by_name.items()}
+    defaults = {
+        algorithm: Experiment.added_keys() | values for algorithm, values in by_name.items()
+    }
     sweep = replace(sweep, settings=settings, experiment=experiment, defaults=defaults)
 
     newly_set = {k: v for k, v in experiment.flat(given_only=True).items() if k in unset}

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from rllib_masked_trading import Experiment, UserError
-from rllib_masked_trading.workflows.storage import checkpoints, resuming
+from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.workflows.storage import checkpoints
 
 V1 = Path(__file__).parents[2] / "formats" / "v1"
 SOURCE = {"data": {"source": "bars.csv"}}
@@ -61,12 +62,12 @@ def test_a_version_1_checkpoint_gives_every_setting_to_an_experiment_that_has_no
 def test_a_key_that_a_checkpoint_lacks_gets_the_value_of_that_time(monkeypatch):
     stored = header({})
     del stored["experiment"]["rules"]["cooldown_bars"]
-    monkeypatch.setitem(resuming.ADDED_KEYS, "rules.cooldown_bars", 5)
+    monkeypatch.setitem(RuleSettings.ADDED, "cooldown_bars", 5)
     assert resumed(stored)["rules.cooldown_bars"] == 5
 
 
 def test_each_key_since_version_1_has_its_value_of_that_time():
-    """A new key goes in ADDED_KEYS, so that old runs resume as they were if its default changes."""
+    """A new key goes in its section's ADDED, so that old runs resume as they were."""
     old = Experiment.parse(yaml.safe_load((V1 / "experiment.yaml").read_text()))
     added = old.flat().keys() - old.flat(given_only=True).keys()
-    assert not added - resuming.ADDED_KEYS.keys(), "add these to ADDED_KEYS"
+    assert not added - Experiment.added_keys().keys(), "add these to their sections' ADDED"
