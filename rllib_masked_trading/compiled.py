@@ -2,7 +2,10 @@
 
 import ast
 import hashlib
+import os
+import stat
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -67,7 +70,33 @@ def compiled(function: Any = None, *, allocates: bool = True, reorders: bool = F
         return partial(compiled, allocates=allocates, reorders=reorders)
     function.__qualname__ += f"_{_digest(function.__module__)}"
     options = {"_nrt": allocates, "fastmath": reorders and {"reassoc"}, "no_cfunc_wrapper": True}
-    return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+    jit = partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        return jit(cache=True)
+    except RuntimeError:  # Numba can write neither beside the source nor in the home folder
+        folder, usual = _private_folder(), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = folder
+    try:
+        return jit(cache=bool(folder))
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+@cache
+def _private_folder() -> str:
+    """One among the temporary files that only this user can write to, or "" if there is none.
+
+    The cache holds code, so a folder or a link that someone else has put there is never read.
+    """
+    try:
+        folder = Path(tempfile.gettempdir(), f"masked-trading-compiled-{os.geteuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError:
+        return ""
+    own = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+    shut = not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return str(folder) if own and shut and os.access(folder, os.W_OK) else ""
 
 
 @cache

@@ -1,15 +1,15 @@
 """Returns and lengths of episodes, which span rollouts."""
 
-import numba
 import numpy as np
 from torch import Tensor
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.learning.rollout import Rollout, is_step
 
 FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _tally(
     reward: np.ndarray,  # [T, N], as are the next two
     ended: np.ndarray,
