@@ -39,7 +39,7 @@ class Bars:
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own, and FLAGS
     notes: tuple[str, ...] = ()
     trusted: tuple[str, ...] = ()  # columns that the user vouches for
-    loose_wicks: bool = False  # a random walk's highs and lows, which no path of it reached
+    loose_wicks: bool = False  # synthetic highs and lows, which no path of the price reached
     context: "dict[str, Context]" = field(default_factory=dict)
     sectors: tuple[str, ...] = ()
     sector: np.ndarray | None = None  # int32: 0 for none, and 1 for the first of `sectors`

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import PRICE_FLAGS, PRICES, Bars, bar_interval
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS, PRICE_FLAGS, PRICES, Bars, bar_interval
 from rllib_masked_trading.data.features.planning import checked_bars, plan_features
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.settings import DataSettings
@@ -34,7 +34,13 @@ class Dataset:
     spans: dict[str, Span]  # the three periods as times; `prepare(periods=...)` takes them back
     volatility: float  # standard deviation of close-to-close log returns in training
     interval: int  # of all the bars together, in microseconds
-    fingerprint: str
+    bars_fingerprint: str
+    trading_fingerprints: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all in the data that moves a result. A resumed run must find it unchanged."""
+        return "-".join([self.bars_fingerprint, *self.trading_fingerprints.values()])
 
     @property
     def boundaries(self) -> tuple[int, int]:
@@ -83,7 +89,8 @@ def prepare(
         spans=spans,
         volatility=_volatility(bars, rows["train" if rows["train"].max() >= 0 else "all"]),
         interval=bar_interval(bars),
-        fingerprint=fingerprint(bars),
+        bars_fingerprint=fingerprint(bars),
+        trading_fingerprints=trading_fingerprints(bars) if settings.reader_version > 1 else {},
     )
 
 
@@ -100,6 +107,26 @@ def fingerprint(bars: Bars) -> str:
         timing = context.timing
         digest.update(f"{name} {fingerprint(context.bars)} {timing.wait - timing.step}".encode())
     return digest.hexdigest()[:16]
+
+
+def trading_fingerprints(bars: Bars) -> dict[str, str]:
+    """A hash of each thing that moves fills and costs and is not in `fingerprint`, by its name in
+    a message. They stand apart because a policy at other costs is still on its own bars."""
+    flags = {name: bars.columns[name] for name in FLAG_DEFAULTS if name in bars.columns}
+    parts = {
+        "prices as traded": {"close": bars.traded.get("close", bars.close)},
+        "0/1 columns": flags,
+        **{f"values of {name!r}": {name: bars.costs[name]} for name in sorted(bars.costs)},
+    }
+    return {what: _digest(arrays) for what, arrays in parts.items()}
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in arrays.items():
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:8]
 
 
 def _selected(period: np.ndarray, length: int) -> np.ndarray:

@@ -109,6 +109,7 @@ class DataSettings(Section):
         "stamped": None,
         "exchange_timezone": None,
         "book_columns": False,
+        "reader_version": 1,
     }
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
@@ -185,6 +186,9 @@ class DataSettings(Section):
     column_gaps: Literal["error", "fill", "drop"] = "error"
     """What to do with an empty cell in one of `columns`: carry the last value forward, or drop
     the bar."""
+    reader_version: Literal[1, 2] = 2
+    """Leave it unset. A stored run keeps [its own](data.md#stored-runs), and so gets the bars that
+    it was trained with."""
 
     @field_validator("source")
     @classmethod
@@ -302,8 +306,10 @@ class DataSettings(Section):
         own = {key: value for key, value in self.context[name].items() if key in _LAYOUT}
         # A context's times stay as they are, and its own `stamped` says when a row is known.
         stamped = {"stamped": "start"} if "stamped" in self.context[name] else {}
-        dates = {"timezone": self.timezone, "date_order": self.date_order}
-        return DataSettings.parse({**dates, "symbol": name, "columns": [], **own, **stamped})
+        shared = self.model_dump(
+            include={"timezone", "date_order", "reader_version"}, exclude_unset=True
+        )
+        return DataSettings.parse({**shared, "symbol": name, "columns": [], **own, **stamped})
 
     @staticmethod
     def in_context_terms(name: str, message: str) -> str:

@@ -39,8 +39,8 @@ class SyntheticMarket(Section):
     """The chance that the signal keeps its value; the other two share the rest."""
     lead: int = Field(default=0, ge=0, le=8)
     """The signal is announced this many bars before it acts."""
-    wicks: Literal["loose", "bridge"] = "loose"
-    """Highs and lows are drawn apart from the bar's move, or are those of a Brownian bridge."""
+    wicks: Literal["loose", "bridge"] = "bridge"
+    """Highs and lows are those of a Brownian bridge, or are drawn apart from the bar's move."""
 
     @field_validator("interval")
     @classmethod
@@ -58,7 +58,7 @@ class SyntheticMarket(Section):
         return self
 
     @staticmethod
-    def from_source(source: str) -> "SyntheticMarket":
+    def from_source(source: str, reader_version: int = 2) -> "SyntheticMarket":
         name, _, query = source.removeprefix("synthetic:").partition("?")
         if name not in ("planted", "random-walk", "panel"):
             raise UserError(
@@ -73,6 +73,8 @@ class SyntheticMarket(Section):
             if "edge" in options:
                 raise UserError(f"{source}: a random walk has no edge; use synthetic:planted")
             options["edge"] = 0
+        if reader_version == 1 and name != "panel":
+            options.setdefault("wicks", "loose")
         return (Panel if name == "panel" else SyntheticMarket).parse(options, source)
 
     @property
@@ -108,7 +110,6 @@ class Panel(SyntheticMarket):
     bars: int = Field(default=20_000, ge=2)
     symbols: int = Field(default=20, ge=1, le=MAX_SYMBOLS)
     edge: float = Field(default=0.1, ge=0, le=2)
-    wicks: Literal["loose", "bridge"] = "bridge"
     persistence: float = Field(default=0.9, ge=0, le=1)
     """The signal is standard normal, and this is its correlation from one bar to the next."""
     market: float = Field(default=1, ge=0, le=10)
@@ -136,9 +137,9 @@ class Panel(SyntheticMarket):
         return self
 
 
-def synthetic_bars(source: str) -> Bars:
+def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
     """The bars of a `synthetic:` source, with its `signal`."""
-    market = SyntheticMarket.from_source(source)
+    market = SyntheticMarket.from_source(source, reader_version)
     arrays = np.empty((6, market.symbols, market.bars))
     for symbol in range(market.symbols):
         arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))
@@ -154,7 +155,7 @@ def synthetic_bars(source: str) -> Bars:
         close=close,
         volume=volume,
         columns={"signal": signal},
-        loose_wicks=market.wicks == "loose" and not market.edge,
+        loose_wicks=market.wicks == "loose",
     )
 
 

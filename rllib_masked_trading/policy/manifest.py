@@ -5,10 +5,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from rllib_masked_trading.data.bars import MEMBERSHIP, same_interval
-from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.data.bars import MEMBERSHIP, Bars, same_interval
+from rllib_masked_trading.data.dataset import Dataset, trading_fingerprints
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import Span
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import (
@@ -97,6 +98,20 @@ class DataSpec(Section):
     spacings: tuple[Spacing, ...] = ()  # when they differ
     membership: bool = False  # whether a book's bars had `in_universe`
     inherited: tuple[Span, ...] = ()  # on which the policy's ancestors were trained or chosen
+    trading_fingerprints: dict[str, str] = Field(default={})
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """`settings`, with the keys that came after the policy was stored."""
+        return DataSettings.completed(self.settings)
+
+    def other_costs(self, bars: Bars, source: str) -> list[str]:
+        """A warning for each cost column, or the like, that has changed in the policy's bars."""
+        return [
+            f"warning: the {what} in {source} are not those that the policy was trained with"
+            for what, now in trading_fingerprints(bars).items()
+            if self.trading_fingerprints.get(what, now) != now
+        ]
 
     @property
     def seen(self) -> tuple[Span, ...]:
@@ -190,7 +205,8 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
         book=settings.book,
         data=DataSpec(
             settings=settings.data.shareable(),
-            fingerprint=dataset.fingerprint,
+            fingerprint=dataset.bars_fingerprint,
+            trading_fingerprints=dataset.trading_fingerprints,
             periods=dataset.spans,
             interval=dataset.interval,
             volatility=dataset.volatility,

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.bars import DAY, PRICES, Bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.features import registry
@@ -11,6 +12,8 @@ from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
+from rllib_masked_trading.workflows.storage.checkpoints import check_bars
 
 SOURCE = "synthetic:planted?bars=101&symbols=2&interval=1d"
 SETTINGS = DataSettings(source=SOURCE, split={"validation": 0.2, "test": 0.1})
@@ -158,3 +161,30 @@ def test_a_registered_formula_is_a_feature_with_no_other_change(monkeypatch):
     np.testing.assert_allclose(dataset.features[3:101, 0], expected, atol=1e-6)
     assert dataset.spec.lookback == 5
     assert "jump" not in DataSettings(source=SOURCE).features
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        ({"spread": 0.0}, "values of 'spread'"),
+        ({"close": lambda bars: bars["close"] * 2}, "prices as traded"),
+    ],
+)
+def test_other_costs_on_the_same_prices_refuse_a_resume_and_warn_a_backtest(change, what):
+    frame = load_bars(SOURCE)[["timestamp", "symbol", "close"]]
+    frame = frame.assign(adj_close=frame["close"], spread=0.01)
+    first, changed = (
+        Experiment(data={"source": bars}, account={"spread_column": "spread"})
+        for bars in (frame, frame.assign(**change))
+    )
+    then, now = prepare(first.data), prepare(changed.data)
+    header = {"data_fingerprint": then.fingerprint}
+    check_bars(header, first, prepare(first.data).fingerprint)
+    with pytest.raises(UserError, match="cannot resume"):
+        check_bars(header, changed, now.fingerprint)
+
+    network = NetworkSpec(algorithm="ppo", observation_size=1, actions=1, activation="relu")
+    trained = trading_manifest(network, first, then).data
+    assert trained.fingerprint == now.bars_fingerprint  # so its periods still apply
+    (warning,) = trained.other_costs(now.bars, "bars")
+    assert what in warning and not trained.other_costs(then.bars, "bars")

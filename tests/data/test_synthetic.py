@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading import Experiment, backtest, load_bars
+from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import expected_gain, optimal_levels, synthetic_bars
 from rllib_masked_trading.errors import UserError
 
@@ -89,20 +91,24 @@ def test_options_are_checked(source, message):
         synthetic_bars(f"synthetic:{source}")
 
 
-def test_the_default_bars_are_those_of_the_first_release():
-    bars = synthetic_bars("synthetic:random-walk?bars=50&seed=3")
+def test_a_run_stored_with_loose_wicks_gets_its_own_bars():
+    source = "synthetic:random-walk?bars=50&seed=3"
+    bars = read_bars(DataSettings.parse(DataSettings.completed({"source": source})))
+    assert bars.loose_wicks and (bars.close == synthetic_bars(source).close).all()
     last = [bars.high[-1], bars.low[-1], bars.volume[-1]]
     assert last == pytest.approx([97.77787239507562, 97.62226532305918, 8636.0], rel=1e-12)
 
 
-@pytest.mark.parametrize(("wicks", "gains"), [("loose", True), ("bridge", False)])
-def test_coin_flips_with_a_take_profit_are_no_edge(wicks, gains, tmp_path):
-    source = f"synthetic:random-walk?bars=20000&wicks={wicks}"
+@pytest.mark.parametrize("market", ["random-walk?", "planted?", "panel?symbols=1&"])
+@pytest.mark.parametrize(("wicks", "gains"), [("&wicks=loose", True), ("", False)])
+def test_coin_flips_with_a_take_profit_are_no_edge(market, wicks, gains, tmp_path):
+    source = f"synthetic:{market}bars=20000{wicks}"
     flips = load_bars(source)[["timestamp"]]
+    source = load_bars(source) if "planted" in market else source
     flips["target"] = np.random.default_rng(0).choice([-1, 1], len(flips))
     flips.to_parquet(tmp_path / "flips.parquet")
     free = {"fee_bps": 0, "slippage_bps": 0}
     experiment = Experiment(data={"source": source}, account=free, rules={"take_profit": 0.001})
     summary = backtest(experiment, targets=tmp_path / "flips.parquet").summary
     assert not summary["edge"]
-    assert (summary["sharpe"] > 2, "wicks=bridge" in summary["reason"]) == (gains, gains)
+    assert (summary["sharpe"] > 2, "wicks" in summary["reason"]) == (gains, gains)

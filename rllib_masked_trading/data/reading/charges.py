@@ -30,8 +30,8 @@ def check_costs(rows: Rows, settings: DataSettings) -> None:
 
 
 def set_apart(rows: Rows, settings: DataSettings) -> dict[str, np.ndarray]:
-    """The cost columns. Those that are no features too leave `rows`, so that setting a cost
-    changes neither the bars' fingerprint nor what is tested for look-ahead."""
+    """The cost columns. Those that are no features too leave `rows`, so that a backtest
+    at other costs is still one on the policy's own bars, and tests the same for look-ahead."""
     costs = {name: rows.columns[name] for name in settings.cost_columns.values()}
     for name in costs.keys() - set(settings.feature_columns):
         del rows.columns[name]

@@ -39,7 +39,7 @@ def _read(name: str, settings: DataSettings) -> Context:
     reading, given = settings.context_reading(name), settings.context[name]
     files: list[str] = []
     if reading.source_name.startswith("synthetic:"):
-        bars, places = synthetic_bars(reading.source), None
+        bars, places = synthetic_bars(reading.source, reading.reader_version), None
     else:
         rows = _rows(reading)
         bars = replace(bars_of(rows, []), notes=brief(rows.notes))

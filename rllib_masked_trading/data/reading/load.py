@@ -15,6 +15,8 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
+_LOOSE = "loose_wicks"  # in a DataFrame's attrs, so that it is judged as its source would be
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -51,6 +53,8 @@ def load_bars(
     if bars.sector is not None:
         frame[SECTOR] = pd.array([None, *bars.sectors], "str").take(bars.sector)
     frame.attrs["notes"] = list(bars.notes)
+    if bars.loose_wicks:
+        frame.attrs[_LOOSE] = True
     return frame
 
 
@@ -88,6 +92,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     rows.notes += suspicions.unadjusted_splits(rows, factor)
     costs = charges.set_apart(rows, settings)
     bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
+    bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
     rows.notes += suspicions.look_ahead(bars, settings.source_name)
     rows.notes += suspicions.survivors(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
@@ -97,7 +102,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
 
 def _synthetic(settings: DataSettings) -> Reading:
     """Sound by construction, and its signal is meant to predict, so nothing is checked."""
-    bars = synthetic_bars(settings.source)
+    bars = synthetic_bars(settings.source, settings.reader_version)
     for name, setting in settings.needed_columns.items():
         if name not in bars.columns:
             raise headings.no_column(settings.source, {0: "signal"}, name, setting)

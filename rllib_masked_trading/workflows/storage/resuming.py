@@ -15,6 +15,7 @@ FIXED_DATA = (
     "data.window",
     "data.split.",
     "data.exchange_timezone",
+    "data.reader_version",
 )
 
 _CODE = ("env.name", "rules.mask_function", "reward.function", "algorithm.network")
