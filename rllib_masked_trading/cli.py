@@ -1,9 +1,9 @@
 """The `masked-trading` command. Each command imports what it needs, so that `--help` is instant."""
 
 import json
-import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import NonFiniteError, UserError
+from rllib_masked_trading.outputs import has_columns, output_file
 from rllib_masked_trading.workflows.starting import announce_compiling, prepare_process
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ Out = Annotated[
     str | None, typer.Option(help="A folder or URI for the results. By default, one under runs/.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from where --out was left.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in --out.")]
 Address = Annotated[str, typer.Option(help="The Jobs API, such as http://127.0.0.1:8265.")]
 Host = Annotated[str, typer.Option(help="The address that the server listens on.")]
 Port = Annotated[int, typer.Option(help="The server's port.")]
@@ -71,11 +73,13 @@ def _permit(allow_imports: bool) -> bool:
     return allow_imports
 
 
-def _check_new_file(out: Path) -> None:
-    if re.match(r"\w\w+:/", str(out)):
-        raise UserError(f"--out takes a file on this machine here, not {out}")
-    if out.exists():
-        raise UserError(f"{out} already exists; give another name with --out")
+def _is_experiment(path: Path) -> bool:
+    from rllib_masked_trading.settings import read_yaml
+
+    try:
+        return path.suffix in (".yaml", ".yml") and "data" in read_yaml(path)
+    except UserError:
+        return False
 
 
 def _show(summary: dict[str, Any], report: Path | str | None) -> None:
@@ -101,12 +105,13 @@ def _show_run(run: "Run | SweepResult | WalkForwardResult") -> None:
 def init(
     source: Annotated[str, typer.Argument(help="Your bars: a file, folder, glob or URI.")],
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("experiment.yaml"),
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a commented experiment for your data."""
     from rllib_masked_trading.data.reading.starter import starter_experiment
     from rllib_masked_trading.files import write_file
 
-    _check_new_file(out)
+    output_file(out, overwrite, "an experiment", _is_experiment)
     text = starter_experiment(source, out.absolute().parent)
     write_file(out, text.encode())
     print(f"Wrote {out}. Edit it, then run: masked-trading train {out}")
@@ -177,6 +182,7 @@ def backtest(
     ] = None,
     assignments: Set = None,
     allow_imports: AllowImports = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Trade a policy, or your own signals, over past bars."""
     from rllib_masked_trading.workflows.backtest import backtest
@@ -184,7 +190,9 @@ def backtest(
     announce_compiling()
     options: dict[str, Any] = {"data": data, "split": split, "targets": targets, "out": out}
     overrides, allowed = _overrides(assignments), _permit(allow_imports)
-    result = backtest(source, overrides=overrides, allow_imports=allowed, **options)
+    result = backtest(
+        source, overrides=overrides, allow_imports=allowed, overwrite=overwrite, **options
+    )
     _show(result.summary, result.report)
 
 
@@ -195,6 +203,7 @@ def compare(
     ],
     out: Out = None,
     allow_imports: AllowImports = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Show runs side by side, with the settings that differ and a test of the difference."""
     import rich
@@ -203,8 +212,8 @@ def compare(
     from rllib_masked_trading.workflows.compare import compare
     from rllib_masked_trading.workflows.train.command import default_out
 
-    allowed = _permit(allow_imports)
-    result = compare(*runs, out=out or default_out("comparison"), allow_imports=allowed)
+    allowed, folder = _permit(allow_imports), out or default_out("comparison")
+    result = compare(*runs, out=folder, allow_imports=allowed, overwrite=overwrite)
     rich.get_console().print(render_comparison(result.summary))
     print(f"Report: {result.report}")
 
@@ -281,8 +290,8 @@ def serve(
     allow_imports: AllowImports = False,
     log: Annotated[str | None, typer.Option(help="A folder in which to log decisions.")] = None,
     closed_bars: Annotated[
-        bool, typer.Option("--closed-bars", help="Refuse a last bar that has not closed yet.")
-    ] = False,
+        bool, typer.Option(help="Refuse a last bar that is still open, or in the future.")
+    ] = True,
     max_bar_age: Annotated[
         str | None, typer.Option(help="Refuse a last bar that closed longer ago, such as 5m.")
     ] = None,
@@ -324,13 +333,15 @@ def replay(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A Parquet file for the compared fills.")] = None,
     allow_imports: AllowImports = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Ask a server's logged requests again, and compare live fills with a backtest's."""
     from rllib_masked_trading.files import write_file
     from rllib_masked_trading.workflows.serve.replay import replay_log
 
     if out:
-        _check_new_file(out)
+        is_ours = partial(has_columns, names=("backtest_quantity", "shortfall"))
+        output_file(out, overwrite, "a table of compared fills", is_ours)
         if out.suffix != ".parquet":
             raise UserError(
                 f"--out writes Parquet, so give a name that ends in .parquet, not {out}"
@@ -348,15 +359,15 @@ def export(
     policy: PolicyArgument,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("policy.onnx"),
     allow_imports: AllowImports = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a policy's network as ONNX, with the mask as an input."""
     from rllib_masked_trading.policy.export import export_onnx
     from rllib_masked_trading.policy.policy import Policy
     from rllib_masked_trading.workflows.storage.folders import local_copy
 
-    _check_new_file(out)
     loaded = Policy.load(local_copy(policy), allow_imports=_permit(allow_imports))
-    export_onnx(loaded, out)
+    export_onnx(loaded, out, overwrite=overwrite)
     if loaded.manifest.features:
         print(f"Wrote {out}. Features, rules and the confidence gate are not in the graph.")
     else:

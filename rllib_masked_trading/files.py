@@ -3,7 +3,8 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def entries(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+def explaining_a_full_disk(
+    folder: Path, advice: str = "Make room; a train or tune then goes on with --resume"
+) -> Iterator[None]:
     """Whichever library met it, and whatever that wrapped it in."""
     try:
         yield
@@ -58,7 +61,7 @@ def explaining_a_full_disk(folder: Path) -> Iterator[None]:
         raise NoRoomError(
             cause.errno,
             f"cannot write {cause.filename or folder}: {os.strerror(cause.errno)}. What was saved "
-            "before is whole. Make room; a train or tune then goes on with --resume",
+            f"before is whole. {advice}",
         ) from None
 
 
@@ -96,6 +99,38 @@ def new_folder(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+@contextmanager
+def new_files(folder: Path, seal: str, earlier: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a folder to fill, whose files then take the place of the `earlier` ones in `folder`.
+
+    Its other files stay. Nothing moves until all is written, and a failure moves it back. `seal`
+    leaves first and comes last, so even after a kill it is never beside another result's files.
+    """
+    if not folder.exists():
+        with new_folder(folder) as temporary:
+            yield temporary
+        return
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
+        yield (new := Path(name))
+        coming = sorted(new.iterdir(), key=lambda file: file.name == seal)
+        for file in coming:
+            _flush(file)
+        names = sorted({*earlier, *(file.name for file in coming)}, key=lambda own: own != seal)
+        old = Path(tempfile.mkdtemp(dir=folder, prefix=".", suffix=".replaced"))
+        moves = [(folder / own, old / own) for own in names if (folder / own).is_file()]
+        moves += [(file, folder / file.name) for file in coming]
+        try:
+            for source, target in moves:
+                source.replace(target)
+        except BaseException:
+            for source, target in reversed(moves):
+                if not source.exists():
+                    target.replace(source)
+            old.rmdir()
+            raise
+        shutil.rmtree(old)
 
 
 def remove_folder(path: Path) -> None:

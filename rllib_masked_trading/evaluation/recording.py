@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -27,6 +27,7 @@ from rllib_masked_trading.masking.spaces import (
     layout_of,
     require_recordable,
 )
+from rllib_masked_trading.outputs import has_columns, output_file
 from rllib_masked_trading.policy.step import Scene, observe_all
 
 
@@ -49,6 +50,7 @@ def record_episodes(
     *,
     steps: int,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> None:
     """Play `steps` steps of a masked env, and write them to a new Parquet file.
 
@@ -56,13 +58,15 @@ def record_episodes(
     """
     if steps < 1:
         raise UserError(f"steps must be 1 or more, not {steps}")
-    _write(Path(path), _played(env, decide, steps, seed))
+    _write(path, _played(env, decide, steps, seed), overwrite)
 
 
 def record_backtest(
     experiment: MarketSettings,
     steps: pd.DataFrame | str | os.PathLike[str],
     path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Write a backtest's decisions to a new Parquet file, with an episode for each symbol.
 
@@ -70,7 +74,7 @@ def record_backtest(
     `TradingEnv(experiment)` would have shown, and its reward is the change in log equity.
     """
     frame = steps if isinstance(steps, pd.DataFrame) else pd.read_parquet(steps)
-    _write(Path(path), _traded(experiment, frame))
+    _write(path, _traded(experiment, frame), overwrite)
 
 
 def _played(env: gym.Env, decide: Callable[[Any], Any], steps: int, seed: int) -> Iterator[Row]:
@@ -162,9 +166,8 @@ def _cells(value: Any) -> Any:
     return array.flatten() if array.ndim else array.item()
 
 
-def _write(path: Path, rows: Iterable[Row]) -> None:
-    if path.exists():
-        raise UserError(f"{path} exists already. Choose another name, or remove it")
+def _write(location: str | os.PathLike[str], rows: Iterable[Row], overwrite: bool) -> None:
+    path = output_file(location, overwrite, "a recording", partial(has_columns, names=Row._fields))
     columns = list(zip(*rows, strict=True))
     if not columns:
         raise UserError("there is no decision to record: no symbol has two bars with features")

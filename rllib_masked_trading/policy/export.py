@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.masking.parts import Choices
+from rllib_masked_trading.outputs import output_file
 from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import layers
@@ -20,11 +21,12 @@ from rllib_masked_trading.policy.store import layers
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto, TensorProto
 
+PRODUCER = "rllib-masked-trading"
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes that trading terminals embed
 TORCH_OPSET = 18  # the oldest that torch's exporter writes
 
 
-def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
+def export_onnx(policy: Policy, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a graph from `observations` and `action_mask` to `action`, `scores` and `values`.
 
     Features, rules and the confidence gate stay outside it; its metadata holds their settings.
@@ -32,6 +34,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     `next_state`. For other actions than Discrete, `action` has a column for each discrete choice,
     there are no `scores`, and any continuous parts are in `amounts`. An ensemble is one graph.
     """
+    path = output_file(path, overwrite, "an exported policy", _is_exported)
     network, layout = policy.manifest.network, policy.interface.layout
     if network.rl_module:
         raise UserError(
@@ -70,7 +73,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET if network.name == "mlp" else TORCH_OPSET)],
         ir_version=IR_VERSION,
-        producer_name="rllib-masked-trading",
+        producer_name=PRODUCER,
     )
     # Not the whole manifest, which names the training data's location.
     features = policy.manifest.model_dump(mode="json", include={"format_version", "features"})
@@ -78,12 +81,16 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         features["volatility"] = policy.manifest.data.volatility
     helper.set_model_props(model, {"policy": json.dumps(policy.describe() | features)})
     onnx.checker.check_model(model, full_check=True)
-    if Path(path).is_dir():
-        raise UserError(f"{path} is a folder; name a file, such as policy.onnx")
     try:
-        write_file(Path(path), model.SerializeToString())
+        write_file(path, model.SerializeToString())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_exported(path: Path) -> bool:
+    """An ONNX file begins with its version, in two bytes, and then its producer."""
+    with path.open("rb") as file:
+        return file.read(4 + len(PRODUCER))[4:] == PRODUCER.encode()
 
 
 class _Graph:

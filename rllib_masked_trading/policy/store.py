@@ -10,6 +10,7 @@ replace them alone, in one step, each time it finds better ones.
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from rllib_masked_trading.errors import UnreadableError, UserError
-from rllib_masked_trading.files import new_folder, read_file, reading, write_file
+from rllib_masked_trading.files import (
+    explaining_a_full_disk,
+    new_files,
+    read_file,
+    reading,
+    write_file,
+)
+from rllib_masked_trading.outputs import OVERWRITE, local_output, refuse_part_of_a_run
 from rllib_masked_trading.policy.manifest import FORMAT_VERSION, Manifest
 from rllib_masked_trading.policy.scoring import Ensemble, Perceptron, Scorer
 
@@ -59,17 +67,52 @@ def member_tensors(manifest: Manifest, tensors: Tensors) -> list[Tensors]:
 
 
 def write_policy(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
-    files = {
+    """Into a run's own folder, which from its first policy on is never without one."""
+    if (folder / MANIFEST).is_file():
+        for name, content in _files(manifest, tensors).items():
+            write_file(folder / name, content)
+    else:
+        _write_together(folder, manifest, tensors)
+
+
+def save_copy(
+    location: str | os.PathLike[str], manifest: Manifest, tensors: Tensors, overwrite: bool
+) -> None:
+    """Into a folder that a user names. Saving the policy that is already there loses nothing."""
+    folder = local_output(location)
+    if folder.is_file():
+        raise UserError(f"{folder} is a file; name a folder for the policy")
+    refuse_part_of_a_run(folder.resolve(), folder)
+    if taken := [name for name in (MANIFEST, WEIGHTS) if os.path.lexists(folder / name)]:
+        try:
+            earlier = fingerprint(*read_policy(folder))
+        except UnreadableError:
+            raise
+        except UserError:
+            raise UserError(
+                f"{folder} holds a {taken[0]} that is not part of a policy that can be read. "
+                "Choose another folder, or remove the file"
+            ) from None
+        if earlier != fingerprint(manifest, tensors) and not overwrite:
+            raise UserError(
+                f"{folder} already holds another policy. Choose another folder, or to replace "
+                f"it {OVERWRITE}"
+            )
+    with explaining_a_full_disk(folder, "Make room, and save it again"):
+        _write_together(folder, manifest, tensors)
+
+
+def _write_together(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
+    with new_files(folder, MANIFEST) as staged:
+        for name, content in _files(manifest, tensors).items():
+            (staged / name).write_bytes(content)
+
+
+def _files(manifest: Manifest, tensors: Tensors) -> dict[str, bytes]:
+    return {
         WEIGHTS: save({**tensors, "checksum": np.frombuffer(checksum(tensors), np.uint8)}),
         MANIFEST: manifest.model_dump_json(indent=2).encode(),
     }
-    if folder.exists():
-        for name, content in files.items():
-            write_file(folder / name, content)
-    else:
-        with new_folder(folder) as temporary:
-            for name, content in files.items():
-                (temporary / name).write_bytes(content)
 
 
 def find_policy(path: Path) -> Path:

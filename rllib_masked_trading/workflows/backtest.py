@@ -1,7 +1,6 @@
 """`backtest`: a saved policy or a file of targets, on any bars. It needs no Ray."""
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
 from rllib_masked_trading.data.splits import PERIODS
-from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
 from rllib_masked_trading.evaluation.report import looks, output
 from rllib_masked_trading.evaluation.report.about import Origin, describe
@@ -25,7 +24,6 @@ from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
-from rllib_masked_trading.files import read_file
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
@@ -38,6 +36,7 @@ from rllib_masked_trading.workflows.storage.folders import (
     local_path,
     output_folder,
 )
+from rllib_masked_trading.workflows.storage.results import result_folder
 
 if TYPE_CHECKING:
     from rllib_masked_trading.experiment import Experiment
@@ -84,6 +83,7 @@ def backtest(
     overrides: Mapping[str, object] | None = None,
     out: str | Path | None = None,
     allow_imports: bool = False,
+    overwrite: bool = False,
 ) -> BacktestResult:
     """Trade a policy (a run, a policy folder or a `Policy`), or an experiment's `targets`.
 
@@ -92,41 +92,40 @@ def backtest(
 
     `targets` is a file, or a DataFrame with its columns; a Series by time, or by time and symbol;
     or a DataFrame by time with a column for each symbol. A missing value keeps the level.
+
+    An earlier result in `out` is replaced only with `overwrite`.
     """
     if split not in (None, *SPLITS):
         raise UserError(f"--split must be one of {', '.join(SPLITS)}, not {split!r}")
     overrides = dict(overrides or {})
     if data is not None:
         overrides["data.source"] = data
-    if out is not None and not is_remote(out):
-        check_replaceable(local_path(out), out)  # before the work, not after it
-    history: output.History = []
-    look = None
-    if targets is not None:
-        result, origin = _of_targets(source, targets, split, overrides)
-    elif isinstance(source, Policy):
-        result, settings = _of_policy(source, split, overrides)
-        origin = Origin(run_name(out) if out else "", settings)
-    else:
-        given = _local_run(source)
-        folder = find_policy(given)
-        policy = Policy.load(folder, allow_imports=allow_imports)
-        result, settings = _of_policy(policy, split, overrides)
-        origin = Origin(run_name(str(source)), settings_of_run(folder.parent) | settings)
-        history = output.read_history(folder.parent / "result.json")
-        in_a_run = folder != given or (
-            not is_remote(str(source)) and (folder.parent / "experiment.yaml").is_file()
-        )
-        if in_a_run and _sees_test_period(policy, result):
-            look, result = _count_look(str(source), given, folder.parent, result)
-    analysis = analyse(result, look=look, training_bars=_training_bars(result))
+    with result_folder(out, output.FILES, overwrite) as staged:
+        history: output.History = []
+        look = None
+        if targets is not None:
+            result, origin = _of_targets(source, targets, split, overrides)
+        elif isinstance(source, Policy):
+            result, settings = _of_policy(source, split, overrides)
+            origin = Origin(run_name(out) if out else "", settings)
+        else:
+            given = _local_run(source)
+            folder = find_policy(given)
+            policy = Policy.load(folder, allow_imports=allow_imports)
+            result, settings = _of_policy(policy, split, overrides)
+            origin = Origin(run_name(str(source)), settings_of_run(folder.parent) | settings)
+            history = output.read_history(folder.parent / "result.json")
+            in_a_run = folder != given or (
+                not is_remote(str(source)) and (folder.parent / "experiment.yaml").is_file()
+            )
+            if in_a_run and _sees_test_period(policy, result):
+                look, result = _count_look(str(source), given, folder.parent, result)
+        analysis = analyse(result, look=look, training_bars=_training_bars(result))
+        if staged:
+            output.write_analysis(analysis, staged, history=history, origin=origin)
     record = Record(analysis.summary, describe(result, origin), result.curve)
-    if out is None:
-        return BacktestResult(analysis.summary, None, analysis, _record=record)
-    with output_folder(out, resume=True) as destination:
-        check_replaceable(destination.path, out)
-        output.write_analysis(analysis, destination.path, history=history, origin=origin)
-    return BacktestResult(analysis.summary, inside(out, output.REPORT), analysis, _record=record)
+    report = None if out is None else inside(out, output.REPORT)
+    return BacktestResult(analysis.summary, report, analysis, _record=record)
 
 
 def origin_of(out: str | Path, experiment: "Experiment") -> Origin:
@@ -155,24 +154,6 @@ def inside(out: str | Path, name: str = "") -> Path | str:
     if is_remote(out):
         return f"{display(out).rstrip('/')}/{name}".rstrip("/")
     return local_path(out) / name
-
-
-def check_replaceable(folder: Path, out: str | Path, what: str = "backtest") -> None:
-    """Other files in the folder are left alone, and only those of the same kind are replaced."""
-    kinds = ("policy", "targets") if what == "backtest" else (what,)
-    taken = [name for name in output.FILES if (folder / name).exists()]
-    try:
-        earlier = json.loads(read_file(folder / output.SUMMARY))
-        ours = earlier["kind"] in kinds and "sweep" not in earlier
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = False
-    if taken and not ours:
-        raise UserError(
-            f"{display(out)} holds a {taken[0]} that is not from a finished {what}. Choose "
-            "another --out, or remove the file"
-        )
 
 
 def _sees_test_period(policy: Policy, result: Backtest) -> bool:
@@ -246,8 +227,7 @@ def _of_policy(
 ) -> tuple[Backtest, Flat]:
     """Also the settings with which the bars were read."""
     trained, manifest = data_of(policy), policy.manifest
-    settings, other_source = _settings(policy, overrides), "data.source" in overrides
-    bars = read_bars(settings.data)
+    (settings, bars), other_source = _read(policy, overrides), "data.source" in overrides
     _check_interval(bars, trained, settings.data.source_name)
 
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
@@ -266,6 +246,8 @@ def _of_policy(
             f"warning: the bars of {settings.data.source_name} are not those that the policy was "
             "trained with. Its periods keep their dates; to trade later bars too, pass --data"
         )
+    else:
+        notes += trained.other_costs(bars, settings.data.source_name)
     split = split or "test"
 
     dataset = prepare(settings.data, bars, spec=manifest.features, periods=periods)
@@ -274,6 +256,16 @@ def _of_policy(
     fixed = {f"data.split.{name}": cut for name, cut in trained.settings["split"].items()}
     read = _data_settings(settings) | fixed | {"data.columns": trained.settings["columns"]}
     return replace(run_policy(policy, dataset, split), notes=tuple(notes)), read
+
+
+def _read(policy: Policy, overrides: dict[str, object]) -> tuple[MarketSettings, Bars]:
+    """A policy's own bars, wherever they are, are read as they were in training."""
+    trained, settings = data_of(policy), _settings(policy, overrides)
+    if (version := trained.reading["reader_version"]) != settings.data.reader_version:
+        own = _settings(policy, {"data.reader_version": version} | overrides)
+        if fingerprint(bars := read_bars(own.data)) == trained.fingerprint:
+            return own, bars
+    return settings, read_bars(settings.data)
 
 
 def _training_bars(result: Backtest) -> Bars | None:
@@ -292,7 +284,7 @@ def _training_bars(result: Backtest) -> Bars | None:
 
 
 def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
-    manifest, data = policy.manifest, data_of(policy).settings
+    manifest, data = policy.manifest, data_of(policy).reading
     assert manifest.features
     changeable = {"account", "rules", "book"} if manifest.book else {"account", "rules"}
     for key in overrides:

@@ -14,18 +14,12 @@ from rllib_masked_trading.evaluation.report.result import Result, record_of
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.workflows.backtest import (
     backtest,
-    check_replaceable,
     inside,
     run_name,
     settings_of_run,
 )
-from rllib_masked_trading.workflows.storage.folders import (
-    display,
-    is_remote,
-    local_copy,
-    local_path,
-    output_folder,
-)
+from rllib_masked_trading.workflows.storage.folders import display, local_copy
+from rllib_masked_trading.workflows.storage.results import result_folder
 
 MAX_RUNS = 20
 Compared = str | os.PathLike[str] | Result
@@ -61,27 +55,27 @@ class Comparison:
 
 
 def compare(
-    *runs: Compared, out: str | Path | None = None, allow_imports: bool = False
+    *runs: Compared,
+    out: str | Path | None = None,
+    allow_imports: bool = False,
+    overwrite: bool = False,
 ) -> Comparison:
     """Test each run against the first, on the bars that the two share.
 
     A run is a result, or the folder or URI of a run, sweep, walk-forward or backtest. Its stored
     backtest is read. A policy that has none is backtested on its test period, which counts as a
-    look, and needs `allow_imports` if it names code.
+    look, and needs `allow_imports` if it names code. An earlier result in `out` is replaced only
+    with `overwrite`.
     """
     if not 2 <= len(runs) <= MAX_RUNS:
         raise UserError(f"compare takes 2 to {MAX_RUNS} runs, one by one, and got {len(runs)}")
-    if out is not None and not is_remote(out):
-        check_replaceable(local_path(out), out, comparison.KIND)
-    found = [_record(run, allow_imports) for run in runs]
-    records = dict(zip(_names(runs, found), found, strict=True))
-    summary = comparison.summarise(records)
-    if out is None:
-        return Comparison(summary, None, records)
-    with output_folder(out, resume=True) as folder:
-        check_replaceable(folder.path, out, comparison.KIND)
-        comparison.write_comparison(summary, records, folder.path)
-    return Comparison(summary, inside(out, output.REPORT), records)
+    with result_folder(out, comparison.FILES, overwrite) as folder:
+        found = [_record(run, allow_imports) for run in runs]
+        records = dict(zip(_names(runs, found), found, strict=True))
+        summary = comparison.summarise(records)
+        if folder:
+            comparison.write_comparison(summary, records, folder)
+    return Comparison(summary, None if out is None else inside(out, output.REPORT), records)
 
 
 def _record(run: Compared, allow_imports: bool) -> Record:

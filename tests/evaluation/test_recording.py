@@ -26,7 +26,7 @@ def test_the_recorded_steps_are_the_envs_own_log(tmp_path):
     assert list(zip(masks, rows["actions"], strict=True)) == env.log and len(rows) == 40
     ends = rows["terminateds"] | rows["truncateds"]
     assert ends.tolist() == (rows["eps_id"] != rows["eps_id"].shift(-1)).tolist()
-    with pytest.raises(UserError, match="exists already"):
+    with pytest.raises(UserError, match="already exists"):
         record_episodes(env, last_legal, tmp_path / "steps.parquet", steps=40)
 
 

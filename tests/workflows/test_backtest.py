@@ -97,21 +97,6 @@ def test_a_policy_of_a_dataframe_needs_it_again():
     assert backtest(policy, data=walk()).summary["split"] == "test"
 
 
-def test_it_replaces_an_earlier_backtest_and_nothing_else(run, tmp_path):
-    out = tmp_path / "out"
-    out.mkdir()
-    (out / "notes.txt").write_text("mine")
-    backtest(run, out=out)
-    backtest(run, out=out, split="train")
-    assert json.loads((out / "summary.json").read_text())["split"] == "train"
-    assert (out / "notes.txt").read_text() == "mine"
-
-    (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(UserError, match="not from a finished backtest"):
-        backtest(run, out=tmp_path)
-    assert (tmp_path / "report.html").read_text() == "mine"
-
-
 @pytest.mark.slow
 def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
     frame([100, 110, 121, 100]).to_csv(tmp_path / "bars.csv", index=False)

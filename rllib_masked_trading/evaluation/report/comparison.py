@@ -22,6 +22,7 @@ from rllib_masked_trading.files import write_file
 
 FORMAT_VERSION = 1
 KIND = "comparison"
+FILES = (output.REPORT, output.SUMMARY)
 FIGURES = (
     *("first", "last", "bars", "total_return", "sharpe", "sortino", "max_drawdown", "trades"),
     *("turnover", "exposure", "held_out", "edge"),

@@ -53,12 +53,8 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
     if backtest.scenario.book:
         write_parquet(folder / BOOK, book_tables.book_table(backtest.scenario, backtest.log))
-    else:
-        (folder / BOOK).unlink(missing_ok=True)  # of an earlier backtest in this folder
     if backtest.scenario.account.traded_prices:
         write_parquet(folder / ACTIONS, tables.actions_table(backtest.scenario, backtest.log))
-    else:
-        (folder / ACTIONS).unlink(missing_ok=True)
 
 
 def write_report(

@@ -25,6 +25,8 @@ class Record(NamedTuple):
 
 def read_record(folder: Path) -> Record | None:
     """Of a backtest, a run, a sweep or a walk-forward. None if it holds no backtest."""
+    if (folder / "result.json").is_file():  # a run, whatever else was put in its folder
+        return _read(folder / "test")
     return _read(folder) or _read(folder / "test")
 
 

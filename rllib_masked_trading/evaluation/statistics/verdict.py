@@ -74,11 +74,12 @@ def _look_ahead(figures: Summary) -> str | None:
 
 
 def _wicks(figures: Summary, backtest: Backtest) -> str | None:
-    if not (backtest.scenario.bars.loose_wicks and figures["exits"].get("take_profit")):
+    at_a_price = figures["exits"].keys() & {"take_profit", "stop_loss", "trailing_stop"}
+    if not (backtest.scenario.bars.loose_wicks and at_a_price):
         return None
     return (
-        "This random walk's highs and lows are drawn apart from its moves, and a take-profit earns "
-        "from that alone. Add wicks=bridge to the source."
+        "This synthetic market's highs and lows are drawn apart from its moves, and a stop or "
+        "take-profit can earn from that alone. Train on a source with wicks=bridge, the default."
     )
 
 

@@ -31,6 +31,7 @@ from rllib_masked_trading.plugin.stock.module import MaskedModule
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.spaces import EnvSpec
+from rllib_masked_trading.policy.store import save_copy
 
 # The first that a config derives from counts. Any other is PPO.
 NAMES = {
@@ -49,12 +50,14 @@ def save_policy(
     module_id: str | None = None,
     *,
     agent_id: Hashable | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write the greedy policy of a masked algorithm, with the state of its connectors.
 
     With several modules, `module_id` says which. If connectors treat that module's agents
     differently, as a filter with statistics for each does, `agent_id` says whose treatment.
-    Raises `UserError` for what a policy cannot hold, and then writes nothing.
+    Raises `UserError` for what a policy cannot hold, and then writes nothing. Another policy in
+    `folder` is replaced only with `overwrite`.
     """
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"save_policy takes a built Algorithm, not a {type(algorithm).__name__}")
@@ -63,7 +66,8 @@ def save_policy(
     config, is_array = algorithm.config, isinstance(algorithm, ArrayAlgorithm)
     module_id = _module_id(algorithm, module_id)
     if is_array and not config.has_own_module:
-        Policy(algorithm.manifest(), algorithm.network.tensors()).save(folder)
+        policy = Policy(algorithm.manifest(), algorithm.network.tensors())
+        save_copy(folder, policy.manifest, policy.tensors, overwrite)
         return
     module, catalog = _module(algorithm, module_id)
     if is_array:
@@ -84,7 +88,7 @@ def save_policy(
     env = EnvSpec.of(preparation.space, module.layout, steps=preparation.steps, continuous=fit)
     policy = Policy(Manifest(network=network, env=env), tensors | preparation.tensors)
     _hold_to(module, policy)
-    policy.save(folder)
+    save_copy(folder, policy.manifest, policy.tensors, overwrite)
 
 
 class _Blueprint(NamedTuple):

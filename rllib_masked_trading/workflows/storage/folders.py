@@ -9,16 +9,20 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from rllib_masked_trading.credentials import without_credentials, without_secrets
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import explaining_a_full_disk
 from rllib_masked_trading.workflows.storage.mirror import Mirror, as_os_error
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +38,15 @@ class OutputFolder:
 
 
 @contextmanager
-def output_folder(out: str | Path, *, resume: bool) -> Iterator[OutputFolder]:
-    """The folder for a command's results. It must be empty, unless the command resumes."""
-    manager = _remote_folder(str(out), resume) if is_remote(out) else _local_folder(out, resume)
+def output_folder(
+    out: str | Path, *, resume: bool, only: Collection[str] | None = None
+) -> Iterator[OutputFolder]:
+    """The folder for a command's results. It must be empty, unless the command resumes.
+
+    `only` names the files to fetch from a URI, where the command needs no others.
+    """
+    remote = is_remote(out)
+    manager = _remote_folder(str(out), resume, only) if remote else _local_folder(out, resume)
     with manager as folder, explaining_a_full_disk(folder.path):
         yield folder
 
@@ -63,6 +73,21 @@ def local_path(location: str | Path) -> Path:
     if str(location).startswith("file://"):
         return Path(unquote(urlsplit(str(location)).path))
     return Path(location).expanduser()
+
+
+def resolved(location: str | Path) -> tuple[Path, Callable[[Path], bool]]:
+    """Its whole path, on this machine or in its store, and a test for a file there."""
+    if not is_remote(location):
+        return local_path(location).resolve(), os.path.isfile
+    with _explained(f"cannot write to {display(location)}"):
+        filesystem, root = _store(str(location))
+
+    def is_file(path: Path) -> bool:
+        with suppress(OSError), as_os_error():  # a key may be good for one folder alone
+            return bool(filesystem.get_file_info(str(path)).is_file)
+        return False
+
+    return Path(root), is_file
 
 
 def display(location: str | Path) -> str:
@@ -102,13 +127,13 @@ def _local_folder(out: str | Path, resume: bool) -> Iterator[OutputFolder]:
 
 
 @contextmanager
-def _remote_folder(uri: str, resume: bool) -> Iterator[OutputFolder]:
+def _remote_folder(uri: str, resume: bool, only: Collection[str] | None) -> Iterator[OutputFolder]:
     path = Path(tempfile.mkdtemp(prefix="masked-trading-"))
     try:
         with _explained(f"cannot write to {display(uri)}"):
             mirror = _mirror(path, uri)
             if resume:
-                mirror.download(checkpoints=True)
+                mirror.download(checkpoints=True, only=only)
             elif mirror.stored_names():
                 raise _not_empty(uri)
             mirror.check_writable()
@@ -146,6 +171,13 @@ def _uploaded(mirror: Mirror, uri: str) -> bool:
 def _mirror(local: Path, uri: str) -> Mirror:
     from pyarrow import fs
 
+    filesystem, root = _store(uri)
+    return Mirror(local, fs.SubTreeFileSystem(root, filesystem))
+
+
+def _store(uri: str) -> tuple["FileSystem", str]:
+    from pyarrow import fs
+
     try:
         filesystem, root = fs.FileSystem.from_uri(uri.replace(" ", "%20"))
     except (ValueError, NotImplementedError, ImportError):  # their text would repeat any secret
@@ -153,7 +185,7 @@ def _mirror(local: Path, uri: str) -> Mirror:
             f"{display(uri)} is not a URI that pyarrow can open. Use a local folder, or one such "
             "as s3://bucket/run or gs://bucket/run. In a key, write / as %2F"
         ) from None
-    return Mirror(local, fs.SubTreeFileSystem(root.rstrip("/"), filesystem))
+    return filesystem, root.rstrip("/")
 
 
 @contextmanager

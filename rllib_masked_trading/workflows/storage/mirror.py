@@ -2,12 +2,13 @@
 
 A checkpoint or a policy counts only while its *seal* (`checkpoint.json`, `policy.json`) is in its
 folder. Seals are written last and removed first, and each file appears whole. That is enough,
-because a checkpoint never changes, and a policy changes by its weights file alone.
+because a checkpoint never changes, and a policy changes by its weights file alone. A report's files
+all change at once, so they are sent under hidden names first, and its summary is their seal.
 """
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 _SEALS = ("policy.json", "checkpoint.json")
 # A resumed run expects the policy of its checkpoint, and takes a summary to mean that all is done.
-_LAST = (*_SEALS, "summary.json")
+_SUMMARY = "summary.json"
+_LAST = (*_SEALS, _SUMMARY)
 _READ_ATTEMPTS = 5
 
 Name = PurePosixPath  # of a file, relative to the run folder
@@ -60,9 +62,10 @@ class Mirror:
         self._store.open_output_stream(".probe").close()
         self._store.delete_file(".probe")
 
-    def download(self, *, checkpoints: bool) -> None:
+    def download(self, *, checkpoints: bool, only: Collection[str] | None = None) -> None:
         def names() -> list[Name]:
-            return [name for name in self.stored_names() if checkpoints or not _in_checkpoint(name)]
+            wanted = (name for name in self.stored_names() if only is None or str(name) in only)
+            return [name for name in wanted if checkpoints or not _in_checkpoint(name)]
 
         stored = download(names, self._read, self._local)
         current = self._local_stamps()
@@ -71,16 +74,28 @@ class Mirror:
     def upload(self) -> None:
         """Send what changed before deleting what is gone, so that a checkpoint always remains."""
         stamps = self._local_stamps()
-        for name in sorted(stamps, key=_seals_last):
-            if self._sent.get(name) != stamps[name]:
-                self._sent[name] = None
-                self._write(name)
-                self._sent[name] = stamps[name]
+        changed = [n for n in sorted(stamps, key=_seals_last) if self._sent.get(n) != stamps[n]]
+        summaries = [name for name in changed if name.name == _SUMMARY]
+        staged = [name for name in changed if name.with_name(_SUMMARY) in summaries]
+        for name in staged:
+            self._write(name, _hidden(name))
+        for name in self._sent.keys() & summaries:
+            self._sent[name] = None
+            self._delete(name)
+        for name in changed:
+            self._sent[name] = None
+            if name in staged:
+                self._reveal(name)
+            elif self._store.base_fs.type_name == "abfs":  # opening a file there empties it at once
+                self._write(name, _hidden(name))
+                self._reveal(name)
+            else:
+                self._write(name, name)
+            self._sent[name] = stamps[name]
 
         gone = sorted(self._sent.keys() - stamps.keys(), key=_seals_last, reverse=True)
         for name in gone:
-            with suppress(FileNotFoundError), self._if_missing(name):
-                self._store.delete_file(str(name))
+            self._delete(name)
         # S3 and Azure keep a placeholder for an emptied folder. GCS keeps none, and calls deleting
         # it an error like any other. One that stays does no harm.
         for folder in sorted(_folders(gone) - _folders(stamps)):
@@ -89,18 +104,19 @@ class Mirror:
         for name in gone:
             del self._sent[name]
 
-    def _write(self, name: Name) -> None:
+    def _write(self, name: Name, target: Name) -> None:
         # One write, since a stream that is interrupted half-way still commits what it has.
         content = (self._local / name).read_bytes()
-        # On Azure, opening a file empties it at once.
-        staged = (
-            name.with_name(f".{name.name}") if self._store.base_fs.type_name == "abfs" else name
-        )
-        with self._store.open_output_stream(str(staged), compression=None) as stream:
+        with self._store.open_output_stream(str(target), compression=None) as stream:
             stream.write(content)
-        if staged != name:
-            self._store.copy_file(str(staged), str(name))
-            self._store.delete_file(str(staged))
+
+    def _reveal(self, name: Name) -> None:
+        self._store.copy_file(str(_hidden(name)), str(name))
+        self._store.delete_file(str(_hidden(name)))
+
+    def _delete(self, name: Name) -> None:
+        with suppress(FileNotFoundError), self._if_missing(name):
+            self._store.delete_file(str(name))
 
     def _read(self, name: Name) -> bytes:
         with (
@@ -157,6 +173,10 @@ def download(
 def visible(names: Iterable[Name]) -> list[Name]:
     """`names` less temporaries, and less any that would lead out of the folder."""
     return [name for name in names if not any(part[0] in "./" for part in name.parts)]
+
+
+def _hidden(name: Name) -> Name:
+    return name.with_name(f".{name.name}")
 
 
 def _in_checkpoint(name: Name) -> bool:

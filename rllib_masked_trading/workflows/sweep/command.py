@@ -29,6 +29,7 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse, json_rea
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
@@ -315,7 +316,7 @@ def _best_folder(
     remove_folder(folder / "best")
     with new_folder(folder / "best") as best:
         experiment.save(best / "experiment.yaml")
-        policy.save(best / "policy")
+        write_policy(best / "policy", policy.manifest, policy.tensors)
         with closing(History(best)) as history:
             for line, _ in itertools.groupby(winner.history):  # a sample may span validations
                 history.on_iteration(line)

@@ -1,6 +1,5 @@
 """Train an experiment into a run folder, and backtest its best policy on the test period."""
 
-import itertools
 import os
 import re
 import sys
@@ -16,14 +15,21 @@ from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import looks
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.report.output import REPORT, write_backtest
+from rllib_masked_trading.evaluation.report.output import (
+    FILES,
+    REPORT,
+    SUMMARY,
+    read_history,
+    write_backtest,
+)
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import remove_folder
+from rllib_masked_trading.files import entries, new_files, remove_folder
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.backtest import inside, origin_of
+from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.starting import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
@@ -140,13 +146,15 @@ def _test(
 ) -> dict[str, Any] | None:
     if isinstance(task, EnvTask):
         summary = task.test(policy)
-        write_returns(summary, run / "test", history.lines, origin=origin)
+        with new_files(run / "test", SUMMARY) as folder:
+            write_returns(summary, folder, history.lines, origin=origin)
         return summary
     if task.periods["test"].max() < 0:
         return None
     result = run_policy(policy, task, "test")
     look = looks.record(run, result)
-    return write_backtest(result, run / "test", history=history.lines, look=look, origin=origin)
+    with new_files(run / "test", SUMMARY, FILES) as folder:
+        return write_backtest(result, folder, history=history.lines, look=look, origin=origin)
 
 
 def default_out(source: object, resume: bool = False) -> Path:
@@ -154,24 +162,33 @@ def default_out(source: object, resume: bool = False) -> Path:
     named = isinstance(source, str | os.PathLike)
     stem = Path(without_credentials(str(source))).stem if named else "experiment"
     name = re.sub(r"[^\w.-]", "_", stem)
-    folders = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-    used = list(itertools.takewhile(lambda path: path.is_dir() and any(path.iterdir()), folders))
+    pattern = re.compile(rf"{re.escape(name)}(?:-([2-9]|[1-9]\d+))?")
+    matches = ((pattern.fullmatch(path.name), path) for path in entries(Path("runs")))
+    used = {
+        int(match[1] or 1): path
+        for match, path in matches
+        if match and (path.is_file() or entries(path))
+    }
     if resume and not used:
         raise UserError(f"there is no run in runs/{name} to resume; name its folder with --out")
-    return used[-1] if resume else Path("runs", f"{name}-{len(used) + 1}" if used else name)
+    return used[max(used)] if resume else Path("runs", f"{name}-{max(used) + 1}" if used else name)
 
 
 def _checkpoint_to_resume(folder: Path) -> Path | None:
     if found := checkpoints.list_checkpoints(folder):
         return found[-1]
-    others = ("test", "sweep.json", "walk_forward.json")  # each has a policy that must stay
-    if any((folder / name).exists() for name in others) or (
-        any(not path.name.startswith(".") for path in folder.iterdir())
-        and not (folder / "experiment.yaml").exists()
-    ):
+    if any(not path.name.startswith(".") for path in folder.iterdir()) and not _was_killed(folder):
         raise UserError(f"{folder} has no checkpoint to resume from; give another --out")
-    remove_folder(folder / "policy")  # killed before its first checkpoint, so it starts again
+    remove_folder(folder / "policy")  # so it starts again
     return None
+
+
+def _was_killed(folder: Path) -> bool:
+    """Before its first checkpoint. Any other folder may hold a policy or a file that must stay."""
+    if not (folder / "result.json").is_file() or (folder / "test").exists():
+        return False
+    steps = max((line["steps"] for line in read_history(folder / "result.json")), default=0)
+    return not steps or steps < settings_of_run(folder).get("run.steps", 0)
 
 
 @contextmanager
@@ -200,7 +217,7 @@ class _BestSaver(Callback):
 
     def on_validation(self, validation: Validation) -> None:
         if validation.is_best:
-            validation.policy.save(self.folder)
+            write_policy(self.folder, validation.policy.manifest, validation.policy.tensors)
 
 
 def _fit(loop: Loop, folder: OutputFolder, own: list[Callback], users: list[Callback]) -> None:
@@ -216,13 +233,13 @@ def _fit(loop: Loop, folder: OutputFolder, own: list[Callback], users: list[Call
                 going = loop.run(min(save_at, run.steps), callbacks)
             except NonFiniteError:  # the network is back at its last good weights
                 loop.validate()
-                loop.policy().save(policy)
+                loop.save_policy(policy)
                 raise
             loop.save(checkpoints.checkpoint_folder(folder.path, training.steps), policy)
             checkpoints.prune(folder.path, run.keep_checkpoints)
             folder.sync()
     if not policy.exists():  # a finished run, resumed without it
-        loop.policy().save(policy)
+        loop.save_policy(policy)
     if interruption.cause:
         print(f"Saved at step {training.steps:,}; go on with --resume.", file=sys.stderr)
         raise interruption.cause

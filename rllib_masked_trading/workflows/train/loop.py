@@ -9,7 +9,7 @@ import pandas as pd
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import read_policy
+from rllib_masked_trading.policy.store import read_policy, write_policy
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 from rllib_masked_trading.workflows.train.env_task import EnvTask
@@ -78,9 +78,13 @@ class Loop:
         """The best on validation, or the present one while none has been validated."""
         return self.best.policy if self.best else self.training.policy()
 
+    def save_policy(self, folder: Path) -> None:
+        policy = self.policy()
+        write_policy(folder, policy.manifest, policy.tensors)
+
     def save(self, checkpoint: Path, policy: Path) -> None:
         """The policy first: whoever finds the checkpoint counts on it."""
-        self.policy().save(policy)
+        self.save_policy(policy)
         self.training.save(checkpoint)
 
     def restore(self, checkpoint: Path, policy: Path, history: Sequence[Metrics]) -> None:

@@ -144,6 +144,7 @@ def test_a_resumed_ensemble_needs_no_parent_and_ends_as_an_unbroken_one(first, t
     assert train(TINY, run, resume=True).policy.fingerprint == whole.policy.fingerprint
 
     shutil.rmtree(run / "checkpoints")  # as if it had been killed before the first
+    (run / "result.json").write_text("")
     assert train(TINY, run, resume=True, overrides=keys).policy.fingerprint == (
         whole.policy.fingerprint
     )

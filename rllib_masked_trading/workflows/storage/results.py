@@ -1,0 +1,74 @@
+"""The folder of a backtest or a comparison, which may also hold the user's own files."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.report import comparison, output
+from rllib_masked_trading.files import explaining_a_full_disk, new_files, read_file
+from rllib_masked_trading.outputs import OVERWRITE, refuse_part_of_a_run
+from rllib_masked_trading.workflows.storage.folders import display, output_folder, resolved
+
+
+@contextmanager
+def result_folder(
+    out: str | Path | None, names: Sequence[str], overwrite: bool
+) -> Iterator[Path | None]:
+    """Yield a folder to fill with some of `names`, which then all appear in `out`, or none do.
+
+    Enter it before the work, so that a refusal costs nothing.
+    """
+    if out is None:
+        yield None
+        return
+    path, is_file = resolved(out)
+    refuse_part_of_a_run(path, display(out), is_file)
+    with output_folder(out, resume=True, only=output.FILES) as folder:
+        earlier = _earlier_result(folder.path)
+        for name in names:
+            if name not in earlier and os.path.lexists(folder.path / name):
+                raise UserError(
+                    f"{display(out)} holds a {name} that is not from a finished backtest or "
+                    "comparison. Choose another --out, or remove the file"
+                )
+        if earlier and not overwrite:
+            raise UserError(
+                f"{display(out)} holds an earlier result. Choose another --out, or to replace it "
+                f"{OVERWRITE}"
+            )
+        with (
+            explaining_a_full_disk(folder.path, "Make room, and run it again"),
+            new_files(folder.path, output.SUMMARY, earlier) as staged,
+        ):
+            yield staged
+
+
+def _earlier_result(folder: Path) -> list[str]:
+    """The names of its files, as its summary gives them. A user's file may have one of the rest."""
+    summary = _read(folder / output.SUMMARY)
+    if "format_version" not in summary or "sweep" in summary:
+        return []
+    if summary.get("kind") == comparison.KIND:
+        return list(comparison.FILES)
+    if summary.get("kind") not in ("policy", "targets"):
+        return []
+    optional = {
+        output.BOOK: "book" in summary,
+        output.ACTIONS: _read(folder / output.ABOUT)
+        .get("settings", {})
+        .get("account.traded_prices"),
+    }
+    return [name for name in output.FILES if optional.get(name, True)]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty unless it holds a JSON object."""
+    try:
+        found = json.loads(read_file(path))
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError):
+        return {}
+    return found if isinstance(found, dict) else {}
