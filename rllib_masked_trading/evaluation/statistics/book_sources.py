@@ -13,6 +13,8 @@ from rllib_masked_trading.evaluation.backtest import ends, tables
 from rllib_masked_trading.evaluation.backtest.book_baselines import membership
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 
+STILL = 1e-6  # a market's variance, beside that of its names or of the book, that is only rounding
+
 
 class Sources(NamedTuple):
     """Shares of equity from each close to the next. The three sum to the book's returns, less the
@@ -50,6 +52,8 @@ def sources(backtest: Backtest) -> Sources:
     market = np.bincount(moves.end, member * moves.change, steps)[1:]
     market = market / np.maximum(moves.summed(member, steps), 1)
     surprise = market - market.mean()
+    if surprise.var() <= STILL * max(np.mean(moves.change**2), np.mean(returns**2)):
+        surprise = np.zeros(len(market))  # nothing to measure a beta against, so each stays 1
     betas = _betas(moves, tables.owners(backtest.log)[moves.entry], surprise)
     chosen, actual = (moves.summed(w * betas, steps) for w in _weights(backtest, moves))
     timing = (chosen - chosen.mean()) * surprise

@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.statistics.curve import sharpe_per_bar
+from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, sharpe_per_bar
 
 _NORMAL = NormalDist()
 BLOCKS = 16
@@ -61,8 +61,11 @@ def block_sums(returns: np.ndarray, blocks: int = BLOCKS) -> BlockSums:
 
 def _sharpe(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
     count = np.maximum(count, 1)
-    spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    return np.divide(total / count, spread, out=np.zeros(total.shape), where=spread > 1e-15)
+    mean = total / count
+    spread = np.sqrt(np.maximum(squares / count - mean**2, 0))
+    # That difference keeps only half of the digits, so equal returns leave a spread of rounding.
+    varies = spread > np.maximum(ROUNDING, 1e-6 * np.abs(mean))
+    return np.divide(mean, spread, out=np.zeros(total.shape), where=varies)
 
 
 def overfitting_probability(trials: Sequence[TrialSums], score: Score = _sharpe) -> float | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.statistics.curve import Curve, sharpe_per_bar
+from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve, sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS
 
 LEVEL = 0.05  # two-sided
@@ -47,7 +47,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def _sharpe_terms(returns: np.ndarray) -> np.ndarray:
     """Their mean is the Sharpe ratio, and it varies as that does."""
-    if returns.std() <= 1e-15:
+    if returns.std() <= ROUNDING:
         return np.zeros(len(returns))
     sharpe, scores = sharpe_per_bar(returns), (returns - returns.mean()) / returns.std()
     return sharpe + scores - sharpe * (scores**2 - 1) / 2

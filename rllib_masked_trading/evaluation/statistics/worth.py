@@ -10,7 +10,7 @@ from rllib_masked_trading.evaluation.backtest.ridge import run_ridge
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.evaluation.report.wording import Summary, number, p_value, percent
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS, bootstrap
 from rllib_masked_trading.policy.scoring import Perceptron
 
@@ -86,5 +86,8 @@ def against_ridge(
 
 def _p_better(own: Curve, other: Curve) -> float:
     """Bar by bar, at equal risk: holding more of the same is no lead."""
-    ours, theirs = (curve.excess / max(curve.excess.std(), 1e-15) for curve in (own, other))
+    ours, theirs = (
+        curve.excess / (risk if (risk := curve.excess.std()) > ROUNDING else np.inf)
+        for curve in (own, other)
+    )
     return bootstrap(ours - theirs, ours - theirs, own.bars_per_year).p_profit
