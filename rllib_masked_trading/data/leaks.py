@@ -8,17 +8,20 @@ next changes are chosen by the returns themselves, and would make it look like a
 
 import math
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, bar_interval, within_symbol
 
-TARGETS = "target"  # the levels that are asked for, as `data.trusted_columns` names them
+# As `data.trusted_columns` names the levels that are asked for, and what a symbol sees of the rest.
+TARGETS, OTHERS = "target", "other_symbols"
 SUSPICIOUS = 0.35  # rank correlation; real predictors stay far below it
 BEYOND_CHANCE, BEYOND_LIMIT = 4.5, 2.0  # standard errors from 0, and from the honest limit
 SAMPLE = 5000  # new values, enough to measure a correlation to within 0.015
 MIN_STRETCHES = 8  # that do not overlap
+SLOW = 4  # bars, from which momentum is the sign of a slow drift
 SPANS_AHEAD = 8  # a value may have been joined this many spans too early
 
 
@@ -48,12 +51,13 @@ class LeakTest:
     """Of columns on the same bars. `periods` is `[symbols, 2]`, first and last rows to look at."""
 
     def __init__(self, bars: Bars, periods: np.ndarray | None = None) -> None:
-        if periods is None:
-            periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
+        whole = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
+        periods = whole if periods is None else periods
         self._bars, self._interval = bars, bar_interval(bars)
         self._first, self._last = periods[periods[:, 0] >= 0].T
         self._returns = np.diff(np.log(bars.close)) * within_symbol(bars.offsets)
-        self._limits: dict[int, float] = {}
+        self._momentum = cache(partial(_momentum, bars, self._interval, self._first, self._last))
+        self._momentum_of_all = cache(partial(_momentum, bars, self._interval, *whole.T))
 
     def find(self, values: np.ndarray) -> Leak | None:
         """The strongest sign that `values` (float [bars], NaN if unknown) see the future."""
@@ -67,12 +71,13 @@ class LeakTest:
             return
         close, room = self._bars.close, self._last[self._owner(rows)] - rows
         views = [_ranks(view) for view in _views(values, close, rows, earlier)]
+        rarity = np.isfinite(values).sum() / len(changes)
         for stretch in _stretches(int(np.median(rows - earlier)), int(room.max())):
             fits = room >= stretch.after + stretch.length
             start = rows[fits] + stretch.after
             future = _ranks(close[start + stretch.length] / close[start])
             found = max(abs(_correlation(view[fits], future)) for view in views)
-            if found > SUSPICIOUS and self._beyond_doubt(found, start, stretch.length):
+            if found > SUSPICIOUS and self._beyond_doubt(found, start, stretch.length, rarity):
                 yield Leak(found, stretch)
 
     def _owner(self, rows: np.ndarray) -> np.ndarray:
@@ -89,33 +94,54 @@ class LeakTest:
             pairs = np.sort(np.random.default_rng(0).choice(pairs, SAMPLE, replace=False))
         return rows[pairs + 1], rows[pairs]
 
-    def _beyond_doubt(self, correlation: float, rows: np.ndarray, length: int) -> bool:
+    def _beyond_doubt(
+        self, correlation: float, rows: np.ndarray, length: int, rarity: float
+    ) -> bool:
         # Stretches that overlap count once, and so do those of symbols that may move together.
         periods = self._bars.time[rows] // self._interval // length
         count = min(len(np.unique(rows // length)), len(np.unique(periods)))
         if count < MIN_STRETCHES:
             return False
         error = math.sqrt(1.06 / (count - 3))  # of Fisher's z, for a rank correlation
-        found, limit = _fisher(correlation), _fisher(max(self._limit(1), self._limit(length)))
+        found, limit = _fisher(correlation), _fisher(self._limit(length, rarity))
         return found > max(BEYOND_CHANCE * error, limit + BEYOND_LIMIT * error)
 
-    def _limit(self, length: int) -> float:
+    def _limit(self, length: int, rarity: float) -> float:
         """The most that an honest column may correlate with returns over `length` bars.
 
         A real drift shows in the prices: one stretch's return correlates with the next by about
         the share of their variance that it explains. A leak leaves no such trace.
+
+        A value that changes at one bar in `rarity` can wait until a slow drift is at its strongest,
+        where its square is about 2 ln(rarity) times the usual. Only a drift that is beyond chance
+        is magnified so.
         """
-        if length not in self._limits:
-            ends = np.cumsum(np.maximum(self._last - self._first + 1 - 2 * length, 0))
-            drawn = np.arange(ends[-1])
-            if ends[-1] > SAMPLE:
-                drawn = np.random.default_rng(0).integers(ends[-1], size=SAMPLE)
-            owner = np.searchsorted(ends, drawn, "right")
-            rows, close = self._last[owner] - length + 1 - (ends[owner] - drawn), self._bars.close
-            past, future = close[rows] / close[rows - length], close[rows + length] / close[rows]
-            explained = abs(_correlation(_ranks(past), _ranks(future)))
-            self._limits[length] = math.sqrt(explained + (1 - explained) * SUSPICIOUS**2)
-        return self._limits[length]
+        explained = max(abs(self._momentum(bars)[0]) for bars in (1, length))
+        slow = [self._momentum_of_all(max(2 * length >> half, SLOW)) for half in range(5)]
+        sure = max(0, *(found - BEYOND_LIMIT * error for found, error in slow))
+        strongest = sure * 2 * math.log(rarity)
+        explained = max(explained, strongest / (strongest + 1 - sure + 1e-12))
+        return math.sqrt(explained + (1 - explained) * SUSPICIOUS**2)
+
+
+def _momentum(
+    bars: Bars, interval: int, first: np.ndarray, last: np.ndarray, length: int
+) -> tuple[float, float]:
+    """The correlation of successive returns over `length` bars, and its standard error."""
+    ends = np.cumsum(np.maximum(last - first + 1 - 2 * length, 0))
+    drawn = np.arange(ends[-1])
+    if ends[-1] > SAMPLE:
+        drawn = np.random.default_rng(0).integers(ends[-1], size=SAMPLE)
+    owner = np.searchsorted(ends, drawn, "right")
+    rows, close = last[owner] - length + 1 - (ends[owner] - drawn), bars.close
+    past, future = (_ranks(close[end] / close[end - length]) for end in (rows, rows + length))
+    found = _correlation(past, future)
+    # Pairs of about the same time count as one.
+    times, when = np.unique(bars.time[rows] // interval // (2 * length), return_inverse=True)
+    if not found or len(times) < MIN_STRETCHES:
+        return found, 1.0
+    products = (past - past.mean()) * (future - future.mean()) / (past.std() * future.std())
+    return found, float(np.linalg.norm(np.bincount(when, products - found))) / len(rows)
 
 
 def _changes(values: np.ndarray, returns: np.ndarray) -> Iterator[np.ndarray]:
