@@ -17,6 +17,7 @@ from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
+from rllib_masked_trading.evaluation.statistics.suspects import suspect_columns
 from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
 
 FORMAT_VERSION = 1
@@ -39,6 +40,7 @@ def analyse(
     log, curve = backtest.log, backtest.curve
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
+    profitable = bool(found and found.p_profit <= evidence.LEVEL)
     ridge_curve, ridge = worth.against_ridge(backtest, training_bars)
     others |= ridge_curve
     figures = {
@@ -60,7 +62,7 @@ def analyse(
         **_rule_figures(backtest),
         "constant_policy": _is_constant(backtest),
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
-        "suspect_columns": robustness.suspect_columns(backtest),
+        "suspect_columns": suspect_columns(backtest, profitable),
         "baselines": {name: other.figures() for name, other in others.items()},
         "ridge": ridge,
         "feature_use": worth.feature_use(backtest),
