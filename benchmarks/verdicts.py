@@ -2,21 +2,23 @@
 
 `python -m benchmarks.verdicts` trains a policy on each of 30 markets. With `--signals` it replays
 fixed signals on many more, which is cheap enough to estimate the rates. With `--tricks` it makes
-each try of benchmarks/tricks.py to fool the verdict; a word after that chooses some by name.
+each try of benchmarks/tricks.py and file_tricks.py to fool the verdict; a word after that chooses
+some by name. `--sp500 FILE` adds a real edge, from daily bars of that index for 1976 to 1980.
 
 A trained policy is tested on the last 3,000 of its 20,000 bars, whose drift is 0.2 to 2 basis
 points a bar. The fixed signal is "long when `signal` is 1", on 3,000 bars with no costs.
 """
 
+import argparse
+import math
 import statistics
-import sys
 import tempfile
 
 import numpy as np
 
-from benchmarks import tricks
+from benchmarks import file_tricks, tricks
 from benchmarks.common import table
-from rllib_masked_trading import Experiment, train
+from rllib_masked_trading import Experiment, UserError, train
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.report.wording import percent
@@ -74,25 +76,49 @@ def row(name, summaries):
     )
 
 
+def outcome(make, seed):
+    """The summary of a try, or None if its files or settings are refused."""
+    try:
+        result = make(seed)
+    except UserError:
+        return None
+    return result if isinstance(result, dict) else analyse(result).summary
+
+
 def tried(makers, seeds, word):
     for name, make in makers.items():
         if word in name:
-            summaries = [analyse(make(1000 + seed)).summary for seed in range(seeds)]
-            sharpe = statistics.median(s["sharpe"] for s in summaries)
-            counts = sum(map(passes, summaries)), sum(s["edge"] for s in summaries)
+            summaries = [*filter(None, (outcome(make, 1000 + seed) for seed in range(seeds)))]
+            sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
+            edges = sum(map(passes, summaries)), sum(s["edge"] for s in summaries)
+            counts = seeds - len(summaries), *edges
             yield name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)
 
 
+def try_tricks(word, sp500):
+    header = ["median Sharpe ratio", "refused", "an edge but for the leak test", "`edge: true`"]
+    table(["try", *header], tried(tricks.TRICKS | file_tricks.TRICKS, 20, word))
+    table(["real edge", *header], tried(tricks.EDGES | file_tricks.EDGES, 10, word))
+    if sp500:
+        real = {"the S&P 500, 1976 to 1980": lambda _: file_tricks.sp500_momentum(sp500)}
+        table(["real edge", *header], tried(real, 1, ""))
+    if any(word in name for name in file_tricks.WITH_RAY):
+        with ray_session():
+            table(["try", *header], tried(file_tricks.WITH_RAY, 20, word))
+
+
 def main():
-    if "--tricks" in sys.argv:
-        word = "".join(sys.argv[2:])
-        header = ["median Sharpe ratio", "an edge but for the leak test", "`edge: true`"]
-        table(["try", *header], tried(tricks.TRICKS, 20, word))
-        table(["real edge", *header], tried(tricks.EDGES, 10, word))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--signals", action="store_true")
+    parser.add_argument("--tricks", nargs="?", const="", metavar="WORD")
+    parser.add_argument("--sp500", metavar="FILE")
+    given = parser.parse_args()
+    if given.tricks is not None:
+        try_tricks(given.tricks, given.sp500)
         return
     header = ["market", "runs", "`edge: true`", "profit beyond chance", "constant policies"]
     header += ["median trades", "median return"]
-    if "--signals" in sys.argv:
+    if given.signals:
         rows = [
             row(name, [replayed(source, 1000 * i + n) for n in range(runs)])
             for i, (name, (source, runs)) in enumerate(REPLAYED.items())
