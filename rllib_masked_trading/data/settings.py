@@ -27,8 +27,9 @@ _TIMING = ("delay", "max_age", "stamped")
 _LAYOUT = (
     *("source", "symbols", "separator", "encoding", "skip_rows", "header", "roles", "decimal"),
     *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
-    *("outside_range", "where"),
+    *("outside_range", "where", "jumps"),
 )
+JUMP_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
 
@@ -64,6 +65,23 @@ def _share_or_moment(value: object) -> object:
     return share
 
 
+def _jumps(value: object) -> object:
+    if not isinstance(value, Mapping):
+        if value not in ("adjust", "real", None):
+            raise ValueError(f"write adjust or real, not {value!r:.60}")
+        return value
+    for key, answer in value.items():
+        day = str(key).rpartition(" ")[2]
+        dated = JUMP_DAY.fullmatch(day) and _moment(day)
+        ratio = dated and type(answer) in (int, float) and 1e-9 < answer < 1e9
+        if not (ratio or answer in ("adjust", "real")):
+            raise ValueError(
+                f"{key} is {answer!r:.60}; write adjust or real, or after a date the new shares "
+                "for one old"
+            )
+    return {str(key): answer for key, answer in value.items()}
+
+
 def _context(value: object) -> object:
     given = dict(value) if isinstance(value, Mapping) else {"source": value}
     for key in given:
@@ -78,6 +96,7 @@ def _context(value: object) -> object:
 
 
 ContextEntry = Annotated[dict[str, Any], BeforeValidator(_context)]
+Jumps = Annotated[str | dict[str, str | float] | None, BeforeValidator(_jumps)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Moment = Annotated[datetime | None, BeforeValidator(_moment)]
 Cut = Annotated[float | datetime, BeforeValidator(_share_or_moment)]
@@ -110,6 +129,7 @@ class DataSettings(Section):
         "exchange_timezone": None,
         "book_columns": False,
         "reader_version": 1,
+        "jumps": None,
     }
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
@@ -132,7 +152,8 @@ class DataSettings(Section):
     trusted_columns: Names = Field(default=[])
     """Columns that you vouch for, as known at each bar's close although they predict suspiciously
     well. Until it is listed here, such a column rules out an edge. `target` stands for the levels
-    that a policy or a file of targets asks for."""
+    that are asked for, `other_symbols` for what each symbol sees of the others, and a context's
+    name for all its features."""
     window: int = Field(default=8, ge=1, le=MAX_WINDOW)
     """Bars of features in one observation."""
     split: SplitSettings = SplitSettings()
@@ -175,7 +196,11 @@ class DataSettings(Section):
     """Which end of a bar its time is. With `end`, each time is moved back to the bar's start.
     Unset means `start`, with a warning where that looks wrong."""
     adjust: bool = True
-    """Scale prices by `Adj Close / Close` when the source has an adjusted close."""
+    """Take [splits and dividends](data.md#splits-and-dividends) out of the prices, where an
+    adjusted close or another column shows them."""
+    jumps: Jumps = None
+    """What a jump that looks like a split is: `adjust` if it is one, or `real`. Or one answer for
+    each, by symbol, date or both: `{ACME 2020-08-31: adjust, BUST: real}`."""
     duplicates: Literal["error", "first", "last"] = "error"
     """Which to keep of rows that share a symbol and a time but differ."""
     bad_prices: Literal["error", "drop"] = "error"
@@ -289,6 +314,16 @@ class DataSettings(Section):
         """The bars' and each context's, by dotted key."""
         contexts = {f"data.context.{name}.source": c["source"] for name, c in self.context.items()}
         return {"data.source": self.source, **contexts}
+
+    def makes_the_bars_of(self, stored: Mapping[str, Any]) -> bool:
+        """Whether both are the same synthetic market. Its fingerprint cannot say so, since the
+        last bit of its prices differs from one kind of CPU to another."""
+        now, then = self.shareable(), self.completed(stored)
+        keys = ("source", "context", "symbols", "start", "end", "timezone", "reader_version")
+        synthetic = all(
+            isinstance(s, str) and s.startswith("synthetic:") for s in self.sources.values()
+        )
+        return synthetic and all(now[key] == then.get(key) for key in keys)
 
     def with_sources(self, sources: Mapping[str, Any]) -> Self:
         """A copy in which some of `sources` are replaced."""

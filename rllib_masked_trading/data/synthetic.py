@@ -9,12 +9,14 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from rllib_masked_trading.data.bars import DAY, MAX_BARS, MAX_SYMBOLS, Bars
+from rllib_masked_trading.data.clock import WEEK
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
 SIGNALS = np.array([-1.0, 0.0, 1.0])
 MAX_SIGNAL = 5  # of a panel
 START = 946_684_800_000_000  # 2000-01-01
+END, EARLIEST = START + 9132 * DAY, START - 109_000 * DAY  # 2025-01-01, and in 1701
 UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
 
 
@@ -82,6 +84,12 @@ class SyntheticMarket(Section):
         unit = self.interval.lstrip("0123456789")
         return int(self.interval.removesuffix(unit)) * UNITS[unit]
 
+    @property
+    def start(self) -> int:
+        """Earlier by whole weeks if need be, since a policy refuses a bar from the future."""
+        start = START + min(END - START - self.bars * self.step, 0) // WEEK * WEEK
+        return start if start >= EARLIEST else START
+
     def expected_return(self, signal: np.ndarray) -> np.ndarray:
         return self.drift + self.edge * self.volatility * signal
 
@@ -145,10 +153,11 @@ def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
         arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))
     opens, high, low, close, volume, signal = arrays.reshape(6, -1)
     digits = len(str(market.symbols - 1))
+    start = market.start if reader_version > 1 else START
     return Bars(
         symbols=tuple(f"SYN{i:0{digits}}" for i in range(market.symbols)),
         offsets=np.arange(market.symbols + 1) * market.bars,
-        time=np.tile(START + np.arange(market.bars) * market.step, market.symbols),
+        time=np.tile(start + np.arange(market.bars) * market.step, market.symbols),
         open=opens,
         high=high,
         low=low,

@@ -28,6 +28,7 @@ from rllib_masked_trading.networks.settings import (
 from rllib_masked_trading.policy.ranges import Range, find_ranges
 from rllib_masked_trading.policy.spaces import EnvSpec, ModuleSpec
 from rllib_masked_trading.policy.spacing import Spacing, find_spacings
+from rllib_masked_trading.policy.timetable import Timetables, find_timetables
 from rllib_masked_trading.settings import Section
 
 FORMAT_VERSION = 2
@@ -129,6 +130,7 @@ class DataSpec(Section):
         return any(((times >= start) & (times < end)).any() for start, end in self.seen)
 
     feature_ranges: tuple[Range, ...] = ()  # for warnings alone, so no fingerprint covers them
+    timetables: Timetables = Timetables()  # for refusals alone, so the same holds
 
     @property
     def known_spacings(self) -> tuple[Spacing, ...]:
@@ -186,7 +188,7 @@ class Manifest(Section):
             for name, first in _FIRST_KEYS.items()
             if (section := getattr(self, name))
         }
-        unused.get("data", set()).add("feature_ranges")
+        unused.get("data", set()).update(("feature_ranges", "timetables"))
         first_format = self.model_copy(update={"format_version": 1})
         later = ("env", "book", "ancestors")
         absent: dict[str, Any] = {name: True for name in later if not getattr(self, name)}
@@ -214,5 +216,6 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             spacings=() if alike else spacings,
             membership=bool(settings.book) and MEMBERSHIP in dataset.bars.columns,
             feature_ranges=find_ranges(dataset),
+            timetables=find_timetables(dataset, bool(settings.book), alike),
         ),
     )

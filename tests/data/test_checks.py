@@ -151,17 +151,17 @@ def test_an_adjusted_close_removes_a_split_and_its_warning(load):
     adjusted, raw = load(text), load(text, adjust=False)
     assert adjusted.loc[0, ["open", "high", "low", "close"]].tolist() == [24.5, 26, 24, 25]
     assert not noted(adjusted, "split")
-    assert "row 3" in noted(raw, "unadjusted 4-for-1 split")[0]
+    assert "row 3" in noted(raw, "like a 4-for-1 split")[0]
 
 
 @pytest.mark.parametrize(
     ("after", "terms"),
     [(1.01, "1000-for-1"), (13.27, "75-for-1"), (4, "250-for-1"), (3e6, "1-for-3000")],
 )
-def test_a_large_split_is_warned_of_even_if_dividends_are_adjusted(load, after, terms):
+def test_a_large_split_is_refused_even_if_dividends_are_adjusted(refusal, after, terms):
     for adjusted in (1000, 990):
         text = f"date,close,adj close\n2024-01-02,1000,{adjusted}\n2024-01-03,{after},{after}\n"
-        assert noted(load(text), f"unadjusted {terms} split")
+        assert f"like a {terms} split" in refusal(text)
 
 
 def test_several_symbols_that_all_last_get_a_note_on_survivorship():

@@ -178,7 +178,7 @@ def test_other_costs_on_the_same_prices_refuse_a_resume_and_warn_a_backtest(chan
         for bars in (frame, frame.assign(**change))
     )
     then, now = prepare(first.data), prepare(changed.data)
-    header = {"data_fingerprint": then.fingerprint}
+    header = {"data_fingerprint": then.fingerprint, "experiment": first.model_dump(mode="json")}
     check_bars(header, first, prepare(first.data).fingerprint)
     with pytest.raises(UserError, match="cannot resume"):
         check_bars(header, changed, now.fingerprint)

@@ -112,3 +112,9 @@ def test_coin_flips_with_a_take_profit_are_no_edge(market, wicks, gains, tmp_pat
     summary = backtest(experiment, targets=tmp_path / "flips.parquet").summary
     assert not summary["edge"]
     assert (summary["sharpe"] > 2, "wicks" in summary["reason"]) == (gains, gains)
+
+
+def test_a_long_market_ends_in_the_past_and_starts_on_the_same_weekday():
+    short, long = (load_bars(f"synthetic:planted?interval=1d&bars={n}") for n in (50, 20_000))
+    assert short["timestamp"][0].year == 2000 and long["timestamp"].iloc[-1].year == 2024
+    assert short["timestamp"][0].weekday() == long["timestamp"][0].weekday()

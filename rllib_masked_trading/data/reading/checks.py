@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import ADJUSTED, PRICES, iso_time
+from rllib_masked_trading.data.bars import PRICES, iso_time
 from rllib_masked_trading.data.reading import filters
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows, and_more
@@ -221,25 +221,6 @@ def _close_gaps(rows: Rows, name: str, gaps: np.ndarray, settings: DataSettings)
         rows.columns[name] = rows.columns[name][latest]
         gaps = leading
     rows.drop(gaps, f"having no value yet in {name!r}" if gaps is leading else f"lacking {name!r}")
-
-
-def adjust(rows: Rows) -> np.ndarray:
-    """Scale prices to the adjusted close. Returns the factor of each row."""
-    if "adj_close" not in rows.fields:
-        return np.broadcast_to(1.0, len(rows))
-    factor = np.nan_to_num(rows.fields.pop("adj_close") / rows["close"], nan=1)
-    rows.note(factor != 1, "prices were adjusted by the adjusted close; data.adjust turns that off")
-    for name in PRICES:
-        rows.fields[name] = rows[name] * factor
-    return factor
-
-
-def traded_prices(rows: Rows) -> dict[str, np.ndarray]:
-    """`Bars.traded`, of rows that are yet to be adjusted."""
-    if ADJUSTED not in rows.fields:
-        return {}
-    adjusted = np.where(np.isnan(rows[ADJUSTED]), rows["close"], rows[ADJUSTED])
-    return {name: rows[name] for name in PRICES} | {ADJUSTED: adjusted}
 
 
 def _required(rows: Rows, settings: DataSettings) -> list[str]:

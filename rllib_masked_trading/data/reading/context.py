@@ -7,7 +7,7 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
 from rllib_masked_trading.data.clock import read_duration, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading import checks, headings, suspicions
+from rllib_masked_trading.data.reading import adjusting, checks, headings
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather, tables
 from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.settings import DataSettings
@@ -63,7 +63,7 @@ def _read(name: str, settings: DataSettings) -> Context:
 
 
 def _rows(settings: DataSettings) -> Rows:
-    rows, _ = gather(_naming_its_one_value(settings), every_column=False)
+    rows, roles = gather(_naming_its_one_value(settings), every_column=False)
     checks.sort(rows)
     checks.drop_duplicates(rows, settings)
     notes = len(rows.notes)
@@ -78,10 +78,20 @@ def _rows(settings: DataSettings) -> Rows:
     checks.complete_volume(rows)
     # What is said of fills and of the volume feature concerns bars that are traded.
     rows.notes[notes:] = [note for note in rows.notes[notes:] if "dropped" in note]
-    factor = checks.adjust(rows)
-    if np.any(rows.columns.get("has_open", 1)):
-        rows.notes += suspicions.unadjusted_splits(rows, factor)
+    if (rows["close"] > 0).all():
+        seek = bool(settings.jumps) or _is_a_price(rows, roles["close"])
+        jumps = adjusting.adjust(rows, settings, seek_jumps=seek).unsettled
+        if problem := adjusting.refusal(settings.source_name, jumps):
+            raise UserError(problem)
     return rows
+
+
+def _is_a_price(rows: Rows, heading: str) -> bool:
+    """A rate may well double. It has no open, and another heading or the same value for long."""
+    if np.any(rows.columns.get("has_open", 1)):
+        return True
+    moves = np.count_nonzero(np.diff(rows["close"])) > len(rows) / 2
+    return moves and headings.role_in_any_language(heading) == "close"
 
 
 def _complete_values(rows: Rows) -> None:

@@ -60,6 +60,7 @@ class Inspection(TypedDict):
     symbols: dict[str, SymbolFacts]
     features: dict[str, FeatureFacts]  # by label
     lookback: int | None  # bars that one decision needs
+    jumps: dict[str, str]  # that `data.jumps` must settle, by their keys there
     problems: list[str]
     notes: list[str]
 
@@ -93,6 +94,7 @@ def inspect(settings: DataSettings) -> Inspection:
         },
         "features": features,
         "lookback": lookback,
+        "jumps": {jump.name: str(jump) for jump in reading.jumps},
         "problems": problems,
         "notes": [*problems, *bars.notes],
     }

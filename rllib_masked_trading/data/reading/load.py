@@ -1,13 +1,15 @@
 """From a source to checked bars."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import PRICES, SECTOR, Bars
-from rllib_masked_trading.data.reading import charges, checks, headings, suspicions
+from rllib_masked_trading.data.jumps import Jump
+from rllib_masked_trading.data.reading import adjusting, charges, checks, headings, suspicions
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
@@ -26,6 +28,7 @@ class Reading:
     roles: dict[str, str]  # the heading taken for each role in the first file
     closes: np.ndarray  # [symbols, 2]: the first and last close, before adjustment
     problem: str | None  # why these bars, though understood, must not be traded on
+    jumps: Sequence[Jump] = ()  # that `data.jumps` must settle
 
 
 def read_bars(settings: DataSettings) -> Bars:
@@ -87,9 +90,10 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     checks.complete_volume(rows)
-    closes, traded = _end_closes(rows), checks.traded_prices(rows)
-    factor = checks.adjust(rows)
-    rows.notes += suspicions.unadjusted_splits(rows, factor)
+    closes = _end_closes(rows)
+    # An open that does not belong to its bar shows no jump.
+    traded, jumps = adjusting.adjust(rows, settings, seek_jumps=not problem)
+    problem = problem or adjusting.refusal(settings.source_name, jumps)
     costs = charges.set_apart(rows, settings)
     bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
@@ -97,7 +101,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     rows.notes += suspicions.survivors(rows, settings.source_name)
     rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
     rows.notes += suspicions.respelled_symbols(rows, settings.source_name)
-    return Reading(replace(bars, notes=brief(rows.notes)), roles, closes, problem)
+    return Reading(replace(bars, notes=brief(rows.notes)), roles, closes, problem, jumps)
 
 
 def _synthetic(settings: DataSettings) -> Reading:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR
-from rllib_masked_trading.data.reading import filters, headings, stamps
+from rllib_masked_trading.data.reading import factors, filters, headings, stamps
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.tables import Table, check_size
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
@@ -121,6 +121,7 @@ class Layout:
     required: dict[str, int]  # feature columns and flags
     optional: dict[str, int]  # the other columns, if they are asked for; kept if numeric
     where: dict[int, list[str]]  # the values that a row must have
+    adjustments: dict[str, int]  # those that may show splits, by plain heading
 
     @classmethod
     def find(
@@ -155,7 +156,11 @@ class Layout:
             and headings.plain(name) not in ("", "unnamed0", "unix")
         }
         where = filters.find(file, names, settings.where)
-        return cls(names, roles, required, dict(list(optional.items())[:MAX_COLUMNS]), where)
+        optional = dict(list(optional.items())[:MAX_COLUMNS])
+        free = {i: name for i, name in names.items() if i not in roles.values()}
+        adjusts = settings.adjust and settings.reader_version > 1
+        adjustments = factors.find_columns(free) if adjusts else {}
+        return cls(names, roles, required, optional, where, adjustments)
 
     def describe(self) -> dict[str, str]:
         return {role: self.names[position] for role, position in self.roles.items()}
@@ -185,6 +190,7 @@ def table_rows(
             (numeric if role in headings.VALUES else labels).add(position)
         numeric.update(layout.required.values())
         labels.update(headings.time_columns(layout.names), layout.optional.values(), layout.where)
+        labels.update(set(layout.adjustments.values()) - numeric)
     columns = table.read([*numeric, *labels], () if numeric & labels else numeric)
     check_size(table.name, len(columns[min(labels)].cells) * len(layouts))
     parts = [
@@ -216,6 +222,7 @@ def _rows(
     required = {name: columns[i] for name, i in layout.required.items()}
     mark = settings.decimal or decimal_mark([*values.values(), *required.values()])
     fields = {role: numbers(column, mark) for role, column in values.items()}
+    fields |= {key: factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
     own = {name: numbers(column, mark) for name, column in required.items()}
     fields["time"] = stamps.table_times(table, layout.names, roles, columns, settings, notes)
     for name, i in layout.optional.items():

@@ -26,7 +26,7 @@ data:
   # columns: $columns
   window: 8  # bars of features in one observation
   split: {validation: 0.15, test: 0.15}  # shares of the time span, or start dates
-
+$jumps
 account:
   cash: 100000
   positions: [-1, -0.5, 0, 0.5, 1]  # shares of equity; [0, 1] is long only
@@ -59,6 +59,12 @@ BOOK = Template("""\
 
 """)
 
+JUMPS = """\
+  # These prices jump as if by a split. Check each: `adjust` takes it for one, and `real` keeps it
+  # as a profit or loss.
+  jumps:
+"""
+
 
 def starter_experiment(source: str, relative_to: Path) -> str:
     """An experiment for `source` (as the user typed it), to be saved in the folder `relative_to`.
@@ -68,7 +74,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     """
     settings = DataSettings.parse({"source": source}, "data")
     columns: list[str] = []
-    book = ""
+    book = jumps = ""
     try:
         summary = inspect(settings)
     except UserError as error:
@@ -81,11 +87,16 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         if len(symbols) > 1:
             names = max(n for n in (1, 2, 4, 5, 10, 20, 50) if n <= max(len(symbols) / 4, 1))
             book = BOOK.substitute(names=names, level=f"{1 / names:g}")
+        problems = summary["problems"]
+        if summary["jumps"]:
+            lines = (f"    {_quoted(k)}: adjust  # {v}\n" for k, v in summary["jumps"].items())
+            jumps = JUMPS + "".join(lines)
+            problems = ["check data.jumps below.", *problems[1:]]
         found = [
             f"Found {sum(symbol['bars'] for symbol in symbols):,} bars of {len(symbols):,} "
             f"symbol(s), {min(symbol['first'] for symbol in symbols)[:10]} to "
             f"{max(symbol['last'] for symbol in symbols)[:10]}.",
-            *(f"To do before training: {problem}" for problem in summary["problems"]),
+            *(f"To do before training: {problem}" for problem in problems),
         ]
     if is_local(source) and not os.path.isabs(source) and not source.startswith("~"):
         source = os.path.relpath(os.path.realpath(source), os.path.realpath(relative_to))
@@ -95,6 +106,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         found="".join(f"# {line}\n" for text in found for line in _lines(text)),
         source=_quoted(source),
         book=book,
+        jumps=jumps,
         columns=f"[{', '.join(map(_quoted, columns or ['my_signal']))}]",
     )
 

@@ -4,39 +4,12 @@ import re
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars, within_symbol
+from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.leaks import TARGETS, LeakTest
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows
 
-SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 1000])
-LARGE_JUMP = 8  # from here up, any ratio is likelier a split or a change of units than a real move
 SEVERAL = 3  # symbols
-
-
-def unadjusted_splits(rows: Rows, factor: np.ndarray) -> list[str]:
-    """A jump between a close and the next open by about a ratio that shares are split in."""
-    offsets = rows.offsets()
-    ratio = rows["close"][:-1] / rows["open"][1:]
-    jumps = np.flatnonzero(((ratio > 1.44) | (ratio < 1 / 1.44)) & within_symbol(offsets))
-    sizes = np.maximum(ratio[jumps], 1 / ratio[jumps])
-    notes = []
-    for jump in np.sort(np.argsort(-sizes)[:1000]):
-        i, size = jumps[jump], sizes[jump]
-        symbol = np.searchsorted(offsets, i, side="right") - 1
-        adjusted = factor[offsets[symbol]] != factor[offsets[symbol + 1] - 1]  # so a jump is real
-        split = SPLITS[np.abs(np.log(SPLITS / size)).argmin()]
-        usual = abs(size / split - 1) < (0.04 if split < 2 else 0.12)
-        if size >= LARGE_JUMP or (usual and not adjusted):
-            split = split if usual else float(f"{size:.2g}")
-            terms = f"{split:g}-for-1" if ratio[i] > 1 else f"1-for-{split:g}"
-            notes.append(
-                f"{rows.where(i + 1)}: warning: {rows.symbols[rows['symbol'][i]]} jumps from "
-                f"{rows['close'][i]:.6g} to {rows['open'][i + 1]:.6g}, which looks like an "
-                f"unadjusted {terms} split. Use adjusted prices, or an Adj Close column with "
-                "data.adjust: true, or start after it with data.start"
-            )
-    return notes
 
 
 def look_ahead(bars: Bars, source: str) -> list[str]:

@@ -31,7 +31,44 @@ HEADINGS = {
     }.items()
 }
 
-# The same in other languages. Case, accents and punctuation do not matter.
+# Columns that show splits and dividends: the last close as the exchange restated it, ...
+PREVIOUS_CLOSES = (
+    *(
+        "preclose",
+        "prevclose",
+        "previousclose",
+        "priorclose",
+        "前收盘",
+        "前收盘价",
+        "昨收",
+        "昨收价",
+    ),
+)
+# ... a factor, with how it is usually meant (see `factors.py`), ...
+FACTORS = {
+    **dict.fromkeys(("adjfactor", "adjustmentfactor", "adjustfactor", "复权因子"), "multiplier"),
+    **dict.fromkeys(("cumadjfactor", "backadjustfactor", "foreadjustfactor"), "multiplier"),
+    **dict.fromkeys(("cfacpr", "ajexdi"), "divisor"),
+    **dict.fromkeys(("split", "splits", "splitratio", "splitfactor", "splitcoefficient"), "ratio"),
+    **dict.fromkeys(("stocksplits", "stocksplit", "factor", "ratio"), "applied"),
+}
+# ... or the bar's return to its holder.
+RETURNS = (
+    *("ret", "return", "returns", "totalreturn", "dailyreturn", "dlyret", "pctchg", "pctchange"),
+    *("changepercent", "changepct", "percentchange", "涨跌幅", "change", "chg", "涨跌额"),
+)
+
+# Columns that mark a suspension, each with the cells that do, in lower case.
+_YES = ("1", "1.0", "true", "yes", "y")
+SUSPENDED = {
+    **dict.fromkeys(("suspended", "issuspended", "paused", "ispaused", "halted", "ishalted"), _YES),
+    **dict.fromkeys(
+        ("tradestatus", "tradingstatus", "交易状态"),
+        ("0", "0.0", "false", "suspended", "halted", "停牌", "停牌一天"),
+    ),
+}
+
+# The roles' headings in other languages. Case, accents and punctuation do not matter.
 _COLUMNS = ("timestamp", "time", "symbol", "open", "high", "low", "close", "volume")
 LANGUAGES = {
     language: dict(zip(_COLUMNS, row.split("|"), strict=True))

@@ -157,7 +157,8 @@ def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experi
 
 
 def check_bars(header: dict[str, Any], experiment: Experiment, fingerprint: str) -> None:
-    if header["data_fingerprint"] != fingerprint:
+    made_alike = experiment.data.makes_the_bars_of(header["experiment"].get("data", {}))
+    if header["data_fingerprint"] != fingerprint and not made_alike:
         env, source = experiment.env, experiment.data.source_name
         what = f"a space of {env.name}" if env else f"the data in {source}"
         raise UserError(

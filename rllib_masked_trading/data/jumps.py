@@ -1,0 +1,116 @@
+"""Jumps from a close to the next open that look like splits for which nothing was adjusted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import Bars, iso_time, within_symbol
+
+USUAL = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 1000)
+# Prices often move this far on news, so most of these count only if the volume follows.
+RARE = (5 / 4, 4 / 3, 3 / 2, 5 / 3, 5 / 2)
+RATIOS = np.array([*RARE, *USUAL])
+LARGE = 8  # from here up, any ratio is likelier a split or a change of units than a real move
+NEWS_UP_TO = 3.5  # the largest ratio that heavy trading explains
+NEARBY = 30  # bars on each side that show what is usual
+STANDS_OUT = 5  # times the move that nine in ten of those stay within
+
+
+class Jump(NamedTuple):
+    row: int  # the bar that opens at the new price
+    symbol: str
+    day: str  # in UTC
+    before: float
+    after: float
+
+    @classmethod
+    def at(cls, bars: Bars, row: int) -> "Jump":
+        symbol = bars.symbols[np.searchsorted(bars.offsets, row, "right") - 1]
+        prices = float(bars.close[row - 1]), float(bars.open[row])
+        return cls(row, symbol, iso_time(bars.time[row])[:10], *prices)
+
+    @property
+    def name(self) -> str:
+        """Its key in `data.jumps`."""
+        return f"{self.symbol} {self.day}"
+
+    @property
+    def size(self) -> float:
+        return max(self.before / self.after, self.after / self.before)
+
+    @property
+    def nearest(self) -> float:
+        """The size of the likeliest split."""
+        ratio = float(RATIOS[np.abs(np.log(RATIOS / self.size)).argmin()])
+        unlisted = self.size >= LARGE and abs(np.log(ratio / self.size)) > 0.07
+        return float(f"{round(self.size):.2g}") if unlisted else ratio
+
+    @property
+    def ratio(self) -> float:
+        """New shares for one old, in that split."""
+        return self.nearest if self.before > self.after else 1 / self.nearest
+
+    def __str__(self) -> str:
+        old = next(count for count in (1, 2, 3, 4) if self.nearest * count % 1 < 1e-9)
+        terms = [f"{self.nearest * old:g}", str(old)][:: 1 if self.ratio > 1 else -1]
+        return f"from {self.before:.6g} to {self.after:.6g}, like a {'-for-'.join(terms)} split"
+
+
+def find_jumps(bars: Bars) -> list[Jump]:
+    """Those that fit a split, and that the bars around them give no other reason for."""
+    change = bars.close[:-1] / bars.open[1:]
+    far = ((change > 1.22) | (change < 1 / 1.22)) & within_symbol(bars.offsets)
+    jumps = (Jump.at(bars, row) for row in (np.flatnonzero(far) + 1).tolist())
+    return [jump for jump in jumps if _is_like_a_split(bars, jump)]
+
+
+def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
+    own = bars.rows(int(np.searchsorted(bars.offsets, jump.row, "right")) - 1)
+    before = np.arange(max(own.start, jump.row - NEARBY), jump.row)
+    after = np.arange(jump.row + 1, min(own.stop, jump.row + NEARBY))
+    others = np.append(before[1:], after)
+    moves = np.sort(np.abs(np.log(bars.open[others] / bars.close[others - 1])))
+    usual = moves[int(0.9 * (len(moves) - 1))] if len(moves) else 0.0
+    if np.log(jump.size) < STANDS_OUT * usual or _is_a_tick_or_two(
+        bars.close[own], jump.row - own.start, jump
+    ):
+        return False
+    if jump.size >= LARGE:
+        return True
+    if jump.size < NEWS_UP_TO and _is_news(bars, jump, before, 4):
+        return False
+    off = abs(np.log(jump.size / jump.nearest))  # the price's own move, if it was that split
+    if jump.nearest in USUAL:
+        return bool(off < np.clip(2.5 * usual, 0.07, 0.12))
+    if jump.ratio == 3 / 2:
+        return bool(off < 0.045)
+    volumes = bars.volume[before], bars.volume[after]
+    calm = off < 0.02 and not _is_news(bars, jump, before, 2)
+    return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
+
+
+def _is_a_tick_or_two(closes: np.ndarray, at: int, jump: Jump) -> bool:
+    """A price of 0.02 cannot move by less than half, and nor can one that was scaled from it."""
+    moves = np.abs(np.diff(closes[max(at - 8 * NEARBY, 0) : at + 8 * NEARBY]))
+    moves = moves[moves > 0]
+    if len(moves) > 4 and abs(jump.after - jump.before) < 2.5 * np.median(moves):
+        return True
+    tick = 10.0 ** min(np.floor(np.log10(min(jump.before, jump.after)) + 1e-9), 0)
+    ticks = np.array([jump.before, jump.after]) / tick
+    return bool(np.allclose(ticks, ticks.round(), rtol=1e-6) and np.ptp(ticks) < 2.5)
+
+
+def _is_news(bars: Bars, jump: Jump, before: np.ndarray, times: float) -> bool:
+    """A crash or a takeover brings heavy trading and a wide bar. A split's day is ordinary."""
+    row = jump.row
+    width = np.log(bars.high[row] / bars.low[row])
+    usual_width = np.median(np.log(bars.high[before] / bars.low[before]))
+    if not (usual_volume := np.median(bars.volume[before]) * max(jump.ratio, 1)):
+        return bool(width > max(times * usual_width, 0.1))
+    return bool(bars.volume[row] > times * (1 if width > 2 * usual_width else 2) * usual_volume)
+
+
+def _volume_follows(before: np.ndarray, after: np.ndarray, ratio: float) -> bool:
+    if min(len(before), len(after)) < NEARBY // 3 or not np.median(before) * np.median(after):
+        return False
+    return bool(np.log(np.median(after) / np.median(before)) / np.log(ratio) > 0.5)
