@@ -1,12 +1,14 @@
 """Writes that a reader, or a crash, never sees half done; and why a read or a write failed."""
 
 import errno
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rllib_masked_trading.errors import NoRoomError, UnreadableError
 
@@ -37,6 +39,15 @@ def unreadable(path: Path | str, error: OSError) -> UnreadableError:
 def read_file(path: Path) -> bytes:
     with reading(path):
         return path.read_bytes()
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty unless the file is there, and holds a JSON object."""
+    try:
+        found = json.loads(read_file(path))
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError):
+        return {}
+    return found if isinstance(found, dict) else {}
 
 
 def entries(folder: Path) -> list[Path]:

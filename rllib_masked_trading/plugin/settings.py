@@ -1,10 +1,12 @@
 """The `run` section of an experiment: how long, and on what."""
 
+from datetime import datetime
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from rllib_masked_trading.evaluation.settings import Metric
+from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.policy.manifest import MAX_MEMBERS
 from rllib_masked_trading.settings import Flat, Section
 
@@ -15,7 +17,7 @@ def bundle(gpus: float) -> dict[str, float]:
 
 
 class RunSettings(Section):
-    ADDED: ClassVar[Flat] = {"seeds": 1, "workers": 0, "gpus_per_worker": 0}
+    ADDED: ClassVar[Flat] = {"seeds": 1, "workers": 0, "gpus_per_worker": 0, "tuned_on": ()}
 
     steps: int = Field(1_000_000, ge=1, le=10**15)
     """Env steps to sample, over all processes. The run ends with the sample that reaches them.
@@ -51,6 +53,15 @@ class RunSettings(Section):
     it grows with `workers`, and is at most a quarter of the run."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept."""
+    tuned_on: tuple[tuple[datetime, datetime], ...] = ()
+    """The dates on which these settings were chosen, each as `[start, end]` in UTC, without the
+    end. No verdict calls them held out. A sweep [writes them](tuning.md#the-dates-of-a-sweep)."""
+
+    @model_validator(mode="after")
+    def _check_dates(self) -> Self:
+        if any(start >= end for start, end in spans(self.tuned_on)):
+            raise ValueError("write each pair of tuned_on as [start, end], with the start first")
+        return self
 
     @model_validator(mode="after")
     def _check_shards(self) -> Self:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
@@ -15,14 +16,16 @@ from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
-from rllib_masked_trading.evaluation.report import looks, output
+from rllib_masked_trading.evaluation.report import output
 from rllib_masked_trading.evaluation.report.about import Origin, describe
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.manifest import DataSpec
@@ -32,10 +35,11 @@ from rllib_masked_trading.settings import Flat, read_yaml
 from rllib_masked_trading.workflows.storage.folders import (
     display,
     is_remote,
+    joined,
     local_copy,
     local_path,
-    output_folder,
 )
+from rllib_masked_trading.workflows.storage.looks import count_look
 from rllib_masked_trading.workflows.storage.results import result_folder
 
 if TYPE_CHECKING:
@@ -102,25 +106,24 @@ def backtest(
         overrides["data.source"] = data
     with result_folder(out, output.FILES, overwrite) as staged:
         history: output.History = []
-        look = None
+        stored = None
         if targets is not None:
             result, origin = _of_targets(source, targets, split, overrides)
         elif isinstance(source, Policy):
             result, settings = _of_policy(source, split, overrides)
             origin = Origin(run_name(out) if out else "", settings)
+            stored = source.location
         else:
             given = _local_run(source)
             folder = find_policy(given)
             policy = Policy.load(folder, allow_imports=allow_imports)
             result, settings = _of_policy(policy, split, overrides)
-            origin = Origin(run_name(str(source)), settings_of_run(folder.parent) | settings)
-            history = output.read_history(folder.parent / "result.json")
-            in_a_run = folder != given or (
-                not is_remote(str(source)) and (folder.parent / "experiment.yaml").is_file()
-            )
-            if in_a_run and _sees_test_period(policy, result):
-                look, result = _count_look(str(source), given, folder.parent, result)
-        analysis = analyse(result, look=look, training_bars=_training_bars(result))
+            if folder.name == "policy":  # any other only lies beside what is there
+                settings = settings_of_run(folder.parent) | settings
+                history = output.read_history(folder.parent / "result.json")
+            origin = Origin(run_name(str(source)), settings)
+            stored = joined(str(source), folder.relative_to(given))
+        analysis = _analysed(result, stored)
         if staged:
             output.write_analysis(analysis, staged, history=history, origin=origin)
     record = Record(analysis.summary, describe(result, origin), result.curve)
@@ -156,27 +159,23 @@ def inside(out: str | Path, name: str = "") -> Path | str:
     return local_path(out) / name
 
 
-def _sees_test_period(policy: Policy, result: Backtest) -> bool:
-    start, end = data_of(policy).periods["test"]
-    return bool(((result.curve.time >= start) & (result.curve.time < end)).any())
+def _analysed(result: Backtest, stored: str | Path | None) -> Analysis:
+    """`stored` is where its policy is, if it has one that is stored."""
+    look, counted = count_look(stored, result) if stored and _is_a_look(result) else (None, True)
+    analysis = analyse(result, look=look, training_bars=_training_bars(result))
+    if counted:
+        return analysis
+    doubt = (
+        f"But this look could not be counted, as the run of {display(str(stored))} cannot be "
+        "written to, and of many such looks one is lucky. Backtest a copy that can be."
+    )
+    return replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
 
 
-def _count_look(source: str, given: Path, run: Path, result: Backtest) -> tuple[int, Backtest]:
-    """`given` is `source` on this machine, and `run` is that or a sweep's `best` inside it."""
-    number = looks.count(run) + 1
-    try:
-        if not is_remote(source):
-            return looks.record(run, result), result
-        address, mark, options = source.partition("?")
-        uri = f"{address.rstrip('/')}/{run.relative_to(given) / looks.FOLDER}{mark}{options}"
-        with output_folder(uri, resume=True) as stored:
-            return looks.write(stored.path, number, result), result
-    except (OSError, UserError):  # a run that is only readable can still be backtested
-        note = (
-            f"warning: {display(source)} cannot be written to, so later backtests will not count "
-            "this look at its test period"
-        )
-        return number, replace(result, notes=(*result.notes, note))
+def _is_a_look(result: Backtest) -> bool:
+    """Whether it trades any date on which its policy could be judged."""
+    seen = np.ravel(data_of(result.policies[0]).seen)  # each start, then its end
+    return bool((np.searchsorted(seen, result.curve.time, "right") % 2 == 0).any())
 
 
 def _local_run(source: "str | os.PathLike[str] | Experiment") -> Path:
@@ -237,7 +236,7 @@ def _of_policy(
     if changed:
         update = {"account": settings.account, "rules": settings.rules, "book": settings.book}
         policy = Policy(manifest.model_copy(update=update), policy.tensors)
-    periods, same_bars = dict(trained.periods), fingerprint(bars) == trained.fingerprint
+    periods, same_bars = dict(trained.periods), _are_own(bars, settings.data, trained)
     if other_source and not same_bars:
         periods["test"] = (periods["test"][0], max(int(bars.time.max()) + 1, periods["test"][0]))
         split = split or "all"
@@ -246,7 +245,7 @@ def _of_policy(
             f"warning: the bars of {settings.data.source_name} are not those that the policy was "
             "trained with. Its periods keep their dates; to trade later bars too, pass --data"
         )
-    else:
+    elif fingerprint(bars) == trained.fingerprint:
         notes += trained.other_costs(bars, settings.data.source_name)
     split = split or "test"
 
@@ -263,9 +262,13 @@ def _read(policy: Policy, overrides: dict[str, object]) -> tuple[MarketSettings,
     trained, settings = data_of(policy), _settings(policy, overrides)
     if (version := trained.reading["reader_version"]) != settings.data.reader_version:
         own = _settings(policy, {"data.reader_version": version} | overrides)
-        if fingerprint(bars := read_bars(own.data)) == trained.fingerprint:
+        if _are_own(bars := read_bars(own.data), own.data, trained):
             return own, bars
     return settings, read_bars(settings.data)
+
+
+def _are_own(bars: Bars, read_with: DataSettings, trained: DataSpec) -> bool:
+    return fingerprint(bars) == trained.fingerprint or read_with.makes_the_bars_of(trained.settings)
 
 
 def _training_bars(result: Backtest) -> Bars | None:
@@ -279,7 +282,7 @@ def _training_bars(result: Backtest) -> Bars | None:
         data = _settings(policy, {}).data
         if not any("://" in source for source in data.sources.values()):
             bars = read_bars(data)
-            return bars if fingerprint(bars) == data_of(policy).fingerprint else None
+            return bars if _are_own(bars, data, data_of(policy)) else None
     return None
 
 

@@ -126,4 +126,10 @@ def test_what_cannot_be_compared_is_refused_and_nothing_is_written_over(runs, tm
             compare(held, *others)
     with pytest.raises(UserError, match="not from a finished comparison"):
         compare(held, held, out=runs / "timed")
-    assert all(compare(held, held, out=tmp_path / "out").report.exists() for _ in range(2))
+
+
+def test_a_lead_that_comes_from_look_ahead_is_no_difference(runs):
+    cheat = traded(np.sign(BARS.set_index("timestamp")["close"].diff().shift(-1)))
+    for pair in ((runs / "held", cheat), (cheat, runs / "held")):
+        summary = compare(*pair).summary
+        assert not summary["differ"] and summary["verdict"] == "Not a fair test."

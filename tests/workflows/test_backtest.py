@@ -7,12 +7,9 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
-from rllib_masked_trading.workflows.storage.folders import output_folder
 from tests.evaluation.markets import frame
 from tests.policies import random_policy
-from tests.s3 import s3_server
 
 
 def walk(count=600, seed=0, **options):
@@ -115,48 +112,3 @@ def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
         backtest(tmp_path / "e.yaml")
     with pytest.raises(UserError, match="takes no --split"):
         backtest(tmp_path / "e.yaml", targets=tmp_path / "t.csv", split="test")
-
-
-def looks(source, **options):
-    summary = backtest(source, **options).summary
-    repeated = [warning for warning in summary["warnings"] if "not the first look" in warning]
-    assert len(repeated) == ((summary["test_looks"] or 0) > 1)
-    return summary["test_looks"]
-
-
-def test_backtests_on_the_test_period_are_counted(run):
-    (run / "experiment.yaml").touch()
-    assert looks(run) == 1
-    assert looks(run, split="validation") is None
-    assert looks(run, data=walk(start="2030-01-01")) is None
-    assert looks(run, overrides={"rules.stop_loss": 0.01}) == 2
-    assert looks(run / "policy", split="all") == 3
-    assert looks(run, data=walk(seed=1), split="test") == 4  # other bars of the same days
-    assert "stop_loss is 0.01" in (run / "looks" / "0002.json").read_text()
-
-
-def test_a_run_with_a_report_and_no_record_has_had_one_look(run):
-    backtest(Policy.load(run), out=run / "test")
-    assert not (run / "looks").exists()
-    assert looks(run) == 2
-
-
-def test_a_policy_outside_a_run_writes_nothing_beside_itself(run, tmp_path):
-    alone = (run / "policy").rename(tmp_path / "alone")
-    assert looks(alone) is None and not list(tmp_path.rglob("looks"))
-
-
-def test_a_run_that_cannot_be_written_to_is_backtested_with_a_warning(run):
-    (run / "looks").touch()
-    assert "will not count this look" in backtest(run).summary["notes"][0]
-
-
-def test_looks_at_a_sweep_on_s3_are_counted_there(run, monkeypatch):
-    with s3_server(monkeypatch) as s3:
-        uri = s3.uri("bucket/looked at")
-        with output_folder(uri, resume=False) as folder:
-            Policy.load(run).save(folder.path / "best" / "policy")
-        assert [looks(uri), looks(uri)] == [1, 2]
-        assert s3.files("bucket/looked at/best/looks") == ["0001.json", "0002.json"]
-        s3.before_request = lambda method, path: method == "PUT"
-        assert "will not count this look" in backtest(uri).summary["notes"][0]

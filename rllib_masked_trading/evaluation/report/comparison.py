@@ -40,7 +40,7 @@ def summarise(records: Records) -> Summary:
     summary = {
         "format_version": FORMAT_VERSION,
         "kind": KIND,
-        **_verdict(base, tests),
+        **_verdict(base, tests, {n for n, r in records.items() if _is_flattered(r.summary)}),
         "warnings": list(_warnings(records, tests)),
         "runs": {
             name: {key: record.summary[key] for key in FIGURES}
@@ -62,9 +62,17 @@ def _test(first: Curve, second: Curve) -> Summary:
     return test
 
 
-def _verdict(base: str, tests: Mapping[str, Summary]) -> Summary:
+def _is_flattered(summary: Summary) -> bool:
+    leaks = summary.get("suspect_columns", {}).values()
+    return not (summary["held_out"] and all(leak["trusted"] for leak in leaks))
+
+
+def _verdict(base: str, tests: Mapping[str, Summary], flattered: set[str]) -> Summary:
     made = {name: test["sharpe"] for name, test in tests.items() if test["sharpe"]}
     clear = {name: found["value"] for name, found in made.items() if found["p"] <= paired.LEVEL}
+    leaders = {name: name if gap > 0 else base for name, gap in clear.items()}
+    unfair = list(dict.fromkeys(leader for leader in leaders.values() if leader in flattered))
+    clear = {name: gap for name, gap in clear.items() if leaders[name] not in flattered}
     sides = {
         "higher": [name for name in clear if clear[name] > 0],
         "lower": [name for name in clear if clear[name] < 0],
@@ -76,6 +84,8 @@ def _verdict(base: str, tests: Mapping[str, Summary]) -> Summary:
             for side, names in sides.items()
             if names
         )
+    elif unfair:
+        verdict, reason = "Not a fair test.", ""
     elif made:
         verdict = "No evidence of a difference."
         reason = (
@@ -83,14 +93,17 @@ def _verdict(base: str, tests: Mapping[str, Summary]) -> Summary:
         )
     else:
         verdict, reason = "Not tested.", "The runs share too few bars."
-    return {"differ": bool(clear), "verdict": verdict, "reason": reason}
+    if unfair:
+        reason += (
+            f" The lead of {' and of '.join(unfair)} does not count: it comes from bars that are "
+            "not held out, or with a sign of look-ahead."
+        )
+    return {"differ": bool(clear), "verdict": verdict, "reason": reason.strip()}
 
 
 def _warnings(records: Records, tests: Mapping[str, Summary]) -> Iterator[str]:
     base, first = next(iter(records.items()))
     for name, (summary, about, curve) in records.items():
-        if not summary["held_out"]:
-            yield f"{name} was trained or chosen on some of its bars, which flatters it."
         if not about.get("settings"):
             yield f"The folder of {name} does not record its settings."
         if name == base:

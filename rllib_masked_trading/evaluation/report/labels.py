@@ -101,6 +101,7 @@ LABELS = {
     "run.seeds": "Ensemble members",
     "run.envs": "Accounts trained at once",
     "run.metric": "Chosen by",
+    "run.tuned_on": "Settings chosen on",
     "traded_prices": "Prices as traded",
 }
 METRICS = {"sharpe": "Sharpe ratio", "sortino": "Sortino ratio", "total_return": "return"}

@@ -40,8 +40,8 @@ def summarise(name: str, greedy: list[Episode], random: list[Episode]) -> dict[s
     own, warnings = figures(greedy), []
     if own["cut_short"]:
         warnings.append(
-            f"{count(own['cut_short'], 'episode')} of the policy had not ended at env.max_steps, "
-            "and count with their return up to there."
+            f"{count(own['cut_short'], 'episode')} of the policy had not ended at env.max_steps or "
+            "had got stuck, and count with their return up to there."
         )
     return {
         "env": name,

@@ -4,16 +4,23 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtr
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
+from rllib_masked_trading.evaluation.statistics.curve import ROUNDING
 from rllib_masked_trading.evaluation.statistics.resampling import block_length, resample
 
 LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval
 MIN_RETURNS = 30
 RESAMPLES = 2000
 MAX_PIECES = 2000  # a longer series is resampled as this many sums of neighbouring bars
+
+
+def level(look: int | None) -> float:
+    """The p-value that an edge needs. Over any number of looks, these add up to 0.041."""
+    return LEVEL / (look or 1) ** 2
 
 
 @dataclass(frozen=True)
@@ -82,16 +89,23 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
     count, total, squares, timed = np.array([times @ pieces for times in drawn]).T
     mean = total / count
     spread = np.sqrt(np.maximum(squares - total * mean, 0) / (count - 1))
-    sharpe = np.divide(mean, spread, out=np.zeros(RESAMPLES), where=spread > 1e-15)
+    varies = spread > np.maximum(ROUNDING, 1e-6 * np.abs(mean))  # it has half the digits
+    sharpe = np.divide(mean, spread, out=np.zeros(RESAMPLES), where=varies)
     low, high = np.quantile(sharpe, [LEVEL, 1 - LEVEL]) * math.sqrt(bars_per_year)
     return Evidence(
-        p_profit=_p_value(total),
-        p_timing=_p_value(timed),
+        p_profit=_p_value(total, size / block),
+        p_timing=_p_value(timed, size / block),
         timing_return=float(timing.mean() * bars_per_year),
         sharpe_interval=(float(low), float(high)),
         block_bars=round(block) * len(returns) / len(pieces),
     )
 
 
-def _p_value(totals: np.ndarray) -> float:
-    return (1 + int((totals <= 1e-12).sum())) / (1 + len(totals))  # rounding is no profit
+def _p_value(totals: np.ndarray, blocks: float) -> float:
+    """A late look needs a smaller p-value than the resamples can count. So where none of them
+    lost, it is the tail of Student's t, for as many observations as there are blocks."""
+    losses = int((totals <= 1e-12).sum())  # rounding is no profit
+    counted = (1 + losses) / (1 + len(totals))
+    if losses:
+        return counted
+    return min(counted, float(stdtr(blocks - 1, -totals.mean() / max(totals.std(), 1e-15))))

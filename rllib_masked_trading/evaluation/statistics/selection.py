@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.evaluation.statistics.curve import YEAR, sharpe_per_bar
+from rllib_masked_trading.evaluation.statistics.curve import bars_per_year, sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.overfitting import (
     TrialSums,
     deflated_sharpe,
@@ -24,8 +24,7 @@ def luck_figures(
     """
     sums = [trial for name, trial in blocks.items() if name in returns and any(trial)]
     values, column = returns.to_numpy(), returns.columns.get_loc(winner)
-    years = (returns.index[-1] - returns.index[0]).total_seconds() * 1e6 / YEAR
-    annual = np.sqrt((len(returns) - 1) / years) if years else 0.0
+    annual = np.sqrt(bars_per_year(returns.index.as_unit("us").asi8))
     deflated, threshold = deflated_sharpe(values, column, tries)
     return {
         "tries": tries,

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rllib_masked_trading.data.leaks import TARGETS
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import (
     Summary,
@@ -12,12 +11,14 @@ from rllib_masked_trading.evaluation.report.wording import (
     percent,
     share,
 )
-from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS
+from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
+from rllib_masked_trading.evaluation.statistics.suspects import look_ahead
 from rllib_masked_trading.market.costs import terms_at
 from rllib_masked_trading.market.ledger import trading_cost
 from rllib_masked_trading.market.records import TERMS
 
 MIN_TRADES = 10
+NO_TEST = "Not a test of an edge."
 DRIFT = 1.1  # times `max_leverage`, past which real leverage gets a warning
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 
@@ -33,20 +34,31 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
     doubt = " ".join(
         filter(None, [_look_ahead(figures), _doubt(figures) or _wicks(figures, backtest)])
     )
+    needed = {"p_needed": level(figures["test_looks"])}
     if doubt:
-        headline = "No evidence of an edge." if figures["held_out"] else "Not a test of an edge."
-        return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"}
+        headline = "No evidence of an edge." if figures["held_out"] else NO_TEST
+        return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"} | needed
     found = figures["evidence"]
     reason = (
         f"{result} The profit is unlikely to be chance ({p_value(found['p_profit'])}), and so is "
         f"the part that came from {_skill(figures)}, not from the market's drift "
         f"({p_value(found['p_timing'])})."
     )
+    if (look := figures["test_looks"] or 0) > 1:
+        reason += f" Both pass the stricter test of look {look} at this run."
     if trusted := ", ".join(map(repr, figures["suspect_columns"])):
         reason += f" It rests on trusting {trusted}, which would otherwise look like look-ahead."
     if figures["kind"] == "targets":
         reason += " That holds only if the targets were fixed without seeing these bars."
-    return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason}
+    return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason} | needed
+
+
+def doubted(summary: Summary, doubt: str) -> Summary:
+    """The summary with no edge, for a reason that only the command knows."""
+    if not summary["edge"]:
+        return summary
+    reason = f"{summary['reason']} {doubt}"
+    return summary | {"edge": False, "verdict": NO_TEST, "reason": reason}
 
 
 def passes(figures: Summary) -> bool:
@@ -59,18 +71,7 @@ def _skill(figures: Summary) -> str:
 
 
 def _look_ahead(figures: Summary) -> str | None:
-    found = figures.get("suspect_columns", {})
-    suspects = [name for name, leak in found.items() if not leak["trusted"]]
-    if not suspects:
-        return None
-    first, *others = suspects
-    what = f"The level asked for, {first!r}," if first == TARGETS else f"The column {first!r}"
-    also = f" Also suspect: {', '.join(map(repr, others))}." if others else ""
-    return (
-        f"{what} {found[first]['finding']}, a sign of look-ahead, so the result cannot be "
-        f"believed.{also} If each value was known at its bar's close, vouch for it in "
-        "data.trusted_columns."
-    )
+    return look_ahead(figures.get("suspect_columns", {}))
 
 
 def _wicks(figures: Summary, backtest: Backtest) -> str | None:
@@ -88,7 +89,7 @@ def _doubt(figures: Summary) -> str | None:
     if not figures["held_out"]:
         who, where = "it", "the test period"
         if figures["split"] == "test":
-            who, where = "an ancestor", "later bars"
+            who, where = "an ancestor or a sweep's winner", "later bars"
         return (
             f"These bars overlap the dates that {who} was trained or chosen on, so they say "
             f"nothing about new ones. Judge it on {where}."
@@ -107,22 +108,27 @@ def _doubt(figures: Summary) -> str | None:
         return "Holding one level earns what the market gives, which is not an edge."
     if figures["trades"] < MIN_TRADES:
         return f"Under {MIN_TRADES} trades cannot tell skill from chance."
-    if found["p_profit"] > LEVEL:
-        return (
-            f"Chance alone could give that profit ({p_value(found['p_profit'])}; an edge needs "
-            f"{LEVEL} or less)."
-        )
-    if found["p_timing"] > LEVEL:
+    look = figures["test_looks"]
+    if found["p_profit"] > level(look):
+        return f"Chance alone could give that profit ({_short_of(found['p_profit'], look)})."
+    if found["p_timing"] > level(look):
         return (
             f"The profit can be explained by the market's own drift: {_skill(figures)} "
             f"added {percent(found['timing_return'])} a year, which is within chance "
-            f"({p_value(found['p_timing'])})."
+            f"({_short_of(found['p_timing'], look)})."
         )
     return None
 
 
+def _short_of(p: float, look: int | None) -> str:
+    found, needed = (np.format_float_positional(v, 3, fractional=False) for v in (p, level(look)))
+    if not look or look == 1:
+        return f"{p_value(p)}; an edge needs {needed} or less"
+    return f"p = {found}; this is look {look} at the run, at which an edge needs {needed} or less"
+
+
 def judge_sweep(test: Summary, sweep: Summary) -> Summary:
-    """The test period was seen once, so it decides; the deflated ratio says what to expect."""
+    """The test period chose nothing, so it decides; the deflated ratio says what to expect."""
     deflated = sweep["deflated_sharpe"]
     picked = (
         f"The best of {count(sweep['trials'], 'trial')} had a validation Sharpe ratio of "
@@ -135,6 +141,8 @@ def judge_sweep(test: Summary, sweep: Summary) -> Summary:
         headline = "The winner shows evidence of an edge on the test period."
     elif _look_ahead(test):
         headline = "The winner may have seen the future: no evidence of an edge."
+    elif test["verdict"] == NO_TEST:
+        headline = "The winner was not put to a fair test: no evidence of an edge."
     elif deflated >= CONFIDENCE:
         headline = "The winner led on validation but shows no edge on test: treat it as luck."
     else:
@@ -142,17 +150,12 @@ def judge_sweep(test: Summary, sweep: Summary) -> Summary:
     return {
         "luck": not test["edge"],
         "verdict": headline,
-        "reason": f"{picked} The test period, seen once, decides. {test['reason']}",
+        "reason": f"{picked} The test period decides. {test['reason']}",
     }
 
 
 def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     found = []
-    if (look := figures["test_looks"] or 0) > 1:
-        found.append(
-            f"This is not the first look: it is backtest {look} of this run on its test period. "
-            "If anything was changed or chosen after an earlier one, these p-values are too small."
-        )
     ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
     if backtest.log.book and len(ruined):
         found.append("Ruin: the book lost everything and stopped trading.")

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import logging
 import os
+import posixpath
 import re
 import shutil
 import tempfile
@@ -43,7 +44,7 @@ def output_folder(
 ) -> Iterator[OutputFolder]:
     """The folder for a command's results. It must be empty, unless the command resumes.
 
-    `only` names the files to fetch from a URI, where the command needs no others.
+    `only` has patterns for the files to fetch from a URI, where the command needs no others.
     """
     remote = is_remote(out)
     manager = _remote_folder(str(out), resume, only) if remote else _local_folder(out, resume)
@@ -55,13 +56,28 @@ def local_copy(source: str | Path) -> Path:
     """A run or a policy as a local folder. One at a URI is fetched, less its checkpoints."""
     if not is_remote(source):
         return local_path(source)
-    folder = Path(tempfile.mkdtemp(prefix="masked-trading-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with _explained(f"cannot read {display(source)}"):
-        _mirror(folder, str(source)).download(checkpoints=False)
+    folder = fetched(source)
     if not any(folder.iterdir()):
         raise UserError(f"there is no run or policy at {display(source)}; check the URI")
     return folder
+
+
+def fetched(uri: str | Path, only: Collection[str] | None = None) -> Path:
+    """A copy that lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(prefix="masked-trading-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with _explained(f"cannot read {display(uri)}"):
+        _mirror(folder, str(uri)).download(checkpoints=False, only=only)
+    return folder
+
+
+def joined(location: str | Path, relative: str | Path) -> str | Path:
+    """A place in or above a folder: an absolute path, or a URI with the same options."""
+    if not is_remote(location):
+        return (local_path(location) / relative).resolve()
+    address, mark, options = str(location).partition("?")
+    scheme, _, path = address.partition("://")
+    return f"{scheme}://{posixpath.normpath(f'{path}/{relative}')}{mark}{options}"
 
 
 def is_remote(location: str | Path) -> bool:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,7 +65,7 @@ class Mirror:
 
     def download(self, *, checkpoints: bool, only: Collection[str] | None = None) -> None:
         def names() -> list[Name]:
-            wanted = (name for name in self.stored_names() if only is None or str(name) in only)
+            wanted = [name for name in self.stored_names() if only is None or _among(name, only)]
             return [name for name in wanted if checkpoints or not _in_checkpoint(name)]
 
         stored = download(names, self._read, self._local)
@@ -173,6 +174,10 @@ def download(
 def visible(names: Iterable[Name]) -> list[Name]:
     """`names` less temporaries, and less any that would lead out of the folder."""
     return [name for name in names if not any(part[0] in "./" for part in name.parts)]
+
+
+def _among(name: Name, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(str(name), pattern) for pattern in patterns)
 
 
 def _hidden(name: Name) -> Name:

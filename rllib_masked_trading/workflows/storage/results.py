@@ -1,15 +1,13 @@
 """The folder of a backtest or a comparison, which may also hold the user's own files."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.report import comparison, output
-from rllib_masked_trading.files import explaining_a_full_disk, new_files, read_file
+from rllib_masked_trading.files import explaining_a_full_disk, new_files, read_object
 from rllib_masked_trading.outputs import OVERWRITE, refuse_part_of_a_run
 from rllib_masked_trading.workflows.storage.folders import display, output_folder, resolved
 
@@ -49,26 +47,16 @@ def result_folder(
 
 def _earlier_result(folder: Path) -> list[str]:
     """The names of its files, as its summary gives them. A user's file may have one of the rest."""
-    summary = _read(folder / output.SUMMARY)
+    summary = read_object(folder / output.SUMMARY)
     if "format_version" not in summary or "sweep" in summary:
         return []
     if summary.get("kind") == comparison.KIND:
         return list(comparison.FILES)
     if summary.get("kind") not in ("policy", "targets"):
         return []
+    settings = read_object(folder / output.ABOUT).get("settings", {})
     optional = {
         output.BOOK: "book" in summary,
-        output.ACTIONS: _read(folder / output.ABOUT)
-        .get("settings", {})
-        .get("account.traded_prices"),
+        output.ACTIONS: settings.get("account.traded_prices"),
     }
     return [name for name in output.FILES if optional.get(name, True)]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """Empty unless it holds a JSON object."""
-    try:
-        found = json.loads(read_file(path))
-    except (OSError, json.JSONDecodeError, UnicodeDecodeError):
-        return {}
-    return found if isinstance(found, dict) else {}

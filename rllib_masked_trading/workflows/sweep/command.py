@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -19,17 +20,19 @@ import pyarrow as pa
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report import charts, looks, output
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.evaluation.report.wording import count, number, setting
 from rllib_masked_trading.evaluation.statistics import selection, verdict
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
+from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.settings import Flat
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
@@ -112,14 +115,23 @@ def tune(
         record, report = read_record(folder.path), inside(out, output.REPORT)
         if refit:
             folder.sync()
-            _refit(sweep, summary["sweep"], int(trials["seed"][0]), folder.path, progress)
+            keys = _winners_keys(sweep, shared, int(trials["seed"][0]))
+            _refit(sweep, summary["sweep"], keys, folder.path, progress)
     notes, refitted = notes_of(shared), inside(out, REFIT) if refit else None
     return SweepResult(inside(out), summary, trials, report, notes, refitted, _record=record)
 
 
-def _refit(sweep: Sweep, figures: dict[str, Any], seed: int, folder: Path, progress: bool) -> None:
+def _winners_keys(sweep: Sweep, shared: Dataset | EnvTask, seed: int) -> Flat:
+    """What its experiment has beside its settings."""
+    if isinstance(shared, EnvTask):
+        return {"run.seed": seed}
+    dates = after_a_sweep(sweep.experiment.run.tuned_on, shared.spans)
+    return {"run.seed": seed, "run.tuned_on": dates}
+
+
+def _refit(sweep: Sweep, figures: dict[str, Any], keys: Flat, folder: Path, progress: bool) -> None:
     """No bar is left to choose a checkpoint on, so its policy is the last."""
-    keys = {"run.seed": seed, "data.split": {"validation": 0, "test": 0}}
+    keys = keys | {"data.split": {"validation": 0, "test": 0}}
     if progress:
         print(f"Refitting trial {figures['best_trial']} on all the bars", flush=True)
     winner = sweep.experiment_with(figures["best_settings"])
@@ -245,7 +257,9 @@ def _conclude(
         ),
     }
     trials = [vars(o) | {"score": o.score, "settings": sweep.shown(o.point)} for o in outcomes]
-    experiment = sweep.experiment_at(winner.point).with_overrides({"run.seed": winner.seed})
+    assert winner.seed is not None
+    keys = _winners_keys(sweep, shared, winner.seed)
+    experiment = sweep.experiment_at(winner.point).with_overrides(keys)
     origin = origin_of(out, experiment)._replace(
         winner=str(Path("" if is_remote(out) else inside(out), "best", "experiment.yaml")),
         scheduler=sweep.settings.scheduler,
@@ -262,8 +276,11 @@ def _conclude(
         return
     dataset = Job(experiment).dataset(shared)
     policy = _best_policy(experiment, dataset, winner)
-    analysis = analyse(run_policy(policy, dataset, "test"), look=1)
+    result = run_policy(policy, dataset, "test")
     with _best_folder(experiment, policy, winner, folder) as best:
+        analysis = analyse(result, look=looks.record(best, result))
+        if doubt := _cheap_costs(sweep, experiment):
+            analysis = replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
         output.write_analysis(analysis, best / "test", history=winner.history, origin=origin)
     figures |= selection.luck_figures(returns, str(winner.trial), tries, blocks)
     summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
@@ -280,11 +297,18 @@ def _conclude(
 def _warnings(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[str]:
     if failed := [outcome for outcome in outcomes if outcome.score is None]:
         yield f"{count(len(failed), 'trial')} failed. {_describe(sweep, failed[0])}"
-    if costs := [key for key in sweep.settings.space if re.match(_COSTS, key)]:
-        yield (
-            f"The sweep searched {' and '.join(costs)}, so the winner may only have drawn low "
-            "costs. Backtest it with --set and the costs that you really pay."
-        )
+
+
+def _cheap_costs(sweep: Sweep, winner: Experiment) -> str | None:
+    """A search of costs finds the lowest, which says nothing of those that are paid."""
+    drawn, own = winner.flat(), sweep.experiment.flat()
+    costs = (key for key in sweep.settings.space if re.match(_COSTS, key))
+    if not (changed := [key for key in costs if key not in own or drawn[key] != own[key]]):
+        return None
+    return (
+        f"But the sweep searched {' and '.join(changed)}, so the winner may only have drawn low "
+        "costs. Backtest it with --set and the costs that you really pay."
+    )
 
 
 def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
@@ -313,8 +337,10 @@ def _best_folder(
     experiment: Experiment, policy: Policy, winner: Outcome, folder: Path
 ) -> Iterator[Path]:
     """Lay the winner out as a run. The caller adds its test."""
-    remove_folder(folder / "best")
     with new_folder(folder / "best") as best:
+        for earlier in (folder / looks.FOLDER, folder / "best" / looks.FOLDER):
+            if earlier.is_dir():  # trials were backtested, or the sweep was killed at its end
+                shutil.copytree(earlier, best / looks.FOLDER, dirs_exist_ok=True)
         experiment.save(best / "experiment.yaml")
         write_policy(best / "policy", policy.manifest, policy.tensors)
         with closing(History(best)) as history:
@@ -325,3 +351,4 @@ def _best_folder(
             for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/{CHECKPOINT}/").iterdir():
                 write_file(checkpoint / file.name, file.read_bytes())
         yield best
+        remove_folder(folder / "best")

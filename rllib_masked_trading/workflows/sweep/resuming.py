@@ -43,8 +43,9 @@ def write_record(folder: Path, sweep: Sweep, fingerprint: str) -> None:
     write_file(folder / RECORD, json.dumps(record, indent=1).encode())
 
 
-def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str]:
-    """`sweep` with the earlier value of each key that it leaves unset; the bars' fingerprint."""
+def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | None]:
+    """`sweep` with the earlier value of each key that it leaves unset; and the bars'
+    fingerprint, unless they are the same synthetic market, whose last bits vary with the CPU."""
     record = _read_record(folder, name)
     given = Experiment.parse(read_yaml(folder / "experiment.yaml"), name)
     data = given.model_dump(mode="json", include={"data", "walk_forward"}, exclude_unset=True)
@@ -53,7 +54,9 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str]:
     dotted = {key: value for key, value in record.items() if "." in key}
     stored = stored_settings(apply_overrides(data, dotted), name)
     kept = kept_settings(sweep.experiment, stored)
-    refuse_changes(stored, _fixed(sweep.experiment.flat() | kept), _ADVICE)
+    now = _fixed(sweep.experiment.flat() | kept)
+    del now["run.tuned_on"]  # it changes no trial
+    refuse_changes(stored, now, _ADVICE)
 
     own = {key: record.get(key) for key in _OWN}
     settings = sweep.settings.inheriting(own)
@@ -72,7 +75,8 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str]:
     newly_set = {k: v for k, v in experiment.flat(given_only=True).items() if k in unset}
     for algorithm in {trial.algorithm.name for trial in sweep.examples()}:
         refuse_changes(unset | defaults.get(algorithm, {}), newly_set, _ADVICE)
-    return sweep, record[FINGERPRINT]
+    read = {k.removeprefix("data."): v for k, v in stored.items() if k.startswith("data.")}
+    return sweep, None if experiment.data.makes_the_bars_of(read) else record[FINGERPRINT]
 
 
 def check_bars(then: str, now: str) -> None:

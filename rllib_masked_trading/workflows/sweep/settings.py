@@ -25,7 +25,7 @@ from rllib_masked_trading.workflows.sweep.ready import READY, find_sweep
 Point = dict[str, float]
 
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
-_SHARED = ("data", "env", "run.metric", "run.validations", "walk_forward")
+_SHARED = ("data", "env", "run.metric", "run.validations", "run.tuned_on", "walk_forward")
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
 _RESOURCES = [
     f"run.{key}"

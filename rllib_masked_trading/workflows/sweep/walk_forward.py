@@ -1,8 +1,10 @@
 """`walk-forward`: train on each fold's earlier bars, and trade the test periods as one account."""
 
 import json
+import math
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,6 +30,7 @@ from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.wording import count, number, percent
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
+from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
@@ -93,6 +96,8 @@ def walk_forward(
             warn_of_idle_keys([experiment], "walk-forward")
         show_notes(bars.notes, progress)
         if not (folder.path / output.SUMMARY).exists():
+            if tuned := _tuned_on_the_folds(experiment, bars.time, folds):
+                warnings.warn(f"this walk-forward cannot show an edge. {tuned}", stacklevel=2)
             try:
                 outcomes = _train(experiment, shared, folds, folder, progress)
             except (KeyboardInterrupt, SystemExit):
@@ -106,10 +111,27 @@ def walk_forward(
                 "warm_start": settings.warm_start,
                 "latest": {"seed": experiment.run.seed, **latest},
             }
-            _conclude(shared, folds[:-1], outcomes, folder.path, origin_of(out, experiment), about)
+            origin = origin_of(out, experiment)
+            _conclude(shared, folds[:-1], outcomes, folder.path, origin, about, tuned)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         record, report = read_record(folder.path), inside(out, output.REPORT)
     return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
+
+
+def _tuned_on_the_folds(
+    experiment: Experiment, times: np.ndarray, folds: Sequence[Fold]
+) -> str | None:
+    """If its settings were chosen on any bar of the test periods, that and its cure in words."""
+    first, end = int(times.min()), folds[-1]["test"][1]
+    tested, dates = times[times >= folds[0]["test"][0]], spans(experiment.run.tuned_on)
+    if not (ends := [stop for start, stop in dates if ((tested >= start) & (tested < stop)).any()]):
+        return None
+    later = math.floor(1e4 * (end - max(ends)) / (end - first)) / 1e4
+    cure = f"set walk_forward.test={later:g}" if later > 0 else "add later ones"
+    return (
+        f"A sweep chose these settings on bars up to {iso_time(max(ends))[:10]}. To test only on "
+        f"the bars after that, {cure}."
+    )
 
 
 def _train(
@@ -196,6 +218,7 @@ def _conclude(
     folder: Path,
     origin: Origin,
     about: dict[str, Any],
+    tuned: str | None,
 ) -> None:
     span = (folds[0]["test"][0], folds[-1]["test"][1])
     periods = decision_rows(shared.bars, span, shared.spec.lookback)
@@ -210,7 +233,8 @@ def _conclude(
         curves[seed], trades = result.curve, result.trades_frame()["filled"].sum()
         seeds.append({"seed": seed, **result.curve.figures(), "trades": trades})
     median = sorted(curves, key=lambda seed: curves[seed].total_return)[(len(curves) - 1) // 2]
-    analysis = analyse(joined(median), look=1)
+    result = joined(median)
+    analysis = analyse(replace(result, held_out=result.held_out and not tuned), look=1)
 
     by_fold = {seed: _fold_returns(curve, folds) for seed, curve in curves.items()}
     held = _fold_returns(analysis.baselines["buy_and_hold"], folds)
@@ -227,6 +251,8 @@ def _conclude(
     summary = analysis.summary | {
         "walk_forward": json_ready({"median_seed": median, "seeds": seeds, "folds": rows, **about})
     }
+    if tuned:
+        summary["reason"] += f" {tuned}"
     if len(curves) > 1:
         totals = [curve.total_return for curve in curves.values()]
         summary["reason"] += (

@@ -53,6 +53,7 @@ def resumed_experiment(record: dict[str, Any], experiment: Experiment) -> Experi
     kept = kept_settings(experiment, then)
     now = experiment.flat() | kept
     fixed = [key for key in now if key.startswith(FIXED_DATA) or not key.startswith("data.")]
+    fixed.remove("run.tuned_on")  # it changes no fold
     advice = "Resume with the experiment.yaml in that folder, or start anew with another --out"
     refuse_changes(then, {key: now[key] for key in fixed}, advice)
     return experiment.inheriting(kept)

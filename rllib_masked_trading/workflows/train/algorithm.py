@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.spaces import Box
 
 from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.evaluation.tuning_dates import having_seen
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
@@ -43,10 +44,18 @@ def try_network(experiment: Experiment, market: Market) -> None:
         Network(space, len(market.levels), experiment.algorithm.architecture())
 
 
-def manifest_of(network: NetworkSpec, experiment: Experiment, task: Dataset | EnvTask) -> Manifest:
+def manifest_of(
+    network: NetworkSpec,
+    experiment: Experiment,
+    task: Dataset | EnvTask,
+    parent: Parent | None = None,
+) -> Manifest:
     if isinstance(task, EnvTask):
-        return Manifest(network=network, env=task.spaces)
-    return trading_manifest(network, experiment, task)
+        manifest = Manifest(network=network, env=task.spaces)
+    else:
+        manifest = trading_manifest(network, experiment, task)
+    manifest = parent.handed_down(manifest) if parent else manifest
+    return having_seen(manifest, experiment.run.tuned_on)
 
 
 def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "ArrayConfig":
@@ -128,8 +137,7 @@ class Training:
         network = self.algorithm.network_spec()
         if len(seeds) > 1:
             network = network.model_copy(update={"seeds": tuple(seeds)})
-        manifest = manifest_of(network, experiment, dataset)
-        self.manifest = parent.handed_down(manifest) if parent else manifest
+        self.manifest = manifest_of(network, experiment, dataset, parent)
 
     @property
     def algorithm(self) -> "ArrayAlgorithm":

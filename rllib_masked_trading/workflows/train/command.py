@@ -33,7 +33,7 @@ from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.starting import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
-from rllib_masked_trading.workflows.storage.folders import OutputFolder, output_folder
+from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
 from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
@@ -133,6 +133,7 @@ def train(
                 policy, steps = loop.policy(), training.steps
         summary = _test(policy, dataset, folder.path, history, origin_of(out, experiment))
         record = read_record(folder.path) if summary else None
+    policy.location = joined(out, "policy")
     report = inside(out, f"test/{REPORT}") if summary else None
     return Run(inside(out), policy, summary, report, steps, notes, _record=record)
 
@@ -216,6 +217,7 @@ class _BestSaver(Callback):
     folder: Path
 
     def on_validation(self, validation: Validation) -> None:
+        validation.policy.location = self.folder  # a callback's backtest of it is a look
         if validation.is_best:
             write_policy(self.folder, validation.policy.manifest, validation.policy.tensors)
 

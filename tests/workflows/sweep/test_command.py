@@ -264,7 +264,6 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first
     assert trials["algorithm.gamma"].between(0.85, 0.99).all()
-    assert "searched account.fee_bps" in result.summary["warnings"][-1]
 
 
 def test_a_sample_that_spans_validations_is_one_try():
