@@ -43,6 +43,7 @@ class Policy:
         """Imports the code that the manifest names: for a manifest from a file, use `load`."""
         self.manifest = manifest
         self.tensors = tensors
+        self.location: str | Path | None = None  # where it is stored, and its backtests are counted
         self.scorer: Scorer = store.make_scorer(manifest, tensors)
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
@@ -83,7 +84,8 @@ class Policy:
         freshness = Freshness.parse(
             {"closed_bars": closed_bars, "max_bar_age": max_bar_age, "session_close": session_close}
         )
-        manifest, tensors = store.read_policy(store.find_policy(Path(path)))
+        folder = store.find_policy(Path(path))
+        manifest, tensors = store.read_policy(folder)
         if manifest.imports and not allow_imports:
             named = " and ".join(f"{path} as {key}" for key, path in manifest.imports.items())
             raise UserError(
@@ -91,11 +93,12 @@ class Policy:
                 "pass allow_imports=True (--allow-imports on the command line)"
             )
         policy = cls(manifest, tensors)
-        policy.freshness = freshness
+        policy.freshness, policy.location = freshness, folder.resolve()
         return policy
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        store.write_policy(Path(folder), self.manifest, self.tensors)
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Another policy in `folder` is replaced only with `overwrite`, and a run's own never."""
+        store.save_copy(folder, self.manifest, self.tensors, overwrite)
 
     @cached_property
     def fingerprint(self) -> str:

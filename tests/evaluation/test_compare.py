@@ -107,7 +107,7 @@ def test_the_command_takes_runs_of_the_first_release(tmp_path, monkeypatch, caps
     stored = json.loads(Path("runs/comparison/summary.json").read_text())
     assert stored["settings"] == {"account.fee_bps": {"bare": 1, "[b]tested": 2.5}}
     for _ in range(2):  # the first leaves its own summary.json beside the run's `test`
-        compare("bare", "[b]tested", out="[b]tested")
+        compare("bare", "[b]tested", out="[b]tested", overwrite=True)
     assert list(Path("[b]tested/looks").iterdir()) == looks  # reading is no new look
 
 
@@ -124,7 +124,7 @@ def test_what_cannot_be_compared_is_refused_and_nothing_is_written_over(runs, tm
     ]:
         with pytest.raises(UserError, match=words):
             compare(held, *others)
-    with pytest.raises(UserError, match="not from a finished comparison"):
+    with pytest.raises(UserError, match="holds an earlier result"):
         compare(held, held, out=runs / "timed")
 
 

@@ -42,7 +42,8 @@ def test_training_again_shows_an_edge_only_after_those_dates(sweep, tmp_path):
     assert not (run.summary["held_out"] or run.summary["edge"]) and run.summary["sharpe"] > 3
     later = {"data.start": sweep.summary["first"]}
     assert backtest(run.policy, data=SMALL["data"]["source"], overrides=later).summary["edge"]
-    child = train(SMALL, tmp_path / "child", overrides=EARLIER, start_from=run.path)
+    with pytest.warns(UserWarning, match="not held out"):
+        child = train(SMALL, tmp_path / "child", overrides=EARLIER, start_from=run.path)
     assert not child.summary["held_out"]
 
 
