@@ -1,4 +1,4 @@
-"""However often a run is backtested, luck seldom passes as an edge, and a strong edge still does."""
+"""However often a run is backtested, luck seldom passes as an edge, and a strong edge does."""
 
 import json
 import shutil
