@@ -13,6 +13,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer, model_vali
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation import tuning_dates
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.learning.env_settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
@@ -131,6 +132,7 @@ class Experiment(MarketSettings):
                     f"{where}: `book:` has nothing under it. Write `book: {{}}` to share the cash "
                     "with no limits, or remove it for an account for each symbol"
                 )
+            values = tuning_dates.completed(values, folder)
         experiment = cls.parse(overridden(values, overrides), where)
         if experiment.imports:
             allow_imports_from(folder, Path.cwd())

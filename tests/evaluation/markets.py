@@ -7,7 +7,7 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.market.settings import MarketSettings
 
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 SOURCE = "synthetic:planted?bars=3000&edge=0.5"
 SMALL = {  # an experiment that learns its signal in a fraction of a second
     "data": {"source": SOURCE, "features": [], "columns": ["signal"], "window": 1},

@@ -38,7 +38,7 @@ def test_being_long_at_random_times_in_a_rising_market_is_no_edge(seed):
 
 @pytest.mark.parametrize("level", [0.5, 1, 3])
 def test_holding_any_level_earns_nothing_from_timing(level):
-    account = {"fee_bps": 0, "slippage_bps": 0, "positions": [0, level]}
+    account = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0, "positions": [0, level]}
     result = trade(RISING.format(0), [level] * 3000, account)
     assert result.curve.total_return > 1
     assert evidence.timing_returns(result) == pytest.approx(0, abs=1e-12)

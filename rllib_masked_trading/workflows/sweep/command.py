@@ -54,7 +54,10 @@ from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.progress import show_notes
 
 REFIT = "refit"
-_COSTS = r"account\.(by_symbol\..+\.)?(fee|slippage|borrow|\w+_tax|spread|impact|funding|interest)"
+_COSTS = (
+    r"account\.(by_symbol\..+\.)?"
+    r"(fee|slippage|borrow|\w+_tax|spread|impact|funding|interest|delist_loss)"
+)
 
 
 @dataclass(frozen=True)
