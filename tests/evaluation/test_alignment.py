@@ -1,15 +1,18 @@
 """A symbol that sees other symbols or a context too early gets no edge, and an honest one does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks import file_tricks
+from benchmarks import file_tricks, tricks
 from benchmarks.file_tricks import CITIES, VENUES, catching_up, later, prices, seeing, walk, world
 from rllib_masked_trading import load_bars
 from rllib_masked_trading.evaluation.backtest import baselines
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.evaluation.statistics.suspects import suspect_columns
+from rllib_masked_trading.market.book_settings import BookSettings
 from tests.data.test_leaks import SPX
 
 LATE = ["S001", "S003", "S005"]
@@ -21,8 +24,10 @@ def one_random_play(monkeypatch):
 
 
 def idle(frame):
-    """What is suspect although nothing is traded on it."""
-    return suspect_columns(file_tricks.traded(frame, np.zeros(len(frame)), book=False), False)
+    """What is suspect in a book of these bars, although it trades nothing."""
+    result = file_tricks.traded(frame, np.zeros(len(frame)), book=False)
+    book = replace(result.scenario, book=BookSettings())  # quicker than playing one
+    return suspect_columns(replace(result, scenario=book), False)
 
 
 def test_days_that_end_at_different_hours_are_no_edge_until_they_are_vouched_for():
@@ -86,14 +91,37 @@ def test_bars_that_give_nothing_away_are_not_accused(hours, options):
         assert not idle(world(seed, hours * 3, **options))
 
 
-def test_a_slight_lead_is_no_fault_of_a_profit_that_does_not_rest_on_it():
-    frame = world(0, [(-2, 22), (0, 24)] * 3, 4000, alike=0.8)
-    assert "other_symbols" in suspect_columns(catching_up(frame, LATE), True)
+def test_late_symbols_are_found_behind_many_sectors():
+    frame = world(0, [(-4, 20), (0, 24)] * 30, 1500, alike=0.7)
+    sectors = np.cumprod(1 + np.random.default_rng(0).normal(0, 0.008, (10, 1501)), axis=1)
+    own = sectors.repeat(6, axis=0)
+    frame = frame.drop(columns=["high", "low"]).assign(
+        open=frame["open"] * own[:, :-1].ravel(), close=frame["close"] * own[:, 1:].ravel()
+    )
+    late = frame["symbol"].unique()[1::2]
+    found = suspect_columns(catching_up(frame, late, book=False), True)["other_symbols"]
+    assert len(set(found["leaders"]) ^ set(late)) < 10
+
+
+def test_a_column_that_is_made_from_later_symbols_is_no_edge():
+    frame = world(0, VENUES * 3, 8000)
+    moves = (frame["close"] / frame["open"] - 1).to_numpy().reshape(6, -1)
+    frame["behind"] = np.outer([1, 0] * 3, moves[1::2].mean(0) - moves[::2].mean(0)).ravel()
+    summary = analyse(tricks.on_test(frame, ["behind"], window=1)).summary
+    assert summary["evidence"]["p_timing"] < 0.025 and not summary["edge"]
+    assert list(summary["suspect_columns"]) == ["other_symbols"]
+
+
+@pytest.mark.parametrize(("early", "book"), [(2, True), (12, False)])
+def test_a_lead_is_no_fault_of_a_profit_that_does_not_rest_on_it(early, book):
+    frame = world(0, [(-early, 24 - early), (0, 24)] * 3, 2000, alike=0.8)
+    assert "other_symbols" in suspect_columns(catching_up(frame, LATE, book=book), True)
     signal = np.random.default_rng(0).choice([-1, 1], len(frame))
     gain = 1 + 0.001 * pd.Series(signal).shift(fill_value=0)
     growth = gain.groupby(frame["symbol"]).cumprod()
     frame = frame.assign(open=frame["open"] * growth / gain, close=frame["close"] * growth)
-    assert analyse(file_tricks.traded(frame.drop(columns=["high", "low"]), signal)).summary["edge"]
+    honest = file_tricks.traded(frame.drop(columns=["high", "low"]), signal, book)
+    assert analyse(honest).summary["edge"]
 
 
 def test_momentum_that_symbols_share_is_no_lead():

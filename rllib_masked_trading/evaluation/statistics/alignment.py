@@ -117,13 +117,17 @@ def early_symbols(panel: Panel) -> Iterator[Early]:
         _leads(panel, ((own, panel.others(own)) for own in each), len(each)),
         key=lambda found: found[0].surprise,
     )
-    for lead, leaders, followers in (
+    leads = [
         *_leads(panel, ((group, panel.others(group)) for group in _groups(seen)), FACTORS),
         *with_the_rest,
         *_leads(panel, zip(each, _partners(seen)[:, None], strict=True), len(each)),
-    ):
+    ]
+    # Once there is a lead, all that share in it are sought. That flatters it, so it is not blatant.
+    ahead = _upper(panel.total.earned @ seen - panel.total.seen @ panel.tame.earned)
+    widest = _leads(panel, [(ahead, panel.others(ahead))] if leads else [], 1)
+    for i, (lead, leaders, followers) in enumerate([*leads, *widest]):
         gains = panel.gains(lead, panel.group(leaders), followers)
-        yield Early(lead, lead.blatant, panel.names[leaders].tolist(), gains)
+        yield Early(lead, lead.blatant and i < len(leads), panel.names[leaders].tolist(), gains)
 
 
 def _leads(
@@ -144,8 +148,12 @@ def _groups(seen: np.ndarray) -> Iterator[np.ndarray]:
     for _ in range(8):
         axes = np.linalg.qr(seen.T @ (seen @ axes))[0]
     axes = axes @ np.linalg.svd(seen @ axes, full_matrices=False)[2].T
-    for weights in axes.T[: min(FACTORS, len(axes) - 1)]:
-        yield np.flatnonzero(weights > (weights.min() + weights.max()) / 2)
+    return map(_upper, axes.T[: min(FACTORS, len(axes) - 1)])
+
+
+def _upper(values: np.ndarray) -> np.ndarray:
+    """Those in the upper half of the range, however few they are."""
+    return np.flatnonzero(values > (values.min() + values.max()) / 2)
 
 
 def _partners(seen: np.ndarray) -> np.ndarray:

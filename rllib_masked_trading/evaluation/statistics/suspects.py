@@ -93,11 +93,12 @@ def _too_early(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
     """The other symbols, where a symbol can see them, and the features of each context."""
     scenario, spec = backtest.scenario, _spec(backtest)
     bars, features = scenario.bars, spec.declared if spec else []
-    sees_others = len(bars.symbols) > 1 and (
-        scenario.book or backtest.kind == "targets" or any(feature.rank for feature in features)
-    )
+    sees_others = bool(scenario.book or any(feature.rank for feature in features))
+    # A file of targets or a column may have been made from the others. Only the profit tells.
+    may_see = profitable and (backtest.kind == "targets" or bool(spec and spec.columns))
+    test_others = len(bars.symbols) > 1 and (sees_others or may_see)
     joins = spec.joins(bars) if spec else {}
-    if not (sees_others or joins):
+    if not (test_others or joins):
         return {}
     levels, profit = np.nan_to_num(_chosen_levels(backtest)), np.inf
     if profitable:  # before costs and drift, in the units of `Early.followers`
@@ -105,29 +106,29 @@ def _too_early(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
         profit = alignment.timing_profit(bars, rows - 1, levels)
     panels = [p for periods in _periods(backtest) for p in alignment.panels(bars, periods, levels)]
     found = {}
-    if sees_others:
+    if test_others:
         leads = (early for panel in panels for early in alignment.early_symbols(panel))
-        if early := _worst(leads, profit):
+        if early := _worst(leads, profit, in_sight=sees_others):
             named = {"leaders": early.leaders, "followers": list(early.followers)}
             found[OTHERS] = _entry(early, f" of {_some(list(early.followers))}") | named
     for name, joined in joins.items():
         leads = (early for panel in panels for early in alignment.early_context(panel, joined))
-        if early := _worst(leads, profit):
+        if early := _worst(leads, profit, in_sight=True):
             entry = _entry(early, "") | {"context": name}
             entry["finding"] = f"is of the context {name}, whose move {entry['finding']}"
             found |= {feature.label: entry for feature in features if feature.of == name}
     return found
 
 
-def _worst(leads: Iterable[Early], profit: float) -> Early | None:
-    """The clearest of those that no real market shows. Failing those the clearest of all, if the
-    profit rests on them: a few hours between two clocks look just like a real market's lead."""
+def _worst(leads: Iterable[Early], profit: float, in_sight: bool) -> Early | None:
+    """The clearest lead, if the profit rests on them: a few hours between two clocks look just like
+    a real market's lead. One that is blatant, and `in_sight` of the policy, counts in any case."""
     leads, gains = list(leads), defaultdict[str, float](float)
     for early in leads:
         for name, gain in early.followers.items():
             gains[name] = max(gains[name], gain)
     if not 0 < RESTS_ON * profit < sum(gains.values()):
-        leads = [early for early in leads if early.blatant]
+        leads = [early for early in leads if early.blatant and in_sight]
     return max(leads, key=lambda early: (early.blatant, early.lead.surprise), default=None)
 
 
