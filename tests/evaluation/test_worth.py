@@ -112,6 +112,8 @@ def test_a_signal_that_no_line_can_use_beats_it():
     result = run_policy(*wired(SECTIONS | {"data": data}, [1, -1], output), "test")
     _, found = worth.against_ridge(result)
     assert found["beaten"] and "does better than a ridge" in found["verdict"]
+    _, found = worth.against_ridge(replace(result, held_out=False))
+    assert found["beaten"] is None and "cannot be judged against" in found["verdict"]
 
 
 def test_on_other_data_it_is_still_fitted_on_the_policys_own():

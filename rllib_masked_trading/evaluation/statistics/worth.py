@@ -67,13 +67,14 @@ def against_ridge(
     if not (found := run_ridge(backtest, training_bars)):
         return {}, {"beaten": None, "p_better": None, "verdict": NO_RIDGE, "settings": []}
     own, theirs = backtest.curve, found[0].curve
-    ahead = own.total_return > 0 and own.sharpe > theirs.sharpe
+    ahead = backtest.held_out and own.total_return > 0 and own.sharpe > theirs.sharpe
     p = _p_better(own, theirs) if ahead and len(own.returns) >= MIN_RETURNS else None
-    beaten = p is not None and p <= LEVEL
+    beaten = (p is not None and p <= LEVEL) if backtest.held_out else None
+    how = {True: "does better than", False: "adds nothing over", None: "cannot be judged against"}
     verdict = (
-        f"Reinforcement learning {'does better than' if beaten else 'adds nothing over'} a ridge "
-        f"regression on the same features, which returned {percent(theirs.total_return)} with a "
-        f"Sharpe ratio of {number(theirs.sharpe)}, against the policy's {number(own.sharpe)}."
+        f"Reinforcement learning {how[beaten]} a ridge regression on the same features, which "
+        f"returned {percent(theirs.total_return)} with a Sharpe ratio of {number(theirs.sharpe)}, "
+        f"against the policy's {number(own.sharpe)}."
     )
     if p is not None:
         verdict += f" The lead is {'beyond' if beaten else 'within'} chance ({p_value(p)})."
