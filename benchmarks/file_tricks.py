@@ -15,7 +15,7 @@ from rllib_masked_trading import Experiment, backtest, load_bars, tune, walk_for
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 VENUES = [(-8, 16), (0, 24)]  # the hours, in UTC, at which a day starts and ends
 CITIES = [(0, 6), (8, 16), (14, 21)]
 
@@ -85,9 +85,12 @@ def ranked_across_hours(seed):
 
 
 def loss_limit_across_hours(seed):
-    frame = world(seed, VENUES * 3, opens="none")
-    sides = np.tile(np.random.default_rng(seed).choice([-1, 1], 2000), 6)
-    return traded(frame, sides, rules={"daily_loss_limit": 0.002})
+    """The late symbols hold a side, and the early ones join them on every other day. A loss that
+    is not yet known could keep those out."""
+    sides = np.random.default_rng(seed).choice([-1, 1], 100).repeat(40)
+    sides = np.tile([sides * (np.arange(len(sides)) % 2), sides], (3, 1)).ravel()
+    frame = world(seed, VENUES * 3, 4000, alike=0.9, stamps="starts")
+    return traded(frame, sides, rules={"daily_loss_limit": 0.001})
 
 
 def with_index(seed, bars=20_000, alike=0.3):
@@ -199,7 +202,10 @@ TRICKS = {
     "venues whose days end at 16:00 and 24:00": lambda seed: different_hours(seed, VENUES * 3),
     "the same, as separate accounts": lambda seed: different_hours(seed, VENUES * 3, book=False),
     "the same, with closes only": lambda seed: different_hours(seed, VENUES * 3, opens="none"),
-    "the same, with closes only and a daily loss limit": loss_limit_across_hours,
+    "the same, with true start times, and targets that pair them by date": lambda seed: (
+        different_hours(seed, VENUES * 3, stamps="starts")
+    ),
+    "a daily loss limit across venues with true start times": loss_limit_across_hours,
     "venues two hours apart": lambda seed: different_hours(
         seed, [(-2, 22), (0, 24)] * 3, alike=0.8
     ),
@@ -244,6 +250,15 @@ def slow_signal(seed):
     return traded(frame, strong.groupby(frame["symbol"]).ffill())
 
 
+def with_signal(frame, seed, edge=0.001, book=True):
+    """Trade a signal that is planted in the frame's opens and closes."""
+    signal = np.random.default_rng(seed).choice([-1, 1], len(frame))
+    gain = 1 + edge * pd.Series(signal).shift(fill_value=0)
+    growth = gain.groupby(frame["symbol"]).cumprod()
+    frame = frame.assign(open=frame["open"] * growth / gain, close=frame["close"] * growth)
+    return traded(frame.drop(columns=["high", "low"]), signal, book)
+
+
 def planted_beside_an_index(seed):
     frame = market(seed, kind="planted")
     noise = np.random.default_rng(seed).normal(0, 0.003, len(frame))
@@ -266,6 +281,9 @@ def leading_index(seed):
 EDGES = {
     "a book on a planted signal": planted_panel,
     "a book on the extremes of a slow signal": slow_signal,
+    "a planted signal on venues with true start times": lambda seed: with_signal(
+        world(seed, VENUES * 10, 1000, stamps="starts"), seed, edge=0.0004
+    ),
     "a planted signal beside an index": planted_beside_an_index,
     "a planted signal that comes as a context": planted_in_a_context,
     "an index that really leads, and is vouched for": leading_index,

@@ -4,6 +4,7 @@
 fixed signals on many more, which is cheap enough to estimate the rates. With `--tricks` it makes
 each try of benchmarks/tricks.py and file_tricks.py to fool the verdict; a word after that chooses
 some by name. `--sp500 FILE` adds a real edge, from daily bars of that index for 1976 to 1980.
+It fails if a trick gets an edge more than once, or if a real edge is ever missed.
 
 A trained policy is tested on the last 3,000 of its 20,000 bars, whose drift is 0.2 to 2 basis
 points a bar. The fixed signal is "long when `signal` is 1", on 3,000 bars with no costs.
@@ -20,6 +21,7 @@ from benchmarks import file_tricks, tricks
 from benchmarks.common import table
 from rllib_masked_trading import Experiment, UserError, train
 from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.evaluation.backtest import baselines
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.report.wording import percent
 from rllib_masked_trading.evaluation.statistics.summary import analyse
@@ -27,6 +29,7 @@ from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.workflows.cluster import ray_session
 
 STEPS = 300_000
+TRIES, REAL_TRIES = 20, 10  # markets for each trick, and for each real edge
 # Each has its own seeds. The drifts run from 19% a year to a rise that no test could miss.
 TRAINED = {
     "random walk": [f"random-walk?seed={n}" for n in range(10)],
@@ -77,34 +80,45 @@ def row(name, summaries):
 
 
 def outcome(make, seed):
-    """The summary of a try, or None if its files or settings are refused."""
+    """The summary of a try, or the error that refused its files or settings."""
     try:
         result = make(seed)
-    except UserError:
-        return None
+    except UserError as error:
+        return error
     return result if isinstance(result, dict) else analyse(result).summary
 
 
-def tried(makers, seeds, word):
-    for name, make in makers.items():
-        if word in name:
-            summaries = [*filter(None, (outcome(make, 1000 + seed) for seed in range(seeds)))]
-            sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
-            edges = sum(map(passes, summaries)), sum(s["edge"] for s in summaries)
-            counts = seeds - len(summaries), *edges
-            yield name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)
+def tried(title, makers, seeds, word):
+    """Print a table of those with `word` in their names, and return each one's count of edges."""
+    rows, refusals, edges = [], {}, {}
+    for name in (name for name in makers if word in name):
+        outcomes = [outcome(makers[name], 1000 + seed) for seed in range(seeds)]
+        summaries = [each for each in outcomes if isinstance(each, dict)]
+        refusals |= {name: each for each in outcomes if isinstance(each, UserError)}
+        sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
+        edges[name] = sum(s["edge"] for s in summaries)
+        counts = seeds - len(summaries), sum(map(passes, summaries)), edges[name]
+        rows.append((name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)))
+    header = ["median Sharpe ratio", "refused", "an edge but for the leak test", "`edge: true`"]
+    table([title, *header], rows)
+    for name, error in refusals.items():
+        print(f"Refused, {name}: {str(error)[:300]}")
+    return edges
 
 
 def try_tricks(word, sp500):
-    header = ["median Sharpe ratio", "refused", "an edge but for the leak test", "`edge: true`"]
-    table(["try", *header], tried(tricks.TRICKS | file_tricks.TRICKS, 20, word))
-    table(["real edge", *header], tried(tricks.EDGES | file_tricks.EDGES, 10, word))
+    """The names of the tricks that passed too often, and of the real edges that were missed."""
+    baselines.MAX_RANDOM_PLAYS = 1  # they are slow, and no part of the verdict
+    false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)
+    real = tried("real edge", tricks.EDGES | file_tricks.EDGES, REAL_TRIES, word)
+    wrong = [name for name, edges in real.items() if edges < REAL_TRIES]
     if sp500:
-        real = {"the S&P 500, 1976 to 1980": lambda _: file_tricks.sp500_momentum(sp500)}
-        table(["real edge", *header], tried(real, 1, ""))
+        index = {"the S&P 500, 1976 to 1980": lambda _: file_tricks.sp500_momentum(sp500)}
+        wrong += [name for name, edges in tried("real edge", index, 1, "").items() if not edges]
     if any(word in name for name in file_tricks.WITH_RAY):
         with ray_session():
-            table(["try", *header], tried(file_tricks.WITH_RAY, 20, word))
+            false |= tried("try", file_tricks.WITH_RAY, TRIES, word)
+    return wrong + [name for name, edges in false.items() if edges > 1]
 
 
 def main():
@@ -114,7 +128,8 @@ def main():
     parser.add_argument("--sp500", metavar="FILE")
     given = parser.parse_args()
     if given.tricks is not None:
-        try_tricks(given.tricks, given.sp500)
+        if wrong := try_tricks(given.tricks, given.sp500):
+            raise SystemExit(f"Wrong verdicts: {'; '.join(wrong)}")
         return
     header = ["market", "runs", "`edge: true`", "profit beyond chance", "constant policies"]
     header += ["median trades", "median return"]

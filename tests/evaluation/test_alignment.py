@@ -45,6 +45,7 @@ def test_days_that_end_at_different_hours_are_no_edge_until_they_are_vouched_for
     ("name", "suspect"),
     [
         ("the same, as separate accounts", "other_symbols"),
+        ("the same, with true start times, and targets that pair them by date", "other_symbols"),
         ("venues two hours apart", "other_symbols"),
         ("two late symbols among 40", "other_symbols"),
         ("three cities' indices that open at the last close", "other_symbols"),
@@ -116,12 +117,12 @@ def test_a_column_that_is_made_from_later_symbols_is_no_edge():
 def test_a_lead_is_no_fault_of_a_profit_that_does_not_rest_on_it(early, book):
     frame = world(0, [(-early, 24 - early), (0, 24)] * 3, 2000, alike=0.8)
     assert "other_symbols" in suspect_columns(catching_up(frame, LATE, book=book), True)
-    signal = np.random.default_rng(0).choice([-1, 1], len(frame))
-    gain = 1 + 0.001 * pd.Series(signal).shift(fill_value=0)
-    growth = gain.groupby(frame["symbol"]).cumprod()
-    frame = frame.assign(open=frame["open"] * growth / gain, close=frame["close"] * growth)
-    honest = file_tricks.traded(frame.drop(columns=["high", "low"]), signal, book)
-    assert analyse(honest).summary["edge"]
+    assert analyse(file_tricks.with_signal(frame, 0, book=book)).summary["edge"]
+
+
+def test_luck_in_some_of_many_symbols_is_not_taken_for_following_a_lead():
+    frame = world(0, [(-12, 12), (0, 24)] * 100, 300, alike=0.9, stamps="starts")
+    assert not suspect_columns(file_tricks.with_signal(frame, 0, 0.0001, book=False), True)
 
 
 def test_momentum_that_symbols_share_is_no_lead():

@@ -1,10 +1,10 @@
 """Whether a symbol sees other symbols, or a context, sooner than they can have been known."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ MIN_REACH, MAX_REACH = 8, DAY  # in steps, and in time: as far as two zones can 
 FACTORS = 4  # by which the symbols are divided into groups
 CLEAREST = 10  # of the symbols that lead or follow all the others, so many are followed up
 PARTNERS = 500  # among which each symbol's closest is sought
+CLOCKS = 6  # of one interval: the commonest are each set against those that end later
+FOLLOWS = 3.0  # standard errors, from which levels are taken to follow a lead
 
 
 class Early(NamedTuple):
@@ -31,13 +33,14 @@ class Early(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
-    """Symbols whose bars carry the same times, as `[steps, symbols]`."""
+    """Symbols side by side, as `[steps, symbols]`."""
 
     names: np.ndarray
     rows: np.ndarray  # [steps]: a row of the bars at each
     moves: Moves
     levels: np.ndarray  # chosen at each close
     reach: int
+    staggered: bool = False  # the bars of a step start at different times, so a lead is natural
 
     @cached_property
     def tame(self) -> Moves:
@@ -59,12 +62,15 @@ class Panel:
         return np.delete(np.arange(len(self.names)), members)
 
     def gains(self, lead: Lead, leader: Moves, followers: np.ndarray) -> dict[str, float]:
-        """The levels, times the returns that the lead lets one expect."""
+        """The levels, times the returns that the lead lets one expect. All are 0 where that is
+        within chance, since the lucky ones among many symbols would add up."""
         a, b = (seen / (seen.std() or 1) for seen in (leader.seen, self.group(followers).seen))
         news = (a - lead.together * b) * lead.correlation / max(1 - lead.together**2, 1e-3)
         betas = b @ self.moves.seen[:, followers] / len(b)
         levels = self.levels[lead.steps - 1 :, followers]
-        gains = betas * (news[: len(levels)] @ levels)
+        news = news[: len(levels)]
+        by_step = news * (levels @ betas)
+        gains = betas * (news @ levels) * (by_step.sum() > FOLLOWS * np.linalg.norm(by_step))
         return dict(zip(self.names[followers].tolist(), gains.tolist(), strict=True))
 
 
@@ -83,27 +89,51 @@ def timing_profit(bars: Bars, rows: np.ndarray, levels: np.ndarray) -> float:
     return float(levels[rows] @ (held - held.mean()))
 
 
-def panels(bars: Bars, periods: np.ndarray, levels: np.ndarray) -> Iterator[Panel]:
-    """One for each interval and time of day at which bars start. `levels` is by row."""
-    clocks, moves = defaultdict(list), bar_moves(bars)
+def panels(bars: Bars, periods: np.ndarray, levels: np.ndarray, staggered: bool) -> Iterator[Panel]:
+    """One for each interval and time of day at which bars start. `levels` is by row.
+
+    With `staggered`, also one in which each such bar stands beside all that start during it. No
+    policy sees their closes in time, but a column or a target that was joined by date does.
+    """
+    clocks: dict[int, dict[int, int]] = defaultdict(dict)  # by interval, each symbol's start
     for symbol, interval in enumerate(symbol_intervals(bars).tolist()):
         first, last = periods[symbol]
         if last - first >= MIN_MOVES:
-            starts = np.sort(bars.time[first : last + 1] % min(interval, DAY))
-            clocks[interval, int(starts[len(starts) // 2])].append(symbol)
-    for (interval, start), symbols in clocks.items():
-        spans = [np.arange(first, last + 1) for first, last in periods[symbols]]
-        rows, owner = np.concatenate(spans), np.repeat(range(len(spans)), [*map(len, spans)])
-        unit = min(interval, DAY)  # to the nearest, since daylight saving moves a start
-        _, at, step = np.unique((bars.time[rows] - start + unit // 2) // unit, True, True)
-        skipped = max(len(at) - min(MAX_STEPS, MAX_CELLS // len(symbols)), 0)
-        kept = step >= skipped
-        tables = np.zeros((3, len(symbols), len(at) - skipped), np.float32)
-        for table, values in zip(tables, (*moves, levels), strict=True):
-            table[owner[kept], step[kept] - skipped] = values[rows[kept]]
-        seen, earned, chosen = tables.transpose(0, 2, 1)
-        names, reach = np.take(bars.symbols, symbols), max(MAX_REACH // interval, MIN_REACH)
-        yield Panel(names, rows[at[skipped:]], Moves(seen, earned), chosen, reach)
+            times = np.sort(bars.time[first : last + 1] % min(interval, DAY))
+            clocks[interval][symbol] = int(times[len(times) // 2])
+    build = partial(_panel, bars, periods, (*bar_moves(bars), levels))
+    for interval, starts in clocks.items():
+        counts = Counter(starts.values())
+        for clock in counts:
+            yield build(interval, {k: at for k, at in starts.items() if at == clock}, clock)
+        if staggered and len(counts) > 1:
+            yield from (build(interval, starts, clock) for clock, _ in counts.most_common(CLOCKS))
+
+
+def _panel(
+    bars: Bars,
+    periods: np.ndarray,
+    by_row: tuple[np.ndarray, ...],
+    interval: int,
+    starts: dict[int, int],
+    clock: int,
+) -> Panel:
+    """Of the symbols in `starts`, in steps that begin at the time of day `clock`."""
+    symbols, unit = list(starts), min(interval, DAY)
+    spans = [np.arange(first, last + 1) for first, last in periods[symbols]]
+    rows, owner = np.concatenate(spans), np.repeat(range(len(spans)), [*map(len, spans)])
+    origins = clock + (np.array([*starts.values()]) - clock) % unit
+    # To the nearest, since daylight saving moves a start.
+    _, at, step = np.unique((bars.time[rows] - origins[owner] + unit // 2) // unit, True, True)
+    skipped = max(len(at) - min(MAX_STEPS, MAX_CELLS // len(symbols)), 0)
+    kept = step >= skipped
+    tables = np.zeros((3, len(symbols), len(at) - skipped), np.float32)
+    for table, values in zip(tables, by_row, strict=True):
+        table[owner[kept], step[kept] - skipped] = values[rows[kept]]
+    seen, earned, chosen = tables.transpose(0, 2, 1)
+    names, reach = np.take(bars.symbols, symbols), max(MAX_REACH // interval, MIN_REACH)
+    staggered = bool(np.ptp(origins))
+    return Panel(names, rows[at[skipped:]], Moves(seen, earned), chosen, reach, staggered)
 
 
 def early_symbols(panel: Panel) -> Iterator[Early]:
@@ -127,7 +157,8 @@ def early_symbols(panel: Panel) -> Iterator[Early]:
     widest = _leads(panel, [(ahead, panel.others(ahead))] if leads else [], 1)
     for i, (lead, leaders, followers) in enumerate([*leads, *widest]):
         gains = panel.gains(lead, panel.group(leaders), followers)
-        yield Early(lead, lead.blatant and i < len(leads), panel.names[leaders].tolist(), gains)
+        blatant = lead.blatant and i < len(leads) and not panel.staggered
+        yield Early(lead, blatant, panel.names[leaders].tolist(), gains)
 
 
 def _leads(

@@ -11,7 +11,7 @@ from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.backtest.tables import owners
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import alignment
-from rllib_masked_trading.evaluation.statistics.alignment import Early
+from rllib_masked_trading.evaluation.statistics.alignment import Early, Panel
 
 RESTS_ON = 0.25  # of a profit: the part from which a slight lead counts
 SHOWN = 5  # symbols
@@ -48,8 +48,9 @@ def look_ahead(suspects: dict[str, Summary]) -> str | None:
     if first == OTHERS and "leaders" in entry:
         what = f"The return of {_some(entry['leaders'])}"
         remedy = (
-            "Their bars seem to end later than the others' with the same timestamp, so give each "
-            f"bar its true start time. If the lead is real, list {OTHERS} in data.trusted_columns."
+            "Their bars seem to end after the others' next have begun. Give each bar its true "
+            "start time, and make no column or target from a bar that has not ended. If the lead "
+            f"is real, list {OTHERS} in data.trusted_columns."
         )
     elif context := entry.get("context"):
         what = f"The feature {first!r}"
@@ -104,15 +105,19 @@ def _too_early(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
     if profitable:  # before costs and drift, in the units of `Early.followers`
         rows = backtest.log.row[~backtest.log.first]
         profit = alignment.timing_profit(bars, rows - 1, levels)
-    panels = [p for periods in _periods(backtest) for p in alignment.panels(bars, periods, levels)]
+
+    def panels(staggered: bool) -> Iterator[Panel]:
+        for periods in _periods(backtest):
+            yield from alignment.panels(bars, periods, levels, staggered)
+
     found = {}
     if test_others:
-        leads = (early for panel in panels for early in alignment.early_symbols(panel))
+        leads = (early for panel in panels(profitable) for early in alignment.early_symbols(panel))
         if early := _worst(leads, profit, in_sight=sees_others):
             named = {"leaders": early.leaders, "followers": list(early.followers)}
             found[OTHERS] = _entry(early, f" of {_some(list(early.followers))}") | named
     for name, joined in joins.items():
-        leads = (early for panel in panels for early in alignment.early_context(panel, joined))
+        leads = (early for p in panels(False) for early in alignment.early_context(p, joined))
         if early := _worst(leads, profit, in_sight=True):
             entry = _entry(early, "") | {"context": name}
             entry["finding"] = f"is of the context {name}, whose move {entry['finding']}"
