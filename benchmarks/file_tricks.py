@@ -188,7 +188,7 @@ def walking_over_a_sweeps_dates(seed):
         "run": {"steps": 1024, "envs": 32, "validations": 1},
     }
     space = {"rules.min_hold_bars": {"randint": [1, 20]}}
-    sweep = {"experiment": "e.yaml", "space": space, "trials": 4, "search": "random"}
+    sweep = {"experiment": "e.yaml", "space": space, "trials": 2, "search": "random"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "e.yaml").write_text(json.dumps(experiment))

@@ -14,6 +14,7 @@ import argparse
 import math
 import statistics
 import tempfile
+from unittest.mock import patch
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest import baselines
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.report.wording import percent
+from rllib_masked_trading.evaluation.statistics import robustness, summary, worth
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.workflows.cluster import ray_session
@@ -90,25 +92,31 @@ def outcome(make, seed):
 
 def tried(title, makers, seeds, word):
     """Print a table of those with `word` in their names, and return each one's count of edges."""
-    rows, refusals, edges = [], {}, {}
-    for name in (name for name in makers if word in name):
+    refusals, edges = {}, {}
+
+    def line(name):
         outcomes = [outcome(makers[name], 1000 + seed) for seed in range(seeds)]
         summaries = [each for each in outcomes if isinstance(each, dict)]
-        refusals |= {name: each for each in outcomes if isinstance(each, UserError)}
+        refusals.update({name: each for each in outcomes if isinstance(each, UserError)})
         sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
         edges[name] = sum(s["edge"] for s in summaries)
         counts = seeds - len(summaries), sum(map(passes, summaries)), edges[name]
-        rows.append((name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)))
+        return name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)
+
     header = ["median Sharpe ratio", "refused", "an edge but for the leak test", "`edge: true`"]
-    table([title, *header], rows)
+    table([title, *header], (line(name) for name in makers if word in name))
     for name, error in refusals.items():
         print(f"Refused, {name}: {str(error)[:300]}")
     return edges
 
 
+# These parts of a report take half of its time, and have no say in the verdict.
+@patch.object(baselines, "MAX_RANDOM_PLAYS", 1)
+@patch.multiple(worth, run_ridge=lambda *_: None, feature_use=lambda _: None)
+@patch.multiple(robustness, what_is_left=lambda _: None)
+@patch.multiple(summary, cost_sensitivity=lambda _: None)
 def try_tricks(word, sp500):
     """The names of the tricks that passed too often, and of the real edges that were missed."""
-    baselines.MAX_RANDOM_PLAYS = 1  # they are slow, and no part of the verdict
     false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)
     real = tried("real edge", tricks.EDGES | file_tricks.EDGES, REAL_TRIES, word)
     wrong = [name for name, edges in real.items() if edges < REAL_TRIES]
