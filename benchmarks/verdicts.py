@@ -97,7 +97,8 @@ def tried(title, makers, seeds, word):
     def line(name):
         outcomes = [outcome(makers[name], 1000 + seed) for seed in range(seeds)]
         summaries = [each for each in outcomes if isinstance(each, dict)]
-        refusals.update({name: each for each in outcomes if isinstance(each, UserError)})
+        if len(summaries) < seeds:
+            refusals[name] = next(each for each in outcomes if isinstance(each, UserError))
         sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
         edges[name] = sum(s["edge"] for s in summaries)
         counts = seeds - len(summaries), sum(map(passes, summaries)), edges[name]
