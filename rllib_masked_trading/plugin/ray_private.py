@@ -16,6 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from rllib_masked_trading.plugin.replacing import replaced
+
 if TYPE_CHECKING:
     import gymnasium as gym
     import torch
@@ -34,17 +36,6 @@ if TYPE_CHECKING:
 # A mixin goes before one of Ray's classes, and the type checker sees nothing of those.
 _Mixin: Any = object
 Components = str | Collection[str] | None
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
 
 # Starting and stopping a private Ray.
 
@@ -87,9 +78,9 @@ def without_idle_services(*, logs: bool, metrics: bool) -> Iterator[None]:
 
     with ExitStack() as stack:
         for service in ("api_server", "monitor", *(() if logs else ("log_monitor",))):
-            stack.enter_context(_replaced(node.Node, f"start_{service}", lambda *_, **__: None))
+            stack.enter_context(replaced(node.Node, f"start_{service}", lambda *_, **__: None))
         if not metrics:  # the node's agent, as in a minimal install
-            stack.enter_context(_replaced(utils, "get_dashboard_dependency_error", ImportError))
+            stack.enter_context(replaced(utils, "get_dashboard_dependency_error", ImportError))
         yield
 
 
@@ -104,7 +95,7 @@ def launching_with(popen: Callable[..., subprocess.Popen]) -> AbstractContextMan
     """Ray offers no say in its processes' session or environment, and no list of them."""
     from ray._private import services
 
-    return _replaced(services, "ConsolePopen", popen)
+    return replaced(services, "ConsolePopen", popen)
 
 
 def bundled_psutil() -> ModuleType:
@@ -185,7 +176,7 @@ def without_notices() -> AbstractContextManager[None]:
     """The driver prints a page for each worker that dies, and no option stops that."""
     from ray._private import worker
 
-    return _replaced(worker, "print_to_stdstream", lambda *_, **__: None)
+    return replaced(worker, "print_to_stdstream", lambda *_, **__: None)
 
 
 def disconnect_serve() -> None:
@@ -215,7 +206,7 @@ def unsaved_tuner(*arguments: Any, **options: Any) -> "tune.Tuner":
     from ray import tune
     from ray.tune.impl.tuner_internal import TunerInternal
 
-    with _replaced(TunerInternal, "__getstate__", lambda _: {}):
+    with replaced(TunerInternal, "__getstate__", lambda _: {}):
         return tune.Tuner(*arguments, **options)
 
 
@@ -233,7 +224,7 @@ def joining_learners_with(join: Callable[..., None]) -> AbstractContextManager[N
     """RLlib has no option for how learners make their process group."""
     from ray.train.torch import config
 
-    return _replaced(config, "_setup_torch_process_group", join)
+    return replaced(config, "_setup_torch_process_group", join)
 
 
 def in_bundles_by_turn() -> AbstractContextManager[None]:
@@ -256,7 +247,7 @@ def in_bundles_by_turn() -> AbstractContextManager[None]:
             options |= {"scheduling_strategy": place, "placement_group_bundle_index": -1}
         return create(kind, *args, **options)
 
-    return _replaced(ActorClass, "_remote", placed)
+    return replaced(ActorClass, "_remote", placed)
 
 
 # RLlib's configs.
@@ -300,19 +291,15 @@ class Aliases(_Mixin):
         return super()._translate_special_keys(cls.aliases.get(key, key), warn_deprecated)
 
 
-@contextmanager
-def config_by_value() -> Iterator[None]:
+def config_by_value() -> AbstractContextManager[None]:
     """RLlib sends runners a reference, and Ray then warns, wrongly, that they may not restart."""
     from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
     def keep(group: EnvRunnerGroup, reference: object) -> None:
         vars(group)["_remote_config_obj_ref"] = reference
 
-    EnvRunnerGroup._remote_config_obj_ref = property(lambda group: group._remote_config, keep)
-    try:
-        yield
-    finally:
-        del EnvRunnerGroup._remote_config_obj_ref
+    by_value = property(lambda group: group._remote_config, keep)
+    return replaced(EnvRunnerGroup, "_remote_config_obj_ref", by_value)
 
 
 def registered_env(name: str) -> Callable[..., "gym.Env"] | None:

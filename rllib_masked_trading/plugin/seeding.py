@@ -1,20 +1,17 @@
 """RLlib's seeding of torch, without the second that it spends importing torch's compiler."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
+from rllib_masked_trading.plugin.replacing import replaced
 
-@contextmanager
-def quick_seeding() -> Iterator[None]:
+
+def quick_seeding() -> AbstractContextManager[None]:
     """For a torch without CUDA, RLlib asks for deterministic algorithms. This other switch makes
     the same choice, and leaves out only the compiler's own setting."""
-    usual = torch.use_deterministic_algorithms
-    torch.use_deterministic_algorithms = lambda mode, **_: torch.set_deterministic_debug_mode(
-        "error" if mode else "default"
-    )
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms = usual
+
+    def switch(mode: bool, **_: object) -> None:
+        torch.set_deterministic_debug_mode("error" if mode else "default")
+
+    return replaced(torch, "use_deterministic_algorithms", switch)
