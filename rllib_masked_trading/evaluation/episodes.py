@@ -1,7 +1,8 @@
 """Whole episodes of any masked env, played by a policy or at random."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -14,6 +15,9 @@ from rllib_masked_trading.policy.policy import Policy
 
 # Given an episode's seed, the function that picks each of its actions from a masked observation.
 Player = Callable[[int], Callable[[dict[str, Any]], Any]]
+
+ENDLESS = 100_000  # steps, after which an episode of an env with no time limit is taken for that
+PATIENCE = 1000  # steps without a gain, at least, before a player that gets stuck is given up
 
 
 class Episode(NamedTuple):
@@ -47,18 +51,55 @@ def random_player(env: gym.Env) -> Player:
 
 
 def play(env: gym.Env, player: Player, seeds: Iterable[int], max_steps: int) -> list[Episode]:
-    episodes = []
+    return [_episode(_steps(env, player, seed), max_steps) for seed in seeds]
+
+
+def play_to_the_end(
+    env: gym.Env, player: Player, seeds: Iterable[int], usual_steps: int | None = None
+) -> list[Episode]:
+    """Whole episodes of an env with no time limit, or an error if they have no end.
+
+    `usual_steps` is the longest that random play took to end one. With it, a player may also be
+    stuck, as a greedy one is that walks into a wall for ever. Once an episode has shown that, each
+    is cut short when it has gained nothing for as long as random play took.
+    """
+    endless, patience = max(ENDLESS, 10 * (usual_steps or 0)), max(PATIENCE, usual_steps or 0)
+    episodes, gets_stuck = [], False
     for seed in seeds:
-        act, observation, ended = player(seed), env.reset(seed=seed)[0], False
-        rewards: list[float] = []
-        while not ended and len(rewards) < max_steps:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
-            rewards.append(float(reward))
-            ended = terminated or truncated
-        if not math.isfinite(sum(rewards)):
-            raise UserError(f"the env gave a reward that is not finite, after reset(seed={seed})")
-        episodes.append(Episode(np.array(rewards), not ended))
+        episode = _episode(_steps(env, player, seed), endless, patience if gets_stuck else None)
+        if episode.cut_short and len(episode.rewards) == endless:
+            if usual_steps is None or episode.rewards[endless // 2 :].sum() > 0:
+                raise UserError(
+                    f"an episode of {'the policy' if usual_steps else 'random play'} had not ended "
+                    f"after {endless:,} steps, and the env has no time limit. Set env.max_steps to "
+                    "the number of steps that a policy should be judged on"
+                )
+            gets_stuck, episode = True, _episode(_steps(env, player, seed), endless, patience)
+        episodes.append(episode)
     return episodes
+
+
+def _steps(env: gym.Env, player: Player, seed: int) -> Iterator[tuple[float, bool]]:
+    """Each reward, and whether it was the last."""
+    act, observation, ended = player(seed), env.reset(seed=seed)[0], False
+    while not ended:
+        observation, reward, terminated, truncated, _ = env.step(act(observation))
+        if not math.isfinite(reward := float(reward)):
+            raise UserError(f"the env gave a reward that is not finite, after reset(seed={seed})")
+        yield reward, (ended := terminated or truncated)
+
+
+def _episode(
+    steps: Iterator[tuple[float, bool]], max_steps: int, patience: int | None = None
+) -> Episode:
+    rewards: list[float] = []
+    for reward, ended in itertools.islice(steps, max_steps):
+        rewards.append(reward)
+        if ended:
+            return Episode(np.array(rewards), False)
+        if patience and len(rewards) % patience == 0 and sum(rewards[-patience:]) <= 0:
+            break
+    return Episode(np.array(rewards), True)
 
 
 def returns_of(episodes: list[Episode]) -> np.ndarray:

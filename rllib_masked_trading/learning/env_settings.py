@@ -1,11 +1,11 @@
 """The `env` section of an experiment, and the defaults that suit an env that is no market."""
 
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from rllib_masked_trading.settings import Section, with_numbers
+from rllib_masked_trading.settings import Flat, Section, with_numbers
 
 # Where they differ from those for markets: for every algorithm, then for each.
 ENV_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -15,11 +15,12 @@ ENV_DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": {"lr": 1e-3, "epsilon_end": 0.02, "replay_capacity": 100_000},
 }
 ENV_RUN_DEFAULTS: dict[str, Any] = {"envs": 32, "metric": "total_return"}
-MAX_STEPS = 1000  # of a played episode, in an env that has no time limit
 
 
 class EnvSettings(Section):
     """Takes the place of `data`, `account`, `rules` and `walk_forward`: see [envs](envs.md)."""
+
+    ADDED: ClassVar[Flat] = {"whole_episodes": False}
 
     name: str = Field(min_length=1, max_length=500)
     """A Gymnasium id, or a class or function of yours as `module:name`."""
@@ -28,7 +29,9 @@ class EnvSettings(Section):
     episodes: int = Field(100, ge=2, le=100_000)
     """Greedy episodes in each validation, and in the test."""
     max_steps: int | None = Field(None, ge=1, le=10**9)
-    """Where such an episode is cut short. Unset: at the env's time limit, or else at 1,000."""
+    """Where such an episode is cut short. An env whose episodes never end needs it."""
+    whole_episodes: bool = True
+    """Off: with no `max_steps` and no time limit in the env, they are cut at 1,000 steps."""
 
     @field_validator("config", mode="before")
     @classmethod

@@ -148,7 +148,7 @@ def test_each_kind_of_name_gets_its_config_and_travels_with_a_job(project, name)
         sent = Experiment.parse(yaml.safe_load(files.read("experiment.yaml")))
     task = prepare_env(sent.env)
     assert task.spaces.observation.sizes == (4,)
-    assert task.max_steps == (7 if "v0" in name else 1000)
+    assert task.max_steps == (7 if "v0" in name else None)
 
 
 def test_an_endless_episode_is_cut_short(project):

@@ -3,9 +3,7 @@
 import copy
 import hashlib
 import importlib
-import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -22,18 +20,19 @@ from rllib_masked_trading.evaluation import episodes
 from rllib_masked_trading.evaluation.report.returns import summarise
 from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.learning.env_settings import MAX_STEPS, EnvSettings
+from rllib_masked_trading.learning.env_settings import EnvSettings
 from rllib_masked_trading.masking.agents import has_agents
 from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
 from rllib_masked_trading.plugin.shipping import send_by_value
 from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.spaces import EnvSpec
+from rllib_masked_trading.workflows.train.env_arguments import call_with_config
 
 # The first seed of each kind of episode. They are the same for every run, so trials compare.
 SCALING, VALIDATION, TEST = 1_000_000, 2_000_000, 3_000_000
 SCALING_EPISODES, SCALING_DISCOUNT = 10, 0.99
-_CONFIG_NAMES = re.compile(r"_|\w*(config|cfg|context|ctx|options)")
+CUT_STEPS = 1000  # without `env.whole_episodes`
 
 
 class _Config(dict):
@@ -58,9 +57,7 @@ class Maker:
                 # The passive checker would fail first on a bad mask, with an assertion.
                 env = gym.make(self.source, **{"disable_env_checker": True, **config})
             else:
-                first = next(iter(inspect.signature(self.source).parameters), "")
-                as_one = _CONFIG_NAMES.fullmatch(first) and first not in config
-                env = self.source(config) if as_one else self.source(**config)
+                env = call_with_config(self.source, config)
         except UserError:
             raise
         except Exception as error:
@@ -87,8 +84,9 @@ class MadeEnv:
 class EnvTask:
     maker: Maker
     spaces: EnvSpec
-    max_steps: int
+    max_steps: int | None  # with none, episodes are played to their end
     reward_scale: float = 1.0
+    usual_steps: int | None = None  # the longest episode of random play
 
     @property
     def fingerprint(self) -> str:
@@ -130,7 +128,9 @@ class EnvTask:
         """Without a policy, at random among the legal actions."""
         with closing(_masked(self.maker())) as env:
             player = episodes.greedy_player(policy) if policy else episodes.random_player(env)
-            return episodes.play(env, player, seeds, self.max_steps)
+            if self.max_steps:
+                return episodes.play(env, player, seeds, self.max_steps)
+            return episodes.play_to_the_end(env, player, seeds, self.usual_steps)
 
     def _seeds(self, first: int) -> range:
         return range(first, first + self.maker.settings.episodes)
@@ -142,10 +142,11 @@ def prepare_env(settings: EnvSettings) -> EnvTask:
     with closing(_masked(maker())) as env:
         layout = layout_of(env.observation_space, env.action_space)
         spaces = EnvSpec.of(env.observation_space[OBSERVATIONS], layout)  # type: ignore[index]
-        limit = settings.max_steps or (env.spec and env.spec.max_episode_steps) or MAX_STEPS
-    task = EnvTask(maker, spaces, limit)
+        limit = settings.max_steps or (env.spec.max_episode_steps if env.spec else None)
+    task = EnvTask(maker, spaces, limit or (None if settings.whole_episodes else CUT_STEPS))
     played = task.play(None, range(SCALING, SCALING + SCALING_EPISODES))
-    return replace(task, reward_scale=_reward_scale([episode.rewards for episode in played]))
+    rewards = [episode.rewards for episode in played]
+    return replace(task, reward_scale=_reward_scale(rewards), usual_steps=max(map(len, rewards)))
 
 
 def _masked(env: gym.Env) -> gym.Env:
