@@ -100,14 +100,16 @@ def _traced(worker, updates):
     return np.reshape(works, (updates, -1)), sizes[: len(sizes) // updates]
 
 
+def _listen_apart(worker):
+    """As if each worker had a host of its own, so that they link by TCP."""
+    host = worker.host()._replace(folder_id=(0, worker.learner.rank))
+    return worker.learner.peers.listen(host, [host, worker.host()])
+
+
 def _swap_seconds(worker, size):
-    """By Gloo, as between hosts."""
     import torch
 
-    from rllib_masked_trading.plugin.links import GlooLink
-
-    peers, other = worker.learner.peers, 1 - worker.learner.peers.rank
-    peers.links[other] = GlooLink(peers._group, other, peers.timeout)
+    peers = worker.learner.peers
     message, began = torch.zeros(max(size // 4, 1)), time.perf_counter()
     for _ in range(200):
         peers.reduce(message, "sum")
@@ -125,6 +127,7 @@ def model(options):
     import ray
 
     from rllib_masked_trading.data.dataset import prepare
+    from rllib_masked_trading.plugin.rendezvous import Meeting
     from rllib_masked_trading.workflows.cluster import ray_session
     from rllib_masked_trading.workflows.train.algorithm import Training
 
@@ -148,6 +151,8 @@ def model(options):
         call = (time.process_time() - began) / 200
         traces = on_both(_traced, 4 * options.turns)
         works, sizes = np.concatenate([trace[0] for trace in traces]), traces[0][1]
+        meeting = Meeting.at(on_both(_listen_apart))
+        on_both(lambda worker: worker.learner.peers.join(meeting))
         swaps = {size: on_both(_swap_seconds, size)[0] for size in sorted(set(sizes))}
 
     work = works.mean(0).sum()

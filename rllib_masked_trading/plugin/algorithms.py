@@ -31,10 +31,11 @@ from rllib_masked_trading.plugin.completing import complete
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.driver_gpu import Reservation, driver_share
 from rllib_masked_trading.plugin.envs import market_of
+from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import Answer, unwrapped
 from rllib_masked_trading.plugin.idle import idle_hooks
-from rllib_masked_trading.plugin.learner import ArrayLearner
-from rllib_masked_trading.plugin.rendezvous import on_node_address
+from rllib_masked_trading.plugin.learner import ArrayLearner, note_rank
+from rllib_masked_trading.plugin.rendezvous import Meeting, this_host
 from rllib_masked_trading.plugin.runner import Order
 from rllib_masked_trading.plugin.sampling import Sampler
 from rllib_masked_trading.plugin.seeding import quick_seeding
@@ -68,10 +69,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._gpu = Reservation(driver_share(self.config))
         if self._gpu.index is not None and torch.cuda.is_available():
             torch.cuda.set_device(self._gpu.index)
-        learners, gpus = self.config.num_learners, self.config.num_gpus_per_learner
-        meeting = on_node_address(gpus) if learners else nullcontext()  # it imports Ray Train
-        with meeting, ray_private.config_by_value(), quick_seeding():
+        learners = self.config.num_learners  # only they need Ray Train, which is slow to import
+        ranking = ray_private.joining_learners_with(note_rank) if learners else nullcontext()
+        with ranking, ray_private.config_by_value(), quick_seeding():
             super().setup(self.config)
+        if learners > 1:
+            self._link_learners()
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
         self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
@@ -82,6 +85,14 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._start_window()
         if self.config.workers:
             self._team = Team(self.config, self.env_creator, self._market, self._shared_state())
+
+    def _link_learners(self) -> None:
+        hosts = self._on_learners(lambda _: this_host())
+        places = self._on_learners(
+            lambda own: (own.rank, _exchange(own).listen(this_host(), hosts))
+        )
+        meeting = Meeting.at([place for _, place in sorted(places)])
+        self._on_learners(lambda own: _exchange(own).join(meeting))
 
     def cleanup(self) -> None:
         if self._team:
@@ -293,6 +304,11 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             restarted |= self._sampler.restarted
             self._sampler.restarted.clear()
         return sorted(restarted)
+
+
+def _exchange(learner: ArrayLearner) -> Exchange:
+    assert isinstance(learner.peers, Exchange)
+    return learner.peers
 
 
 def _finite(result: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,10 @@
-"""Sums and maxima over the processes of a `torch.distributed` group, which may be given up."""
+"""Sums and maxima over a group of processes, which may be given up.
 
-from contextlib import suppress
+The algorithms are those of Thakur, Rabenseifner and Gropp (2005). Members swap in pairs, log2 N
+times or twice that, where a ring takes 2 N steps. All end with the same bits.
+"""
+
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,94 +13,133 @@ import torch
 from torch import Tensor, distributed
 
 from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
-from rllib_masked_trading.plugin.links import NEVER_SENT, Link, link
+from rllib_masked_trading.plugin.links import Link
+from rllib_masked_trading.plugin.nccl import nccl_group
+from rllib_masked_trading.plugin.rendezvous import Door, Host, Meeting, Place
 
 # Up to here the number of messages is what costs, and beyond it their size.
 SHORT_BYTES = 1 << 19
-_IN_PAIRS: dict[Any, Any] = {"sum": np.add, "max": np.maximum}
-
-
-def backend_for(gpus: float) -> str:
-    """NCCL refuses two processes on one device, so shares of a GPU go through the host."""
-    return "nccl" if gpus >= 1 else "gloo"
+_COMBINE: dict[Any, Any] = {"sum": np.add, "max": np.maximum}
 
 
 class Exchange(Peers):
-    """Alone until it is given a group, and it takes a new one after each fault."""
+    """Alone until it has joined a group, and it joins a new one after each fault."""
 
     def __init__(self, gpus: float, device: torch.device, timeout_s: float) -> None:
-        self._on_device = backend_for(gpus) == "nccl"
+        # NCCL refuses two processes on one device, so shares of a GPU go through the host.
+        self._wants_nccl = gpus >= 1
         self.device, self.timeout = device, timedelta(seconds=timeout_s)
-        self._group: Any = None
-        self.links: dict[int, Link] = {}  # by rank, each made when it is first needed
+        self.links: dict[int, Link] = {}  # by rank
+        self._door: Door | None = None
+        self._nccl: Any = None
+        self._given_up = False
 
-    def use(self, group: Any) -> None:
-        self._group, self.links = group, {}
-        self.rank, self.count = (group.rank(), group.size()) if group else (0, 1)
+    def listen(self, host: Host, hosts: Sequence[Host]) -> Place:
+        """For a group on these `hosts`. All its members then `join` it at once."""
+        if self._door:  # of a meeting that never came about
+            self._door.close()
+        self._door = Door(host, hosts)
+        return self._door.place
+
+    def join(self, meeting: Meeting) -> None:
+        assert self._door
+        self.give_up()
+        place, count = self._door.place, len(meeting.places)
+        self.rank, self.count = meeting.places.index(place), count
+        try:
+            connections = self._door.meet(meeting, self.rank, self._partners())
+            self.links = {other: Link(each, self.timeout) for other, each in connections.items()}
+            self._given_up = False
+            if self._wants_nccl and count > 1:
+                own = self.rank, count, self.device, place.host.address, self.timeout
+                self._nccl = nccl_group(self.gather, *own)
+        except (RuntimeError, OSError) as error:
+            self.give_up()
+            raise PeersLost(str(error)) from None
 
     def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
-        group = self._group
-        if group is None:
+        nccl = self._nccl
+        if self._given_up:
             raise PeersLost("the group was given up")
         try:
-            if self._on_device:
-                _all_reduce(group, values, how, self.timeout)
+            if nccl is not None:
+                _all_reduce(nccl, values, how, self.timeout)
                 if urgent:
                     torch.cuda.current_stream().synchronize()
             else:
                 here = values.cpu()
-                if values.nbytes <= SHORT_BYTES and values.dtype != torch.bfloat16:  # not NumPy's
-                    self._in_pairs(group, here.numpy(), how)
-                else:
-                    _all_reduce(group, here, how, self.timeout)
+                here = here.float() if here.dtype == torch.bfloat16 else here  # NumPy has none
+                self._on_host(here.numpy(), how)
                 if here is not values:
                     values.copy_(here)
         except (RuntimeError, OSError) as error:
             raise PeersLost(str(error)) from None
-        if self._on_device and self._group is None:  # an aborted sum ends with no error
+        if nccl is not None and self._given_up:  # an aborted sum ends with no error
             raise PeersLost("the group was given up")
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """Each member's, by rank."""
+        sizes = np.zeros(self.count, np.int64)
+        sizes[self.rank] = len(message)
+        self._on_host(sizes, "sum")
+        parts = np.split(whole := np.zeros(sizes.sum(), np.uint8), sizes.cumsum()[:-1])
+        parts[self.rank][:] = np.frombuffer(message, np.uint8)
+        self._on_host(whole, "sum")
+        return [part.tobytes() for part in parts]
 
     def give_up(self) -> None:
         """From any thread. Fails an exchange that is waiting, here and then at the other ends."""
-        group, self._group = self._group, None
-        if group is None:
-            return
-        if self._on_device:
-            group.abort()
-            return
-        for each in [*self.links.values()]:
-            each.give_up()
-        # Gloo has no abort, but it closes all its connections when a wait on one runs out.
-        for other in {*range(group.size())} - {group.rank()}:
-            with suppress(RuntimeError):
-                group.recv([torch.empty(1)], other, NEVER_SENT).wait(timedelta(milliseconds=1))
+        self._given_up, nccl, self._nccl = True, self._nccl, None
+        for link in self.links.values():
+            link.give_up()
+        if nccl is not None:
+            nccl.abort()
 
-    def _in_pairs(self, group: Any, values: np.ndarray, how: Reduction) -> None:
-        """Recursive doubling (Thakur, Rabenseifner and Gropp 2005): log2 N swaps, where Gloo's
-        ring takes 2 N steps. Both sides of a swap add the same two numbers, so all end with the
-        same bits."""
-        rank, count, combine = self.rank, self.count, _IN_PAIRS[how]
-        paired = 1 << (count.bit_length() - 1)
+    def _partners(self) -> set[int]:
+        rank, paired = self.rank, _paired(self.count)
+        if rank >= paired:
+            return {rank - paired}
+        return {other for other in (*_pairs(rank, paired), rank + paired) if other < self.count}
+
+    def _on_host(self, values: np.ndarray, how: Reduction) -> None:
+        rank, paired, combine = self.rank, _paired(self.count), _COMBINE[how]
         if rank >= paired:  # one of those that pair up stands in for it
-            self._link(group, rank - paired).swap(send=values)
-            self._link(group, rank - paired).swap(receive=values)
+            self.links[rank - paired].swap(send=values)
+            self.links[rank - paired].swap(receive=values)
             return
-        theirs, stands_in = np.empty_like(values), rank + paired < count
-        if stands_in:
-            self._link(group, rank + paired).swap(receive=theirs)
+        theirs, stands_in_for = np.empty_like(values), self.links.get(rank + paired)
+        if stands_in_for:
+            stands_in_for.swap(receive=theirs)
             combine(values, theirs, out=values)
-        for bit in range(paired.bit_length() - 1):
-            self._link(group, rank ^ (1 << bit)).swap(values, theirs)
-            combine(values, theirs, out=values)
-        if stands_in:
-            self._link(group, rank + paired).swap(send=values)
+        if values.nbytes > SHORT_BYTES:
+            self._in_halves(values.reshape(-1), theirs.reshape(-1), combine, _pairs(rank, paired))
+        else:  # recursive doubling: both sides of a swap combine the same two numbers
+            for other in _pairs(rank, paired):
+                self.links[other].swap(values, theirs)
+                combine(values, theirs, out=values)
+        if stands_in_for:
+            stands_in_for.swap(send=values)
 
-    def _link(self, group: Any, other: int) -> Link:
-        if other not in self.links:
-            self.links[other] = link(group, other, self.timeout)
-            if self._group is None:  # `give_up` came before it was listed
-                self.links[other].give_up()
-        return self.links[other]
+    def _in_halves(
+        self, values: np.ndarray, spare: np.ndarray, combine: Any, others: list[int]
+    ) -> None:
+        """Of a pair, each finishes one half with the other members, and then hands it over."""
+        if others:
+            link, halves = self.links[others[0]], np.split(values, [len(values) // 2])
+            kept, given = halves if self.rank < others[0] else halves[::-1]
+            link.swap(given, theirs := spare[: len(kept)])
+            combine(kept, theirs, out=kept)
+            self._in_halves(kept, spare, combine, others[1:])
+            link.swap(kept, given)
+
+
+def _paired(count: int) -> int:
+    """How many members pair up: a power of 2."""
+    return 1 << (count.bit_length() - 1)
+
+
+def _pairs(rank: int, paired: int) -> list[int]:
+    return [rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)]
 
 
 def _all_reduce(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:

@@ -1,13 +1,14 @@
 """An RLlib Learner that keeps the batch in tensors and leaves the update to a trainer."""
 
 import gc
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from torch import Tensor, distributed
+from torch import Tensor
 
 from rllib_masked_trading.learning.dqn import DQNTrainer
 from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
@@ -35,6 +36,11 @@ LEARNER_TIMEOUT_S = 1800  # as torch's own
 _RETIRED: weakref.WeakSet[Trainer] = weakref.WeakSet()
 
 
+def note_rank(world_rank: int, **_: object) -> None:
+    """In the place of RLlib's process group, whose sockets anyone could use."""
+    os.environ["RANK"] = str(world_rank)
+
+
 class Update(NamedTuple):
     metrics: dict[str, float]
     weights: dict[str, Any]  # to sample with next
@@ -60,9 +66,8 @@ class ArrayLearner(TorchLearner):
         module, network = build_module(config)
         ray_private.build_module_only(self, module, device)
         if config.num_learners > 1:
-            exchange = Exchange(config.num_gpus_per_learner, device, LEARNER_TIMEOUT_S)
-            exchange.use(distributed.group.WORLD)
-            self.rank, self.peers = exchange.rank, exchange
+            self.rank = int(os.environ["RANK"])
+            self.peers = Exchange(config.num_gpus_per_learner, device, LEARNER_TIMEOUT_S)
         plan = Plan(
             config.algorithm_settings(),
             config.reward_settings(),

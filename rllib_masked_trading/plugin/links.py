@@ -1,43 +1,26 @@
-"""How two members of a group pass arrays: by Gloo, or by a Unix socket if they share a host.
+"""How two members of a group pass arrays, over a socket that is polled for a moment.
 
-Gloo hands each message to a thread of its own, and waking that takes longer than a small
-network's gradient step. A socket that is polled for a moment needs no waking.
+A thread that sleeps takes longer to wake than a small network's gradient step.
 """
 
 import os
 import select
 import socket
-import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
-import torch
 
-DATA, NEVER_SENT = 0, 1  # Gloo's tags
 POLL_SECONDS = 0.002  # before a member that waits goes to sleep
-_NAME_BYTES, _NOTHING = 16, memoryview(b"")
+_NOTHING = memoryview(b"")
 
 
-class GlooLink:
-    def __init__(self, group: Any, other: int, timeout: timedelta) -> None:
-        self._group, self._other, self._timeout = group, other, timeout
-
-    def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
-        calls = ((self._group.recv, receive), (self._group.send, send))
-        given = [(call, torch.from_numpy(it)) for call, it in calls if it is not None]
-        for message in [call([it], self._other, DATA) for call, it in given]:
-            message.wait(self._timeout)
-
-    def give_up(self) -> None:
-        """Gloo's connections are given up all together."""
-
-
-class LocalLink:
+class Link:
     def __init__(self, connection: socket.socket, timeout: timedelta) -> None:
         connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._poll = select.poll()
         self._socket, self._timeout_ms = connection, timeout // timedelta(milliseconds=1)
 
@@ -69,29 +52,6 @@ class LocalLink:
 
     def __del__(self) -> None:
         self._socket.close()  # not in `give_up`, when a swap may still be using its number
-
-
-Link = GlooLink | LocalLink
-
-
-def link(group: Any, other: int, timeout: timedelta) -> Link:
-    """Both ends call this. One listens under a random name, which only its own host can reach."""
-    gloo, name = GlooLink(group, other, timeout), bytearray(os.urandom(_NAME_BYTES))
-    message, reached = np.frombuffer(name, np.uint8), np.zeros(1, np.uint8)
-    if sys.platform != "linux":  # no other has names that leave no file behind
-        return gloo
-    with socket.socket(socket.AF_UNIX) as own:
-        own.settimeout(timeout.total_seconds())
-        if group.rank() < other:
-            own.bind(b"\0" + name)
-            own.listen()
-            gloo.swap(send=message)
-            gloo.swap(receive=reached)
-            return LocalLink(own.accept()[0], timeout) if reached else gloo
-        gloo.swap(receive=message)
-        reached[0] = own.connect_ex(b"\0" + name) == 0
-        gloo.swap(send=reached)
-        return LocalLink(own.dup(), timeout) if reached else gloo
 
 
 def _bytes(values: np.ndarray | None) -> memoryview:

@@ -1,67 +1,155 @@
-"""Where learners and workers meet. Torch's own store listens on every interface, with no token."""
+"""Where learners and workers meet, and nobody else does.
 
-import os
+Members on one host meet in a folder that only their user can open, and the others on their nodes'
+addresses. Each proves that it knows the meeting's secret. That travels only through Ray, so it
+takes Ray's token to learn it. Once all are linked, nothing listens any more.
+"""
+
+import hmac
+import secrets
+import selectors
 import socket
-from contextlib import AbstractContextManager
-from datetime import timedelta
-from typing import Any
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import ray
-from torch import distributed
 
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.exchange import backend_for
 
-Address = tuple[str, int]
-
-MEETING = timedelta(seconds=30)  # all are running by the time that they are told to meet
-
-
-def on_node_address(gpus: float = 0) -> AbstractContextManager[None]:
-    """Learners that start in this block listen on their node's address: loopback, if private."""
-
-    def join(world_rank: int, world_size: int, timeout_s: int, **_: object) -> None:
-        _join(backend_for(gpus), world_rank, world_size, timeout_s)
-
-    return ray_private.joining_learners_with(join)
+MEETING_SECONDS = 30  # all are running by the time that they are told to meet
+MAX_CALLERS = 128  # that have yet to prove themselves; the one that has waited longest makes room
+_PROOF_BYTES = 32
 
 
-def _join(backend: str, world_rank: int, world_size: int, timeout_s: int) -> None:
-    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    timeout = timedelta(seconds=timeout_s)
-    store = open_store(address, timeout) if world_rank == 0 else _reach(address, timeout)
-    _choose_interface()
-    distributed.init_process_group(
-        backend, store=store, rank=world_rank, world_size=world_size, timeout=timeout
-    )
+class Host(NamedTuple):
+    address: str
+    folder: str  # for sockets, whose paths must be short
+    folder_id: tuple[int, int]  # two containers may share an address and no disk
 
 
-def open_store(address: Address, timeout: timedelta = MEETING) -> distributed.TCPStore:
-    """Port 0 takes a free one."""
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return distributed.TCPStore(
-        address[0], port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
-    )
+class Place(NamedTuple):
+    host: Host
+    path: str
+    port: int | None
 
 
-def meet(address: Address, rank: int, count: int, gpus: float, timeout: timedelta) -> Any:
-    """A group that is not torch's global one, so that another can take its place."""
-    _choose_interface()
-    store = _reach(address, MEETING)
-    if backend_for(gpus) == "gloo":
-        return distributed.ProcessGroupGloo(store, rank, count, MEETING)
-    return distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined, arg-type]
+class Meeting(NamedTuple):
+    places: tuple[Place, ...]  # by rank
+    secret: bytes
+
+    @classmethod
+    def at(cls, places: Sequence[Place]) -> "Meeting":
+        return cls(tuple(places), secrets.token_bytes(32))
+
+    def proof(self, speaker: int, listener: int) -> bytes:
+        """Each is accepted once, so one that was overheard is of no use."""
+        return hmac.digest(self.secret, b"%d to %d" % (speaker, listener), "sha256")
 
 
-def _reach(address: Address, timeout: timedelta) -> distributed.TCPStore:
-    return distributed.TCPStore(*address, timeout=timeout)
+def this_host() -> Host:
+    folder = ray_private.logs_folder().parent
+    found = folder.stat()
+    return Host(ray.util.get_node_ip_address(), str(folder), (found.st_dev, found.st_ino))
 
 
-def _choose_interface() -> None:
-    """Gloo would listen where the host name leads, which on many machines is loopback."""
-    node = ray.util.get_node_ip_address()
-    for name, addresses in ray_private.bundled_psutil().net_if_addrs().items():
-        if any(each.address == node for each in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+class Door:
+    """One member's listening sockets, for one meeting of members on these `hosts`."""
+
+    def __init__(self, host: Host, hosts: Sequence[Host]) -> None:
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=host.folder))
+            path, port = str(Path(folder, "door")), None
+            self._listeners = [stack.enter_context(_listening(path, socket.AF_UNIX))]
+            if set(hosts) != {host}:
+                family = socket.AF_INET6 if ":" in host.address else socket.AF_INET
+                self._listeners.append(stack.enter_context(_listening((host.address, 0), family)))
+                port = self._listeners[-1].getsockname()[1]
+            self.place, self.close = Place(host, path, port), stack.pop_all().close
+
+    def meet(self, meeting: Meeting, rank: int, others: set[int]) -> dict[int, socket.socket]:
+        """A connection to each of `others`: it calls those of lower rank, and the rest call it.
+
+        Closes the door. Raises `OSError` if one of them fails.
+        """
+        deadline, made = time.monotonic() + MEETING_SECONDS, {}
+        try:
+            for other in sorted(other for other in others if other < rank):
+                made[other] = connection = self._call(meeting.places[other])
+                connection.sendall(meeting.proof(rank, other))
+                if not hmac.compare_digest(_answer(connection), meeting.proof(other, rank)):
+                    raise ConnectionError(f"member {other} of the group did not prove itself")
+            awaited = {meeting.proof(other, rank): other for other in others if other > rank}
+            for other, connection in self._admit(awaited, deadline):
+                made[other] = connection
+                connection.sendall(meeting.proof(rank, other))
+        except BaseException:
+            for connection in made.values():
+                connection.close()
+            raise
+        finally:
+            self.close()
+        return made
+
+    def _call(self, place: Place) -> socket.socket:
+        if place.host != self.place.host:
+            return socket.create_connection((place.host.address, place.port), MEETING_SECONDS)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(MEETING_SECONDS)
+            connection.connect(place.path)
+            return connection.dup()
+
+    def _admit(
+        self, awaited: dict[bytes, int], deadline: float
+    ) -> Iterator[tuple[int, socket.socket]]:
+        """Hears all callers at once, so that a silent stranger holds nobody up."""
+        callers: dict[socket.socket, bytes] = {}  # what each has said so far
+        try:
+            while awaited:
+                ready = _readable([*callers, *self._listeners], deadline)
+                for caller in ready & callers.keys():
+                    more = b""
+                    with suppress(OSError):
+                        more = caller.recv(_PROOF_BYTES - len(callers[caller]))
+                    callers[caller] += more
+                    if more and len(callers[caller]) < _PROOF_BYTES:
+                        continue
+                    said = callers.pop(caller)
+                    if known := [each for each in awaited if hmac.compare_digest(each, said)]:
+                        yield awaited.pop(known[0]), caller
+                    else:
+                        caller.close()
+                for listener in ready.intersection(self._listeners):
+                    with suppress(OSError):  # it has hung up already
+                        callers[listener.accept()[0]] = b""
+                for oldest in [*callers][:-MAX_CALLERS]:
+                    del callers[oldest]
+                    oldest.close()
+        finally:
+            for caller in callers:
+                caller.close()
+
+
+def _listening(address: str | tuple[str, int], family: int) -> socket.socket:
+    listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)  # type: ignore[arg-type]
+    listener.setblocking(False)
+    return listener
+
+
+def _readable(sockets: list[socket.socket], deadline: float) -> set[socket.socket]:
+    with selectors.PollSelector() as selector:
+        for each in sockets:
+            selector.register(each, selectors.EVENT_READ, each)
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError(f"a member of the group did not call in {MEETING_SECONDS} s")
+        return {key.data for key, _ in selector.select(left)}
+
+
+def _answer(connection: socket.socket) -> bytes:
+    heard = b""
+    while len(heard) < _PROOF_BYTES and (more := connection.recv(_PROOF_BYTES - len(heard))):
+        heard += more
+    return heard

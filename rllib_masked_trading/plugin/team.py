@@ -14,6 +14,7 @@ from rllib_masked_trading.learning.shards import State
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.envs import EnvCreator
 from rllib_masked_trading.plugin.failure import Failure, unwrapped
+from rllib_masked_trading.plugin.rendezvous import Meeting
 from rllib_masked_trading.plugin.sampling import share
 from rllib_masked_trading.plugin.worker import Progress, Report, Worker
 
@@ -140,15 +141,12 @@ class Team:
 
     def _regroup(self) -> bool:
         self._meeting += 1
-        first, count = min(self.members), len(self.members)
-        if not (hosts := self._ask(Worker.host, {first: ()})):
+        count, hosts = len(self.members), self._ask_all(Worker.host)
+        places = self._ask_all(Worker.listen, [*hosts.values()])
+        if len(places) < count:
             return False
-        progress = ray.put(self.progress)
-        places = {
-            index: (self._meeting, hosts[first], rank, count, progress)
-            for rank, index in enumerate(self.members)
-        }
-        errors = self._ask(Worker.join, places)
+        meeting, progress = Meeting.at([*places.values()]), ray.put(self.progress)
+        errors = self._ask_all(Worker.join, self._meeting, meeting, progress)
         self._trouble = next(filter(None, errors.values()), self._trouble)
         self._grouped = len(errors) == count and not any(errors.values())
         return self._grouped

@@ -15,7 +15,7 @@ from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.plugin.envs import EnvCreator
 from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import Failure, guarded
-from rllib_masked_trading.plugin.rendezvous import Address, meet, open_store
+from rllib_masked_trading.plugin.rendezvous import Host, Meeting, Place, this_host
 from rllib_masked_trading.plugin.runner import Order
 
 if TYPE_CHECKING:
@@ -79,23 +79,21 @@ class Worker:
         self.learner.build()
         self._market, self._steps = market, 0
 
-    def host(self) -> Address:
-        self._store = open_store((ray.util.get_node_ip_address(), 0))
-        return self._store.host, self._store.port
+    def host(self) -> Host:
+        return this_host()
 
-    def join(
-        self, meeting: int, address: Address, rank: int, count: int, progress: Progress
-    ) -> str | None:
+    def listen(self, hosts: list[Host]) -> Place:
+        assert self._exchange
+        return self._exchange.listen(self.host(), hosts)
+
+    def join(self, number: int, meeting: Meeting, progress: Progress) -> str | None:
         """Go on from `progress` in a new group, or say why it could not be made."""
         assert self._exchange
-        self._meeting = meeting
-        self._exchange.give_up()
-        self._steps = progress.steps
+        self._meeting, self._steps = number, progress.steps
         self.learner.trainer.set_shared_state(progress.shared)
-        place = (address, rank, count, self._gpus, self._exchange.timeout)
         try:
-            self._exchange.use(meet(*place) if count > 1 else None)
-        except RuntimeError as error:
+            self._exchange.join(meeting)
+        except PeersLost as error:
             return str(error)
         return None
 

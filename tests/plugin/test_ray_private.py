@@ -34,7 +34,6 @@ from ray.train.torch import config as torch_backend
 import rllib_masked_trading
 from rllib_masked_trading import MaskedDQNModule, MaskedPPOConfig, add_masking
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.rendezvous import on_node_address
 from rllib_masked_trading.workflows.cluster import environment
 from tests.masking.envs import StrictEnv
 from tests.plugin.arrays import built, small
@@ -265,8 +264,6 @@ def test_learners_join_through_the_function_that_we_replace():
     assert "_setup_torch_process_group," in inspect.getsource(torch_backend._TorchBackend.on_start)
     with ray_private.joining_learners_with(print):
         assert torch_backend._setup_torch_process_group is print
-    with on_node_address():
-        assert inspect.getmodule(torch_backend._setup_torch_process_group) is not torch_backend
 
 
 def test_rllib_pins_runners_to_bundles_through_the_call_that_we_replace():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -54,6 +55,15 @@ def test_three_workers_make_the_updates_of_one_learner_that_is_given_their_rows(
     with built(config.training(workers=3)) as three:
         result = three.train()
         assert_in_step(three)
+        assert (
+            on_workers(
+                three,
+                lambda worker: {
+                    link._socket.family for link in worker.learner.peers.links.values()
+                },
+            )
+            == [{socket.AF_UNIX}] * 3
+        )
         assert (three.network.weights - start).abs().max() > 5e-3
         for name, array in three.get_weights()["default_policy"].items():
             np.testing.assert_allclose(array, weights[name], 0, 1e-4)
