@@ -118,7 +118,6 @@ def confined() -> Iterator[ExitStack]:
         ray_private.MULTI_NODE: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head can report that statistics are off
-        "GLOO_SOCKET_IFNAME": loopback,  # learners would listen on the host name's address
         "NCCL_SOCKET_IFNAME": loopback,
     }
     if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):

@@ -129,7 +129,7 @@ def three_hosts(folder, shared_port):
         "RAY_health_check_timeout_ms": "2000",
         "RAY_health_check_failure_threshold": "4",
     }
-    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ADDRESS", "GLOO_SOCKET_IFNAME"):
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ADDRESS"):
         variables.pop(name, None)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
