@@ -4,8 +4,11 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Every process that a test starts would otherwise compile the package, where it may not save that.
 PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
+LOWEST ?= .venv/lowest
+SMOKE := tests/test_install.py tests/data/test_formats.py tests/policy/test_export.py \
+	tests/market/test_cuda.py tests/plugin/stock/test_alone.py tests/plugin/stock/test_offline.py
 
-.PHONY: demo setup lint check quick test bench-setup
+.PHONY: demo setup lint check quick test lowest lowest-setup bench-setup
 
 demo: .venv/.product  ## Train on S&P 500 bars and backtest the result
 	@$(BIN)/masked-trading train sp500
@@ -28,6 +31,12 @@ test: setup
 	$(BIN)/python -m tests.warm
 	$(PYTEST)
 
+# Its own cache of compiled code, since each release of Numba overwrites that of another.
+lowest: lowest-setup  ## Use every dependency, each at its lower bound in pyproject.toml
+	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/compiled $(LOWEST)/bin/python -m pytest -q $(SMOKE)
+
+lowest-setup: $(LOWEST)/.installed
+
 bench-setup: setup  ## Install the peers that benchmarks/ runs against
 	$(INSTALL) --editable '.[bench]'
 
@@ -38,4 +47,11 @@ bench-setup: setup  ## Install the peers that benchmarks/ runs against
 
 .venv/.dev: .venv/.product
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) -m tests.lower_bounds >$(LOWEST)/bounds.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/bounds.txt --editable '.[gpu,onnx]' \
+		build httpx hypothesis pettingzoo playwright pytest pytest-timeout pytest-xdist setuptools
 	touch $@
