@@ -10,6 +10,7 @@ import logging
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -369,6 +370,20 @@ def filters_by_agent(connector: "MeanStdFilter") -> dict[Any, Any]:
     if connector._filters is None:
         connector._init_new_filters()
     return connector._filters
+
+
+def is_loading_a_module() -> bool:
+    """Whether the caller is restored by `RLModule.from_checkpoint`, and not with an Algorithm.
+
+    RLlib never calls `from_checkpoint` on the stored class, so overriding that would not tell.
+    """
+    from ray.rllib.core.rl_module import RLModule
+    from ray.rllib.utils.checkpoints import Checkpointable
+
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is Checkpointable.from_checkpoint.__code__:
+            return isinstance(frame.f_locals.get("obj"), RLModule)
+    return False
 
 
 def torch_distribution(wrapper: "TorchCategorical") -> "torch.distributions.Categorical":

@@ -26,7 +26,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
-from ray.rllib.core.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module import RLModule, RLModuleSpec
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.train.torch import config as torch_backend
@@ -366,6 +366,18 @@ def test_the_parts_of_bcs_module():
     spec = BCConfig().rl_module_spec
     spec.observation_space, spec.action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
     assert tuple(name for name, _ in spec.build().named_children()) == ray_private.BC_PARTS
+
+
+class Asks(MaskedDQNModule):
+    def set_state(self, state):
+        self.is_alone = ray_private.is_loading_a_module()
+
+
+def test_a_module_can_tell_that_it_is_loaded_by_itself(tmp_path):
+    env = StrictEnv()
+    module = Asks(observation_space=env.observation_space, action_space=env.action_space)
+    module.restore_from_path(module.save_to_path(tmp_path))
+    assert (module.is_alone, RLModule.from_checkpoint(tmp_path).is_alone) == (False, True)
 
 
 def test_rllibs_distribution_holds_torchs():

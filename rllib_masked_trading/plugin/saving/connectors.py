@@ -15,7 +15,7 @@ from ray.rllib.utils.numpy import SMALL_NUMBER
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.parts import children_of
-from rllib_masked_trading.masking.spaces import OBSERVATIONS
+from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.spaces import InputStep
 from rllib_masked_trading.policy.store import Tensors, checksum
@@ -62,11 +62,30 @@ def preparation_of(
     if agent_id is not None and agent_id not in given.spaces:
         raise UserError(f"there is no agent {agent_id!r}; the env has {[*given]}")
     agents = _agents_of(algorithm, module_id, given) if agent_id is None else [agent_id]
+    return _alike_for(agents, connectors, given)
+
+
+def preparation_for_any_agent(
+    inward: ConnectorPipelineV2, inner: spaces.Space
+) -> Preparation | None:
+    """None if the module needs none, or could not take an unprepared observation by mistake."""
+    connectors, given = list(_chosen(inward)), inward.input_observation_space
+    if not connectors:
+        return None
+    agents = {None: given} if ACTION_MASK in given.spaces else given.spaces
+    has_filter = any(isinstance(each, env_to_module.MeanStdFilter) for each in connectors)
+    if not has_filter and all(own[OBSERVATIONS].shape != inner.shape for own in agents.values()):
+        return None
+    preparation = _alike_for([*agents], connectors, agents)
+    return preparation if preparation.steps else None
+
+
+def _alike_for(agents: list[Any], connectors: list[Any], given: Any) -> Preparation:
     first, *others = (_prepared(connectors, given[agent][OBSERVATIONS], agent) for agent in agents)
     if any((*own[:2], checksum(own[2])) != (*first[:2], checksum(first[2])) for own in others):
         raise UserError(
             f"the connectors treat the agents {agents} differently, and a policy holds one "
-            "treatment; say whose with agent_id="
+            "treatment; say whose with save_policy's agent_id="
         )
     return first
 

@@ -3,9 +3,11 @@
 from typing import TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 
 from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
+from rllib_masked_trading.plugin.stock.dqn_learner import require_working_dqn, use_masked_learner
 from rllib_masked_trading.plugin.stock.offline import check_recorded_data
 from rllib_masked_trading.plugin.stock.runner import runner_class
 from rllib_masked_trading.plugin.stock.support import require_masked_modules, use_masked_modules
@@ -29,6 +31,9 @@ def add_masking(config: Config) -> Config:
     require_masked_modules(config)
     config.env_runners(env_runner_cls=runner_class(config))
     keep_mask_from_connectors(config)
+    if isinstance(config, DQNConfig):
+        use_masked_learner(config)
+        require_working_dqn(config)
     if isinstance(config, MARWILConfig):
         check_recorded_data(config)
     return config

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -14,14 +15,18 @@ from ray.rllib.connectors.common.frame_stacking import FrameStacking
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module import MultiRLModule
 from ray.rllib.utils import force_list
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.stock.alone import BEHIND_CONNECTORS, PREPARED
 from rllib_masked_trading.plugin.stock.filters import FilterMerger
 
 SEEN = "seen"  # in the pipeline's state: what each filter has seen on this runner
+# Where the driver has no runner, RLlib builds its pipeline just after the evaluation's runner.
+_awaiting_drivers_pipeline: list[list["InnerPipeline"]] = []
 
 
 class InnerPipeline(ConnectorPipelineV2):
@@ -42,6 +47,9 @@ class InnerPipeline(ConnectorPipelineV2):
             episode.observation_space = (
                 space if episode.agent_id is None else space[episode.agent_id]
             )
+        if _prepares_by_itself(kwargs.get("rl_module")):  # which it must not do a second time
+            for episode in stepped:
+                self.add_batch_item(batch, PREPARED, np.ones(1, bool), episode)
         return batch
 
     @property
@@ -96,6 +104,17 @@ class InnerPipeline(ConnectorPipelineV2):
         return {name: FilterMerger(each) for name, each in named if isinstance(each, MeanStdFilter)}
 
 
+def _prepares_by_itself(module: Any) -> bool:
+    modules = module.values() if isinstance(module, MultiRLModule) else [module]
+    return any(getattr(each, "preparation", None) for each in modules)
+
+
+def drivers_pipeline() -> list[InnerPipeline]:
+    """A list that will hold it, for the Algorithm that is being built."""
+    _awaiting_drivers_pipeline.append(pipelines := [])
+    return pipelines
+
+
 @dataclasses.dataclass
 class InnerConnectors:
     """An `env_to_module_connector` function that puts another's connectors in `InnerPipeline`."""
@@ -117,11 +136,19 @@ class InnerConnectors:
                 "RLlib's FrameStacking connector would stack or drop the action mask. Stack frames "
                 "in the env: MaskedEnv(gymnasium.wrappers.FrameStackObservation(env, n))."
             )
-        return [InnerPipeline(connectors=connectors)] if connectors else []
+        pipelines = [InnerPipeline(connectors=connectors)] if connectors else []
+        if env is None and _awaiting_drivers_pipeline:
+            _awaiting_drivers_pipeline.pop().extend(pipelines)
+        return pipelines
 
 
 def keep_mask_from_connectors(config: AlgorithmConfig) -> None:
     """Wrap the config's `env_to_module_connector`, if it has one that is not wrapped yet."""
-    make = ray_private.given(config).env_to_module_connector
-    if make is not None and not isinstance(make, InnerConnectors):
+    given = ray_private.given(config)
+    make, model = given.env_to_module_connector, given.model_config
+    if make is None:
+        return
+    if not isinstance(make, InnerConnectors):
         config.env_runners(env_to_module_connector=InnerConnectors(make))
+    model = model if isinstance(model, dict) else dataclasses.asdict(model)
+    config.rl_module(model_config=model | {BEHIND_CONNECTORS: True})

@@ -1,6 +1,7 @@
 """What the masked RLModules share: the spaces, and parting a batch from its mask."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,9 @@ from rllib_masked_trading.masking.agents import beside_mask, masked_agent_space
 from rllib_masked_trading.masking.checks import check_mask
 from rllib_masked_trading.masking.flatten import flat_space, flatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
+from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.saving.connectors import Preparation
+from rllib_masked_trading.plugin.stock.alone import PREPARED, prepared, stored_preparation
 
 
 class MaskedModule(TorchRLModule):
@@ -25,6 +29,8 @@ class MaskedModule(TorchRLModule):
     `observation_space` stays the masked Dict, so that a checkpoint can rebuild the module.
     `inner_space` is the part that the networks see, which PettingZoo calls "observation".
     """
+
+    preparation: Preparation | None = None  # the connectors' work, if it was loaded without them
 
     def __init__(
         self,
@@ -51,6 +57,13 @@ class MaskedModule(TorchRLModule):
             inference_only=inference_only,
             **kwargs,
         )
+
+    def restore_from_path(
+        self, path: str | os.PathLike[str], *, connectors: bool = True, **kwargs: Any
+    ) -> None:
+        super().restore_from_path(path, **kwargs)
+        if connectors and ray_private.is_loading_a_module():
+            self.preparation = stored_preparation(self, path, kwargs.get("filesystem"))
 
     def get_initial_state(self) -> dict[str, Any]:
         encoder = getattr(self, "encoder", None)
@@ -100,4 +113,7 @@ class MaskedModule(TorchRLModule):
             ):
                 check_mask(convert_to_numpy(mask), self.layout, live=False)  # names the fault
         legal = self.layout.joined(flags, torch)
-        return beside_mask(masked), legal
+        observations = beside_mask(masked)
+        if self.preparation and PREPARED not in batch:
+            observations = prepared(self.preparation, observations, self.inner_space)
+        return observations, legal

@@ -1,6 +1,5 @@
 """Recorded episodes for BC and MARWIL, which RLlib reads once every action is found legal."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -43,10 +42,10 @@ class MaskedOfflineData(OfflineData):
                 "Record the episodes again, with record_episodes or offline_data(output=...)."
             )
         if config.model_config.get("use_lstm") and not config.input_read_episodes:
-            warnings.warn(
-                "RLlib takes each row of this data for an episode, so the LSTM learns no memory. "
-                "Record whole episodes with offline_data(output=...), and set input_read_episodes.",
-                stacklevel=2,
+            raise MaskError(
+                "RLlib takes each row of this data for an episode, so the LSTM would learn no "
+                "memory. Record whole episodes with offline_data(output=...), and set "
+                "input_read_episodes."
             )
         super().__init__(config)
 

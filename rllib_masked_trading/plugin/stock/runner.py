@@ -1,6 +1,5 @@
 """RLlib's own env runners, with masks checked on their way in and refusals sent to the driver."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import tree
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -17,7 +17,12 @@ from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.failure import Failure
-from rllib_masked_trading.plugin.stock.connectors import keep_mask_from_connectors
+from rllib_masked_trading.plugin.stock.connectors import (
+    InnerPipeline,
+    drivers_pipeline,
+    keep_mask_from_connectors,
+)
+from rllib_masked_trading.plugin.stock.dqn_learner import require_working_dqn
 from rllib_masked_trading.plugin.stock.envs import (
     CheckedEnv,
     CheckedMultiAgentEnv,
@@ -48,6 +53,7 @@ class _Masking(ray_private.EnvCalls):
         self._refusal: Failure | None = None
         self._stand_in: _Masking | None = None
         self._acts_at_random = False
+        self._drivers_pipeline: list[InnerPipeline] = []
         try:
             if not isinstance(self, needed := runner_class(config)):
                 self._stand_in = needed(config=config, **kwargs)
@@ -87,6 +93,9 @@ class _Masking(ray_private.EnvCalls):
         self._acts_at_random = random_actions  # RLlib draws those without the mask
         if self._training_runner:
             self.set_state(self._training_runner.get_state(components=CONNECTORS))
+        for pipeline in self._drivers_pipeline:
+            state = {InnerPipeline.__name__: pipeline.get_state()}
+            self.set_state({COMPONENT_ENV_TO_MODULE_CONNECTOR: state})
         try:
             return super().sample(random_actions=random_actions, **kwargs)
         except MaskFault as fault:
@@ -105,11 +114,7 @@ class _Masking(ray_private.EnvCalls):
             return None
         has_connectors = ray_private.given(config).env_to_module_connector
         if folder not in _local_runners and config.is_online and has_connectors:
-            warnings.warn(
-                "With create_local_env_runner=False, a local evaluation does not get the state of "
-                "training's connectors, such as a filter's. Set evaluation_num_env_runners=1.",
-                stacklevel=2,
-            )
+            self._drivers_pipeline = drivers_pipeline()
         return _local_runners.get(folder)
 
     def _env_settings(self) -> dict[str, Any]:
@@ -198,6 +203,8 @@ def runner_class(config: AlgorithmConfig) -> type:
 def _final_config(config: AlgorithmConfig) -> AlgorithmConfig:
     """Check and complete the config again, since it may have changed after `add_masking`."""
     require_masked_modules(config)
+    if isinstance(config, DQNConfig):
+        require_working_dqn(config)
     if not config.in_evaluation:
         require_masked_modules(config.get_evaluation_config_object())
     final = config.copy(copy_frozen=False)

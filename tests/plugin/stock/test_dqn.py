@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
+from rllib_masked_trading import add_masking
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.spaces import masked_space
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
-from tests.plugin.stock.configs import Trainer, dqn
+from tests.plugin.stock.configs import Trainer, dqn, make_runner, stock_dqn
 
 HUGE = 1e6
 
@@ -134,6 +136,47 @@ def test_the_best_illegal_distribution_changes_no_target(double, dueling):
         [TAKEN, TOP, HIGH], [LOW, TOP, HIGH], ONE_STEP, double_q=double, dueling=dueling, **C51
     )
     assert error == pytest.approx(-(TAKEN[3] + TAKEN[4]) / 2)
+
+
+@pytest.mark.parametrize(("low", "high", "atoms"), [(-1, 1, 62), (-0.3, 0.3, 11), (-7.3, 1.2, 5)])
+def test_a_target_at_the_top_of_any_support_lies_on_the_last_atom(low, high, atoms):
+    taken, top = np.linspace(0, 1, atoms), np.eye(atoms)[-1] * 100
+    support = {"num_atoms": atoms, "v_min": low, "v_max": high}
+    error = td_error([taken, top, top], [top, top, top], ONE_STEP, **support)
+    assert error == pytest.approx(np.log(np.exp(taken).sum()) - taken[-1], rel=1e-5)
+
+
+def test_a_target_inside_such_a_support_is_shared_between_its_two_atoms():
+    taken, bottom = np.linspace(0, 9, 62), np.eye(62)[0] * 100
+    support = {"num_atoms": 62, "v_min": -1, "v_max": 1}
+    error = td_error([taken, bottom, bottom], [bottom] * 3, ONE_STEP, **support)
+    at_target = np.interp(1 - 1 / 2, np.linspace(-1, 1, 62), taken)
+    assert error == pytest.approx(np.log(np.exp(taken).sum()) - at_target, rel=1e-5)
+
+
+class OwnLearner(DQNTorchLearner):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"noisy": True}, "noisy=False"),
+        ({"num_atoms": 5, "v_min": 1, "v_max": 1}, "v_min below v_max"),
+        ({"num_atoms": 62, "v_min": -1, "v_max": 1, "_learner_class": OwnLearner}, "Derive Own"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_before_and_after_add_masking(settings, cause):
+    with pytest.raises(MaskError, match=cause):
+        add_masking(stock_dqn().update_from_dict(settings))
+    with pytest.raises(MaskError, match=cause):
+        make_runner(dqn().update_from_dict(settings))
+
+
+def test_the_config_of_a_stored_checkpoint_may_say_noisy():
+    stored = dqn().training(noisy=True).learners(learner_class=OwnLearner)
+    stored.learner_config_dict.clear()
+    assert make_runner(stored).module
 
 
 def test_a_distribution_with_an_empty_mask_is_worth_0():

@@ -122,6 +122,12 @@ def test_a_reader_that_would_not_check_is_refused(tmp_path):
         add_masking(offline(BCConfig, tmp_path, StrictEnv(), prelearner_class=Own))
 
 
+def test_an_lstm_that_would_see_single_steps_is_refused(tmp_path):
+    config = offline(BCConfig, tmp_path, StrictEnv()).rl_module(model_config={"use_lstm": True})
+    with pytest.raises(MaskError, match="set input_read_episodes"):
+        add_masking(config).offline_data_class(config)
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_ppo_goes_on_from_a_clone_of_its_own_size(shared):
     module = make_runner(ppo(model={"vf_share_layers": shared})).module
