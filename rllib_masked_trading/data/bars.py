@@ -15,6 +15,7 @@ FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
 MUST_EXIT = "must_exit"
 ADJUSTED = "adj_close"
+NO_ZONE = "none"
 FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
 DAY = 86_400_000_000
 UNITS = {"d": DAY, "h": DAY // 24, "m": DAY // 1440, "s": 1_000_000, "ms": 1000, "us": 1}
@@ -46,6 +47,9 @@ class Bars:
     costs: dict[str, np.ndarray] = field(default_factory=dict)  # columns for the account alone
     # If the source has an adjusted close: that, and the PRICES from before they were scaled to it.
     traded: dict[str, np.ndarray] = field(default_factory=dict)
+    moved_back: bool = False  # the source's times were found to be ends, with no setting to say so
+    # If no setting names a zone: the offset from UTC that the source's times carry, or NO_ZONE.
+    unnamed_zone: str = ""
 
     def __len__(self) -> int:
         return len(self.time)

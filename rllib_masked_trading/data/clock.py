@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, UNITS
+from rllib_masked_trading.data.bars import DAY, NO_ZONE, UNITS, Bars, bar_interval
+from rllib_masked_trading.errors import UserError
 
 WEEK = 7 * DAY
 LONGEST = 36_600 * DAY
@@ -22,6 +23,26 @@ def wall_clock(time: np.ndarray, timezone: str) -> np.ndarray:
 
     instants = pd.DatetimeIndex(time.view("M8[us]"), tz="UTC")
     return instants.tz_convert(timezone).tz_localize(None).asi8
+
+
+def check_zone(bars: Bars, timezone: str | None, *, by_hour: bool, by_day: bool) -> None:
+    """Refuse rules that would run on another clock than the one in which the source was written.
+    `timezone` is theirs, or None if nothing set it."""
+    if not bars.unnamed_zone or (step := bar_interval(bars)) >= DAY:
+        return
+    if bars.unnamed_zone == NO_ZONE:
+        if timezone not in (None, "UTC") and (by_hour or by_day):
+            raise UserError(
+                f"the rules keep the time of {timezone}, and the bars' times have no zone. Set "
+                "data.timezone to the zone that they are in, even if that is UTC"
+            )
+        return
+    cuts_a_session = (np.diff(bars.time) == step) & (np.diff(bars.time // DAY) == 1)
+    if timezone is None and (by_hour or (by_day and cuts_a_session.any())):
+        raise UserError(
+            f"the bars' times are written in {bars.unnamed_zone}, and the rules' hours and days "
+            "have no zone. Set rules.timezone, such as America/New_York, even if it is UTC"
+        )
 
 
 def read_duration(text: object) -> int:

@@ -85,7 +85,7 @@ def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
     if jump.ratio == 3 / 2:
         return bool(off < 0.045)
     volumes = bars.volume[before], bars.volume[after]
-    calm = off < 0.02 and not _is_news(bars, jump, before, 2)
+    calm = off < 0.02 and not _is_news(bars, jump, before, 1.5)
     return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
 
 
@@ -113,4 +113,4 @@ def _is_news(bars: Bars, jump: Jump, before: np.ndarray, times: float) -> bool:
 def _volume_follows(before: np.ndarray, after: np.ndarray, ratio: float) -> bool:
     if min(len(before), len(after)) < NEARBY // 3 or not np.median(before) * np.median(after):
         return False
-    return bool(np.log(np.median(after) / np.median(before)) / np.log(ratio) > 0.5)
+    return bool(0.5 < np.log(np.median(after) / np.median(before)) / np.log(ratio) < 2)

@@ -191,10 +191,11 @@ class DataSettings(Section):
     """A `strptime` format for the times, or the unit of numeric ones: `s`, `ms`, `us`, `ns`
     since 1970, or `excel` for a spreadsheet's day numbers."""
     timezone: str = "UTC"
-    """The zone of times that carry none, such as `America/New_York`."""
+    """The zone of times that carry none, such as `America/New_York`. Times of day need it
+    beside a series that has a zone."""
     stamped: Literal["start", "end", None] = None
     """Which end of a bar its time is. With `end`, each time is moved back to the bar's start.
-    Unset means `start`, with a warning where that looks wrong."""
+    Unset, it is [found from the file](data.md#times), and is else `start`."""
     adjust: bool = True
     """Take [splits and dividends](data.md#splits-and-dividends) out of the prices, where an
     adjusted close or another column shows them."""

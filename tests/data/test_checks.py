@@ -200,3 +200,13 @@ def test_a_frame_counts_rows_from_one():
     frame = pd.DataFrame({"close": [1, -1]}, pd.date_range("2024", periods=2))
     with pytest.raises(ValueError, match="DataFrame, row 2: close is -1"):
         load_bars(frame)
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [("tradestatus", "1 0 1"), ("paused", "0.0 1.0 0.0"), ("is_halted", "False True False")],
+)
+def test_nothing_trades_on_a_bar_that_is_marked_as_suspended(write, heading, cells):
+    rows = "".join(f"2024-01-0{day},10,5,{cell}\n" for day, cell in enumerate(cells.split(), 1))
+    bars = read_bars(DataSettings(source=write(f"date,close,volume,{heading}\n{rows}")))
+    assert list(bars.columns["can_buy"]) == list(bars.columns["can_sell"]) == [1, 0, 1]

@@ -168,8 +168,7 @@ def test_of_several_times_the_start_is_taken_and_named(write):
     assert found["roles"]["timestamp"] == "timeOpen"
     assert any("timeOpen was taken as the bar's start" in note for note in found["notes"])
     ends = {"roles": {"timestamp": "timestamp"}}
-    assert "Set data.stamped to end" in notes(load_bars(path, **ends))
-    assert load_bars(path, stamped="end", **ends)["timestamp"].dt.time.eq(time(0)).all()
+    assert load_bars(path, **ends)["timestamp"].dt.time.eq(time(0)).all()
 
 
 def test_a_sessions_start_is_no_bars_start(load):
@@ -190,7 +189,9 @@ STARTS = ["09:00", "09:05", "09:10", "09:25", "09:30"]
 )
 def test_bars_that_carry_their_end(load, vendor, header, row):
     content = header + "".join(map(row.format, ENDS))
-    assert re.search(rf"warning: {vendor} stamps.*data\.stamped", notes(load(content)))
+    assert re.search(rf"{vendor} stamps.*data\.stamped", notes(load(content)))
+    moved = list(load(content)["timestamp"].dt.strftime("%H:%M")) == STARTS
+    assert moved == (vendor == "NinjaTrader")  # Finam writes either
     assert "data.stamped" not in notes(load(content, stamped="start"))
     frame = load(content, stamped="end")
     assert list(frame["timestamp"].dt.strftime("%H:%M")) == STARTS

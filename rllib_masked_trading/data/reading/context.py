@@ -1,47 +1,54 @@
 """Reading the series of `data.context`: bars, or one value a row, of any sign."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
-from rllib_masked_trading.data.clock import read_duration, whole_step
+from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading import adjusting, checks, headings
+from rllib_masked_trading.data.reading import adjusting, checks, clocks, headings
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather, tables
 from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.reading.stamps import DATES, Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
 HOLIDAYS = 5 * DAY  # a weekend between two of them
+MONTH = 28 * DAY
+_OWN_CLOCK = {"timezone", "delay", "stamped"}
 
 
-def with_context(bars: Bars, settings: DataSettings) -> Bars:
+def with_context(bars: Bars, their_clocks: Sequence[Clock], settings: DataSettings) -> Bars:
     if not settings.context:
         return bars
     used = {feature.of for feature in read_features(settings.features)}
     context, notes = {}, list(bars.notes)
     for name in settings.context:
         try:
-            context[name] = _read(name, settings)
+            context[name], own = _read(name, settings, bar_interval(bars) < DAY)
         except UserError as error:
             # The reader names settings of `data`, and this series has its own.
             problem = settings.in_context_terms(name, str(error))
             raise UserError(f"the context {name}: {problem}") from None
+        clocks.check_context(name, context[name], own, bars, their_clocks, settings)
         notes += [settings.in_context_terms(name, note) for note in context[name].bars.notes]
         if name not in used:
             notes.append(f"data.context: no feature is `of` {name}, so the policy does not see it")
     return replace(bars, context=context, notes=tuple(notes))
 
 
-def _read(name: str, settings: DataSettings) -> Context:
+def _read(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, list[Clock]]:
     reading, given = settings.context_reading(name), settings.context[name]
     files: list[str] = []
+    own = [Clock(reading.source_name)]
     if reading.source_name.startswith("synthetic:"):
         bars, places = synthetic_bars(reading.source, reading.reader_version), None
     else:
         rows = _rows(reading)
+        own = rows.clocks
         bars = replace(bars_of(rows, []), notes=brief(rows.notes))
         files, places = rows.files, np.stack([rows["file"], rows["row"]], axis=1)
     if len(bars.symbols) > 1:
@@ -52,19 +59,33 @@ def _read(name: str, settings: DataSettings) -> Context:
     if len(bars) < 2:
         raise UserError(f"{reading.source_name} has one row, and so no interval; it needs more")
     step = whole_step(bar_interval(bars))
+    delay = read_duration(given.get("delay", 0))
+    dated = all(clock.zone == DATES for clock in own) and not given.keys() & _OWN_CLOCK
+    if intraday and dated and settings.reader_version > 1:
+        # At midnight in Tokyo, New York's day has hardly begun. By midnight in UTC it has closed.
+        delay = max(int((wall_clock(bars.time, settings.timezone) - bars.time).max()), 0)
+    unsaid = settings.reader_version > 1 and not given.keys() & {"delay", "stamped"}
+    if unsaid and step >= MONTH and not np.any(bars.columns.get("has_open", 1)):
+        raise UserError(
+            "a figure for a month or more is often published weeks after that has ended. Set "
+            f"data.context.{name}.delay to that wait, such as 20d, or to 0 if there is none"
+        )
     timing = Timing(
         step=step,
-        delay=read_duration(given.get("delay", 0)),
+        delay=delay,
         max_age=read_duration(given["max_age"]) if "max_age" in given else step + HOLIDAYS,
         stamped_at_end=given.get("stamped") == "end",
     )
     flags = {flag: bars.columns[flag] for flag in PRICE_FLAGS if flag in bars.columns}
-    return Context(replace(bars, columns=flags), timing, tuple(files), places)
+    return Context(replace(bars, columns=flags), timing, tuple(files), places), own
 
 
 def _rows(settings: DataSettings) -> Rows:
     rows, roles = gather(_naming_its_one_value(settings), every_column=False)
     checks.sort(rows)
+    clocks.settle_stamps(rows, settings)
+    if problem := clocks.mismatch(rows.clocks, settings):
+        raise UserError(problem)
     checks.drop_duplicates(rows, settings)
     notes = len(rows.notes)
     if rows.fields.keys() & {"open", "high", "low", "adj_close"} or settings.bad_prices == "drop":

@@ -6,13 +6,12 @@ each reading is held against the prices.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.corporate import SMALLEST_SPLIT
-from rllib_masked_trading.data.reading import headings
 from rllib_masked_trading.data.reading.cells import Column, numbers
 from rllib_masked_trading.data.reading.vendors import FACTORS, PREVIOUS_CLOSES, RETURNS
 from rllib_masked_trading.errors import UserError
@@ -21,10 +20,6 @@ HEADINGS = (*PREVIOUS_CLOSES, *FACTORS, *RETURNS)  # the most telling first
 ROUNDING = 1e-3  # how far a previous close may be from the last close, and be the same
 DOUBT = 9  # squared deviations by which a factor's unusual reading must fit better than its usual
 _TERMS = re.compile(r"(\d+\.?\d*) ?(?::|/|-?for-?) ?([1-9]\d*\.?\d*)")
-
-
-def find_columns(names: Mapping[int, str]) -> dict[str, int]:
-    return {key: i for key in HEADINGS for i in headings.headed(names, [key])[:1]}
 
 
 def read(column: Column, mark: str) -> np.ndarray:

@@ -54,7 +54,8 @@ def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> 
     price = np.where(quantity == 0, 0, price)  # a rejected order has none
     priced = np.isfinite(price) & ((price > 0) | (quantity == 0))
     of["price"].refuse(~priced, "is not a positive number")
-    fills = pd.DataFrame({"time": table_times(table, names, roles, columns, settings, [])})
+    times, _ = table_times(table, names, roles, columns, settings, [])
+    fills = pd.DataFrame({"time": times})
     symbols, which = read_symbols(of["symbol"]) if "symbol" in of else ([""], 0)
     fills["symbol"] = np.array(symbols)[which]
     fills["quantity"] = abs(quantity) * _signs(of["side"]) if "side" in of else quantity

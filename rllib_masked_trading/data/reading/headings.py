@@ -100,6 +100,11 @@ def headed(names: Mapping[int, str], headings: Iterable[str]) -> list[int]:
     return [i for heading in dict.fromkeys(headings) for i, key in keys.items() if key == heading]
 
 
+def by_heading(names: Mapping[int, str], headings: Iterable[str]) -> dict[str, int]:
+    """The first column of each of `headings` that there is."""
+    return {_unaccented(_key(names[i])): i for i in reversed(headed(names, headings))}
+
+
 def find_roles(
     file: str, names: Mapping[int, str], chosen: Mapping[str, str | None]
 ) -> dict[str, int]:

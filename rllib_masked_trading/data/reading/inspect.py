@@ -72,7 +72,7 @@ def inspect(settings: DataSettings) -> Inspection:
     problems = [reading.problem] if reading.problem else []
     features, lookback = {}, None
     try:
-        bars = with_context(bars, settings)
+        bars = with_context(bars, reading.clocks, settings)
         spec = plan_features(settings, bars)
         bars, lookback = checked_bars(spec, bars), spec.lookback
         for label, raw in zip(spec.labels, spec.raw(bars), strict=True):

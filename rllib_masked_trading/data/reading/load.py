@@ -9,10 +9,18 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import PRICES, SECTOR, Bars
 from rllib_masked_trading.data.jumps import Jump
-from rllib_masked_trading.data.reading import adjusting, charges, checks, headings, suspicions
+from rllib_masked_trading.data.reading import (
+    adjusting,
+    charges,
+    checks,
+    clocks,
+    headings,
+    suspicions,
+)
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.gather import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.reading.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
@@ -28,12 +36,14 @@ class Reading:
     roles: dict[str, str]  # the heading taken for each role in the first file
     closes: np.ndarray  # [symbols, 2]: the first and last close, before adjustment
     problem: str | None  # why these bars, though understood, must not be traded on
+    clocks: Sequence[Clock]
     jumps: Sequence[Jump] = ()  # that `data.jumps` must settle
 
 
 def read_bars(settings: DataSettings) -> Bars:
     """The bars of `settings.source`, with its feature columns, flags and context."""
-    return with_context(_sound(read_source(settings, every_column=False)), settings)
+    reading = read_source(settings, every_column=False)
+    return with_context(_sound(reading), reading.clocks, settings)
 
 
 def load_bars(
@@ -81,6 +91,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
         return _synthetic(settings)
     rows, roles = gather(settings, every_column)
     checks.sort(rows)
+    clocks.settle_stamps(rows, settings)
     checks.drop_duplicates(rows, settings)
     checks.complete_prices(rows, settings)
     problem = checks.outside_range(rows, settings)
@@ -94,14 +105,19 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     # An open that does not belong to its bar shows no jump.
     traded, jumps = adjusting.adjust(rows, settings, seek_jumps=not problem)
     problem = problem or adjusting.refusal(settings.source_name, jumps)
+    problem = problem or clocks.mismatch(rows.clocks, settings)
+    if "symbol" not in roles:
+        problem = problem or suspicions.pieces_as_symbols(rows, settings)
     costs = charges.set_apart(rows, settings)
     bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
-    rows.notes += suspicions.look_ahead(bars, settings.source_name)
+    bars = clocks.with_clocks(bars, rows.clocks, settings)
+    rows.notes += suspicions.look_ahead(bars, settings)
     rows.notes += suspicions.survivors(rows, settings.source_name)
-    rows.notes += suspicions.pieces_as_symbols(rows, settings.source_name)
     rows.notes += suspicions.respelled_symbols(rows, settings.source_name)
-    return Reading(replace(bars, notes=brief(rows.notes)), roles, closes, problem, jumps)
+    return Reading(
+        replace(bars, notes=brief(rows.notes)), roles, closes, problem, rows.clocks, jumps
+    )
 
 
 def _synthetic(settings: DataSettings) -> Reading:
@@ -116,7 +132,8 @@ def _synthetic(settings: DataSettings) -> Reading:
     checks.select(rows, settings)
     checks.check_selection(settings, set(bars.symbols), len(rows))
     selected = bars_of(rows, [*bars.columns, *settings.trusted_columns])
-    return Reading(replace(selected, loose_wicks=bars.loose_wicks), {}, _end_closes(rows), None)
+    selected = replace(selected, loose_wicks=bars.loose_wicks)
+    return Reading(selected, {}, _end_closes(rows), None, [Clock(settings.source)])
 
 
 def _end_closes(rows: Rows) -> np.ndarray:

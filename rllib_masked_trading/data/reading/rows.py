@@ -11,6 +11,7 @@ from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICE
 from rllib_masked_trading.data.reading import factors, filters, headings, stamps
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.tables import Table, check_size
+from rllib_masked_trading.data.reading.vendors import SUSPENDED
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -29,6 +30,7 @@ class Rows:
     notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)  # of `files`, to explain an error
     sectors: list[str] = field(default_factory=list)  # which the field `sector` indexes, if any
+    clocks: list[stamps.Clock] = field(default_factory=list)  # of `files`
 
     def __len__(self) -> int:
         return len(self.fields["time"])
@@ -90,6 +92,7 @@ class Rows:
             [part.files[0] for part in parts],
             tables=[part.tables[0] for part in parts],
             sectors=sectors,
+            clocks=[part.clocks[0] for part in parts],
         )
 
 
@@ -122,6 +125,7 @@ class Layout:
     optional: dict[str, int]  # the other columns, if they are asked for; kept if numeric
     where: dict[int, list[str]]  # the values that a row must have
     adjustments: dict[str, int]  # those that may show splits, by plain heading
+    statuses: dict[str, int]  # those that mark a suspension, likewise
 
     @classmethod
     def find(
@@ -158,9 +162,10 @@ class Layout:
         where = filters.find(file, names, settings.where)
         optional = dict(list(optional.items())[:MAX_COLUMNS])
         free = {i: name for i, name in names.items() if i not in roles.values()}
-        adjusts = settings.adjust and settings.reader_version > 1
-        adjustments = factors.find_columns(free) if adjusts else {}
-        return cls(names, roles, required, optional, where, adjustments)
+        free = free if settings.reader_version > 1 else {}
+        adjustments = headings.by_heading(free, factors.HEADINGS if settings.adjust else ())
+        statuses = headings.by_heading(free, SUSPENDED)
+        return cls(names, roles, required, optional, where, adjustments, statuses)
 
     def describe(self) -> dict[str, str]:
         return {role: self.names[position] for role, position in self.roles.items()}
@@ -190,7 +195,7 @@ def table_rows(
             (numeric if role in headings.VALUES else labels).add(position)
         numeric.update(layout.required.values())
         labels.update(headings.time_columns(layout.names), layout.optional.values(), layout.where)
-        labels.update(set(layout.adjustments.values()) - numeric)
+        labels.update({*layout.adjustments.values(), *layout.statuses.values()} - numeric)
     columns = table.read([*numeric, *labels], () if numeric & labels else numeric)
     check_size(table.name, len(columns[min(labels)].cells) * len(layouts))
     parts = [
@@ -224,27 +229,41 @@ def _rows(
     fields = {role: numbers(column, mark) for role, column in values.items()}
     fields |= {key: factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
     own = {name: numbers(column, mark) for name, column in required.items()}
-    fields["time"] = stamps.table_times(table, layout.names, roles, columns, settings, notes)
+    time, clock = stamps.table_times(table, layout.names, roles, columns, settings, notes)
     for name, i in layout.optional.items():
         try:
             if i != roles["timestamp"] and not columns[i].missing().all():
                 own[name] = numbers(columns[i], mark)
         except UserError:
             continue  # words, which nobody asked for
+    for key, i in layout.statuses.items():
+        _forbid_trading(own, columns[i], SUSPENDED[key], notes)
     fields["row"] = values["close"].rows
     symbols, fields["symbol"] = [symbol], np.zeros(len(fields["row"]), np.int32)
     if "symbol" in roles:
         symbols, fields["symbol"] = read_symbols(columns[roles["symbol"]])
-    time, heading = fields["time"], layout.names[roles["timestamp"]]
-    if settings.stamped == "end":
-        fields["time"] = stamps.starts_of(table.name, time, fields["symbol"], notes)
-    elif not settings.stamped:
-        notes += stamps.doubts(table, heading, time)
+    heading = layout.names[roles["timestamp"]]
+    fields["time"], clock = stamps.as_starts(
+        table, clock, heading, time, fields["symbol"], settings, notes
+    )
     sectors: list[str] = []
     if SECTOR in roles:
         sectors, fields[SECTOR] = columns[roles[SECTOR]].distinct()
         sectors = [unicodedata.normalize("NFKC", name).strip() for name in sectors]
-    return Rows(fields, own, symbols, [table.name], tables=[table], sectors=sectors)
+    return Rows(fields, own, symbols, [table.name], tables=[table], sectors=sectors, clocks=[clock])
+
+
+def _forbid_trading(
+    flags: dict[str, np.ndarray], status: Column, marks: tuple[str, ...], notes: list[str]
+) -> None:
+    texts, which = status.distinct()
+    if (suspended := np.isin([text.lower() for text in texts], marks)[which]).any():
+        for name in ("can_buy", "can_sell"):
+            flags[name] = np.where(suspended, 0.0, flags.get(name, 1.0))
+        notes.append(
+            f"{status.file}, row {status.rows[suspended.argmax()]}{and_more(suspended)}: nothing "
+            f"trades, since {status.name} marks a suspension"
+        )
 
 
 def rows_with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:

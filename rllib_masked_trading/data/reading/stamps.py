@@ -1,11 +1,14 @@
 """Which column has a bar's time, and whether that is its start or its end."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, duration
+from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.data.reading import headings
 from rllib_masked_trading.data.reading.cells import SAMPLE, Column
 from rllib_masked_trading.data.reading.tables import Table
@@ -15,6 +18,19 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 MINUTE = 60 * SECOND
+KNOWN_ZONE, DATES = "known", "dates"
+_OFFSET = re.compile(r"\d:\d\d[^-+]*([-+]\d\d?(:?\d\d)?)\D*$")
+
+
+class Clock(NamedTuple):
+    """What is known of a table's times."""
+
+    file: str
+    zone: str = KNOWN_ZONE  # or DATES, with no time of day; or else what its vendor is known for
+    settled: bool = True  # that they are the bars' starts, as they stand
+    doubt: str = ""  # a sign that they may be ends
+    moved: bool = False  # they were found to be ends
+    offset: str = ""  # from UTC, if they were written with one, or their zone's name
 
 
 def table_times(
@@ -24,7 +40,7 @@ def table_times(
     columns: Mapping[int, Column],
     settings: DataSettings,
     notes: list[str],
-) -> np.ndarray:
+) -> tuple[np.ndarray, Clock]:
     """The time of each row, from its `timestamp` and `time` roles. If another column has the
     bar's start, that becomes the `timestamp` of `roles`."""
     if "timestamp" not in settings.roles and columns[roles["timestamp"]].missing().all():
@@ -64,7 +80,21 @@ def table_times(
             f"{table.name}: times have no zone and are read as UTC; "
             f"data.timezone changes that{advice}"
         )
-    return times
+    if naive and not (wall_clock(times[:SAMPLE], settings.timezone) % DAY).any():
+        return times, Clock(table.name, DATES)
+    says_utc = re.search(r"(?i)(?<![a-z])(utc|gmt)|(utc|gmt)$", column.name)
+    if not naive or says_utc or "timezone" in settings.model_fields_set:
+        return times, Clock(table.name, offset=_offset(column if clock is None else clock))
+    return times, Clock(table.name, vendor.zone if vendor else "")
+
+
+def _offset(column: Column) -> str:
+    """London's is 0 in winter, so cells from all of the column are looked at."""
+    if zone := getattr(column.cells.type, "tz", None):
+        return "" if re.fullmatch(r"(?i)(etc/)?(utc|gmt)|z|[-+]00:?00", zone) else zone
+    rows = range(0, len(column.cells), len(column.cells) // 50 + 1) if column.is_text else ()
+    found = (_OFFSET.search(str(column.cells[row])) for row in rows)
+    return next((f"UTC{each[1]}" for each in found if each and each[1].strip("-+0:")), "")
 
 
 def _is_whole_time(column: Column) -> bool:
@@ -92,26 +122,46 @@ def _earlier_start(
     return None
 
 
-def doubts(table: Table, heading: str, times: np.ndarray) -> list[str]:
-    """A warning, if the times look like the bars' ends."""
-    vendor, some = _vendor(table), times[:SAMPLE]
-    if headings.plain(heading) in BAR_ENDS:
-        sign = f"{heading} sounds like a bar's end"
-    elif (some % MINUTE >= MINUTE - SECOND).all():
-        sign = "each time is in the last second of a minute, like a bar's end"
-    elif vendor and vendor.stamps and len(np.unique(some % DAY)) > 2:  # two, with summer time
-        sign = vendor.stamps
-    else:
-        return []
-    return [
-        f"{table.name}: warning: {sign}, but a time counts as the bar's start. Set data.stamped "
-        "to end, or to start if that is right"
-    ]
+def as_starts(
+    table: Table,
+    clock: Clock,
+    heading: str,
+    times: np.ndarray,
+    symbol: np.ndarray,
+    settings: DataSettings,
+    notes: list[str],
+) -> tuple[np.ndarray, Clock]:
+    """The times, moved back if the settings or the table's layout say that they are ends."""
+    sign, sure = "", True
+    if not settings.stamped:
+        sign, sure = _sign_of_ends(table, heading, times[:SAMPLE], settings.timezone)
+    if settings.stamped == "end" or (sign and sure and settings.reader_version > 1):
+        return starts_of(table.name, times, symbol, notes, sign), clock._replace(moved=bool(sign))
+    return times, clock._replace(settled=sure and not sign, doubt=sign)
 
 
-def starts_of(file: str, ends: np.ndarray, symbol: np.ndarray, notes: list[str]) -> np.ndarray:
+def _sign_of_ends(table: Table, heading: str, some: np.ndarray, timezone: str) -> tuple[str, bool]:
+    """What suggests that the times are the bars' ends, if anything, and whether that is sure."""
+    vendor, moments = _vendor(table), len(np.unique(some % DAY))
+    if headings.plain(heading) in BAR_ENDS:  # but a date may be the bar's last day
+        timed = (wall_clock(some, timezone) % DAY).any()
+        return f"{heading} sounds like a bar's end", bool(timed) and len(some) > 1
+    if _in_last_second(some):
+        return "each time is in the last second of a minute, like a bar's end", len(some) > 1
+    if vendor and vendor.stamps and moments > 2:  # two, with summer time
+        return vendor.stamps, vendor.always_ends
+    return "", headings.plain(heading) in BAR_STARTS
+
+
+def _in_last_second(times: np.ndarray) -> bool:
+    return bool((times % MINUTE >= MINUTE - SECOND).all())
+
+
+def starts_of(
+    file: str, ends: np.ndarray, symbol: np.ndarray, notes: list[str], sign: str = ""
+) -> np.ndarray:
     """A bar lasts its symbol's commonest step, or less if the one before ended since."""
-    if (ends % MINUTE >= MINUTE - SECOND).all():  # 23:59:59.999 is midnight
+    if _in_last_second(ends):  # 23:59:59.999 is midnight
         ends = ends - ends % MINUTE + MINUTE
     order, starts, lengths = np.argsort(symbol, kind="stable"), ends.copy(), []
     for rows in np.split(order, np.flatnonzero(np.diff(symbol[order])) + 1):
@@ -128,5 +178,6 @@ def starts_of(file: str, ends: np.ndarray, symbol: np.ndarray, notes: list[str])
         )
     starts[starts == ends] -= min(lengths)  # a symbol's only bar
     shown = " or ".join(map(duration, sorted(set(lengths))[:3]))
-    notes.append(f"{file}: times were moved back by {shown}, from each bar's end to its start")
+    why = f", since {sign}; data.stamped changes that" if sign else ""
+    notes.append(f"{file}: times were moved back by {shown}, from each bar's end to its start{why}")
     return starts

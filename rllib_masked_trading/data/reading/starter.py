@@ -33,7 +33,7 @@ account:
   fee_bps: 1  # set these to your broker's costs: they decide what is worth trading
   fee_fixed: 0
   slippage_bps: 1
-  borrow_rate: 0  # a year, on short value and on negative cash
+  # borrow_rate: 0.03  # a year, on short value and on negative cash; unset, brokers' usual rates
 
 ${book}rules:  # each is off unless set, and becomes part of the action mask
   # min_hold_bars: 4

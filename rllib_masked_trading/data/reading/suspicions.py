@@ -1,23 +1,27 @@
-"""Warnings about bars that are well formed but probably not what the user thinks."""
+"""Bars that are well formed but probably not what the user thinks."""
 
 import re
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.data.leaks import TARGETS, LeakTest
+from rllib_masked_trading.data.features.entries import read_features
+from rllib_masked_trading.data.leaks import OTHERS, TARGETS, LeakTest
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.settings import DataSettings
 
 SEVERAL = 3  # symbols
+JOINS = 0.1  # how near a piece's first open is to the last close of the piece before
 
 
-def look_ahead(bars: Bars, source: str) -> list[str]:
+def look_ahead(bars: Bars, settings: DataSettings) -> list[str]:
     """Said now, before any training. The verdict makes the same test."""
+    source, labels = settings.source_name, [f.label for f in read_features(settings.features)]
     notes = [
         f"{source}: warning: data.trusted_columns names {name!r}, which is not among data.columns"
         for name in bars.trusted
-        if name not in (*bars.columns, TARGETS)
+        if name not in (*bars.columns, TARGETS, OTHERS, *settings.context, *labels)
     ]
     if doubted := [name for name in bars.columns if name not in bars.trusted]:
         test = LeakTest(bars)
@@ -45,16 +49,28 @@ def survivors(rows: Rows, source: str) -> list[str]:
     ]
 
 
-def pieces_as_symbols(rows: Rows, source: str) -> list[str]:
-    """Symbols that never overlap in time are more likely one symbol, a file for each period."""
+def pieces_as_symbols(rows: Rows, settings: DataSettings) -> str | None:
+    """Files that each go on where another ends are more likely one symbol. As several, each would
+    get a share of the cash and leave it idle for the rest of the time."""
     offsets = rows.offsets()
-    starts, ends = np.sort(rows["time"][offsets[:-1]]), np.sort(rows["time"][offsets[1:] - 1])
-    if len(set(rows.files)) < 2 or len(starts) < 2 or (starts[1:] < ends[:-1]).any():
-        return []
-    return [
-        f"{source}: warning: its {len(starts)} symbols never overlap in time. If the files are "
-        "pieces of one history, name its symbol with data.symbol"
-    ]
+    order = np.argsort(rows["time"][offsets[:-1]])
+    firsts, lasts = offsets[:-1][order][1:], offsets[1:][order][:-1] - 1
+    follows = (rows["time"][firsts] > rows["time"][lasts]) & (
+        rows["file"][firsts] != rows["file"][lasts]
+    )
+    joins = np.abs(np.log(rows["open"][firsts] / rows["close"][lasts])) < JOINS
+    if (
+        settings.symbols
+        or settings.reader_version == 1
+        or not len(firsts)
+        or not all(follows & joins)
+    ):
+        return None
+    return (
+        f"{settings.source_name}: each of its {len(order)} files goes on where another ends. If "
+        "they are pieces of one history, name its symbol with data.symbol; if not, list "
+        f"{listing(rows.symbols)} in data.symbols"
+    )
 
 
 def respelled_symbols(rows: Rows, source: str) -> list[str]:

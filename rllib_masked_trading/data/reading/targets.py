@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.data.bars import Bars, iso_time, symbol_intervals
 from rllib_masked_trading.data.reading import headings
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.opening import open_tables
@@ -51,6 +51,12 @@ def read_targets(
         time, target, symbol, times, levels = _read(table, own)
     except UserError as error:
         raise UserError(_for_targets(str(error))) from None
+    if bars.moved_back and len(times) and np.isin(times, _ends(bars)).all():
+        raise UserError(
+            f"the times of {settings.source_name} were moved back from each bar's end to its "
+            "start, and those of the targets could be either. Give each target its bar's start, "
+            "as load_bars does, and set data.stamped to end"
+        )
     distance = np.abs(levels[:, None] - np.asarray(positions))
     target.refuse(
         ~(distance.min(axis=1) <= TOLERANCE),
@@ -84,6 +90,10 @@ def read_targets(
             "own times; those without a zone are in data.timezone",
         )
     return actions
+
+
+def _ends(bars: Bars) -> np.ndarray:
+    return bars.time + np.repeat(symbol_intervals(bars), np.diff(bars.offsets))
 
 
 def _file_table(settings: DataSettings) -> Table:
@@ -138,7 +148,7 @@ def _read(table: Table, settings: DataSettings) -> _Targets:
     symbol = columns[roles["symbol"]] if "symbol" in roles else None
     if not kept.any():
         return _Targets(time, target, symbol, np.zeros(0, np.int64), np.zeros(0))
-    times = table_times(table, names, roles, columns, settings, [])
+    times, _ = table_times(table, names, roles, columns, settings, [])
     return _Targets(time, target, symbol, times, numbers(target, decimal_mark([target])))
 
 

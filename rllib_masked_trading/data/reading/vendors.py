@@ -120,6 +120,7 @@ class Vendor(NamedTuple):
     zone: str = ""  # advice for a vendor whose times carry no zone and are not UTC
     line: str = ""
     stamps: str = ""  # what to know of a vendor whose intraday bars may carry their end
+    always_ends: bool = False
 
 
 _NUMBER = r"\|[^|:]*"
@@ -157,6 +158,7 @@ VENDORS = (
         row=rf"\d{{8}} \d{{6}}({_NUMBER}){{4}}\|[^|:]*[1-9][^|:]*",
         header="timestamp open high low close volume",
         stamps="NinjaTrader stamps a bar with its end",
+        always_ends=True,
     ),
     Vendor(
         "HistData",

@@ -1,0 +1,57 @@
+"""Whether intraday times are the bars' starts or their ends, by the sessions that each would make.
+
+Stamps from 09:35 to 16:00 are those of a session from 09:30, and not of one that lasts to 16:05.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY, UNITS
+from rllib_masked_trading.data.clock import wall_clock
+
+HOUR, MINUTE = UNITS["h"], UNITS["m"]
+SAMPLE = 20_000  # bars of a symbol
+
+# Sessions that round numbers do not settle, in hours, with how their zone's name begins.
+KNOWN = (
+    ("Asia", ((9.5, 11.5), (13, 15))),  # Shanghai and Shenzhen
+    ("Asia", ((9.5, 12), (13, 16))),  # Hong Kong
+    ("Asia", ((8.75, 13.75),)),  # Taiwan's futures
+    (("America", "US", "EST"), ((9.5, 16),)),  # New York
+)
+
+Stamped = Literal["start", "end", None]
+
+
+def stamped_by_sessions(time: np.ndarray, timezone: str, *, in_doubt: bool) -> Stamped:
+    """Of one symbol's times. If its vendor writes either kind, a slighter sign will do."""
+    time = np.unique(time[:SAMPLE])
+    steps, counts = np.unique(np.diff(time), return_counts=True)
+    if not len(steps) or (step := int(steps[counts.argmax()])) > 2 * HOUR:
+        return None
+    day, moment = np.divmod(wall_clock(time, timezone), DAY)
+    days, (moments, counts) = len(np.unique(day)), np.unique(moment, return_counts=True)
+    usual = moments[3 * counts >= days]
+    for zone, hours in KNOWN:
+        applies = timezone == "UTC" or timezone.startswith(zone)
+        if applies and (found := _in_sessions(usual, step, np.array(hours) * HOUR)):
+            return found
+    firsts, lasts = (usual[~np.isin((usual + shift) % DAY, usual)] for shift in (-step, step))
+    if days < 2 or step >= 30 * MINUTE or not len(firsts):
+        return None
+    grid = (15 if step < 15 * MINUTE else 30) * MINUTE
+    as_starts, as_ends = (
+        np.mean(np.append(firsts - shift, lasts + step - shift) % grid == 0) for shift in (0, step)
+    )
+    if abs(as_ends - as_starts) < (0.25 if in_doubt else 0.5):
+        return None
+    return "start" if as_starts > as_ends else "end" if in_doubt or as_ends >= 0.75 else None
+
+
+def _in_sessions(moments: np.ndarray, step: int, sessions: np.ndarray) -> Stamped:
+    starts = np.concatenate([np.arange(first, last, step) for first, last in sessions])
+    ends = np.minimum(starts + step, sessions[np.searchsorted(sessions[:, 1], starts, "right"), 1])
+    if np.array_equal(moments, starts):
+        return "start"
+    return "end" if np.array_equal(moments, ends) else None
