@@ -15,6 +15,7 @@ FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
 MUST_EXIT = "must_exit"
 ADJUSTED = "adj_close"
+TRADED = "traded_close"  # beside prices that are already adjusted
 NO_ZONE = "none"
 FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
 DAY = 86_400_000_000

@@ -85,7 +85,7 @@ def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
     if jump.ratio == 3 / 2:
         return bool(off < 0.045)
     volumes = bars.volume[before], bars.volume[after]
-    calm = off < 0.02 and not _is_news(bars, jump, before, 1.5)
+    calm = off < 0.02 and not _is_news(bars, jump, before, 1)
     return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
 
 

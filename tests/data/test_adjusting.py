@@ -149,3 +149,18 @@ def test_a_stored_run_keeps_its_unadjusted_bars_and_is_warned():
     stored = DataSettings.completed({}) | {"source": frame.assign(pre_close=columns["pre_close"])}
     bars = read_bars(DataSettings.parse(stored))
     assert (bars.close == frame["close"]).all() and "2-for-1 split" in bars.notes[0]
+
+
+def test_loaded_bars_still_know_the_prices_that_were_traded():
+    raw = share(2)
+    frame = load_bars(raw, jumps="adjust")
+    again = read_bars(DataSettings(source=frame))
+    assert list(again.close) == list(frame["close"])
+    assert list(again.traded["close"]) == list(raw["close"])
+    assert list(again.traded["open"]) == pytest.approx(list(raw["open"]))
+
+
+def test_a_fall_by_a_fifth_on_heavy_trading_is_no_split():
+    volume = np.where(AFTER, 1.3e6, 1e6)
+    volume[AT] = 3.5e6
+    assert len(load_bars(share(1.25).assign(volume=volume)))

@@ -115,15 +115,23 @@ def test_a_conflict_between_files_names_both(write, tmp_path):
         load_bars(tmp_path)
 
 
-def test_a_folder_says_each_thing_a_few_times_and_doubts_pieces(write, tmp_path):
+def test_a_folder_says_each_thing_a_few_times(write, tmp_path):
     for month, name in enumerate("uvwxyz", 1):
         write(bar(month), f"{name}.csv")
         write("", f"{name}-empty.csv")
     notes = load_bars(tmp_path).attrs["notes"]
     assert sum("being empty" in note for note in notes) == 3
     assert any("(3 more like this)" in note for note in notes)
-    assert any("never overlap" in note for note in notes)
     assert list(load_bars(tmp_path, symbol="X")["close"]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_files_that_each_go_on_from_another_are_asked_about(write, tmp_path):
+    for month, name in enumerate(["old", "new"], 1):
+        write(bar(month, close=100 + month), f"{name}.csv")
+    with pytest.raises(UserError, match=r"data\.symbol; if not.* data\.symbols"):
+        load_bars(tmp_path)
+    assert load_bars(tmp_path, symbol="X")["symbol"].nunique() == 1
+    assert load_bars(tmp_path, symbols=["old", "new"])["symbol"].nunique() == 2
 
 
 @pytest.mark.parametrize(

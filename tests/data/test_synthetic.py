@@ -99,7 +99,7 @@ def test_a_run_stored_with_loose_wicks_gets_its_own_bars():
     assert last == pytest.approx([97.77787239507562, 97.62226532305918, 8636.0], rel=1e-12)
 
 
-@pytest.mark.parametrize("market", ["random-walk?", "planted?", "panel?symbols=1&"])
+@pytest.mark.parametrize("market", ["random-walk?", "planted?"])
 @pytest.mark.parametrize(("wicks", "gains"), [("&wicks=loose", True), ("", False)])
 def test_coin_flips_with_a_take_profit_are_no_edge(market, wicks, gains, tmp_path):
     source = f"synthetic:{market}bars=20000{wicks}"

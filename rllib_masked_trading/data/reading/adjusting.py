@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, Bars
+from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, TRADED, Bars
 from rllib_masked_trading.data.jumps import LARGE, Jump, find_jumps
 from rllib_masked_trading.data.reading import factors, headings
 from rllib_masked_trading.data.reading.gather import bars_of
@@ -25,7 +25,11 @@ def adjust(rows: Rows, settings: DataSettings, *, seek_jumps: bool = True) -> Ad
     """Scale the prices of `rows`, so that splits and dividends are no profit or loss."""
     traded = {name: rows[name] for name in PRICES}
     adjusted = rows.fields.pop(ADJUSTED, None)
-    if adjusted is not None:
+    as_traded = rows.fields.pop(headings.plain(TRADED), None)
+    if adjusted is None and as_traded is not None:
+        adjusted, as_traded = rows["close"], np.where(as_traded > 0, as_traded, rows["close"])
+        traded = {name: as_traded * (rows[name] / adjusted) for name in PRICES}
+    elif adjusted is not None:
         factor = np.nan_to_num(adjusted / rows["close"], nan=1)
         _scale(rows, factor, "the adjusted close; data.adjust turns that off")
         adjusted = np.where(np.isnan(adjusted), traded["close"], adjusted)

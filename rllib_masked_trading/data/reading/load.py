@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import PRICES, SECTOR, Bars
+from rllib_masked_trading.data.bars import PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
 from rllib_masked_trading.data.reading import (
     adjusting,
@@ -56,12 +56,16 @@ def load_bars(
 
     The columns are `timestamp` (UTC), `symbol`, `open`, `high`, `low`, `close`, `volume` and the
     source's other numeric columns. `.attrs["notes"]` says what was done to the rows.
+    Where prices were adjusted, `traded_close` keeps the close as it was, for costs by the share.
     With `traded_prices` the prices stay as they were traded, and `adj_close` follows them.
     """
     settings = DataSettings.parse({"source": source, **data_settings}, "data")
     bars = _sound(read_source(settings, every_column=True))
     columns = row_names(bars) | {name: getattr(bars, name) for name in (*PRICES, "volume")}
-    columns |= bars.prices_as_traded("traded_prices") if traded_prices else {}
+    if traded_prices:
+        columns |= bars.prices_as_traded("traded_prices")
+    elif bars.traded and (bars.traded["close"] != bars.close).any():
+        columns[TRADED] = bars.traded["close"]
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
     if bars.sector is not None:
         frame[SECTOR] = pd.array([None, *bars.sectors], "str").take(bars.sector)

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR
+from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR, TRADED
 from rllib_masked_trading.data.reading import factors, filters, headings, stamps
 from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.tables import Table, check_size
@@ -163,7 +163,8 @@ class Layout:
         optional = dict(list(optional.items())[:MAX_COLUMNS])
         free = {i: name for i, name in names.items() if i not in roles.values()}
         free = free if settings.reader_version > 1 else {}
-        adjustments = headings.by_heading(free, factors.HEADINGS if settings.adjust else ())
+        shown = (*factors.HEADINGS, headings.plain(TRADED)) if settings.adjust else ()
+        adjustments = headings.by_heading(free, shown)
         statuses = headings.by_heading(free, SUSPENDED)
         return cls(names, roles, required, optional, where, adjustments, statuses)
 

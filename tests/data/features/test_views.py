@@ -90,7 +90,8 @@ def test_a_finer_context_can_be_made_slower():
 
 def test_a_month_is_not_known_before_it_ends():
     months = pd.DataFrame({"date": pd.date_range("2022-09", periods=4, freq="MS"), "cpi": range(4)})
-    found = column(walk(days(3, "2022-10-28")), LEVEL, context={"index": months})
+    index = {"source": months, "delay": 0}
+    found = column(walk(days(3, "2022-10-28")), LEVEL, context={"index": index})
     assert list(found) == [0, 1, 1]  # Friday, then Monday the 31st
 
 
