@@ -222,11 +222,11 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         env = EnvSpec.of(module.inner_space, module.layout)
         return Manifest(network=self.network_spec(), env=env)
 
-    def save_policy(self, folder: str | os.PathLike[str]) -> None:
+    def save_policy(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """`rllib_masked_trading.save_policy`, as a method."""
         from rllib_masked_trading.plugin.saving.command import save_policy  # it imports this file
 
-        save_policy(self, folder)
+        save_policy(self, folder, overwrite=overwrite)
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> RLModule:
         """The module with all the learner's weights, the critic's too."""
