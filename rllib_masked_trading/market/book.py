@@ -11,6 +11,7 @@ from rllib_masked_trading.market.kernel import MarketArrays
 from rllib_masked_trading.market.ledger import equity_at, pool, reset_account
 from rllib_masked_trading.market.limits import Room
 from rllib_masked_trading.market.records import Account, Bar, Fills
+from rllib_masked_trading.market.sessions import NEVER
 
 
 class Universe(NamedTuple):
@@ -22,6 +23,7 @@ class Universe(NamedTuple):
     caps: np.ndarray  # [G]
     limits: np.ndarray  # LIMITS [1]
     wait: int  # from the start of a name's last bar until it is delisted
+    session: int = 0  # how long a bar lasts, if one can be open while another's order fills
 
 
 class Book(NamedTuple):
@@ -32,6 +34,7 @@ class Book(NamedTuple):
     rows: np.ndarray  # [K]: each name's latest bar, or the row before its first
     targets: np.ndarray  # [K]: the level that each last chose, which stands until its next bar
     fills: np.ndarray  # FILLS [K]
+    sessions: np.ndarray  # SESSION [K]; or [1], where no bars overlap
     # The rest follows from those.
     bars: np.ndarray  # BAR [K], with a stand-in for each name that has none now
     lasts: np.ndarray  # BAR [K], of the step before
@@ -50,15 +53,15 @@ class Book(NamedTuple):
 def book_at(books: Book, i: int) -> Book:
     return Book(
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
-        books.bars[i], books.lasts[i], books.equity[i], books.own[i], books.blocked[i],
-        books.turns[i], books.claims[i], books.total[i], books.groups[i], books.moments[i],
-        books.terms[i],
+        books.sessions[i], books.bars[i], books.lasts[i], books.equity[i], books.own[i],
+        books.blocked[i], books.turns[i], books.claims[i], books.total[i], books.groups[i],
+        books.moments[i], books.terms[i],
     )  # fmt: skip
 
 
 @inlined
 def room_of(book: Book, universe: Universe) -> Room:
-    return Room(universe.limits, universe.caps, book.claims, book.total, book.groups)
+    return Room(universe.limits, universe.caps, book.claims, book.total, book.groups, book.sessions)
 
 
 @inlined
@@ -75,6 +78,8 @@ def start(book: Book, market: MarketArrays, universe: Universe) -> None:
                 high = middle - 1
         book.rows[k], book.targets[k] = low, 0.0
         reset_account(book.accounts[k], market.terms[0].cash)
+    for k in range(len(book.sessions)):
+        book.sessions[k].ends = NEVER
     resume(book, market, universe)
 
 
@@ -149,6 +154,7 @@ def stand_in(bar: Bar, present: Bar) -> None:
         bar.close, bar.volume = 1.0, 0.0
     bar.open = bar.high = bar.low = bar.close
     bar.time, bar.day, bar.ends_today = present.time, present.day, present.ends_today
-    bar.in_hours = bar.can_order = bar.can_buy = bar.can_sell = bar.can_short = bar.delisted = False
+    bar.can_trade = bar.can_order = bar.can_buy = bar.can_sell = bar.can_short = False
+    bar.delisted = False
     bar.has_open = bar.has_high = bar.has_low = bar.absent = True
     bar.leave = 0

@@ -93,12 +93,14 @@ def _take_turns(
     wanted: np.ndarray,
     patience: int,
     actions: np.ndarray,
+    as_drawn: bool,
 ) -> None:
     for i in range(len(books[0])):
         book = book_at(Book(*books), i)
         room, size = room_of(book, Universe(*universe)), len(book.rows)
         rows = slice(i * size, (i + 1) * size)
         turns.take_turns(book, MarketArrays(*market), room, wanted[rows], patience, actions[rows])
+        turns.give_way(book, MarketArrays(*market), room, actions[rows], as_drawn)
 
 
 class Books:
@@ -137,14 +139,18 @@ class Books:
     def line_up(self, chosen: np.ndarray, preference: np.ndarray, greedy: bool) -> None:
         _line_up(*self.arguments, chosen, preference, greedy)
 
-    def take_turns(self, preference: np.ndarray, patience: int, actions: np.ndarray) -> None:
-        _take_turns(*self.arguments, preference, patience, actions)
+    def take_turns(
+        self, preference: np.ndarray, patience: int, actions: np.ndarray, as_drawn: bool = False
+    ) -> None:
+        _take_turns(*self.arguments, preference, patience, actions, as_drawn)
 
-    def choose(self, preference: np.ndarray, greedy: bool, actions: np.ndarray) -> None:
+    def choose(
+        self, preference: np.ndarray, greedy: bool, actions: np.ndarray, as_drawn: bool = False
+    ) -> None:
         """Write each name's action, given its float64 `preference [rows, A]` for each. What blocked
         the others at its turn is then in `state.blocked`."""
         self.line_up(self.all, preference, greedy)
-        self.take_turns(preference, turns.FREED_BY_OTHERS if greedy else 0, actions)
+        self.take_turns(preference, turns.FREED_BY_OTHERS if greedy else 0, actions, as_drawn)
 
     def get_state(self) -> dict[str, Any]:
         return stored.store_books(self.state)
@@ -186,7 +192,7 @@ class BookSimulator:
         self, preference: np.ndarray, greedy: bool, actions: np.ndarray, mask: np.ndarray
     ) -> None:
         """Also narrows `mask` to what it was at each name's turn."""
-        self.books.choose(preference, greedy, actions)
+        self.books.choose(preference, greedy, actions, as_drawn=True)
         mask[:] = self.books.state.blocked.reshape(mask.shape) == 0
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:

@@ -35,6 +35,8 @@ def _pass_turns(
             place[i] += 1
         if place[i] < names:
             turns.narrow(book, arrays, room, book.turns[place[i]])
+        else:
+            turns.give_way(book, arrays, room, place, True)
 
 
 class TurnSimulator:

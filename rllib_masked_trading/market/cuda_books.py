@@ -30,6 +30,7 @@ def choose_one(
     patience = turns.FREED_BY_OTHERS if greedy else 0
     turns.line_up(book, market, room, preference[first:stop], greedy)
     turns.take_turns(book, market, room, preference[first:stop], patience, actions[first:stop])
+    turns.give_way(book, market, room, actions[first:stop], True)
     _write_mask(book.blocked, mask, first)
 
 

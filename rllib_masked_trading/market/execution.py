@@ -8,18 +8,18 @@ import math
 from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market import exits, ledger
+from rllib_masked_trading.market import cuts, exits, ledger, sessions
 from rllib_masked_trading.market.corporate import restate
+from rllib_masked_trading.market.cuts import cut_quantity as cut_quantity
 from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
 from rllib_masked_trading.market.ledger import (
-    ROUNDING,
     can_fill,
     equity_at,
     pool,
     sized_quantity,
     terms_of,
 )
-from rllib_masked_trading.market.limits import Room, cancel_misfits
+from rllib_masked_trading.market.limits import Room, cancel_misfits, drop_order
 from rllib_masked_trading.market.margin import meet_opens, meet_ranges
 from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.rules import (
@@ -29,6 +29,7 @@ from rllib_masked_trading.market.rules import (
     size_rules,
     too_late,
 )
+from rllib_masked_trading.market.sessions import AT_OPEN, TOGETHER, fills_now
 
 SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 
@@ -61,23 +62,30 @@ def advance_book(
     if equity_at(accounts[0], lasts[0].close) <= 0:
         return accounts[0].cash
     _open(accounts, lasts, bars, targets, terms, fills)
+    overlap = False
+    if room is not None:
+        overlap = len(room.sessions) > 1
+        if overlap:
+            sessions.begin_step(accounts, lasts, bars, terms, fills, room.sessions)
     # Without an open, orders fill at the close, and so the bar's range comes before them.
     meet_ranges(accounts, bars, False, terms, fills)
     meet_opens(accounts, bars, terms, fills)
-    ordered = False
     for k in range(len(accounts)):
-        made, changes = fills[k], targets[k] != accounts[k].level
-        if made.exit != NO_EXIT or lasts[k].delisted:
-            made.unfilled = made.pending and targets[k] != 0
-            changes = False
-        made.pending = changes and not bars[k].absent  # an absent name's order waits for its bar
-        ordered |= made.pending
-    if ordered:
-        _fill_orders(accounts, lasts, bars, targets, terms, fills, room)
-    if terms[0].max_real_leverage < math.inf and accounts[0].quantity != 0:  # refused in a book
-        _cut_leverage(accounts[0], bars[0], terms[0], fills[0])
+        if fills[k].exit != NO_EXIT or lasts[k].delisted:
+            fills[k].unfilled = fills[k].pending and targets[k] != 0
+    moment = AT_OPEN if overlap else TOGETHER
+    while True:
+        _fill_orders(accounts, lasts, bars, targets, terms, fills, room, moment)
+        if moment != AT_OPEN:
+            break
+        if room is not None:
+            sessions.pass_open(accounts, bars, fills, room.sessions)
+        moment = sessions.AT_CLOSE
     meet_ranges(accounts, bars, True, terms, fills)
-    return _close(accounts, bars, terms, fills)
+    equity = _close(accounts, bars, terms, fills)
+    if room is not None and overlap:
+        sessions.end_step(accounts, bars, fills, room.sessions)
+    return equity
 
 
 @inlined
@@ -86,9 +94,9 @@ def _clear(fills: Fills, last: Bar) -> None:
     fills.borrow_cost = fills.funding = fills.interest = 0.0
     fills.dividend = fills.cash_in_lieu = fills.split_quantity = 0.0
     fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
-    fills.pending = fills.unfilled = fills.cut = False
+    fills.pending = fills.unfilled = False
     fills.reduce_only &= last.absent  # an order that waits was judged at its own close
-    fills.exit = NO_EXIT
+    fills.exit, fills.cut = NO_EXIT, cuts.NO_CUT
 
 
 @inlined
@@ -111,7 +119,7 @@ def _open(
             at_close = sized_quantity(account, last.close, targets[k], own)
             made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
         ledger.open_bar(account, last, bars[k])
-        if own.accrues > 0:
+        if own.accrues > 0 or account.quantity < 0 or account.cash < 0:
             ledger.accrue(account, last, bars[k], longs, len(accounts), own, made)
             if (own.split != 1 or own.dividend != 0) and not bars[k].absent:
                 restate(account, last, own, made)
@@ -130,26 +138,52 @@ def _fill_orders(
     terms: Sequence[Terms],
     fills: Sequence[Fills],
     room: Room | None,
+    moment: int,
 ) -> None:
-    """An order that drops out pays no costs, so the rest are sized again."""
-    cash, dropped = accounts[0].cash, True
-    while dropped:
-        _size_orders(accounts, bars, targets, terms, fills)
-        dropped = False
-        for k in range(len(accounts)):
-            if fills[k].pending:
-                own = terms_of(terms, k)
-                _judge_order(accounts[k], lasts[k], bars[k], targets[k], own, fills[k])
-                dropped |= not fills[k].pending and len(accounts) > 1
-        if room is not None:
-            dropped = dropped or cancel_misfits(accounts, bars, terms, fills, room)
+    """Those of that moment, and the cuts that the limits then call for: one fill for each name."""
+    cash, unknown = accounts[0].cash, 0.0
+    drawdown, day_loss = accounts[0].max_drawdown, accounts[0].day_loss
+    if room is not None and moment == AT_OPEN:
+        unknown, drawdown, day_loss = sessions.known_at_open(accounts, bars, fills, room.sessions)
+    to_size = False
     for k in range(len(accounts)):
-        made, own, done = fills[k], terms_of(terms, k), (0.0, 0.0, 0.0)
-        if made.pending:
-            done = ledger.trade(accounts[k], made.order_quantity, bars[k].open, targets[k], own)
-        made.order_quantity, made.order_price, made.order_fee = done
-        made.pending = False
-    pool(accounts, cash, bars, False)
+        stands = fills[k].exit == NO_EXIT and not lasts[k].delisted
+        # An absent name's order waits for its bar.
+        fills[k].pending = stands and targets[k] != accounts[k].level and fills_now(bars[k], moment)
+        to_size |= fills[k].pending
+    while to_size:  # an order that drops out pays no costs, so the rest are sized again
+        _size_orders(accounts, bars, targets, terms, fills, unknown)
+        to_size = False
+        for k in range(len(accounts)):
+            made, own = fills[k], terms_of(terms, k)
+            if made.pending:
+                _judge_order(
+                    accounts[k], lasts[k], bars[k], targets[k], own, made, drawdown, day_loss
+                )
+                to_size |= not made.pending and len(accounts) > 1
+        if room is not None:
+            to_size = to_size or cancel_misfits(accounts, bars, terms, fills, room, unknown)
+    if room is not None and room.limits[0].has_limits and terms[0].limit_tolerance < math.inf:
+        cuts.plan_cuts(accounts, bars, terms, fills, room, moment, unknown)
+    if terms[0].max_real_leverage < math.inf and not fills[0].pending:  # refused in a book
+        cuts.plan_leverage_cut(accounts[0], bars[0], terms[0], fills[0])
+    traded = False
+    for k in range(len(accounts)):
+        if (fills[k].pending or fills[k].cut) and fills_now(bars[k], moment):
+            _fill(accounts[k], bars[k], targets[k], terms_of(terms, k), fills[k])
+            traded = True
+    if traded:
+        pool(accounts, cash, bars, False)
+
+
+@inlined
+def _fill(account: Account, bar: Bar, target: float, terms: Terms, fills: Fills) -> None:
+    level, bars_held = target if fills.pending else account.level, account.bars_held
+    done = ledger.trade(account, fills.order_quantity, bar.open, level, terms)
+    if not fills.pending:  # or each cut would lock a losing position in again
+        account.bars_held = bars_held
+    fills.order_quantity, fills.order_price, fills.order_fee = done
+    fills.pending = False
 
 
 @inlined
@@ -159,12 +193,14 @@ def _size_orders(
     targets: Sequence[float],
     terms: Sequence[Terms],
     fills: Sequence[Fills],
+    unknown: float,
 ) -> None:
     """So that after the costs of all, each has quantity × open = level × equity. Each is sized
     given the costs of the others, until those stand still."""
-    paid, equity = 0.0, equity_at(accounts[0], bars[0].open)
+    paid, equity = unknown, equity_at(accounts[0], bars[0].open)
     for k in range(len(accounts)):
-        fills[k].order_fee = 0.0
+        if fills[k].pending:
+            fills[k].order_fee = 0.0
     for _ in range(SIZING_ROUNDS):
         before = paid
         for k in range(len(accounts)):
@@ -181,13 +217,21 @@ def _size_orders(
 
 @inlined
 def _judge_order(
-    account: Account, last: Bar, bar: Bar, target: float, terms: Terms, fills: Fills
+    account: Account,
+    last: Bar,
+    bar: Bar,
+    target: float,
+    terms: Terms,
+    fills: Fills,
+    drawdown: float,
+    day_loss: float,
 ) -> None:
-    """Leave it pending only if it trades, and the name's own rules allow that."""
+    """Leave it pending only if it trades, and the name's own rules allow that. The `drawdown` and
+    `day_loss` are its book's, which may have grown while it waited."""
     quantity, held = fills.order_quantity, account.quantity
     if quantity == held:  # the holding already fits the new level
         account.level = target if quantity != 0 else 0.0
-        fills.pending, fills.unfilled = False, quantity == 0
+        drop_order(fills, quantity == 0)
         return
     allowed = can_fill(account, bar, quantity, terms)
     if ledger.adds_shares(account, quantity):
@@ -197,9 +241,10 @@ def _judge_order(
         if terms.has_limits > 0:
             volume = last.volume * terms.split
             too_big_or_small = size_rules(quantity - held, bar.open, volume, terms)
-            allowed &= not (too_big_or_small or daily_rules(account, terms))
-            allowed &= account.max_drawdown < terms.max_drawdown  # its book's, while it waited
-    fills.pending, fills.unfilled = allowed, not allowed
+            allowed &= not (too_big_or_small or daily_rules(account, day_loss, terms))
+            allowed &= drawdown < terms.max_drawdown
+    if not allowed:
+        drop_order(fills, True)
 
 
 @inlined
@@ -222,22 +267,3 @@ def _close(
                 exits.write_off(accounts[k], bars[k].close, RUIN, fills[k])
         pool(accounts, cash, bars, True)
     return ledger.mark_book(accounts, bars)
-
-
-@inlined
-def cut_quantity(account: Account, price: float, terms: Terms) -> float:
-    """What `max_real_leverage` leaves of the position: all of it, unless it is over the limit."""
-    limit = terms.max_real_leverage
-    if abs(account.quantity) * price <= limit * (1 + ROUNDING) * equity_at(account, price):
-        return account.quantity
-    return sized_quantity(account, price, min(max(account.level, -limit), limit), terms)
-
-
-@inlined
-def _cut_leverage(account: Account, bar: Bar, terms: Terms, fills: Fills) -> None:
-    quantity = cut_quantity(account, bar.open, terms)
-    if quantity != account.quantity and can_fill(account, bar, quantity, terms):
-        bars_held = account.bars_held  # or each cut would lock a losing position in again
-        traded, price, fee = ledger.trade(account, quantity, bar.open, account.level, terms)
-        fills.order_quantity, fills.order_price, fills.order_fee = traded, price, fee
-        fills.cut, account.bars_held = True, bars_held

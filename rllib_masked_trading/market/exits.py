@@ -4,7 +4,7 @@ import math
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.ledger import book_fill, can_fill, trade
-from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
+from rllib_masked_trading.market.records import TOUCH, Account, Bar, Fills, Terms
 
 # An account's `exit_due` stores the index, so a new kind goes last.
 EXITS = (
@@ -17,6 +17,12 @@ EXITS = (
 ) = range(len(EXITS))  # fmt: skip
 WRITE_OFFS = (RUIN, DELISTED, CASH_IN_LIEU)  # which pass no exchange
 CAN_BE_DUE = (STOP_LOSS, TRAILING_STOP, MAX_HOLD, LIQUIDATION, FLAT_DURING, MUST_EXIT)
+
+
+@inlined
+def reaches(price: float, limit: float, direction: float) -> bool:
+    """Whether `price` has risen to `limit` or, with a `direction` of -1, fallen to it."""
+    return direction * (price - limit) >= -TOUCH * price
 
 
 @inlined
@@ -79,7 +85,7 @@ def reached_stop(account: Account, bar: Bar, terms: Terms) -> tuple[float, int]:
     """The stop that the bar's range reaches, if any. None while an exit is due."""
     side = math.copysign(1.0, account.quantity)
     stop, kind = stop_price(account, terms)
-    reached = not account.exit_due and side * worst_price(account, bar) <= side * stop
+    reached = not account.exit_due and reaches(worst_price(account, bar), stop, -side)
     return stop, kind if reached else NO_EXIT
 
 
@@ -97,8 +103,8 @@ def exit_in_range(
     stopped_at_open = kind != NO_EXIT and bar.has_open and quote == bar.open
     if terms.take_profit > 0 and not stopped_at_open and account.exit_due == NO_EXIT:
         target, best = target_price(account, terms), bar.high if side > 0 else bar.low
-        if side * best >= side * target and can_fill(account, bar, 0.0, terms):
-            if bar.has_open and side * bar.open >= side * target:
+        if reaches(best, target, side) and can_fill(account, bar, 0.0, terms):
+            if bar.has_open and reaches(bar.open, target, side):
                 quote, kind = bar.open, TAKE_PROFIT
             elif kind == NO_EXIT:
                 quote, kind = target, TAKE_PROFIT
@@ -114,7 +120,7 @@ def stop_quote(bar: Bar, side: float, stop: float) -> float:
     At its own price only if the bar's range shows every touch, and holds that price. Otherwise
     the dips that came back go unseen, and a fill at the stop would win on those that did not.
     """
-    if bar.has_open and side * bar.open <= side * stop:
+    if bar.has_open and reaches(bar.open, stop, -side):
         return bar.open
     shown = bar.has_low and bar.high >= stop if side > 0 else bar.has_high and bar.low <= stop
     return stop if shown else bar.close

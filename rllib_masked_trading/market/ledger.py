@@ -114,10 +114,10 @@ def sells_todays_purchase(account: Account, quantity: float) -> bool:
 def can_fill(account: Account, bar: Bar, quantity: float, terms: Terms) -> bool:
     """Whether the exchange lets the account go to `quantity` during this bar."""
     if quantity > account.quantity:
-        return bar.in_hours and bar.can_buy
+        return bar.can_trade and bar.can_buy
     if terms.t_plus_one > 0 and sells_todays_purchase(account, quantity):
         return False
-    return bar.in_hours and bar.can_sell
+    return bar.can_trade and bar.can_sell
 
 
 @inlined

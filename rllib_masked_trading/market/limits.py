@@ -16,7 +16,8 @@ from rllib_masked_trading.market.ledger import (
     terms_of,
     trading_cost,
 )
-from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Terms
+from rllib_masked_trading.market.records import Account, Bar, Claim, Fills, Terms, Total
+from rllib_masked_trading.market.sessions import is_running, new_sessions
 
 MODULUS = 2**31 - 1  # a prime whose products fit an int64 on every target
 
@@ -29,6 +30,7 @@ class Room(NamedTuple):
     claims: np.ndarray  # CLAIM [K]
     total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]: each one's gross value and gross level
+    sessions: np.ndarray = new_sessions(1, 0)  # SESSION [K]; or [1], where no bars overlap
 
 
 @inlined
@@ -112,13 +114,11 @@ def breaches(room: Room) -> int:
         return 0
     if equity <= 0:
         return rules.AFFORDABILITY
-    gross = total.gross_value / equity + total.gross_level
-    net = total.net_value / equity + total.net_level
-    turnover = total.traded_value / equity + total.traded_level
+    gross, net = total.gross_value / equity + total.gross_level, net_of(total)
     bits = rules.NAMES * (total.names > limits.max_names)
     bits |= rules.GROSS * (gross > limits.max_gross + ROUNDING)
     bits |= rules.NET * (abs(net) > limits.max_net + ROUNDING)
-    bits |= rules.TURNOVER * (turnover > limits.max_turnover + ROUNDING)
+    bits |= rules.TURNOVER * trades_too_much(room)
     bits |= rules.CASH * (1 - net < limits.min_cash - ROUNDING)
     bits |= rules.MARGIN * (gross * limits.maintenance_margin >= 1 - ROUNDING)
     cap = (limits.max_position + ROUNDING) * equity
@@ -133,22 +133,40 @@ def breaches(room: Room) -> int:
 
 
 @inlined
+def net_of(total: Total) -> float:
+    return total.net_value / (total.equity - total.cost) + total.net_level
+
+
+@inlined
+def trades_too_much(room: Room) -> bool:
+    total = room.total[0]
+    turnover = total.traded_value / (total.equity - total.cost) + total.traded_level
+    return turnover > room.limits[0].max_turnover + ROUNDING
+
+
+@inlined
 def cancel_misfits(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
     terms: Sequence[Terms],
     fills: Sequence[Fills],
     room: Room,
+    unknown: float,
 ) -> bool:
     """Judge the pending orders at the open. If they pass a limit, cancel by lot one of those that
     add to it, and say so. Equal lots go together, as do all that grow where none is the cause."""
     if not room.limits[0].has_limits:
         return False
-    clear(room, equity_at(accounts[0], bars[0].open))
+    clear(room, equity_at(accounts[0], bars[0].open) - unknown)
     for k in range(len(accounts)):
-        quantity = fills[k].order_quantity if fills[k].pending else accounts[k].quantity
-        claim_quantity(room.claims[k], accounts[k], quantity, bars[k].open, terms_of(terms, k))
-        count(room, room.claims[k], 1)
+        claim, made = room.claims[k], fills[k]
+        quantity = made.order_quantity if made.pending else accounts[k].quantity
+        claim_quantity(claim, accounts[k], quantity, bars[k].open, terms_of(terms, k))
+        if is_running(room.sessions, k):
+            claim.value = room.sessions[k].value
+        if not (made.pending or made.cut):  # its order filled at the open, and this is the close
+            claim.traded_value = abs(made.order_quantity) * bars[k].open
+        count(room, claim, 1)
     bits = breaches(room)
     if bits == 0:
         return False
@@ -160,8 +178,14 @@ def cancel_misfits(
         loser = min(loser, claim.lot)
     for k in range(len(accounts)):
         if room.claims[k].grows and room.claims[k].lot == loser:
-            fills[k].pending, fills[k].unfilled = False, True
+            drop_order(fills[k], True)
     return True
+
+
+@inlined
+def drop_order(fills: Fills, unfilled: bool) -> None:
+    fills.pending, fills.unfilled = False, unfilled
+    fills.order_quantity = fills.order_fee = 0.0
 
 
 @inlined

@@ -18,6 +18,7 @@ from rllib_masked_trading.market.kernel import MarketArrays, State, Step
 from rllib_masked_trading.market.limits import MODULUS
 from rllib_masked_trading.market.observation import account_features
 from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
+from rllib_masked_trading.market.sessions import new_sessions
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
@@ -117,7 +118,8 @@ class Market:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tape, terms = stored.upgrade_tape(state["tape"]), stored.upgrade_terms(state["terms"])
-        self.__dict__.update({"rates": records.no_rates()} | state, tape=tape, terms=terms)
+        rates = stored.upgrade_rates(state.get("rates", records.no_rates()), terms)
+        self.__dict__.update(state, tape=tape, terms=terms, rates=rates)
 
     @property
     def observation_size(self) -> int:
@@ -144,8 +146,8 @@ class Market:
 
     def book_arrays(self) -> Universe:
         assert self.universe
-        arrays = (records.read_only(part) for part in self.universe[:-1])
-        return Universe._make((*arrays, self.universe.wait))
+        parts = self.universe
+        return Universe._make(p if isinstance(p, int) else records.read_only(p) for p in parts)
 
     def new_books(self, count: int, seed: np.random.SeedSequence) -> Book:
         assert self.universe
@@ -156,6 +158,7 @@ class Market:
             rows=np.zeros(names, np.int64),
             targets=np.zeros(names),
             fills=np.zeros(names, records.FILLS),
+            sessions=np.tile(new_sessions(self.names, self.universe.session), (count, 1)),
             bars=np.zeros(names, records.BAR),
             lasts=np.zeros(names, records.BAR),
             equity=np.zeros((count, 2)),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import Bars, iso_time, within_symbol
 from rllib_masked_trading.data.corporate import find_actions
 from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.errors import UserError
@@ -14,6 +14,7 @@ from rllib_masked_trading.market.ledger import ROUNDING
 from rllib_masked_trading.market.settings import AccountSettings
 
 THINNESS = "volatility / √volume"  # a column, where it was worked out from more bars than are kept
+PER_SHARE = ("spread", "fee_per_share", "max_volume_share")
 NO_VOLUME = 1e30  # the thinness at which any order has the largest impact
 
 
@@ -26,15 +27,14 @@ def make_rates(
 ) -> np.ndarray:
     """RATES for each bar, or none if `terms[0]` holds for all. `times` is that of the terms, and
     `symbols` stands in for the bars' own."""
-    has_impact = account.uses("impact")
-    if not (account.by_symbol or account.columns or has_impact or account.traded_prices):
+    _check_lots(bars, account, terms)
+    per_share = account.uses("impact") or (bars.traded and any(terms[n].any() for n in PER_SHARE))
+    if not (account.by_symbol or account.columns or per_share or account.traded_prices):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
     rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
-    for name in ("spread", "impact", "short_rate"):
+    for name in (*PER_SHARE, "impact", "short_rate"):
         rates[name] = terms[name][rates["terms"]]
-    if account.spread_column:
-        rates["spread"] = times * columns[account.spread_column]
     if account.borrow_column:
         rates["short_rate"] = times * columns[account.borrow_column]
     if account.funding_column:
@@ -43,13 +43,49 @@ def make_rates(
     if account.traded_prices:
         rates["adjustment"] = bars.close / bars.prices_as_traded()["close"]
         rates["split"], rates["dividend"] = find_actions(bars)
-    if THINNESS in columns:
-        rates["impact"] *= columns[THINNESS]
-    elif has_impact:
-        for rows in map(bars.rows, range(len(bars.symbols))):
-            own = thinness(bars.close[rows], bars.volume[rows], account.impact_bars)
-            rates["impact"][rows] *= own
+    elif bars.traded:  # an adjusted share stands for this many that were traded
+        shares = bars.close / bars.traded["close"]
+        rates["max_volume_share"] /= shares
+        for name in ("spread", "fee_per_share"):
+            rates[name] *= _at_next_bar(shares, bars)
+    for rows in map(bars.rows, range(len(bars.symbols))):
+        shares, at_fill = _shares_per_unit(bars, rows, rates["split"], account.traded_prices)
+        if account.spread_column:
+            rates["spread"][rows] = times * columns[account.spread_column][rows] * shares / at_fill
+        if THINNESS in columns:
+            rates["impact"][rows] *= columns[THINNESS][rows]
+        elif account.uses("impact"):
+            own = thinness(bars.close[rows], bars.volume[rows] / shares, account.impact_bars)
+            rates["impact"][rows] *= own / np.sqrt(at_fill)
     return records.read_only(rates)
+
+
+def _check_lots(bars: Bars, account: AccountSettings, terms: np.ndarray) -> None:
+    """Lots of adjusted shares cost what no real lot did, and so tell of splits that are to come."""
+    if not bars.traded or "traded_prices" in account.model_fields_set:
+        return
+    for row in np.flatnonzero(find_actions(bars)[0] != 1)[:1] if terms["lot_size"].any() else ():
+        raise UserError(
+            f"{bars.symbols[np.searchsorted(bars.offsets, row, 'right') - 1]} split on "
+            f"{iso_time(bars.time[row + 1])[:10]}, so lot_size has two meanings. Set "
+            "account.traded_prices to true for lots of the shares that were traded, or to false "
+            "for lots of adjusted shares"
+        )
+
+
+def _shares_per_unit(
+    bars: Bars, rows: slice, split: np.ndarray, traded_prices: bool
+) -> tuple[np.ndarray | float, np.ndarray | float]:
+    """For one symbol, in a unit that splits leave as it is: the shares that were traded at each
+    bar, and those that the account counts at the next."""
+    if traded_prices:
+        after = np.cumprod(split[rows])
+        return after / split[rows], after
+    return bars.close[rows] / bars.traded["close"][rows] if bars.traded else 1.0, 1.0
+
+
+def _at_next_bar(values: np.ndarray, bars: Bars) -> np.ndarray:
+    return np.append(np.where(within_symbol(bars.offsets), values[1:], values[:-1]), values[-1])
 
 
 def own_terms(account: AccountSettings, symbols: Sequence[str | None]) -> np.ndarray:

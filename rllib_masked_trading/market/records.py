@@ -49,7 +49,7 @@ class Bar:
     volume: float
     day: Annotated[int, np.int32]
     ends_today: bool
-    in_hours: bool
+    can_trade: bool  # it begins in trading hours, and is not suspended. No mask reads it
     can_order: bool
     can_buy: bool
     can_sell: bool
@@ -83,7 +83,7 @@ class Terms:
     impact: float  # on the price, as a share of it, of trading one unit
     multiplier: float
     least_equity: float  # that no entry is affordable with
-    accrues: float  # 0 if nothing happens between bars: the next six
+    accrues: float  # 0 if nothing but borrowing happens between bars: the next six
     borrow_rate: float  # on negative cash
     short_rate: float
     funding: float  # at the next bar's open. Not known at the close: no mask may read it
@@ -111,11 +111,12 @@ class Terms:
     max_volume_share: float  # off at 0, since infinity times no volume has no value
     max_hold_bars: float
     max_leverage: float
-    max_real_leverage: float
+    max_real_leverage: float  # unless set, `max_leverage` with its tolerance
     max_step: float
     max_trades_per_day: float
     daily_loss_limit: float
     max_drawdown: float
+    limit_tolerance: float
 
 
 class Rates:
@@ -124,6 +125,8 @@ class Rates:
     terms: int  # indexes the symbol's own, in which the rest then stand
     spread: float
     impact: float
+    fee_per_share: float
+    max_volume_share: float
     funding: float
     short_rate: float
     split: float
@@ -154,7 +157,7 @@ class Fills:
     pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
     unfilled: bool  # the order that was chosen at the last close
     reduce_only: bool  # that order was an exit at the last close
-    cut: bool  # `order_*` are those of `rules.max_real_leverage`, not of that order
+    cut: Annotated[int, np.int8]  # indexes `cuts.CUTS`: the limit that sized `order_*`, if any
     exit: Annotated[int, np.int8]  # indexes `exits.EXITS`
 
 
@@ -187,6 +190,25 @@ class Claim:
     lot: int  # decides between equal ranks
     group: int
     grows: bool
+    # The rest is for `cuts.plan_cuts`.
+    can_shrink: bool
+    quantity: float
+    cut: int
+
+
+class Session:
+    """A name's latest bar, for the orders of others that fill before it ends."""
+
+    length: int
+    ends: int
+    running: bool  # at the present open
+    gain: float  # from its last known price to its close
+    # At that price:
+    value: float
+    worth: float  # the value, less what the bar's fills had spent
+    day: int
+    max_drawdown: float
+    day_loss: float
 
 
 class Total:
@@ -231,9 +253,10 @@ def _dtype(record: type) -> np.dtype:
 ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
     _dtype, (Account, Bar, Terms, Level, Fills, Episode, Span)
 )
-LIMITS, CLAIM, TOTAL, RATES = map(_dtype, (Limits, Claim, Total, Rates))
+LIMITS, CLAIM, TOTAL, RATES, SESSION = map(_dtype, (Limits, Claim, Total, Rates, Session))
 ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
+TOUCH = 1e-13  # what is this near to a limit has reached it: 12 × 0.95 is 11.399999999999999
 FEES_IN_RESERVE = 4  # of `fee_min`: to get in, to get out in two steps, and for a fall in between
 _INFINITE_WHEN_OFF = (
     *("max_hold_bars", "max_leverage", "max_real_leverage", "max_step"),
@@ -242,6 +265,7 @@ _INFINITE_WHEN_OFF = (
 _NO_LIMITS = {
     *("min_hold_bars", "stop_loss", "take_profit", "trailing_stop", "max_hold_bars"),
     *("min_confidence", "observe_limits", "flat_during", "flat_spare_bars"),
+    *("limit_tolerance", "timezone"),
 }
 
 
@@ -267,14 +291,18 @@ def make_terms(
         "volatility": volatility,
         "drawdown_penalty": drawdown_penalty,
         "has_limits": bool(limits or account.maintenance_margin),
-        "borrow_rate": times * account.borrow_rate,
+        "limit_tolerance": np.inf if rules.limit_tolerance is None else rules.limit_tolerance,
     }
+    if not rules.max_real_leverage:
+        values["max_real_leverage"] = values["max_leverage"] * (1 + values["limit_tolerance"])
+    for name in ("daily_loss_limit", "max_drawdown"):
+        values[name] -= TOUCH
     rows = []
     for own in (None, *account.by_symbol.values()):
         row: dict[str, Any] = values | _costs(account.with_costs(own), times)
         row["lot_size"] = (own and own.lot_size) or values["lot_size"]
         row["has_limits"] |= row["lot_size"] > 0
-        row["accrues"] |= row["borrow_rate"] > 0
+        row["borrow_rate"] = times * account.loan_rate(row["interest_rate"])
         for name in ("lot_size", "max_volume_share"):
             row[name] *= row["multiplier"]
         rows.append(tuple(row[name] for name in Terms.__annotations__))
@@ -286,7 +314,7 @@ def _costs(account: AccountSettings, times: float) -> dict[str, float]:
         "fee": account.fee_bps / 1e4,
         "fee_fixed": account.fee_fixed,
         "slippage": account.slippage_bps / 1e4,
-        "short_rate": account.borrow_rate,
+        "short_rate": account.short_rate,
         "least_equity": max(account.fee_fixed, FEES_IN_RESERVE * account.fee_min),
     }
     tiers = {
@@ -299,10 +327,9 @@ def _costs(account: AccountSettings, times: float) -> dict[str, float]:
         "spread": account.spread,
         "impact": account.impact / math.sqrt(account.multiplier),
     }
-    accruals = (account.borrow_rate, account.interest_rate, account.borrow_column)
     costs = {name: times * value for name, value in (flat | tiers).items()}
     return costs | {
-        "accrues": any(accruals) or bool(account.funding_column) or account.traded_prices,
+        "accrues": bool(account.interest_rate or account.funding_column or account.traded_prices),
         "fee_max": costs["fee_max"] or np.inf,
         "tiered": any(tiers.values()) or bool(account.spread_column),
         "multiplier": account.multiplier,

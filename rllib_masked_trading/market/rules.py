@@ -9,7 +9,7 @@ from rllib_masked_trading.market.ledger import (
     sells_todays_purchase,
     sized_quantity,
 )
-from rllib_masked_trading.market.records import Account, Bar, Level, Terms
+from rllib_masked_trading.market.records import TOUCH, Account, Bar, Level, Terms
 
 # The rules that want a name flat after a bar's close. They come first, as in `Bar.leave`.
 LEAVING = ("in_universe", "flat_during", "must_exit")
@@ -79,7 +79,7 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     bits |= LOT * (terms.lot_size > 0 and (traded == 0 or quantity == 0))
     bits |= COOLDOWN * (account.cooldown > 0)
     if bar.ends_today:
-        bits |= daily_rules(account, terms)
+        bits |= daily_rules(account, account.day_loss, terms)
     return bits | DRAWDOWN * (account.max_drawdown >= terms.max_drawdown)
 
 
@@ -117,14 +117,14 @@ def exchange_rules(account: Account, bar: Bar, quantity: float, terms: Terms) ->
 def size_rules(traded: float, price: float, volume: float, terms: Terms) -> int:
     bits = MIN_ORDER * (abs(traded) * price * (1 + ROUNDING) < terms.min_order_value)
     if terms.max_volume_share > 0:
-        bits |= VOLUME * (abs(traded) > terms.max_volume_share * volume)
+        bits |= VOLUME * (abs(traded) > terms.max_volume_share * volume * (1 + TOUCH))
     return bits
 
 
 @inlined
-def daily_rules(account: Account, terms: Terms) -> int:
+def daily_rules(account: Account, day_loss: float, terms: Terms) -> int:
     bits = TRADES * (account.trades_today >= terms.max_trades_per_day)
-    return bits | DAILY_LOSS * (account.day_loss >= terms.daily_loss_limit)
+    return bits | DAILY_LOSS * (day_loss >= terms.daily_loss_limit)
 
 
 @inlined
@@ -133,6 +133,6 @@ def _level_rules(account: Account, level: Level, terms: Terms) -> int:
     bits = LONG_ONLY * (terms.long_only > 0 and level.value < 0)
     bits |= ALLOWED * (not level.cleared)
     bits |= LEVERAGE * (size > terms.max_leverage)
-    bits |= REAL_LEVERAGE * (size > terms.max_real_leverage)
+    bits |= REAL_LEVERAGE * (terms.max_real_leverage < size <= terms.max_leverage)
     bits |= MARGIN * (size * terms.maintenance_margin >= 1)
     return bits | STEP * (abs(level.value - account.level) > terms.max_step + ROUNDING)

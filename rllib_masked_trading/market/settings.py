@@ -15,6 +15,8 @@ from rllib_masked_trading.settings import Flat, Section
 MAX_LEVELS = 101
 MAX_LEVERAGE = 100
 MAX_WINDOWS = 1000
+# Yearly, where `borrow_rate` is unset: about what brokers ask for liquid shares, and for a loan.
+SHORT_RATE, LOAN_RATE, LOAN_MARKUP = 0.005, 0.05, 0.015
 
 
 def _check_import_path(path: str) -> str:
@@ -100,8 +102,9 @@ class AccountSettings(Section):
     """The latest bars, over which that volatility and volume are averaged."""
     slippage_bps: float = Field(1, ge=0, le=1000)
     """How far each fill price moves against the account, in basis points."""
-    borrow_rate: float = Field(0, ge=0, le=100)
-    """Yearly rate (0.03 is 3%) on short value and on negative cash; a year is 365 days."""
+    borrow_rate: Rate | None = None
+    """Yearly rate (0.03 is 3%) on short value and on negative cash. Unset: 0.5% on shorts, and on
+    cash 5%, or 1.5 points over `interest_rate` if that is more."""
     borrow_column: Column | None = None
     """A column with the yearly rate on short value, in place of `borrow_rate` for shorts."""
     funding_column: Column | None = None
@@ -170,6 +173,15 @@ class AccountSettings(Section):
         return times * self.leverage * bps < 1e4 and times * self.slippage_bps < 2500
 
     @property
+    def short_rate(self) -> float:
+        return SHORT_RATE if self.borrow_rate is None else self.borrow_rate
+
+    def loan_rate(self, interest_rate: float) -> float:
+        """On negative cash, in an account whose positive cash earns `interest_rate`."""
+        unset = max(LOAN_RATE, interest_rate + LOAN_MARKUP)
+        return unset if self.borrow_rate is None else self.borrow_rate
+
+    @property
     def for_deciding(self) -> Self:
         """Less what happens between bars, on which the size of no order depends."""
         unused = {"borrow_column": None, "funding_column": None, "traded_prices": False}
@@ -196,6 +208,7 @@ class RuleSettings(Section):
         "flat_spare_bars": 1,
         "max_real_leverage": None,
         "observe_limits": False,
+        "limit_tolerance": None,
     }
 
     min_hold_bars: Count = 0
@@ -213,9 +226,13 @@ class RuleSettings(Section):
     allowed_positions: tuple[float, ...] | None = None
     """The levels that this account is cleared to enter."""
     max_leverage: Positive | None = None
-    """Block levels larger than this in size. A losing position can still drift past it."""
+    """Block levels larger than this in size, and cut back a position that drifts past it."""
     max_real_leverage: Positive | None = None
-    """Cut a position back to its level when a bar opens with its value over this × equity."""
+    """Cut a position back to its level when a bar opens with its value over this × equity. Unset:
+    `max_leverage`, with its tolerance."""
+    limit_tolerance: Annotated[float, Field(ge=0, le=100)] | None = 0.02
+    """How far prices may take `max_leverage` or a book's limit past itself, as a share of it,
+    before it is [traded back](book.md#limits). With `null`, limits only block what adds."""
     lot_size: Positive | None = None
     """Hold whole multiples of this quantity, rounded toward flat."""
     min_order_value: Positive | None = None
@@ -239,7 +256,8 @@ class RuleSettings(Section):
     flat_spare_bars: int = Field(1, ge=0, le=1000)
     """Exit this many bars before the last chance, in case that many are missing."""
     timezone: str = "UTC"
-    """The exchange's time zone, for trading hours, `flat_during` and where a day ends."""
+    """The exchange's time zone, for trading hours, `flat_during` and where a day ends. Unset:
+    `data.exchange_timezone`, or else `data.timezone`."""
     t_plus_one: bool = False
     """Never sell on the day of purchase."""
     mask_function: ImportPath | None = None
@@ -319,8 +337,7 @@ class MarketSettings(Section):
             if self.book and getattr(self.rules, name):
                 raise ValueError(
                     f"rules.{name} is for an account of one name. In a book, book.max_gross limits "
-                    "the leverage, book.max_position each name, and account.maintenance_margin "
-                    "their drift"
+                    "the leverage, and book.max_position each name"
                 )
         for symbol, own in self.account.by_symbol.items():
             if self.book and own.interest_rate is not None:
@@ -342,7 +359,12 @@ class MarketSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _tell_the_data_its_zone_and_columns(self) -> Self:
+    def _share_zone_and_columns(self) -> Self:
+        """What one section takes from another still counts as unset, and so follows a change."""
+        if "timezone" not in self.rules.model_fields_set:
+            own = "exchange_timezone" in self.data.model_fields_set and self.data.exchange_timezone
+            self.__dict__["rules"] = self.rules.model_copy()
+            self.rules.__dict__["timezone"] = own or self.data.timezone
         data = self.data.on_exchange(self.rules.timezone)
         data = data.for_book() if self.book else data
         self.__dict__["data"] = data.with_cost_columns(self.account.columns)

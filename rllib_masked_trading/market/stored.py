@@ -41,6 +41,7 @@ def store_books(books: Book) -> dict[str, Any]:
         "reduce_only": books.fills["reduce_only"].copy(),
         "rows": books.rows,
         "targets": books.targets,
+        "sessions": {name: books.sessions[name].copy() for name in records.Session.__annotations__},
     }
 
 
@@ -49,6 +50,7 @@ def restore_books(stored: Mapping[str, Any], books: Book) -> None:
     books.episode[:] = np.asarray(stored["episodes"]).view(records.EPISODE)
     books.fills["reduce_only"] = stored["reduce_only"]
     books.rows[:], books.targets[:] = stored["rows"], stored["targets"]
+    _filled(books.sessions, stored.get("sessions", {}))
 
 
 def upgrade_tape(tape: np.ndarray) -> np.ndarray:
@@ -56,6 +58,7 @@ def upgrade_tape(tape: np.ndarray) -> np.ndarray:
     if tape.dtype == BAR:
         return tape
     fields = dict.fromkeys(("has_open", "has_high", "has_low"), np.ones(1, bool)) | _fields(tape)
+    fields["can_trade"] = tape["in_hours"]
     if "order_day" in fields:
         fields["ends_today"] = tape["order_day"] == tape["day"]
     return _filled(np.zeros(len(tape), BAR), fields)
@@ -65,10 +68,17 @@ def upgrade_terms(terms: np.ndarray) -> np.ndarray:
     """Its terms. A rule that they lack is off."""
     if terms.dtype == TERMS:
         return terms
-    fields = _fields(terms)
-    fields |= dict.fromkeys(("accrues", "short_rate"), terms["borrow_rate"])
-    fields["least_equity"] = terms["fee_fixed"]
-    return _filled(records.make_terms(AccountSettings(), RuleSettings(), 1.0), fields)
+    first = {"short_rate": terms["borrow_rate"], "least_equity": terms["fee_fixed"]}
+    off = records.make_terms(AccountSettings(), RuleSettings(limit_tolerance=None), 1.0)
+    return _filled(off.repeat(len(terms)), first | _fields(terms))
+
+
+def upgrade_rates(rates: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """Its rates. One that they lack is the symbol's own, on every bar."""
+    if rates.dtype == records.RATES:
+        return rates
+    fields = _fields(terms[rates["terms"]]) | _fields(rates)
+    return records.read_only(_filled(np.zeros(len(rates), records.RATES), fields))
 
 
 def _fields(array: np.ndarray) -> dict[str, np.ndarray]:

@@ -45,12 +45,31 @@ def make_tape(
     ends = begins + np.repeat(intervals, np.diff(bars.offsets))
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
-    tape["in_hours"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
+    tape["can_trade"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
+    if (idle := suspended(bars)).any():
+        tape["can_trade"][idle] = False
+        for name in ("open", "high", "low"):  # a copied range would set off a trailing stop
+            tape[name][idle] = tape["close"][idle]
     if MUST_EXIT in bars.columns:
         tape["leave"][bars.columns[MUST_EXIT] != 0] = bits.MUST_EXIT
     if rules.flat_during:
         _mark_windows(tape["leave"], begins, ends, rules)
     return tape
+
+
+def suspended(bars: Bars) -> np.ndarray:
+    """bool [bars]: those with no volume and a copied price, of symbols that have volume at all."""
+    idle = bars.volume == 0
+    if idle.all() or not idle.any():
+        return np.zeros(len(bars), bool)
+    idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
+
+    def copied(name: str) -> np.ndarray:
+        both = getattr(bars, name), bars.traded.get(name, getattr(bars, name))
+        same = np.logical_or(*(prices[1:] == prices[:-1] for prices in both))
+        return np.append(False, same & within_symbol(bars.offsets))
+
+    return idle & copied("close") & ((bars.high == bars.low) | (copied("high") & copied("low")))
 
 
 def _mark_windows(
@@ -92,7 +111,7 @@ def _check_windows(tape: np.ndarray, rules: RuleSettings, interval: int) -> None
             f"apart, each is closed {1 + rules.flat_spare_bars} bar(s) before a window. Shorten "
             "the windows, use finer bars, or lower rules.flat_spare_bars"
         )
-    clock = wall_clock(tape["time"][tape["in_hours"]], rules.timezone)
+    clock = wall_clock(tape["time"][tape["can_trade"]], rules.timezone)
     for start, end in rules.flat_during:
         coming = read_window(start, end).within(rules.trading_hours).next_start(clock)
         waits = (coming - clock)[(clock < coming) & (coming < clock.max())]

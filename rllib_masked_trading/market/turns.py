@@ -2,18 +2,20 @@
 
 `book.targets` always holds a legal plan for the whole book. A name that is yet to choose stands in
 it with what it can always do: go flat or, if it may not, hold. An action is legal if the plan
-stays so with it. Hence no mask is empty, and whatever is drawn is legal.
+stays so with it. Hence no mask is empty, and whatever is drawn is legal. Only exits and holds,
+which no limit masks unless a name grows, can pass one together: `give_way` then settles that.
 """
 
 import math
 
 import numpy as np
+from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import rules
 from rllib_masked_trading.market.book import Book
 from rllib_masked_trading.market.kernel import MarketArrays, draw
-from rllib_masked_trading.market.ledger import terms_of
+from rllib_masked_trading.market.ledger import ROUNDING, terms_of
 from rllib_masked_trading.market.limits import (
     MODULUS,
     Room,
@@ -22,7 +24,10 @@ from rllib_masked_trading.market.limits import (
     clear,
     count,
     lot,
+    net_of,
+    trades_too_much,
 )
+from rllib_masked_trading.market.records import Claim
 
 # A held name that may lose its place at any step learns nothing of what holding is worth, and so
 # takes every trade for a round trip. Most steps of training let the held names choose first.
@@ -126,6 +131,65 @@ def take_turns(
             position, waiting, makes_do = 0, False, False
 
 
+@register_jitable
+def give_way(
+    book: Book, market: MarketArrays, room: Room, actions: np.ndarray, as_drawn: bool
+) -> None:
+    """After the turns, change the plan if its exits and holds pass a limit. `actions` and
+    `book.blocked` show that, unless a learner needs them `as_drawn`.
+
+    Under `max_turnover`, exits wait, but for the most wanted. Under `max_net` and `min_cash` they
+    stand, and the weakest names of the heavy side leave too. `cuts` trims whatever is left over.
+    """
+    limits, loose = room.limits[0], 1 + book.terms[0].limit_tolerance
+    if not limits.has_limits or loose == math.inf or room.total[0].equity <= room.total[0].cost:
+        return
+    orders, asked = 0, 0.0
+    for k in range(len(book.turns)):
+        orders += _trades(book.claims[k])
+    for k in book.turns:
+        if orders <= 1 or not trades_too_much(room):
+            break
+        hold = action_of(market.levels, book.accounts[k].level)
+        if _trades(book.claims[k]) and not book.own[k, hold]:
+            take(book, market, room, k, book.accounts[k].level)
+            _overrule(book, k, hold, rules.TURNOVER, actions, as_drawn)
+            orders -= 1
+    for k in range(len(book.turns)):
+        asked += book.targets[k]
+    flat, side = flat_action(market.levels), math.copysign(1.0, net_of(room.total[0]))
+    for_cash = side > 0 and 1 - limits.min_cash < limits.max_net
+    most = (1 - limits.min_cash if for_cash else limits.max_net) + ROUNDING
+    for place in range(len(book.turns) - 1, -1, -1):
+        # If the levels fit, it is only prices that have drifted, and no name need leave for that.
+        if side * asked <= most or side * net_of(room.total[0]) <= most * loose:
+            return
+        k = book.turns[place]
+        planned = book.targets[k]
+        if side * planned > 0 and not (book.bars[k].absent or book.own[k, flat]):
+            take(book, market, room, k, 0.0)
+            if -side * net_of(room.total[0]) > limits.max_net + ROUNDING or trades_too_much(room):
+                take(book, market, room, k, planned)
+            else:
+                _overrule(book, k, flat, rules.CASH if for_cash else rules.NET, actions, as_drawn)
+                asked -= planned
+
+
+@inlined
+def _trades(claim: Claim) -> bool:
+    return claim.traded_value != 0 or claim.traded_level != 0
+
+
+@inlined
+def _overrule(
+    book: Book, k: int, action: int, bits: int, actions: np.ndarray, as_drawn: bool
+) -> None:
+    if not as_drawn:
+        actions[k] = action
+        for other in range(book.blocked.shape[1]):
+            book.blocked[k, other] = 0 if other == action else book.blocked[k, other] | bits
+
+
 @inlined
 def rank_at_random(book: Book) -> None:
     """Apart from the policy, so that the masks at each turn give the exact log-probability."""
@@ -195,7 +259,12 @@ def best(preference: np.ndarray, blocked: np.ndarray) -> int:
 
 @inlined
 def flat_action(levels: np.ndarray) -> int:
+    return action_of(levels, 0.0)
+
+
+@inlined
+def action_of(levels: np.ndarray, level: float) -> int:
     action = 0
-    while levels[action].value != 0:
+    while action < len(levels) - 1 and levels[action].value != level:
         action += 1
     return action

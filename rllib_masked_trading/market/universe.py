@@ -37,13 +37,17 @@ def make_universe(
     names = np.zeros(len(traded), records.SPAN)
     names["first"], names["last"] = periods[traded].T
     groups, group = find_groups(bars, book)
+    times = np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]]))
+    interval, opened = int(intervals[fastest]), bars.columns.get("has_open", np.ones(1)) != 0
+    overlap = (np.diff(times) < interval).any() or opened.any() != opened.all()
     return Universe(
-        times=np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]])),
+        times=times,
         names=names,
         group=group,
         caps=group_caps(book, groups),
         limits=make_limits(book, account),
-        wait=int(intervals[fastest]) + round(account.delist_after_days * DAY),
+        wait=interval + round(account.delist_after_days * DAY),
+        session=interval if overlap else 0,
     )
 
 

@@ -21,12 +21,12 @@ from tests.audit.tariff import COSTS, in_shares
 
 ACCOUNT = {
     **{"cash": 100_000, "positions": [-1, -0.5, 0, 0.5, 1], "fee_bps": 1, "slippage_bps": 1},
-    **dict.fromkeys(("fee_fixed", "borrow_rate", "maintenance_margin", "delist_loss"), 0),
+    **dict.fromkeys(("fee_fixed", "maintenance_margin", "delist_loss"), 0),
     **{"delist_after_days": 14, **COSTS},
 }
 RULES = {
     **{"min_hold_bars": 0, "cooldown_bars": 0, "timezone": "UTC"},
-    **{"flat_during": (), "flat_spare_bars": 1},
+    **{"flat_during": (), "flat_spare_bars": 1, "limit_tolerance": 0.02},
     **dict.fromkeys(("stop_loss", "trailing_stop", "take_profit", "max_hold_bars")),
     **dict.fromkeys(("long_only", "allowed_positions", "max_leverage", "max_real_leverage")),
     **dict.fromkeys(("lot_size", "min_order_value", "max_step", "max_volume_share")),
@@ -140,7 +140,11 @@ class _Audit:
         elif leaving and not cancelled:
             self.fault("exits_stay_open", f"nothing came of the target of {last}")
         if books.shares and self.rules.max_real_leverage:
-            self.cut(bar)
+            self.cut(bar, "max_real_leverage", self.rules.max_real_leverage)
+        elif books.shares and self.rules.max_leverage and self.rules.limit_tolerance is not None:
+            self.cut(
+                bar, "max_leverage", self.rules.max_leverage * (1 + self.rules.limit_tolerance)
+            )
         if books.shares and bar.has_open:
             self.force(bar, promises.in_range(books, bar))
         limit = self.rules.max_hold_bars
@@ -200,7 +204,9 @@ class _Audit:
             self.fault("lot_size", str(row))
         if row.reason != "order" and (adds(books.shares, row.position) or not row.reduce_only):
             self.fault("exit_adds", str(row))
-        if row.reason not in ("order", "max_real_leverage") and (row.position or row.target):
+        if row.reason not in ("order", "max_leverage", "max_real_leverage") and (
+            row.position or row.target
+        ):
             self.fault(row.reason, f"it must close the whole position: {row}")
         had = f"from {books.shares} shares and {books.cash} in cash"
         for column in books.book(row):
@@ -306,14 +312,13 @@ class _Audit:
             self.fault("unfilled", f"from {books.shares} shares, nothing forbade {row} in {bar}")
         self.findings.unfilled.update(causes)
 
-    def cut(self, bar):
-        books = self.books
-        share = 1 / self.rules.max_real_leverage
+    def cut(self, bar, reason, most):
+        books, share = self.books, 1 / most
         value = abs(books.shares) * bar.open
         excess, error = share * value - books.equity(bar.open), ERROR * value
         if excess < -error:
             return
-        if row := self.take("max_real_leverage"):
+        if row := self.take(reason):
             if row.target != books.level:
                 self.fault("level", f"a cut keeps its level: {row}")
             self.check_size(bar, row)
@@ -322,4 +327,4 @@ class _Audit:
             # Under lots the level may have changed with no row, so the cut could be of any size.
             after = 0.0 if self.tariff.lot else books.sizes(books.level, bar.open, books.cash)[0]
             if not any(promises.exchange(books, bar, after, -ERROR)):
-                self.fault("max_real_leverage", f"{value} on equity of {books.equity(bar.open)}")
+                self.fault(reason, f"{value} on equity of {books.equity(bar.open)}")

@@ -15,6 +15,8 @@ from tests.audit.windows import deadlines
 ERROR = 1e-8
 YEAR = pd.Timedelta(days=365)
 FREE = ("ruin", "delisted", "cash_in_lieu")
+CUTS = ("max_position", "max_group", "max_gross", "max_net", "min_cash")
+TOLERANCE = 0.02
 
 
 @dataclass
@@ -24,6 +26,27 @@ class Findings:
     fills: Counter = field(default_factory=Counter)
     costs: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
+
+
+@dataclass
+class _Running:
+    ends: pd.Timestamp
+    value: float  # at its open
+    gain: float  # since then
+    stopped: object  # the day for which the book was stopped by then, if any
+
+
+def loosened(book, tolerance):
+    """The limits that are traded back, as far as prices may take them."""
+    loose = {name: book[name] for name in book.keys() & CUTS}
+    for name, limit in loose.items():
+        if name == "min_cash":
+            loose[name] = limit - tolerance * max(abs(limit), 0.1)
+        elif isinstance(limit, dict):
+            loose[name] = {group: cap * (1 + tolerance) for group, cap in limit.items()}
+        else:
+            loose[name] = limit * (1 + tolerance)
+    return loose
 
 
 def limits_broken(values, equity, traded, book, groups, margin=0):
@@ -59,6 +82,7 @@ def audit_book(bars, account, rules, book, trades):
     known = {"stop_loss", "min_hold_bars", "lot_size", "max_drawdown", "daily_loss_limit"}
     assert rules.keys() <= known | {"flat_during"}
     audit = _Audit(account, rules, book)
+    audit.interval = bars.groupby("symbol")["timestamp"].diff().quantile(interpolation="lower")
     bars = pd.concat([audit.open_account(*own) for own in bars.groupby("symbol")])
     rows = defaultdict(list)
     for row in in_shares(trades, account).itertuples():
@@ -86,6 +110,7 @@ class _Audit:
         self.time, self.frozen, self.stopped_for_today = None, False, False
         self.placed_frozen = {}  # whether the book was frozen at each name's last close
         self.tariffs, self.leaving, self.barred = {}, set(), {}
+        self.running = {}  # for each name, its latest bar as others know it until it ends
 
     def open_account(self, symbol, bars):
         """Its bars, with their rates and deadlines."""
@@ -101,9 +126,12 @@ class _Audit:
 
     def step(self, time, bars, rows):
         last, self.time = self.time, time
+        self.running = {s: b for s, b in self.running.items() if b.ends > time and s not in bars}
         if last is not None:
-            delisted = {row.symbol for row in rows if row.reason == "delisted"}
+            delisted, cash = {row.symbol for row in rows if row.reason == "delisted"}, self.cash
             self.accrue((time - last) / YEAR, bars, delisted)
+            if self.running:
+                max(self.running.values(), key=lambda bar: bar.ends).gain += self.cash - cash
             self.restate({s: bar for s, bar in bars.items() if s not in delisted}, rows)
             if time.date() != last.date():
                 self.day_start, self.stopped_for_today = self.equity, False
@@ -112,8 +140,8 @@ class _Audit:
             self.must_leave(symbol)
         opens = self.marks | {symbol: bar.open for symbol, bar in bars.items()}
         filled = [row for row in rows if row.filled]
-        orders = [row for row in filled if row.reason == "order"]
-        exits = [row for row in filled if row.reason != "order"]
+        orders = [row for row in filled if row.reason in ("order", *CUTS)]
+        exits = [row for row in filled if row not in orders]
         early = [row for row in exits if row.reason in ("delisted", "cash_in_lieu")]
         self.book_all(early, bars)
         called = self.short_of_margin(opens)
@@ -128,9 +156,16 @@ class _Audit:
                 self.fault("exit_due", f"{symbol} was left")
         if called:
             self.due |= {symbol for symbol, shares in self.shares.items() if shares}
-        if orders:
-            self.trade(orders, bars, opens)
-        self.meet_ranges([row for row in exits if self.shares[row.symbol]], bars, opens)
+        self.trade(orders, bars, opens)
+        exits, opening = [row for row in exits if self.shares[row.symbol]], self.values(opens)
+        self.meet_ranges(exits, bars, opens)
+        for symbol, bar in bars.items():
+            value, tariff = opening.get(symbol, 0), self.tariffs[symbol]
+            own = [(row.quantity, row.price) for row in exits if row.symbol == symbol]
+            spent = sum(n * price + tariff.fee(n, price) for n, price in own)
+            gain = self.shares[symbol] * bar.close - spent - value
+            stopped = time.date() if self.stopped_for_today else None
+            self.running[symbol] = _Running(time + self.interval, value, gain, stopped)
         if rows and min(abs(row.cash - self.cash) for row in rows) > ERROR * self.peak:
             self.fault("cash", f"no row ends with {self.cash}")
         self.close(bars)
@@ -215,30 +250,48 @@ class _Audit:
         if abs(price - row.price) > ERROR * quote:
             self.fault("price", f"the quote is {quote}: {row}")
 
+    def known(self, opens):
+        """The positions' values and the equity, without the closes that are still to come."""
+        values = self.values(opens) | {symbol: bar.value for symbol, bar in self.running.items()}
+        return values, self.worth(opens) - sum(bar.gain for bar in self.running.values())
+
     def trade(self, orders, bars, opens):
         growing = [row for row in orders if grows(self.shares[row.symbol], row.position)]
+        chosen = [row for row in orders if row.reason == "order"]
+        net_before = sum(self.known(opens)[0].values())
         for row in orders:
             self.check_price(row, opens[row.symbol])
+            if row.reason != "order" and row.target == row.previous_level:
+                continue
             held_for = self.age.get(row.symbol, 0)
             leaving = not row.position and self.outside.get(row.symbol)
             too_soon = held_for < self.rules.get("min_hold_bars", 0)
             if self.shares[row.symbol] and too_soon and not leaving:
                 self.fault("min_hold_bars", row)
             self.age[row.symbol] = 0
-        self.book_all(orders, bars)
-        equity = self.worth(opens)
+        self.book_all(chosen, bars)
+        uncut, sized_for = self.known(opens)
+        self.book_all([row for row in orders if row not in chosen], bars)
+        values, equity = self.known(opens)
         lots = any(self.tariffs[row.symbol].lot for row in orders)
-        for row in orders:
+        for row in chosen:
             lot = self.tariffs[row.symbol].lot or 0
-            wanted = row.target * equity / opens[row.symbol]
+            wanted = row.target * sized_for / opens[row.symbol]
             # Rounding changes the costs of all, and so moves each by a little more than its lot.
             error = 1.05 * lot + 1e-3 * abs(wanted) if lots else ERROR * abs(wanted)
+            error += abs(wanted) * (1 - equity / sized_for)  # of orders that a cut then enlarged
             odd = lot and abs(math.remainder(row.position, lot))
             if abs(row.position - wanted) > error or odd > ERROR * abs(wanted):
                 self.fault("size", f"it should leave {wanted}: {row}")
+        if equity > 0:
+            self.check_cuts(orders, bars, uncut, values, equity, net_before)
+        if not growing:
+            return
         traded = sum(abs(row.quantity) * opens[row.symbol] for row in orders)
         margin = self.account["maintenance_margin"]
-        broken = limits_broken(self.values(opens), equity, traded, self.book, self.groups, margin)
+        broken = limits_broken(values, equity, traded, self.book, self.groups, margin)
+        first = min(self.running.values(), key=lambda bar: bar.ends, default=None)
+        stopped = first.stopped == self.time.date() if first else self.stopped_for_today
         for row in growing:
             outside = self.outside.get(row.symbol) or not getattr(
                 bars[row.symbol], "in_universe", 1
@@ -246,7 +299,8 @@ class _Audit:
             causes = {
                 "in_universe": outside,
                 "max_drawdown": self.placed_frozen[row.symbol],
-                "daily_loss_limit": self.stopped_for_today,
+                "daily_loss_limit": stopped,
+                "cut_adds": row.reason != "order",
                 "flat_during": bars[row.symbol].begins_late,
                 "must_exit": bars[row.symbol].must_exit,
                 "leaving": self.barred[row.symbol],
@@ -254,6 +308,40 @@ class _Audit:
             }
             for promise in broken | {name for name, holds in causes.items() if holds}:
                 self.fault(promise, row)
+
+    def check_cuts(self, orders, bars, uncut, values, equity, net_before):
+        """No limit is left passed while a name that adds to it could have been cut; and a cut goes
+        no further than its limit."""
+        net, limits = sum(values.values()), loosened(self.book, TOLERANCE)
+        if (net - net_before) * math.copysign(1, net) > ERROR * equity:
+            limits |= {name: self.book[name] for name in self.book.keys() & {"max_net"}}
+        if net - net_before > ERROR * equity:
+            limits |= {name: self.book[name] for name in self.book.keys() & {"min_cash"}}
+        free = {s for s in bars if self.shares[s] and self.may_trade(bars[s], -self.shares[s])}
+        for name, limit in limits.items():
+            for symbol in free:
+                concerned = {
+                    "max_position": {symbol: values[symbol]},
+                    "max_group": {
+                        s: v for s, v in values.items() if self.groups[s] == self.groups[symbol]
+                    }
+                    if name == "max_group"
+                    else None,
+                    "max_net": values if values[symbol] * net > 0 else {},
+                    "min_cash": values if values[symbol] > 0 else None,
+                }.get(name, values)
+                if concerned and limits_broken(concerned, equity, 0, {name: limit}, self.groups):
+                    overshot = self.tariffs[symbol].lot and "max_net" in {r.reason for r in orders}
+                    if not overshot:
+                        self.fault(name, f"{symbol} was not cut, in {values} of {equity}")
+        reasons = {row.reason for row in orders} - {"order"}
+        if reasons and not limits_broken(uncut, equity, 0, loosened(self.book, 0), self.groups):
+            self.fault("cut", f"nothing called for {orders}")
+        if reasons and not any(self.tariffs[symbol].lot for symbol in values):
+            emptied = any(not row.position for row in orders if row.reason != "order")
+            near = limits_broken(values, equity, 0, loosened(self.book, -1e-3), self.groups)
+            if not (near & reasons or emptied):
+                self.fault("cut", f"it went too far: {orders}")
 
     def meet_ranges(self, rows, bars, opens):
         """Each stop that is reached must fill, unless the book's margin or equity gave out."""

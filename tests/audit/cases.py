@@ -33,7 +33,9 @@ class Case(NamedTuple):
 def trade(case, folder):
     """The backtest's trades.parquet, and how often the mask blocked a target under each rule."""
     case.targets.to_parquet(folder / "targets.parquet")
-    experiment = Experiment(data={"source": case.bars}, account=case.account, rules=case.rules)
+    experiment = Experiment(
+        data={"source": case.bars, "jumps": "real"}, account=case.account, rules=case.rules
+    )
     result = backtest(experiment, targets=folder / "targets.parquet", out=folder / "out")
     return pd.read_parquet(folder / "out" / "trades.parquet"), result.summary["blocked_by"]
 
@@ -211,7 +213,7 @@ def _account(rng, positions, symbols):
         "fee_bps": 0 if free else _one(rng, (0, 1, 5, 30)),
         "slippage_bps": 0 if free else _one(rng, (0, 1, 5, 30)),
         "fee_fixed": 0 if free else cash * _one(rng, (0, 0, 1e-5, 1e-3, 1e-2)),
-        "borrow_rate": _one(rng, (0, 0.05, 1)),
+        "borrow_rate": _one(rng, (None, 0.05, 1)),
         "maintenance_margin": _one(rng, (0, 0, 0.05, 0.25, 0.45)),
         "delist_after_days": _one(rng, (0.25, 2, 14)),
         "delist_loss": _one(rng, (0, 0.3, 1)),

@@ -24,6 +24,8 @@ def exchange(books, bar, after, slack=ERROR):
     selling = after < books.shares
     if not (bar.can_sell if selling else bar.can_buy):
         yield "can_sell" if selling else "can_buy"
+    if bar.suspended:
+        yield "suspended"
     if not bar.in_hours:
         yield "trading_hours"
     locked = books.bought_today if books.rules.t_plus_one else 0
@@ -107,7 +109,9 @@ def must_pass(books, last):
         return False
     after = books.sizes(level, last.close, books.closing_cash)[0]
     causes = {
-        *exchange(books, last._replace(in_hours=last.ends_in_hours), after, -ERROR),
+        *exchange(
+            books, last._replace(in_hours=last.ends_in_hours, suspended=False), after, -ERROR
+        ),
         *order(books, last, last, level, after, True, -ERROR),
     }
     return not (causes if last.ends_today else causes - {"t_plus_one"})

@@ -25,6 +25,7 @@ class Bar(NamedTuple):
     can_buy: bool
     can_sell: bool
     can_short: bool
+    suspended: bool
     in_hours: bool
     ends_in_hours: bool
     ends_today: bool
@@ -82,8 +83,22 @@ def tapes(frame, account, rules, totals):
             "volume": given.get("volume", np.zeros(len(at))),
             "delisted": _delistings(given["time"], clock, wait),
         }
+        _suspend(fields)
         listed = (fields[name].tolist() for name in Bar._fields)
         yield symbol, tariff, list(map(Bar._make, zip(*listed, strict=True)))
+
+
+def _suspend(bars):
+    """A target is asked for again on each such bar."""
+    high, low, close, volume = (bars[name].tolist() for name in ("high", "low", "close", "volume"))
+    bars |= {n: bars[n].copy() for n in ("suspended", "target", "open", "high", "low")}
+    for i in range(1, len(close) * any(volume)):
+        copied = high[i] == low[i] or (high[i], low[i]) == (high[i - 1], low[i - 1])
+        if not volume[i] and close[i] == close[i - 1] and copied:
+            bars["suspended"][i] = True
+            bars["open"][i] = bars["high"][i] = bars["low"][i] = close[i]
+            if np.isnan(bars["target"][i]):
+                bars["target"][i] = bars["target"][i - 1]
 
 
 def _median(steps):

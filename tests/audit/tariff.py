@@ -11,6 +11,7 @@ COSTS = {
     **dict.fromkeys(("fee_per_share", "fee_min", "buy_tax_bps", "sell_tax_bps"), 0),
     **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
     **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
+    "borrow_rate": None,
     **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False},
 }
 
@@ -30,6 +31,10 @@ class Tariff:
         given = COSTS | account
         self.__dict__.update(given, lot_size=lot_size, cash_rate=given["borrow_rate"])
         self.__dict__.update(given["by_symbol"].get(symbol, {}))
+        if self.cash_rate is None:
+            self.cash_rate = max(0.05, self.interest_rate + 0.015)
+        if self.borrow_rate is None:
+            self.borrow_rate = 0.005
         self.lot = self.lot_size and self.lot_size * self.multiplier
         tiers = ("fee_per_share", "fee_min", "fee_max", "fee_max_bps", "spread", "spread_column")
         self.is_flat = not any(
@@ -48,12 +53,16 @@ class Tariff:
         def recent(values):
             return values.rolling(self.impact_bars, min_periods=1).apply(np.nanmean, raw=True)
 
+        # Both are for a fill on the next bar, and so in that bar's shares.
+        shares = np.cumprod(bars.get("split", np.ones(count)))
+        at_fill = np.append(shares[1:], shares[-1])
         volatility = volume = np.zeros(count)
         if self.impact:
             close = bars["adj_close" if self.traded_prices else "close"]
             volatility = recent(pd.Series(close).pct_change() ** 2).fillna(0) ** 0.5
-            volume = recent(pd.Series(bars["volume"]))
+            volume = recent(pd.Series(bars["volume"] / shares)) * at_fill
         spread, funding = column(self.spread_column, self.spread), column(self.funding_column, 0)
+        spread = spread * shares / at_fill if self.spread_column else spread
         borrow = column(self.borrow_column, self.borrow_rate)
         columns = (each.tolist() for each in (spread, volatility, volume, borrow, funding))
         return list(map(Rates, *columns))
@@ -135,8 +144,6 @@ class Tariff:
 
 def in_shares(trades, account):
     """trades.parquet, with its contracts as shares."""
-    sizes = {
-        s: Tariff({"borrow_rate": 0} | account, None, s).multiplier for s in set(trades["symbol"])
-    }
+    sizes = {s: Tariff(account, None, s).multiplier for s in set(trades["symbol"])}
     size = trades["symbol"].map(sizes).astype(float)
     return trades.assign(quantity=trades["quantity"] * size, position=trades["position"] * size)

@@ -137,7 +137,12 @@ def story(closes, targets, rows, rules=None, **columns):
         row |= {"filled": bool(quantity), "quantity": quantity, "price": price}
         trades.append(row | {"position": shares, "cash": cash})
     asked = bars[["timestamp", "symbol"]].assign(target=pd.Series(targets, dtype=float))
-    account = {"positions": [-1, -0.5, 0, 1, 2, 10], "fee_bps": 0, "slippage_bps": 0}
+    account = {
+        "positions": [-1, -0.5, 0, 1, 2, 10],
+        "fee_bps": 0,
+        "slippage_bps": 0,
+        "borrow_rate": 0,
+    }
     return broken(Case(bars, account, rules or {}, asked), pd.DataFrame(trades))
 
 

@@ -17,8 +17,9 @@ EXITS = {"stop_loss", "trailing_stop", "liquidation", "max_hold_bars"}  # that c
 AT_THE_FILL = {
     *("can_buy", "can_sell", "can_short", "trading_hours", "t_plus_one", "exit_adds", "cancelled"),
     *("min_order_value", "max_volume_share", "max_trades_per_day", "daily_loss_limit"),
+    "suspended",
 }
-IN_THE_MASK = AT_THE_FILL - {"exit_adds", "cancelled"} | {
+IN_THE_MASK = AT_THE_FILL - {"exit_adds", "cancelled", "suspended"} | {
     *("min_hold_bars", "lot_size", "affordability", "cooldown_bars", "max_drawdown", "exit_due"),
     *("mask_function", "long_only", "allowed_positions", "max_leverage", "max_real_leverage"),
     *("maintenance_margin", "max_step"),
@@ -48,7 +49,7 @@ def test_no_promise_is_broken(audited):
 @pytest.mark.slow
 def test_every_rule_and_exit_came_into_play(audited):
     findings, blocked, _ = audited
-    others = {"order", "take_profit", "ruin", "max_real_leverage", "delisted"}
+    others = {"order", "take_profit", "ruin", "max_leverage", "max_real_leverage", "delisted"}
     assert set(findings.fills) == EXITS | others
     assert set(findings.waited) == EXITS
     assert AT_THE_FILL - set(findings.unfilled) == set()

@@ -16,7 +16,7 @@ def small_market():
     bars = random_panel(rng, 5, 100)
     groups = {symbol: "ab"[i % 2] for i, symbol in enumerate(bars["symbol"].unique())}
     market = build_market(
-        data={"source": bars, "features": ["returns"], "window": 2},
+        data={"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
         account=random_account(rng, [-0.25, 0, 0.25]) | {"by_symbol": {"N1": {"fee_min": 300}}},
         rules={"stop_loss": 0.03, "min_hold_bars": 2},
         book={"max_names": 3, "max_net": 0.5, "max_group": 0.5, "groups": groups},

@@ -10,7 +10,7 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 START = pd.Timestamp("2024-01-01", tz="UTC")
 
 
@@ -44,8 +44,9 @@ def asking(bars, **levels):
 def trade(bars, book, account=FREE, rules=None):
     """Replay the `target` column of `bars`, with no report."""
     levels = sorted({0.0, 1.0, *bars["target"].dropna()})
+    prices = bars.drop(columns=["target", "split", "dividend"], errors="ignore")
     settings = Experiment(
-        data={"source": bars.drop(columns=["target", "split", "dividend"], errors="ignore")},
+        data={"source": prices, "jumps": "real"},
         account={"positions": levels} | account,
         rules=rules,
         book=book,

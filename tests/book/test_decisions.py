@@ -36,12 +36,17 @@ def account():
 
 
 def policy_for(bars, account, **rules):
-    sections = {"data": {"source": bars, **DATA}, "account": account, "rules": rules, "book": BOOK}
+    sections = {
+        "data": {"source": bars, "jumps": "real", **DATA},
+        "account": account,
+        "rules": rules,
+        "book": BOOK,
+    }
     return random_policy(sections, seed=2)[0]
 
 
 def backtest_of(policy, bars):
-    data = DataSettings(source=bars, **DATA).for_book()
+    data = DataSettings(source=bars, jumps="real", **DATA).for_book()
     return run_policy(policy, prepare(data, spec=policy.manifest.features), "all")
 
 
@@ -123,7 +128,7 @@ def test_groups_come_from_a_sector_column_as_of_each_bar():
 
 
 def env_sections(bars, account):
-    return {"data": {"source": bars, **DATA}, "account": account, "book": BOOK}
+    return {"data": {"source": bars, "jumps": "real", **DATA}, "account": account, "book": BOOK}
 
 
 def test_the_env_gives_each_name_a_turn_and_its_rewards_sum_to_the_log_return(bars, account):
@@ -197,12 +202,6 @@ def test_targets_that_nothing_can_meet_and_a_bare_heading_are_refused(tmp_path):
     (tmp_path / "e.yaml").write_text("data: {source: x}\nbook:\n  # max_names: 5\n")
     with pytest.raises(UserError, match="`book:` has nothing under it"):
         Experiment.load(tmp_path / "e.yaml")
-
-
-def test_the_report_warns_of_bars_that_overlap(bars, account):
-    policy, aligned = policy_for(bars, account), bars[bars["timestamp"].dt.hour % 6 == 0]
-    for given, warned in ((bars, True), (aligned, False)):
-        assert any("still open" in text for text in backtest_of(policy, given).warnings) == warned
 
 
 def test_mixed_intervals_and_too_many_names_are_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """Every joint action of small books, listed, against limits worked out apart from the package."""
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -25,7 +26,13 @@ def small_book(rng, costs):
     halted = (bars["symbol"] == "A") & (bars.index % 4 == 2) & (rng.random() < 0.3)
     bars["can_buy"] = bars["can_sell"] = 1 * ~halted
     limits = {**random_limits(rng, NAMES), **random_limits(rng, NAMES)}
-    data = {"source": bars, "features": [], "window": 1, "split": {"validation": 0, "test": 0}}
+    data = {
+        "source": bars,
+        "jumps": "real",
+        "features": [],
+        "window": 1,
+        "split": {"validation": 0, "test": 0},
+    }
     sections = {"data": data, "account": {"positions": LEVELS} | costs, "episode_length": 0}
     free, bound = (Books(build_market(sections, book=book), 1, SEED) for book in ({}, limits))
     free.start(free.all)
@@ -41,7 +48,7 @@ def play(books, order, joint):
     wanted, actions = np.eye(len(LEVELS))[list(joint)], np.zeros(len(NAMES), np.int64)
     books.line_up(books.all, wanted, False)
     books.state.turns[0] = order
-    books.take_turns(wanted, 0, actions)
+    books.take_turns(wanted, 0, actions, as_drawn=True)
     assert (books.state.blocked[0] == 0).any(1).all()
     return books.state.blocked[0] == 0 if tuple(actions) == joint else None
 
@@ -87,10 +94,8 @@ def test_drawn_joint_actions_are_legal_their_chances_sum_to_1_and_legal_ones_can
 def test_with_costs_whatever_is_drawn_fills_whole_if_prices_stand_still():
     rng, orders = np.random.default_rng(1), 0
     for _ in range(30):
-        books, _, _ = small_book(rng, {"fee_bps": 10, "fee_fixed": 5})
-        before = {
-            name: np.copy(v) if name != "accounts" else v for name, v in books.get_state().items()
-        }
+        books, _, _ = small_book(rng, {"fee_bps": 10, "fee_fixed": 5, "borrow_rate": 0})
+        before = copy.deepcopy(books.get_state())
         for _ in range(40):
             books.set_state(before)
             books.choose(rng.random((len(NAMES), len(LEVELS))), False, np.zeros(3, np.int64))
@@ -105,7 +110,13 @@ def greedy(held, values, **limits):
     """The levels that a book of flat prices ends with, from `held`, at these network values."""
     levels, names = [-0.2, 0, 0.2], len(held)
     bars = panel(**{f"N{k}": [10 + k] * 4 for k in range(names)})
-    data = {"source": bars, "features": [], "window": 1, "split": {"validation": 0, "test": 0}}
+    data = {
+        "source": bars,
+        "jumps": "real",
+        "features": [],
+        "window": 1,
+        "split": {"validation": 0, "test": 0},
+    }
     sections = {"data": data, "account": {"positions": levels} | FREE, "episode_length": 0}
     free, books = (Books(build_market(sections, book=book), 1, SEED) for book in ({}, limits))
     free.start(free.all)

@@ -79,7 +79,9 @@ def test_the_stored_mask_and_log_probability_are_those_of_what_was_drawn():
 
 
 def test_the_names_rewards_sum_to_the_books_log_return():
-    parts = assemble({"source": random_panel(np.random.default_rng(0), 5, 300)}, books=1)
+    parts = assemble(
+        {"source": random_panel(np.random.default_rng(0), 5, 300), "jumps": "real"}, books=1
+    )
     collector, tally = parts.collector, EpisodeTally(1)
     rollout, raw = collector.collect(0.0)
     (episode,) = tally(rollout, raw)
@@ -90,7 +92,7 @@ def test_the_names_rewards_sum_to_the_books_log_return():
 
 
 def test_a_restored_collector_goes_on_exactly():
-    data = {"source": random_panel(np.random.default_rng(1), 6, 300)}
+    data = {"source": random_panel(np.random.default_rng(1), 6, 300), "jumps": "real"}
     first, second = (assemble(data).collector for _ in range(2))
     first.collect(0.0)
     second.set_state(first.get_state())
@@ -116,7 +118,7 @@ def test_it_learns_to_give_its_places_to_the_strongest_signals(name, length):
 
 @pytest.mark.parametrize("network", ["gru", "lstm", "conv", "attention", "examples.network:Plain"])
 def test_every_network_trains_a_ragged_book_and_backtests_it(network):
-    data = {"source": random_panel(np.random.default_rng(2), 5, 120)}
+    data = {"source": random_panel(np.random.default_rng(2), 5, 120), "jumps": "real"}
     algorithm = {"epochs": 1, "minibatch_size": 10**6, "forecaster": {"enabled": True}}
     parts = assemble(data, network=network, **algorithm)
     history = run(parts.trainer, parts.collector, 256)

@@ -59,7 +59,14 @@ def test_an_independent_ledger_agrees_and_finds_no_promise_broken():
         fills += found.fills
         blocked.update(traded.steps["blocked_by"].explode().dropna())
         unfilled += (~traded.trades["filled"]).sum()
-    assert set(fills) == {"order", "stop_loss", "liquidation", "ruin", "delisted"}
+    assert set(fills) == {
+        "order",
+        "stop_loss",
+        "liquidation",
+        "ruin",
+        "delisted",
+        *book_auditor.CUTS,
+    }
     assert {*BOOK_LIMITS, "maintenance_margin", "max_drawdown", "daily_loss_limit"} <= set(blocked)
     assert unfilled > 100
 
@@ -103,7 +110,7 @@ def test_a_book_of_one_name_is_an_account(seed):
 def test_orders_are_sized_together_after_their_costs_and_sales_fund_purchases():
     bars = panel(A=[100] * 4, B=[50] * 4, C=[20] * 4)
     bars = asking(bars, A=[0.5, 0], B=[0.5], C=[None, 0.5])
-    traded = trade(bars, {}, {"cash": 101_000, "fee_bps": 100, "slippage_bps": 0})
+    traded = trade(bars, {}, FREE | {"cash": 101_000, "fee_bps": 100})
     trades = traded.trades.set_index(["timestamp", "symbol"]).sort_index()
     # 101,000 buys 100,000 of stock and pays 1,000. Then A's sale leaves 49,500, and C is bought
     # for x with x = (99,500 - 0.01 x) / 2.
@@ -167,10 +174,10 @@ def test_the_drawdown_is_the_books_and_freezes_every_name():
         assert trade(bars, {}, rules={"max_drawdown": limit}).book["names"].iloc[-1] == held
 
 
-def test_no_name_grows_while_a_price_move_has_the_book_past_a_limit_but_exits_stay_open():
+def test_with_no_tolerance_set_a_limit_that_prices_pass_only_keeps_names_from_growing():
     bars = panel(A=[100, 100, 200, 200, 200], B=[10] * 5, C=[7] * 5)
     bars = asking(bars, A=[0.25, None, None, 0.1], B=[0.25, None, 0], C=[None, None, 0.1, 0.1])
-    traded = trade(bars, {"max_position": 0.3})
+    traded = trade(bars, {"max_position": 0.3}, rules={"limit_tolerance": None})
     assert list(traded.steps.query("symbol == 'C'")["blocked_by"].iloc[2]) == ["max_position"]
     days = traded.trades.groupby("symbol")["timestamp"].max().dt.day
     assert days.to_dict() == {"A": 5, "B": 4, "C": 5}

@@ -32,7 +32,7 @@ def ragged():
 
 
 def made(bars, account=ACCOUNT, book=BOOK, features=("returns", "range"), **rules):
-    data = {"source": bars, "features": features, "window": 2}
+    data = {"source": bars, "jumps": "real", "features": features, "window": 2}
     return random_policy({"data": data, "account": account, "rules": rules, "book": book}, seed=2)
 
 

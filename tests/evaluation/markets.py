@@ -31,7 +31,8 @@ def frame(closes, symbol="A", start="2024-01-01", freq="D", **columns):
 
 def trade(source, levels, account=FREE, rules=None, book=None):
     """`levels` has one for each bar, or None for no row. It may be a function of the bars."""
-    sections = {"data": {"source": source}, "account": account, "rules": rules, "book": book}
+    data = {"source": source, "jumps": "real"}
+    sections = {"data": data, "account": account, "rules": rules, "book": book}
     settings = MarketSettings.parse(sections)
     bars, positions = read_bars(settings.data), settings.account.positions
     levels = levels(bars) if callable(levels) else levels

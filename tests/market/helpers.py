@@ -5,7 +5,7 @@ import pandas as pd
 
 from rllib_masked_trading import TradingEnv
 
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 SHORT, HALF_SHORT, FLAT, HALF, LONG = range(5)
 
 
@@ -32,7 +32,12 @@ def random_frame(rng, count=120, price=100.0, volatility=0.02, freq="1h", flags=
 
 def sections(bars, account=FREE, rules=None, reward=None, **data):
     data = {"features": [], "window": 1, "split": {"validation": 0, "test": 0}} | data
-    return {"data": {"source": bars, **data}, "account": account, "rules": rules, "reward": reward}
+    return {
+        "data": {"source": bars, "jumps": "real", **data},
+        "account": account,
+        "rules": rules,
+        "reward": reward,
+    }
 
 
 class Game:

@@ -69,10 +69,18 @@ def test_a_level_that_would_be_liquidated_at_once_is_blocked():
     assert game.blocked == {0: ["maintenance_margin"], 2: ["maintenance_margin"]}
 
 
-def test_real_leverage_drifts_past_max_leverage_and_is_reported():
-    account = FREE | {"positions": [0, 3]}
-    result = trade(frame([100, 100, 70, 70]), [3, None, None, None], account, {"max_leverage": 3})
-    assert result.largest_leverage == approx(210_000 / 10_000)
+def test_a_position_that_drifts_past_max_leverage_by_its_tolerance_is_cut_back():
+    account, bars = FREE | {"positions": [0, 3]}, frame([100, 100, 99.5, 70, 70])
+    targets = [3, None, None, None, None]
+    result = trade(bars, targets, account, {"max_leverage": 3})
+    # 3.03 times equity at 99.5, and 21 times at 70.
+    assert fills(result, "reason", "position") == [
+        ("order", 3000),
+        ("max_leverage", approx(3 * 10_000 / 70)),
+    ]
+    assert result.largest_leverage == approx(298_500 / 98_500)
+    drifting = trade(bars, targets, account, {"max_leverage": 3, "limit_tolerance": None})
+    assert drifting.largest_leverage == approx(210_000 / 10_000)
     ruined = trade(frame([100, (100, 105, 85, 105)]), [10, None], TENFOLD)
     assert ruined.largest_leverage == approx(10)
 

@@ -62,7 +62,7 @@ def mixed(tmp_path_factory):
     rng = np.random.default_rng(0)
     daily = random_frame(rng, 400, freq="1D").assign(symbol="DAILY")
     bars = load_bars(pd.concat([daily, random_frame(rng, 200).assign(symbol="HOURLY")]))
-    data = {"source": bars, "features": ["returns"], "window": 5}
+    data = {"source": bars, "jumps": "real", "features": ["returns"], "window": 5}
     policy, dataset = random_policy({"data": data, "rules": {"max_trades_per_day": 1}})
     policy.save(folder := tmp_path_factory.mktemp("policy"))
     return Policy.load(folder), dataset, bars

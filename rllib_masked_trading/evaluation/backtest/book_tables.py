@@ -7,7 +7,7 @@ import pyarrow as pa
 from rllib_masked_trading.evaluation.backtest.log import Log, paid_out
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trips import trip_worths
-from rllib_masked_trading.market.exits import CASH_IN_LIEU, DELISTED
+from rllib_masked_trading.market.exits import CASH_IN_LIEU, DELISTED, EXITS
 
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
@@ -29,7 +29,8 @@ def pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     early = (log.account["exit_due"][entry - 1] > 0) | ~scenario.tape["has_open"][log.row[entry]]
     early &= log.fills["order_quantity"][entry] == 0
     early |= np.isin(rows["reason"], (DELISTED, CASH_IN_LIEU))
-    phase = np.where(rows["reason"] == 0, 1 + (quantity != 0) + (quantity > 0), 4 * ~early)
+    is_exit = (rows["reason"] > 0) & (rows["reason"] < len(EXITS))
+    phase = np.where(~is_exit, 1 + (quantity != 0) + (quantity > 0), 4 * ~early)
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
     spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()

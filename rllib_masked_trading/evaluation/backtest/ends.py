@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import SAME_INTERVAL, iso_time
+from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
 from rllib_masked_trading.market.exits import RUIN
 
@@ -75,30 +75,12 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
     shut = [
         start
         for start, end in zip(first, last + 1, strict=True)
-        if not (tape["can_order"][start : end - 1] & tape["in_hours"][start + 1 : end]).any()
+        if not (tape["can_order"][start : end - 1] & tape["can_trade"][start + 1 : end]).any()
     ]
     if shut and scenario.rules.trading_hours:
         names = _symbols(scenario, np.array(shut))
         found.append(f"Never traded, having no bars inside rules.trading_hours: {_some(names)}.")
-    if scenario.book and _overlap(scenario, log):
-        found.append(
-            "Some names' bars begin while others' are still open, or only some have an open. An "
-            "order is then sized, and the limits are judged, at closes of other names that may "
-            "have come after its fill. Give sessions that overlap one timestamp, and an open."
-        )
     return found
-
-
-def _overlap(scenario: Scenario, log: Log) -> bool:
-    tape, times = scenario.tape[log.row], scenario.universe.times
-    opened = tape["has_open"]
-    if np.intersect1d(tape["time"][opened], tape["time"][~opened]).size:
-        return True
-    # A name with no bar at a time that its last one, by the interval, has not reached.
-    step = np.searchsorted(times, tape["time"])
-    onward = np.append(times, np.iinfo(np.int64).max)[step + 1]
-    skips = np.append(log.first[1:] | (np.diff(step) > 1), True)
-    return bool((skips & (onward < tape["time"] + scenario.intervals.min() / SAME_INTERVAL)).any())
 
 
 def _still_held(log: Log, entries: np.ndarray) -> np.ndarray:

@@ -27,6 +27,8 @@ from rllib_masked_trading.policy.step import Scene
 def replay(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray | None = None) -> Log:
     """Fill `entries` of the log (by default all), carrying on from those before them."""
     entries = np.arange(len(log.row)) if entries is None else entries
+    if len(trader.targets):
+        trader = trader._replace(targets=scenario.standing(trader.targets))
     if scenario.book:
         replay_book(scenario, trader, log, entries)
         return log

@@ -15,7 +15,13 @@ from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import check_volume, make_rates, term
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.market.tape import Delistings, check_tape, find_delistings, make_tape
+from rllib_masked_trading.market.tape import (
+    Delistings,
+    check_tape,
+    find_delistings,
+    make_tape,
+    suspended,
+)
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.scoring import Perceptron, Scorer
@@ -93,6 +99,17 @@ class Scenario:
     def mask_function(self) -> hooks.Hook | None:
         path = self.rules.mask_function
         return import_function(path, "rules.mask_function") if path else None
+
+    def standing(self, targets: np.ndarray) -> np.ndarray:
+        """The actions that are asked for, where one that has to wait is asked for again: through a
+        suspension, and under `max_turnover` for as long as it is to be flat."""
+        rows, waits = np.arange(len(targets)), suspended(self.bars)
+        if self.book and self.book.max_turnover:
+            asks = targets >= 0
+            asks[self.bars.offsets[:-1]] = True
+            latest = targets[np.maximum.accumulate(rows * asks)]
+            waits |= ~asks & (latest == self.account.positions.index(0))
+        return targets[np.maximum.accumulate(rows * ~(waits & (targets < 0)))]
 
     def market(self, trader: "Trader") -> Market:
         """Of a book."""

@@ -10,13 +10,14 @@ from rllib_masked_trading.evaluation.backtest import book_tables, ends, fill_cos
 from rllib_masked_trading.evaluation.backtest.log import paid_out
 from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
 from rllib_masked_trading.evaluation.backtest.trips import trip_worths
+from rllib_masked_trading.market.cuts import CUTS
 from rllib_masked_trading.market.exits import DELISTED, EXITS, WRITE_OFFS
 from rllib_masked_trading.market.rates import in_contracts
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rules import rule_names
 
-REASONS = ("order", *EXITS[1:], "max_real_leverage")
-ORDER, CUT = 0, len(EXITS)
+REASONS = ("order", *EXITS[1:], *CUTS[1:], "max_leverage")
+ORDER = 0
 
 
 def owners(log: Log) -> np.ndarray:
@@ -195,24 +196,26 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
 
 
 def _filled(scenario: Scenario, log: Log) -> _Trades:
-    """The policy's orders, and cuts of leverage."""
+    """The policy's orders, and the cuts that limits called for."""
     entry = np.flatnonzero(log.fills["order_quantity"])
     before, fills = log.account[entry - 1], log.fills[entry]
     quantity, price, fee = (fills[f"order_{name}"] for name in ("quantity", "price", "fee"))
     chosen = scenario.levels["value"][log.action[entry - 1]]
+    leverage = "max_real_leverage" if scenario.rules.max_real_leverage else "max_leverage"
+    reasons = np.array([REASONS.index(name) for name in ("order", leverage, *CUTS[2:])])
     return _Trades(
         entry=entry,
         time=scenario.bars.time[log.row[entry]],
-        reason=np.where(fills["cut"], CUT, ORDER),
+        reason=reasons[fills["cut"]],
         previous_level=before["level"],
         cash=opening_cash(log, entry) - quantity * price - fee,
         # What the bar's exit then closed, or else what the account still holds.
         position=log.account["quantity"][entry] - fills["exit_quantity"],
-        target=np.where(fills["cut"], before["level"], chosen),
+        target=np.where(fills["unfilled"], before["level"], chosen),
         quantity=quantity,
         price=price,
         fee=fee,
-        reduce_only=fills["reduce_only"] | fills["cut"],
+        reduce_only=fills["reduce_only"] | (fills["cut"] > 0),
     )
 
 
