@@ -14,7 +14,7 @@ from rllib_masked_trading.data.bars import (
     duration,
     within_symbol,
 )
-from rllib_masked_trading.data.clock import wall_clock
+from rllib_masked_trading.data.clock import check_zone, wall_clock
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import rules as bits
 from rllib_masked_trading.market.records import BAR
@@ -33,6 +33,9 @@ def make_tape(
     bars: Bars, rules: RuleSettings, intervals: np.ndarray, traded_prices: bool = False
 ) -> np.ndarray:
     """A BAR record for each bar, given each symbol's interval. Timestamps mark where bars begin."""
+    zone = rules.timezone if "timezone" in rules.model_fields_set else None
+    by_hour = bool(rules.trading_hours or rules.flat_during)
+    check_zone(bars, zone, by_hour=by_hour, by_day=rules.need_clock)
     tape = np.zeros(len(bars), BAR)
     for name in ("time", *PRICES, "volume"):
         tape[name] = getattr(bars, name)
