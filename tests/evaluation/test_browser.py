@@ -188,8 +188,8 @@ def test_the_top_says_what_the_report_is_about(book_page, book):
     found = facts(book_page)
     assert result.report.parent.name in book_page.inner_text("header")
     assert HOSTILE in found["Symbols"] and found["Data"] == "DataFrame"
-    assert found["Costs"] == "Fee 1 bps; least fee 2; slippage 1 bps"
-    assert found["Rules"] == "Minimum hold 2 bars; stop loss 3%"
+    assert found["Costs"].startswith("Fee 1 bps; least fee 2; slippage 1 bps; borrowing 0.5% a")
+    assert found["Rules"] == "Minimum hold 2 bars; stop loss 3%; drift past a limit 2%"
     assert found["Book"] == "One pool of cash; most names held 3"
     assert found["Fingerprint"] == policy.fingerprint and found["Version"].endswith(__version__)
     dates = re.findall(r"[\d-]{10}", found["Training"] + found["Validation"] + found["Test"])

@@ -129,12 +129,29 @@ def shown(result, folder):
     return summary, "\n".join(Page(folder / "report.html").texts), console.file.getvalue()
 
 
-def test_leverage_that_drifts_past_its_limit_is_shown(tmp_path):
-    account = FREE | {"positions": [0, 3]}
-    result = trade(frame([100, 100, 80]), [3, None, None], account, {"max_leverage": 3})
+@pytest.mark.parametrize("tolerance", [None, 0.02])
+def test_leverage_that_drifts_gets_a_warning_only_if_nothing_cuts_it_back(tmp_path, tolerance):
+    account, rules = FREE | {"positions": [0, 3]}, {"max_leverage": 3, "limit_tolerance": tolerance}
+    result = trade(frame([100, 100, 80, 80]), [3, None, None, None], account, rules)
     summary, *texts = shown(result, tmp_path)
     assert summary["largest_leverage"] == pytest.approx(240 / 40)
-    assert all("6.00×" in text and "Real leverage reached 6.00" in text for text in texts)
+    assert summary["exits"] == ({"max_leverage": 1} if tolerance else {})
+    assert all("6.00×" in text for text in texts)
+    assert {"Real leverage reached 6.00" in text for text in texts} == {not tolerance}
+    assert f"drift past a limit {'2%' if tolerance else 'unlimited'}" in texts[0]
+
+
+@pytest.mark.parametrize(
+    ("account", "words"),
+    [
+        ({}, "0.5% a year on shorts and 5% a year on cash"),
+        ({"interest_rate": 0.06}, "0.5% a year on shorts and 7.5% a year on cash"),
+        ({"borrow_rate": 0}, "0% a year\n"),
+    ],
+)
+def test_the_page_states_the_borrowing_rates_in_force(tmp_path, account, words):
+    _, page, _ = shown(trade(frame([100, 100, 80]), [-1, None, None], account), tmp_path)
+    assert f"; borrowing {words}" in page and "past a limit" not in page
 
 
 def test_a_liquidation_is_shown(tmp_path):

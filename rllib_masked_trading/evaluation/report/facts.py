@@ -25,6 +25,7 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
     more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
     account = _set(settings, "account", AccountSettings(), ("cash", "positions", *_COSTS))
     costs = {key: text for key, text in account.items() if key.startswith(_COSTS)}
+    costs["borrow_rate"] = _borrowing(settings)
     lines = {
         "Data": _sources(settings),
         "Symbol" + "s" * (len(symbols) > 1): ", ".join(s[:80] for s in symbols[:SYMBOLS]) + more,
@@ -37,7 +38,7 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
         "Shown here": wording.period(summary),
         "Account": _listed(text for key, text in account.items() if key not in costs),
         "Costs": _listed(costs.values()),
-        "Rules": _listed(_set(settings, "rules", RuleSettings()).values()),
+        "Rules": _listed(_rules(settings)),
     }
     if settings["book"]:
         limits = _set(settings, "book", BookSettings())
@@ -90,6 +91,25 @@ def winner(origin: Origin) -> dict[str, str] | None:
         "refit": shlex.join(["masked-trading", *refit]),
         "note": note,
     }
+
+
+def _borrowing(settings: Flat) -> str:
+    """The rates in force, whether or not they were set."""
+    account = AccountSettings(borrow_rate=settings["account.borrow_rate"])
+    rates = account.short_rate, account.loan_rate(settings["account.interest_rate"])
+    short, loan = (value_of(rate, "borrow_rate") for rate in rates)
+    if settings["account.borrow_column"]:
+        return f"Borrowing {loan} on cash"
+    return f"Borrowing {short}" + f" on shorts and {loan} on cash" * (short != loan)
+
+
+def _rules(settings: Flat) -> Iterable[str]:
+    """The tolerance is named wherever there is a limit that prices can pass, and only there."""
+    rules, key = _set(settings, "rules", RuleSettings()), "limit_tolerance"
+    rules.pop(key, None)
+    if settings["book"] or settings["rules.max_leverage"]:
+        rules[key] = f"{label(key)} {value_of(settings[f'rules.{key}'], key)}"
+    return rules.values()
 
 
 def _listed(texts: Iterable[str]) -> str:

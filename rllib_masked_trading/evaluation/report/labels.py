@@ -38,6 +38,7 @@ LABELS = {
     "allowed_positions": "Allowed levels",
     "max_leverage": "Leverage limit",
     "max_real_leverage": "Real leverage limit",
+    "limit_tolerance": "Drift past a limit",
     "min_order_value": "Smallest order",
     "max_step": "Largest change of level",
     "max_volume_share": "Largest share of volume",
@@ -108,9 +109,10 @@ METRICS = {"sharpe": "Sharpe ratio", "sortino": "Sortino ratio", "total_return":
 _SHARES = (
     *("stop_loss", "take_profit", "trailing_stop", "daily_loss_limit", "max_drawdown"),
     *("max_volume_share", "min_confidence", "maintenance_margin", "delist_loss", "min_cash"),
-    *("max_gross", "max_net", "max_position", "max_group", "max_turnover"),
+    *("max_gross", "max_net", "max_position", "max_group", "max_turnover", "limit_tolerance"),
 )
 _YEARLY = ("borrow_rate", "interest_rate")
+_UNSET = {"borrow_rate": "standard", "limit_tolerance": "unlimited"}  # where "none" would mislead
 # What stands between the section and the last part is a user's name, or a subsection.
 _NESTED = ("algorithm.forecaster.", "algorithm.network_options.", "account.by_symbol.", "data.")
 
@@ -126,7 +128,7 @@ def label(key: str) -> str:
 def value_of(value: object, key: str, digits: int = 6) -> str:
     last = key.rpartition(".")[2]
     if value is None or value in ([], {}):
-        return "none"
+        return _UNSET.get(last, "none")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list | tuple) and not any(isinstance(part, dict) for part in value):

@@ -165,11 +165,12 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
         found.append(
             f"Liquidated: {count(calls, 'position')}, as equity fell to account.maintenance_margin."
         )
-    limit, largest = backtest.scenario.rules.max_leverage, figures["largest_leverage"]
-    if limit and largest > DRIFT * limit and not backtest.scenario.rules.max_real_leverage:
+    rules, largest = backtest.scenario.rules, figures["largest_leverage"]
+    can_drift = rules.limit_tolerance is None and not rules.max_real_leverage
+    if can_drift and (limit := rules.max_leverage) and largest > DRIFT * limit:
         found.append(
-            f"Real leverage reached {number(largest)}, although rules.max_leverage is {limit:g}: "
-            "that limits only the level asked for. rules.max_real_leverage cuts a position back."
+            f"Real leverage reached {number(largest)}, although rules.max_leverage is {limit:g}. "
+            "Set rules.limit_tolerance, as new runs do, to have a position cut back."
         )
     found += backtest.warnings
     if figures["constant_policy"] and figures["kind"] != "targets":
