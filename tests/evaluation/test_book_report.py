@@ -37,7 +37,7 @@ def messy():
     groups = {name: HOSTILE if name < "N3" else "b" for name in [HOSTILE, "N1", "N2", "N3", "N4"]}
     account = {"positions": [-0.3, 0, 0.3], "fee_fixed": 2, "borrow_rate": 0.3, "slippage_bps": 5}
     sections = {
-        "data": {"source": bars, "features": ["returns"], "window": 2},
+        "data": {"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
         "account": account | {"delist_after_days": 2, "delist_loss": 0.3},
         "rules": {"stop_loss": 0.03},
         "book": {"max_names": 3, "max_gross": 2, "groups": groups},

@@ -168,7 +168,7 @@ def book(tmp_path_factory):
     """A policy's, with names that halt and delist, and long ones that would break a page."""
     bars = random_panel(np.random.default_rng(5), 8, 260).replace({"N0": HOSTILE, "N1": "W" * 70})
     sections = {
-        "data": {"source": bars, "features": ["returns"], "window": 2},
+        "data": {"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
         "account": {"positions": [-0.3, 0, 0.3], "fee_min": 2, "delist_after_days": 2},
         "rules": {"stop_loss": 0.03, "min_hold_bars": 2},
         "book": {"max_names": 3},

@@ -90,7 +90,10 @@ def test_quantstats_takes_the_series_and_finds_the_same_figures():
 @pytest.mark.parametrize("book", [None, {}], ids=["accounts", "book"])
 def test_a_folder_gives_back_the_equity_through_halts_and_delistings(book, tmp_path):
     sections = {
-        "data": {"source": (bars := random_panel(np.random.default_rng(5), 8, 260))},
+        "data": {
+            "source": (bars := random_panel(np.random.default_rng(5), 8, 260)),
+            "jumps": "real",
+        },
         "account": {"positions": [-0.3, 0, 0.3], "delist_after_days": 2, "delist_loss": 0.3},
         "book": book,
     }

@@ -112,7 +112,7 @@ def _is_a_price(rows: Rows, heading: str) -> bool:
     if np.any(rows.columns.get("has_open", 1)):
         return True
     moves = np.count_nonzero(np.diff(rows["close"])) > len(rows) / 2
-    return moves and headings.role_in_any_language(heading) == "close"
+    return bool(moves) and headings.role_in_any_language(heading) == "close"
 
 
 def _complete_values(rows: Rows) -> None:
