@@ -46,7 +46,7 @@ if __name__ == "__main__":
     config.training(lr=3e-3, minibatch_size=256, total_steps=STEPS, iteration_steps=STEPS)
     algorithm = config.debugging(seed=0).build_algo()
     algorithm.train()
-    save_policy(algorithm, "pairs-policy")
+    save_policy(algorithm, "pairs-policy", overwrite=True)
     algorithm.stop()
     share = share_of_best_moves(Policy.load("pairs-policy"))
     print(f"The best move in {share:.1%} of 1,000 rounds; random legal play finds it in 10%.")

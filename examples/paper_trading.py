@@ -75,7 +75,7 @@ class Client:
 
     def __init__(self, url, broker, file):
         self.call, self.broker, self.file = connect(url), broker, file
-        saved = {"day": 0, "account": None, "memory": None}
+        saved = {"day": 0, "account": None, "memory": {}}
         saved = json.loads(file.read_text()) if file.exists() else saved
         self.day, self.memory = saved["day"], saved["memory"]
         opening = broker.statements[self.day]
@@ -87,10 +87,14 @@ class Client:
     def after_the_close(self):
         for statement in self.broker.statements[self.day + 1 :]:  # several, after an outage
             self.book(statement)
-        bars = self.broker.history()[-self.call("/v1/policy")["lookback"] :]
-        request = {"bars": bars, "account": self.account.state, "state": self.memory}
+        policy = self.call("/v1/policy")
+        bars = self.broker.history()[-policy["lookback"] :]
+        # A recurrent policy's memory is of no use after a swap or an outage.
+        state = self.memory.get(f"{policy['fingerprint']} {self.day}", "new")
+        request = {"bars": bars, "account": self.account.state, "state": state}
         decision = self.call("/v1/act", request)
-        order, self.memory = decision["order"], decision["state"]
+        order = decision["order"]
+        self.memory = {f"{decision['fingerprint']} {self.day + 1}": decision["state"]}
         for warning in decision["warnings"]:
             print(f"{bars[-1]['timestamp']} warning: {warning}")
         if order["side"] != "hold":  # also beside a hold: the rest of an order, or of a stop

@@ -17,7 +17,7 @@ algorithm = config.build_algo()
 while algorithm.steps < STEPS:
     sampled = algorithm.train()["env_runners"]
     print(f"{algorithm.steps:>7,} steps: mean return {sampled['episode_return_mean']:.1f}")
-algorithm.save_policy("taxi-policy")
+algorithm.save_policy("taxi-policy", overwrite=True)
 algorithm.stop()
 
 # The saved policy needs neither Ray nor torch. It takes observations as the env gives them.

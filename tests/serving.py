@@ -112,6 +112,13 @@ def long_account(**changes):
     return flat_account(**position) | {"cash": 0.0, "bars_held": 1, "bars_in_position": 1} | changes
 
 
+def ledger_of(account):
+    """A kept account's state as steps.parquet has it."""
+    return {
+        k: v for k, v in account.state.items() if k not in ("format_version", "last_bar", "gaps")
+    }
+
+
 def hourly(*closes):
     start = pd.Timestamp("2024-01-02", tz="UTC")
     return [

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market import cuts, exits, ledger, sessions
 from rllib_masked_trading.market.corporate import restate
-from rllib_masked_trading.market.cuts import cut_quantity as cut_quantity
 from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
 from rllib_masked_trading.market.ledger import (
     can_fill,

@@ -184,8 +184,7 @@ class AccountSettings(Section):
     @property
     def for_deciding(self) -> Self:
         """Less what happens between bars, on which the size of no order depends."""
-        unused = {"borrow_column": None, "funding_column": None, "traded_prices": False}
-        return self.model_copy(update=unused)
+        return self.model_copy(update={"borrow_column": None, "funding_column": None})
 
     def uses(self, name: str) -> bool:
         """Whether any symbol has that cost."""

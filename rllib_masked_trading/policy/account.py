@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import ledger
 from rllib_masked_trading.market.execution import advance
@@ -14,7 +12,7 @@ from rllib_masked_trading.policy.broker import Fill as Fill
 from rllib_masked_trading.policy.live_name import LiveName, Next, Paper, describe, read_tolerance
 from rllib_masked_trading.policy.owed import Owed
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.reconcile import reconcile
+from rllib_masked_trading.policy.progress import Clock, Progress
 
 
 class LiveAccount(LiveName):
@@ -46,22 +44,31 @@ class LiveAccount(LiveName):
         if state is not None:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
             self.take_over(inputs.account_row(state, self._positions), Owed.of(state))
-            accounts = np.array([self.record])
-            reconcile(accounts, np.array([self.last]), np.arange(2))
-            self.record = accounts[0]
+            self.catch_up(self.last)
         self.unfilled = self.unfilled._replace(tolerance=read_tolerance(tolerance, state))
+        clock = Clock.of(about, self._symbol)
+        self._progress = Progress.resume(clock, int(self.last.time), state or {}, "account")
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
+        return super().state | self._progress.state
 
     def update(
         self,
         bar: Mapping[str, Any],
         fills: Iterable[Fill] = (),
         *,
+        previous: Any = None,
         cash: float | None = None,
         split: float | None = None,
         dividend: float | None = None,
         cash_in_lieu: float | None = None,
     ) -> None:
         """Move to the close of the next `bar`, given the fills during it, in order.
+
+        A bar that is not later than the last, or that skips one, is refused. `previous` is the
+        timestamp of the bar before it in your feed, which shows that any gap is real.
 
         `cash` is the broker's balance at that close, if it should replace the computed one; the
         difference is profit or loss. An error leaves the account as it was.
@@ -72,6 +79,7 @@ class LiveAccount(LiveName):
         payment for a part of a share, only whole shares are kept.
         """
         step, fills = self.next(bar, CorporateAction(split, dividend, cash_in_lieu)), list(fills)
+        progress = self._progress.to(int(step.bar.time), previous)
         broker.check_number("cash", cash)
         paper = self._on_paper(step, fills[0].target if fills else self.record.level)
         longs = self.record.quantity * self.last.close
@@ -79,6 +87,7 @@ class LiveAccount(LiveName):
         account.cash = account.cash if cash is None else cash
         ledger.mark(account, step.bar.close)
         self.move_to(step, account, owed)
+        self._progress = progress
 
     def paper_fills(
         self,

@@ -1,18 +1,18 @@
 """Decisions for accounts of their own, from callers' requests: the backtest's step, in one pass."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.bars import DAY, iso_time
 from rllib_masked_trading.market import records
 from rllib_masked_trading.market.ledger import reset_account
 from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules import CLIENT, rule_names
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy import decision, inputs, snapshot, step
+from rllib_masked_trading.policy import decision, guesses, inputs, memory, progress, snapshot, step
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Sent
@@ -30,6 +30,7 @@ class _Request(NamedTuple):
     symbol: str | None
     window: Window
     context: object
+    complete: Collection[str]
     allowed: np.ndarray | None
     state: np.ndarray
     account: tuple[float, ...]  # a row of ACCOUNT
@@ -61,12 +62,17 @@ def _read(policy: "Policy", given: object) -> _Read:
         window = policy.observer.reader.read(
             request["bars"], symbol, seconds and round(seconds * 1e6)
         )
+        if account and len(window.time):
+            zone = policy.observer.reader.timezone
+            progress.check_state(account, "account", window.time[-1], [window.sent], zone)
+        is_new = account is None or (account["quantity"], account.get("bars_held")) == (0, 0)
         return _Request(
             symbol,
             window,
             request.get("context"),
+            policy.complete_contexts(request.get("complete_context")),
             None if mask is None else inputs.read_mask(mask, len(policy.levels)),
-            inputs.read_state(request.get("state"), policy.scorer.state_size),
+            memory.read(policy, request.get("state"), is_new, window.sent),
             *_account(policy, account, symbol, window),
         )
     except InputError as error:
@@ -79,7 +85,7 @@ def _account(
     if given is None or not len(window.time):  # a symbol with no bars only stands in for a rank
         account = np.zeros(1, records.ACCOUNT)[0]
         reset_account(account, policy.manifest.account.cash)
-        return account.item(), Owed(), snapshot.Whole({}, {}, {})
+        return account.item(), Owed(), snapshot.omitted(policy, [symbol])
     whole = snapshot.whole_account(policy, given, symbol, window.close, window.interval < DAY)
     return inputs.account_row(whole.state, policy.positions), Owed.of(whole.state), whole
 
@@ -89,7 +95,7 @@ def _observed(policy: "Policy", read: list[_Read]) -> list[_Read]:
     if not (policy.manifest.features and policy.observer.can_fail):
         return read
     sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
-    sent = [Sent(each.symbol, each.window, each.context) for each in sound.values()]
+    sent = [Sent(each.symbol, each.window, each.context, each.complete) for each in sound.values()]
     seen = policy.observer.observe(sent, refused=len(read) - len(sound))
     for (i, request), window in zip(sound.items(), seen, strict=True):
         read[i] = window if isinstance(window, InputError) else request._replace(window=window)
@@ -136,13 +142,31 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
             blocked[i] |= CLIENT * ~request.allowed
 
     state = np.array([request.state for request in requests])
-    made = step.decide(policy.scorer, scene, accounts, rows, blocked == 0, state)
+
+    def decide(these: np.ndarray) -> step.Decisions:
+        return step.decide(policy.scorer, scene, these, rows, blocked == 0, state)
+
+    unknown = [request.whole.unknown(request.symbol) for request in requests]
+    closes = scene.tape["close"][rows]
+    doubts = guesses.doubts(policy, accounts, closes, unknown, lambda these: decide(these).action)
+    made = decide(accounts)
     owing = [request.owed for request in requests]
     reopen(scene, accounts, rows, made.action, owing, function, bars.columns)
-    orders = decision.plan_orders(scene, accounts, rows, made.action)
-    columns = (blocked, made.action, made.gate, made.scores, made.values, orders, state)
+    orders = decision.plan_orders(scene, accounts, rows, made.action, decision.UNSIZED)
+    columns = (
+        scene.tape["time"][rows],
+        blocked,
+        made.action,
+        made.gate,
+        made.scores,
+        made.values,
+        orders,
+        state,
+    )
     lists = (column.tolist() for column in columns)
     results = [_decision(policy, *row) for row in zip(symbols, *lists, strict=True)]
+    for i in np.flatnonzero(doubts):
+        results[i] = guesses.refusal(unknown[i], "LiveAccount")
     return [
         request.whole.told(result, own, scene.tape, row) if isinstance(result, Decision) else result
         for request, result, own, row in zip(requests, results, warnings, rows, strict=True)
@@ -152,6 +176,7 @@ def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | Input
 def _decision(
     policy: "Policy",
     symbol: str | None,
+    time: int,
     bits: list[int],
     action: int,
     gate: int,
@@ -170,5 +195,6 @@ def _decision(
     if not math.isfinite(sum(values) + sum(state)):
         return InputError("state" if state else "bars", "the network gives NaN or infinity")
     q_values = values if policy.manifest.network.algorithm == "dqn" else None
-    row = bits, action, gate, scores, order, q_values, state or None
-    return decision.assemble(policy.positions, policy.fingerprint, symbol, *row)
+    row = iso_time(time), bits, action, gate, scores, order, q_values
+    kept = memory.stamped(policy, state, time)
+    return decision.assemble(policy.positions, policy.fingerprint, symbol, *row, kept)

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, iso_time
-from rllib_masked_trading.market import records
-from rllib_masked_trading.market.book import book_at, room_of
 from rllib_masked_trading.market.books import Books
 from rllib_masked_trading.market.hooks import Hook
 from rllib_masked_trading.market.market import Market
@@ -16,29 +14,43 @@ from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules import UNIVERSE
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.market.universe import make_universe
-from rllib_masked_trading.policy import book_inputs, book_step, decision, inputs, snapshot
+from rllib_masked_trading.policy import (
+    batches,
+    book_inputs,
+    book_orders,
+    book_step,
+    completeness,
+    decision,
+    guesses,
+    inputs,
+    memory,
+    progress,
+    snapshot,
+)
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.observer import Joined
-from rllib_masked_trading.policy.owed import Owed, reopen
 from rllib_masked_trading.policy.reconcile import reconcile
-from rllib_masked_trading.policy.step import Scene
+from rllib_masked_trading.policy.step import Decisions
 from rllib_masked_trading.policy.window import Window
 
 if TYPE_CHECKING:
     from rllib_masked_trading.policy.policy import Policy
-
-SIZING_ROUNDS = 4  # each divides the error by about 1 / (cost × turnover)
 
 
 @dataclass(frozen=True, slots=True)
 class BookDecision:
     """A decision for each name that has a bar at `timestamp`, the latest in the request. Their
     orders are sized together. `skipped` says why each other name has none. `state` is a recurrent
-    policy's memory, to be sent back with the next request; otherwise null."""
+    policy's memory, to be sent back with the next request; otherwise null.
+
+    `batches` has the same orders as quantities by name, negative for a sale. Send a batch only
+    once all before it have filled. Then no limit is broken, whichever of its orders fill.
+    """
 
     timestamp: str
     decisions: dict[str, Decision]
+    batches: list[dict[str, float]]
     skipped: dict[str, str]
     fingerprint: str
     state: dict[str, list[float]] | None = field(default=None, repr=False)
@@ -54,20 +66,24 @@ def act(policy: "Policy", given: object) -> BookDecision:
         raise InputError("book", problem)
     request = inputs.validated(book_inputs.REQUEST, given)
     sent = book_inputs.by_symbol(request["bars"])
-    book = request.get("book")
-    flat = book_inputs.flat_book(policy.manifest.account.cash)
-    book = flat if book is None else snapshot.read_book(book)
-    windows, skipped = _observe(policy, sent, request.get("context"))
+    omitted = snapshot.omitted(policy, sent) if request.get("book") is None else None
+    book = omitted.state if omitted else snapshot.read_book(request["book"])
+    read = policy.observer.read_symbols(sent)
+    windows, skipped = _observe(policy, read, request)
     book_inputs.check_held(book, windows, skipped)
+    if policy.checks_requests:
+        _check_whole(policy, {s: own.sent for s, own in read.items()}, book, request)
     _check_fresh(policy, windows)
     joined, symbols = policy.observer.join(list(windows.values())), list(windows)
     closes = {symbol: window.close for symbol, window in windows.items()}
-    whole = snapshot.whole_book(policy, book, closes, policy.manifest.data.interval < DAY)
+    intraday = policy.manifest.data.interval < DAY
+    whole = omitted or snapshot.whole_book(policy, book, closes, intraday)
     held = book_inputs.read_holdings(whole.state, symbols, policy.positions)
     function = snapshot.guarded(policy.mask_function, whole.lacking)
     books = _seat(policy, sent, tuple(symbols), joined, held, function)
-    state = _read_state(request.get("state") or {}, symbols, policy.scorer.state_size)
-    made = book_step.decide(policy.scorer, books, policy.manifest.network.observation_size, state)
+    times = {symbol: window.sent for symbol, window in windows.items()}
+    state = memory.read_book(policy, request.get("state"), bool(omitted or book.get("new")), times)
+    made = _decide(policy, books, state, [whole.unknown(symbol) for symbol in symbols])
     if not (np.isfinite(made.values).all() and np.isfinite(state).all()):
         raise InputError("state" if state.size else "bars", "the network gives NaN or infinity")
 
@@ -76,10 +92,13 @@ def act(policy: "Policy", given: object) -> BookDecision:
         skipped[symbols[k]] = f"has had no bar since {iso_time(windows[symbols[k]].time[-1])}"
     present = np.flatnonzero(~absent)
     columns = (column[present] for column in (books.state.blocked[0], *made[:3]))
-    orders = _plan_orders(books, present, made.action, held.owing)
+    now = int(books.state.bars["time"][0, 0])
+    before = books.state.accounts[0].copy()
+    orders = book_orders.plan(books, present, made.action, held.owing)
     rows = zip(*(column.tolist() for column in (present, *columns, orders)), strict=True)
+    timestamp, positions, fingerprint = iso_time(now), policy.positions, policy.fingerprint
     decisions = {
-        symbols[k]: decision.assemble(policy.positions, policy.fingerprint, symbols[k], *row)
+        symbols[k]: decision.assemble(positions, fingerprint, symbols[k], timestamp, *row)
         for k, *row in rows
     }
     tape, lasts = books.market.tape, books.state.rows[0]
@@ -87,20 +106,20 @@ def act(policy: "Policy", given: object) -> BookDecision:
         symbol: whole.told(own, joined.warnings[k], tape, lasts[k])
         for k, (symbol, own) in zip(present, decisions.items(), strict=True)
     }
-    memory = dict(zip(symbols, state.tolist(), strict=True)) if state.size else None
-    now = iso_time(books.state.bars["time"][0, 0])
-    return BookDecision(now, decisions, skipped, policy.fingerprint, memory)
+    in_turn = batches.of_book(books, before, symbols, decisions)
+    each = zip(symbols, state.tolist(), strict=True)
+    kept = {
+        s: stamped for s, own in each if (stamped := memory.stamped(policy, own, now, len(state)))
+    }
+    return BookDecision(timestamp, decisions, in_turn, skipped, fingerprint, kept or None)
 
 
 def _observe(
-    policy: "Policy", sent: Mapping[str, Any], context: object
+    policy: "Policy", read: Mapping[str, Window], request: Mapping[str, Any]
 ) -> tuple[dict[str, Window], dict[str, str]]:
     """The windows of the names that have enough bars, and what the others lack."""
-    try:
-        seen = policy.observer.observe_symbols(sent, context)
-    except InputError as error:  # whose field is SYMBOL.bars...
-        symbol, _, rest = error.field.rpartition(".bars")
-        raise InputError(f"bars.{symbol}{rest}", error.problem) from None
+    complete = policy.complete_contexts(request.get("complete_context"))
+    seen = policy.observer.observe_symbols(read, request.get("context"), complete)
     windows, skipped = {}, {}
     for symbol, window in seen.items():
         if isinstance(window, Window):
@@ -112,6 +131,21 @@ def _observe(
     if not windows:
         raise InputError("bars", f"no name has the last {policy.lookback} bars that it needs")
     return windows, skipped
+
+
+def _check_whole(
+    policy: "Policy",
+    times: Mapping[str, np.ndarray],
+    book: Mapping[str, Any],
+    request: Mapping[str, Any],
+) -> None:
+    """That the book is of the latest bar, and that no name is missing."""
+    assert policy.manifest.data
+    now = max(int(time[-1]) for time in times.values() if len(time))
+    booked = [times[symbol] for symbol in book.get("present", ()) if symbol in times]
+    progress.check_state(book, "book", now, booked, policy.observer.reader.timezone)
+    listings = policy.manifest.data.timetables.names
+    completeness.check_names(times, book, listings, request.get("universe"), policy.lookback)
 
 
 def _check_fresh(policy: "Policy", windows: Mapping[str, Window]) -> None:
@@ -163,33 +197,19 @@ def _seat(
     return books
 
 
-def _read_state(given: Mapping[str, Any], symbols: Sequence[str], size: int) -> np.ndarray:
-    if given and not size:
-        raise InputError("state", "this policy is not recurrent, so it has none; leave it out")
-    state = np.zeros((len(symbols), size), np.float32)
-    for k, symbol in enumerate(symbols):
-        if given.get(symbol) is not None:
-            state[k] = inputs.read_floats(f"state.{symbol:.60}", given[symbol], size)
-    return state
+def _decide(
+    policy: "Policy", books: Books, state: np.ndarray, unknown: Sequence[guesses.Unknown]
+) -> Decisions:
+    def decide(accounts: np.ndarray) -> Decisions:
+        books.state.accounts[0] = accounts
+        size = policy.manifest.network.observation_size
+        return book_step.decide(policy.scorer, books, size, state)
 
-
-def _plan_orders(
-    books: Books, present: np.ndarray, actions: np.ndarray, owing: Sequence[Owed]
-) -> np.ndarray:
-    """As `decision.plan_orders`, with each sized after the costs of the others."""
-    market, rows = books.market, books.state.rows[0, present]
-    features, closes = records.read_only(market.features), market.tape["close"][rows]
-    scene = Scene(market.tape, features, market.levels, market.terms, 0, market.rates)
-    book = book_at(books.state, 0)
-    owing = [
-        Owed() if absent else owed for owed, absent in zip(owing, book.bars["absent"], strict=True)
-    ]
-    function, room = market.mask_function, room_of(book, market.book_arrays())
-    reopen(scene, book.accounts, book.rows, actions, owing, function, market.columns, room)
-    before, costs = book.accounts[present], np.zeros(len(present))
-    for _ in range(SIZING_ROUNDS):
-        after = before.copy()
-        after["others"] -= costs.sum() - costs
-        orders = decision.plan_orders(scene, after, rows, actions[present])
-        costs = before["cash"] - after["cash"] + (before["quantity"] - after["quantity"]) * closes
-    return orders
+    accounts, closes = books.state.accounts[0].copy(), books.state.bars["close"][0]
+    doubts = guesses.doubts(policy, accounts, closes, unknown, lambda these: decide(these).action)
+    if doubts.any():  # a name's own guess, or else one that took its room
+        causes = [unknown[k] for k in np.argsort(~doubts, kind="stable")]
+        raise guesses.refusal(next(filter(None, causes)), "LiveBook")
+    made = decide(accounts)
+    book_orders.shed_names(books, made)
+    return made

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple, NotRequired, Required
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,9 @@ from rllib_masked_trading.policy.inputs import (
 from rllib_masked_trading.policy.owed import Owed
 
 SHARED = ("cash", "day_start_equity", "day_loss", "peak_equity", "max_drawdown")
+Known = Literal["gain", "value", "worth", "max_drawdown", "day_loss"]  # of a `records.Session`
 Symbol = Annotated[str, StringConstraints(max_length=200)]
+Symbols = Annotated[list[Symbol], Field(max_length=MAX_NAMES)]
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -38,9 +40,16 @@ class Position(Holding):
 
 @with_config(_STRICT)
 class BookState(Funds):
-    """The book at the latest close. A name that is left out is flat. `LiveBook` keeps one."""
+    """The book at the latest close. A name that is left out is flat. `LiveBook` keeps one.
+
+    `present` has the names that had a bar at `last_bar`, and a `new` book has booked none yet.
+    Where the names' bars overlap, `sessions` has how each of the latest stood at its open.
+    """
 
     names: Annotated[dict[Symbol, Position], Field(max_length=MAX_NAMES)]
+    present: NotRequired[Symbols]
+    new: NotRequired[bool]
+    sessions: NotRequired[Annotated[dict[Symbol, dict[Known, Amount]], Field(max_length=MAX_NAMES)]]
 
 
 @with_config(_STRICT)
@@ -49,11 +58,14 @@ class BookRequest(TypedDict, total=False):
 
     bars: Required[Any]
     context: Any
+    complete_context: list[str] | None
+    universe: Symbols | None
     book: Any  # a `BookState`, or a broker's snapshot
-    state: dict[Symbol, Any] | None
+    state: Any
 
 
 REQUEST, BOOK_SHAPE = TypeAdapter(BookRequest), TypeAdapter(BookState)
+STATES = TypeAdapter(dict[Symbol, Any], config=ConfigDict(coerce_numbers_to_str=True))
 
 
 class Holdings(NamedTuple):

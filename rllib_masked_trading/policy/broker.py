@@ -124,7 +124,7 @@ def book_order(
     fee, due = sum(part.fee for part in parts), account.exit_due
     held_level, reduced = target == account.level, abs(quantity) < abs(before)
     rest = held_level and owed.quantity and owed.level == target
-    cut = held_level and reduced and terms.max_real_leverage < math.inf and not rest
+    cut = held_level and reduced and not rest  # back to a limit
     if traded:
         bars_held = account.bars_held
         keeps_count = quantity * before > 0 and (rest or cut or level != target or due)

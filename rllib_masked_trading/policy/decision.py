@@ -11,10 +11,12 @@ from pydantic import PlainSerializer
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market import exits, ledger
 from rllib_masked_trading.market.costs import terms_at
-from rllib_masked_trading.market.execution import cut_quantity
+from rllib_masked_trading.market.cuts import cut_quantity
 from rllib_masked_trading.market.records import TERMS
 from rllib_masked_trading.market.rules import exchange_rules, rule_names
 from rllib_masked_trading.policy.step import GATES, Scene
+
+UNSIZED = np.zeros(0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +32,7 @@ class Blocked:
 class Order:
     """What to send the broker, estimated as if the next bar opened at the last close.
 
-    An exit that is due, or a cut by `rules.max_real_leverage`, is an order even beside a hold.
+    An exit that is due, or a cut back to a limit, is an order even beside a hold.
     `stop_price` and `target_price` are those of the position after the order, or after a hold.
     They are null when it is flat, or the policy has no such rule.
     """
@@ -39,6 +41,11 @@ class Order:
     quantity: float
     stop_price: float | None
     target_price: float | None
+
+    @property
+    def signed(self) -> float:
+        """Its quantity, negative for a sale."""
+        return -self.quantity if self.side == "sell" else self.quantity
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +88,12 @@ class CompositeChoice(Choice):
 class Decision(Choice):
     """The level to hold from the next bar's open. `action_mask[action]` is always true.
 
+    `timestamp` is that of the last bar, at whose close it was made.
+
     `gate` is `held` when the confidence gate turned the greedy action into a hold, and `no_hold`
     when it would have, but the caller's own mask excluded the hold. `warnings` names each feature
-    that is outside the range seen in training. `assumed` has the fields that a broker's snapshot
-    lacked and the policy observes, with the values that were taken for them.
+    that is outside the range seen in training. `assumed` has the fields of the account that the
+    request lacked, with the values that were taken for them.
     """
 
     target: float
@@ -92,6 +101,7 @@ class Decision(Choice):
     blocked: list[Blocked]
     order: Order
     symbol: str | None
+    timestamp: str
     warnings: list[str] = field(default_factory=list, kw_only=True)
     assumed: dict[str, float] = field(default_factory=dict, kw_only=True)
 
@@ -100,6 +110,7 @@ def assemble(
     positions: tuple[float, ...],
     fingerprint: str,
     symbol: str | None,
+    timestamp: str,
     bits: list[int],
     action: int,
     gate: int,
@@ -121,6 +132,7 @@ def assemble(
         blocked=[blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
         order=order(*planned),
         symbol=symbol,
+        timestamp=timestamp,
         state=state,
     )
 
@@ -141,14 +153,19 @@ def order(traded: float, stop: float, target: float) -> Order:
 
 @compiled
 def plan_orders(
-    scene: Scene, accounts: np.ndarray, rows: np.ndarray, actions: np.ndarray
+    scene: Scene, accounts: np.ndarray, rows: np.ndarray, actions: np.ndarray, sized: np.ndarray
 ) -> np.ndarray:
-    """`[N, 3]`: the arguments of `order`. Leaves `accounts` as their orders would."""
+    """`[N, 3]`: the arguments of `order`. Leaves `accounts` as their orders would.
+
+    `sized` has the quantity that each is to hold, where a book has settled that; or is UNSIZED.
+    """
     orders, spare = np.zeros((len(rows), 3)), np.empty(1, TERMS)
     for i, row in enumerate(rows):
         terms = terms_at(scene.terms, scene.rates, row, spare, 0)
         account, bar, level = accounts[i], scene.tape[row], scene.levels[actions[i]].value
-        if account.exit_due and not exchange_rules(account, bar, 0.0, terms):
+        if len(sized):
+            quantity = sized[i]
+        elif account.exit_due and not exchange_rules(account, bar, 0.0, terms):
             quantity = 0.0
         elif level != account.level:
             quantity = ledger.sized_quantity(account, bar.close, level, terms)

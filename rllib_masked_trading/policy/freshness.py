@@ -17,13 +17,14 @@ from rllib_masked_trading.policy.window import Window
 from rllib_masked_trading.settings import Section
 
 _MONTHS = {31 * DAY: 1, 92 * DAY: 3, 366 * DAY: 12}  # by `whole_step`
+CLOCK_ERROR = 1_000_000  # how far this machine's clock may be behind the exchange's
 
 
 class Freshness(Section):
-    """By default any bar will do, as when old ones are replayed."""
+    """An old bar will do by default, since research asks about those."""
 
-    closed_bars: bool = False
-    """Refuse a last bar that has not closed yet."""
+    closed_bars: bool = True
+    """Refuse a last bar that is still open, or in the future."""
     max_bar_age: str | None = None
     """Refuse a last bar that closed longer ago than this, such as `5m`."""
     session_close: str | None = None
@@ -46,17 +47,28 @@ class Freshness(Section):
 
     def problem(self, window: Window, rules: RuleSettings) -> str | None:
         """Why no decision should be made on its last bar now, if none should."""
-        if not (self.closed_bars or self.max_bar_age):
+        begins, now = int(window.time[-1]), time.time_ns() // 1000
+        may_be_open = self.closed_bars and now < begins + 2 * window.interval
+        if not (may_be_open or self.max_bar_age):
             return None
         session = self.session_close or (rules.trading_hours[1] if rules.trading_hours else None)
-        begins, now = int(window.time[-1]), time.time_ns() // 1000
         closes = closing_time(begins, window.interval, session, rules.timezone)
         bar = f"the last bar, of {iso_time(begins)},"
-        if self.closed_bars and now < closes:
-            daily = window.interval >= DAY and not session
+        if self.closed_bars and now + min(CLOCK_ERROR, window.interval // 100) < closes:
+            if now < begins - DAY * (window.interval >= DAY):  # a date begins earlier in the east
+                return (
+                    f"{bar} is in the future, and does not close until {iso_time(closes)}. A "
+                    "timestamp is the bar's start; check its time zone, and this machine's clock"
+                )
+            settles = (
+                "If it has closed all the same, set closed_bars=False (serve --no-closed-bars)"
+                if session
+                else f"If its session ended sooner, set session_close (serve --session-close) to "
+                f"that time in {rules.timezone}, such as 16:00"
+            )
             return (
                 f"{bar} does not close until {iso_time(closes)}, in {duration(closes - now)}; "
-                f"leave it out until then{', or set session_close' * daily}"
+                f"leave it out until then. A timestamp is the bar's start. {settles}"
             )
         if self.max_bar_age and now - closes > read_duration(self.max_bar_age):
             return (

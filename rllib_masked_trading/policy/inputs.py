@@ -5,7 +5,15 @@ from typing import Annotated, Any, NotRequired, Required
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import MaskError, UserError
@@ -15,10 +23,18 @@ from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.masking.checks import check_mask
 
 HUGE = 1e150  # beyond any account, yet every product with a price is finite
+STATE_VERSION = 2  # of a kept account or book. Format 1 names no version, and no last bar
+KEPT_GAPS = 8  # in its state
 
 Amount = Annotated[float, Field(ge=-HUGE, le=HUGE)]
 Size = Annotated[float, Field(ge=0, le=HUGE)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
+
+
+def _known_version(version: int) -> int:
+    if version > STATE_VERSION:
+        raise ValueError(f"upgrade rllib-masked-trading, which reads up to {STATE_VERSION}")
+    return version
 
 
 class InputError(UserError):
@@ -62,6 +78,9 @@ class Funds(TypedDict):
     peak_equity: Annotated[Size, Field(gt=0)]
     max_drawdown: Size
     tolerance: NotRequired[Annotated[float, Field(ge=0, lt=1)]]
+    format_version: NotRequired[Annotated[int, Field(ge=1), AfterValidator(_known_version)]]
+    last_bar: NotRequired[Any]
+    gaps: NotRequired[Annotated[list[tuple[Any, Any]], Field(max_length=KEPT_GAPS)]]
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -69,6 +88,8 @@ class Account(Funds, Holding):
     """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one.
 
     `owed` is what an order for `owed_level` lacks, beyond `tolerance` × that level's quantity.
+    `last_bar` is the timestamp of the last bar that was booked, and `gaps` has the latest steps
+    that may have skipped one.
     """
 
 
@@ -80,6 +101,7 @@ class ActRequest(TypedDict, total=False):
     symbol: Annotated[str, StringConstraints(max_length=200)] | None
     bars: Required[Any]
     context: Any
+    complete_context: list[str] | None
     account: Any  # an `Account`, or a broker's snapshot
     action_mask: Any
     state: Any

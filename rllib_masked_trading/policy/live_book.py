@@ -1,7 +1,7 @@
 """The `book` of a decision, kept up to date from bars and from a broker's fills."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,14 +14,17 @@ from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.limits import Room
 from rllib_masked_trading.market.records import Account, Bar, Fills
 from rllib_masked_trading.market.rules import UNIVERSE
+from rllib_masked_trading.market.sessions import new_sessions
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.universe import group_caps, make_limits
 from rllib_masked_trading.policy import book_inputs, broker, inputs
-from rllib_masked_trading.policy.book_inputs import SHARED
+from rllib_masked_trading.policy.book_inputs import SHARED, Known
 from rllib_masked_trading.policy.broker import CorporateAction, Difference, Fill
+from rllib_masked_trading.policy.completeness import check_booked
 from rllib_masked_trading.policy.live_name import LiveName, Next, Paper, describe, read_tolerance
 from rllib_masked_trading.policy.owed import Owed
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.progress import Clock, Progress, interval_of
 
 Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
 BySymbol = Mapping[str, float] | None
@@ -33,6 +36,7 @@ class _Standing(NamedTuple):
     name: LiveName
     bar: Any  # a BAR record at the book's latest close: a stand-in, if it had none
     group: str | None
+    session: Any  # a SESSION record
     target: float  # of an order that waits, or else its level
     is_exit: bool = False
 
@@ -45,6 +49,7 @@ class _Paper(NamedTuple):
     groups: list[str | None]
     accounts: list[Account]
     fills: list[Fills]
+    sessions: np.ndarray
 
 
 class LiveBook:
@@ -73,22 +78,36 @@ class LiveBook:
         given = {} if cash is None else {"cash": cash}
         self._account = AccountSettings.parse({**self._about["account"], **given})
         self._book = BookSettings.parse(book)
-        state = state or book_inputs.flat_book(self._account.cash)
+        state = state or book_inputs.flat_book(self._account.cash) | {"new": True}
         state = inputs.validated(book_inputs.BOOK_SHAPE, state, "book")
         self._tolerance = read_tolerance(tolerance, state)
         book_inputs.check_held(state, bars, {})
         symbols = sorted(_some(bars))
         held = book_inputs.read_holdings(state, symbols, self._account.positions)
+        self._interval = interval_of(self._about, None)
         self._names = {symbol: self._join(symbol, *lists[symbol]) for symbol in symbols}
         now = max((each.bar for each in self._names.values()), key=lambda bar: bar.time)
+        self._progress = Progress.resume(Clock.of(self._about), int(now.time), state, "book")
+        times = {symbol: np.array([each.bar.time]) for symbol, each in self._names.items()}
+        check_booked(times, state, int(now.time))
+        self._is_new = state.get("new", False)
         for symbol, account, target, is_exit, owed in zip(symbols, *held, strict=True):
             standing = self._names[symbol]
             standing.name.take_over(account, owed._replace(tolerance=self._tolerance))
+            if known := state.get("sessions", {}).get(symbol):
+                session, last = standing.session, standing.name.last
+                session.ends, session.day = last.time + session.length, last.day
+                for field, value in known.items():
+                    session[field] = value
             if standing.bar.time < now.time:
                 stand_in(standing.bar, now)
             self._names[symbol] = standing._replace(target=float(target), is_exit=bool(is_exit))
         accounts = [each.name.record for each in self._names.values()]
         ledger.pool(accounts, state["cash"], [each.bar for each in self._names.values()], True)
+        for each in self._names.values():
+            each.name.catch_up(each.bar)
+        accounts = [each.name.record for each in self._names.values()]
+        ledger.mark_book(accounts, [each.bar for each in self._names.values()])
 
     @property
     def state(self) -> dict[str, Any]:
@@ -101,7 +120,10 @@ class LiveBook:
                 own |= {"waiting": standing.target, "waiting_is_exit": standing.is_exit}
             if any(value for key, value in own.items() if key != "bars_held"):
                 names[symbol] = own
-        return {key: whole[key] for key in shared if key in whole} | {"names": names}
+        present = sorted(symbol for symbol, own in self._names.items() if not own.bar.absent)
+        state = {key: whole[key] for key in shared if key in whole} | self._progress.state
+        rare = {"new": self._is_new, "sessions": self._open_sessions()}
+        return state | {"names": names, "present": present} | {k: v for k, v in rare.items() if v}
 
     @property
     def equity(self) -> float:
@@ -132,6 +154,7 @@ class LiveBook:
         targets: Mapping[str, float],
         fills: Mapping[str, Iterable[Fill]] | None = None,
         *,
+        previous: Any = None,
         cash: float | None = None,
         split: BySymbol = None,
         dividend: BySymbol = None,
@@ -140,9 +163,11 @@ class LiveBook:
         """Move to the close of `bars`: those of the next time, for each name that has one.
 
         `targets` are the last decision's, since an order waits while its name has no bar. The rest
-        is as in `LiveAccount.update`, by symbol but for `cash`. An error leaves the book as it was.
+        is as in `LiveAccount.update`, by symbol but for `cash` and `previous`, which is the last
+        time before these at which any name had a bar. An error leaves the book as it was.
         """
         paper, fills = self._on_paper(bars, targets, split, dividend, cash_in_lieu), fills or {}
+        progress = self._progress.to(int(paper.steps[0].bar.time), previous)
         _check_known(fills, paper.before, "fills")
         broker.check_number("cash", cash)
         before, closes = list(paper.before.values()), [step.bar for step in paper.steps]
@@ -160,8 +185,9 @@ class LiveBook:
             was.name.move_to(paper.steps[k], accounts[k], owing[k])
             waits = closes[k].absent and solvent and not was.bar.delisted
             target, is_exit = was.target if waits else accounts[k].level, paper.fills[k].reduce_only
-            now = _Standing(was.name, closes[k], paper.groups[k], float(target), bool(is_exit))
-            self._names[symbol] = now
+            now = was.name, closes[k], paper.groups[k], paper.sessions[k]
+            self._names[symbol] = _Standing(*now, float(target), bool(is_exit))
+        self._progress, self._is_new = progress, False
 
     def deposit(self, amount: float) -> None:
         """As `LiveAccount.deposit`."""
@@ -188,6 +214,14 @@ class LiveBook:
         moved = {s: self[s].state["quantity"] - was["quantity"] for s, was in before.items()}
         return Difference({s: q for s, q in moved.items() if q}, float(accounts[0].cash - opening))
 
+    def _open_sessions(self) -> dict[str, dict[str, float]]:
+        """None where all bars begin together, since each then ends before the next order."""
+        now, each = self._progress.time, self._names.items()
+        if not any((now - own.name.last.time) % self._interval for _, own in each):
+            return {}
+        running = {symbol: own.session for symbol, own in each if own.session.ends > now}
+        return {s: {f: float(own[f]) for f in get_args(Known)} for s, own in running.items()}
+
     def _transfer(self, amount: float, sign: int) -> None:
         names = [each.name for each in self._names.values()]
         broker.book_transfer([name.record for name in names], self.equity, amount, sign)
@@ -197,7 +231,8 @@ class LiveBook:
     def _join(self, symbol: str, *bars: Mapping[str, Any]) -> _Standing:
         name = LiveName(self._about, bars[-1], symbol=symbol, earlier=bars[:-1])
         name.unfilled = Owed(tolerance=self._tolerance)
-        return _Standing(name, *self._marked(symbol, name.last.copy(), bars[-1]), 0.0)
+        session = new_sessions(1, self._interval)[0]
+        return _Standing(name, *self._marked(symbol, name.last.copy(), bars[-1]), session, 0.0)
 
     def _marked(self, symbol: str, record: Bar, bar: Mapping[str, Any]) -> tuple[Bar, str | None]:
         """With its membership, and its group."""
@@ -225,7 +260,8 @@ class LiveBook:
                 f"give the bars of one time, after {iso_time(first.bar.time)}; these are of "
                 f"{' and '.join(map(iso_time, times[:2]))}"
             )
-        paper, now = _Paper({}, [], [], [], []), next(iter(steps.values())).bar
+        sessions = np.array([was.session for was in before.values()], records.SESSION)
+        paper, now = _Paper({}, [], [], [], [], sessions), next(iter(steps.values())).bar
         wait = self._about["interval_seconds"] * 1e6 + self._account.delist_after_days * DAY
         for symbol, was in before.items():
             last, group = was.bar.copy(), was.group
@@ -244,7 +280,7 @@ class LiveBook:
             paper.accounts.append(was.name.ordering(last, target, step.terms))
             paper.fills.append(broker.no_fills())
             paper.fills[-1].reduce_only = was.is_exit
-        _, lasts, _, levels, _ = zip(*paper.before.values(), strict=True)
+        _, lasts, _, _, levels, _ = zip(*paper.before.values(), strict=True)
         closes, terms, *_ = zip(*paper.steps, strict=True)
         advance_book(paper.accounts, lasts, closes, levels, terms, paper.fills, self._room(paper))
         return paper
@@ -254,7 +290,7 @@ class LiveBook:
         claims, caps = np.zeros(len(paper.groups), records.CLAIM), group_caps(self._book, groups)
         claims["group"] = [1 + groups.index(group) if group else 0 for group in paper.groups]
         limits, total = make_limits(self._book, self._account), np.zeros(1, records.TOTAL)
-        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)))
+        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)), paper.sessions)
 
 
 def _mark(

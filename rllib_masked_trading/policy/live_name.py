@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.data.jumps import Jump, find_jumps
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import exits, ledger, rates, records
 from rllib_masked_trading.market.costs import terms_at
@@ -21,7 +22,9 @@ from rllib_masked_trading.policy import broker, inputs
 from rllib_masked_trading.policy.broker import CorporateAction, Fill
 from rllib_masked_trading.policy.owed import TOLERANCE, Owed, as_order, still_owed
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.window import Window, WindowReader
+from rllib_masked_trading.policy.progress import interval_of
+from rllib_masked_trading.policy.reconcile import reconcile
+from rllib_masked_trading.policy.window import Window, WindowReader, counts_traded_shares
 
 
 class Next(NamedTuple):
@@ -29,6 +32,7 @@ class Next(NamedTuple):
     terms: Terms  # from the last close to this one
     recent: list[Window]  # each of the latest bars, as many as impact is estimated from
     cash_in_lieu: float | None = None
+    jump: Jump | None = None  # that looks like a split of which nothing was said
 
 
 class Paper(NamedTuple):
@@ -75,8 +79,7 @@ class LiveName:
         inputs.check_symbol(symbol, settings)
         self._symbol, self._table = symbol, records.make_terms(settings, self._rules, 1.0)
         self._terms = self._table[rates.own_terms(settings, [symbol])[0]]
-        seconds = about.get("symbol_intervals", {}).get(symbol, about["interval_seconds"])
-        self._interval = np.array([round(seconds * 1e6)])
+        self._interval = np.array([interval_of(about, symbol)])
         self._reader = WindowReader(
             timezone=about["timezone"],
             needed=("close", "volume") if self._terms.impact else ("close",),
@@ -84,17 +87,20 @@ class LiveName:
             outside_range=about["outside_range"],
             costs=tuple(settings.columns.items()),
             traded=settings.traded_prices,
+            per_share=counts_traded_shares(settings, self._rules),
         )
         self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
         self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
-        self.last: Any = self._tape(self._recent[-1])[0]  # a BAR record
+        self.last: Any = self._record(self._joined(self._recent[-1:]))  # a BAR record
+        known = about.get("symbols_with_volume", ())
+        self._has_volume = bool(self.last.volume or (symbol in known if symbol else known))
+        self._real_jumps = about.get("real_jumps", False)
         self.record: Any = np.zeros(1, records.ACCOUNT)[0]
         ledger.reset_account(self.record, settings.cash)
         self.unfilled = Owed()
 
     @property
-    def state(self) -> dict[str, float]:
-        """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
+    def state(self) -> dict[str, Any]:
         shown = rates.in_contracts(np.array([self.record]), self._terms.multiplier)[0]
         state, owed = {name: shown[name].item() for name in records.ACCOUNT_FIELDS}, self.unfilled
         state |= {"owed": owed.quantity, "owed_level": owed.level} if owed.quantity else {}
@@ -140,16 +146,27 @@ class LiveName:
         rates.take_in_units(accounts, own, records.no_rates(), np.zeros(1, np.int64))
         self.record, self.unfilled = accounts[0], owed
 
+    def catch_up(self, bar: Bar) -> None:
+        """Raise what lags in that row at this close, as a decision does. Pool a book first."""
+        accounts = np.array([self.record])
+        reconcile(accounts, np.array([bar]), np.arange(2))
+        self.record = accounts[0]
+
     def next(self, bar: Mapping[str, Any], action: CorporateAction) -> Next:
         recent = [*self._recent, self._read(bar)]
-        record = self._tape(recent[-1])[0]
+        pair = self._joined(recent[-2:])
+        # A backtest knows from all its bars whether a volume of 0 can mean a suspension.
+        volume = np.array([self._has_volume and pd.notna(bar.get("volume")), pair.volume[1]])
+        record = self._record(replace(pair, volume=volume))
         if record.time <= self.last.time:
             raise UserError(
                 f"the bar of {iso_time(record.time)} is not after that of "
                 f"{iso_time(self.last.time)}; give each bar once, when it has closed"
             )
         terms = action.applied_to(self._terms_after(recent, len(recent) - 2), self.last.close)
-        return Next(record, terms, recent[-self._kept :], action.cash_in_lieu)
+        untold = self.record.quantity and action.split is None and not self._real_jumps
+        jumps = find_jumps(pair) if untold and not action.dividend else []
+        return Next(record, terms, recent[-self._kept :], action.cash_in_lieu, *jumps)
 
     def staying(self, record: Bar) -> Next:
         """A step of its book in which it has no new bar."""
@@ -167,6 +184,12 @@ class LiveName:
     ) -> tuple[Account, Owed]:
         """Its account after `fills`, not yet marked, and what they leave owed."""
         account, owed, bar, terms = self.record.copy(), self.unfilled, step.bar, step.terms
+        if jump := step.jump:
+            raise UserError(
+                f"{jump.symbol or 'the price'} jumps {jump} at {iso_time(bar.time)}, which would "
+                f"count as profit or loss; give `split` as {jump.ratio:g} if it is one, or as 1 if "
+                "the price did move so"
+            )
         ledger.open_bar(account, last, bar)
         ledger.accrue(account, last, bar, longs, names, terms, broker.no_fills())
         if terms.split != 1 or terms.dividend:
@@ -204,6 +227,7 @@ class LiveName:
 
     def move_to(self, step: Next, account: Account, owed: Owed) -> None:
         self._recent, self.last = step.recent, self.last if step.bar.absent else step.bar
+        self._has_volume |= bool(self.last.volume)
         self.settle(account, owed)
 
     def settle(self, account: Account, owed: Owed) -> None:
@@ -218,7 +242,7 @@ class LiveName:
         if made.order_quantity or (stands and target not in (level, 0)):  # or the lots already fit
             quantity, price = float(made.order_quantity), float(made.order_price or bar.open)
             fills.append(
-                Fill(quantity, price, level if made.cut else target, float(made.order_fee))
+                Fill(quantity, price, level if made.unfilled else target, float(made.order_fee))
             )
         if made.exit not in (exits.NO_EXIT, exits.CASH_IN_LIEU):
             quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
@@ -234,12 +258,14 @@ class LiveName:
         blank = funding in bar and pd.isna(bar[funding]) is True
         return self._reader.read([{**bar, funding: 0} if blank else bar])
 
-    def _tape(self, window: Window) -> np.ndarray:
-        bars = self._reader.join([window])
-        return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)
+    def _joined(self, recent: list[Window]) -> Bars:
+        whole = np.array([0, len(recent)])
+        return replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
+
+    def _record(self, bars: Bars) -> Bar:
+        """Of the last of them."""
+        return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)[-1]
 
     def _terms_after(self, recent: list[Window], row: int) -> Terms:
-        whole = np.array([0, len(recent)])
-        bars = replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
-        varying = rates.make_rates(bars, self._settings, self._table)
+        varying = rates.make_rates(self._joined(recent), self._settings, self._table)
         return terms_at(self._table, varying, row, np.empty(1, records.TERMS), 0)

@@ -1,6 +1,6 @@
 """From callers' bars and context to the features that the backtest saw."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from rllib_masked_trading.data.features.planning import needs_positive_closes
 from rllib_masked_trading.data.features.series import rows_behind
 from rllib_masked_trading.data.reading.headings import listing
 from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.policy.completeness import ContextRows
 from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.ranges import RangeWatch
@@ -27,6 +28,7 @@ class Sent(NamedTuple):
     symbol: str | None
     window: Window
     context: object = None  # as the caller gave it
+    complete: Collection[str] = ()  # the contexts of which the caller says that no row is missing
 
 
 class Joined(NamedTuple):
@@ -42,6 +44,7 @@ class Observer:
         assert manifest.features and manifest.data
         self._spec = spec = manifest.features
         self._watch = RangeWatch(spec, manifest.data.feature_ranges)
+        self._timetables = manifest.data.timetables.context
         self.reader = WindowReader.of(manifest)
         self.context_readers = {name: WindowReader.of_context(spec, name) for name in spec.context}
         self.ranks = bool(spec.universe)
@@ -66,18 +69,23 @@ class Observer:
             }
         return about
 
-    def observe_symbols(
-        self, bars: Mapping[str, object], context: object = None, interval: int | None = None
-    ) -> dict[str, Observed]:
-        """Each symbol's latest bars, ranked among just these. One with too few gets an error in
-        its place. Bad bars raise an `InputError`, whose field starts with the symbol."""
-        reader, sent = replace(self.reader, takes_short=True), []
+    def read_symbols(self, bars: Mapping[str, object]) -> dict[str, Window]:
+        """Each symbol's latest bars, however few."""
+        reader, windows = replace(self.reader, takes_short=True), {}
         for symbol, given in bars.items():
             try:
-                sent.append(Sent(symbol, reader.read(given, symbol, interval), context))
+                windows[symbol] = reader.read(given, symbol)
             except InputError as error:
-                raise InputError(f"{symbol:.60}.{error.field}", error.problem) from None
-        return dict(zip(bars, self._together(sent), strict=True))
+                field = error.field.replace("bars", f"bars.{symbol:.60}", 1)
+                raise InputError(field, error.problem) from None
+        return windows
+
+    def observe_symbols(
+        self, windows: Mapping[str, Window], context: object = None, complete: Collection[str] = ()
+    ) -> dict[str, Observed]:
+        """Ranked among just these. One with too few bars gets an error in its place."""
+        sent = [Sent(symbol, window, context, complete) for symbol, window in windows.items()]
+        return dict(zip(windows, self._together(sent), strict=True))
 
     def observe(self, sent: Sequence[Sent], refused: int = 0) -> list[Observed]:
         """For accounts of their own. A rank needs every symbol that the policy was trained with,
@@ -138,6 +146,10 @@ class Observer:
         features, joins = spec.compute(bars), spec.joins(bars)
         blind, blindest = self._blind_until([sent[i] for i in used])
         results: dict[int, Observed] = {}
+        rows = {
+            name: ContextRows(name, own.bars.time, spec.context[name], self._timetables.get(name))
+            for name, own in bars.context.items()
+        }
         warnings = map(tuple, self._watch.warnings(bars, features))
         for i, end, own in zip(used, bars.offsets[1:].tolist(), warnings, strict=True):
             if i not in starts:
@@ -145,12 +157,17 @@ class Observer:
             window = sent[i].window.last(spec.lookback)
             results[i] = window._replace(features=features[end - spec.lookback : end], warnings=own)
             for name, joined in joins.items():
-                if (lacking := spec.history(name) - joined.rows[end - spec.window]) > 0:
+                first = joined.rows[end - spec.window] - spec.history(name)
+                if first < 0:
                     results[i] = InputError(
                         f"context.{name}",
-                        f"needs at least {lacking:,} more earlier row(s), for the bar at "
+                        f"needs at least {-first:,} more earlier row(s), for the bar at "
                         f"{iso_time(starts[i])}; send its last {spec.context[name].lookback:,}",
                     )
+                elif name not in sent[i].complete:
+                    assert spec.calendar
+                    lacking = rows[name].lacking(first, window.sent, spec.calendar.step)
+                    results[i] = lacking or results[i]
             if starts[i] <= blind:
                 results[i] = InputError(
                     "bars",
@@ -172,7 +189,7 @@ class Observer:
         most = max(len(each.window.time) for each in sent)
         earliest = min(each.window.time[0] for each in sent)
         blind = []
-        for symbol, window, _ in sent:
+        for symbol, window, *_ in sent:
             time, known = window.time, spec.universe.get(symbol or "")
             if time[0] > known[0] if known else len(time) == most or time[0] == earliest:
                 blind.append((time[:history][-1] if history else time[0] - 1, symbol))

@@ -1,14 +1,16 @@
 """A trained policy, with everything that it needs to decide."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from numpy.typing import ArrayLike
 
-from rllib_masked_trading.data.bars import DAY, FLAG_DEFAULTS
+from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import records
@@ -16,15 +18,15 @@ from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy import acting, book_acting, snapshot, store
-from rllib_masked_trading.policy.bar_checks import FIELDS
 from rllib_masked_trading.policy.book_acting import BookDecision
 from rllib_masked_trading.policy.decision import Choice, Decision
 from rllib_masked_trading.policy.freshness import Freshness
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.inputs import InputError, brief
 from rllib_masked_trading.policy.interface import EnvInterface
 from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.observer import Observer
 from rllib_masked_trading.policy.scoring import Scorer
+from rllib_masked_trading.policy.timetable import Timetable
 from rllib_masked_trading.policy.window import WindowReader
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class Policy:
         self.terms = records.make_terms(account, rules, volatility)
         self.costs = account.for_deciding
         self.freshness = Freshness()
+        self.checks_requests = True  # for what they lack; see `replaying`
         if features:
             size = observation_size(
                 features.window, features.width, self.terms, bool(manifest.book)
@@ -70,15 +73,15 @@ class Policy:
         path: str | os.PathLike[str],
         *,
         allow_imports: bool = False,
-        closed_bars: bool = False,
+        closed_bars: bool = True,
         max_bar_age: str | None = None,
         session_close: str | None = None,
     ) -> Self:
         """Open a policy folder, or the policy of a run or a sweep.
 
         One with a function or a network class of the user's runs that code, so it needs
-        `allow_imports`. With `closed_bars`, it refuses a last bar that has not closed by this
-        machine's clock, and with a `max_bar_age` such as "5m", one that closed longer ago.
+        `allow_imports`. Unless `closed_bars` is off, it refuses a last bar that has not closed by
+        this machine's clock, and with a `max_bar_age` such as "5m", one that closed longer ago.
         `session_close`, such as "16:00" in `rules.timezone`, is when a daily bar closes.
         """
         freshness = Freshness.parse(
@@ -99,6 +102,22 @@ class Policy:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Another policy in `folder` is replaced only with `overwrite`, and a run's own never."""
         store.save_copy(folder, self.manifest, self.tensors, overwrite)
+
+    def replaying(self) -> Self:
+        """A copy for requests that a server has answered. They were judged then, by its clock and
+        its settings, so this one refuses none for its bar's time or for what it lacks."""
+        policy = copy.copy(self)
+        policy.freshness, policy.checks_requests = Freshness(closed_bars=False), False
+        return policy
+
+    def complete_contexts(self, given: Collection[str] | None) -> Collection[str]:
+        """Those in which no row is looked for, given a request's `complete_context`."""
+        known = self.observer.context_readers
+        if not self.checks_requests:
+            return known
+        if unknown := set(given or ()) - known.keys():
+            raise InputError("complete_context", f"the policy has no context {brief(min(unknown))}")
+        return given or ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -144,15 +163,23 @@ class Policy:
         if spacings := manifest.data.spacings:
             seconds = {name: s.interval / 1e6 for s in spacings for name in s.symbols}
             description["symbol_intervals"] = seconds
+        if names := manifest.data.timetables.names:
+            description["universe"] = [name for name, (_, last) in names.items() if last is None]
+        unbroken = not (spacings or manifest.data.odd_runs[1])  # all that an older policy knows
+        stand_in = Timetable(step=whole_step(manifest.data.interval)) if unbroken else None
+        if timetable := manifest.data.timetables.bars or stand_in:
+            description["timetable"] = timetable.model_dump(mode="json")
         intraday = manifest.data.known_spacings[0].interval < DAY
         return description | {
             "lookback": self.lookback,
             "columns": self.columns,
-            "optional_columns": [n for n in (*FIELDS, *FLAG_DEFAULTS) if n not in self.columns],
+            "optional_columns": self._reader.optional_columns,
             **self.observer.describe(),
             "interval_seconds": manifest.data.interval / 1e6,
             "timezone": self._reader.timezone,
             "outside_range": self._reader.outside_range,
+            "real_jumps": manifest.data.settings.get("jumps") == "real",
+            "symbols_with_volume": list(manifest.data.timetables.with_volume),
             "snapshot_fields": ["cash", "quantity", *snapshot.needed(manifest.rules, intraday)],
             "positions": list(self.positions),
             "account": manifest.account.model_dump(mode="json"),
@@ -162,13 +189,14 @@ class Policy:
     def act(
         self,
         bars: GivenBars,
-        account: Mapping[str, float] | None = None,
+        account: Mapping[str, Any] | None = None,
         *,
         action_mask: ArrayLike | None = None,
         symbol: str | None = None,
         interval_seconds: float | None = None,
         state: ArrayLike | None = None,
         context: Mapping[str, GivenBars] | None = None,
+        complete_context: Sequence[str] | None = None,
     ) -> Decision:
         """Decide at the close of the last bar, or raise an `InputError` that names the field.
 
@@ -177,13 +205,19 @@ class Policy:
         snapshot: `cash`, `quantity` and any field that a rule reads. Omitted, it is a new flat one.
         `action_mask` can forbid more actions, and never allows one. A policy that knows several
         bar intervals takes this one from `interval_seconds` or the `symbol`.
-        `state` is that of this symbol's last decision; omitted, a recurrent policy starts afresh.
-        `context` has the latest rows of each series of `data.context`, in the same forms.
+        `state` is that of this symbol's last decision, which a recurrent policy needs unless the
+        account is new; "new" starts it afresh. `context` has the latest rows of each series of
+        `data.context`, in the same forms. One that lacks a row that is due is refused, unless it
+        is named in `complete_context`.
         """
-        request = {"bars": bars, "account": account, "action_mask": action_mask, "state": state}
-        (result,) = self.act_many(
-            [request | {"symbol": symbol, "interval_seconds": interval_seconds, "context": context}]
-        )
+        request: dict[str, object] = {
+            "bars": bars,
+            "account": account,
+            "action_mask": action_mask,
+            "state": state,
+        }
+        request |= {"symbol": symbol, "interval_seconds": interval_seconds, "context": context}
+        (result,) = self.act_many([request | {"complete_context": complete_context}])
         if isinstance(result, InputError):
             raise result
         return result
@@ -198,18 +232,22 @@ class Policy:
         bars: "Mapping[str, GivenBars] | GivenBars",
         book: Mapping[str, Any] | None = None,
         *,
-        state: Mapping[str, ArrayLike] | None = None,
+        state: Mapping[str, ArrayLike] | str | None = None,
         context: Mapping[str, GivenBars] | None = None,
+        complete_context: Sequence[str] | None = None,
+        universe: Collection[str] | None = None,
     ) -> BookDecision:
         """Decide for all of a book's names, or raise an `InputError` that names the field.
 
         `bars` maps each symbol to its bars as `act` takes them, or is one table with a `symbol`
         column. `book` is as `LiveBook.state` gives it, or a broker's snapshot:
         `{"cash": ..., "quantity": {symbol: ...}}`. Omitted, it is a new flat one.
+        A request that lacks a name of the policy's or of the book's is refused, unless `universe`
+        lists the names that the book now has. The rest is as in `act`.
         """
-        return book_acting.act(
-            self, {"bars": bars, "book": book, "state": state, "context": context}
-        )
+        request = {"bars": bars, "book": book, "state": state, "context": context}
+        stated = {"complete_context": complete_context, "universe": universe}
+        return book_acting.act(self, request | stated)
 
     def act_on_observation(
         self, observation: Any, action_mask: Any = None, *, state: ArrayLike | None = None

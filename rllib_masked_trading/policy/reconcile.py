@@ -22,6 +22,8 @@ def reconcile(accounts: np.ndarray, tape: np.ndarray, offsets: np.ndarray) -> No
             continue
         note_best(account, close, close)
         account.bars_in_position = max(account.bars_in_position, account.bars_held)
+        if bars[-1].absent:  # its last fill may be of an earlier day
+            continue
         closes_today = 0
         for row in range(len(bars)):
             closes_today += bars[row].day == bars[-1].day

@@ -1,10 +1,10 @@
 """A broker's snapshot, `{"cash": ..., "quantity": ...}`, made into a whole account or book.
 
-A field that a rule reads must be given. One that the policy only observes is assumed, and the
-decision says so. Whatever its level lacks counts as owed, so that even a hold orders it.
+A field that a rule reads must be given. One that the policy only observes is assumed, if the
+decision does not rest on it. What its level lacks counts as owed, unless prices can explain that.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import (
     TYPE_CHECKING,
@@ -53,7 +53,9 @@ READ_BY = {
 DAILY = ("max_trades_per_day", "daily_loss_limit", "t_plus_one")  # no daily bar's order meets them
 WHEN_OPEN = ("entry_price", "best_price", "bars_held", "bars_in_position", "bought_today")
 OWN = (*WHEN_OPEN, "cooldown", "trades_today")
-OBSERVED = ("level", "entry_price", "bars_in_position")
+HISTORY = ("entry_price", "bars_in_position")
+OBSERVED = ("level", *HISTORY)
+DRIFT = 2  # the factor by which a price may have moved since a position was sized
 
 
 def _loosened(whole: Any, required: Collection[str], **changed: Any) -> Any:
@@ -82,11 +84,12 @@ class Guess(NamedTuple):
     level: float
     quantity: float
     tolerance: float
+    unknown: dict[str, str]  # where each assumed field belongs that may change the decision
 
     def told(self, made: Decision, bar: Bar) -> Decision:
         """With its order from the quantity that is really held at the close of `bar`."""
         order = made.order
-        if traded := order.quantity * (1 if order.side == "buy" else -1):
+        if traded := order.signed:
             near = abs(traded) <= self.tolerance * abs(self.quantity + traded)
             traded = 0.0 if near and made.target != self.level else traded - self.dust
             order = decision.order(traded, order.stop_price or 0, order.target_price or 0)
@@ -106,6 +109,16 @@ class Whole(NamedTuple):
         """With these `warnings`, and with what was guessed for its symbol, whose bar is `row`."""
         made.warnings.extend(warnings)
         return guess.told(made, tape[row]) if (guess := self.guesses.get(made.symbol)) else made
+
+    def unknown(self, symbol: str | None) -> dict[str, str]:
+        return guess.unknown if (guess := self.guesses.get(symbol)) else {}
+
+
+def omitted(policy: "Policy", symbols: Iterable[str | None]) -> Whole:
+    """A new flat account or book, whose decisions say that they are for one."""
+    cash = policy.manifest.account.cash
+    guesses = {s: Guess({"cash": cash, "quantity": 0}, [], 0, 0, 0, 0, {}) for s in symbols}
+    return Whole(book_inputs.flat_book(cash), guesses, {})
 
 
 def read_account(given: object) -> dict[str, Any]:
@@ -165,7 +178,9 @@ def whole_book(
     for symbol, own in held.items():
         state, guess = made.position(own, closes[symbol], sizes[symbol], f"book.names.{symbol:.60}")
         whole.state["names"][symbol] = state
-        whole.guesses[symbol] = guess._replace(assumed=guess.assumed | observed)
+        peak = {field: f"book.{field}" for field in observed if state["quantity"]}
+        assumed, unknown = guess.assumed | observed, guess.unknown | peak
+        whole.guesses[symbol] = guess._replace(assumed=assumed, unknown=unknown)
     return whole._replace(state=given | shared | whole.state | {"cash": made.cash})
 
 
@@ -219,7 +234,10 @@ class _Completion:
                 f"rules.max_step counts from level {own['level']:g}, though the position is "
                 f"{weight:.2g} of equity, so the order may be larger than a step"
             )
-        return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance)
+        # An exit that is due is ordered whatever the policy would say.
+        chooses = quantity and not own.get("exit_due")
+        unknown = {field: f"{where}.{field}" for field in HISTORY if field in assumed and chooses}
+        return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance, unknown)
 
     def _opened(
         self, given: dict[str, Any], weight: float, close: float, where: str
@@ -240,9 +258,10 @@ class _Completion:
         locked = own["bars_held"] < policy.rules.min_hold_bars and rest * quantity < 0
         if due := own.get("exit_due") or _overdue(policy.rules, own, close):
             return own | {"exit_due": due}
-        gain = np.sign(quantity) * (close / entry - 1)
-        taken = gain >= (policy.rules.take_profit or np.inf) and rest * quantity > 0
-        return {"owed": 0.0 if locked or taken else rest} | own
+        side, gain = np.sign(quantity), policy.rules.take_profit
+        taken = gain and rest * side > 0 and exits.reaches(close, entry * (1 + side * gain), side)
+        drifted = "tolerance" not in self._given and _may_be_drift(level, weight)
+        return {"owed": 0.0 if locked or taken or drifted else rest} | own
 
     def _check(self, given: dict[str, Any], fields: Collection[str], where: str) -> None:
         missing = [field for field in fields if field not in given]
@@ -256,6 +275,12 @@ class _Completion:
             )
 
 
+def _may_be_drift(level: float, weight: float) -> bool:
+    """Whether a move of its price can have taken a position from `level` to this weight."""
+    growth = weight * (1 - level) / (level * (1 - weight)) if level and weight != 1 else 0
+    return 1 / DRIFT <= growth <= DRIFT
+
+
 def _overdue(rules: RuleSettings, position: Mapping[str, Any], close: float) -> int:
     """The exit that should have closed it by now, if any."""
     side = np.sign(position["quantity"])
@@ -264,7 +289,7 @@ def _overdue(rules: RuleSettings, position: Mapping[str, Any], close: float) -> 
         (exits.TRAILING_STOP, rules.trailing_stop, position["best_price"]),
     )
     for kind, share, mark in stops:
-        if share and side * close <= side * mark * (1 - side * share):
+        if share and exits.reaches(close, mark * (1 - side * share), -side):
             return kind
     late = rules.max_hold_bars and position["bars_in_position"] >= rules.max_hold_bars
     return exits.MAX_HOLD if late else exits.NO_EXIT

@@ -119,11 +119,12 @@ class Listing(NamedTuple):
 
 
 class Timetables(Section):
-    """What tells that a live request lacks something. No decision reads it."""
+    """What tells that a live request lacks something, or a market is shut. No decision reads it."""
 
     bars: Timetable | None = None  # unless the symbols' intervals differ
     context: dict[str, Timetable] = Field(default={})
     names: dict[str, Listing] = Field(default={})  # of a book
+    with_volume: tuple[str, ...] = ()  # the symbols for which a bar with none may be a suspension
 
 
 def find_timetables(dataset: Dataset, book: bool, one_interval: bool) -> Timetables:
@@ -140,7 +141,9 @@ def find_timetables(dataset: Dataset, book: bool, one_interval: bool) -> Timetab
         if name in dataset.spec.context
     }
     own = Timetable.of(*steps, step) if one_interval else None
-    return Timetables(bars=own, context=context, names=_listings(bars) if book else {})
+    with_volume = tuple(s for i, s in enumerate(bars.symbols) if bars.volume[bars.rows(i)].any())
+    names = _listings(bars) if book else {}
+    return Timetables(bars=own, context=context, names=names, with_volume=with_volume)
 
 
 def _listings(bars: Bars) -> dict[str, Listing]:

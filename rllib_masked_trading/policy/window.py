@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -17,12 +17,15 @@ from rllib_masked_trading.data.bars import (
     MEMBERSHIP,
     PRICE_FLAGS,
     PRICES,
+    TRADED,
     Bars,
 )
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading import charges
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.market.rates import THINNESS, thinness
+from rllib_masked_trading.market.rates import THINNESS, make_rates
+from rllib_masked_trading.market.records import make_terms
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.policy.bar_checks import (
     CLOSE,
     FIELDS,
@@ -48,6 +51,7 @@ class Window(NamedTuple):
     interval: int  # in microseconds; 0 if the reader knows none
     features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
     warnings: tuple[str, ...] = ()  # about those
+    sent: np.ndarray = np.zeros(0, np.int64)  # the times of all the bars that were read
 
     @property
     def close(self) -> float:
@@ -75,6 +79,7 @@ class WindowReader:
     costs: tuple[tuple[str, str], ...] = ()  # settings of the account, and their columns in `own`
     impact_bars: int = 0
     traded: bool = False  # the prices are as traded, and an adjusted close comes with them
+    per_share: bool = False  # they are adjusted, and costs or limits count the traded shares
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -103,6 +108,7 @@ class WindowReader:
             costs=tuple(account.columns.items()),
             impact_bars=account.impact_bars * account.uses("impact"),
             traded=manifest.account.traded_prices,
+            per_share=counts_traded_shares(manifest.account, manifest.rules),
         )
 
     @classmethod
@@ -120,7 +126,12 @@ class WindowReader:
     @property
     def columns(self) -> list[str]:
         """What every bar must have."""
-        return list(dict.fromkeys(("timestamp", *self.needed, *self._names[len(FIELDS) :])))
+        names = ("timestamp", *self.needed, *self.own, *[ADJUSTED] * self.traded)
+        return list(dict.fromkeys(names))
+
+    @property
+    def optional_columns(self) -> list[str]:
+        return [name for name in (*self._names, *FLAG_DEFAULTS) if name not in self.columns]
 
     @property
     def fewest(self) -> int:
@@ -129,11 +140,17 @@ class WindowReader:
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
-        return (*FIELDS, *self.own, *[ADJUSTED] * self.traded)
+        return (*FIELDS, *self.own, *[ADJUSTED] * self.traded, *[TRADED] * self.per_share)
 
     @cached_property
     def _optional(self) -> np.ndarray:
         return np.array([name not in self.needed for name in FIELDS])
+
+    @cached_property
+    def _unit_impact(self) -> tuple[AccountSettings, np.ndarray]:
+        """The settings and terms whose rate of impact is the THINNESS itself."""
+        account = AccountSettings(impact=1, impact_bars=self.impact_bars, traded_prices=self.traded)
+        return account, make_terms(account, RuleSettings(), 1.0)
 
     def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
@@ -144,6 +161,8 @@ class WindowReader:
             return Window(np.zeros(0, np.int64), np.zeros((len(self._names), 0)), flags, 0)
         time = read_times(stamps, self.timezone, skipped)
         values = read_numbers(cells, self._names, skipped)
+        if self.per_share:
+            np.copyto(values[-1], values[CLOSE], where=np.isnan(values[-1]))
         closes_only = self.outside_range == "close-only"
         given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
         fault, column, row = check_bars(
@@ -157,12 +176,14 @@ class WindowReader:
             name = "timestamp" if fault == UNORDERED else self._names[column]
             problem = describe_fault(fault, column, time[row - 1 : row + 1], values[:, row])
             raise InputError(f"bars[{row + skipped}].{name}", problem)
-        if self.traded and not (usable := (values[-1] > 0) & np.isfinite(values[-1])).all():
-            problem = "must be a positive number, since the policy has account.traded_prices"
-            raise InputError(f"bars[{usable.argmin() + skipped}].{ADJUSTED}", problem)
+        both = self.traded or self.per_share
+        if both and not (usable := (values[-1] > 0) & np.isfinite(values[-1])).all():
+            why = ", since the policy has account.traded_prices" * self.traded
+            field = f"bars[{usable.argmin() + skipped}].{self._names[-1]}"
+            raise InputError(field, f"must be a positive number{why}")
         for setting, name in self.costs:
-            own = values[self._names.index(name)]
-            if (wrong := charges.out_of_range(setting, own, values[CLOSE])).any():
+            own, close = values[self._names.index(name)], values[-1 if self.per_share else CLOSE]
+            if (wrong := charges.out_of_range(setting, own, close)).any():
                 problem = charges.describe(setting, own[wrong.argmax()])
                 raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
@@ -178,11 +199,10 @@ class WindowReader:
             named = zip(FLAG_DEFAULTS, flags, strict=True)
             flags = tuple(flag * real.get(name, True) for name, flag in named)
         if self.impact_bars:
-            close, volume = values[CLOSE : VOLUME + 1, -self.impact_bars - 1 :]
-            close = close * (values[-1, -len(close) :] / close) if self.traded else close
-            flags = (*flags, thinness(close, volume, self.impact_bars)[-1])
+            recent = self.join([Window(time, values, flags, 0).last(self.impact_bars + 1)])
+            flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
         start = 0 if self.keeps_all else -self.lookback
-        return Window(time[start:], values[:, start:], flags, own_interval)
+        return Window(time[start:], values[:, start:], flags, own_interval, sent=time)
 
     def too_short(self, count: int) -> InputError:
         return TooFewBarsError(
@@ -194,7 +214,7 @@ class WindowReader:
         values = np.concatenate([window.values for window in windows], axis=1)
         lengths = [len(window.time) for window in windows]
         flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
-        names = (*FLAG_DEFAULTS, *([THINNESS] if self.impact_bars else []), *self.own)
+        names = (*(*FLAG_DEFAULTS, THINNESS)[: len(flags)], *self.own)
         columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=False)
         bars = Bars(
             symbols=("",) * len(windows),
@@ -203,7 +223,16 @@ class WindowReader:
             columns=dict(columns),
             **dict(zip(FIELDS, values, strict=False)),
         )
+        if self.per_share and (values[-1] != bars.close).any():
+            traded = {name: getattr(bars, name) / bars.close * values[-1] for name in PRICES}
+            return replace(bars, traded=traded | {ADJUSTED: bars.close})
         return bars.adjusted(values[-1]) if self.traded else bars
+
+
+def counts_traded_shares(account: AccountSettings, rules: RuleSettings) -> bool:
+    """Whether a policy at adjusted prices has a cost or a limit for each share."""
+    costs = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
+    return not account.traded_prices and any((costs, account.spread_column, rules.max_volume_share))
 
 
 def _needed(spec: FeatureSpec, of: str | None) -> set[str]:

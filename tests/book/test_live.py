@@ -149,7 +149,8 @@ def test_a_request_that_cannot_be_decided_names_the_cause(still):
         assert live.state == before
     live.update(now, {"A": 0.25}, {"A": [Fill(100, 10, 0.25)]}, cash=99_500)
     assert live.equity == 100_500
-    book, others = live.state, bars[bars["symbol"] != "A"]
+    book = {key: own for key, own in live.state.items() if key not in ("last_bar", "present")}
+    others = bars[bars["symbol"] != "A"]
     short = dict(list(bars.groupby("symbol"))) | {"A": records(bars)[:1]}
     for given, state, message in (
         (others, book, "bars.A: is missing, but the book holds this name"),
@@ -162,7 +163,9 @@ def test_a_request_that_cannot_be_decided_names_the_cause(still):
     ):
         with pytest.raises(InputError, match=message):
             policy.act_book(given, state)
-    assert list(policy.act_book(short).skipped) == ["A"]
+    assert list(policy.act_book(short | {"A": []}).skipped) == ["A"]
+    with pytest.raises(InputError, match="though this name has earlier ones"):
+        policy.act_book(short | {"A": records(bars)[10:12]})
 
 
 def test_a_name_that_is_back_when_its_wait_ends_is_not_delisted():
@@ -171,7 +174,7 @@ def test_a_name_that_is_back_when_its_wait_ends_is_not_delisted():
     first, *others = ({b["symbol"]: b for b in records(t)} for _, t in bars.groupby("timestamp"))
     live, targets = LiveBook(policy, first), {"B": 0.25}
     for now in others:
-        live.update(now, targets, live.paper_fills(now, targets))
+        live.update(now, targets, live.paper_fills(now, targets), previous=live.state["last_bar"])
         assert live.state["names"]["B"]["quantity"] > 0
         targets = {}
 

@@ -2,9 +2,16 @@ import json
 
 import pytest
 
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading import UserError, load_bars
 from rllib_masked_trading.policy.account import Fill, LiveAccount
-from tests.serving import backtest_requests, exchange_bars, fixed_policy, hourly, strict_policy
+from tests.serving import (
+    backtest_requests,
+    exchange_bars,
+    fixed_policy,
+    hourly,
+    ledger_of,
+    strict_policy,
+)
 
 BARS = hourly(100, 100, 110, 90)
 RULES = {"stop_loss": 0.1, "take_profit": 0.5, "cooldown_bars": 3, "max_hold_bars": 3}
@@ -37,7 +44,7 @@ def test_follows_the_backtests_account_on_every_bar_through_restarts(rules, miss
     for i, bar in enumerate(later):
         made = account.paper_fills(bar, steps["target"][i])
         account.update(bar, made)
-        assert account.state == pytest.approx(steps["account"][i + 1], rel=1e-12, abs=1e-8)
+        assert ledger_of(account) == pytest.approx(steps["account"][i + 1], rel=1e-12, abs=1e-8)
         assert account.equity == pytest.approx(steps["equity"][i + 1], rel=1e-12)
         if i % 50 == 0:
             account = LiveAccount(about, bar, json.loads(json.dumps(account.state)))
@@ -71,14 +78,24 @@ def test_a_stop_that_a_halt_held_up_is_due_and_then_starts_the_cooldown(account)
 
 
 def test_a_cut_of_leverage_is_filled_on_paper_and_restarts_no_hold():
-    terms = {"positions": [0, 3], "fee_bps": 0, "slippage_bps": 0}
+    terms = {"positions": [0, 3], "fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
     policy = fixed_policy([0, 0], account=terms, rules={"max_real_leverage": 3.2})
     account = LiveAccount(policy, BARS[0])
     account.update(BARS[1], [Fill(3000, 100, target=3)])
     (cut,) = account.paper_fills(BARS[3], 3)
     assert (cut.quantity, cut.target) == pytest.approx((3 * 70_000 / 90 - 3000, 3))
-    account.update(BARS[3], [cut])
+    account.update(BARS[3], [cut], previous=BARS[1]["timestamp"])
     assert part(account, "level", "bars_held") == (3, 2)
+
+
+@pytest.mark.parametrize(("volume", "fills"), [(1000, 0), (0, 1)])
+def test_nothing_fills_on_a_suspended_bar_unless_the_symbol_never_has_volume(volume, fills):
+    source = load_bars("synthetic:random-walk?bars=200").assign(volume=volume)
+    policy = fixed_policy([0] * 5, data={"source": source, "features": ["returns"], "window": 1})
+    idle = [bar | {"volume": 0} for bar in BARS]
+    account = LiveAccount(policy, idle[0])  # as after a restart in the suspension
+    assert len(account.paper_fills(idle[1], 1)) == fills
+    assert account.paper_fills(BARS[1], 1) and account.paper_fills(idle[1] | {"close": 101}, 1)
 
 
 def test_says_when_the_holding_time_runs_out(account):
@@ -89,7 +106,7 @@ def test_says_when_the_holding_time_runs_out(account):
 
 
 def test_the_brokers_cash_replaces_the_computed_one(account):
-    account.update(BARS[2], [Fill(10, 100, target=0.5)], cash=9050)
+    account.update(BARS[1] | {"close": 110}, [Fill(10, 100, target=0.5)], cash=9050)
     assert account.equity == 9050 + 1100
 
 

@@ -9,7 +9,7 @@ import pytest
 from rllib_masked_trading import Fill, LiveAccount, LiveBook, UserError
 from tests.serving import fixed_policy, hourly, whole_bars
 
-FREE = {"fee_bps": 0, "slippage_bps": 0, "cash": 10_000}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "cash": 10_000, "borrow_rate": 0}
 LEVELS = [-1, -0.5, 0, 0.5, 1]
 
 

@@ -10,7 +10,7 @@ from rllib_masked_trading.policy.account import LiveAccount
 from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.policy import Policy
 from tests.policies import random_policy
-from tests.serving import backtest_requests, exchange_bars
+from tests.serving import backtest_requests, exchange_bars, ledger_of
 
 ACCOUNT = {
     **{"fee_per_share": 0.01, "fee_min": 7, "sell_tax_bps": 3, "impact": 0.5, "impact_bars": 30},
@@ -63,7 +63,7 @@ def test_a_live_account_follows_the_backtest_and_fills_what_was_ordered(traded, 
             assert abs(made[0].quantity) == pytest.approx(order.quantity, 3e-4)
         orders += order.quantity > 0
         account.update(bar, account.paper_fills(bar, steps["target"][i]))
-        assert account.state == pytest.approx(steps["account"][i + 1], rel=1e-11, abs=1e-8)
+        assert ledger_of(account) == pytest.approx(steps["account"][i + 1], rel=1e-11, abs=1e-8)
         if i % 50 == 0:
             account = LiveAccount(about, bar, account.state, earlier=earlier)
     assert orders > 20

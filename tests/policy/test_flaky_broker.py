@@ -63,7 +63,7 @@ class Broker:
 @pytest.mark.parametrize("seed", [0, 1])
 def test_no_order_breaks_a_rule_and_the_account_is_the_brokers(seed):
     frame = load_bars(f"synthetic:random-walk?bars=260&seed={seed}")
-    free = {"fee_bps": 0, "slippage_bps": 0}
+    free = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
     sections = {"data": {"source": frame}, "account": free, "rules": RULES}
     policy, bars = random_policy(sections, seed=seed)[0], as_json(frame)
     broker, start = Broker(np.random.default_rng(seed)), policy.lookback

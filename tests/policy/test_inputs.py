@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from rllib_masked_trading.market.records import ACCOUNT_FIELDS
@@ -15,12 +17,14 @@ def policy():
 
 
 def test_the_accounts_fields_are_the_ledgers():
-    assert Account.__annotations__.keys() == {*ACCOUNT_FIELDS, "owed", "owed_level", "tolerance"}
+    kept = {"owed", "owed_level", "tolerance", "format_version", "last_bar", "gaps"}
+    assert Account.__annotations__.keys() == {*ACCOUNT_FIELDS, *kept}
 
 
 def test_no_account_is_a_new_flat_one(policy):
-    assert policy.act(BARS) == policy.act(BARS, flat_account(500))
-    assert policy.act(BARS) != policy.act(BARS, flat_account(600))
+    given = policy.act(BARS, flat_account(500))
+    assert policy.act(BARS) == replace(given, assumed={"cash": 500, "quantity": 0})
+    assert given != policy.act(BARS, flat_account(600))
 
 
 @pytest.mark.parametrize(

@@ -78,14 +78,15 @@ def minutes_ago(minutes):
 @pytest.mark.parametrize(
     ("minutes", "options", "problem"),
     [
-        (30, {"closed_bars": True}, "does not close until"),
-        (30, {"max_bar_age": "1h"}, None),
-        (61, {"closed_bars": True, "max_bar_age": "1h"}, None),
-        (121, {"closed_bars": True}, None),
+        (30, {}, "does not close until"),
+        (-600, {}, "is in the future"),
+        (30, {"closed_bars": False, "max_bar_age": "1h"}, None),
+        (61, {"max_bar_age": "1h"}, None),
+        (50_000, {}, None),
         (121, {"max_bar_age": "1h"}, r"closed 1h \dm ago, and max_bar_age is 1h"),
     ],
 )
-def test_an_unfinished_or_an_old_bar_is_refused_on_request(tmp_path, minutes, options, problem):
+def test_an_open_bar_is_refused_and_an_old_one_on_request(tmp_path, minutes, options, problem):
     for name, policy in (("bars", made()), (f"bars.{A}", made(book={}))):
         policy.save(tmp_path / name)
         policy = Policy.load(tmp_path / name, **options)
@@ -132,8 +133,8 @@ def test_when_a_bar_closes(begins, interval, session, closes):
     [
         ({"max_bar_age": "soon"}, "max_bar_age.*like 30m"),
         ({"max_bar_age": "0"}, "max_bar_age.*over 0"),
-        ({"session_close": "16:00"}, "does nothing without"),
-        ({"session_close": "4pm", "closed_bars": True}, "HH:MM"),
+        ({"session_close": "16:00", "closed_bars": False}, "does nothing without"),
+        ({"session_close": "4pm"}, "HH:MM"),
     ],
 )
 def test_a_bad_option_is_named(tmp_path, options, message):

@@ -43,6 +43,10 @@ def ranking():
     return random_policy({"data": {"source": PANEL, "features": RANKED, "window": 4}})
 
 
+def observed(policy, bars, context=None):
+    return policy.observer.observe_symbols(policy.observer.read_symbols(bars), context)
+
+
 def least(policy, t):
     """Just what the policy says it needs, at the close of bar `t`."""
     about, close = policy.describe(), BARS["timestamp"][t] + pd.Timedelta("1h")
@@ -61,7 +65,7 @@ def test_the_least_that_it_asks_for_gives_the_backtests_bits(rich, tmp_path):
     for t in range(dataset.periods["all"][0, 0], len(BARS), 13):
         bars, context = least(loaded, t)
         for given in (context, CONTEXT):  # rows that are not yet known are left alone
-            (window,) = loaded.observer.observe_symbols({"A": bars}, given).values()
+            (window,) = observed(loaded, {"A": bars}, given).values()
             assert window.features[-9:].tobytes() == dataset.features[t - 8 : t + 1].tobytes()
 
 
@@ -125,7 +129,7 @@ def test_ranks_are_the_backtests_through_a_halt_a_listing_and_a_delisting(rankin
         bars, accounts = up_to(time), dict(zip(now["symbol"], now["account"], strict=True))
         requests = [each | {"account": accounts.get(each["symbol"])} for each in batch(bars)]
         decisions = dict(zip(bars, policy.act_many(requests), strict=True))
-        seen = policy.observer.observe_symbols(bars)
+        seen = observed(policy, bars)
         for symbol, action in zip(now["symbol"], now["action"], strict=True):
             row = row_of[symbol, time]
             assert decisions[symbol].action == action
@@ -169,7 +173,7 @@ def test_a_function_needs_permission_and_is_served_as_it_was_trained(tmp_path):
     with pytest.raises(UserError, match=r"desk:score as data.features.0.function"):
         Policy.load(tmp_path)
     policy = Policy.load(tmp_path, allow_imports=True)
-    (window,) = policy.observer.observe_symbols({"A": BARS[-policy.lookback :]}).values()
+    (window,) = observed(policy, {"A": BARS[-policy.lookback :]}).values()
     np.testing.assert_allclose(window.features[-8:], dataset.features[-8:], atol=1e-6)
     good, bad = policy.act_many([{"bars": BARS}, {"bars": BARS.assign(volume=0)}])
     assert good == policy.act(BARS) and "desk:fragile gives -inf" in str(bad)
@@ -179,6 +183,6 @@ def test_a_lookback_may_pass_two_thousand_bars():
     bars = walk(pd.date_range("2020", periods=4000, freq="h", tz="UTC"))
     features = [{"name": "momentum", "bars": 2500}]
     policy, dataset = random_policy({"data": {"source": bars, "features": features}})
-    windows = policy.observer.observe_symbols({"A": bars})
+    windows = observed(policy, {"A": bars})
     found = policy.observer.join(list(windows.values())).features
     assert found[-8:].tobytes() == dataset.features[-8:].tobytes()

@@ -30,7 +30,7 @@ NETWORKS = {
     "dueling c51": {"algorithm": "dqn", "dueling": True, "atoms": 11, "forecaster": True},
 }
 BARS = hourly(100, 100)
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 
 
 def assert_parity(policy, dataset, bars, split="test"):
@@ -60,7 +60,7 @@ def test_decides_as_the_backtest_when_it_observes_its_limits():
 
 def test_the_parity_cases_meet_every_rule_and_the_gate():
     bars, named, gates = exchange_bars(), set(), set()
-    for rules in ({}, {"long_only": True, "max_drawdown": 0.01, "lot_size": 100}):
+    for rules in ({"max_leverage": 2}, {"long_only": True, "max_drawdown": 0.01, "lot_size": 100}):
         *_, decisions = assert_parity(*strict_policy(bars, rules), bars)
         named |= {rule for d in decisions for blocked in d.blocked for rule in blocked.rules}
         gates |= {d.gate for d in decisions}

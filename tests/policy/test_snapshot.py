@@ -8,7 +8,7 @@ from rllib_masked_trading.policy.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import fixed_policy, hourly, long_account, whole_bars
 
-FREE = {"fee_bps": 0, "slippage_bps": 0}
+FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 LEVELS = [-1, -0.5, 0, 0.5, 1]
 BARS = hourly(100, 100)
 HALF = {"cash": 50_000, "quantity": 500}
@@ -31,11 +31,15 @@ def signed(decision):
 def test_the_order_is_the_targets_quantity_less_that_held_beyond_the_tolerance(level):
     policy, wanted = wanting(level), 1000 * level
     held = [0, 2, -2, 50, 300, 497, 520, 993, 1000, 1300, -120, -503, -800]
-    answers = policy.act_many({"bars": BARS, "account": holding(q)} for q in held)
+    answers = policy.act_many({"bars": BARS, "account": holding(q, tolerance=0.01)} for q in held)
     for quantity, answer in zip(held, answers, strict=True):
         dust = abs(wanted - quantity) <= 0.01 * (abs(wanted) or 500)
         assert answer.target == level
         assert signed(answer) == pytest.approx(0 if dust else wanted - quantity), quantity
+
+
+def test_without_a_tolerance_a_hold_leaves_what_prices_can_explain():
+    assert [signed(wanting(0.5).act(BARS, holding(q))) for q in (600, 400, 300)] == [0, 0, 200]
 
 
 @pytest.mark.parametrize(
@@ -60,13 +64,14 @@ def test_a_tolerance_a_multiplier_and_lots_are_honoured():
 def test_the_answer_says_what_was_assumed_and_is_that_of_such_an_account():
     data = {"source": "synthetic:random-walk?bars=200", "features": ["returns"], "window": 1}
     policy, _ = random_policy({"data": data})
+    policy.scorer.weights[-1] = 9  # so that no history changes its target
     answer = policy.act(BARS, holding(950))
     assert answer.assumed == {"level": 1, "entry_price": 100, "bars_in_position": 1}
     whole = policy.act(BARS, long_account(**holding(950)))
     assert (answer.scores, whole.assumed) == (whole.scores, {})
     more = policy.act(BARS, holding(950, entry_price=90, bars_in_position=9))
     assert more.assumed == {"level": 1} and more.scores != answer.scores
-    assert policy.act(BARS, holding(0)) == policy.act(BARS)
+    assert policy.act(BARS, holding(0)).scores == policy.act(BARS).scores
 
 
 NEEDS = [
@@ -102,7 +107,9 @@ def test_a_rule_that_needs_nothing_now_refuses_nothing():
     assert "rules.stop_loss will need account.entry_price" in warning
     data = {"source": "synthetic:random-walk?bars=200&interval=1d", "features": [], "window": 1}
     daily, _ = random_policy({"data": data, "rules": {"t_plus_one": True}})
-    assert daily.act(BARS[:1], HALF).assumed["level"] == 0.5
+    assert daily.act(BARS[:1], HALF | {"entry_price": 99, "bars_in_position": 3}).assumed == {
+        "level": 0.5
+    }
 
 
 def test_a_hold_orders_nothing_that_a_rule_forbids():
@@ -110,7 +117,7 @@ def test_a_hold_orders_nothing_that_a_rule_forbids():
     assert signed(wanting(0.5, rules={"max_drawdown": 0.1}).act(BARS, halted)) == 0
     assert signed(wanting(0.5).act([BARS[0], BARS[1] | {"can_buy": 0}], holding(300))) == 0
     locked = wanting(0.5, rules={"min_hold_bars": 3})
-    assert [signed(locked.act(BARS, holding(600, bars_held=n))) for n in (2, 3)] == [0, -100]
+    assert [signed(locked.act(BARS, holding(700, bars_held=n))) for n in (2, 3)] == [0, -200]
 
 
 def reads_equity(account, bar, positions):
@@ -162,13 +169,13 @@ def book_wanting(level, book, **rules):
 
 
 def test_a_books_snapshot_orders_each_name_to_its_target_within_the_limits():
-    bars, held = dict.fromkeys("ABCD", BARS), {"A": 199, "B": 120, "C": 390}
+    bars, held = dict.fromkeys("ABCD", BARS), {"A": 199, "B": 100, "C": 390}
     policy = book_wanting(0.2, {})
-    answer = policy.act_book(bars, {"cash": 29_100, "quantity": held})
+    answer = policy.act_book(bars, {"cash": 31_100, "quantity": held})
     names = {symbol: {"quantity": quantity} for symbol, quantity in held.items()}
-    assert answer == policy.act_book(bars, {"cash": 29_100, "names": names})
+    assert answer == policy.act_book(bars, {"cash": 31_100, "names": names})
     orders = [signed(made) for made in answer.decisions.values()]
-    assert orders == pytest.approx([0, 80, -190, 200])
+    assert orders == pytest.approx([0, 100, -190, 200])
     assert answer.decisions["C"].assumed["level"] == 0.4
     assert answer.decisions["D"].assumed == {"peak_equity": 100_000}
 
@@ -222,6 +229,12 @@ def test_a_position_past_its_exit_is_closed_and_not_added_to(rules, quantity, pa
     assert signed(answer) == -quantity and f"past rules.{min(rules)}" in answer.warnings[0]
     answer = policy.act(BARS, holding(quantity, **short_of_it))
     assert signed(answer) == pytest.approx(quantity * 7 / 3) and not answer.warnings
+
+
+def test_a_stop_that_is_touched_exactly_is_reached():
+    snapshot = {"cash": 50_000, "quantity": 5000, "entry_price": 12}
+    answer = wanting(0.5, rules={"stop_loss": 0.05}).act(hourly(12, 11.4), snapshot)
+    assert signed(answer) == -5000  # though 12 × 0.95 is 11.399999999999999
 
 
 def test_a_take_profit_that_filled_in_part_is_not_bought_back():

@@ -22,7 +22,7 @@ from rllib_masked_trading.policy.inputs import InputError
 from tests.audit.cases import as_traded
 from tests.book import test_live as book_live
 from tests.policies import random_policy
-from tests.serving import backtest_requests
+from tests.serving import backtest_requests, ledger_of
 
 ACCOUNT = {"traded_prices": True, "fee_per_share": 0.01, "impact": 0.1, "borrow_rate": 0.1}
 RULES = {"lot_size": 10, "stop_loss": 0.01, "trailing_stop": 0.012}
@@ -54,7 +54,7 @@ def bars():
     ],
 )
 def test_a_change_of_the_adjustment_is_a_split_or_a_dividend(adjusted, split, dividend):
-    read = read_bars(DataSettings(source=daily([80, 80], [adjusted, np.pi])))
+    read = read_bars(DataSettings(source=daily([80, 80], [adjusted, np.pi]), jumps="real"))
     assert np.array(find_actions(read)) == pytest.approx(np.array([[split, 1], [dividend, 0]]))
 
 
@@ -93,7 +93,7 @@ def test_a_backtest_records_them_and_shows_a_round_trip_in_its_last_shares(tmp_p
 def test_the_setting_is_refused_without_both_kinds_of_price(bars):
     for data in ({"source": bars.drop(columns="adj_close")}, {"source": bars, "adjust": False}):
         with pytest.raises(UserError, match=r"account\.traded_prices needs traded prices and"):
-            TradingEnv({"data": data, "account": ACCOUNT})
+            TradingEnv({"data": data | {"jumps": "real"}, "account": ACCOUNT})
 
 
 def test_without_costs_a_split_changes_neither_equity_nor_timing_nor_the_forecasters_label():
@@ -115,6 +115,22 @@ def test_without_costs_a_split_changes_neither_equity_nor_timing_nor_the_forecas
 
 
 @pytest.mark.slow
+def test_at_adjusted_prices_a_live_client_pays_for_the_traded_shares_too(bars):
+    account = ACCOUNT | {"traded_prices": False, "spread": 0.02, "impact_bars": 10}
+    sections = {"data": {"source": bars}, "account": account, "rules": {"max_volume_share": 0.003}}
+    policy, dataset = random_policy(sections)
+    feed = load_bars(bars)
+    steps, requests = backtest_requests(policy, dataset, feed, "all")
+    masks = [made.action_mask for made in policy.act_many(requests)]
+    assert masks == steps["action_mask"].map(list).tolist() and not all(map(all, masks))
+    *earlier, first = requests[0]["bars"]
+    live = LiveAccount(policy, first, earlier=earlier)
+    for target, request in zip(steps["target"], requests[1:], strict=False):
+        live.update(bar := request["bars"][-1], live.paper_fills(bar, target))
+        assert ledger_of(live) == pytest.approx(request["account"], rel=1e-10, abs=1e-8)
+
+
+@pytest.mark.slow
 def test_training_the_backtest_and_a_live_client_agree(bars):
     sections = {"data": {"source": bars}, "account": ACCOUNT, "rules": RULES}
     policy, dataset = random_policy(sections)
@@ -126,7 +142,7 @@ def test_training_the_backtest_and_a_live_client_agree(bars):
     earlier = requests[0]["bars"]
     account = LiveAccount(policy, earlier[-1], earlier=earlier[:-1])
     for i, request in enumerate(requests[:-1]):
-        assert account.state == pytest.approx(steps["account"][i], rel=1e-10, abs=1e-8)
+        assert ledger_of(account) == pytest.approx(steps["account"][i], rel=1e-10, abs=1e-8)
         made = policy.act(request["bars"], json.loads(json.dumps(account.state)))
         assert (made.action, made.action_mask) == (steps["action"][i], [*steps["action_mask"][i]])
         bar = requests[i + 1]["bars"][-1]

@@ -24,6 +24,7 @@ def example_requests(policy: Policy) -> list[dict[str, Any]]:
         count = context.lookback + (END - times[-spec.window] + timing.wait) // timing.step
         rows = _rows(_times(count, timing.step, context.calendar), columns)
         request.setdefault("context", {})[name] = rows
+        request.setdefault("complete_context", []).append(name)
     symbols = ("EXAMPLE-1", "EXAMPLE-2") if policy.observer.ranks else ("ABC",)
     return [{"symbol": symbol, **request} for symbol in symbols]
 
@@ -34,7 +35,8 @@ def example_book(policy: Policy) -> dict[str, Any]:
     assert book
     symbol = min(book.groups) if book.groups else request["symbol"]
     bars = [bar | {"sector": "Example"} for bar in request["bars"]]
-    return {key: request[key] for key in request.keys() & {"context"}} | {"bars": {symbol: bars}}
+    context = {key: value for key, value in request.items() if key not in ("symbol", "bars")}
+    return context | {"bars": {symbol: bars}, "universe": [symbol]}
 
 
 def _rows(times: np.ndarray, columns: list[str]) -> list[dict[str, Any]]:

@@ -24,10 +24,12 @@ from pydantic_core import from_json
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import entries, reading
+from rllib_masked_trading.policy import store
+from rllib_masked_trading.policy.owed import TOLERANCE
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.serve.settings import MIN_TOKEN_LENGTH
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 POLICIES = "policies"
 _DATE = len("2024-01-31")
 _ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # in JSON they can only be white space
@@ -89,7 +91,8 @@ class DecisionLog:
             return
         home.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home.parent, prefix=".") as own:
-            self._policy.save(copy := Path(own, "policy"))
+            copy = Path(own, "policy")
+            store.write_policy(copy, self._policy.manifest, self._policy.tensors)
             try:
                 copy.rename(home)
             except OSError:
@@ -149,11 +152,23 @@ def _record(line: bytes, place: str) -> Record | None:
         version = values["format_version"]
     except (ValueError, TypeError, KeyError):
         return None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{place} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}; "
-            "if it comes from a newer release, upgrade rllib-masked-trading"
+            f"{place} has format version {version!r:.20}, and this release reads up to "
+            f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
         )
     with suppress(ValidationError):
-        return Record.model_validate(values | {"place": place})
+        record = Record.model_validate(values | {"place": place})
+        return _upgraded(record) if version == 1 else record
     return None
+
+
+def _upgraded(record: Record) -> Record:
+    """In format 1 a snapshot was traded to its level beyond the tolerance, given or not."""
+    body = record.request if isinstance(record.request, dict) else {}
+    batch = body.get("requests")
+    for request in batch if isinstance(batch, list) else [body]:
+        for key in ("account", "book"):
+            if isinstance(request, dict) and isinstance(request.get(key), dict):
+                request[key].setdefault("tolerance", TOLERANCE)
+    return record

@@ -141,7 +141,7 @@ def _kept_policy(log: Path, record: Record, allow_imports: bool) -> Policy:
 
 def _differences(policy: Policy, record: Record) -> Iterator[str]:
     try:
-        made = answers.ANSWERS[record.route](policy, record.request)
+        made = answers.ANSWERS[record.route](policy.replaying(), record.request)
         answer = from_json(answers.as_json(made))
     except InputError as error:
         answer = {"detail": str(error)}
@@ -152,7 +152,10 @@ def _differences(policy: Policy, record: Record) -> Iterator[str]:
         if not (now := again.get(part)):
             problem = answer["results"][part] if "results" in answer else answer
             yield f"{place}: now has no decision: {problem.get('detail', 'it is skipped')}"
-        elif key := next((k for k in keys if not _same(was.get(k), now.get(k))), None):
+            continue
+        if was.get("state") and now.get("state"):  # that of format 1 has no stamp
+            now["state"] = now["state"][: len(was["state"])]
+        if key := next((k for k in keys if not _same(was.get(k), now.get(k))), None):
             yield f"{place}: {key} was {was.get(key)!r:.100}, and is now {now.get(key)!r:.100}"
 
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy import inputs, snapshot
+from rllib_masked_trading.policy import inputs, memory, snapshot
 from rllib_masked_trading.policy.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.serve.example import example_book, example_requests
@@ -23,6 +23,7 @@ MAX_ROWS = MAX_BODY_BYTES  # of a context, which only the size of the body limit
 class BatchRequest(TypedDict):
     requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
     context: NotRequired[Any]  # for each request that has none of its own
+    complete_context: NotRequired[Any]  # likewise
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -67,12 +68,16 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     if (own := _of_space(interface.space, {"type": "number"})) != ready["observation"]:
         ready["observation"] = {"anyOf": [own, ready["observation"]]}
     state: Schema = {"type": "null"}
-    if memory := policy.scorer.state_size:
-        state = {"anyOf": [_array({"type": "number"}, memory, memory), state]}
+    if kept := policy.scorer.state_size:
+        state = {"anyOf": [_array({"type": "number"}, kept, kept), state]}
     schemas = {"/v1/observation": _object(ready | {"state": state}, list(ready))}
     if not policy.manifest.features:
         return schemas
 
+    afresh = {"const": memory.NEW}
+    if kept:
+        stamped = _array({"type": "number"}, kept + memory.STAMP, kept + memory.STAMP)
+        state = {"anyOf": [stamped, afresh, *state["anyOf"]]}
     fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
     fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}
     fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAG_DEFAULTS, flag)}
@@ -88,6 +93,8 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         for name, reader in observer.context_readers.items()
     }
     context = {"context": _object(series, list(series), extra=True)} if series else {}
+    if series:
+        context["complete_context"] = _array({"enum": list(series)}, 0, len(series))
     if policy.manifest.book:
         fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
         book = snapshot.BOOK.json_schema()
@@ -96,7 +103,8 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
         either = [{"required": [name]} for name in ("names", "quantity")]
         book |= {"required": ["cash"], "oneOf": either}
         own = {"bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)), **context}
-        own |= {"book": book, "state": _by_symbol(state)}
+        own |= {"book": book, "state": {"anyOf": [_by_symbol(state), afresh, {"type": "null"}]}}
+        own["universe"] = _array({"type": "string"}, 0, MAX_NAMES)
         return schemas | {"/v1/book": _object(own, ["bars"]) | {"examples": [example_book(policy)]}}
     account = snapshot.ACCOUNT.json_schema()
     account["properties"]["level"] = {"enum": list(policy.positions)}

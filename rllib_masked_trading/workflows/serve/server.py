@@ -165,10 +165,12 @@ def _serve_started(host: str, port: int, private: bool) -> Iterator[None]:
             "this Ray cluster already runs Serve; add the policy to its config as in "
             "cluster/serve.yaml, or unset RAY_ADDRESS to serve from this machine"
         )
+    # On a busy machine, Serve would kill a proxy that is still importing.
+    variables = PROXY_VARIABLES | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
     ray_serve.start(
         http_options={"host": host, "port": port, "request_timeout_s": TIMEOUT_SECONDS},
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
-        controller_options={"runtime_env": {"env_vars": PROXY_VARIABLES}},  # proxies inherit them
+        controller_options={"runtime_env": {"env_vars": variables}},  # proxies inherit them
     )
     try:
         yield

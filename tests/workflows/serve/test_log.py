@@ -23,7 +23,7 @@ from tests.book import test_live as book
 from tests.serving import fixed_policy, hourly
 
 TOKEN = "0123456789abcdef" * 4
-COSTS = {"fee_bps": 0, "slippage_bps": 0}
+COSTS = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 LONG, FLAT = (fixed_policy(v, account=COSTS) for v in ([0, 0, 0, 5, 0], [0, 0, 5, 0, 0]))
 ASK = {"bars": hourly(100, 100)}
 
@@ -57,7 +57,7 @@ def test_a_line_has_the_request_the_answer_the_fingerprint_and_the_time(tmp_path
     for line, (route, body), response in zip(logged, bodies.items(), got, strict=True):
         assert before <= pd.Timestamp(line.pop("time")) <= pd.Timestamp.now("UTC")
         assert line == {
-            **{"format_version": 1, "route": route, "status": response.status_code, "lost": 0},
+            **{"format_version": 2, "route": route, "status": response.status_code, "lost": 0},
             **{"fingerprint": LONG.fingerprint, "request": body, "answer": response.json()},
         }
     assert (last["request"], last["status"]) == (None, 422)
@@ -102,8 +102,8 @@ def test_the_command_exits_1_for_an_answer_that_the_policy_does_not_give(tmp_pat
     file.write_text(file.read_text().replace('"quantity":500.0', '"quantity":501.0'))
     result = CliRunner().invoke(app, ["replay", str(tmp_path)])
     assert result.exit_code == 1 and f"{file.name}, line 1: order was" in result.output
-    file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(UserError, match="format version 2"):
+    file.write_text(file.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(UserError, match="format version 3"):
         replay_log(tmp_path)
     with pytest.raises(UserError, match="holds no decision log"):
         replay_log(tmp_path / "policies")
