@@ -258,12 +258,15 @@ def _of_policy(
 
 
 def _read(policy: Policy, overrides: dict[str, object]) -> tuple[MarketSettings, Bars]:
-    """A policy's own bars, wherever they are, are read as they were in training."""
+    """A policy's own bars, wherever they are, are read as they were in training. What it was told
+    of their jumps says nothing of any others."""
     trained, settings = data_of(policy), _settings(policy, overrides)
-    if (version := trained.reading["reader_version"]) != settings.data.reader_version:
-        own = _settings(policy, {"data.reader_version": version} | overrides)
-        if _are_own(bars := read_bars(own.data), own.data, trained):
-            return own, bars
+    then = {key: trained.reading[key] for key in ("reader_version", "jumps")}
+    if any(value != getattr(settings.data, key) for key, value in then.items()):
+        own = _settings(policy, {f"data.{key}": value for key, value in then.items()} | overrides)
+        with contextlib.suppress(UserError):
+            if _are_own(bars := read_bars(own.data), own.data, trained):
+                return own, bars
     return settings, read_bars(settings.data)
 
 

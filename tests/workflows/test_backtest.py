@@ -112,3 +112,16 @@ def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
         backtest(tmp_path / "e.yaml")
     with pytest.raises(UserError, match="takes no --split"):
         backtest(tmp_path / "e.yaml", targets=tmp_path / "t.csv", split="test")
+
+
+def test_what_a_policy_was_told_of_jumps_holds_for_its_own_bars_and_no_others():
+    def halved(seed):
+        bars = walk(seed=seed)
+        bars.loc[300:, ["open", "high", "low", "close"]] /= 2
+        return bars
+
+    policy, _ = random_policy({"data": {"source": halved(0), "jumps": "real"}})
+    close = backtest(policy, data=halved(0), split="all").steps["close"]
+    assert close.pct_change().min() < -0.45
+    with pytest.raises(UserError, match=r"data\.jumps"):
+        backtest(policy, data=halved(1))

@@ -176,8 +176,8 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     if figures["constant_policy"] and figures["kind"] != "targets":
         found.append(_why_constant(figures, backtest))
     if figures["blocked"] and figures["kind"] == "targets":
-        rules = ", ".join(figures["blocked_by"])
-        found.append(f"Not traded: {count(figures['blocked'], 'target')}, blocked by {rules}.")
+        names = ", ".join(figures["blocked_by"])
+        found.append(f"Not traded: {count(figures['blocked'], 'target')}, blocked by {names}.")
     if figures["unfilled"]:
         found.append(f"Unfilled: {count(figures['unfilled'], 'order')}; see trades.parquet.")
     return found
