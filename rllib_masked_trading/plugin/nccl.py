@@ -27,7 +27,7 @@ def nccl_group(
 
     def make(store: distributed.Store) -> Any:
         torch.cuda.set_device(device)
-        group = distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined, arg-type]
+        group: Any = distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined, arg-type]
         group.allreduce([torch.zeros(1, device=device)]).wait()  # it connects on its first use
         return group
 

@@ -111,7 +111,8 @@ def _prepares_by_itself(module: Any) -> bool:
 
 def drivers_pipeline() -> list[InnerPipeline]:
     """A list that will hold it, for the Algorithm that is being built."""
-    _awaiting_drivers_pipeline.append(pipelines := [])
+    pipelines: list[InnerPipeline] = []
+    _awaiting_drivers_pipeline.append(pipelines)
     return pipelines
 
 
