@@ -30,7 +30,7 @@ from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.completing import complete
 from rllib_masked_trading.plugin.config import ArrayConfig
 from rllib_masked_trading.plugin.driver_gpu import Reservation, driver_share
-from rllib_masked_trading.plugin.envs import market_of
+from rllib_masked_trading.plugin.envs import market_of, with_its_own_defaults
 from rllib_masked_trading.plugin.exchange import Exchange
 from rllib_masked_trading.plugin.failure import Answer, unwrapped
 from rllib_masked_trading.plugin.idle import idle_hooks
@@ -56,8 +56,9 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     def __init__(
         self, config: ArrayConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        # A checkpoint's config arrives in this form, and its user can no longer change it.
-        self._warns = not (isinstance(config, dict) and "class" in config)
+        self._warns = True
+        if isinstance(config, dict) and "class" in config:  # a checkpoint's, which nobody can edit
+            self._warns, config = False, with_its_own_defaults(config)
         super().__init__(config, *args, **kwargs)
 
     def setup(self, config: ArrayConfig) -> None:

@@ -13,7 +13,7 @@ from rllib_masked_trading.learning.settings import SHARES_OF_RUN, AlgorithmSetti
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.adapter import rainbow_keys
-from rllib_masked_trading.plugin.envs import TRADING_ENVS
+from rllib_masked_trading.plugin.envs import DEFAULTS_VERSION, TRADING_ENVS
 from rllib_masked_trading.plugin.learner import ArrayLearner
 from rllib_masked_trading.plugin.modules import ArrayModule, ArrayPolicyModule, ArrayQModule
 from rllib_masked_trading.plugin.runner import ArrayEnvRunner
@@ -58,6 +58,7 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         self.reward_clamp: dict[str, Any] | None = None  # the `clamp*` keys of `reward`
         self.torch_threads: int | None = None
         self.workers, self.gpus_per_worker = 0, 0.0  # actors that both sample and learn
+        self.defaults_version = DEFAULTS_VERSION  # of the trading env, for a checkpoint to keep
 
         self.env_runner_cls = ArrayEnvRunner
         self.num_env_runners, self.num_envs_per_env_runner = 0, 64

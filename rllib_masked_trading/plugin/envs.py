@@ -1,8 +1,8 @@
 """From an RLlib config's env to a source for the collector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -15,6 +15,28 @@ from rllib_masked_trading.market.market import Market
 
 EnvCreator = Callable[[EnvContext], gym.Env | VectorEnv]
 TRADING_ENVS = ("MaskedTrading-v0", TradingEnv, TradingVectorEnv)
+# A checkpoint's `env_config` holds only what its user wrote. For each version of the trading env's
+# defaults, these are the ones that the next changed. Add an entry whenever one changes.
+PAST_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {
+        "data": {"reader_version": 1},
+        "account": {"borrow_rate": 0},
+        "rules": {"limit_tolerance": None, "timezone": "UTC"},
+    },
+}
+DEFAULTS_VERSION = max(PAST_DEFAULTS) + 1
+
+
+def with_its_own_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config, with the market that it was trained on."""
+    if stored.get("env") not in TRADING_ENVS or "data" not in stored["env_config"]:
+        return stored
+    sections = dict(stored["env_config"])
+    for version in range(stored.get("defaults_version", 1), DEFAULTS_VERSION):
+        for name, defaults in PAST_DEFAULTS[version].items():
+            if isinstance(given := sections.get(name, {}), Mapping):
+                sections[name] = {**defaults, **given}
+    return stored | {"env_config": sections, "defaults_version": DEFAULTS_VERSION}
 
 
 def market_of(config: AlgorithmConfig) -> Market | None:

@@ -76,10 +76,7 @@ def assert_trades_as_it_did(env, then):
 
 @pytest.mark.filterwarnings("error:.*no effect")
 @pytest.mark.parametrize("name", [*NAMES, FILTERED])
-def test_it_loads_as_an_algorithm_and_trains_on(folder, name, tmp_path, ray_cluster, request):
-    if name == "trading_sections":
-        reason = "settings that its env_config leaves out take today's defaults"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_it_loads_as_an_algorithm_and_trains_on(folder, name, tmp_path, ray_cluster):
     then = expected(folder / name)
     algorithm = Algorithm.from_checkpoint(str(folder / name))
     try:
