@@ -35,11 +35,11 @@ EXACT = [
     "split",  # unadjusted, and counted as a real move
     "end_stamps",  # NinjaTrader's, read as starts, beside a context with no zone
     "timezone",  # data.timezone is set, and flat_during is in UTC
+    "book_limits",  # goes past max_net and max_gross
+    "leverage",  # goes past max_leverage
 ]
 # That release's simulator was at fault on these, so their figures are not kept.
 CORRECTED = [
-    "book_limits",  # goes past max_net and max_gross
-    "leverage",  # goes past max_leverage
     "adjusted",  # costs for each share, on adjusted prices
     "suspended",  # fills on bars with no volume and a copied price
 ]
