@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args, get_origin
+from typing import Any, ClassVar, Self, cast, get_args, get_origin
 
 import yaml
 from pydantic import (
@@ -71,7 +71,7 @@ class Section(BaseModel):
         return {
             name: kind
             for name, field in cls.model_fields.items()
-            for kind in (field.annotation, *get_args(field.annotation))
+            for kind in cast(Any, (field.annotation, *get_args(field.annotation)))
             if kind
             and hasattr(kind, "model_fields")
             and get_origin(field.annotation) not in (dict, tuple)
