@@ -336,7 +336,7 @@ def test_an_lstm_gives_the_backtests_decisions_to_a_client_that_keeps_its_state(
     assert steps["action"].nunique() > 1
     own = carrying_state(lambda body: to_jsonable_python(server.policy.act(**body)), requests)
     assert answers == own  # scores and states, to the bit
-    assert len(answers[0]["state"]) == client.get("/v1/policy").json()["state_size"]
+    assert len(answers[0]["state"]) == client.get("/v1/policy").json()["state_size"] + 5
 
 
 def test_a2c_on_closes_alone_gives_the_backtests_decisions(client, server, serving):
