@@ -41,7 +41,8 @@ def test_a_client_that_sends_the_state_back_gets_the_backtests_decisions(
     assert [answer["action"] for answer in answers] == steps["action"].tolist()
     assert steps["action"].nunique() > 1
 
-    forgetful = [decision.scores for decision in policy.act_many(requests)]
+    afresh = policy.act_many(request | {"state": "new"} for request in requests)
+    forgetful = [decision.scores for decision in afresh]
     same = [scores == answer["scores"] for scores, answer in zip(forgetful, answers, strict=True)]
     assert all(same) == (kind not in ("gru", "lstm"))
     assert all(np.array(same)[~steps["symbol"].duplicated()])  # no state is a first bar
