@@ -40,12 +40,12 @@ def replay_memory(window, rows=1_000_000):
     import numpy as np
     from gymnasium.spaces import Box
 
-    from rllib_masked_trading.learning.collector import Collector
-    from rllib_masked_trading.learning.dqn import DQNTrainer
+    from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
+    from rllib_masked_trading.learning.rollout.collector import Collector
     from rllib_masked_trading.learning.settings import AlgorithmSettings
     from rllib_masked_trading.learning.trainer import Plan
-    from rllib_masked_trading.market.cpu import CpuSimulator
     from rllib_masked_trading.market.envs import build_market
+    from rllib_masked_trading.market.sim.cpu import CpuSimulator
     from rllib_masked_trading.networks.network import Network
 
     market = build_market(data={"source": "synthetic:random-walk?bars=20000", "window": window})

@@ -17,16 +17,16 @@ from gymnasium.spaces import Box
 
 from benchmarks.common import rates, table
 from benchmarks.graphs import Round
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.dqn import DQNTrainer
-from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
+from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
+from rllib_masked_trading.learning.on_policy.trainer import OnPolicyTrainer
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
-from rllib_masked_trading.learning.sources import pick_device
 from rllib_masked_trading.learning.trainer import Plan
-from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.plugin.rllib.sources import pick_device
 from tests.market.cuda_parity import check_parity
 
 ALGORITHMS, SEED = ("ppo", "dqn"), np.random.SeedSequence(0)
@@ -45,7 +45,7 @@ def code_for(device):
 
 def build(market, device, name, envs, **changes):
     """The reference work, with its batches grown in step with the envs."""
-    from rllib_masked_trading.market.cuda import CudaSimulator
+    from rllib_masked_trading.market.sim.cuda import CudaSimulator
 
     sizes = {"minibatch_size": 8 * envs, "batch_size": 4 * envs, "warmup_steps": 0}
     settings = AlgorithmSettings(name=name, **sizes | changes)

@@ -15,11 +15,11 @@ from rllib_masked_trading import Callback, Experiment, Policy
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.policy.store import joined
+from rllib_masked_trading.policy.saved.store import joined
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.loop import Loop
-from rllib_masked_trading.workflows.train.parent import Parent
+from rllib_masked_trading.workflows.train.warm_start import Parent
 
 SEEDS, MEMBERS = 10, 5
 PLANTED = {

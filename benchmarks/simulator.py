@@ -8,8 +8,8 @@ from gym_trading_env.environments import TradingEnv as PeerEnv
 
 from benchmarks.common import rates, table
 from rllib_masked_trading import load_bars
-from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 
 ENVS, STEPS = 256, 2000
 EVERY_RULE = {

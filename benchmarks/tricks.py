@@ -11,9 +11,9 @@ from rllib_masked_trading import Experiment, load_bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
-from rllib_masked_trading.market.observation import ACCOUNT_FEATURES
-from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
+from rllib_masked_trading.market.sim.observation import ACCOUNT_FEATURES
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 
 BARS, TESTED = 20_000, 3000
 POSITIONS = [-1, 0, 1]

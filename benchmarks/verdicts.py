@@ -22,10 +22,10 @@ from benchmarks import file_tricks, tricks
 from benchmarks.common import table
 from rllib_masked_trading import Experiment, UserError, train
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import baselines
 from rllib_masked_trading.evaluation.backtest.run import run_targets
+from rllib_masked_trading.evaluation.baselines import passive
 from rllib_masked_trading.evaluation.report.wording import percent
-from rllib_masked_trading.evaluation.statistics import robustness, summary, worth
+from rllib_masked_trading.evaluation.statistics import feature_importance, robustness, summary
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.workflows.cluster import ray_session
@@ -112,8 +112,8 @@ def tried(title, makers, seeds, word):
 
 
 # These parts of a report take half of its time, and have no say in the verdict.
-@patch.object(baselines, "MAX_RANDOM_PLAYS", 1)
-@patch.multiple(worth, run_ridge=lambda *_: None, feature_use=lambda _: None)
+@patch.object(passive, "MAX_RANDOM_PLAYS", 1)
+@patch.multiple(feature_importance, run_ridge=lambda *_: None, feature_use=lambda _: None)
 @patch.multiple(robustness, what_is_left=lambda _: None)
 @patch.multiple(summary, cost_sensitivity=lambda _: None)
 def try_tricks(word, sp500):

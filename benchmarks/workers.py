@@ -127,7 +127,7 @@ def model(options):
     import ray
 
     from rllib_masked_trading.data.dataset import prepare
-    from rllib_masked_trading.plugin.rendezvous import Meeting
+    from rllib_masked_trading.plugin.distributed.rendezvous import Meeting
     from rllib_masked_trading.workflows.cluster import ray_session
     from rllib_masked_trading.workflows.train.algorithm import Training
 

@@ -4,9 +4,12 @@ The public names load on first use, so that importing the package starts neither
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 import gymnasium
+
+from rllib_masked_trading.moved import MovedModules
 
 __version__ = "0.1.0"  # as in pyproject.toml: a job that ships this package has no metadata of it
 
@@ -21,16 +24,16 @@ _HOMES = {
     "check_masked_env": "masking.conformance",
     "record_episodes": "evaluation.recording",
     "record_backtest": "evaluation.recording",
-    "MaskedPPOConfig": "plugin.algorithms",
-    "MaskedA2CConfig": "plugin.algorithms",
-    "MaskedDQNConfig": "plugin.algorithms",
+    "MaskedPPOConfig": "plugin.rllib.algorithms",
+    "MaskedA2CConfig": "plugin.rllib.algorithms",
+    "MaskedDQNConfig": "plugin.rllib.algorithms",
     "TradingEnv": "market.envs",
     "TradingVectorEnv": "market.envs",
     "Experiment": "experiment",
     "Policy": "policy.policy",
-    "LiveAccount": "policy.account",
-    "LiveBook": "policy.live_book",
-    "Fill": "policy.account",
+    "LiveAccount": "live.account",
+    "LiveBook": "live.book",
+    "Fill": "live.account",
     "load_bars": "data.reading.load",
     "load_features": "workflows.features",
     "train": "workflows.train.command",
@@ -40,9 +43,11 @@ _HOMES = {
     "compare": "workflows.compare",
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
-    "replay_log": "workflows.serve.replay",
+    "replay_log": "workflows.serve.log_replay",
     "UserError": "errors",
 }
+
+sys.meta_path.append(MovedModules())
 
 # RLlib looks up env names in Gymnasium's registry too.
 gymnasium.register(
@@ -57,27 +62,27 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.evaluation.recording import record_backtest as record_backtest
     from rllib_masked_trading.evaluation.recording import record_episodes as record_episodes
     from rllib_masked_trading.experiment import Experiment as Experiment
+    from rllib_masked_trading.live.account import Fill as Fill
+    from rllib_masked_trading.live.account import LiveAccount as LiveAccount
+    from rllib_masked_trading.live.book import LiveBook as LiveBook
     from rllib_masked_trading.market.envs import TradingEnv as TradingEnv
     from rllib_masked_trading.market.envs import TradingVectorEnv as TradingVectorEnv
     from rllib_masked_trading.masking.conformance import check_masked_env as check_masked_env
     from rllib_masked_trading.masking.wrapper import MaskedEnv as MaskedEnv
-    from rllib_masked_trading.plugin.algorithms import MaskedA2CConfig as MaskedA2CConfig
-    from rllib_masked_trading.plugin.algorithms import MaskedDQNConfig as MaskedDQNConfig
-    from rllib_masked_trading.plugin.algorithms import MaskedPPOConfig as MaskedPPOConfig
+    from rllib_masked_trading.plugin.rllib.algorithms import MaskedA2CConfig as MaskedA2CConfig
+    from rllib_masked_trading.plugin.rllib.algorithms import MaskedDQNConfig as MaskedDQNConfig
+    from rllib_masked_trading.plugin.rllib.algorithms import MaskedPPOConfig as MaskedPPOConfig
     from rllib_masked_trading.plugin.saving.command import save_policy as save_policy
     from rllib_masked_trading.plugin.stock.bc import MaskedBCModule as MaskedBCModule
     from rllib_masked_trading.plugin.stock.config import add_masking as add_masking
     from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule as MaskedDQNModule
     from rllib_masked_trading.plugin.stock.opponents import RandomLegalModule as RandomLegalModule
     from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule as MaskedPPOModule
-    from rllib_masked_trading.policy.account import Fill as Fill
-    from rllib_masked_trading.policy.account import LiveAccount as LiveAccount
-    from rllib_masked_trading.policy.live_book import LiveBook as LiveBook
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
     from rllib_masked_trading.workflows.compare import compare as compare
     from rllib_masked_trading.workflows.features import load_features as load_features
-    from rllib_masked_trading.workflows.serve.replay import replay_log as replay_log
+    from rllib_masked_trading.workflows.serve.log_replay import replay_log as replay_log
     from rllib_masked_trading.workflows.sweep.command import tune as tune
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward as walk_forward
     from rllib_masked_trading.workflows.train.callbacks import Callback as Callback

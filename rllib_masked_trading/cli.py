@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.outputs import has_columns, output_file
-from rllib_masked_trading.workflows.starting import announce_compiling, prepare_process
+from rllib_masked_trading.workflows.startup import announce_compiling, prepare_process
 
 if TYPE_CHECKING:
     from rllib_masked_trading.workflows.sweep.command import SweepResult
@@ -108,7 +108,7 @@ def init(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a commented experiment for your data."""
-    from rllib_masked_trading.data.reading.starter import starter_experiment
+    from rllib_masked_trading.data.reading.template import starter_experiment
     from rllib_masked_trading.files import write_file
 
     output_file(out, overwrite, "an experiment", _is_experiment)
@@ -337,7 +337,7 @@ def replay(
 ) -> None:
     """Ask a server's logged requests again, and compare live fills with a backtest's."""
     from rllib_masked_trading.files import write_file
-    from rllib_masked_trading.workflows.serve.replay import replay_log
+    from rllib_masked_trading.workflows.serve.log_replay import replay_log
 
     if out:
         is_ours = partial(has_columns, names=("backtest_quantity", "shortfall"))
@@ -362,8 +362,8 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a policy's network as ONNX, with the mask as an input."""
-    from rllib_masked_trading.policy.export import export_onnx
     from rllib_masked_trading.policy.policy import Policy
+    from rllib_masked_trading.policy.saved.export import export_onnx
     from rllib_masked_trading.workflows.storage.folders import local_copy
 
     loaded = Policy.load(local_copy(policy), allow_imports=_permit(allow_imports))

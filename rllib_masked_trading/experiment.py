@@ -12,11 +12,11 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer, model_vali
 
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.locations import overridden
+from rllib_masked_trading.envs.settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.learning.env_settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings

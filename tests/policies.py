@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.market.kernel.records import make_terms
 from rllib_masked_trading.market.market import observation_size
-from rllib_masked_trading.market.records import make_terms
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 
 
 def random_policy(sections, *, algorithm="ppo", dueling=False, atoms=1, forecaster=False, seed=0):

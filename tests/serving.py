@@ -6,9 +6,9 @@ from gymnasium.spaces import flatdim
 
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.spaces import EnvSpec
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
+from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from tests.policies import random_policy
 
 # Chosen so that each blocks some action on `exchange_bars`; a test holds them to it.

@@ -42,7 +42,7 @@ def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
 @pytest.mark.slow
 def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
     script = (
-        "from rllib_masked_trading.workflows.starting import announce_compiling\n"
+        "from rllib_masked_trading.workflows.startup import announce_compiling\n"
         "from rllib_masked_trading.learning.fused_optimizer import shrink, np\n"
         "announce_compiling()\n"
         "for kind in ('f4', 'f8'): shrink(np.ones((2, 2), kind), 0.1)\n"

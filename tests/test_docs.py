@@ -18,7 +18,7 @@ import yaml
 import rllib_masked_trading
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.cli import app
-from rllib_masked_trading.policy.decision import Decision
+from rllib_masked_trading.policy.decide.decision import Decision
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.sweep.settings import SweepSettings
 from tests.pages import ROOT, blocks

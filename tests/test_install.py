@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.serve.control import request_swap
 from rllib_masked_trading.workflows.serve.settings import TOKEN_VARIABLE
 from tests.cluster.clusters import with_checkouts_cache

@@ -9,14 +9,14 @@ import numpy as np
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, PRICE_FLAGS, PRICES, Bars, bar_interval
 from rllib_masked_trading.data.features.planning import checked_bars, plan_features
 from rllib_masked_trading.data.features.spec import FeatureSpec
-from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.splits import (
+from rllib_masked_trading.data.periods import (
     PERIODS,
     Span,
     check_periods,
     decision_rows,
     split_times,
 )
+from rllib_masked_trading.data.settings import DataSettings
 
 MIN_VOLATILITY = 1e-6  # rewards are divided by it, and a test file's prices may never move
 

@@ -15,11 +15,11 @@ from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.market import records
-from rllib_masked_trading.market.kernel import RUIN_FLOOR
+from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import take_in_units
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim.account_step import RUIN_FLOOR
 from rllib_masked_trading.masking.checks import check_observation, require_legal
 from rllib_masked_trading.masking.spaces import (
     ACTION_MASK,
@@ -28,7 +28,7 @@ from rllib_masked_trading.masking.spaces import (
     require_recordable,
 )
 from rllib_masked_trading.outputs import has_columns, output_file
-from rllib_masked_trading.policy.step import Scene, observe_all
+from rllib_masked_trading.policy.decide.step import Scene, observe_all
 
 
 class Row(NamedTuple):

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.data.splits import Span
+from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.files import read_object
-from rllib_masked_trading.policy.manifest import Manifest
-from rllib_masked_trading.policy.store import MANIFEST
+from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.store import MANIFEST
 
 Dates = Iterable[tuple[datetime, datetime]]
 

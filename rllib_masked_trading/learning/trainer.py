@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.learning.clamp import RewardClamp
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
-from rllib_masked_trading.learning.rollout import Rollout, join
+from rllib_masked_trading.learning.reward_clamp import RewardClamp
+from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.market.settings import RewardSettings

@@ -10,10 +10,10 @@ from gymnasium.vector.utils import batch_space
 
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError, UserError
-from rllib_masked_trading.market.by_turn import TurnSimulator
-from rllib_masked_trading.market.cpu import SKIP, CpuSimulator
 from rllib_masked_trading.market.market import EPISODE_LENGTH, Market
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim.cpu import SKIP, CpuSimulator
+from rllib_masked_trading.market.sim.one_name_at_a_time import TurnSimulator
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space
 
 Observation = dict[str, np.ndarray]

@@ -8,27 +8,28 @@ import math
 from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market import cuts, exits, ledger, sessions
-from rllib_masked_trading.market.corporate import restate
-from rllib_masked_trading.market.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
-from rllib_masked_trading.market.ledger import (
+from rllib_masked_trading.market.kernel import exits, ledger, sessions
+from rllib_masked_trading.market.kernel.corporate_actions import restate
+from rllib_masked_trading.market.kernel.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
+from rllib_masked_trading.market.kernel.ledger import (
     can_fill,
     equity_at,
     pool,
     sized_quantity,
     terms_of,
 )
-from rllib_masked_trading.market.limits import Room, cancel_misfits, drop_order
-from rllib_masked_trading.market.margin import meet_opens, meet_ranges
-from rllib_masked_trading.market.records import Account, Bar, Fills, Terms
-from rllib_masked_trading.market.rules import (
+from rllib_masked_trading.market.kernel.margin import meet_opens, meet_ranges
+from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
+from rllib_masked_trading.market.kernel.sessions import AT_OPEN, TOGETHER, fills_now
+from rllib_masked_trading.market.rules import cuts
+from rllib_masked_trading.market.rules.blocking import (
     BEGAN_LATE,
     daily_rules,
     note_leaving,
     size_rules,
     too_late,
 )
-from rllib_masked_trading.market.sessions import AT_OPEN, TOGETHER, fills_now
+from rllib_masked_trading.market.rules.limits import Room, cancel_misfits, drop_order
 
 SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 

@@ -10,16 +10,17 @@ from rllib_masked_trading.data.bars import symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market import records, stored
-from rllib_masked_trading.market.book import Book, Universe
-from rllib_masked_trading.market.book_view import book_features
-from rllib_masked_trading.market.hooks import Closes, Hook
-from rllib_masked_trading.market.kernel import MarketArrays, State, Step
-from rllib_masked_trading.market.limits import MODULUS
-from rllib_masked_trading.market.observation import account_features
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
-from rllib_masked_trading.market.sessions import new_sessions
+from rllib_masked_trading.market.rules.hooks import Closes, Hook
+from rllib_masked_trading.market.rules.limits import MODULUS
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim import saved_state
+from rllib_masked_trading.market.sim.account_step import MarketArrays, State, Step
+from rllib_masked_trading.market.sim.book_observation import book_features
+from rllib_masked_trading.market.sim.observation import account_features
+from rllib_masked_trading.market.sim.timeline import Book, Universe
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 
@@ -117,8 +118,11 @@ class Market:
         return self  # RLlib copies configs many times over, and nothing writes to a market
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        tape, terms = stored.upgrade_tape(state["tape"]), stored.upgrade_terms(state["terms"])
-        rates = stored.upgrade_rates(state.get("rates", records.no_rates()), terms)
+        tape, terms = (
+            saved_state.upgrade_tape(state["tape"]),
+            saved_state.upgrade_terms(state["terms"]),
+        )
+        rates = saved_state.upgrade_rates(state.get("rates", records.no_rates()), terms)
         self.__dict__.update(state, tape=tape, terms=terms, rates=rates)
 
     @property

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, iso_time, within_symbol
-from rllib_masked_trading.data.corporate import find_actions
+from rllib_masked_trading.data.corporate_actions import find_actions
 from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import records
-from rllib_masked_trading.market.ledger import ROUNDING
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.ledger import ROUNDING
 from rllib_masked_trading.market.settings import AccountSettings
 
 THINNESS = "volatility / √volume"  # a column, where it was worked out from more bars than are kept

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.book_settings import BookSettings
-from rllib_masked_trading.market.schedule import minute_of_day, read_window
+from rllib_masked_trading.market.rules.schedule import minute_of_day, read_window
 from rllib_masked_trading.settings import Flat, Section
 
 MAX_LEVELS = 101

@@ -16,9 +16,9 @@ from rllib_masked_trading.data.bars import (
 )
 from rllib_masked_trading.data.clock import check_zone, wall_clock
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import rules as bits
-from rllib_masked_trading.market.records import BAR
-from rllib_masked_trading.market.schedule import minute_of_day, next_start, read_window
+from rllib_masked_trading.market.kernel.records import BAR
+from rllib_masked_trading.market.rules import blocking as bits
+from rllib_masked_trading.market.rules.schedule import minute_of_day, next_start, read_window
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
 WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident

@@ -6,11 +6,11 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, Bars, duration
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market import records
-from rllib_masked_trading.market.book import Universe
 from rllib_masked_trading.market.book_settings import MAX_GROUPS, MAX_NAMES, BookSettings
-from rllib_masked_trading.market.rules import UNIVERSE
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.sim.timeline import Universe
 
 
 def make_universe(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.networks import devices
-from rllib_masked_trading.networks.fused import Fused
+from rllib_masked_trading.networks.fused.passes import Fused
 from rllib_masked_trading.networks.tower import Inputs, Layer, Outputs, Tower
 
 MAX_FUSED_WEIGHTS = 200_000  # more do not stay in the cache, and torch's own products are faster

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.evaluation.tuning_dates import spans
-from rllib_masked_trading.policy.manifest import MAX_MEMBERS
+from rllib_masked_trading.policy.saved.manifest import MAX_MEMBERS
 from rllib_masked_trading.settings import Flat, Section
 
 

@@ -13,21 +13,23 @@ from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market import records
+from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.policy import acting, book_acting, snapshot, store
-from rllib_masked_trading.policy.book_acting import BookDecision
-from rllib_masked_trading.policy.decision import Choice, Decision
-from rllib_masked_trading.policy.freshness import Freshness
-from rllib_masked_trading.policy.inputs import InputError, brief
-from rllib_masked_trading.policy.interface import EnvInterface
-from rllib_masked_trading.policy.manifest import Manifest
-from rllib_masked_trading.policy.observer import Observer
-from rllib_masked_trading.policy.scoring import Scorer
-from rllib_masked_trading.policy.timetable import Timetable
-from rllib_masked_trading.policy.window import WindowReader
+from rllib_masked_trading.policy.decide import acting, book_acting
+from rllib_masked_trading.policy.decide.book_acting import BookDecision
+from rllib_masked_trading.policy.decide.decision import Choice, Decision
+from rllib_masked_trading.policy.decide.observations import EnvInterface
+from rllib_masked_trading.policy.decide.scoring import Scorer
+from rllib_masked_trading.policy.request import snapshot
+from rllib_masked_trading.policy.request.bar_window import WindowReader
+from rllib_masked_trading.policy.request.freshness import Freshness
+from rllib_masked_trading.policy.request.inputs import InputError, brief
+from rllib_masked_trading.policy.request.observer import Observer
+from rllib_masked_trading.policy.saved import store
+from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.timetable import Timetable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,10 +14,10 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.locations import overridden
+from rllib_masked_trading.data.periods import PERIODS
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.splits import PERIODS
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, run_policy, run_targets
 from rllib_masked_trading.evaluation.report import output
@@ -28,9 +28,9 @@ from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import find_policy
+from rllib_masked_trading.policy.saved.manifest import DataSpec
+from rllib_masked_trading.policy.saved.store import find_policy
 from rllib_masked_trading.settings import Flat, read_yaml
 from rllib_masked_trading.workflows.storage.folders import (
     display,

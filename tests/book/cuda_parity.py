@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rllib_masked_trading.market.books import BookSimulator
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.kernel import Step
+from rllib_masked_trading.market.sim.account_step import Step
+from rllib_masked_trading.market.sim.cpu_books import BookSimulator
 from tests.book.panels import random_account, random_panel
 
 
@@ -26,7 +26,7 @@ def small_market():
 
 
 def check_parity(device, books, steps):
-    from rllib_masked_trading.market.cuda_books import CudaBooks
+    from rllib_masked_trading.market.sim.cuda_books import CudaBooks
 
     market, seed, rng = small_market(), np.random.SeedSequence(1), np.random.default_rng(0)
     cpu, gpu = BookSimulator(market, books, seed), CudaBooks(market, books, seed)

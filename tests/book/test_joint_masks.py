@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rllib_masked_trading.market.books import Books
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.market.sim.cpu_books import Books
 from tests.audit.book_auditor import grows, limits_broken
 from tests.book.panels import FREE, panel, random_limits
 

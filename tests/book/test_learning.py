@@ -16,15 +16,15 @@ from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.synthetic import expected_gain, optimal_book
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.episodes import EpisodeTally
-from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
-from rllib_masked_trading.learning.sources import market_source, window_of
+from rllib_masked_trading.learning.on_policy.trainer import OnPolicyTrainer
+from rllib_masked_trading.learning.rollout.collector import Collector
+from rllib_masked_trading.learning.rollout.episode_returns import EpisodeTally
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
+from rllib_masked_trading.plugin.rllib.sources import market_source, window_of
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 from tests.book.cuda_parity import small_market
 from tests.book.panels import FREE, random_panel
 from tests.learning.helpers import run, seed
@@ -142,7 +142,7 @@ def test_the_cuda_loop_equals_the_cpu_one_under_numbas_simulator():
 def test_the_device_code_compiles_for_an_h100(monkeypatch):
     from numba import cuda
 
-    from rllib_masked_trading.market.cuda_books import advance_one, choose_one
+    from rllib_masked_trading.market.sim.cuda_books import advance_one, choose_one
 
     h100 = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)

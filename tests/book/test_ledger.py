@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.market.rules import BOOK_LIMITS
+from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS
 from tests.audit import book_auditor
 from tests.audit.book_auditor import audit_book
 from tests.audit.cases import random_case

@@ -5,8 +5,8 @@ import pytest
 from pytest import approx
 
 from rllib_masked_trading import TradingEnv
-from rllib_masked_trading.market.books import BookSimulator
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.market.sim.cpu_books import BookSimulator
 from tests.book.panels import FREE, asking, panel, trade
 
 

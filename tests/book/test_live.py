@@ -13,8 +13,8 @@ from rllib_masked_trading import Fill, LiveAccount, LiveBook, Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.policy.inputs import InputError
-from rllib_masked_trading.policy.manifest import NetworkSpec
+from rllib_masked_trading.policy.request.inputs import InputError
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec
 from rllib_masked_trading.workflows.serve import answers, routes
 from tests.book.panels import panel, random_panel
 from tests.policies import random_policy

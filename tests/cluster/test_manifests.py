@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.plugin.capacity import fits
+from rllib_masked_trading.plugin.distributed.capacity import fits
 from rllib_masked_trading.settings import parse_overrides
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.manifest import NetworkSpec, trading_manifest
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.workflows.storage.checkpoints import check_bars
 
 SOURCE = "synthetic:planted?bars=101&symbols=2&interval=1d"

@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.data.reading import grids
+from rllib_masked_trading.data.reading.formats import sheets as grids
 from rllib_masked_trading.data.reading.inspect import inspect
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings

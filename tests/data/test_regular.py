@@ -5,8 +5,10 @@ import random
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.data.reading import regular, text, times
+from rllib_masked_trading.data.reading.formats import delimited as text
+from rllib_masked_trading.data.reading.formats import fast_delimited
 from rllib_masked_trading.data.reading.load import load_bars
+from rllib_masked_trading.data.reading.times import parsing
 from rllib_masked_trading.errors import UserError
 
 ODD_CELLS = [
@@ -38,12 +40,12 @@ def untidy(rng):
 
 @pytest.mark.slow
 def test_arrow_reads_what_the_general_reader_does_or_leaves_it_to_that(write, monkeypatch):
-    monkeypatch.setattr(regular, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(fast_delimited, "BLOCK_BYTES", 64)
     monkeypatch.setattr(text, "HEAD", 4)  # so that most of a file is a surprise
     rng, kinds = random.Random(0), []
 
     def noted(*arguments):
-        columns = regular.regular_body(*arguments)
+        columns = fast_delimited.regular_body(*arguments)
         kinds.append(columns and str(columns[2].type))
         return columns
 
@@ -61,6 +63,6 @@ def test_arrow_reads_what_the_general_reader_does_or_leaves_it_to_that(write, mo
     ["%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%b %d, %Y %H:%M", "%Y%m%d %H%M%S", "%Y.%m.%dT%H:%M"],
 )
 def test_many_times_are_read_as_a_few_are(load, form):
-    moments = pd.date_range("2024-01-12", periods=times.SAMPLE, freq="37min", tz="UTC")
+    moments = pd.date_range("2024-01-12", periods=parsing.SAMPLE, freq="37min", tz="UTC")
     frame = load("time;close\n" + "".join(f"{text};1\n" for text in moments.strftime(form)))
     assert list(frame["timestamp"]) == list(moments)

@@ -8,7 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from rllib_masked_trading.data.reading import sources, tables, text
+from rllib_masked_trading.data.reading import sources
+from rllib_masked_trading.data.reading.formats import delimited, tables
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
@@ -171,7 +172,7 @@ def test_limits(write, monkeypatch):
 
 
 def test_rows_keep_their_numbers_across_chunks(write, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_CELLS", 4)
+    monkeypatch.setattr(delimited, "CHUNK_CELLS", 4)
     rows = [f"2024-01-{day:02},{day}\n" for day in range(1, 8)]
     assert closes(write("date,close\n" + "".join(rows))) == {"bars": [1, 2, 3, 4, 5, 6, 7]}
     with pytest.raises(UserError, match="row 10: close is 0"):

@@ -9,9 +9,9 @@ import pytest
 from benchmarks import file_tricks, tricks
 from benchmarks.file_tricks import CITIES, VENUES, catching_up, later, prices, seeing, walk, world
 from rllib_masked_trading import load_bars
-from rllib_masked_trading.evaluation.backtest import baselines
+from rllib_masked_trading.evaluation.baselines import passive
+from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from rllib_masked_trading.evaluation.statistics.suspects import suspect_columns
 from rllib_masked_trading.market.book_settings import BookSettings
 from tests.data.test_leaks import SPX
 
@@ -20,7 +20,7 @@ LATE = ["S001", "S003", "S005"]
 
 @pytest.fixture(autouse=True)
 def one_random_play(monkeypatch):
-    monkeypatch.setattr(baselines, "MAX_RANDOM_PLAYS", 1)
+    monkeypatch.setattr(passive, "MAX_RANDOM_PLAYS", 1)
 
 
 def idle(frame):

@@ -9,12 +9,12 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay, without_column
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.policy.decide.scoring import score_batch
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.scoring import score_batch
 from tests.evaluation.markets import FREE, frame, trade
 from tests.policies import random_policy
 

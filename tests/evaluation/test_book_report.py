@@ -12,7 +12,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
 from rllib_masked_trading.evaluation.report import book_charts, console
 from rllib_masked_trading.evaluation.report.output import write_analysis
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics import robustness, worth
+from rllib_masked_trading.evaluation.statistics import feature_importance, robustness
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from tests.book.panels import FREE, asking, panel, random_panel
@@ -217,9 +217,11 @@ def test_one_book_passes_between_the_policies_of_a_walk_forward(ranked, monkeypa
     )
     joined = run_relay([policy, Policy(manifest, policy.tensors)], scenario.bars, scenario.periods)
     assert np.array_equal(joined.curve.equity, ranked.curve.equity)
-    monkeypatch.setattr(worth, "BOOK_STEPS", 0)
-    monkeypatch.setattr(worth, "FEWEST_STEPS", 30)  # which the second policy never reaches
-    assert worth.feature_use(joined)["bars"] == 6 * 31
+    monkeypatch.setattr(feature_importance, "BOOK_STEPS", 0)
+    monkeypatch.setattr(
+        feature_importance, "FEWEST_STEPS", 30
+    )  # which the second policy never reaches
+    assert feature_importance.feature_use(joined)["bars"] == 6 * 31
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -6,7 +6,7 @@ from pytest import approx
 
 from benchmarks import book_edges
 from benchmarks.book_edges import BARS, RISE, frame, rising, trade
-from rllib_masked_trading.evaluation.backtest import baselines
+from rllib_masked_trading.evaluation.baselines import passive
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, weigh
 from rllib_masked_trading.evaluation.statistics.summary import analyse
@@ -15,7 +15,7 @@ from tests.evaluation import markets
 
 @pytest.fixture(autouse=True)
 def one_random_play(monkeypatch):
-    monkeypatch.setattr(baselines, "MAX_RANDOM_PLAYS", 1)
+    monkeypatch.setattr(passive, "MAX_RANDOM_PLAYS", 1)
 
 
 @pytest.mark.slow

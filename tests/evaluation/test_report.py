@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from rich.console import Console
 
+from rllib_masked_trading.evaluation.backtest.round_trips import round_trips
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.backtest.trips import round_trips
 from rllib_masked_trading.evaluation.report.charts import scores_by_setting, steps, thin
 from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.report.output import read_history, write_backtest

@@ -12,11 +12,11 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import expected_gain, optimal_levels
-from rllib_masked_trading.evaluation.backtest.ridge import fit_ridge, run_ridge
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
+from rllib_masked_trading.evaluation.baselines.ridge import fit_ridge, run_ridge
 from rllib_masked_trading.evaluation.report import console
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics import worth
+from rllib_masked_trading.evaluation.statistics import feature_importance
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
@@ -110,9 +110,9 @@ def test_a_signal_that_no_line_can_use_beats_it():
     data = {"source": frame, "features": [], "columns": ["size"], "window": 1}
     output = [[-1, -1, 0.4], [0, 0, 0], [1, 1, -1.1]]
     result = run_policy(*wired(SECTIONS | {"data": data}, [1, -1], output), "test")
-    _, found = worth.against_ridge(result)
+    _, found = feature_importance.against_ridge(result)
     assert found["beaten"] and "does better than a ridge" in found["verdict"]
-    _, found = worth.against_ridge(replace(result, held_out=False))
+    _, found = feature_importance.against_ridge(replace(result, held_out=False))
     assert found["beaten"] is None and "cannot be judged against" in found["verdict"]
 
 
@@ -123,7 +123,10 @@ def test_on_other_data_it_is_still_fitted_on_the_policys_own():
     assert backtest(policy, data=later).summary["baselines"]["ridge"]["total_return"] > 0
     lost = {"source": load_bars(SOURCE), "columns": ["signal"]}
     summary = backtest(follower(SECTIONS | {"data": lost})[0], data=later).summary
-    assert summary["ridge"]["verdict"] == worth.NO_RIDGE and "ridge" not in summary["baselines"]
+    assert (
+        summary["ridge"]["verdict"] == feature_importance.NO_RIDGE
+        and "ridge" not in summary["baselines"]
+    )
 
 
 def test_each_fold_has_a_regression_of_its_own():
@@ -138,7 +141,7 @@ def test_each_fold_has_a_regression_of_its_own():
 
 
 def test_only_a_feature_that_the_policy_reads_costs_it_anything(followed):
-    use = worth.feature_use(followed)
+    use = feature_importance.feature_use(followed)
     (label, signal), *others = use["features"].items()
     assert label == "signal" and signal["total_return"] == 0  # it stays flat
     assert signal["return_lost"] == followed.curve.total_return > 0
@@ -148,7 +151,7 @@ def test_only_a_feature_that_the_policy_reads_costs_it_anything(followed):
 
 def test_blanking_one_feature_leaves_the_others_as_they_were():
     policy, dataset = random_policy(SECTIONS)
-    found = worth.feature_use(run_policy(policy, dataset, "test"))["features"]
+    found = feature_importance.feature_use(run_policy(policy, dataset, "test"))["features"]
     for i, label in enumerate(dataset.spec.labels):
         features = dataset.features * (np.arange(5) != i)
         expected = run_policy(policy, replace(dataset, features=features), "test").curve
@@ -156,9 +159,9 @@ def test_blanking_one_feature_leaves_the_others_as_they_were():
 
 
 def test_a_long_period_is_measured_on_its_first_bars(followed, monkeypatch):
-    monkeypatch.setattr(worth, "BUDGET", 1)
-    use = worth.feature_use(followed)
-    assert use["bars"] == worth.FEWEST_BARS + 1 < len(followed.log.row)
+    monkeypatch.setattr(feature_importance, "BUDGET", 1)
+    use = feature_importance.feature_use(followed)
+    assert use["bars"] == feature_importance.FEWEST_BARS + 1 < len(followed.log.row)
     equity = followed.curve.equity
     assert use["features"]["signal"]["return_lost"] == equity[use["bars"] - 1] / equity[0] - 1
 
@@ -184,5 +187,8 @@ def test_both_work_for_a_book_within_its_limits():
     ridge, _ = run_ridge(result)
     held = np.bincount(ridge.timeline[1], ridge.log.account["quantity"] != 0)
     assert held.max() == 2 and ridge.curve.total_return > result.curve.total_return / 2 > 0
-    lost = {k: row["return_lost"] for k, row in worth.feature_use(result)["features"].items()}
+    lost = {
+        k: row["return_lost"]
+        for k, row in feature_importance.feature_use(result)["features"].items()
+    }
     assert lost.pop("signal") == result.curve.total_return and not any(lost.values())

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import UserError, backtest, train
-from rllib_masked_trading.policy import manifest
+from rllib_masked_trading.policy.saved import manifest
 from rllib_masked_trading.workflows.storage import checkpoints
 
 HERE = Path(__file__).parent

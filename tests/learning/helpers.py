@@ -2,14 +2,14 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.dqn import DQNTrainer
-from rllib_masked_trading.learning.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.on_policy import OnPolicyTrainer
+from rllib_masked_trading.envs.gym_source import GymSource, vectorise
+from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
+from rllib_masked_trading.learning.on_policy.trainer import OnPolicyTrainer
 from rllib_masked_trading.learning.optimizer import epsilon
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
-from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.networks.network import Network
 from tests.learning.logged_env import ACTIONS, LoggedEnv
 

@@ -3,7 +3,7 @@ import torch
 from pytest import approx
 
 from rllib_masked_trading import Experiment, UserError
-from rllib_masked_trading.learning.clamp import RewardClamp
+from rllib_masked_trading.learning.reward_clamp import RewardClamp
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import logged_collector, make_trainer, run
 

@@ -8,14 +8,15 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from pytest import approx
 
 from rllib_masked_trading import TradingVectorEnv
+from rllib_masked_trading.envs.gym_source import GymSource, vectorise
 from rllib_masked_trading.errors import MaskError
-from rllib_masked_trading.learning.actor import Actor
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.episodes import EpisodeTally
-from rllib_masked_trading.learning.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.sources import market_source
+from rllib_masked_trading.learning.rollout.actor import Actor
+from rllib_masked_trading.learning.rollout.collector import Collector
+from rllib_masked_trading.learning.rollout.episode_returns import EpisodeTally
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.networks import devices, fused
+from rllib_masked_trading.networks import devices
+from rllib_masked_trading.networks.fused import passes
+from rllib_masked_trading.plugin.rllib.sources import market_source
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, seed
 from tests.learning.logged_env import LoggedEnv, stored_rows
 
@@ -158,7 +159,7 @@ def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
     with monkeypatch.context() as patch:
         patch.setattr(Collector, "_play", None)
         patch.setattr(torch, "get_num_threads", lambda: 2)
-        patch.setattr(fused, "MIN_WORK", 1)
+        patch.setattr(passes, "MIN_WORK", 1)
         got = rollouts()
     monkeypatch.setattr(devices, "compiles", lambda tensor: False)
     for mine, expected in zip(got, rollouts(), strict=True):

@@ -7,13 +7,13 @@ import torch
 from pytest import approx
 from torch.nn import functional
 
+from rllib_masked_trading.envs.gym_source import GymSource, vectorise
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.gym_source import GymSource, vectorise
+from rllib_masked_trading.learning.dqn.loss import project, scalar_loss
+from rllib_masked_trading.learning.dqn.transitions import Transitions
 from rllib_masked_trading.learning.optimizer import epsilon
-from rllib_masked_trading.learning.q_loss import project, scalar_loss
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
-from rllib_masked_trading.learning.transitions import Transitions
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.heads import q_head

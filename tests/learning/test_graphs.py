@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.graphs import Round
-from rllib_masked_trading.learning.collector import Collector
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import make_trainer, seed
 

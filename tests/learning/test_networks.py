@@ -8,10 +8,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from pytest import approx
 
 from examples.network import Plain
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.on_policy import minibatch
-from rllib_masked_trading.learning.sequences import cut
+from rllib_masked_trading.envs.gym_source import GymSource, vectorise
+from rllib_masked_trading.learning.on_policy.sequences import cut
+from rllib_masked_trading.learning.on_policy.trainer import minibatch
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, run, seed
 from tests.learning.test_collector import vector_source

@@ -9,10 +9,10 @@ from pytest import approx
 from torch.distributions import Categorical, kl_divergence
 
 from rllib_masked_trading.errors import NonFiniteError, UserError
-from rllib_masked_trading.learning.on_policy import Rows
+from rllib_masked_trading.learning.dqn.replay_buffer import Replay
+from rllib_masked_trading.learning.on_policy.loss import PolicyBatch, policy_loss, policy_metrics
+from rllib_masked_trading.learning.on_policy.trainer import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
-from rllib_masked_trading.learning.policy_loss import PolicyBatch, policy_loss, policy_metrics
-from rllib_masked_trading.learning.replay import Replay
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import logged_collector, make_trainer, run

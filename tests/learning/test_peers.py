@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from rllib_masked_trading.learning.dqn.resharding import dealt, filled
 from rllib_masked_trading.learning.peers import Peers, PeersLost
-from rllib_masked_trading.learning.shards import dealt, filled
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import logged_collector, make_trainer, run
 

@@ -6,14 +6,14 @@ import torch
 from pytest import approx
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.learning import memory
-from rllib_masked_trading.learning.priorities import Priorities
-from rllib_masked_trading.learning.replay import Replay
+from rllib_masked_trading.learning.dqn import memory_limit
+from rllib_masked_trading.learning.dqn.priorities import Priorities
+from rllib_masked_trading.learning.dqn.replay_buffer import Replay
+from rllib_masked_trading.learning.dqn.resharding import dealt
+from rllib_masked_trading.learning.dqn.resharding import filled as with_random_states
+from rllib_masked_trading.learning.dqn.transitions import Steps
 from rllib_masked_trading.learning.settings import AlgorithmSettings
-from rllib_masked_trading.learning.shards import dealt
-from rllib_masked_trading.learning.shards import filled as with_random_states
 from rllib_masked_trading.learning.state import snapshot
-from rllib_masked_trading.learning.transitions import Steps
 from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.networks import devices
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, run, seed
@@ -161,7 +161,7 @@ def test_stored_windows_outlast_a_restore_on_other_bars_and_a_change_of_learners
 
 
 def test_a_buffer_that_would_not_fit_is_refused_with_a_capacity_that_does(monkeypatch):
-    monkeypatch.setattr(memory, "memory_of", lambda device: 1 << 20)
+    monkeypatch.setattr(memory_limit, "memory_of", lambda device: 1 << 20)
 
     def start(total_steps=10**6, **settings):
         trainer = make_trainer(plan={"total_steps": total_steps}, name="dqn", **settings)

@@ -7,8 +7,8 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
-from rllib_masked_trading.learning.collector import Collector
-from rllib_masked_trading.learning.gym_source import GymSource
+from rllib_masked_trading.envs.gym_source import GymSource
+from rllib_masked_trading.learning.rollout.collector import Collector
 from tests.learning.helpers import make_trainer, seed
 from tests.learning.logged_env import LoggedEnv, stored_rows
 

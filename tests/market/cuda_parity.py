@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.market.cpu import CpuSimulator
-from rllib_masked_trading.market.kernel import Step
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim.account_step import Step
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from tests.market.helpers import random_frame, sections
 
 EVERY_RULE = {
@@ -35,7 +35,7 @@ def small_market():
 
 
 def check_parity(device, envs, steps):
-    from rllib_masked_trading.market.cuda import CudaSimulator
+    from rllib_masked_trading.market.sim.cuda import CudaSimulator
 
     market, seed, rng = small_market(), np.random.SeedSequence(1), np.random.default_rng(0)
     cpu, gpu = CpuSimulator(market, envs, seed), CudaSimulator(market, envs, seed)

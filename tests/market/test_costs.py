@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from rllib_masked_trading import Experiment, TradingEnv, UserError
-from rllib_masked_trading.market.records import BAR
+from rllib_masked_trading.market.kernel.records import BAR
 from tests.market.helpers import FLAT, FREE, HALF, LONG, SHORT, Game, frame, random_frame, sections
 
 STILL = [100] * 4

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from rllib_masked_trading.market.cpu import CpuSimulator
-from rllib_masked_trading.market.kernel import State, advance_env
+from rllib_masked_trading.market.sim.account_step import State, advance_env
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from tests.market.cuda_parity import check_parity, small_market
 
 

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode
 from rllib_masked_trading import Experiment, TradingEnv, TradingVectorEnv, check_masked_env
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError
-from rllib_masked_trading.market.cpu import CpuSimulator
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from tests.market.helpers import FLAT, FREE, LONG, Game, frame, random_frame
 
 SMALL = {"data": {"source": "synthetic:planted?bars=400&symbols=3"}}

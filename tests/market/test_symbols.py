@@ -7,7 +7,7 @@ from pytest import approx
 
 from rllib_masked_trading import Policy, TradingEnv, load_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.evaluation.markets import trade
 from tests.market.helpers import FREE, LONG, frame, random_frame, sections
 from tests.policies import random_policy

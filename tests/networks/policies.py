@@ -6,8 +6,8 @@ from gymnasium.spaces import Box
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.settings import Window
-from rllib_masked_trading.policy.manifest import NetworkSpec
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import NetworkSpec
 
 NETWORKS = ["gru", "lstm", "conv", "attention", "tests.networks.custom:Fancy"]
 RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "atoms": 5}

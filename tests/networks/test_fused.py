@@ -9,9 +9,10 @@ import pytest
 import torch
 from llvmlite import ir
 
-from rllib_masked_trading.networks import fused, products
+from rllib_masked_trading.networks.fused import passes as fused
+from rllib_masked_trading.networks.fused import products
+from rllib_masked_trading.networks.fused.products import Vectors, vectors_of
 from rllib_masked_trading.networks.perceptron import Perceptron
-from rllib_masked_trading.networks.products import Vectors, vectors_of
 from rllib_masked_trading.networks.tower import Inputs
 
 

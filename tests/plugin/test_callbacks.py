@@ -12,7 +12,7 @@ from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_masked_trading import MaskedA2CConfig, MaskedDQNConfig, MaskedPPOConfig, TradingEnv
-from rllib_masked_trading.market.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from tests.learning.logged_env import LoggedEnv
 from tests.learning.test_collector import Fresh
 from tests.plugin.arrays import built, small

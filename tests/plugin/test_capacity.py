@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rllib_masked_trading.plugin.capacity import fits
+from rllib_masked_trading.plugin.distributed.capacity import fits
 from tests.processes import closed_port
 
 CPU, HALF_GPU = {"CPU": 1}, {"CPU": 1, "GPU": 0.5}

@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.plugin import driver_gpu
+from rllib_masked_trading.plugin.distributed import driver_gpu
 from rllib_masked_trading.workflows.cluster import ray_session
 
 

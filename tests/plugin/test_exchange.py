@@ -13,10 +13,11 @@ import torch
 from torch import distributed
 
 from rllib_masked_trading.learning.peers import PeersLost
-from rllib_masked_trading.plugin import ray_private, rendezvous
-from rllib_masked_trading.plugin.exchange import SHORT_BYTES, Exchange
-from rllib_masked_trading.plugin.nccl import with_shared_store
-from rllib_masked_trading.plugin.rendezvous import Host, Meeting
+from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.distributed import rendezvous
+from rllib_masked_trading.plugin.distributed.exchange import SHORT_BYTES, Exchange
+from rllib_masked_trading.plugin.distributed.nccl import with_shared_store
+from rllib_masked_trading.plugin.distributed.rendezvous import Host, Meeting
 
 
 @pytest.fixture

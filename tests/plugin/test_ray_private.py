@@ -113,7 +113,7 @@ def test_no_other_module_uses_a_private_part_of_ray_or_a_mock(sources):
 
 
 def test_that_check_finds_each_kind_of_use(sources):
-    module = "rllib_masked_trading.plugin.algorithms"
+    module = "rllib_masked_trading.plugin.rllib.algorithms"
     planted = """
 from unittest import mock
 from ray.tune.registry import _global_registry

@@ -20,7 +20,12 @@ from rllib_masked_trading import (
     UserError,
 )
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.plugin.idle import BOOKKEEPING, HONOURED, changed_in_vain, idle_settings
+from rllib_masked_trading.plugin.rllib.unused_settings import (
+    BOOKKEEPING,
+    HONOURED,
+    changed_in_vain,
+    idle_settings,
+)
 from rllib_masked_trading.workflows.train.algorithm import Training
 from tests.learning.logged_env import LoggedEnv
 from tests.plugin.arrays import built, small

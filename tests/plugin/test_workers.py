@@ -18,8 +18,8 @@ from rllib_masked_trading import (
     UserError,
     train,
 )
-from rllib_masked_trading.plugin import team
-from rllib_masked_trading.plugin.learner import ArrayLearner
+from rllib_masked_trading.plugin.distributed import worker_group
+from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
 from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
 from tests.learning.logged_env import LoggedEnv
 from tests.networks.custom import Fancy
@@ -112,7 +112,7 @@ def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_pa
             sampled, steps = rollouts_of_the_last(), algorithm.steps
             (tmp_path / note).touch()
             with pytest.warns(UserWarning, match=cause), monkeypatch.context() as patch:
-                patch.setattr(team, "SILENT_LOOKS", 8)
+                patch.setattr(worker_group, "SILENT_LOOKS", 8)
                 result = algorithm.train()
             assert result["env_runners"]["workers"] == 2
             assert algorithm.steps == steps + 5 * 2 * ROLLOUT

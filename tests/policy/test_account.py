@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rllib_masked_trading import UserError, load_bars
-from rllib_masked_trading.policy.account import Fill, LiveAccount
+from rllib_masked_trading.live.account import Fill, LiveAccount
 from tests.serving import (
     backtest_requests,
     exchange_bars,

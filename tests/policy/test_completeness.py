@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import LiveBook
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.book import test_live as book
 from tests.book.panels import panel
 from tests.data.features.markets import days, walk

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading.policy.account import LiveAccount
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.live.account import LiveAccount
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import backtest_requests, exchange_bars, ledger_of
 

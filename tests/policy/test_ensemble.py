@@ -7,8 +7,8 @@ import pytest
 from rllib_masked_trading import Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.statistics.members import member_figures
-from rllib_masked_trading.policy.export import export_onnx
-from rllib_masked_trading.policy.store import joined
+from rllib_masked_trading.policy.saved.export import export_onnx
+from rllib_masked_trading.policy.saved.store import joined
 from tests.networks.policies import with_network
 from tests.policies import random_policy
 

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.export import export_onnx
+from rllib_masked_trading.policy.decide.torch_scorer import load_network
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.torch_scorer import load_network
+from rllib_masked_trading.policy.saved.export import export_onnx
 from tests.policies import random_policy
 from tests.serving import fixed_policy, other_env_policy
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from rllib_masked_trading.market.records import ACCOUNT_FIELDS
-from rllib_masked_trading.policy.account import LiveAccount
-from rllib_masked_trading.policy.decision import Blocked
-from rllib_masked_trading.policy.inputs import Account, InputError
+from rllib_masked_trading.live.account import LiveAccount
+from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
+from rllib_masked_trading.policy.decide.decision import Blocked
+from rllib_masked_trading.policy.request.inputs import Account, InputError
 from tests.serving import fixed_policy, flat_account, hourly, long_account
 
 BARS = hourly(100, 100)

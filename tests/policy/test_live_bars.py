@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import Policy, UserError, load_bars
-from rllib_masked_trading.policy.freshness import Freshness, closing_time
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.request.freshness import Freshness, closing_time
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import fixed_policy
 

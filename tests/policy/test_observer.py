@@ -6,8 +6,8 @@ import pytest
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.policy.inputs import InputError
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.workflows.backtest import backtest
 from tests.data.features import desk
 from tests.data.features.markets import FOR_PRICES, NEW_YORK, days, panel, session_hours, walk

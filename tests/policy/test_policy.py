@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars
-from rllib_masked_trading.market.rules import BOOK_LIMITS, LEAVING, RULES
-from rllib_masked_trading.policy.decision import Blocked, Order
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, LEAVING, RULES
+from rllib_masked_trading.policy.decide.decision import Blocked, Order
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import (
     backtest_requests,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading import LiveAccount
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import fixed_policy, hourly, long_account, whole_bars
 

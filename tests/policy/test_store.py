@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved import store
 from tests.serving import (
     exchange_bars,
     fixed_policy,

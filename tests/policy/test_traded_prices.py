@@ -8,17 +8,17 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import Experiment, LiveAccount, TradingEnv, UserError, backtest, load_bars
-from rllib_masked_trading.data.corporate import find_actions
+from rllib_masked_trading.data.corporate_actions import find_actions
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.evaluation.backtest.round_trips import round_trips, splits_so_far
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
-from rllib_masked_trading.evaluation.backtest.trips import round_trips, splits_so_far
 from rllib_masked_trading.evaluation.statistics.evidence import timing_returns
-from rllib_masked_trading.market.kernel import label
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.market.sim.account_step import label
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.audit.cases import as_traded
 from tests.book import test_live as book_live
 from tests.policies import random_policy

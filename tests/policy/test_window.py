@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars
-from rllib_masked_trading.policy.inputs import InputError
-from rllib_masked_trading.policy.window import MAX_BARS, WindowReader
+from rllib_masked_trading.policy.request.bar_window import MAX_BARS, WindowReader
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import as_json, exchange_bars, fixed_policy, hourly, strict_policy
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading import UserError
+from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.evaluation import episodes
-from rllib_masked_trading.learning.env_settings import EnvSettings
 from rllib_masked_trading.workflows.train import env_task
 from rllib_masked_trading.workflows.train.env_arguments import call_with_config
 

@@ -8,10 +8,12 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
 from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading import adjusting, checks, clocks, headings
-from rllib_masked_trading.data.reading.gather import bars_of, brief, gather, tables
+from rllib_masked_trading.data.reading.checks import adjustment, validation
+from rllib_masked_trading.data.reading.columns import headings
+from rllib_masked_trading.data.reading.merging import bars_of, brief, gather, tables
 from rllib_masked_trading.data.reading.rows import Rows
-from rllib_masked_trading.data.reading.stamps import DATES, Clock
+from rllib_masked_trading.data.reading.times import clocks
+from rllib_masked_trading.data.reading.times.stamps import DATES, Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
@@ -82,27 +84,27 @@ def _read(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, l
 
 def _rows(settings: DataSettings) -> Rows:
     rows, roles = gather(_naming_its_one_value(settings), every_column=False)
-    checks.sort(rows)
+    validation.sort(rows)
     clocks.settle_stamps(rows, settings)
     if problem := clocks.mismatch(rows.clocks, settings):
         raise UserError(problem)
-    checks.drop_duplicates(rows, settings)
+    validation.drop_duplicates(rows, settings)
     notes = len(rows.notes)
     if rows.fields.keys() & {"open", "high", "low", "adj_close"} or settings.bad_prices == "drop":
-        checks.complete_prices(rows, settings)
-        if problem := checks.outside_range(rows, settings):
+        validation.complete_prices(rows, settings)
+        if problem := validation.outside_range(rows, settings):
             raise UserError(problem)
     else:
         _complete_values(rows)
     if not len(rows):
         raise UserError(f"{settings.source_name} has no rows left: {rows.notes[-1]}")
-    checks.complete_volume(rows)
+    validation.complete_volume(rows)
     # What is said of fills and of the volume feature concerns bars that are traded.
     rows.notes[notes:] = [note for note in rows.notes[notes:] if "dropped" in note]
     if (rows["close"] > 0).all():
         seek = bool(settings.jumps) or _is_a_price(rows, roles["close"])
-        jumps = adjusting.adjust(rows, settings, seek_jumps=seek).unsettled
-        if problem := adjusting.refusal(settings.source_name, jumps):
+        jumps = adjustment.adjust(rows, settings, seek_jumps=seek).unsettled
+        if problem := adjustment.refusal(settings.source_name, jumps):
             raise UserError(problem)
     return rows
 
@@ -116,7 +118,7 @@ def _is_a_price(rows: Rows, heading: str) -> bool:
 
 
 def _complete_values(rows: Rows) -> None:
-    if (wrong := ~(np.abs(rows["close"]) < checks.PRICE_RANGE[1])).any():
+    if (wrong := ~(np.abs(rows["close"]) < validation.PRICE_RANGE[1])).any():
         row = int(wrong.argmax())
         raise UserError(f"{rows.where(row)}: {rows['close'][row]:g} is not a usable value")
     for name in ("open", "high", "low"):

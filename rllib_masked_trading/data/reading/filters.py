@@ -5,9 +5,9 @@ from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from rllib_masked_trading.data.reading import headings
-from rllib_masked_trading.data.reading.cells import Column
-from rllib_masked_trading.data.reading.tables import Table
+from rllib_masked_trading.data.reading.columns import headings
+from rllib_masked_trading.data.reading.formats.cells import Column
+from rllib_masked_trading.data.reading.formats.tables import Table
 from rllib_masked_trading.errors import UserError
 
 UNMATCHED = "which data.where asks for"

@@ -17,10 +17,10 @@ from rllib_masked_trading.data.bars import (
     symbol_intervals,
 )
 from rllib_masked_trading.data.features.planning import checked_bars, plan_features
+from rllib_masked_trading.data.periods import check_periods, split_times
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.splits import check_periods, split_times
 from rllib_masked_trading.errors import UserError
 
 SHOWN_SYMBOLS = 30

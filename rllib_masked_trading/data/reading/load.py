@@ -9,18 +9,14 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
-from rllib_masked_trading.data.reading import (
-    adjusting,
-    charges,
-    checks,
-    clocks,
-    headings,
-    suspicions,
-)
+from rllib_masked_trading.data.reading.checks import adjustment, anomalies, validation
+from rllib_masked_trading.data.reading.columns import costs as charges
+from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
-from rllib_masked_trading.data.reading.gather import bars_of, brief, gather
+from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
-from rllib_masked_trading.data.reading.stamps import Clock
+from rllib_masked_trading.data.reading.times import clocks
+from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
 from rllib_masked_trading.errors import UserError
@@ -94,31 +90,31 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     if settings.source_name.startswith("synthetic:"):
         return _synthetic(settings)
     rows, roles = gather(settings, every_column)
-    checks.sort(rows)
+    validation.sort(rows)
     clocks.settle_stamps(rows, settings)
-    checks.drop_duplicates(rows, settings)
-    checks.complete_prices(rows, settings)
-    problem = checks.outside_range(rows, settings)
+    validation.drop_duplicates(rows, settings)
+    validation.complete_prices(rows, settings)
+    problem = validation.outside_range(rows, settings)
     charges.fill_blanks(rows, settings)
-    checks.close_column_gaps(rows, settings)
+    validation.close_column_gaps(rows, settings)
     charges.check_costs(rows, settings)
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
-    checks.complete_volume(rows)
+    validation.complete_volume(rows)
     closes = _end_closes(rows)
     # An open that does not belong to its bar shows no jump.
-    traded, jumps = adjusting.adjust(rows, settings, seek_jumps=not problem)
-    problem = problem or adjusting.refusal(settings.source_name, jumps)
+    traded, jumps = adjustment.adjust(rows, settings, seek_jumps=not problem)
+    problem = problem or adjustment.refusal(settings.source_name, jumps)
     problem = problem or clocks.mismatch(rows.clocks, settings)
     if "symbol" not in roles:
-        problem = problem or suspicions.pieces_as_symbols(rows, settings)
+        problem = problem or anomalies.pieces_as_symbols(rows, settings)
     costs = charges.set_apart(rows, settings)
     bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
     bars = clocks.with_clocks(bars, rows.clocks, settings)
-    rows.notes += suspicions.look_ahead(bars, settings)
-    rows.notes += suspicions.survivors(rows, settings.source_name)
-    rows.notes += suspicions.respelled_symbols(rows, settings.source_name)
+    rows.notes += anomalies.look_ahead(bars, settings)
+    rows.notes += anomalies.survivors(rows, settings.source_name)
+    rows.notes += anomalies.respelled_symbols(rows, settings.source_name)
     return Reading(
         replace(bars, notes=brief(rows.notes)), roles, closes, problem, rows.clocks, jumps
     )
@@ -133,8 +129,8 @@ def _synthetic(settings: DataSettings) -> Reading:
     fields = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
     fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
-    checks.select(rows, settings)
-    checks.check_selection(settings, set(bars.symbols), len(rows))
+    validation.select(rows, settings)
+    validation.check_selection(settings, set(bars.symbols), len(rows))
     selected = bars_of(rows, [*bars.columns, *settings.trusted_columns])
     selected = replace(selected, loose_wicks=bars.loose_wicks)
     return Reading(selected, {}, _end_closes(rows), None, [Clock(settings.source)])

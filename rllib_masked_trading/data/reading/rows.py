@@ -8,10 +8,12 @@ from typing import Self
 import numpy as np
 
 from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR, TRADED
-from rllib_masked_trading.data.reading import factors, filters, headings, stamps
-from rllib_masked_trading.data.reading.cells import Column, decimal_mark, numbers
-from rllib_masked_trading.data.reading.tables import Table, check_size
-from rllib_masked_trading.data.reading.vendors import SUSPENDED
+from rllib_masked_trading.data.reading import filters
+from rllib_masked_trading.data.reading.columns import headings, split_factors
+from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
+from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.reading.formats.tables import Table, check_size
+from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -163,7 +165,7 @@ class Layout:
         optional = dict(list(optional.items())[:MAX_COLUMNS])
         free = {i: name for i, name in names.items() if i not in roles.values()}
         free = free if settings.reader_version > 1 else {}
-        shown = (*factors.HEADINGS, headings.plain(TRADED)) if settings.adjust else ()
+        shown = (*split_factors.HEADINGS, headings.plain(TRADED)) if settings.adjust else ()
         adjustments = headings.by_heading(free, shown)
         statuses = headings.by_heading(free, SUSPENDED)
         return cls(names, roles, required, optional, where, adjustments, statuses)
@@ -228,7 +230,7 @@ def _rows(
     required = {name: columns[i] for name, i in layout.required.items()}
     mark = settings.decimal or decimal_mark([*values.values(), *required.values()])
     fields = {role: numbers(column, mark) for role, column in values.items()}
-    fields |= {key: factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
+    fields |= {key: split_factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
     own = {name: numbers(column, mark) for name, column in required.items()}
     time, clock = stamps.table_times(table, layout.names, roles, columns, settings, notes)
     for name, i in layout.optional.items():

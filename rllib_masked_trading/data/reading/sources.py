@@ -23,7 +23,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rllib_masked_trading.credentials import without_secrets
-from rllib_masked_trading.data.reading.vendors import FILE_NAMES
+from rllib_masked_trading.data.reading.columns.vendors import FILE_NAMES
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import reading, unreadable
 

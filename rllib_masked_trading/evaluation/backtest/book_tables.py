@@ -5,9 +5,9 @@ import pandas as pd
 import pyarrow as pa
 
 from rllib_masked_trading.evaluation.backtest.log import Log, paid_out
+from rllib_masked_trading.evaluation.backtest.round_trips import trip_worths
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
-from rllib_masked_trading.evaluation.backtest.trips import trip_worths
-from rllib_masked_trading.market.exits import CASH_IN_LIEU, DELISTED, EXITS
+from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, DELISTED, EXITS
 
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 

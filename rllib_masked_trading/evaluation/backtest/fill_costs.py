@@ -5,7 +5,7 @@ import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest.log import Log
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
-from rllib_masked_trading.market.costs import MAX_HALF_SPREAD, MAX_IMPACT
+from rllib_masked_trading.market.kernel.costs import MAX_HALF_SPREAD, MAX_IMPACT
 
 
 def parts(

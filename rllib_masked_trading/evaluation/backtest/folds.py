@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.data.splits import Span, decision_rows
+from rllib_masked_trading.data.periods import Span, decision_rows
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.market import records
-from rllib_masked_trading.policy.step import HELD
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.policy.decide.step import HELD
 
 _SUMS = ("equity", "cash", "gross", "net", "borrowing", "funding", "interest")
 CLOSE = np.dtype((np.record, [*((name, "f8") for name in _SUMS), ("names", "i8")]))

@@ -12,14 +12,15 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest import ends, tables, unkept
-from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest import delistings as ends
+from rllib_masked_trading.evaluation.backtest import rule_warnings, tables
+from rllib_masked_trading.evaluation.backtest.engine import Log, Scenario, Trader, replay
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.policy.manifest import DataSpec
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import DataSpec
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,10 @@ class Backtest:
     def warnings(self) -> list[str]:
         """About symbols that were delisted, that stop just before the end, or that cannot trade;
         and about exits that did not come."""
-        return [*ends.warnings(self.scenario, self.log), *unkept.warnings(self.scenario, self.log)]
+        return [
+            *ends.warnings(self.scenario, self.log),
+            *rule_warnings.warnings(self.scenario, self.log),
+        ]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """A value of each log entry, summed over the symbols at each time.

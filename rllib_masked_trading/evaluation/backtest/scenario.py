@@ -9,12 +9,13 @@ import numpy as np
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.evaluation.backtest.log import Log, new_log
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market import hooks, records
-from rllib_masked_trading.market.book import Universe
 from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import check_volume, make_rates, term
+from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.sim.timeline import Universe
 from rllib_masked_trading.market.tape import (
     Delistings,
     check_tape,
@@ -23,8 +24,8 @@ from rllib_masked_trading.market.tape import (
     suspended,
 )
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
+from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.scoring import Perceptron, Scorer
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest import book_tables, ends, fill_costs
+from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs
+from rllib_masked_trading.evaluation.backtest import delistings as ends
+from rllib_masked_trading.evaluation.backtest.engine import Log, Scenario
 from rllib_masked_trading.evaluation.backtest.log import paid_out
-from rllib_masked_trading.evaluation.backtest.replay import Log, Scenario
-from rllib_masked_trading.evaluation.backtest.trips import trip_worths
-from rllib_masked_trading.market.cuts import CUTS
-from rllib_masked_trading.market.exits import DELISTED, EXITS, WRITE_OFFS
+from rllib_masked_trading.evaluation.backtest.round_trips import trip_worths
+from rllib_masked_trading.market.kernel.exits import DELISTED, EXITS, WRITE_OFFS
+from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rates import in_contracts
-from rllib_masked_trading.market.records import ACCOUNT_FIELDS
-from rllib_masked_trading.market.rules import rule_names
+from rllib_masked_trading.market.rules.blocking import rule_names
+from rllib_masked_trading.market.rules.cuts import CUTS
 
 REASONS = ("order", *EXITS[1:], *CUTS[1:], "max_leverage")
 ORDER = 0

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.trips import round_trips, splits_so_far
+from rllib_masked_trading.evaluation.backtest.round_trips import round_trips, splits_so_far
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.labels import label
 from rllib_masked_trading.evaluation.report.wording import subject

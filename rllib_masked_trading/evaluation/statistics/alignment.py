@@ -11,7 +11,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, Bars, symbol_intervals, within_symbol
 from rllib_masked_trading.data.features.context import Join
-from rllib_masked_trading.data.leads import MIN_MOVES, Lead, Moves, find_lead, tamed
+from rllib_masked_trading.data.lead_lag import MIN_MOVES, Lead, Moves, find_lead, tamed
 
 MAX_STEPS, MAX_CELLS = 200_000, 10_000_000  # the latest of a period are tested
 MIN_REACH, MAX_REACH = 8, DAY  # in steps, and in time: as far as two zones can be apart

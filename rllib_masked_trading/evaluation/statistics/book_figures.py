@@ -8,7 +8,7 @@ from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, bootstrap
-from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
+from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, RULES
 from rllib_masked_trading.market.universe import find_groups
 
 

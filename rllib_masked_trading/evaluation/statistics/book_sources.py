@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest import ends, tables
-from rllib_masked_trading.evaluation.backtest.book_baselines import membership
+from rllib_masked_trading.evaluation.backtest import delistings, tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.baselines.equal_weight import membership
 
 STILL = 1e-6  # a market's variance, beside that of its names or of the book, that is only rounding
 
@@ -68,7 +68,7 @@ def sources(backtest: Backtest) -> Sources:
 
 def _moves(backtest: Backtest) -> _Moves:
     scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
-    close, closed = scenario.bars.close[log.row], ends.closures(scenario, log)
+    close, closed = scenario.bars.close[log.row], delistings.closures(scenario, log)
     # Funding is part of what a name gives its holder: being short to collect it is no pick.
     funding = scenario.term("funding", log.row) * np.roll(scenario.adjusted_open(log.row), -1)
     end, change = np.roll(step, -1), (np.roll(close, -1) - funding) / close - 1

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.replay import Trader
+from rllib_masked_trading.evaluation.backtest.engine import Trader
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.curve import Curve
-from rllib_masked_trading.policy.ensemble import members
+from rllib_masked_trading.policy.saved.ensemble import members
 
 
 def member_backtests(backtest: Backtest) -> Iterator[tuple[int, Backtest]]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.replay import Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, without_column
 from rllib_masked_trading.evaluation.report.wording import Summary
 

@@ -9,16 +9,21 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.evaluation.backtest import fill_costs, tables
-from rllib_masked_trading.evaluation.backtest.baselines import baselines
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.baselines.passive import baselines
 from rllib_masked_trading.evaluation.report.wording import Summary
-from rllib_masked_trading.evaluation.statistics import evidence, robustness, verdict, worth
+from rllib_masked_trading.evaluation.statistics import (
+    evidence,
+    feature_importance,
+    robustness,
+    verdict,
+)
 from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
 from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
-from rllib_masked_trading.evaluation.statistics.suspects import suspect_columns
-from rllib_masked_trading.market.rules import BOOK_LIMITS, RULES
+from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, RULES
 
 FORMAT_VERSION = 1
 
@@ -41,7 +46,7 @@ def analyse(
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
     profitable = bool(found and found.p_profit <= evidence.LEVEL)
-    ridge_curve, ridge = worth.against_ridge(backtest, training_bars)
+    ridge_curve, ridge = feature_importance.against_ridge(backtest, training_bars)
     others |= ridge_curve
     figures = {
         "kind": backtest.kind,
@@ -65,7 +70,7 @@ def analyse(
         "suspect_columns": suspect_columns(backtest, profitable),
         "baselines": {name: other.figures() for name, other in others.items()},
         "ridge": ridge,
-        "feature_use": worth.feature_use(backtest),
+        "feature_use": feature_importance.feature_use(backtest),
         "symbols": _symbol_figures(backtest, trades),
     }
     if log.book:

@@ -12,10 +12,10 @@ from rllib_masked_trading.evaluation.report.wording import (
     share,
 )
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
-from rllib_masked_trading.evaluation.statistics.suspects import look_ahead
-from rllib_masked_trading.market.costs import terms_at
-from rllib_masked_trading.market.ledger import trading_cost
-from rllib_masked_trading.market.records import TERMS
+from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
+from rllib_masked_trading.market.kernel.costs import terms_at
+from rllib_masked_trading.market.kernel.ledger import trading_cost
+from rllib_masked_trading.market.kernel.records import TERMS
 
 MIN_TRADES = 10
 NO_TEST = "Not a test of an edge."

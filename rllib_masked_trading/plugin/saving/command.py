@@ -23,15 +23,15 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.distribution import masked_parameters
 from rllib_masked_trading.masking.flatten import unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
-from rllib_masked_trading.plugin.algorithms import ArrayAlgorithm
-from rllib_masked_trading.plugin.failure import unwrapped
+from rllib_masked_trading.plugin.rllib.algorithms import ArrayAlgorithm
+from rllib_masked_trading.plugin.rllib.failure import unwrapped
 from rllib_masked_trading.plugin.saving.connectors import Preparation, preparation_of
 from rllib_masked_trading.plugin.saving.modules import saved_network
 from rllib_masked_trading.plugin.stock.module import MaskedModule
-from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.spaces import EnvSpec
-from rllib_masked_trading.policy.store import save_copy
+from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.spaces import EnvSpec
+from rllib_masked_trading.policy.saved.store import save_copy
 
 # The first that a config derives from counts. Any other is PPO.
 NAMES = {

@@ -17,8 +17,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.parts import children_of
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.policy.spaces import InputStep
-from rllib_masked_trading.policy.store import Tensors, checksum
+from rllib_masked_trading.policy.saved.spaces import InputStep
+from rllib_masked_trading.policy.saved.store import Tensors, checksum
 
 # RLlib adds these by itself, and they only move data.
 PLUMBING = (

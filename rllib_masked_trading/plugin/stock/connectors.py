@@ -21,8 +21,8 @@ from ray.rllib.utils import force_list
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.stock.alone import BEHIND_CONNECTORS, PREPARED
 from rllib_masked_trading.plugin.stock.filters import FilterMerger
+from rllib_masked_trading.plugin.stock.standalone import BEHIND_CONNECTORS, PREPARED
 
 SEEN = "seen"  # in the pipeline's state: what each filter has seen on this runner
 # Where the driver has no runner, RLlib builds its pipeline just after the evaluation's runner.

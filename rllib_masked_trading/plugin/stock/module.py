@@ -20,7 +20,7 @@ from rllib_masked_trading.masking.flatten import flat_space, flatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.saving.connectors import Preparation
-from rllib_masked_trading.plugin.stock.alone import PREPARED, prepared, stored_preparation
+from rllib_masked_trading.plugin.stock.standalone import PREPARED, prepared, stored_preparation
 
 
 class MaskedModule(TorchRLModule):

@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from rllib_masked_trading.policy import book_acting
-from rllib_masked_trading.policy.book_acting import BookDecision
-from rllib_masked_trading.policy.decision import Choice, CompositeChoice, Decision
-from rllib_masked_trading.policy.inputs import InputError, validated
+from rllib_masked_trading.policy.decide import book_acting
+from rllib_masked_trading.policy.decide.book_acting import BookDecision
+from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.window import MAX_BARS
+from rllib_masked_trading.policy.request.bar_window import MAX_BARS
+from rllib_masked_trading.policy.request.inputs import InputError, validated
 from rllib_masked_trading.workflows.serve import schema
 from rllib_masked_trading.workflows.serve.schema import BatchAnswer, Problem
 

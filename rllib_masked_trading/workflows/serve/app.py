@@ -16,10 +16,10 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve import metrics
 
-from rllib_masked_trading.policy.freshness import Freshness
-from rllib_masked_trading.policy.manifest import Manifest
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import Tensors
+from rllib_masked_trading.policy.request.freshness import Freshness
+from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.store import Tensors
 from rllib_masked_trading.workflows.serve import answers, routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
 from rllib_masked_trading.workflows.serve.example import example_book, example_requests

@@ -9,10 +9,10 @@ from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy.book_acting import BookDecision
-from rllib_masked_trading.policy.decision import Choice, CompositeChoice, Decision
-from rllib_masked_trading.policy.inputs import InputError
+from rllib_masked_trading.policy.decide.book_acting import BookDecision
+from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.workflows.serve import answers, schema
 from rllib_masked_trading.workflows.serve.access import TOKEN
 from rllib_masked_trading.workflows.serve.answers import (

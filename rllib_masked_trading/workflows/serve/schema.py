@@ -9,9 +9,9 @@ from typing_extensions import TypedDict
 
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy import inputs, memory, snapshot
-from rllib_masked_trading.policy.decision import Decision
+from rllib_masked_trading.policy.decide.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.request import inputs, recurrent_state, snapshot
 from rllib_masked_trading.workflows.serve.example import example_book, example_requests
 from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_REQUESTS
 
@@ -74,9 +74,11 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     if not policy.manifest.features:
         return schemas
 
-    afresh = {"const": memory.NEW}
+    afresh = {"const": recurrent_state.NEW}
     if kept:
-        stamped = _array({"type": "number"}, kept + memory.STAMP, kept + memory.STAMP)
+        stamped = _array(
+            {"type": "number"}, kept + recurrent_state.STAMP, kept + recurrent_state.STAMP
+        )
         state = {"anyOf": [stamped, afresh, *state["anyOf"]]}
     fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
     fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}

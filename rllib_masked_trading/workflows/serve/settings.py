@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy.freshness import Freshness
+from rllib_masked_trading.policy.request.freshness import Freshness
 from rllib_masked_trading.workflows.storage.folders import is_remote, local_path
 
 TOKEN_VARIABLE = "MASKED_TRADING_TOKEN"

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.corporate import NOISE, SMALLEST_SPLIT, find_actions
+from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT, find_actions
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.policy import book_inputs, snapshot
-from rllib_masked_trading.policy.account import Fill, LiveAccount
-from rllib_masked_trading.policy.cells import read_times
-from rllib_masked_trading.policy.live_book import LiveBook
+from rllib_masked_trading.live.account import Fill, LiveAccount
+from rllib_masked_trading.live.book import LiveBook
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.window import WindowReader
+from rllib_masked_trading.policy.request import book_inputs, snapshot
+from rllib_masked_trading.policy.request.bar_window import WindowReader
+from rllib_masked_trading.policy.request.cells import read_times
 from rllib_masked_trading.workflows.serve import answers
 from rllib_masked_trading.workflows.serve.log import Record
 

@@ -24,7 +24,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.plugin.shipping import users_modules
+from rllib_masked_trading.plugin.distributed.shipping import users_modules
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.submit.entrypoint import (
     ARGUMENTS,
@@ -35,7 +35,7 @@ from rllib_masked_trading.workflows.submit.entrypoint import (
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.train.algorithm import training_market, try_network
 from rllib_masked_trading.workflows.train.env_task import prepare_env
-from rllib_masked_trading.workflows.train.parent import Parent, experiment_of
+from rllib_masked_trading.workflows.train.warm_start import Parent, experiment_of
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
 COMMANDS = ("train", "tune", "walk-forward")

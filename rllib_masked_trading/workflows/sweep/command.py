@@ -20,7 +20,7 @@ import pyarrow as pa
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report import charts, looks, output
+from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.report.returns import write_returns
@@ -31,7 +31,7 @@ from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.settings import Flat
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
@@ -50,8 +50,8 @@ from rllib_masked_trading.workflows.train.algorithm import manifest_of
 from rllib_masked_trading.workflows.train.command import default_out, notes_of, train
 from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.history import History
-from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.progress import show_notes
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
 
 REFIT = "refit"
 _COSTS = (
@@ -281,7 +281,7 @@ def _conclude(
     policy = _best_policy(experiment, dataset, winner)
     result = run_policy(policy, dataset, "test")
     with _best_folder(experiment, policy, winner, folder) as best:
-        analysis = analyse(result, look=looks.record(best, result))
+        analysis = analyse(result, look=backtest_history.record(best, result))
         if doubt := _cheap_costs(sweep, experiment):
             analysis = replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
         output.write_analysis(analysis, best / "test", history=winner.history, origin=origin)
@@ -341,9 +341,12 @@ def _best_folder(
 ) -> Iterator[Path]:
     """Lay the winner out as a run. The caller adds its test."""
     with new_folder(folder / "best") as best:
-        for earlier in (folder / looks.FOLDER, folder / "best" / looks.FOLDER):
+        for earlier in (
+            folder / backtest_history.FOLDER,
+            folder / "best" / backtest_history.FOLDER,
+        ):
             if earlier.is_dir():  # trials were backtested, or the sweep was killed at its end
-                shutil.copytree(earlier, best / looks.FOLDER, dirs_exist_ok=True)
+                shutil.copytree(earlier, best / backtest_history.FOLDER, dirs_exist_ok=True)
         experiment.save(best / "experiment.yaml")
         write_policy(best / "policy", policy.manifest, policy.tensors)
         with closing(History(best)) as history:

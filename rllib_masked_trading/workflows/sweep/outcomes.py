@@ -13,8 +13,8 @@ from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.report.output import write_parquet
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums
 from rllib_masked_trading.files import entries, read_file, write_file
-from rllib_masked_trading.policy import store
-from rllib_masked_trading.policy.manifest import Manifest
+from rllib_masked_trading.policy.saved import store
+from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.workflows.train.callbacks import Metrics
 
 FORMAT_VERSION = 2  # version 1 lacks `blocks`

@@ -19,7 +19,7 @@ from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_yaml
-from rllib_masked_trading.workflows.sweep.ready import READY, find_sweep
+from rllib_masked_trading.workflows.sweep.bundled import READY, find_sweep
 
 # A number for each key of the space. For a choice it is the index, as a value may be a list.
 Point = dict[str, float]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rllib_masked_trading.data.dataset import Dataset, prepare
-from rllib_masked_trading.data.splits import Span
+from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.plugin import ray_private
@@ -20,7 +20,7 @@ from rllib_masked_trading.workflows.train.algorithm import Training, training_ma
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 from rllib_masked_trading.workflows.train.env_task import EnvTask
 from rllib_masked_trading.workflows.train.loop import Loop, validation_step
-from rllib_masked_trading.workflows.train.parent import Parent
+from rllib_masked_trading.workflows.train.warm_start import Parent
 
 CHECKPOINT = "training"  # in each seed's folder of a trial's state
 

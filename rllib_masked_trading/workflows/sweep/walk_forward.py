@@ -18,8 +18,8 @@ import pyarrow as pa
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.features.planning import plan_features
+from rllib_masked_trading.data.periods import decision_rows
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.splits import decision_rows
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
@@ -32,8 +32,8 @@ from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.policy import store
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
 from rllib_masked_trading.workflows.storage.checkpoints import check_bars
@@ -42,9 +42,9 @@ from rllib_masked_trading.workflows.sweep import walk_resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.train.command import default_out
-from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
-from rllib_masked_trading.workflows.train.parent import Parent
 from rllib_masked_trading.workflows.train.progress import show_notes
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.warm_start import Parent
 
 
 class Slot(NamedTuple):

@@ -17,17 +17,17 @@ from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.policy import store
-from rllib_masked_trading.policy.manifest import Manifest, NetworkSpec, trading_manifest
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved import store
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec, trading_manifest
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
 from rllib_masked_trading.workflows.train.callbacks import Metrics
 from rllib_masked_trading.workflows.train.env_task import EnvTask, MadeEnv
-from rllib_masked_trading.workflows.train.parent import Parent
+from rllib_masked_trading.workflows.train.warm_start import Parent
 
 if TYPE_CHECKING:
-    from rllib_masked_trading.plugin.algorithms import ArrayAlgorithm
-    from rllib_masked_trading.plugin.config import ArrayConfig
+    from rllib_masked_trading.plugin.rllib.algorithms import ArrayAlgorithm
+    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
 
 def training_market(experiment: Experiment, dataset: Dataset) -> Market:
@@ -59,8 +59,10 @@ def manifest_of(
 
 
 def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "ArrayConfig":
-    from rllib_masked_trading.plugin.algorithms import CONFIGS  # RLlib takes seconds to import
-    from rllib_masked_trading.plugin.config import ITERATION_STEPS
+    from rllib_masked_trading.plugin.rllib.algorithms import (
+        CONFIGS,  # RLlib takes seconds to import
+    )
+    from rllib_masked_trading.plugin.rllib.config import ITERATION_STEPS
 
     run, algorithm = experiment.run, experiment.algorithm
     clamp = experiment.reward.model_dump(include={"clamp", "clamp_alpha", "clamp_moving_win_bound"})

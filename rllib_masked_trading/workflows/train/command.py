@@ -13,7 +13,7 @@ from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report import looks
+from rllib_masked_trading.evaluation.report import backtest_history
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import (
     FILES,
@@ -28,25 +28,25 @@ from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import entries, new_files, remove_folder
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import write_policy
+from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
 from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.starting import importing_torch
+from rllib_masked_trading.workflows.startup import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
 from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
 from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
-from rllib_masked_trading.workflows.train.idle import warn_of_idle_keys
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
-from rllib_masked_trading.workflows.train.parent import (
+from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.warm_start import (
     PARENT,
     Parent,
     experiment_of,
     resumed_parent,
 )
-from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
 
 if TYPE_CHECKING:
     from rllib_masked_trading.workflows.train.history import History
@@ -153,7 +153,7 @@ def _test(
     if task.periods["test"].max() < 0:
         return None
     result = run_policy(policy, task, "test")
-    look = looks.record(run, result)
+    look = backtest_history.record(run, result)
     with new_files(run / "test", SUMMARY, FILES) as folder:
         return write_backtest(result, folder, history=history.lines, look=look, origin=origin)
 

@@ -15,18 +15,18 @@ import pandas as pd
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
+from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.evaluation import episodes
 from rllib_masked_trading.evaluation.report.returns import summarise
 from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.learning.env_settings import EnvSettings
 from rllib_masked_trading.masking.agents import has_agents
 from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
-from rllib_masked_trading.plugin.shipping import send_by_value
-from rllib_masked_trading.policy.ensemble import members
+from rllib_masked_trading.plugin.distributed.shipping import send_by_value
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.spaces import EnvSpec
+from rllib_masked_trading.policy.saved.ensemble import members
+from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.workflows.train.env_arguments import call_with_config
 
 # The first seed of each kind of episode. They are the same for every run, so trials compare.
@@ -150,7 +150,7 @@ def prepare_env(settings: EnvSettings) -> EnvTask:
 
 
 def _masked(env: gym.Env) -> gym.Env:
-    from rllib_masked_trading.learning.gym_source import checked  # it imports torch
+    from rllib_masked_trading.envs.gym_source import checked  # it imports torch
 
     return checked(env)
 

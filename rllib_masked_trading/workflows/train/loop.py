@@ -9,7 +9,7 @@ import pandas as pd
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.store import read_policy, write_policy
+from rllib_masked_trading.policy.saved.store import read_policy, write_policy
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 from rllib_masked_trading.workflows.train.env_task import EnvTask

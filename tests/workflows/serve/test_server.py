@@ -24,7 +24,7 @@ from pydantic_core import to_jsonable_python
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.policy.window import MAX_BARS
+from rllib_masked_trading.policy.request.bar_window import MAX_BARS
 from rllib_masked_trading.workflows.serve.server import APPLICATION, running_server
 from rllib_masked_trading.workflows.serve.settings import (
     MAX_BODY_BYTES,

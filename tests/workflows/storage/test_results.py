@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading import Policy, UserError, backtest, compare
 from rllib_masked_trading.cli import app
-from rllib_masked_trading.policy import store
+from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.storage import folders
 from rllib_masked_trading.workflows.train.command import default_out, train
 from tests.limits import largest_file

@@ -42,7 +42,7 @@ def test_a_mix_that_cannot_fit_is_refused_though_each_of_its_values_could(tmp_pa
 
 COUNTING = """
 import gc, pathlib
-from rllib_masked_trading.learning.replay import Replay
+from rllib_masked_trading.learning.dqn.replay_buffer import Replay
 def count_buffers(reward, account, bar):
     if len(reward) == 32:  # in training
         with pathlib.Path(NOTES).open("a") as notes:

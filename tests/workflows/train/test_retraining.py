@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rllib_masked_trading import Callback, Policy, UserError, backtest, load_bars, train
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.plugin.settings import RunSettings
-from rllib_masked_trading.policy.ensemble import members
+from rllib_masked_trading.policy.saved.ensemble import members
 from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -154,7 +154,9 @@ def test_a_resumed_ensemble_needs_no_parent_and_ends_as_an_unbroken_one(first, t
 
 
 def test_the_members_replay_buffers_must_fit_together(tmp_path, monkeypatch):
-    monkeypatch.setattr("rllib_masked_trading.learning.memory.memory_of", lambda device: 100_000)
+    monkeypatch.setattr(
+        "rllib_masked_trading.learning.dqn.memory_limit.memory_of", lambda device: 100_000
+    )
     train(TINY, tmp_path / "one", overrides=DQN)
     with pytest.raises(UserError, match=r"for each of 3 run\.seeds"):
         train(TINY, tmp_path / "three", overrides=DQN | {"run.seeds": 3})

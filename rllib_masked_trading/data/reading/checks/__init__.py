@@ -1,0 +1,1 @@
+"""Whether the bars are sound."""

@@ -1,0 +1,140 @@
+"""Prices without their splits: by what the file shows, or else by `data.jumps`."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, TRADED, Bars
+from rllib_masked_trading.data.jumps import LARGE, Jump, find_jumps
+from rllib_masked_trading.data.reading.columns import headings, split_factors
+from rllib_masked_trading.data.reading.columns.vendors import FACTORS
+from rllib_masked_trading.data.reading.merging import bars_of
+from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.settings import JUMP_DAY, DataSettings
+
+LISTED = 200  # jumps in one message
+
+
+class Adjustment(NamedTuple):
+    traded: dict[str, np.ndarray]  # `Bars.traded`
+    unsettled: list[Jump]
+
+
+def adjust(rows: Rows, settings: DataSettings, *, seek_jumps: bool = True) -> Adjustment:
+    """Scale the prices of `rows`, so that splits and dividends are no profit or loss."""
+    traded = {name: rows[name] for name in PRICES}
+    adjusted = rows.fields.pop(ADJUSTED, None)
+    as_traded = rows.fields.pop(headings.plain(TRADED), None)
+    if adjusted is None and as_traded is not None:
+        adjusted, as_traded = rows["close"], np.where(as_traded > 0, as_traded, rows["close"])
+        traded = {name: as_traded * (rows[name] / adjusted) for name in PRICES}
+    elif adjusted is not None:
+        factor = np.nan_to_num(adjusted / rows["close"], nan=1)
+        _scale(rows, factor, "the adjusted close; data.adjust turns that off")
+        adjusted = np.where(np.isnan(adjusted), traded["close"], adjusted)
+    by_adjusted_close = rows["close"]
+    _adjust_by_columns(rows, settings, traded["close"])
+    unsettled = _adjust_jumps(rows, settings, traded["close"]) if seek_jumps else []
+    if rows["close"] is not by_adjusted_close:
+        adjusted = rows["close"]
+    return Adjustment({} if adjusted is None else traded | {ADJUSTED: adjusted}, unsettled)
+
+
+def refusal(source: str, jumps: list[Jump]) -> str | None:
+    if not jumps:
+        return None
+    listed = "; ".join(f"{jump.name} {jump}" for jump in jumps[:LISTED])
+    more = f"; and {len(jumps) - LISTED:,} more" if len(jumps) > LISTED else ""
+    return (
+        f"{source}: prices jump as if by a split, which would count as profit or loss: "
+        f"{listed}{more}. Set data.jumps to adjust if these are splits, or to real if the price "
+        f"did move so. For some of each, name them: {{{jumps[0].name!r}: adjust}}"
+    )
+
+
+def _scale(rows: Rows, factor: np.ndarray, by: str) -> None:
+    rows.note(factor != 1, f"prices were adjusted by {by}")
+    for name in PRICES:
+        rows.fields[name] = rows[name] * factor
+
+
+def _take_steps(rows: Rows, steps: np.ndarray, by: str) -> None:
+    """Each symbol's last prices stay as they are. `steps` are at the bars that open after them."""
+    if steps.any():
+        factor = np.ones(len(rows))
+        for own in _symbols(rows):
+            factor[own][:-1] = np.exp(-np.cumsum(steps[own][:0:-1])[::-1])
+        _scale(rows, factor, by)
+
+
+def _symbols(rows: Rows) -> Iterator[slice]:
+    offsets = rows.offsets().tolist()
+    return map(slice, offsets[:-1], offsets[1:])
+
+
+def _is_adjusted(close: np.ndarray, traded_close: np.ndarray) -> bool:
+    """An adjusted close that only copies the close shows nothing."""
+    return bool(np.ptp(np.log(close / traded_close)) > split_factors.ROUNDING)
+
+
+def _adjust_by_columns(rows: Rows, settings: DataSettings, traded_close: np.ndarray) -> None:
+    for key in filter(rows.fields.__contains__, split_factors.HEADINGS):
+        values, steps = rows.fields.pop(key), np.zeros(len(rows))
+        for own in _symbols(rows):
+            close = rows["close"][own]
+            if len(close) > 1 and not _is_adjusted(close, traded_close[own]):
+                opens = rows["open"][own] * traded_close[own] / close
+                bars = rows["time"][own], opens, traded_close[own]
+                steps[own][1:] = split_factors.shown_steps(key, values[own], *bars)
+        _take_steps(rows, steps, f"the {key} column; data.adjust turns that off")
+        if key in FACTORS and steps.any():  # or what `load_bars` returns would be adjusted again
+            for name in rows.columns.keys() - settings.needed_columns.keys():
+                if headings.plain(name) == key:
+                    del rows.columns[name]
+
+
+def _adjust_jumps(rows: Rows, settings: DataSettings, traded_close: np.ndarray) -> list[Jump]:
+    bars, steps, unsettled = bars_of(rows, []), np.zeros(len(rows)), []
+    owners = dict(zip(bars.symbols, _symbols(rows), strict=True))
+    jumps = {
+        jump.row: jump
+        for jump in find_jumps(bars)
+        if jump.size >= LARGE
+        or not _is_adjusted(bars.close[owners[jump.symbol]], traded_close[owners[jump.symbol]])
+    }
+    found = {jump.name for jump in jumps.values()}
+    jumps |= {jump.row: jump for jump in _named(bars, settings) if jump.name not in found}
+    for row, jump in sorted(jumps.items()):
+        answer = _answer(jump, settings)
+        if answer is None and settings.adjust and settings.reader_version > 1:
+            unsettled.append(jump)
+        elif answer is None:
+            rows.notes.append(
+                f"{rows.where(row)}: warning: {jump.symbol} jumps {jump}, and that counts as "
+                "profit or loss. Set data.jumps to adjust, or to real if the price did move so"
+            )
+        elif answer != "real":
+            steps[row] = np.log(jump.ratio if isinstance(answer, str) else answer)
+    _take_steps(rows, steps, "the splits in data.jumps")
+    return unsettled
+
+
+def _answer(jump: Jump, settings: DataSettings) -> str | float | None:
+    given = settings.jumps
+    if not isinstance(given, Mapping):
+        return given
+    return next((given[key] for key in (jump.name, jump.day, jump.symbol) if key in given), None)
+
+
+def _named(bars: Bars, settings: DataSettings) -> Iterator[Jump]:
+    """The largest gap of each day that `data.jumps` names with a symbol, whatever it looks like."""
+    for key in settings.jumps if isinstance(settings.jumps, Mapping) else ():
+        symbol, _, day = key.rpartition(" ")
+        alone = not symbol and len(bars.symbols) == 1
+        if JUMP_DAY.fullmatch(day) and (symbol in bars.symbols or alone):
+            own = bars.rows(bars.symbols.index(symbol) if symbol else 0)
+            days = bars.time[own][1:] // DAY
+            rows = own.start + 1 + np.flatnonzero(days == np.datetime64(day).astype(int))
+            if len(rows):
+                yield max((Jump.at(bars, row) for row in rows.tolist()), key=lambda j: j.size)

@@ -1,0 +1,94 @@
+"""The rows of all of a source's tables, put together."""
+
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from rllib_masked_trading.data.bars import SECTOR, Bars
+from rllib_masked_trading.data.reading.checks import validation
+from rllib_masked_trading.data.reading.formats.opening import open_tables
+from rllib_masked_trading.data.reading.formats.tables import (
+    EmptyFileError,
+    Table,
+    check_size,
+    frame_table,
+)
+from rllib_masked_trading.data.reading.rows import Rows, table_rows
+from rllib_masked_trading.data.reading.sources import file_symbols, find_files
+from rllib_masked_trading.data.settings import DataSettings
+
+ALIKE_NOTES = 3  # a folder of a thousand files would otherwise say the same a thousand times
+
+
+def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, str]]:
+    notes: list[str] = []
+    parts: list[Rows] = []
+    symbols: set[str] = set()
+    roles: dict[str, str] = {}
+    count = 0
+    for table, symbol in tables(settings, notes):
+        found, described = table_rows(table, symbol, settings, notes, every_column=every_column)
+        roles = roles or described
+        if not found:
+            notes.append(f"{table.name}: no bars")
+        for part in found:
+            symbols.update(part.symbols)
+            validation.select(part, settings)
+            count += len(part)
+            check_size(settings.source_name, count)
+            parts += [part] if len(part) else []
+    pa.default_memory_pool().release_unused()  # the text, several times the size of its numbers
+    validation.check_selection(settings, symbols, count, notes)
+    rows = Rows.join(parts)
+    rows.notes = notes
+    return rows, roles
+
+
+def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, str]]:
+    """Each table, with the symbol that its rows get if it names none."""
+    if not isinstance(settings.source, str):
+        yield frame_table(settings.source), settings.symbol or "bars"
+        return
+    files, passed_over = find_files(settings.source)
+    notes += passed_over
+    for file, symbol in zip(files, file_symbols(files), strict=True):
+        try:
+            for table in open_tables(file, settings, notes):
+                yield table, settings.symbol or table.symbol or symbol
+        except EmptyFileError:
+            if len(files) == 1:
+                raise
+            notes.append(f"{file.name}: passed over, being empty")
+
+
+def bars_of(rows: Rows, trusted: list[str]) -> Bars:
+    offsets = rows.offsets()
+    return Bars(
+        symbols=tuple(rows.symbols[code] for code in rows["symbol"][offsets[:-1]]),
+        offsets=offsets,
+        time=rows["time"],
+        open=rows["open"],
+        high=rows["high"],
+        low=rows["low"],
+        close=rows["close"],
+        volume=rows["volume"],
+        columns=rows.columns,
+        trusted=tuple(trusted),
+        sectors=tuple(rows.sectors[1:]),
+        sector=rows.fields.get(SECTOR),
+    )
+
+
+def brief(notes: list[str]) -> tuple[str, ...]:
+    """Notes that differ only in file, symbol or figures are cut to the first few."""
+    kinds: dict[str, list[str]] = {}
+    for note in dict.fromkeys(notes):
+        kind = re.sub(r"\S+ jumps|[-\d.,e+]*\d", "", note.partition(": ")[2])
+        kinds.setdefault(kind, []).append(note)
+    brief = []
+    for alike in kinds.values():
+        brief += alike[:ALIKE_NOTES]
+        if len(alike) > ALIKE_NOTES:
+            brief[-1] += f" ({len(alike) - ALIKE_NOTES:,} more like this)"
+    return tuple(brief)

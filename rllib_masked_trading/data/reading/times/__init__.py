@@ -1,0 +1,1 @@
+"""When each bar begins."""

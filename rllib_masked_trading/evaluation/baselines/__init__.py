@@ -1,0 +1,1 @@
+"""What the same cash would have done without the policy."""

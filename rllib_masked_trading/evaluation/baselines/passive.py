@@ -1,0 +1,71 @@
+"""What the same cash would have done without the policy."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rllib_masked_trading.data.bars import MUST_EXIT
+from rllib_masked_trading.evaluation.backtest.engine import Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.baselines import equal_weight
+from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.settings import RuleSettings
+
+MAX_RANDOM_PLAYS = 15
+BOOK_STEP = 50  # what the Python around one step of a book costs, in bars of compiled code
+
+
+def baselines(backtest: Backtest) -> dict[str, Curve]:
+    """Each pays the account's costs, on the same bars.
+
+    A holder who is stopped out no longer holds, so `buy_and_hold` obeys only the exchange. Where
+    the account's own rules would change it, `long_under_rules` obeys those too. In a book it is
+    equal weights, held, and `equal_weight` rebalances them; neither obeys the book's limits.
+    """
+    scenario, time = backtest.scenario, backtest.curve.time
+    exchange = scenario.rules.model_dump(include={"lot_size", "trading_hours", "timezone"})
+    columns = {name: values for name, values in scenario.bars.columns.items() if name != MUST_EXIT}
+    holder = replace(
+        scenario,
+        bars=replace(scenario.bars, columns=columns),
+        account=scenario.account.model_copy(update={"positions": (0.0, 1.0)}),
+        rules=RuleSettings(**exchange),
+    )
+    if scenario.book:
+        holder = replace(holder, book=BookSettings())
+        curves = {
+            "buy_and_hold": equal_weight.held(holder),
+            "equal_weight": equal_weight.rebalanced(holder),
+        }
+    else:
+        curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(scenario)}
+        if np.array_equal(curves["buy_and_hold"].equity, curves["long_under_rules"].equity):
+            del curves["long_under_rules"]
+    curves["flat"] = Curve.of_cash(time, scenario.account.cash, scenario.interest_rate)
+    curves["random_legal"] = _random_play(scenario, len(backtest.log.row))
+    return curves
+
+
+def _play(scenario: Scenario, trader: Trader) -> Curve:
+    return Backtest(scenario, replay(scenario, trader, scenario.new_log()), "baseline").curve
+
+
+def _stay_long(scenario: Scenario) -> Curve:
+    """At each bar, the legal long level nearest to 1."""
+    levels = scenario.levels["value"]
+    return _play(
+        scenario, Trader(preference=np.where(levels > 0, -np.abs(levels - 1), levels - 1e3))
+    )
+
+
+def _random_play(scenario: Scenario, entries: int) -> Curve:
+    """The median of several plays, or of fewer where each is slow."""
+    budget = 10_000 if scenario.rules.mask_function else 1_000_000
+    cost = entries
+    if scenario.book:  # a name takes its turn at every step, with a bar or without
+        cost = len(scenario.universe.times) * (len(scenario.symbols) + BOOK_STEP)
+    count = min(budget // cost | 1, MAX_RANDOM_PLAYS)
+    rng = np.random.default_rng(0)
+    plays = [_play(scenario, Trader(draws=rng.random(entries))) for _ in range(count)]
+    return sorted(plays, key=lambda curve: curve.total_return)[count // 2]

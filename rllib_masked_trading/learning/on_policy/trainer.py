@@ -1,0 +1,194 @@
+"""The update of PPO and of A2C, which is one unclipped step on the whole sample."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_masked_trading.learning.on_policy.fused import Drawn, policy_gradient, value_gradient
+from rllib_masked_trading.learning.on_policy.loss import (
+    PolicyBatch,
+    advantages,
+    layout_loss,
+    policy_loss,
+    policy_metrics,
+)
+from rllib_masked_trading.learning.on_policy.sequences import Sequences, cut, pad
+from rllib_masked_trading.learning.optimizer import scheduled
+from rllib_masked_trading.learning.rollout.batch import Rollout, is_step, join
+from rllib_masked_trading.learning.trainer import Plan, Trainer
+from rllib_masked_trading.networks.devices import Dial
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.perceptron import fused_of
+from rllib_masked_trading.networks.tower import Inputs
+
+
+class Rows(NamedTuple):
+    """A flat batch, with a row for each step."""
+
+    features: Tensor  # [B, D]: the observation, then any forecast as it was when acting
+    mask: Tensor  # [B, A]
+    action: Tensor  # [B], as are the last three
+    log_p: Tensor  # [B, A]
+    advantage: Tensor
+    value_target: Tensor
+    label: Tensor
+
+    def take(self, chosen: Tensor) -> "Rows":
+        return Rows._make(column.index_select(0, chosen) for column in self)
+
+
+class Minibatch(NamedTuple):
+    rows: Rows
+    inputs: Inputs  # whose outputs are those of `rows`; with the state of actor and critic both
+
+
+class OnPolicyTrainer(Trainer):
+    def __init__(self, network: Network, plan: Plan) -> None:
+        super().__init__(network, plan)
+        assert network.critic
+        self._actor, self._critic = network.actor, network.critic
+        self._is_ppo = self.settings.name == "ppo"
+        loss = partial(layout_loss, network) if network.layout else policy_loss
+        self._loss = self.loss_function(loss)
+        self._entropy = Dial(self.device)
+
+    def schedule(self, steps: int, sampled: int) -> None:
+        super().schedule(steps, sampled)
+        self._entropy.set(self._coefficients()[1])
+
+    def learn(self, shards: list[Rollout], sampled: int) -> None:
+        if not sampled:  # every env spent a short rollout on its reset
+            return
+        rows = Rows._make(map(join, zip(*map(self.rows, shards), strict=True)))
+        sequences = None
+        if self.network.state_size:
+            each = (cut(shard, self.settings.sequence_length) for shard in shards)
+            sequences = Sequences._make(map(join, zip(*each, strict=True)))
+        if not self._is_ppo:
+            self.step_on(rows, sequences, None, log=True)
+            return
+        rows = rows._replace(advantage=self.standardised(rows.advantage))
+        # From the count over all learners, which must take their steps together.
+        parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
+        count = len(sequences.length if sequences else rows.action)
+        for remaining in reversed(range(self.settings.epochs)):
+            for chosen in self._shuffled(count, parts):
+                self.step_on(rows, sequences, chosen, log=remaining == 0)
+
+    def rows(self, rollout: Rollout) -> Rows:
+        """Step by step, or for a recurrent network env by env, as `cut` counts them."""
+        features, ended = self.network.features(rollout.observation), rollout.ended
+        value = self._values(features, rollout.mask, rollout.state)
+        final_value = self._values(
+            self.network.features(rollout.final_observation),
+            rollout.final_mask,
+            rollout.final_state,
+        )
+        next_value = rollout.following(value, final_value)
+        next_value.masked_fill_(rollout.terminated, 0)
+        gamma, lam = self.settings.gamma, self.settings.gae_lambda
+        advantage = advantages(rollout.reward, value[:-1], next_value, ended, gamma, lam)
+        steps = Rows(
+            features=features[:-1],
+            mask=rollout.mask[:-1],
+            action=rollout.action,
+            log_p=rollout.log_p,
+            advantage=advantage,
+            value_target=advantage + value[:-1],
+            label=rollout.label[:-1],
+        )
+        if self.network.state_size:
+            steps = Rows._make(column.transpose(0, 1) for column in steps)
+        rows = Rows._make(column.flatten(0, 1) for column in steps)
+        if rollout.steps == ended.numel() // rollout.names:
+            return rows
+        return Rows._make(column[is_step(rows.action, 1)] for column in rows)
+
+    def standardised(self, advantage: Tensor) -> Tensor:
+        """To mean 0 and deviation 1 over the rows of all learners."""
+        centred = advantage - self.mean(advantage)
+        return centred / (self.mean(centred.square()).sqrt() + 1e-8)
+
+    def step_on(
+        self, rows: Rows, sequences: Sequences | None, chosen: Tensor | None, log: bool
+    ) -> None:
+        """`gradient_step` on a `minibatch`. Compiled code reads its rows where they lie."""
+        actor, critic = fused_of(self._actor), fused_of(self._critic)
+        if not (actor and critic) or self.network.layout or self.settings.compile:
+            self.gradient_step(minibatch(rows, sequences, chosen), log)
+            return
+        *columns, target, _ = (column.contiguous().numpy() for column in rows)
+        drawn = Drawn(*columns)
+        # In order, the rows come from memory sooner.
+        taken = actor.rows_of(drawn.features) if chosen is None else np.sort(chosen.numpy())
+        metrics = policy_gradient(actor, drawn, taken, self._coefficients(), log)
+        metrics["value_loss"] = value_gradient(
+            critic, drawn.features, target, taken, self.settings.vf_loss_coeff
+        )
+        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(taken))
+        if log:
+            self.log(metrics)
+        if self.forecaster_is_due():
+            self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
+
+    def _coefficients(self) -> tuple[float | None, float, float]:
+        """The clip, and the weights of the entropy and of the KL."""
+        settings, entropy = self.settings, scheduled(self.settings.entropy_coeff, self.steps)
+        if self._is_ppo:
+            return settings.clip_param, entropy, settings.kl_coeff
+        return None, entropy, 0
+
+    def gradient_step(self, batch: Minibatch, log: bool) -> None:
+        settings, network, (rows, inputs) = self.settings, self.network, batch
+        clip, entropy_coeff, kl_coeff = self._coefficients()
+        drawn = PolicyBatch(rows.mask.T.contiguous(), rows.action, rows.log_p.T, rows.advantage)
+
+        # One tower after the other, so that each one's activations stay in the cache.
+        logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
+        loss = self._loss(logits, drawn, clip, self._entropy.set(entropy_coeff), kl_coeff)
+        self._actor.backward(loss.d_logits)
+        value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
+        error = value - rows.value_target
+        self._critic.backward(error * (2 * settings.vf_loss_coeff / max(len(rows.action), 1)))
+        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(rows.action))
+
+        if log:
+            self.log(policy_metrics(loss, drawn, clip) | {"value_loss": error.square().mean()})
+        if self.forecaster_is_due():
+            self.train_forecaster(rows.features[:, :-1], rows.label)
+
+    def _shuffled(self, count: int, parts: int) -> Iterator[Tensor]:
+        order = torch.randperm(count, generator=self.generator, device=self.device)
+        if 0 < count < parts:  # or some would be empty
+            order = order.repeat(parts)[:parts]
+        yield from order.tensor_split(parts)
+
+    def _values(self, features: Tensor, mask: Tensor, state: Tensor) -> Tensor:
+        """`[...]` from `features [..., D]`. A recurrent critic takes one step from each state."""
+        shape = features.shape[:-1]
+        if not shape.numel():
+            return features.new_zeros(shape)
+        # On a CPU, pieces that fit the cache are faster than the whole.
+        size = 2048 if features.is_cpu and not fused_of(self._critic) else shape.numel()
+        pieces = (column.flatten(0, -2).split(size) for column in (features, mask, state))
+        values = [
+            self._critic.forward(Inputs(x, legal, self.network.critic_state(before))).output[0]
+            for x, legal, before in zip(*pieces, strict=True)
+        ]
+        return join(values).view(shape)
+
+
+def minibatch(rows: Rows, sequences: Sequences | None, chosen: Tensor | None = None) -> Minibatch:
+    """The `chosen` sequences if there are any, or else rows; all of them unless told."""
+    if sequences is None:
+        rows = rows if chosen is None else rows.take(chosen)
+        return Minibatch(rows, Inputs(rows.features, rows.mask))
+    if chosen is None:
+        chosen = torch.arange(len(sequences.length), device=rows.action.device)
+    padded = pad(sequences, chosen)
+    inputs = Inputs(rows.features[padded.rows], None, sequences.state[chosen], padded.real)
+    return Minibatch(rows.take(padded.rows.flatten()[padded.real]), inputs)

@@ -1,0 +1,230 @@
+"""Steps a vector of envs with a network, and stores only what happened."""
+
+import math
+import zlib
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_masked_trading.learning.rollout.actor import Actor
+from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout, Windows, is_step
+from rllib_masked_trading.learning.rollout.fused import play, simulator_arrays
+from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
+from rllib_masked_trading.market.market import Step
+from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.masking.categorical import log_probabilities
+from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.perceptron import fused_of
+
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Source(Protocol):
+    """A vector of envs that writes into the caller's arrays, and restarts within `advance`.
+
+    One of books has a row for each of their `names`, and picks the actions itself, in `choose`.
+    """
+
+    on_device: bool  # if so it also has `view(tensor)`, which gives the arrays that it takes
+
+    def reset(self, out: Step) -> None: ...
+
+    def advance(self, actions: Any, mask: Any, out: Step) -> None:
+        """May overwrite an action with NO_STEP, to say that the env did not take it."""
+
+    def get_state(self) -> dict[str, Any]: ...
+
+    def set_state(self, state: dict[str, Any]) -> None: ...
+
+
+def _layout(network: Network, length: int, envs: int, rows: bool) -> Layout:
+    """Widest types first, so that each column is aligned in one block of bytes."""
+    steps, states = (length, envs), (length + 1, envs)
+    size, actions = network.observation_size, network.actions
+    layout = network.layout
+    parameters = layout.parameter_size if layout else 0 if network.is_q else actions
+    return {
+        "row": ((length if rows else 0, envs), torch.int64),
+        "action": ((*steps, layout.columns), torch.float32) if layout else (steps, torch.int64),
+        "observation": ((*states, size), torch.float32),
+        "final_observation": ((*steps, size), torch.float32),
+        "state": ((*states, network.state_size), torch.float32),
+        "final_state": ((*steps, network.state_size), torch.float32),
+        "log_p": ((*steps, parameters), torch.float32),
+        "label": (states, torch.float32),
+        "reward": (steps, torch.float32),
+        "raw_reward": (steps, torch.float32),
+        "mask": ((*states, actions), torch.bool),
+        "final_mask": ((*steps, actions), torch.bool),
+        "terminated": (steps, torch.bool),
+        "truncated": (steps, torch.bool),
+    }
+
+
+def _sizes(layout: Layout) -> list[int]:
+    return [math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()]
+
+
+def _columns(block: Tensor, layout: Layout) -> dict[str, Tensor]:
+    return {
+        name: part.view(dtype).view(shape)
+        for part, (name, (shape, dtype)) in zip(
+            block.split(_sizes(layout)), layout.items(), strict=True
+        )
+    }
+
+
+def _steps(columns: dict[str, Tensor], view: Any) -> list[tuple[Any, Any, Step]]:
+    """The arguments of `Source.advance` at each step."""
+    return [
+        (
+            view(columns["action"][t]),
+            view(columns["mask"][t]),
+            Step(*(view(columns[name][t + (name in CARRIED)]) for name in Step._fields)),
+        )
+        for t in range(len(columns["action"]))
+    ]
+
+
+def _windows(source: Any) -> Windows | None:
+    if not (isinstance(source, CpuSimulator) or hasattr(source, "locate")):  # as CUDA's has
+        return None
+    features = np.ascontiguousarray(source.market.features)
+    bars, width = features.shape
+    return Windows(source.market.window * width, width, bars, zlib.crc32(features.data))
+
+
+def _locate(source: Any, rows: Any) -> None:
+    """Write the bar at which each account's window ends."""
+    if source.on_device:
+        source.locate(rows)
+    else:
+        rows[:] = source.episodes["row"]
+
+
+class Collector:
+    """The buffers are one block, where the envs are, so a rollout leaves a GPU in one copy."""
+
+    def __init__(
+        self,
+        source: Source,
+        network: Network,
+        envs: int,
+        length: int,
+        seed: np.random.SeedSequence,
+        reward_scale: float = 1,
+        stream: int = 0,
+    ) -> None:
+        self.source, self.network, self.envs, self.length = source, network, envs, length
+        self.device, self._names = network.weights.device, getattr(source, "names", 1)
+        self._width = envs * self._names
+        self._reward_scale, self._stream, self._index = reward_scale, stream, 0
+        self.generator = new_generator(seed, self.device)
+        self.actor = Actor(network, self.generator)
+        self._simulator = simulator_arrays(source)
+        self._windows = _windows(source) if network.is_q else None
+        self._layout = _layout(network, length, self._width, bool(self._windows))
+        home = self.device if source.on_device else "cpu"
+        self._block = torch.zeros(sum(_sizes(self._layout)), dtype=torch.uint8, device=home)
+        self._columns = columns = _columns(self._block, self._layout)
+        self._arrays = {} if source.on_device else {k: c.numpy() for k, c in columns.items()}
+        view = source.view if source.on_device else Tensor.numpy  # type: ignore[attr-defined]
+        self._steps, self._rows = _steps(columns, view), list(map(view, columns["row"]))
+        names = ("observation", "mask", "state", "action")
+        self._slots = list(zip(*(columns[name].unbind() for name in names), strict=False))
+        self._choose = getattr(source, "choose", None)
+        self._preference = torch.zeros(self._width, network.actions, device=home).double()
+        self._preference_view = view(self._preference)
+        columns["label"].fill_(torch.nan)
+        source.reset(self._steps[-1][2])
+
+    @torch.no_grad()
+    def roll(self, epsilon: float | None) -> None:
+        """Fill the buffers. With a source on the device, the host never waits in here."""
+        columns: dict[str, Any] = self._arrays or self._columns
+        actor, network = self.actor, self.network
+        for name in CARRIED:
+            columns[name][0] = columns[name][-1]
+        actor.prepare(self.length, self._width, epsilon)
+        fused = fused_of(actor.tower)
+        if fused and self._simulator and network.atoms == 1 and not network.forecasts:
+            play(fused, self._simulator, self._arrays, actor.noise.numpy(), actor.at_random.numpy())
+        else:
+            self._play(greedy=epsilon is None)
+        columns["reward"] *= self._reward_scale
+        self._index += 1
+
+    def _play(self, greedy: bool) -> None:
+        columns, device, scores = self._columns, self.device, []
+        for t, (observation, mask, state, action) in enumerate(self._slots):
+            choice = self.actor(t, observation.to(device), mask.to(device), state.to(device))
+            if self._choose and choice.preference is not None:
+                # It narrows the stored mask too, and so `log_p` is that of what is drawn.
+                self._preference.copy_(choice.preference)
+                self._choose(self._preference_view, greedy, *self._steps[t][:2])
+            else:
+                action.copy_(choice.action)
+            scores.append(choice.scores)
+            if self._windows:
+                _locate(self.source, self._rows[t])
+            self.source.advance(*self._steps[t])
+            if self.network.state_size:
+                self._carry(t, choice.state)
+        if self.network.layout:
+            columns["log_p"].copy_(torch.stack(scores).mT)
+        elif not self.network.is_q:
+            stacked, masks = torch.stack(scores), columns["mask"][:-1].to(device)
+            columns["log_p"].copy_(log_probabilities(stacked, masks.mT, 1).mT)
+
+    def _carry(self, t: int, state: Tensor) -> None:
+        """Keep a recurrent network's state after step `t`. A new episode starts from zeros."""
+        columns = self._columns
+        columns["final_state"][t] = state
+        restarts = columns["terminated"][t] | columns["truncated"][t]
+        restarts |= ~is_step(columns["action"][t], 1)
+        columns["state"][t + 1] = columns["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
+
+    def collect(
+        self, epsilon: float | None, destination: torch.device | None = None
+    ) -> tuple[Rollout, Tensor]:
+        """A rollout on `destination`, and its raw rewards. `epsilon=None` acts greedily."""
+        self.roll(epsilon)
+        destination, arrays = destination or self.device, self._arrays
+        if not arrays and destination.type == self.device.type:
+            return self._rollout(_columns(self._block.clone(), self._layout))
+        if not arrays:
+            arrays = {k: c.numpy() for k, c in _columns(self._block.cpu(), self._layout).items()}
+        ended = (arrays["terminated"] | arrays["truncated"]).nonzero()
+        columns = {
+            name: torch.from_numpy(array[ended] if name in FINAL else array.copy())
+            for name, array in arrays.items()
+        }
+        rollout, raw_reward = self._rollout(columns, np.count_nonzero(is_step(arrays["action"])))
+        return rollout.to(destination), raw_reward
+
+    def buffers(self) -> Rollout:
+        """The last `roll` of a source on the device, not copied: what a CUDA graph learns from."""
+        return self._rollout(dict(self._columns))[0]
+
+    def _rollout(self, columns: dict[str, Any], steps: Any = None) -> tuple[Rollout, Tensor]:
+        raw_reward = columns.pop("raw_reward")
+        if not self._windows:
+            del columns["row"]
+        steps = self.length * self.envs if steps is None else int(steps) // self._names
+        about: dict[str, Any] = {"stream": self._stream, "index": self._index, "steps": steps}
+        return Rollout(**columns, **about, windows=self._windows, names=self._names), raw_reward
+
+    def get_state(self) -> dict[str, Any]:
+        state = {name: self._columns[name][-1] for name in CARRIED}
+        random, source = self.generator.get_state(), self.source.get_state()
+        return snapshot(state | {"random": random, "source": source, "index": self._index})
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        restore_generator(self.generator, state["random"])
+        if state["source"]:  # other envs cannot be saved, so they go on from their own reset
+            self.source.set_state(state["source"])
+            self._index = state["index"]
+            for name in state.keys() & CARRIED:  # format 1 has no recurrent state
+                self._columns[name][-1] = torch.tensor(state[name])

@@ -1,0 +1,187 @@
+"""A book meets a bar's prices: its names' own exits, and the margin and ruin that they share."""
+
+import math
+from collections.abc import Sequence
+
+from numba.extending import register_jitable
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.exits import (
+    LIQUIDATION,
+    NO_EXIT,
+    RUIN,
+    exit_in_range,
+    force_exit,
+    reached_stop,
+    stop_quote,
+    worst_price,
+    write_off,
+)
+from rllib_masked_trading.market.kernel.ledger import pool, terms_of
+from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
+
+
+@inlined
+def meet_opens(
+    accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
+) -> None:
+    """What comes before the bar's orders: ruin, exits that are due, or a want of margin."""
+    cash, net, gross = accounts[0].cash, 0.0, 0.0
+    for k in range(len(accounts)):
+        value = accounts[k].quantity * bars[k].open
+        net, gross = net + value, gross + abs(value)
+    called = cash + net <= terms[0].maintenance_margin * gross
+    for k in range(len(accounts)):
+        account, bar = accounts[k], bars[k]
+        if account.quantity == 0 or not (called or account.exit_due):
+            continue
+        if cash + net <= 0:
+            write_off(account, bar.open, RUIN, fills[k])
+        else:
+            kind = account.exit_due if account.exit_due else LIQUIDATION
+            force_exit(account, bar, bar.open, kind, terms_of(terms, k), fills[k])
+    pool(accounts, cash, bars, False)
+
+
+@inlined
+def meet_ranges(
+    accounts: Sequence[Account],
+    bars: Sequence[Bar],
+    opened: bool,
+    terms: Sequence[Terms],
+    fills: Sequence[Fills],
+) -> None:
+    """Hold through their ranges the positions whose bars have an open, or else those without."""
+    cash = slack = accounts[0].cash
+    exposed = False
+    for k in range(len(accounts)):
+        account, bar = accounts[k], bars[k]
+        moves = _moves(account, bar, opened)
+        price = worst_price(account, bar) if moves else bar.open
+        slack += _free(account, price, terms[0].maintenance_margin)
+        exposed |= moves
+    if not exposed:
+        return
+    if slack <= 0:
+        _meet_in_distress(accounts, bars, opened, terms, fills)
+        return
+    for k in range(len(accounts)):
+        account, bar = accounts[k], bars[k]
+        if _moves(account, bar, opened):
+            stop, kind = reached_stop(account, bar, terms[0])
+            quote, kind, _ = exit_in_range(account, bar, stop, kind, terms[0])
+            if kind != NO_EXIT:
+                force_exit(account, bar, quote, kind, terms_of(terms, k), fills[k])
+    pool(accounts, cash, bars, False)
+
+
+@register_jitable  # rare, and so not inlined
+def _meet_in_distress(
+    accounts: Sequence[Account],
+    bars: Sequence[Bar],
+    opened: bool,
+    terms: Sequence[Terms],
+    fills: Sequence[Fills],
+) -> None:
+    """The order of prices is unknown, so all names move together, each toward its worst or its
+    stop. The book is liquidated, or ruined, where on that way its equity gives out."""
+    cash, count = accounts[0].cash, len(accounts)
+    # Until an exit fills, `exit_price` holds where a name's way ends.
+    for k in range(count):
+        if accounts[k].quantity != 0:
+            fills[k].exit_price = _reach(accounts[k], bars[k], opened, terms[0])
+    margin = terms[0].maintenance_margin
+    call = _crossing(accounts, bars, opened, margin, fills) if margin > 0 else math.inf
+    for k in range(count):
+        if _moves(accounts[k], bars[k], opened):
+            fills[k].exit_price = _exit(accounts[k], bars[k], call, terms[0])[2]
+    ruin = _crossing(accounts, bars, opened, 0.0, fills)
+    gapped = False
+    for k in range(count):
+        account, bar, made = accounts[k], bars[k], fills[k]
+        if account.quantity == 0:
+            continue
+        moves, lived, made.exit_price = _moves(account, bar, opened), made.exit_price, 0.0
+        if ruin < math.inf:
+            zero = _along(account, bar, lived, ruin) if moves else bar.open
+            side = math.copysign(1.0, account.quantity)
+            write_off(account, stop_quote(bar, side, zero) if moves else zero, RUIN, made)
+            gapped |= made.exit_price != zero
+        elif moves:
+            quote, kind, _ = _exit(account, bar, call, terms[0])
+            if kind != NO_EXIT:
+                force_exit(account, bar, quote, kind, terms_of(terms, k), made)
+        elif call < math.inf and not account.exit_due:
+            account.exit_due = LIQUIDATION
+    pool(accounts, cash, bars, False)
+    if ruin < math.inf:
+        for k in range(count):
+            accounts[k].cash = min(accounts[k].cash, 0.0) if gapped else 0.0  # not 1e-11
+
+
+@register_jitable
+def _exit(account: Account, bar: Bar, call: float, terms: Terms) -> tuple[float, int, float]:
+    """`exit_in_range`, where the book's margin is called at that share of the way."""
+    stop, kind = reached_stop(account, bar, terms)
+    if call < math.inf and not account.exit_due:
+        stop, kind = (
+            _along(account, bar, _reach(account, bar, bar.has_open, terms), call),
+            LIQUIDATION,
+        )
+    return exit_in_range(account, bar, stop, kind, terms)
+
+
+@register_jitable
+def _crossing(
+    accounts: Sequence[Account],
+    bars: Sequence[Bar],
+    opened: bool,
+    margin: float,
+    fills: Sequence[Fills],
+) -> float:
+    """The share of the way at which equity falls to `margin` × the gross value, or infinity."""
+    first = last = accounts[0].cash
+    for k in range(len(accounts)):
+        account, bar = accounts[k], bars[k]
+        first += _free(
+            account, _start(account, bar) if _moves(account, bar, opened) else bar.open, margin
+        )
+        last += _free(account, fills[k].exit_price, margin)
+    if last > 0:
+        return math.inf
+    return first / (first - last) if first > 0 else 0.0
+
+
+@inlined
+def _moves(account: Account, bar: Bar, opened: bool) -> bool:
+    return account.quantity != 0 and bar.has_open == opened and not bar.absent
+
+
+@inlined
+def _free(account: Account, price: float, margin: float) -> float:
+    """What a position adds to equity, less the margin that it needs."""
+    return (account.quantity - margin * abs(account.quantity)) * price
+
+
+@inlined
+def _start(account: Account, bar: Bar) -> float:
+    return bar.open if bar.has_open else bar.high if account.quantity > 0 else bar.low
+
+
+@register_jitable
+def _reach(account: Account, bar: Bar, opened: bool, terms: Terms) -> float:
+    if not _moves(account, bar, opened):
+        return bar.open
+    stop, kind = reached_stop(account, bar, terms)
+    if kind == NO_EXIT:
+        return worst_price(account, bar)
+    return bar.open if bar.has_open and account.quantity * (stop - bar.open) > 0 else stop
+
+
+@inlined
+def _along(account: Account, bar: Bar, end: float, share: float) -> float:
+    """The price at that share of the way. At 0 the bar began beyond it."""
+    if share == 0:
+        return math.inf if account.quantity > 0 else 0.0
+    start = _start(account, bar)
+    return start + share * (end - start)

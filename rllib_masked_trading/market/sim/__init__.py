@@ -1,0 +1,1 @@
+"""The simulator: episodes over the kernel, on the CPU and in CUDA."""

@@ -1,0 +1,274 @@
+"""A book's joint mask: its names choose in turn, each in the room that those before it left.
+
+`book.targets` always holds a legal plan for the whole book. A name that is yet to choose stands in
+it with what it can always do: go flat or, if it may not, hold. An action is legal if the plan
+stays so with it. Hence no mask is empty, and whatever is drawn is legal. Only exits and holds,
+which no limit masks unless a name grows, can pass one together: `give_way` then settles that.
+"""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of
+from rllib_masked_trading.market.kernel.records import Claim
+from rllib_masked_trading.market.rules import blocking
+from rllib_masked_trading.market.rules.limits import (
+    MODULUS,
+    Room,
+    breaches,
+    claim_level,
+    clear,
+    count,
+    lot,
+    net_of,
+    trades_too_much,
+)
+from rllib_masked_trading.market.sim.account_step import MarketArrays, draw
+from rllib_masked_trading.market.sim.timeline import Book
+
+# A held name that may lose its place at any step learns nothing of what holding is worth, and so
+# takes every trade for a round trip. Most steps of training let the held names choose first.
+OPEN_CONTESTS = 0.1
+FREED_BY_OTHERS = (
+    blocking.NET | blocking.CASH | blocking.TURNOVER
+)  # by a hedge, a short sale, a hold
+
+
+@inlined
+def write_own(book: Book, market: MarketArrays) -> None:
+    for k in range(len(book.accounts)):
+        for action in range(len(market.levels)):
+            level, bar = market.levels[action], book.bars[k]
+            if bar.absent:
+                book.own[k, action] = blocking.NO_BAR * (level.value != book.targets[k])
+            else:
+                book.own[k, action] = blocking.blocked_by(
+                    book.accounts[k], bar, level, terms_of(book.terms, k)
+                )
+
+
+@inlined
+def plan_exits(book: Book, market: MarketArrays) -> None:
+    """The plan that a policy starts from. Nothing grows in it, so it is legal."""
+    flat = flat_action(market.levels)
+    for k in range(len(book.accounts)):
+        if not book.bars[k].absent:
+            book.targets[k] = book.accounts[k].level if book.own[k, flat] else 0.0
+
+
+@inlined
+def reserve(book: Book, market: MarketArrays, room: Room) -> None:
+    """Tally the plan."""
+    clear(room, book.equity[1])
+    for k in range(len(book.accounts) * room.limits[0].has_limits):
+        claim = room.claims[k]
+        claim_level(claim, book.accounts[k], book.bars[k], book.targets[k], terms_of(book.terms, k))
+        count(room, claim, 1)
+
+
+@inlined
+def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
+    """Write what blocks each action of name `k`, were it to choose now."""
+    planned = book.targets[k]
+    for action in range(len(market.levels)):
+        level, bits = market.levels[action].value, book.own[k, action]
+        if (
+            room.limits[0].has_limits
+            and not book.bars[k].absent
+            and level != planned
+            and level != 0
+        ):
+            take(book, market, room, k, level)
+            bits |= breaches(room)
+        book.blocked[k, action] = bits
+    take(book, market, room, k, planned)
+
+
+@inlined
+def take(book: Book, market: MarketArrays, room: Room, k: int, level: float) -> None:
+    if room.limits[0].has_limits and level != book.targets[k]:
+        count(room, room.claims[k], -1)
+        claim_level(room.claims[k], book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
+        count(room, room.claims[k], 1)
+    book.targets[k] = level
+
+
+@inlined
+def take_turns(
+    book: Book,
+    market: MarketArrays,
+    room: Room,
+    preference: np.ndarray,
+    patience: int,
+    actions: np.ndarray,
+) -> None:
+    """Each name in `book.turns` takes the legal action that is highest in `preference [K, A]`.
+
+    One whose first choice is blocked only by limits in `patience` lets later names go first, and
+    tries again when the plan has changed. It makes do once all that are left are waiting.
+    """
+    left = names = len(book.turns)
+    for k in range(names):
+        actions[k] = -1
+    position, waiting, makes_do = 0, False, False
+    while left:
+        if position == names:
+            position, makes_do = 0, True
+        k = book.turns[position]
+        position += 1
+        if actions[k] >= 0:
+            continue
+        narrow(book, market, room, k)
+        against = book.blocked[k, best(preference[k], book.own[k])] if patience else 0
+        if against and not (against & ~patience or makes_do):
+            waiting = True
+            continue
+        actions[k], planned = best(preference[k], book.blocked[k]), book.targets[k]
+        take(book, market, room, k, market.levels[actions[k]].value)
+        left -= 1
+        if waiting and book.targets[k] != planned:
+            position, waiting, makes_do = 0, False, False
+
+
+@register_jitable
+def give_way(
+    book: Book, market: MarketArrays, room: Room, actions: np.ndarray, as_drawn: bool
+) -> None:
+    """After the turns, change the plan if its exits and holds pass a limit. `actions` and
+    `book.blocked` show that, unless a learner needs them `as_drawn`.
+
+    Under `max_turnover`, exits wait, but for the most wanted. Under `max_net` and `min_cash` they
+    stand, and the weakest names of the heavy side leave too. `cuts` trims whatever is left over.
+    """
+    limits, loose = room.limits[0], 1 + book.terms[0].limit_tolerance
+    if not limits.has_limits or loose == math.inf or room.total[0].equity <= room.total[0].cost:
+        return
+    orders, asked = 0, 0.0
+    for k in range(len(book.turns)):
+        orders += _trades(book.claims[k])
+    for k in book.turns:
+        if orders <= 1 or not trades_too_much(room):
+            break
+        hold = action_of(market.levels, book.accounts[k].level)
+        if _trades(book.claims[k]) and not book.own[k, hold]:
+            take(book, market, room, k, book.accounts[k].level)
+            _overrule(book, k, hold, blocking.TURNOVER, actions, as_drawn)
+            orders -= 1
+    for k in range(len(book.turns)):
+        asked += book.targets[k]
+    flat, side = flat_action(market.levels), math.copysign(1.0, net_of(room.total[0]))
+    for_cash = side > 0 and 1 - limits.min_cash < limits.max_net
+    most = (1 - limits.min_cash if for_cash else limits.max_net) + ROUNDING
+    for place in range(len(book.turns) - 1, -1, -1):
+        # If the levels fit, it is only prices that have drifted, and no name need leave for that.
+        if side * asked <= most or side * net_of(room.total[0]) <= most * loose:
+            return
+        k = book.turns[place]
+        planned = book.targets[k]
+        if side * planned > 0 and not (book.bars[k].absent or book.own[k, flat]):
+            take(book, market, room, k, 0.0)
+            if -side * net_of(room.total[0]) > limits.max_net + ROUNDING or trades_too_much(room):
+                take(book, market, room, k, planned)
+            else:
+                _overrule(
+                    book, k, flat, blocking.CASH if for_cash else blocking.NET, actions, as_drawn
+                )
+                asked -= planned
+
+
+@inlined
+def _trades(claim: Claim) -> bool:
+    return claim.traded_value != 0 or claim.traded_level != 0
+
+
+@inlined
+def _overrule(
+    book: Book, k: int, action: int, bits: int, actions: np.ndarray, as_drawn: bool
+) -> None:
+    if not as_drawn:
+        actions[k] = action
+        for other in range(book.blocked.shape[1]):
+            book.blocked[k, other] = 0 if other == action else book.blocked[k, other] | bits
+
+
+@inlined
+def rank_at_random(book: Book) -> None:
+    """Apart from the policy, so that the masks at each turn give the exact log-probability."""
+    episode = book.episode[0]
+    held_first = draw(episode) > OPEN_CONTESTS * MODULUS
+    for k in range(len(book.accounts)):
+        book.claims[k].rank = 1.0 * (held_first and book.accounts[k].quantity != 0)
+        book.claims[k].lot = draw(episode)
+
+
+@inlined
+def rank_by_strength(book: Book, market: MarketArrays, preference: np.ndarray) -> None:
+    """By how much each prefers a position to none."""
+    flat = flat_action(market.levels)
+    for k in range(len(book.accounts)):
+        strongest = -math.inf
+        for action in range(len(market.levels)):
+            if action != flat and not book.own[k, action]:
+                strongest = max(strongest, preference[k, action] - preference[k, flat])
+        book.claims[k].rank = strongest
+        book.claims[k].lot = lot(book.bars[k].close, book.bars[k].time)
+
+
+@inlined
+def sort_turns(book: Book) -> None:
+    """Shell's sort, which needs no memory and so runs on a GPU too."""
+    turns, claims, gap = book.turns, book.claims, 1
+    for k in range(len(turns)):
+        turns[k] = k
+    while 3 * gap < len(turns):
+        gap = 3 * gap + 1
+    while gap:
+        for end in range(gap, len(turns)):
+            k, place = turns[end], end
+            while place >= gap:
+                mine, other = claims[k], claims[turns[place - gap]]
+                if mine.rank < other.rank or (mine.rank == other.rank and mine.lot <= other.lot):
+                    break
+                turns[place] = turns[place - gap]
+                place -= gap
+            turns[place] = k
+        gap //= 3
+
+
+@inlined
+def line_up(
+    book: Book, market: MarketArrays, room: Room, preference: np.ndarray, greedy: bool
+) -> None:
+    """Make ready for a policy's turns: the strongest first if it is greedy, or else at random."""
+    if greedy:
+        rank_by_strength(book, market, preference)
+    else:
+        rank_at_random(book)
+    sort_turns(book)
+    plan_exits(book, market)
+    reserve(book, market, room)
+
+
+@inlined
+def best(preference: np.ndarray, blocked: np.ndarray) -> int:
+    chosen = -1
+    for action in range(len(blocked)):
+        if not blocked[action] and (chosen < 0 or preference[action] > preference[chosen]):
+            chosen = action
+    return chosen
+
+
+@inlined
+def flat_action(levels: np.ndarray) -> int:
+    return action_of(levels, 0.0)
+
+
+@inlined
+def action_of(levels: np.ndarray, level: float) -> int:
+    action = 0
+    while action < len(levels) - 1 and levels[action].value != level:
+        action += 1
+    return action

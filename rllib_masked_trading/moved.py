@@ -1,0 +1,30 @@
+"""Where the modules that RLlib's checkpoints name are now.
+
+Those checkpoints are pickles, which find a class by the module that held it when it was stored.
+"""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    f"{__package__}.{old}": f"{__package__}.{new}"
+    for old, new in {
+        "market.book": "market.sim.timeline",
+        "plugin.algorithms": "plugin.rllib.algorithms",
+        "plugin.config": "plugin.rllib.config",
+        "plugin.learner": "plugin.rllib.learner",
+        "plugin.modules": "plugin.rllib.modules",
+        "plugin.runner": "plugin.rllib.runner",
+    }.items()
+}
+
+
+class MovedModules(MetaPathFinder, Loader):
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])

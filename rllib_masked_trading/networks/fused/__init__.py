@@ -1,0 +1,1 @@
+"""A perceptron in the CPU's vector instructions."""

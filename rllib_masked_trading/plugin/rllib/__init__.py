@@ -1,0 +1,1 @@
+"""PPO, A2C and DQN as RLlib classes that work on arrays."""

@@ -1,0 +1,124 @@
+"""A book's orders in batches, so that no limit is broken whichever of them a broker fills.
+
+The orders fit the limits together: an exit makes the room for an entry, and a short hedges a long.
+A batch takes only what fits if each of its orders fills whole, in part or not at all.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
+from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.policy.decide.decision import Decision
+
+PARTS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of an order, where none fits whole
+
+
+class _Order(NamedTuple):
+    name: int
+    quantity: float  # still to trade, in units of the price
+    forced: bool  # an exit that a rule calls for, which waits for nothing
+
+
+class _Reach(NamedTuple):
+    """The most that a book may come to hold, in cash."""
+
+    gross: float
+    longest: float  # its net
+    shortest: float  # less its net
+    names: float
+    groups: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, group: np.ndarray, groups: int) -> "_Reach":
+        sizes, net = np.abs(values), values.sum()
+        return cls(sizes.sum(), net, -net, (sizes > 0).sum(), np.bincount(group, sizes, groups))
+
+    def with_order(self, held: float, traded: float, group: int) -> "_Reach":
+        growth, groups = max(abs(held + traded) - abs(held), 0), self.groups.copy()
+        groups[group] += growth
+        nets = self.longest + max(traded, 0), self.shortest - min(traded, 0)
+        return _Reach(self.gross + growth, *nets, self.names + (held == 0), groups)
+
+    def passes(self, most: "_Reach", before: "_Reach") -> bool:
+        """A limit, by more than it did `before`."""
+        own = zip(self[:-1], most[:-1], before[:-1], strict=True)
+        over = any(now > max(limit, was) for now, limit, was in own)
+        return over or bool((self.groups > np.maximum(most.groups, before.groups)).any())
+
+
+def of_book(
+    books: Books, accounts: np.ndarray, symbols: Sequence[str], decisions: Mapping[str, Decision]
+) -> list[dict[str, float]]:
+    """Of the one book in `books`, which holds `accounts` before the orders of its `decisions`."""
+    state, universe = books.state, books.market.book_arrays()
+    terms = [terms_of(state.terms[0], k) for k in range(len(symbols))]
+    orders = [
+        _Order(k, quantity * terms[k].multiplier, bool(accounts[k].exit_due))
+        for k, symbol in enumerate(symbols)
+        if symbol in decisions and (quantity := decisions[symbol].order.signed)
+    ]
+    batches = [orders] if orders else []
+    if orders and universe.limits[0].has_limits:
+        closes, group = state.bars["close"][0], state.claims["group"][0]
+        held = accounts["quantity"].copy()
+        after = held.copy()
+        after[[order.name for order in orders]] += [order.quantity for order in orders]
+        costs = sum(trading_cost(q, closes[k], terms[k]) for k, q, _ in orders)
+        ends = _Reach.of(after * closes, group, len(universe.caps))
+        most = _most(universe.limits[0], universe.caps, state.equity[0, 1] - costs, ends)
+        batches = _in_turn(orders, held, closes, group, terms, most)
+    return [{symbols[k]: float(q / terms[k].multiplier) for k, q, _ in own} for own in batches]
+
+
+def _most(limits: Any, caps: np.ndarray, equity: float, ends: _Reach) -> _Reach:
+    """The limits in cash, or where the book `ends` if that is past them."""
+    equity = max(equity, 1e-100)
+    margin = 1 / limits.maintenance_margin if limits.maintenance_margin else math.inf
+    shares = min(limits.max_gross, margin), min(limits.max_net, 1 - limits.min_cash), limits.max_net
+    slack = 1e3 * ROUNDING * equity
+    sizes = (max(share * equity, end) + slack for share, end in zip(shares, ends[:3], strict=True))
+    gross, longest, shortest = sizes
+    groups = np.maximum(caps * equity, ends.groups) + slack
+    return _Reach(gross, longest, shortest, max(limits.max_names, ends.names), groups)
+
+
+def _in_turn(
+    orders: list[_Order],
+    held: np.ndarray,
+    closes: np.ndarray,
+    group: np.ndarray,
+    terms: Sequence[Any],
+    most: _Reach,
+) -> list[list[_Order]]:
+    def fitting(candidates: Sequence[_Order]) -> list[_Order]:
+        reach, batch = _Reach.of(held * closes, group, len(most.groups)), []
+        for order in candidates:
+            k = order.name
+            further = reach.with_order(held[k] * closes[k], order.quantity * closes[k], group[k])
+            if order.forced or (order.quantity and not further.passes(most, reach)):
+                reach = further
+                batch.append(order)
+        return batch
+
+    def parts(share: float) -> list[_Order]:
+        return [o._replace(quantity=whole_lots(share * o.quantity, terms[o.name])) for o in left]
+
+    left = sorted(orders, key=lambda o: (not o.forced, o.quantity * held[o.name] >= 0))
+    batches: list[list[_Order]] = []
+    while left:
+        batch = fitting(left)
+        for share in PARTS:
+            batch = batch or fitting(parts(share))
+        batch = batch or left[:1]  # no part of any fits alone, so the first exit goes
+        sent = {order.name: order.quantity for order in batch}
+        for k, quantity in sent.items():
+            rest = held[k] + quantity
+            held[k] = rest if abs(rest) > ROUNDING * abs(quantity) else 0.0
+        rests = (o._replace(quantity=o.quantity - sent.get(o.name, 0)) for o in left)
+        left = [order for order in rests if order.quantity]
+        batches.append(batch)
+    return batches

@@ -1,0 +1,1 @@
+"""What a caller sends for a decision, checked."""

@@ -1,0 +1,254 @@
+"""A caller's latest bars as checked arrays: what a policy needs of them, and their reading."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from rllib_masked_trading.data.bars import (
+    ADJUSTED,
+    FLAG_DEFAULTS,
+    MEMBERSHIP,
+    PRICE_FLAGS,
+    PRICES,
+    TRADED,
+    Bars,
+)
+from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.reading.columns import costs as charges
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.market.kernel.records import make_terms
+from rllib_masked_trading.market.rates import THINNESS, make_rates
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.policy.request.bar_checks import (
+    CLOSE,
+    FIELDS,
+    SOUND,
+    UNORDERED,
+    VOLUME,
+    check_bars,
+    describe_fault,
+)
+from rllib_masked_trading.policy.request.cells import read_cells, read_numbers, read_times
+from rllib_masked_trading.policy.request.inputs import InputError, TooFewBarsError, brief
+from rllib_masked_trading.policy.request.interval import Intervals
+from rllib_masked_trading.policy.saved.manifest import Manifest
+
+MAX_BARS = 2000  # in a request, unless twice the lookback is more
+READING = ("timezone", "outside_range")  # the data settings that apply to live bars too
+
+
+class Window(NamedTuple):
+    time: np.ndarray  # [bars]
+    values: np.ndarray  # [FIELDS and then the policy's own columns, bars]
+    flags: tuple[float, ...]  # the last bar's, as in FLAG_DEFAULTS; then its THINNESS, for impact
+    interval: int  # in microseconds; 0 if the reader knows none
+    features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
+    warnings: tuple[str, ...] = ()  # about those
+    sent: np.ndarray = np.zeros(0, np.int64)  # the times of all the bars that were read
+
+    @property
+    def close(self) -> float:
+        """The last bar's, as it was sent."""
+        return float(self.values[CLOSE, -1])
+
+    def last(self, count: int) -> Self:
+        """Its latest bars, and at least one."""
+        start = -max(count, 1)
+        return self._replace(time=self.time[start:], values=self.values[:, start:])
+
+
+@dataclass(frozen=True)
+class WindowReader:
+    lookback: int = 1
+    timezone: str = "UTC"  # of times that carry none
+    needed: tuple[str, ...] = ("close",)  # among FIELDS
+    own: tuple[str, ...] = ()
+    outside_range: str = "error"  # as `data.outside_range`
+    intervals: Intervals | None = None
+    most: int = MAX_BARS  # the latest bars that are read
+    keeps_all: bool = False  # of those, and not just the last `lookback`
+    takes_short: bool = False  # fewer than `lookback`, which still count in the others' ranks
+    any_sign: bool = False  # a rate's closes, which are all that it has
+    costs: tuple[tuple[str, str], ...] = ()  # settings of the account, and their columns in `own`
+    impact_bars: int = 0
+    traded: bool = False  # the prices are as traded, and an adjusted close comes with them
+    per_share: bool = False  # they are adjusted, and costs or limits count the traded shares
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        """Asks for a field only if the policy's decisions depend on it."""
+        spec, data = manifest.features, manifest.data
+        assert spec and data
+        needed = _needed(spec, None)
+        account = manifest.account.for_deciding
+        if manifest.rules.max_volume_share or account.uses("impact"):
+            needed.add("volume")
+        if manifest.rules.mask_function:  # it may read any field, and a stand-in would mislead it
+            needed |= _had(spec)
+        members = [MEMBERSHIP] if data.membership or MEMBERSHIP in (spec.fields or ()) else []
+        kept = {key: data.settings[key] for key in READING if key in data.settings}
+        reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
+        return cls(
+            lookback=spec.lookback,
+            timezone=reading.timezone,
+            needed=tuple(name for name in FIELDS if name in needed),
+            own=tuple(dict.fromkeys([*spec.columns, *members, *account.columns.values()])),
+            outside_range=reading.outside_range,
+            intervals=Intervals(data.known_spacings, manifest.rules.need_clock),
+            most=max(MAX_BARS, 2 * spec.lookback),
+            keeps_all=bool(spec.universe),
+            takes_short=bool(spec.universe),
+            costs=tuple(account.columns.items()),
+            impact_bars=account.impact_bars * account.uses("impact"),
+            traded=manifest.account.traded_prices,
+            per_share=counts_traded_shares(manifest.account, manifest.rules),
+        )
+
+    @classmethod
+    def of_context(cls, spec: FeatureSpec, name: str) -> Self:
+        context, needed = spec.context[name], _needed(spec, name)
+        return cls(
+            timezone=context.timezone,
+            needed=tuple(field for field in FIELDS if field in needed),
+            outside_range=context.outside_range,
+            most=sys.maxsize,  # its latest rows may all be later than the bars
+            keeps_all=True,
+            any_sign=not {"open", "high", "low"} & set(context.fields),
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """What every bar must have."""
+        names = ("timestamp", *self.needed, *self.own, *[ADJUSTED] * self.traded)
+        return list(dict.fromkeys(names))
+
+    @property
+    def optional_columns(self) -> list[str]:
+        return [name for name in (*self._names, *FLAG_DEFAULTS) if name not in self.columns]
+
+    @property
+    def fewest(self) -> int:
+        """The bars that the features need, and the estimate of impact."""
+        return max(self.lookback, self.impact_bars + 1)
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return (*FIELDS, *self.own, *[ADJUSTED] * self.traded, *[TRADED] * self.per_share)
+
+    @cached_property
+    def _optional(self) -> np.ndarray:
+        return np.array([name not in self.needed for name in FIELDS])
+
+    @cached_property
+    def _unit_impact(self) -> tuple[AccountSettings, np.ndarray]:
+        """The settings and terms whose rate of impact is the THINNESS itself."""
+        account = AccountSettings(impact=1, impact_bars=self.impact_bars, traded_prices=self.traded)
+        return account, make_terms(account, RuleSettings(), 1.0)
+
+    def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
+        """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
+        (stamps, *cells), flags, skipped = read_cells(bars, ("timestamp", *self._names), self.most)
+        if len(stamps) < self.fewest and not self.takes_short:
+            raise self.too_short(len(stamps))
+        if not len(stamps):
+            return Window(np.zeros(0, np.int64), np.zeros((len(self._names), 0)), flags, 0)
+        time = read_times(stamps, self.timezone, skipped)
+        values = read_numbers(cells, self._names, skipped)
+        if self.per_share:
+            np.copyto(values[-1], values[CLOSE], where=np.isnan(values[-1]))
+        closes_only = self.outside_range == "close-only"
+        given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
+        fault, column, row = check_bars(
+            *(time, values, self._optional, len(time) if MEMBERSHIP in self.own else self.lookback),
+            self.any_sign,
+            closes_only or self.outside_range == "widen",
+            closes_only,
+            closes_only and "high" not in self.needed,
+        )
+        if fault != SOUND:
+            name = "timestamp" if fault == UNORDERED else self._names[column]
+            problem = describe_fault(fault, column, time[row - 1 : row + 1], values[:, row])
+            raise InputError(f"bars[{row + skipped}].{name}", problem)
+        both = self.traded or self.per_share
+        if both and not (usable := (values[-1] > 0) & np.isfinite(values[-1])).all():
+            why = ", since the policy has account.traded_prices" * self.traded
+            field = f"bars[{usable.argmin() + skipped}].{self._names[-1]}"
+            raise InputError(field, f"must be a positive number{why}")
+        for setting, name in self.costs:
+            own, close = values[self._names.index(name)], values[-1 if self.per_share else CLOSE]
+            if (wrong := charges.out_of_range(setting, own, close)).any():
+                problem = charges.describe(setting, own[wrong.argmax()])
+                raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
+        own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
+        flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
+        for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
+            if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
+                field = f"bars[{len(time) + skipped - 1}].{name}"
+                raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
+        if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
+            given = [False] * len(given)
+        if not all(given):
+            real = dict(zip(PRICE_FLAGS, given, strict=True))
+            named = zip(FLAG_DEFAULTS, flags, strict=True)
+            flags = tuple(flag * real.get(name, True) for name, flag in named)
+        if self.impact_bars:
+            recent = self.join([Window(time, values, flags, 0).last(self.impact_bars + 1)])
+            flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
+        start = 0 if self.keeps_all else -self.lookback
+        return Window(time[start:], values[:, start:], flags, own_interval, sent=time)
+
+    def too_short(self, count: int) -> InputError:
+        return TooFewBarsError(
+            "bars", f"the policy needs the last {self.fewest} bars, and got {count}"
+        )
+
+    def join(self, windows: Sequence[Window]) -> Bars:
+        """Each window as a symbol of its own, with its last bar's flags on every row."""
+        values = np.concatenate([window.values for window in windows], axis=1)
+        lengths = [len(window.time) for window in windows]
+        flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
+        names = (*(*FLAG_DEFAULTS, THINNESS)[: len(flags)], *self.own)
+        columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=False)
+        bars = Bars(
+            symbols=("",) * len(windows),
+            offsets=np.array([0, *accumulate(lengths)]),
+            time=np.concatenate([window.time for window in windows]),
+            columns=dict(columns),
+            **dict(zip(FIELDS, values, strict=False)),
+        )
+        if self.per_share and (values[-1] != bars.close).any():
+            traded = {name: getattr(bars, name) / bars.close * values[-1] for name in PRICES}
+            return replace(bars, traded=traded | {ADJUSTED: bars.close})
+        return bars.adjusted(values[-1]) if self.traded else bars
+
+
+def counts_traded_shares(account: AccountSettings, rules: RuleSettings) -> bool:
+    """Whether a policy at adjusted prices has a cost or a limit for each share."""
+    costs = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
+    return not account.traded_prices and any((costs, account.spread_column, rules.max_volume_share))
+
+
+def _needed(spec: FeatureSpec, of: str | None) -> set[str]:
+    """The fields that the features read, of those that the training data had."""
+    if spec.fields is None:  # a mean of exactly 0 shows that the bars lacked what a feature reads
+        read = zip(spec.declared, spec.mean, strict=False)
+        return {"close"} | {field for feature, mean in read if mean for field in feature.inputs}
+    inputs = {field for feature in spec.declared if feature.of == of for field in feature.inputs}
+    if inputs & {"open", "high", "low"}:  # each may stand in for another, or widen it
+        inputs |= set(PRICES)
+    return {"close"} | (inputs & set(spec.context[of].fields if of else spec.fields))
+
+
+def _had(spec: FeatureSpec) -> set[str]:
+    if spec.fields is not None:
+        return set(spec.fields)
+    read = zip(spec.declared, spec.mean, strict=False)
+    lacked = {field for feature, mean in read if not mean for field in feature.inputs}
+    return set(FIELDS) - lacked - ({"open"} if "high" in lacked else set())

@@ -1,0 +1,319 @@
+"""A broker's snapshot, `{"cash": ..., "quantity": ...}`, made into a whole account or book.
+
+A field that a rule reads must be given. One that the policy only observes is assumed, if the
+decision does not rest on it. What its level lacks counts as owed, unless prices can explain that.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Required,
+    get_args,
+    get_origin,
+)
+
+import numpy as np
+from pydantic import Field, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.live.partial_fills import TOLERANCE, nearest_level
+from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.market.kernel import exits
+from rllib_masked_trading.market.kernel.records import Bar
+from rllib_masked_trading.market.rates import own_terms
+from rllib_masked_trading.market.rules.blocking import WANT_FLAT
+from rllib_masked_trading.market.rules.hooks import Hook
+from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.policy.decide import decision
+from rllib_masked_trading.policy.decide.decision import Decision
+from rllib_masked_trading.policy.request import book_inputs, inputs
+from rllib_masked_trading.policy.request.book_inputs import SHARED, Symbol
+from rllib_masked_trading.policy.request.inputs import InputError
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.policy.policy import Policy
+
+READ_BY = {
+    "min_hold_bars": ("bars_held",),
+    "stop_loss": ("entry_price",),
+    "take_profit": ("entry_price",),
+    "trailing_stop": ("best_price",),
+    "max_hold_bars": ("bars_in_position",),
+    "cooldown_bars": ("cooldown",),
+    "max_drawdown": ("peak_equity", "max_drawdown"),
+    "max_trades_per_day": ("trades_today",),
+    "daily_loss_limit": ("day_start_equity", "day_loss"),
+    "t_plus_one": ("bought_today",),
+}
+DAILY = ("max_trades_per_day", "daily_loss_limit", "t_plus_one")  # no daily bar's order meets them
+WHEN_OPEN = ("entry_price", "best_price", "bars_held", "bars_in_position", "bought_today")
+OWN = (*WHEN_OPEN, "cooldown", "trades_today")
+HISTORY = ("entry_price", "bars_in_position")
+OBSERVED = ("level", *HISTORY)
+DRIFT = 2  # the factor by which a price may have moved since a position was sized
+
+
+def _loosened(whole: Any, required: Collection[str], **changed: Any) -> Any:
+    """That TypedDict, of which just these fields are required."""
+    fields = {}
+    for name, kind in (whole.__annotations__ | changed).items():
+        bare = get_args(kind)[0] if get_origin(kind) is NotRequired else kind
+        fields[name] = (Required if name in required else NotRequired)[bare]
+    made = TypedDict(whole.__name__, fields)  # type: ignore[misc]
+    made.__doc__ = "Whole, or a broker's snapshot with whatever else the policy's rules read."
+    return with_config(whole.__pydantic_config__)(made)
+
+
+_Position = _loosened(book_inputs.Position, ["quantity"])
+ACCOUNT = TypeAdapter(_loosened(inputs.Account, ["cash", "quantity"]))
+_Names = Annotated[dict[Symbol, _Position], Field(max_length=MAX_NAMES)]  # type: ignore[valid-type]
+BOOK = TypeAdapter(_loosened(book_inputs.BookState, ["cash", "names"], names=_Names))
+
+
+class Guess(NamedTuple):
+    """How one name's part of a snapshot was completed."""
+
+    assumed: dict[str, float]
+    warnings: list[str]
+    dust: float  # a quantity too small for any level, which counted as cash
+    level: float
+    quantity: float
+    tolerance: float
+    unknown: dict[str, str]  # where each assumed field belongs that may change the decision
+
+    def told(self, made: Decision, bar: Bar) -> Decision:
+        """With its order from the quantity that is really held at the close of `bar`."""
+        order = made.order
+        if traded := order.signed:
+            near = abs(traded) <= self.tolerance * abs(self.quantity + traded)
+            traded = 0.0 if near and made.target != self.level else traded - self.dust
+            order = decision.order(traded, order.stop_price or 0, order.target_price or 0)
+        elif self.dust and bar.leave & WANT_FLAT:  # a rule that wants it flat leaves no dust
+            can_leave = bar.can_order and (bar.can_sell if self.dust > 0 else bar.can_buy)
+            order = decision.order(-self.dust, 0, 0) if can_leave else order
+        warnings = made.warnings + self.warnings
+        return replace(made, order=order, warnings=warnings, assumed=self.assumed)
+
+
+class Whole(NamedTuple):
+    state: dict[str, Any]  # a whole `account` or `book`
+    guesses: dict[str | None, Guess]  # by symbol; none if it was whole already
+    lacking: dict[str, str]  # where in the request each field that is unknown belongs
+
+    def told(self, made: Decision, warnings: list[str], tape: np.ndarray, row: int) -> Decision:
+        """With these `warnings`, and with what was guessed for its symbol, whose bar is `row`."""
+        made.warnings.extend(warnings)
+        return guess.told(made, tape[row]) if (guess := self.guesses.get(made.symbol)) else made
+
+    def unknown(self, symbol: str | None) -> dict[str, str]:
+        return guess.unknown if (guess := self.guesses.get(symbol)) else {}
+
+
+def omitted(policy: "Policy", symbols: Iterable[str | None]) -> Whole:
+    """A new flat account or book, whose decisions say that they are for one."""
+    cash = policy.manifest.account.cash
+    guesses = {s: Guess({"cash": cash, "quantity": 0}, [], 0, 0, 0, 0, {}) for s in symbols}
+    return Whole(book_inputs.flat_book(cash), guesses, {})
+
+
+def read_account(given: object) -> dict[str, Any]:
+    return inputs.validated(ACCOUNT, given, "account")
+
+
+def read_book(given: object) -> dict[str, Any]:
+    """Its positions may also be plain quantities, and may stand under `quantity`."""
+    if isinstance(given, Mapping):
+        book = dict(given)
+        if "quantity" in book and "names" not in book:
+            book["names"] = book.pop("quantity")
+        if isinstance(book.get("names"), Mapping):
+            each = book["names"].items()
+            book["names"] = {s: p if isinstance(p, Mapping) else {"quantity": p} for s, p in each}
+        given = book
+    return inputs.validated(BOOK, given, "book")
+
+
+def needed(rules: RuleSettings, intraday: bool) -> dict[str, str]:
+    """The fields that a snapshot must add, each with a rule that reads it."""
+    on = [rule for rule in READ_BY if getattr(rules, rule) and (intraday or rule not in DAILY)]
+    if rules.min_hold_bars == 1:  # one close has always passed
+        on.remove("min_hold_bars")
+    return {field: rule for rule in on for field in READ_BY[rule]}
+
+
+def multiplier(policy: "Policy", symbol: str | None) -> float:
+    return float(policy.terms["multiplier"][own_terms(policy.manifest.account, [symbol])[0]])
+
+
+def whole_account(
+    policy: "Policy", given: dict[str, Any], symbol: str | None, close: float, intraday: bool
+) -> Whole:
+    """Of what `read_account` gave, at the last `close`."""
+    if given.keys() >= inputs.Account.__required_keys__:
+        return Whole(given, {}, {})
+    size = multiplier(policy, symbol)
+    made = _Completion(policy, given, given["quantity"] * size * close, "account", intraday)
+    own, guess = made.position(given, close, size, "account")
+    return Whole(made.shared() | own | {"cash": made.cash}, {symbol: guess}, made.lacking)
+
+
+def whole_book(
+    policy: "Policy", given: dict[str, Any], closes: Mapping[str, float], intraday: bool
+) -> Whole:
+    """Of what `read_book` gave. Each name that it holds has its latest close in `closes`."""
+    names, fields = given["names"], book_inputs.Position.__required_keys__
+    if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
+        return Whole(given, {}, {})
+    sizes = {symbol: multiplier(policy, symbol) for symbol in closes}
+    held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in closes}
+    value = sum(own["quantity"] * sizes[s] * closes[s] for s, own in held.items())
+    made = _Completion(policy, given, value, "book", intraday)
+    shared, whole = made.shared(), Whole({"names": {}}, {}, made.lacking)
+    observed = {} if "peak_equity" in given else {"peak_equity": shared["peak_equity"]}
+    for symbol, own in held.items():
+        state, guess = made.position(own, closes[symbol], sizes[symbol], f"book.names.{symbol:.60}")
+        whole.state["names"][symbol] = state
+        peak = {field: f"book.{field}" for field in observed if state["quantity"]}
+        assumed, unknown = guess.assumed | observed, guess.unknown | peak
+        whole.guesses[symbol] = guess._replace(assumed=assumed, unknown=unknown)
+    return whole._replace(state=given | shared | whole.state | {"cash": made.cash})
+
+
+class _Completion:
+    def __init__(
+        self, policy: "Policy", given: dict[str, Any], value: float, where: str, intraday: bool
+    ) -> None:
+        self._policy, self._given, self._where = policy, given, where
+        self._needed = needed(policy.rules, intraday)
+        self._tolerance = given.get("tolerance", TOLERANCE)
+        self._equity = given["cash"] + value
+        self.cash, self.lacking = given["cash"], dict[str, str]()
+        if not 0 < self._equity < inputs.HUGE:
+            raise InputError(
+                f"{where}.cash",
+                f"gives an equity of {self._equity:g} at the last close, which must be positive. "
+                "Cash includes the proceeds of short sales",
+            )
+
+    def shared(self) -> dict[str, Any]:
+        self._check(self._given, SHARED, self._where)
+        marks = book_inputs.flat_book(self._equity)
+        return {field: self._given.get(field, marks[field]) for field in SHARED}
+
+    def position(
+        self, given: dict[str, Any], close: float, size: float, where: str
+    ) -> tuple[dict[str, Any], Guess]:
+        """`size` is the multiplier."""
+        policy, quantity, dust = self._policy, given["quantity"], 0.0
+        weight = quantity * size * close / self._equity
+        least = min(abs(level) for level in policy.positions if level)
+        if quantity and abs(weight) <= self._tolerance * least and not given.get("level"):
+            self.cash += quantity * size * close
+            given = {k: v for k, v in given.items() if k not in (*WHEN_OPEN, "exit_due", "owed")}
+            quantity, dust = 0.0, quantity
+        known = () if quantity > 0 else ("bought_today",) if quantity else WHEN_OPEN
+        self._check(given, [field for field in OWN if field not in known], where)
+        own = dict.fromkeys((*OWN, "level"), 0) | given | {"quantity": quantity}
+        if quantity:
+            own |= self._opened(given, weight, close, where)
+        assumed = {f: own[f] for f in OBSERVED if f not in given and (quantity or dust)}
+        warnings = [
+            f"once a position is open, rules.{rule} will need {where}.{field}"
+            for field, rule in self._needed.items()
+            if field not in given and field in known and not quantity
+        ]
+        if own.get("exit_due") and "exit_due" not in given:
+            warnings.append(f"the position is past rules.{exits.EXITS[own['exit_due']]}; close it")
+        elif policy.rules.max_step and abs(own["level"] - weight) > least / 2:
+            warnings.append(
+                f"rules.max_step counts from level {own['level']:g}, though the position is "
+                f"{weight:.2g} of equity, so the order may be larger than a step"
+            )
+        # An exit that is due is ordered whatever the policy would say.
+        chooses = quantity and not own.get("exit_due")
+        unknown = {field: f"{where}.{field}" for field in HISTORY if field in assumed and chooses}
+        return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance, unknown)
+
+    def _opened(
+        self, given: dict[str, Any], weight: float, close: float, where: str
+    ) -> dict[str, Any]:
+        """As if at the last close, unless the day's counts say that it is older."""
+        policy, quantity = self._policy, given["quantity"]
+        try:
+            level = given.get("level", nearest_level(policy.positions, policy.rules, weight))
+        except UserError as error:
+            raise InputError(f"{where}.quantity", f"{error}; close it, or leave it out") from None
+        older = given.get("bought_today", quantity) < quantity or given.get("trades_today") == 0
+        age = max(policy.lookback + 1 if older else 1, given.get("bars_held", 0))
+        age = given.get("bars_in_position", age)
+        entry = given.get("entry_price", close)
+        own = {"level": level, "entry_price": entry, "best_price": entry}
+        own |= {"bars_in_position": age, "bars_held": age} | given
+        rest = quantity * (level / weight - 1)
+        locked = own["bars_held"] < policy.rules.min_hold_bars and rest * quantity < 0
+        if due := own.get("exit_due") or _overdue(policy.rules, own, close):
+            return own | {"exit_due": due}
+        side, gain = np.sign(quantity), policy.rules.take_profit
+        taken = gain and rest * side > 0 and exits.reaches(close, entry * (1 + side * gain), side)
+        drifted = "tolerance" not in self._given and _may_be_drift(level, weight)
+        return {"owed": 0.0 if locked or taken or drifted else rest} | own
+
+    def _check(self, given: dict[str, Any], fields: Collection[str], where: str) -> None:
+        missing = [field for field in fields if field not in given]
+        self.lacking |= {field: f"{where}.{field}" for field in missing}
+        if wanted := [field for field in missing if field in self._needed]:
+            others = f", and {', '.join(wanted[1:])}" * (len(wanted) > 1)
+            raise InputError(
+                f"{where}.{wanted[0]}",
+                f"is missing, and rules.{self._needed[wanted[0]]} needs it; add it{others}, or "
+                f"keep the state with a {'LiveBook' if self._where == 'book' else 'LiveAccount'}",
+            )
+
+
+def _may_be_drift(level: float, weight: float) -> bool:
+    """Whether a move of its price can have taken a position from `level` to this weight."""
+    growth = weight * (1 - level) / (level * (1 - weight)) if level and weight != 1 else 0
+    return 1 / DRIFT <= growth <= DRIFT
+
+
+def _overdue(rules: RuleSettings, position: Mapping[str, Any], close: float) -> int:
+    """The exit that should have closed it by now, if any."""
+    side = np.sign(position["quantity"])
+    stops = (
+        (exits.STOP_LOSS, rules.stop_loss, position["entry_price"]),
+        (exits.TRAILING_STOP, rules.trailing_stop, position["best_price"]),
+    )
+    for kind, share, mark in stops:
+        if share and exits.reaches(close, mark * (1 - side * share), -side):
+            return kind
+    late = rules.max_hold_bars and position["bars_in_position"] >= rules.max_hold_bars
+    return exits.MAX_HOLD if late else exits.NO_EXIT
+
+
+def guarded(function: Hook | None, lacking: Mapping[str, str]) -> Hook | None:
+    """The user's mask function, which raises an `InputError` if it reads what a snapshot lacks."""
+    if not (function and lacking):
+        return function
+    return lambda account, bar, positions: function(_Known(account, lacking), bar, positions)
+
+
+class _Known(Mapping[str, np.ndarray]):
+    def __init__(self, fields: Mapping[str, np.ndarray], lacking: Mapping[str, str]) -> None:
+        self._fields, self._lacking = fields, lacking
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._lacking:
+            raise InputError(self._lacking[name], "is missing, and rules.mask_function reads it")
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)

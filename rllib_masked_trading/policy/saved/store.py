@@ -1,0 +1,220 @@
+"""A policy's folder: policy.json and weights.safetensors.
+
+The tensors are `policy.N.weight` (`[outputs, inputs]`) and `policy.N.bias` for each layer, the
+same under `forecaster.` if there is one, and `support` for C51. Any other network than a
+perceptron has its `state_dict` under `policy.`, and a user's class also `space.low` and
+`space.high`. An RLModule has its own under `module.`, and a connector its arrays under `input.`.
+An ensemble has each member's under `members.N.`. They carry their own checksum, so a run can
+replace them alone, in one step, each time it finds better ones.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.files import (
+    explaining_a_full_disk,
+    new_files,
+    read_file,
+    reading,
+    write_file,
+)
+from rllib_masked_trading.outputs import OVERWRITE, local_output, refuse_part_of_a_run
+from rllib_masked_trading.policy.decide.scoring import Ensemble, Perceptron, Scorer
+from rllib_masked_trading.policy.saved.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
+Tensors = dict[str, np.ndarray]
+
+
+def checksum(tensors: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{tensors[name].shape}".encode() + tensors[name].tobytes())
+    return digest.digest()
+
+
+def fingerprint(manifest: Manifest, tensors: Tensors) -> str:
+    return hashlib.sha256(manifest.identity() + checksum(tensors)).hexdigest()[:16]
+
+
+def joined(members: Sequence[Tensors]) -> Tensors:
+    """An ensemble's tensors. One member is no ensemble, and keeps its own."""
+    if len(members) == 1:
+        return members[0]
+    return {f"members.{i}.{k}": v for i, own in enumerate(members) for k, v in own.items()}
+
+
+def member_tensors(manifest: Manifest, tensors: Tensors) -> list[Tensors]:
+    """The reverse of `joined`."""
+    prefixes = [f"members.{i}." for i in range(len(manifest.network.seeds))] or [""]
+    members = [
+        {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+        for prefix in prefixes
+    ]
+    shapes = [{name: array.shape for name, array in own.items()} for own in members]
+    if sum(map(len, members)) != len(tensors) or shapes.count(shapes[0]) != len(shapes):
+        raise _misfit()
+    return members
+
+
+def write_policy(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
+    """Into a run's own folder, which from its first policy on is never without one."""
+    if (folder / MANIFEST).is_file():
+        for name, content in _files(manifest, tensors).items():
+            write_file(folder / name, content)
+    else:
+        _write_together(folder, manifest, tensors)
+
+
+def save_copy(
+    location: str | os.PathLike[str], manifest: Manifest, tensors: Tensors, overwrite: bool
+) -> None:
+    """Into a folder that a user names. Saving the policy that is already there loses nothing."""
+    folder = local_output(location)
+    if folder.is_file():
+        raise UserError(f"{folder} is a file; name a folder for the policy")
+    refuse_part_of_a_run(folder.resolve(), folder)
+    if taken := [name for name in (MANIFEST, WEIGHTS) if os.path.lexists(folder / name)]:
+        try:
+            earlier = fingerprint(*read_policy(folder))
+        except UnreadableError:
+            raise
+        except UserError:
+            raise UserError(
+                f"{folder} holds a {taken[0]} that is not part of a policy that can be read. "
+                "Choose another folder, or remove the file"
+            ) from None
+        if earlier != fingerprint(manifest, tensors) and not overwrite:
+            raise UserError(
+                f"{folder} already holds another policy. Choose another folder, or to replace "
+                f"it {OVERWRITE}"
+            )
+    with explaining_a_full_disk(folder, "Make room, and save it again"):
+        _write_together(folder, manifest, tensors)
+
+
+def _write_together(folder: Path, manifest: Manifest, tensors: Tensors) -> None:
+    with new_files(folder, MANIFEST) as staged:
+        for name, content in _files(manifest, tensors).items():
+            (staged / name).write_bytes(content)
+
+
+def _files(manifest: Manifest, tensors: Tensors) -> dict[str, bytes]:
+    return {
+        WEIGHTS: save({**tensors, "checksum": np.frombuffer(checksum(tensors), np.uint8)}),
+        MANIFEST: manifest.model_dump_json(indent=2).encode(),
+    }
+
+
+def find_policy(path: Path) -> Path:
+    """The policy folder at `path`, which may also be a run or a sweep."""
+    for folder in (path, path / "policy", path / "best" / "policy"):
+        with reading(folder):
+            if (folder / MANIFEST).is_file():
+                return folder
+    raise UserError(f"{path} holds no {MANIFEST}; give a run folder or its policy folder")
+
+
+def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
+    try:
+        values = json.loads(read_file(folder / MANIFEST))
+        version = values["format_version"]
+    except UnreadableError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(folder / MANIFEST, repr(error)) from None
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{folder / MANIFEST} has format version {version!r}, and this release reads 1 to "
+            f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
+        )
+    values["format_version"] = FORMAT_VERSION
+    manifest = Manifest.parse(Manifest.completed(values), f"{folder / MANIFEST} is damaged")
+    try:
+        tensors = load(read_file(folder / WEIGHTS))
+        recorded = tensors.pop("checksum").tobytes()
+    except (OSError, KeyError, SafetensorError) as error:
+        raise _damaged(folder / WEIGHTS, repr(error)) from None
+    if recorded != checksum(tensors):
+        raise _damaged(folder / WEIGHTS, "its checksum does not match")
+    return manifest, tensors
+
+
+def layers(tensors: Tensors, name: str) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The (weight, bias) of each layer of the network `name`."""
+    count = sum(key.startswith(f"{name}.") for key in tensors) // 2
+    return [(tensors[f"{name}.{i}.weight"], tensors[f"{name}.{i}.bias"]) for i in range(count)]
+
+
+def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
+    members = member_tensors(manifest, tensors)
+    if manifest.network.name == "mlp":  # still a perceptron, so that compiled loops can call it
+        each = [make_perceptron(manifest, own) for own in members]
+        flat = ("weights", "forecaster_weights", "support")
+        arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in each]) for n in flat}
+        return each[0]._replace(members=len(each), **arrays)
+    scorers = [_torch_scorer(manifest, own) for own in members]
+    return Ensemble(scorers) if len(scorers) > 1 else scorers[0]
+
+
+def _torch_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
+    if manifest.network.rl_module:
+        from rllib_masked_trading.policy.decide.module_scorer import ModuleScorer, load_module
+
+        is_q = manifest.network.algorithm == "dqn"
+        return ModuleScorer(load_module(manifest, tensors), is_q, manifest.temperature)
+    from rllib_masked_trading.policy.decide.torch_scorer import TorchScorer, load_network
+
+    return TorchScorer(load_network(manifest.network, tensors), manifest.temperature)
+
+
+def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
+    """Compiled code checks no bounds, so every shape is checked here."""
+    spec = manifest.network
+    support = tensors.get("support", np.zeros(0)).astype(np.float32)
+    forecaster = layers(tensors, "forecaster")
+    inputs = spec.observation_size + bool(forecaster)
+    outputs = (spec.actions + spec.dueling) * max(len(support), 1)
+    weights, sizes = _flatten(layers(tensors, "policy"), inputs, outputs)
+    perceptron = Perceptron(
+        weights,
+        sizes,
+        tanh=spec.activation == "tanh",
+        dueling=spec.dueling,
+        support=support,
+        temperature=manifest.temperature,
+    )
+    if not forecaster:
+        return perceptron
+    weights, sizes = _flatten(forecaster, spec.observation_size, 1)
+    return perceptron._replace(forecaster_weights=weights, forecaster_sizes=sizes)
+
+
+def _flatten(
+    network: list[tuple[np.ndarray, np.ndarray]], inputs: int, outputs: int
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = [inputs, *(bias.size for _, bias in network)]
+    shapes = [weight.shape for weight, _ in network]
+    if not network or sizes[-1] != outputs or shapes != list(zip(sizes[1:], sizes, strict=False)):
+        raise _misfit()
+    flat = np.concatenate([part for weight, bias in network for part in (weight.T.ravel(), bias)])
+    if not np.isfinite(flat).all():
+        raise UserError("the policy's weights are not finite")
+    return flat.astype(np.float32), np.array(sizes, np.int64)
+
+
+def _misfit() -> UserError:
+    return UserError(f"the weights do not fit {MANIFEST}; take both files from the same run")
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(f"{path} is damaged ({cause}); copy it again from the run that made it")
