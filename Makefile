@@ -5,8 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 LOWEST ?= .venv/lowest
-SMOKE := tests/test_install.py tests/data/test_formats.py tests/policy/test_export.py \
-	tests/market/test_cuda.py tests/plugin/stock/test_alone.py tests/plugin/stock/test_offline.py
+SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
+	tests/market/sim/test_cuda.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
 .PHONY: demo setup lint check quick test lowest lowest-setup bench-setup
 

@@ -27,7 +27,7 @@ from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.rllib.sources import pick_device
-from tests.market.cuda_parity import check_parity
+from tests.market.sim.cuda_parity import check_parity
 
 ALGORITHMS, SEED = ("ppo", "dqn"), np.random.SeedSequence(0)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.audit.auditor import audit
 from tests.audit.book_auditor import audit_book
 from tests.audit.cases import random_case, with_desk_terms
-from tests.book.panels import random_account, random_limits, random_panel, trade
+from tests.market.panels import random_account, random_limits, random_panel, trade
 
 EVERY_COST = {"fees", "tax", "slippage", "spread", "impact", "borrowing", "funding", "interest"}
 

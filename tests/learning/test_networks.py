@@ -14,7 +14,7 @@ from rllib_masked_trading.learning.on_policy.trainer import minibatch
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, run, seed
-from tests.learning.test_collector import vector_source
+from tests.learning.rollout.test_collector import vector_source
 from tests.learning.test_forecaster import market_of
 from tests.networks.custom import Fancy
 

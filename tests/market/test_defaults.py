@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from rllib_masked_trading import Experiment, UserError, backtest
-from tests.book.panels import FREE, asking, panel, trade
+from tests.market.panels import FREE, asking, panel, trade
 
 BOTH = pytest.mark.parametrize("book", [None, {}], ids=["account", "book"])
 

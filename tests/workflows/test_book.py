@@ -19,7 +19,7 @@ from rllib_masked_trading import (
     walk_forward,
 )
 from rllib_masked_trading.data.reading.template import starter_experiment
-from tests.workflows.test_bundle import unpack
+from tests.workflows.submit.test_bundle import unpack
 from tests.workflows.train.test_command import assert_same_run
 
 SMALL = {

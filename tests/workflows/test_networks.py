@@ -11,7 +11,7 @@ from examples import network
 from rllib_masked_trading import Callback, Policy, UserError, backtest, train, tune, walk_forward
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.submit import bundle
-from tests.workflows.test_bundle import unpack
+from tests.workflows.submit.test_bundle import unpack
 from tests.workflows.train.test_command import RAINBOW, assert_same_run
 
 SMALL = {

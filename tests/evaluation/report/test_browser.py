@@ -1,0 +1,267 @@
+"""The report as a reader sees it, held to the tables beside it."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+from rllib_masked_trading import Experiment, __version__, backtest
+from rllib_masked_trading.evaluation.report.output import write_backtest
+from rllib_masked_trading.workflows.compare import compare
+from tests.browser import DESKTOP, PHONE, chromium, facts, fits, opened, settle
+from tests.evaluation.markets import FREE, frame, trade
+from tests.evaluation.report.test_report import HOSTILE
+from tests.market.panels import random_panel
+from tests.policies import random_policy
+
+pytestmark = pytest.mark.slow
+CHART = "document.querySelector('#trades .chart')"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A long that is stopped out, a long that flips, and the short that it flips to."""
+    closes = [100] * 20 + [100, 100, 90] + [90] * 20 + [90, 99, 99, 104] + [104] * 40
+    bars = frame(closes, HOSTILE)
+    targets = pd.Series([1, 0.5, -1, 0], bars["timestamp"][[20, 43, 44, 46]])
+    experiment = Experiment(data={"source": bars}, account=FREE, rules={"stop_loss": 0.06})
+    return backtest(experiment, targets=targets, out=tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="module")
+def page(browser, small):
+    with opened(browser, small.report) as page:
+        yield page
+
+
+def rows(page):
+    """Of the table of round trips, each by its headings."""
+    script = "rows => rows.map(row => [...row.cells].map(cell => cell.innerText.trim()))"
+    headings, *cells = page.locator(".trips tr").evaluate_all(script)
+    return pd.DataFrame(cells, columns=headings)
+
+
+def hover(page, marker):
+    marker.hover(force=True)
+    label = page.locator("#trades .hovertext")
+    label.wait_for()
+    lines = label.locator("tspan.line").all_text_contents()
+    page.mouse.move(0, 0)
+    label.wait_for(state="detached")
+    return lines
+
+
+def dates_shown(page):
+    settle(page)
+    return [pd.Timestamp(end, tz="UTC") for end in page.evaluate(f"{CHART}.layout.xaxis.range")]
+
+
+def test_a_markers_hover_says_why_its_trade_lost(page):
+    buy, *_, stop = page.locator("#trades .scatterlayer .point").all()
+    assert hover(page, stop) == [
+        *("Sell 1,000 at 94", "2024-01-23", "Profit: -6,000.00 (-6.00%)"),
+        *("Closed by stop loss", "Position after: flat"),
+    ]
+    assert hover(page, buy) == [
+        *("Buy 1,000 at 100", "2024-01-22", "Profit of its round trip: -6,000.00 (-6.00%)"),
+        *("Later closed by stop loss", "Position after: long 1,000"),
+    ]
+
+
+def test_round_trips_sort_by_figures_and_by_text(page):
+    assert rows(page).iloc[0].to_dict() == {
+        **{"Opened": "2024-01-22", "Closed": "2024-01-23", "Bars": "1", "Side": "Long"},
+        **{"Profit": "-6,000.00", "Return": "-6.00%", "Closed by": "Stop loss", "Costs": "0.00"},
+        **{"Size": "1,000", "Entry": "100.000", "Exit": "94.0000"},
+    }
+    rising = ["-6,000.00", "-4,984.85", "+4,700.00"]  # 94,000 / 2 × 10%, then 98,700 × 5 / 99
+    for expected in (rising, rising[::-1]):
+        page.get_by_role("button", name="Profit").click()
+        assert rows(page)["Profit"].tolist() == expected
+    page.get_by_role("button", name="Side").press("Enter")
+    assert rows(page)["Side"].tolist() == ["Long", "Long", "Short"]
+
+
+def test_a_row_zooms_the_chart_and_the_line_is_drawn_at_the_level_held(page, small):
+    whole = dates_shown(page)
+    page.locator(".trips tr", has_text="Short").click()
+    assert dates_shown(page) == list(pd.to_datetime(["2024-01-31", "2024-03-03"], utc=True))
+    assert "Showing 2024-01-31 to 2024-03-03." in page.inner_text("#trades")
+    ticks = {
+        tick.text_content(): (box := tick.bounding_box())["y"] + box["height"] / 2
+        for tick in page.locator("#trades .y2tick text").all()
+    }
+    area = page.locator("#trades .nsewdrag").last.bounding_box()
+    on_line = """([x, y]) => {
+        const path = document.querySelector("#trades .subplot.xy2 .js-line");
+        return [-2, -1, 0, 1, 2].some(off => path.isPointInStroke(
+            new DOMPoint(x, y + off).matrixTransform(path.getScreenCTM().inverse())));
+    }"""
+    for day, account in enumerate(small.steps["account"][30:62]):
+        y = ticks["0%"] + account["level"] * (ticks["100%"] - ticks["0%"])
+        assert page.evaluate(on_line, [area["x"] + area["width"] * (day + 0.5) / 32, y]), day
+    page.get_by_role("button", name="Whole period").click()
+    assert dates_shown(page) == whole
+
+
+@pytest.fixture(scope="module")
+def million(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("million"), np.random.default_rng(0)
+    source = "synthetic:planted?bars=250000&symbols=4&interval=1m&volatility=0.0003"
+    result = trade(source, lambda bars: random.choice([-1, -0.5, 0, 0.5, 1], len(bars)))
+    return folder, write_backtest(result, folder)
+
+
+def test_a_million_bars_with_a_trade_on_most_give_a_small_page(million):
+    folder, summary = million
+    assert summary["bars"] == 1_000_000 and summary["trades"] > 750_000
+    assert (folder / "report.html").stat().st_size < 8_500_000  # room for a walk-forward's charts
+
+
+def position_is_true(page, held):
+    """Every bar in view is on the line, or in a band that says it is one. Returns which."""
+    start, end = dates_shown(page)
+    held = held[start:end]
+    traces = page.evaluate(f"{CHART}.data.filter(t => t.yaxis == 'y2').map(t => [t.x, t.y])")
+    drawn = [
+        np.take(y, pd.to_datetime(x, utc=True).searchsorted(held.index, "right") - 1)
+        for x, y in traces
+    ]
+    assert len(held) > 5 and ((drawn[0] <= held) & (held <= drawn[-1])).all()
+    for place in (".legend", ".caption"):
+        assert ("summary" in page.text_content(f"#trades {place}")) == (len(traces) == 2)
+    return "line" if len(traces) == 1 else "band"
+
+
+def test_the_position_is_true_at_every_zoom_of_a_long_history(browser, million):
+    folder, _ = million
+    steps = pd.read_parquet(
+        folder / "steps.parquet", columns=["timestamp", "symbol", "account.level"]
+    )
+    levels = steps.pivot(index="timestamp", columns="symbol", values="level")
+    trades = pd.read_parquet(folder / "trades.parquet", columns=["symbol", "profit"])
+    worst = trades.loc[trades["profit"].idxmin()]
+    with opened(browser, folder / "report.html") as page:
+        assert position_is_true(page, levels[page.inner_text("option:checked")]) == "band"
+        page.click(".trips th:has-text('Profit')")
+        row = page.locator(".trips tbody tr").first
+        assert f"{worst['profit']:,.2f}" in row.inner_text()
+        row.click()
+        assert page.inner_text("option:checked") == worst["symbol"]
+        kinds = [position_is_true(page, levels[worst["symbol"]])]
+        for _ in range(4):
+            page.click("[data-zoom='4']")
+            kinds.append(position_is_true(page, levels[worst["symbol"]]))
+        assert (kinds[0], kinds[-1]) == ("line", "band")
+
+
+@pytest.fixture(scope="module")
+def book(tmp_path_factory):
+    """A policy's, with names that halt and delist, and long ones that would break a page."""
+    bars = random_panel(np.random.default_rng(5), 8, 260).replace({"N0": HOSTILE, "N1": "W" * 70})
+    sections = {
+        "data": {"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
+        "account": {"positions": [-0.3, 0, 0.3], "fee_min": 2, "delist_after_days": 2},
+        "rules": {"stop_loss": 0.03, "min_hold_bars": 2},
+        "book": {"max_names": 3},
+    }
+    policy, _ = random_policy(sections, seed=1)
+    return policy, backtest(policy, data=bars, split="all", out=tmp_path_factory.mktemp("book"))
+
+
+@pytest.fixture(scope="module")
+def book_page(browser, book):
+    with opened(browser, book[1].report) as page:
+        yield page
+
+
+def test_the_top_says_what_the_report_is_about(book_page, book):
+    policy, result = book
+    found = facts(book_page)
+    assert result.report.parent.name in book_page.inner_text("header")
+    assert HOSTILE in found["Symbols"] and found["Data"] == "DataFrame"
+    assert found["Costs"].startswith("Fee 1 bps; least fee 2; slippage 1 bps; borrowing 0.5% a")
+    assert found["Rules"] == "Minimum hold 2 bars; stop loss 3%; drift past a limit 2%"
+    assert found["Book"] == "One pool of cash; most names held 3"
+    assert found["Fingerprint"] == policy.fingerprint and found["Version"].endswith(__version__)
+    dates = re.findall(r"[\d-]{10}", found["Training"] + found["Validation"] + found["Test"])
+    assert len(dates) == 6 and dates == sorted(dates) and dates[-1] == result.summary["last"][:10]
+    assert not re.search("min_hold_bars|max_names|stop_loss", book_page.inner_text("main"))
+
+
+def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_page, book):
+    page, trades, steps = book_page, book[1].trades, book[1].steps
+    gone = trades[trades["reason"] == "delisted"].iloc[0]
+    own = steps[steps["symbol"] == gone["symbol"]].set_index("timestamp")["account"]
+    held = own.map(lambda account: account["level"])
+    held = held.combine_first(pd.Series([0], [gone["timestamp"]])).sort_index()
+    page.select_option("select", label=gone["symbol"])
+    whole = dates_shown(page)
+    assert position_is_true(page, held) == "line"
+    area = page.locator("#trades .nsewdrag").first
+    area.hover(position={"x": 200, "y": 99})
+    page.mouse.down()
+    page.mouse.move(area.bounding_box()["x"] + 500, area.bounding_box()["y"] + 99, steps=3)
+    page.mouse.up()
+    start, end = dates_shown(page)
+    assert whole[0] < start < end < whole[1] and position_is_true(page, held) == "line"
+    assert f"Showing {start:%Y-%m-%d}" in page.inner_text("#trades")
+    area.dblclick(position={"x": 200, "y": 99})
+    page.wait_for_function(f"!{CHART}.layout.xaxis.range[0].startsWith('{start:%Y-%m-%d}')")
+    assert dates_shown(page) == whole
+    profits = rows(page)["Profit"].str.replace(",", "").astype(float)
+    assert sorted(profits) == approx(sorted(trades["profit"].dropna()), abs=0.006)
+
+
+def lightness(page, selector, style):
+    colour = page.locator(selector).first.evaluate(f"node => getComputedStyle(node).{style}")
+    return np.mean([float(part) for part in re.findall(r"\d+", colour)[:3]]) / 255
+
+
+def test_it_reads_on_a_phone_in_the_dark_and_prints_light(book_page):
+    page, texts = book_page, [("h1", "color"), (".xtick text", "fill"), (".legendtext", "fill")]
+    page.set_viewport_size(PHONE)
+    page.emulate_media(color_scheme="dark")
+    assert fits(page, 390)
+    assert lightness(page, "section", "backgroundColor") < 0.2
+    assert all(lightness(page, *text) > 0.6 for text in texts)
+    assert page.locator(".main-svg").first.evaluate("svg => svg.style.background").endswith(" 0)")
+
+    page.set_viewport_size(DESKTOP)
+    assert fits(page, 1100)
+    page.evaluate(
+        """addEventListener("beforeprint", () => {
+            const charts = document.querySelectorAll(".chart .main-svg");
+            window.printed = [...charts].map(svg => svg.clientWidth);
+        })"""
+    )
+    assert page.pdf(format="A4").startswith(b"%PDF")
+    assert 600 < max(page.evaluate("printed")) <= 703  # A4, less its margins
+    page.emulate_media(media="print")
+    assert lightness(page, "section", "backgroundColor") == 1
+    assert all(lightness(page, *text) < 0.45 for text in texts)
+    assert page.locator(".trips tbody tr:visible").count() == 25
+    cut = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth + 1).length"
+    assert page.locator(".scroll").evaluate_all(cut) == 0
+
+
+def test_a_comparison_on_a_phone(browser, small, tmp_path):
+    name = "<img src=x onerror=alert(1)>" + "W" * 60
+    (tmp_path / name).symlink_to(small.report.parent)
+    bars = frame(np.linspace(100, 120, 80), HOSTILE)
+    held = backtest(
+        Experiment(data={"source": bars}), targets=pd.Series([1], bars["timestamp"][:1])
+    )
+    found = compare(tmp_path / name, held, out=tmp_path / "out")
+    with opened(browser, found.report, viewport=PHONE, is_mobile=True, has_touch=True) as page:
+        assert fits(page, 390)
+        assert page.locator(".legendtext").all_text_contents() == [f"{name[:29]}…", "Run 2"]
+        assert name in page.inner_text("main") and "Stop loss" in page.inner_text("main")

@@ -1,0 +1,192 @@
+import io
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from rich.console import Console
+
+from rllib_masked_trading.evaluation.backtest.round_trips import round_trips
+from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.report.charts import scores_by_setting, steps, thin
+from rllib_masked_trading.evaluation.report.console import render
+from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
+from tests.evaluation.markets import FREE, frame, trade
+from tests.policies import random_policy
+from tests.policy.saved.test_ensemble import SECTIONS, ensemble_of, varied
+
+HOSTILE = '</script><img src=x onerror=alert(1)>{{7*7}}[/bold]"'
+HISTORY = [{"steps": 10, "entropy": 1.5}, {"steps": 20, "entropy": 1, "validation_score": 0.3}]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.charts = [], [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        tag, attributes = self.tags[-1] if self.tags else ("", {})
+        if text.strip() and attributes.get("type") == "application/json":
+            self.charts.append(json.loads(text))
+        elif text.strip() and tag not in ("script", "style", "title"):
+            self.texts.append(text.strip())
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("backtest")
+    closes = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 600).cumsum())
+    sections = {"data": {"source": frame(closes, HOSTILE)}, "rules": {"min_hold_bars": 5}}
+    result = run_policy(*random_policy(sections), "test")
+    return folder, result, write_backtest(result, folder, history=HISTORY)
+
+
+def test_the_files_hold_what_the_backtest_does(written):
+    folder, result, summary = written
+    assert json.loads((folder / "summary.json").read_text()) == summary
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "steps.parquet"), result.steps_frame())
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "trades.parquet"), result.trades_frame())
+
+
+def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
+    folder, result, summary = written
+    page = Page(folder / "report.html")
+    assert page.texts[:2] == [summary["verdict"], summary["reason"]]
+    assert {"Monthly returns", "Minimum hold", "Validation score", "Entropy"} <= set(page.texts)
+    lines = {line["name"]: line for line in page.charts[0]["data"]}
+    assert list(lines) == [
+        "Buy and hold",
+        "Flat",
+        "Random legal play",
+        "Ridge regression",
+        "Policy",
+    ]
+    assert lines["Policy"]["y"] == pytest.approx(result.curve.equity)
+
+
+def test_the_page_fetches_nothing_and_a_symbol_stays_text(written):
+    page = Page(written[0] / "report.html")
+    assert not [tag for tag, attributes in page.tags if attributes.keys() & {"src", "href"}]
+    assert page.texts.count(HOSTILE) == 2  # at the top, and in the table
+    labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2], 0)["data"][0]["x"]
+    assert labels[0] == "['&lt;b&gt;x&lt;/b&gt;']"
+
+
+def test_the_console_shows_users_text_as_it_is(written):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(written[2] | {"notes": [HOSTILE + "\x1b[2J"]}))
+    text = console.file.getvalue()
+    assert HOSTILE in text and "\x1b" not in text
+    assert "Buy and hold" in text and written[2]["verdict"] in text
+
+
+def test_round_trips_through_an_addition_a_flip_and_a_position_left_open():
+    bars = pd.concat([frame([100, 100, 200, 100, 100, 50], "A"), frame([10] * 6, "B")])
+    levels = [0.5, None, 1, -1, 0, 1, *[1, -1, None, None, None, None]]
+    trades = trade(bars, levels, FREE | {"fee_per_share": 1e-6}).trades_frame()
+    trips, trip_of = round_trips(trades[trades["filled"]].reset_index(drop=True))
+    assert trip_of.tolist() == [0, 0, 0, 1, 2, 2]
+    assert trips[["first", "last", "long"]].values.tolist() == [[0, 2, 1], [2, 3, 0], [4, 5, 1]]
+    assert trips["size"].tolist() == pytest.approx([375, 375, 5000])  # 250 at 100, and 125 at 200
+    assert trips["entry"].tolist() == pytest.approx([50_000 / 375, 100, 10])
+    assert trips["costs"].tolist() == pytest.approx([750e-6, 750e-6, 0.01])
+    assert trips["profit"][0] == pytest.approx(375 * 100 - 50_000)
+
+
+@pytest.mark.parametrize("run", [1, 50], ids=["too many changes", "few"])
+def test_steps_never_show_a_value_that_was_not_held(run):
+    values = np.random.default_rng(0).integers(5, size=50_000 // run).repeat(run)
+    time = np.arange(len(values)) * 60_000_000
+    traces = steps(time, values, "Names")
+    starts = np.array(traces[0]["x"], "M8[us]").astype(int)
+    drawn = [np.take(t["y"], np.searchsorted(starts, time, "right") - 1) for t in traces]
+    assert ((drawn[0] <= values) & (values <= drawn[-1])).all() and len(starts) <= 2001
+    assert [("summary" in t["name"]) for t in traces] == ([True, True] if run == 1 else [False])
+
+
+def test_thinning_keeps_the_ends_and_the_extremes():
+    values = np.random.default_rng(0).normal(size=100_003)
+    kept = thin(values, 100)
+    assert len(kept) <= 102
+    assert {0, 100_002, values.argmin(), values.argmax()} <= set(kept)
+
+
+def test_half_a_line_of_history_is_passed_over(tmp_path):
+    (tmp_path / "result.json").write_text('{"steps": 1}\n{"ste')
+    assert read_history(tmp_path / "result.json") == [{"steps": 1}]
+
+
+def shown(result, folder):
+    """The summary, and the text of the page and of the console."""
+    summary = write_backtest(result, folder)
+    console = Console(file=io.StringIO(), width=300)
+    console.print(render(summary))
+    return summary, "\n".join(Page(folder / "report.html").texts), console.file.getvalue()
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.02])
+def test_leverage_that_drifts_gets_a_warning_only_if_nothing_cuts_it_back(tmp_path, tolerance):
+    account, rules = FREE | {"positions": [0, 3]}, {"max_leverage": 3, "limit_tolerance": tolerance}
+    result = trade(frame([100, 100, 80, 80]), [3, None, None, None], account, rules)
+    summary, *texts = shown(result, tmp_path)
+    assert summary["largest_leverage"] == pytest.approx(240 / 40)
+    assert summary["exits"] == ({"max_leverage": 1} if tolerance else {})
+    assert all("6.00×" in text for text in texts)
+    assert {"Real leverage reached 6.00" in text for text in texts} == {not tolerance}
+    assert f"drift past a limit {'2%' if tolerance else 'unlimited'}" in texts[0]
+
+
+@pytest.mark.parametrize(
+    ("account", "words"),
+    [
+        ({}, "0.5% a year on shorts and 5% a year on cash"),
+        ({"interest_rate": 0.06}, "0.5% a year on shorts and 7.5% a year on cash"),
+        ({"borrow_rate": 0}, "0% a year\n"),
+    ],
+)
+def test_the_page_states_the_borrowing_rates_in_force(tmp_path, account, words):
+    _, page, _ = shown(trade(frame([100, 100, 80]), [-1, None, None], account), tmp_path)
+    assert f"; borrowing {words}" in page and "past a limit" not in page
+
+
+def test_a_liquidation_is_shown(tmp_path):
+    account = FREE | {"positions": [0, 3], "maintenance_margin": 0.25}
+    summary, *texts = shown(trade(frame([100, 100, 80]), [3, None, None], account), tmp_path)
+    assert summary["liquidations"] == 1
+    assert all("Liquidated: 1 position" in text for text in texts)
+
+
+def test_a_delisting_is_shown_with_its_loss(tmp_path):
+    bars = pd.concat([frame([100] * 3, HOSTILE), frame([100] * 40, "Z")])
+    summary, page, console = shown(trade(bars, [1] * 43, FREE | {"delist_loss": 0.3}), tmp_path)
+    (row,) = summary["delistings"]
+    assert (row["symbol"], row["last_bar"][:10]) == (HOSTILE, "2024-01-03")
+    assert row["loss"] == pytest.approx(15_000)  # 30% of half the cash
+    assert summary["symbols"][HOSTILE]["total_return"] == pytest.approx(-0.3)
+    assert "Delistings" in page and "15,000" in page
+    assert all("Delisted after 14 days" in text and HOSTILE in text for text in (page, console))
+
+
+def test_an_ensembles_members_are_shown_beside_it(tmp_path):
+    policy, dataset = random_policy(SECTIONS)
+    parts = varied(policy, 3)
+    _, page, console = shown(run_policy(ensemble_of(parts), dataset, "test"), tmp_path)
+    alone = [run_policy(part, dataset, "test").curve for part in parts]
+    assert "An ensemble of 0, 1, 2" in page and f"{alone[2].sharpe:.2f}." in console
+    assert page.split("Seed 1\n")[1].split("\n")[1] == f"{alone[1].sharpe:.2f}"
+    lines = Page(tmp_path / "report.html").charts[0]["data"]
+    drawn = [line["y"] for line in lines if line["name"] == "Members"]
+    np.testing.assert_allclose(drawn, [curve.equity for curve in alone], rtol=1e-6)
+
+
+def test_the_console_shows_a_summary_of_the_first_release(written):
+    added = ("test_looks", "suspect_columns", "robustness", "largest_leverage", "liquidations")
+    old = {key: value for key, value in written[2].items() if key not in (*added, "delistings")}
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(old))
+    assert old["verdict"] in console.file.getvalue()
