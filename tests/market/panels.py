@@ -7,7 +7,7 @@ import pandas as pd
 
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs, tables
+from rllib_masked_trading.evaluation.backtest import fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 
 FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
@@ -55,7 +55,7 @@ def trade(bars, book, account=FREE, rules=None):
     asked = [bars[bars["symbol"] == symbol].sort_values("timestamp") for symbol in read.symbols]
     actions = [-1 if np.isnan(t) else positions.index(t) for t in pd.concat(asked)["target"]]
     result = run_targets(np.array(actions), read, settings.account, settings.rules, settings.book)
-    closes = book_tables.book_table(result.scenario, result.log) if settings.book else None
+    closes = tables.book_table(result.scenario, result.log) if settings.book else None
     trades, interest = result.trades_frame(), fill_costs.interest(result.log)
     costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}
     paid = tables.actions_table(result.scenario, result.log).to_pandas()

@@ -1,4 +1,4 @@
-"""steps.parquet, trades.parquet and corporate_actions.parquet, from a backtest's log."""
+"""The Parquet files of a backtest, from its log: steps, book, corporate_actions and trades."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.evaluation.backtest import book_tables, fill_costs
 from rllib_masked_trading.evaluation.backtest import delistings as ends
-from rllib_masked_trading.evaluation.backtest.engine import Log, Scenario
-from rllib_masked_trading.evaluation.backtest.log import paid_out
+from rllib_masked_trading.evaluation.backtest import fill_costs
+from rllib_masked_trading.evaluation.backtest.log import Log, paid_out
 from rllib_masked_trading.evaluation.backtest.round_trips import trip_worths
-from rllib_masked_trading.market.kernel.exits import DELISTED, EXITS, WRITE_OFFS
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, DELISTED, EXITS, WRITE_OFFS
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.rates import in_contracts
 from rllib_masked_trading.market.rules.blocking import rule_names
@@ -19,6 +19,7 @@ from rllib_masked_trading.market.rules.cuts import CUTS
 
 REASONS = ("order", *EXITS[1:], *CUTS[1:], "max_leverage")
 ORDER = 0
+Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
 
 def owners(log: Log) -> np.ndarray:
@@ -58,6 +59,14 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
             "blocked_by": blockers.take(kind),
             "gated": log.gated,
         }
+    )
+
+
+def book_table(scenario: Scenario, log: Log) -> pa.Table:
+    assert log.book
+    columns = {name: log.book.closes[name] for name in ("equity", "cash", "gross", "net", "names")}
+    return pa.table(
+        {"timestamp": pa.array(scenario.universe.times, pa.timestamp("us", "UTC"))} | columns
     )
 
 
@@ -115,10 +124,10 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     held = log.account["quantity"][rows["entry"] - 1]
     wanted = np.where(rows["reduce_only"], -held, rows["target"])
     if log.book:
-        rows["cash"] = book_tables.pooled_cash(scenario, log, rows)
-        profit, gain = book_tables.round_trips(scenario, log, owner, rows)
+        rows["cash"] = _pooled_cash(scenario, log, rows)
+        profit, gain = _trips_in_book(scenario, log, owner, rows)
     else:
-        profit, gain = _round_trips(owner, rows, log)
+        profit, gain = _trips_in_account(owner, rows, log)
     buys = np.where(quantity != 0, quantity, wanted) > 0
     return pd.DataFrame(
         {
@@ -236,9 +245,7 @@ def _exits(scenario: Scenario, log: Log) -> _Trades:
     )
 
 
-def _round_trips(
-    owner: np.ndarray, rows: dict[str, np.ndarray], log: Log
-) -> tuple[np.ndarray, np.ndarray]:
+def _trips_in_account(owner: np.ndarray, rows: Rows, log: Log) -> tuple[np.ndarray, np.ndarray]:
     """On each fill that ends a position, all that it made: in cash, and as a share of equity.
 
     That is the change in the account's worth since the last such fill, but for its interest.
@@ -251,3 +258,45 @@ def _round_trips(
     profit, gain = np.full((2, len(owner)), np.nan)
     profit[ends], gain[ends] = after - start, after / start - 1
     return profit, gain
+
+
+def _trips_in_book(
+    scenario: Scenario, log: Log, owner: np.ndarray, rows: Rows
+) -> tuple[np.ndarray, np.ndarray]:
+    """On each fill that ends a position, all that it made: in cash, and as a share of the book's
+    equity at the close before it was opened."""
+    assert log.book
+    carrying = pd.Series(log.fills["borrow_cost"] - paid_out(log.fills))
+    carried = carrying.groupby(np.cumsum(log.first)).cumsum().to_numpy()
+    own_cash = -pd.Series(_spent(rows)).groupby(owner).cumsum().to_numpy() - carried[rows["entry"]]
+    ends, start, after = trip_worths(owner, rows, own_cash, 0.0)
+    position = rows["position"]
+    openings = np.flatnonzero((position != 0) & (position * (position - rows["quantity"]) <= 0))
+    opened = rows["time"][openings[np.searchsorted(openings, ends) - 1]]
+    equity = log.book.closes["equity"][np.searchsorted(scenario.universe.times, opened) - 1]
+    profit, gain = np.full((2, len(owner)), np.nan)
+    profit[ends], gain[ends] = after - start, (after - start) / equity
+    return profit, gain
+
+
+def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
+    """The book's cash after each row. In a bar, exits that precede the orders come first, then
+    sales, then the purchases that they fund, then the exits of the bar's range."""
+    assert log.book
+    closes, entry, quantity = log.book.closes, rows["entry"], rows["quantity"]
+    step = np.searchsorted(scenario.universe.times, rows["time"])
+    early = (log.account["exit_due"][entry - 1] > 0) | ~scenario.tape["has_open"][log.row[entry]]
+    early &= log.fills["order_quantity"][entry] == 0
+    early |= np.isin(rows["reason"], (DELISTED, CASH_IN_LIEU))
+    is_exit = (rows["reason"] > 0) & (rows["reason"] < len(EXITS))
+    phase = np.where(~is_exit, 1 + (quantity != 0) + (quantity > 0), 4 * ~early)
+    order = np.lexsort((phase, step))
+    spent = np.empty(len(order))
+    spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()
+    steps = np.searchsorted(scenario.universe.times, scenario.bars.time[log.row])
+    spent -= np.bincount(steps, paid_out(log.fills), len(closes))[step]
+    return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
+
+
+def _spent(rows: Rows) -> np.ndarray:
+    return np.where(rows["quantity"] != 0, rows["quantity"] * rows["price"], 0) + rows["fee"]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_masked_trading.evaluation.backtest import book_tables, tables
+from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
@@ -52,7 +52,7 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
     write_parquet(folder / STEPS, tables.steps_table(backtest.scenario, backtest.log))
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
     if backtest.scenario.book:
-        write_parquet(folder / BOOK, book_tables.book_table(backtest.scenario, backtest.log))
+        write_parquet(folder / BOOK, tables.book_table(backtest.scenario, backtest.log))
     if backtest.scenario.account.traded_prices:
         write_parquet(folder / ACTIONS, tables.actions_table(backtest.scenario, backtest.log))
 
