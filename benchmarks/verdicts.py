@@ -115,7 +115,7 @@ def tried(title, makers, seeds, word):
 @patch.object(passive, "MAX_RANDOM_PLAYS", 1)
 @patch.multiple(feature_importance, run_ridge=lambda *_: None, feature_use=lambda _: None)
 @patch.multiple(robustness, what_is_left=lambda _: None)
-@patch.multiple(summary, cost_sensitivity=lambda _: None)
+@patch.multiple(summary, cost_sensitivity=lambda _: {"times_costs": {}, "times_cash": {}})
 def try_tricks(word, sp500):
     """The names of the tricks that passed too often, and of the real edges that were missed."""
     false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)
