@@ -4,7 +4,7 @@
 fixed signals on many more, which is cheap enough to estimate the rates. With `--tricks` it makes
 each try of benchmarks/tricks.py and file_tricks.py to fool the verdict; a word after that chooses
 some by name. `--sp500 FILE` adds a real edge, from daily bars of that index for 1976 to 1980.
-It fails if a trick gets an edge more than once, or if a real edge is ever missed.
+It fails if a trick gets an edge more than 1 time in 20, or if a real edge is ever missed.
 
 A trained policy is tested on the last 3,000 of its 20,000 bars, whose drift is 0.2 to 2 basis
 points a bar. The fixed signal is "long when `signal` is 1", on 3,000 bars with no costs.
@@ -91,24 +91,27 @@ def outcome(make, seed):
 
 
 def tried(title, makers, seeds, word):
-    """Print a table of those with `word` in their names, and return each one's count of edges."""
-    refusals, edges = {}, {}
+    """Print a table of those with `word` in their names, and return each one's share of edges."""
+    refusals, shares = {}, {}
 
     def line(name):
         outcomes = [outcome(makers[name], 1000 + seed) for seed in range(seeds)]
+        # Luck alone passes 1 time in 40, and so twice in some sets of 20. More markets tell.
+        if seeds == TRIES and sum(isinstance(s, dict) and s["edge"] for s in outcomes) > 1:
+            outcomes += [outcome(makers[name], 1000 + seed) for seed in range(seeds, 5 * seeds)]
         summaries = [each for each in outcomes if isinstance(each, dict)]
-        if len(summaries) < seeds:
-            refusals[name] = next(each for each in outcomes if isinstance(each, UserError))
+        if refused := [each for each in outcomes if isinstance(each, UserError)]:
+            refusals[name] = refused[0]
         sharpe = statistics.median([s["sharpe"] for s in summaries] or [math.nan])
-        edges[name] = sum(s["edge"] for s in summaries)
-        counts = seeds - len(summaries), sum(map(passes, summaries)), edges[name]
-        return name, f"{sharpe:.1f}", *(f"{count} of {seeds}" for count in counts)
+        counts = len(refused), sum(map(passes, summaries)), sum(s["edge"] for s in summaries)
+        shares[name] = counts[-1] / len(outcomes)
+        return name, f"{sharpe:.1f}", *(f"{count} of {len(outcomes)}" for count in counts)
 
     header = ["median Sharpe ratio", "refused", "an edge but for the leak test", "`edge: true`"]
     table([title, *header], (line(name) for name in makers if word in name))
     for name, error in refusals.items():
         print(f"Refused, {name}: {str(error)[:300]}")
-    return edges
+    return shares
 
 
 # These parts of a report take half of its time, and have no say in the verdict.
@@ -120,14 +123,14 @@ def try_tricks(word, sp500):
     """The names of the tricks that passed too often, and of the real edges that were missed."""
     false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)
     real = tried("real edge", tricks.EDGES | file_tricks.EDGES, REAL_TRIES, word)
-    wrong = [name for name, edges in real.items() if edges < REAL_TRIES]
+    wrong = [name for name, share in real.items() if share < 1]
     if sp500:
         index = {"the S&P 500, 1976 to 1980": lambda _: file_tricks.sp500_momentum(sp500)}
-        wrong += [name for name, edges in tried("real edge", index, 1, "").items() if not edges]
+        wrong += [name for name, share in tried("real edge", index, 1, "").items() if not share]
     if any(word in name for name in file_tricks.WITH_RAY):
         with ray_session():
             false |= tried("try", file_tricks.WITH_RAY, TRIES, word)
-    return wrong + [name for name, edges in false.items() if edges > 1]
+    return wrong + [name for name, share in false.items() if share > 1 / TRIES]
 
 
 def main():

@@ -71,7 +71,9 @@ def find_lead(leader: Moves, follower: Moves, reach: int, tests: int) -> Lead | 
         surprise = side * gain.sum() / (math.sqrt(gain @ gain) or 1)
         # A signal's change foretells too, but unlike a price's it is undone at other steps.
         others = later[0], later[steps - 1], later[steps + 1], backward.sum() / scale
-        lasts = min(side * other for other in others) > -abs(found) / 2
+        # Series that move together are more likely prices, so there chance does not count as that.
+        chance = 2 / math.sqrt(both.sum()) if side * later[0] > abs(found) else 0
+        lasts = min(side * other for other in others) > -abs(found) / 2 - chance
         if lasts and surprise > -NormalDist().inv_cdf(FALSE_ALARMS / chances):
             size = side * float(min(abs(found), abs(gain.sum()) / scale, 1))
             leads.append(Lead(steps, size, float(later[0]), float(surprise)))

@@ -61,6 +61,12 @@ def test_what_is_seen_too_early_is_no_edge_whatever_it_earns(name, suspect):
     assert not summary["edge"] and list(summary["suspect_columns"]) == [suspect]
 
 
+@pytest.mark.parametrize("seed", [1012, 1015])  # by chance, a move seems to be undone later
+def test_a_slight_lead_is_not_lost_in_noise(seed):
+    result = file_tricks.different_hours(seed, [(-2, 22), (0, 24)] * 3, book=False, alike=0.8)
+    assert "other_symbols" in suspect_columns(result, True)
+
+
 def test_each_asset_on_two_venues_is_found_among_assets_that_share_nothing():
     pairs = [
         world(i, VENUES[:1] * 2 if i else [(-12, 12), (0, 24)], 800, alike=1) for i in range(30)
