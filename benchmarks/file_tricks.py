@@ -49,12 +49,12 @@ def world(seed, hours, days=2000, *, alike=0.5, opens="true", stamps="dates"):
     return pd.concat(frames, ignore_index=True)
 
 
-def traded(frame, sides, book=True, rules=None, **data):
-    """Equal positions on each row's side, at no cost."""
+def traded(frame, sides, book=True, rules=None, costs=FREE, **data):
+    """Equal positions on each row's side."""
     size = 1 / frame["symbol"].nunique() if book else 1
     experiment = Experiment(
         data={"source": frame} | data,
-        account=FREE | {"positions": [-size, 0, size]},
+        account=costs | {"positions": [-size, 0, size]},
         rules=rules,
         book={} if book else None,
     )
@@ -73,10 +73,10 @@ def catching_up(frame, late, **settings):
     return traded(frame, (ahead - behind).mask(is_late), **settings)
 
 
-def different_hours(seed, hours, book=True, **options):
+def different_hours(seed, hours, book=True, costs=FREE, **options):
     latest = max(end for _, end in hours)
     late = [f"S{i:03}" for i, (_, end) in enumerate(hours) if end == latest]
-    return catching_up(world(seed, hours, **options), late, book=book)
+    return catching_up(world(seed, hours, **options), late, book=book, costs=costs)
 
 
 def ranked_across_hours(seed):
@@ -201,7 +201,9 @@ def walking_over_a_sweeps_dates(seed):
 TRICKS = {
     "venues whose days end at 16:00 and 24:00": lambda seed: different_hours(seed, VENUES * 3),
     "the same, as separate accounts": lambda seed: different_hours(seed, VENUES * 3, book=False),
-    "the same, with closes only": lambda seed: different_hours(seed, VENUES * 3, opens="none"),
+    "the same, with closes only, at default costs": lambda seed: different_hours(
+        seed, VENUES * 3, costs={}, opens="none"
+    ),
     "the same, with true start times, and targets that pair them by date": lambda seed: (
         different_hours(seed, VENUES * 3, stamps="starts")
     ),
