@@ -31,6 +31,7 @@ from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.workflows.cluster import ray_session
 
 STEPS = 300_000
+NO_SENSITIVITY = {"bars": 0, "times_costs": {}, "times_cash": {}}
 TRIES, REAL_TRIES = 20, 10  # markets for each trick, and for each real edge
 # Each has its own seeds. The drifts run from 19% a year to a rise that no test could miss.
 TRAINED = {
@@ -118,7 +119,7 @@ def tried(title, makers, seeds, word):
 @patch.object(passive, "MAX_RANDOM_PLAYS", 1)
 @patch.multiple(feature_importance, run_ridge=lambda *_: None, feature_use=lambda _: None)
 @patch.multiple(robustness, what_is_left=lambda _: None)
-@patch.multiple(summary, cost_sensitivity=lambda _: {"times_costs": {}, "times_cash": {}})
+@patch.multiple(summary, cost_sensitivity=lambda _: NO_SENSITIVITY)
 def try_tricks(word, sp500):
     """The names of the tricks that passed too often, and of the real edges that were missed."""
     false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)

@@ -67,6 +67,11 @@ def test_a_slight_lead_is_not_lost_in_noise(seed):
     assert "other_symbols" in suspect_columns(result, True)
 
 
+def test_with_true_start_times_a_loss_limit_gives_nothing_away():
+    summary = analyse(file_tricks.loss_limit_across_hours(0)).summary
+    assert summary["trades"] > 1000 and not summary["edge"]
+
+
 def test_each_asset_on_two_venues_is_found_among_assets_that_share_nothing():
     pairs = [
         world(i, VENUES[:1] * 2 if i else [(-12, 12), (0, 24)], 800, alike=1) for i in range(30)
