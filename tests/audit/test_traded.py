@@ -10,7 +10,7 @@ import pytest
 from tests.audit.auditor import audit
 from tests.audit.book_auditor import audit_book
 from tests.audit.cases import as_traded
-from tests.audit.test_costs import account_case, assert_same_totals, book_case
+from tests.audit.desk import account_case, assert_same_totals, book_case
 from tests.market.panels import FREE, asking, panel, trade
 
 TRADED = {"traded_prices": True}

@@ -1,13 +1,10 @@
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from benchmarks.tricks import HONEST, LEAKS, days_return, market, of_own_day
 from rllib_masked_trading import load_bars
-
-SPX = Path(__file__).parents[3] / "shared/data/long_spx_daily_stooq.csv"
+from tests.data.helpers import SPX
 
 
 def warned(frame, **settings):

@@ -1,6 +1,11 @@
+import copy
+from dataclasses import replace
+
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from rllib_masked_trading.envs.gym_source import GymSource, vectorise
 from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
@@ -9,6 +14,7 @@ from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
+from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.networks.network import Network
 from tests.learning.logged_env import ACTIONS, LoggedEnv
@@ -51,3 +57,21 @@ def run(trainer, collector, steps):
         done += rollout.steps
         history.append(trainer.update([rollout], done))
     return history
+
+
+class Fresh(gym.Wrapper):
+    """Gymnasium's same-step mode keeps the final observation by reference."""
+
+    def step(self, action):
+        return copy.deepcopy(self.env.step(action))
+
+
+def vector_source(mode, mask_in, wrapped, is_q):
+    envs = [LoggedEnv(name=name, mask_in=mask_in) for name in range(6)]
+    vector = SyncVectorEnv([lambda env=env: Fresh(env) for env in envs], autoreset_mode=mode)
+    return GymSource(VectorWrapper(vector) if wrapped else vector, seed(), is_q), envs
+
+
+def market_of(kind, split="train"):
+    data = {"source": f"synthetic:{kind}?bars=60000", "features": ["returns"], "window": 1}
+    return replace(build_market(data=data | {"columns": ["signal"]}, split=split), horizon=1)

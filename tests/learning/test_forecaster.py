@@ -5,15 +5,9 @@ import pytest
 import torch
 from pytest import approx
 
-from rllib_masked_trading.market.envs import build_market
-from tests.learning.helpers import make_trainer, market_collector, run
+from tests.learning.helpers import make_trainer, market_collector, market_of, run
 
 ON = {"enabled": True, "lr": 0.005}
-
-
-def market_of(kind, split="train"):
-    data = {"source": f"synthetic:{kind}?bars=60000", "features": ["returns"], "window": 1}
-    return replace(build_market(data=data | {"columns": ["signal"]}, split=split), horizon=1)
 
 
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])

@@ -13,9 +13,15 @@ from rllib_masked_trading.learning.on_policy.sequences import cut
 from rllib_masked_trading.learning.on_policy.trainer import minibatch
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
-from tests.learning.helpers import logged_collector, make_trainer, market_collector, run, seed
-from tests.learning.rollout.test_collector import vector_source
-from tests.learning.test_forecaster import market_of
+from tests.learning.helpers import (
+    logged_collector,
+    make_trainer,
+    market_collector,
+    market_of,
+    run,
+    seed,
+    vector_source,
+)
 from tests.networks.custom import Fancy
 
 RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "atoms": 11, "n_step": 3}

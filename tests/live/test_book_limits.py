@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading import Fill, LiveBook
-from tests.live.test_book import LEVELS, made, records
+from tests.live.books import LEVELS, made, records
 from tests.market.panels import FREE, panel
 
 PRICES = {"A": 10, "B": 20, "C": 50, "D": 40}

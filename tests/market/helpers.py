@@ -7,6 +7,7 @@ from rllib_masked_trading import TradingEnv
 
 FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 SHORT, HALF_SHORT, FLAT, HALF, LONG = range(5)
+WEEKEND = {"flat_during": [["Fri 20:00", "Sun 22:00"]]}
 
 
 def frame(rows, start="2024-01-01", freq="1D", **columns):
@@ -121,3 +122,15 @@ class PlainLedger:
             self.trade(0, quote)
         self.held += 1
         return self.cash + self.quantity * bar.close
+
+
+def weeks(count, zone="UTC", closes=20):
+    """Hourly bars from Sunday 22:00 until Friday's close, always asking for level 1."""
+    times = pd.date_range("2024-01-01", periods=168 * count, freq="h", tz=zone)
+    hour = 24 * times.day_of_week + times.hour
+    times = times[(hour < 96 + closes) | (hour >= 166)]
+    return frame([100] * len(times), symbol="X", target=1.0).assign(timestamp=times)
+
+
+def no_position_when_dear(account, bar, positions):
+    return (positions == 0) | (bar["close"] < 101)[:, None]

@@ -40,6 +40,19 @@ def built(config):
         algorithm.stop()
 
 
+def recorded(algorithm):
+    """A list that gets each round's rollouts, and the weights that the learner then had."""
+    rounds, take = [], algorithm._sampler.take
+
+    def recording(weights, steps):
+        samples = take(weights, steps)
+        rounds.append(([sample.rollout for sample in samples], weights))
+        return samples
+
+    algorithm._sampler.take = recording
+    return rounds
+
+
 if __name__ == "__main__":
     ray.init(address=sys.argv[1])
     print(json.dumps([restore(Path(checkpoint)) for checkpoint in sys.argv[2:]]))

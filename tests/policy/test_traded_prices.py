@@ -20,7 +20,7 @@ from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sim.account_step import label
 from rllib_masked_trading.policy.request.inputs import InputError
 from tests.audit.cases import as_traded
-from tests.live import test_book as book_live
+from tests.live import books as book_live
 from tests.policies import random_policy
 from tests.serving import backtest_requests, ledger_of
 

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -10,21 +9,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.backtest import backtest
 from tests.evaluation.markets import frame
 from tests.policies import random_policy
-
-
-def walk(count=600, seed=0, **options):
-    closes = 100 * np.exp(np.random.default_rng(seed).normal(0, 0.01, count).cumsum())
-    return frame(closes, **options).eval("high = high * 1.001").eval("low = low * 0.999")
-
-
-@pytest.fixture
-def run(tmp_path):
-    """A policy that was trained on bars.csv, whose test period starts on 2025-05-01."""
-    walk().to_csv(tmp_path / "bars.csv", index=False)
-    split = {"validation": "2025-02-01", "test": "2025-05-01"}
-    policy, _ = random_policy({"data": {"source": str(tmp_path / "bars.csv"), "split": split}})
-    policy.save(tmp_path / "run" / "policy")
-    return tmp_path / "run"
+from tests.workflows.helpers import walk
 
 
 def test_by_default_it_trades_the_test_period(run, tmp_path):

@@ -19,8 +19,7 @@ from rllib_masked_trading import (
     walk_forward,
 )
 from rllib_masked_trading.data.reading.template import starter_experiment
-from tests.workflows.submit.test_bundle import unpack
-from tests.workflows.train.test_command import assert_same_run
+from tests.workflows.helpers import assert_same_run, unpack
 
 SMALL = {
     "data": {"source": "synthetic:panel?symbols=6&bars=700&edge=1", "features": [], "window": 1},

@@ -12,9 +12,7 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.storage.folders import output_folder
 from tests.evaluation.markets import trade
 from tests.s3 import s3_server
-from tests.workflows.test_backtest import run, walk  # noqa: F401
-
-# ruff: noqa: F811
+from tests.workflows.helpers import walk
 
 
 def look(source, **options):

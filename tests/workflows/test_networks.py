@@ -11,8 +11,7 @@ from examples import network
 from rllib_masked_trading import Callback, Policy, UserError, backtest, train, tune, walk_forward
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.submit import bundle
-from tests.workflows.submit.test_bundle import unpack
-from tests.workflows.train.test_command import RAINBOW, assert_same_run
+from tests.workflows.helpers import RAINBOW, assert_same_run, unpack
 
 SMALL = {
     "data": {"source": "synthetic:planted?bars=1500&edge=2", "window": 2},

@@ -14,7 +14,7 @@ from rllib_masked_trading.data.reading.inspect import inspect
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from tests.data.reading.test_vendors import CLEAN, DAYS, HOURS, VALUES, A, B, assert_bars
+from tests.data.helpers import CLEAN, DAYS, HOURS, VALUES, A, B, assert_bars
 
 NAMES = ["date", "open", "high", "low", "close", "volume"]
 ROWS = [[ms, *values] for ms, values in zip((1705051800000, 1705064400000), VALUES, strict=True)]

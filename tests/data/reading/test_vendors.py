@@ -5,12 +5,8 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars
+from tests.data.helpers import CLEAN, DAYS, HOURS, VALUES, A, B, assert_bars
 
-VALUES = [[1200.5, 1210.25, 1190.0, 1205.75, 1500], [1206.0, 1230.5, 1201.0, 1222.0, 2500]]
-A, B = "1200.5,1210.25,1190,1205.75", "1206,1230.5,1201,1222"
-DAYS = ["2024-01-12", "2024-01-16"]
-HOURS = ["2024-01-12 09:30", "2024-01-12 13:00"]
-CLEAN = f"Date,Open,High,Low,Close,Volume\n2024-01-12,{A},1500\n2024-01-16,{B},2500\n"
 KLINES = f"{{0}},{A},1500,{{0}},9,9,9,9,0\n{{1}},{B},2500,{{1}},9,9,9,9,0\n"
 
 DAILY = {
@@ -88,11 +84,6 @@ INTRADAY = {
     "time as a share of the day": "date,time,open,high,low,close,volume\n"
     f"45303,0.395833333,{A},1500\n45303,0.541666667,{B},2500\n",
 }
-
-
-def assert_bars(frame, times, values=VALUES):
-    assert list(frame["timestamp"]) == list(pd.to_datetime(times, utc=True))
-    np.testing.assert_allclose(frame[["open", "high", "low", "close", "volume"]], values, 1e-14)
 
 
 @pytest.mark.parametrize("vendor", DAILY)

@@ -16,10 +16,9 @@ from rllib_masked_trading.evaluation.statistics import feature_importance, robus
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.markets import trade
-from tests.evaluation.report.test_report import HOSTILE, Page
-from tests.evaluation.statistics.test_worth import wired
+from tests.evaluation.report.helpers import HOSTILE, Page
 from tests.market.panels import FREE, asking, panel, random_panel
-from tests.policies import random_policy
+from tests.policies import random_policy, wired
 
 HALVES = FREE | {"cash": 1000, "positions": [-0.5, 0, 0.5]}
 

@@ -12,7 +12,7 @@ from rllib_masked_trading.evaluation.report.output import write_backtest
 from rllib_masked_trading.workflows.compare import compare
 from tests.browser import DESKTOP, PHONE, chromium, facts, fits, opened, settle
 from tests.evaluation.markets import FREE, frame, trade
-from tests.evaluation.report.test_report import HOSTILE
+from tests.evaluation.report.helpers import HOSTILE
 from tests.market.panels import random_panel
 from tests.policies import random_policy
 

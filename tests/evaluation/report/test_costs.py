@@ -5,8 +5,7 @@ import pytest
 from pytest import approx
 
 from rllib_masked_trading import Experiment, backtest
-from tests.market.helpers import random_frame
-from tests.market.rules.test_flat import WEEKEND, weeks
+from tests.market.helpers import WEEKEND, random_frame, weeks
 from tests.policies import random_policy
 
 SCALED = {"fee_bps": 2, "slippage_bps": 1, "fee_min": 15, "spread": 0.02, "sell_tax_bps": 3}
@@ -98,6 +97,6 @@ def test_the_report_counts_the_windows_that_a_position_was_held_into(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:rules.mask_function forbids")
 def test_the_report_points_a_ban_on_holding_to_the_rule(bars, tmp_path):
-    rules = {"mask_function": "tests.market.rules.test_flat:no_position_when_dear"}
+    rules = {"mask_function": "tests.market.helpers:no_position_when_dear"}
     warnings = run(bars.assign(target=1), tmp_path, rules=rules).summary["warnings"]
     assert any("use rules.flat_during or a must_exit column" in text for text in warnings)

@@ -1,6 +1,5 @@
 import io
 import json
-from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
@@ -13,28 +12,10 @@ from rllib_masked_trading.evaluation.report.charts import scores_by_setting, ste
 from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
 from tests.evaluation.markets import FREE, frame, trade
-from tests.policies import random_policy
-from tests.policy.saved.test_ensemble import SECTIONS, ensemble_of, varied
+from tests.evaluation.report.helpers import HOSTILE, Page
+from tests.policies import ensemble_of, random_policy, varied
 
-HOSTILE = '</script><img src=x onerror=alert(1)>{{7*7}}[/bold]"'
 HISTORY = [{"steps": 10, "entropy": 1.5}, {"steps": 20, "entropy": 1, "validation_score": 0.3}]
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts, self.charts = [], [], []
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, text):
-        tag, attributes = self.tags[-1] if self.tags else ("", {})
-        if text.strip() and attributes.get("type") == "application/json":
-            self.charts.append(json.loads(text))
-        elif text.strip() and tag not in ("script", "style", "title"):
-            self.texts.append(text.strip())
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +154,7 @@ def test_a_delisting_is_shown_with_its_loss(tmp_path):
 
 
 def test_an_ensembles_members_are_shown_beside_it(tmp_path):
-    policy, dataset = random_policy(SECTIONS)
+    policy, dataset = random_policy({"data": {"source": "synthetic:planted?bars=400"}})
     parts = varied(policy, 3)
     _, page, console = shown(run_policy(ensemble_of(parts), dataset, "test"), tmp_path)
     alone = [run_policy(part, dataset, "test").curve for part in parts]

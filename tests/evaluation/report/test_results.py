@@ -15,7 +15,7 @@ import rllib_masked_trading
 from rllib_masked_trading import Experiment, UserError, backtest
 from rllib_masked_trading.evaluation.report.record import read_record
 from tests.evaluation.markets import FREE, frame
-from tests.evaluation.report.test_report import HOSTILE
+from tests.evaluation.report.helpers import HOSTILE
 from tests.market.panels import random_panel
 from tests.policies import random_policy
 

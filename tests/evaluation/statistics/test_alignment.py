@@ -13,7 +13,7 @@ from rllib_masked_trading.evaluation.baselines import passive
 from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.book_settings import BookSettings
-from tests.data.test_leaks import SPX
+from tests.data.helpers import SPX
 
 LATE = ["S001", "S003", "S005"]
 

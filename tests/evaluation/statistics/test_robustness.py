@@ -10,9 +10,9 @@ from rllib_masked_trading import Experiment, backtest, load_bars
 from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.evaluation.statistics.robustness import one_bar_late
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from tests.data.test_leaks import SPX
+from tests.data.helpers import SPX
 from tests.evaluation.markets import FREE, frame, trade
-from tests.evaluation.report.test_report import HOSTILE, Page
+from tests.evaluation.report.helpers import HOSTILE, Page
 
 DAY = "a day's return, joined to its own hours"
 

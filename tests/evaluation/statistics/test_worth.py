@@ -18,24 +18,12 @@ from rllib_masked_trading.evaluation.report import console
 from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.statistics import feature_importance
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
 from tests.data.features.markets import session_hours, walk
-from tests.policies import random_policy
+from tests.policies import random_policy, wired
 
 SOURCE = "synthetic:planted?bars=8000&seed=1"
 SECTIONS = {"data": {"source": SOURCE, "window": 2}, "account": {"positions": [-1, 0, 1]}}
-
-
-def wired(sections, hidden, output):
-    """A policy of one hidden layer on the last feature of the last bar."""
-    policy, dataset = random_policy(sections)
-    first = np.zeros((len(hidden), policy.manifest.network.observation_size))
-    first[:, dataset.spec.window * dataset.spec.width - 1] = hidden
-    layers = {"0.weight": first, "0.bias": np.zeros(len(hidden))}
-    layers |= {"1.weight": np.array(output)[:, :-1], "1.bias": np.array(output)[:, -1]}
-    tensors = {f"policy.{name}": values.astype(np.float32) for name, values in layers.items()}
-    return Policy(policy.manifest, tensors), dataset
 
 
 def follower(sections=SECTIONS):

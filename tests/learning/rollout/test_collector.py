@@ -1,10 +1,7 @@
-import copy
-
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode
 from pytest import approx
 
 from rllib_masked_trading import TradingVectorEnv
@@ -17,21 +14,14 @@ from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.fused import passes
 from rllib_masked_trading.plugin.rllib.sources import market_source
-from tests.learning.helpers import logged_collector, make_trainer, market_collector, seed
+from tests.learning.helpers import (
+    logged_collector,
+    make_trainer,
+    market_collector,
+    seed,
+    vector_source,
+)
 from tests.learning.logged_env import LoggedEnv, stored_rows
-
-
-class Fresh(gym.Wrapper):
-    """Gymnasium's same-step mode keeps the final observation by reference."""
-
-    def step(self, action):
-        return copy.deepcopy(self.env.step(action))
-
-
-def vector_source(mode, mask_in, wrapped, is_q):
-    envs = [LoggedEnv(name=name, mask_in=mask_in) for name in range(6)]
-    vector = SyncVectorEnv([lambda env=env: Fresh(env) for env in envs], autoreset_mode=mode)
-    return GymSource(VectorWrapper(vector) if wrapped else vector, seed(), is_q), envs
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])

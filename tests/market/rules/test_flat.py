@@ -5,19 +5,19 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import Experiment, UserError
-from tests.market.helpers import FLAT, HALF, LONG, SHORT, Game, frame
+from tests.market.helpers import (
+    FLAT,
+    HALF,
+    LONG,
+    SHORT,
+    WEEKEND,
+    Game,
+    frame,
+    weeks,
+)
 from tests.market.panels import trade
 
-WEEKEND = {"flat_during": [["Fri 20:00", "Sun 22:00"]]}
 FRIDAY = "2024-01-05"
-
-
-def weeks(count, zone="UTC", closes=20):
-    """Hourly bars from Sunday 22:00 until Friday's close, always asking for level 1."""
-    times = pd.date_range("2024-01-01", periods=168 * count, freq="h", tz=zone)
-    hour = 24 * times.day_of_week + times.hour
-    times = times[(hour < 96 + closes) | (hour >= 166)]
-    return frame([100] * len(times), symbol="X", target=1.0).assign(timestamp=times)
 
 
 def fills(bars, rules, book=None):
@@ -87,10 +87,6 @@ def test_t_plus_one_blocks_the_purchases_of_the_last_day_and_not_its_short_sales
     assert game.play(FLAT, FLAT).blocked == {}
     assert game.play(FLAT).blocked == {HALF: ["flat_during"], LONG: ["flat_during"]}
     assert game.play(SHORT).account.quantity == -1000
-
-
-def no_position_when_dear(account, bar, positions):
-    return (positions == 0) | (bar["close"] < 101)[:, None]
 
 
 def test_a_mask_function_that_forbids_holding_is_told_where_to_look():

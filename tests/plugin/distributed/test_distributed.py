@@ -12,22 +12,9 @@ import torch
 from rllib_masked_trading import MaskedA2CConfig, MaskedDQNConfig, MaskedPPOConfig
 from rllib_masked_trading.market.envs import build_market
 from tests.learning.logged_env import LoggedEnv, mask_of, stored_rows
-from tests.plugin.arrays import built, small
+from tests.plugin.arrays import built, recorded, small
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-
-def recorded(algorithm):
-    """A list that gets each round's rollouts, and the weights that the learner then had."""
-    rounds, take = [], algorithm._sampler.take
-
-    def recording(weights, steps):
-        samples = take(weights, steps)
-        rounds.append(([sample.rollout for sample in samples], weights))
-        return samples
-
-    algorithm._sampler.take = recording
-    return rounds
 
 
 def on_runners(algorithm, function):

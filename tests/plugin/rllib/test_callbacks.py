@@ -13,8 +13,8 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_masked_trading import MaskedA2CConfig, MaskedDQNConfig, MaskedPPOConfig, TradingEnv
 from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from tests.learning.helpers import Fresh
 from tests.learning.logged_env import LoggedEnv
-from tests.learning.rollout.test_collector import Fresh
 from tests.plugin.arrays import built, small
 
 pytestmark = [

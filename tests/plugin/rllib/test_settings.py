@@ -28,8 +28,7 @@ from rllib_masked_trading.plugin.rllib.unused_settings import (
 )
 from rllib_masked_trading.workflows.train.algorithm import Training
 from tests.learning.logged_env import LoggedEnv
-from tests.plugin.arrays import built, small
-from tests.plugin.distributed.test_distributed import recorded
+from tests.plugin.arrays import built, recorded, small
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

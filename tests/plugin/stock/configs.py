@@ -1,11 +1,14 @@
 """Small stock configs, and a training loop that needs no Ray cluster."""
 
 import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner import Learner
+from ray.rllib.core.rl_module import MultiRLModuleSpec, RLModuleSpec
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.filter import RunningStat
@@ -16,6 +19,9 @@ from ray.rllib.utils.replay_buffers import (
 
 from rllib_masked_trading.plugin.stock.config import add_masking
 from tests.masking.envs import StrictEnv
+
+MODEL = {"fcnet_hiddens": [16], "head_fcnet_hiddens": []}
+LSTM = {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4}
 
 
 def small(config, env, env_config, model):
@@ -111,3 +117,61 @@ class Trainer:
             else:
                 metrics = self.update(self.sample(), num_epochs=updates)
         return metrics
+
+
+def seated(config, bob=None, **options):
+    """Ann and Cat share a policy. Bob has his own, of class `bob`."""
+    config.multi_agent(
+        policies={"shared", "bob"},
+        policy_mapping_fn=lambda agent, *_, **__: "bob" if agent == "bob" else "shared",
+        **options,
+    )
+    specs = MultiRLModuleSpec(rl_module_specs={"bob": RLModuleSpec(bob)})
+    return config.rl_module(rl_module_spec=specs) if bob else config
+
+
+def last_legal(observation):
+    return np.flatnonzero(observation["action_mask"])[-1]
+
+
+def offline(kind, path, env, model=MODEL, **options):
+    return (
+        kind()
+        .environment(observation_space=env.observation_space, action_space=env.action_space)
+        .offline_data(input_=[str(path)], dataset_num_iters_per_learner=20, **options)
+        .offline_data(map_batches_kwargs={"concurrency": 1})
+        .training(train_batch_size_per_learner=50, lr=0.05)
+        .rl_module(model_config=model)
+        .debugging(seed=0)
+    )
+
+
+def vector_env(mode=AutoresetMode.NEXT_STEP, **options):
+    """A user's own vector env, which reuses its arrays."""
+
+    def make(config):
+        envs = [lambda: StrictEnv(options)] * config["num_envs"]
+        return SyncVectorEnv(envs, copy=False, autoreset_mode=mode)
+
+    return make
+
+
+def first_step(trainer):
+    """The ratios of the real rows, the gradients and the metrics of one step of the learner."""
+    learner, seen = trainer.learner, {}
+    compute_loss = learner.compute_loss_for_module
+
+    def spy_on_loss(*, batch, fwd_out, **kwargs):
+        policy = trainer.module.get_train_action_dist_cls().from_logits(
+            fwd_out["action_dist_inputs"]
+        )
+        ratio = (policy.logp(batch["actions"]) - batch["action_logp"]).exp()
+        seen["ratio"] = ratio[batch["loss_mask"]].detach()
+        loss = compute_loss(batch=batch, fwd_out=fwd_out, **kwargs)
+        parameters = list(trainer.module.parameters())
+        seen["gradients"] = torch.autograd.grad(loss, parameters, retain_graph=True)
+        return loss
+
+    learner.compute_loss_for_module = spy_on_loss
+    metrics = trainer.update(trainer.sample())
+    return seen["ratio"], seen["gradients"], metrics

@@ -7,8 +7,7 @@ import torch
 from rllib_masked_trading import MaskedEnv, check_masked_env
 from rllib_masked_trading.errors import MaskError
 from tests.masking.rich import CASES, RichEnv
-from tests.plugin.stock.configs import Trainer, dqn, make_runner, ppo
-from tests.plugin.stock.test_ppo import LSTM, first_step
+from tests.plugin.stock.configs import LSTM, Trainer, dqn, first_step, make_runner, ppo
 
 
 def from_info(config):

@@ -7,7 +7,7 @@ import tree
 from pettingzoo.classic.rps import rps
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
-from ray.rllib.core.rl_module import MultiRLModuleSpec, RLModule, RLModuleSpec
+from ray.rllib.core.rl_module import RLModule
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
@@ -21,6 +21,7 @@ from tests.plugin.stock.configs import (
     filter_statistics,
     make_runner,
     ppo,
+    seated,
     stock_dqn,
     stock_ppo,
     stock_vtrace,
@@ -52,17 +53,6 @@ GAMES = {
     "wrapped simultaneous": (lambda c: ParallelPettingZooEnv(Simultaneous(c)), "observation"),
     "rllib": (Native, "observations"),
 }
-
-
-def seated(config, bob=None, **options):
-    """Ann and Cat share a policy. Bob has his own, of class `bob`."""
-    config.multi_agent(
-        policies={"shared", "bob"},
-        policy_mapping_fn=lambda agent, *_, **__: "bob" if agent == "bob" else "shared",
-        **options,
-    )
-    specs = MultiRLModuleSpec(rl_module_specs={"bob": RLModuleSpec(bob)})
-    return config.rl_module(rl_module_spec=specs) if bob else config
 
 
 def stored(episodes):

@@ -25,13 +25,14 @@ from tests.plugin.stock import restore
 from tests.plugin.stock.configs import (
     dqn,
     filter_statistics,
+    last_legal,
+    offline,
     ppo,
+    seated,
     stock_dqn,
     stock_ppo,
     stock_vtrace,
 )
-from tests.plugin.stock.test_agents import seated
-from tests.plugin.stock.test_offline import last_legal, offline
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

@@ -17,25 +17,7 @@ from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.plugin.stock.offline import check_steps
 from tests.masking.envs import StrictEnv
 from tests.masking.rich import RichEnv
-from tests.plugin.stock.configs import make_runner, ppo
-
-MODEL = {"fcnet_hiddens": [16], "head_fcnet_hiddens": []}
-
-
-def last_legal(observation):
-    return np.flatnonzero(observation["action_mask"])[-1]
-
-
-def offline(kind, path, env, model=MODEL, **options):
-    return (
-        kind()
-        .environment(observation_space=env.observation_space, action_space=env.action_space)
-        .offline_data(input_=[str(path)], dataset_num_iters_per_learner=20, **options)
-        .offline_data(map_batches_kwargs={"concurrency": 1})
-        .training(train_batch_size_per_learner=50, lr=0.05)
-        .rl_module(model_config=model)
-        .debugging(seed=0)
-    )
+from tests.plugin.stock.configs import MODEL, last_legal, make_runner, offline, ppo
 
 
 def columns(path):

@@ -10,35 +10,13 @@ from gymnasium import spaces
 from rllib_masked_trading.masking.spaces import masked_space
 from rllib_masked_trading.plugin.stock.distributions import MaskedCategorical
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
-from tests.plugin.stock.configs import Trainer, ppo
+from tests.plugin.stock.configs import LSTM, Trainer, first_step, ppo
 
-LSTM = {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4}
 variants = pytest.mark.parametrize(
     "options",
     [{}, {"actions": spaces.MultiDiscrete([3, 7])}, {"model": LSTM}],
     ids=["discrete", "branches", "lstm"],
 )
-
-
-def first_step(trainer):
-    """The ratios of the real rows, the gradients and the metrics of one step of the learner."""
-    learner, seen = trainer.learner, {}
-    compute_loss = learner.compute_loss_for_module
-
-    def spy_on_loss(*, batch, fwd_out, **kwargs):
-        policy = trainer.module.get_train_action_dist_cls().from_logits(
-            fwd_out["action_dist_inputs"]
-        )
-        ratio = (policy.logp(batch["actions"]) - batch["action_logp"]).exp()
-        seen["ratio"] = ratio[batch["loss_mask"]].detach()
-        loss = compute_loss(batch=batch, fwd_out=fwd_out, **kwargs)
-        parameters = list(trainer.module.parameters())
-        seen["gradients"] = torch.autograd.grad(loss, parameters, retain_graph=True)
-        return loss
-
-    learner.compute_loss_for_module = spy_on_loss
-    metrics = trainer.update(trainer.sample())
-    return seen["ratio"], seen["gradients"], metrics
 
 
 @variants

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from ray.rllib.connectors.env_to_module import (
     EnvToModulePipeline,
     FlattenObservations,
@@ -18,19 +18,9 @@ from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.wrapper import MaskedEnv
 from rllib_masked_trading.plugin.stock.config import add_masking
 from tests.masking.envs import BAD_MASKS, NESTED, StrictEnv, with_mask
-from tests.plugin.stock.configs import Trainer, dqn, make_runner, ppo, stock_ppo
+from tests.plugin.stock.configs import Trainer, dqn, make_runner, ppo, stock_ppo, vector_env
 
 gym.register("Strict-v0", StrictEnv)
-
-
-def vector_env(mode=AutoresetMode.NEXT_STEP, **options):
-    """A user's own vector env, which reuses its arrays."""
-
-    def make(config):
-        envs = [lambda: StrictEnv(options)] * config["num_envs"]
-        return SyncVectorEnv(envs, copy=False, autoreset_mode=mode)
-
-    return make
 
 
 def vectorized(config):

@@ -30,9 +30,7 @@ from tests.masking.envs import NESTED, StrictEnv
 from tests.masking.games import TurnBased
 from tests.masking.rich import RichEnv
 from tests.plugin import arrays
-from tests.plugin.stock.configs import make_runner, small
-from tests.plugin.stock.test_agents import seated
-from tests.plugin.stock.test_runner import vector_env
+from tests.plugin.stock.configs import make_runner, seated, small, vector_env
 
 STOCK = {"PPO": PPOConfig, "APPO": APPOConfig, "IMPALA": IMPALAConfig, "DQN": DQNConfig}
 STOCK |= {"BC": BCConfig, "MARWIL": MARWILConfig}

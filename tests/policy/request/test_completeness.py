@@ -7,7 +7,7 @@ import pytest
 from rllib_masked_trading import LiveBook
 from rllib_masked_trading.policy.request.inputs import InputError
 from tests.data.features.markets import days, walk
-from tests.live import test_book as book
+from tests.live import books as book
 from tests.market.panels import panel
 from tests.policies import random_policy
 from tests.serving import backtest_requests, long_account

@@ -8,30 +8,11 @@ from rllib_masked_trading import Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.policy.saved.export import export_onnx
-from rllib_masked_trading.policy.saved.store import joined
 from tests.networks.policies import with_network
-from tests.policies import random_policy
+from tests.policies import ensemble_of, random_policy, varied
 
 SECTIONS = {"data": {"source": "synthetic:planted?bars=400"}}
 RAINBOW = {"algorithm": "dqn", "dueling": True, "atoms": 5, "forecaster": True}
-
-
-def ensemble_of(policies):
-    manifest = policies[0].manifest
-    network = manifest.network.model_copy(update={"seeds": tuple(range(len(policies)))})
-    tensors = joined([policy.tensors for policy in policies])
-    return Policy(manifest.model_copy(update={"network": network}), tensors)
-
-
-def varied(policy, count):
-    """Each with weights, and any support, of its own."""
-    rng = np.random.default_rng(0)
-
-    def shaken(array):
-        return array * rng.uniform(0.2, 1.8, array.shape).astype(array.dtype)
-
-    each = ({name: shaken(a) for name, a in policy.tensors.items()} for _ in range(count))
-    return [Policy(policy.manifest, tensors) for tensors in each]
 
 
 @pytest.mark.parametrize("kind", ["mlp", "gru"])

@@ -19,7 +19,7 @@ from rllib_masked_trading.workflows.serve import answers, routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
 from rllib_masked_trading.workflows.serve.log import DecisionLog
 from rllib_masked_trading.workflows.serve.settings import digest
-from tests.live import test_book as book
+from tests.live import books as book
 from tests.serving import fixed_policy, hourly
 
 TOKEN = "0123456789abcdef" * 4

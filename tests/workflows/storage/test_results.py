@@ -16,7 +16,7 @@ from tests.limits import largest_file
 from tests.policies import random_policy
 from tests.s3 import s3_server
 from tests.serving import fixed_policy
-from tests.workflows.test_backtest import walk
+from tests.workflows.helpers import walk
 
 
 @pytest.fixture

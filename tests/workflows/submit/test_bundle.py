@@ -1,8 +1,6 @@
-import io
 import json
 import os
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.submit import bundle
 from rllib_masked_trading.workflows.submit.command import submit
 from tests.processes import closed_port
+from tests.workflows.helpers import unpack
 
 RELEASED = Path(__file__).parents[2] / "formats" / "v1"
 
@@ -28,13 +27,6 @@ def project(tmp_path, monkeypatch):
         bars.to_csv(tmp_path / "prices" / symbol / "bars.csv", index=False)
     (tmp_path / "experiment.yaml").write_text("data: {source: prices}")
     return tmp_path
-
-
-def unpack(arguments, folder):
-    archive = bundle.job_archive(bundle.parse_command(arguments), folder)
-    with zipfile.ZipFile(io.BytesIO(archive)) as files:
-        files.extractall(folder)
-        return files.namelist()
 
 
 @pytest.mark.parametrize("source", ["prices", "prices/*/bars.csv", "prices/AAA/bars.csv"])

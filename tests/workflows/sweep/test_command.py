@@ -32,7 +32,7 @@ from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from tests.evaluation.markets import SMALL, SOURCE
-from tests.evaluation.report.test_report import Page
+from tests.evaluation.report.helpers import Page
 from tests.processes import wait_for
 
 RATES = {"algorithm.lr": {"loguniform": [1e-6, 1e-2]}}

@@ -22,7 +22,7 @@ from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 from rllib_masked_trading.workflows.train.command import train
 from tests.browser import PHONE, chromium, facts, fits, opened
 from tests.evaluation.markets import SMALL, SOURCE
-from tests.evaluation.report.test_report import Page
+from tests.evaluation.report.helpers import Page
 
 KEYS = {
     "walk_forward": {"folds": 3, "mode": "rolling"},

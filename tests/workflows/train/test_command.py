@@ -8,15 +8,15 @@ import sys
 import warnings
 
 import numpy as np
-import pandas as pd
 import pytest
 import ray
 import yaml
 
 from rllib_masked_trading import Callback, Experiment, Policy, UserError, backtest, load_bars, train
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_header
+from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints
 from tests.processes import wait_for
+from tests.workflows.helpers import RAINBOW, assert_same_run, lines
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -26,25 +26,6 @@ SMALL = {
     "algorithm": {"hidden": [16], "rollout_length": 8, "minibatch_size": 128},
     "run": {"steps": 8192, "envs": 32, "checkpoint_every": 2048, "validations": 4},
 }
-RAINBOW = {
-    **{"algorithm.name": "dqn", "algorithm.dueling": True, "algorithm.noisy": True},
-    **{"algorithm.n_step": 3, "algorithm.atoms": 11, "algorithm.moving_support": True},
-    **{"algorithm.forecaster.enabled": True, "reward.clamp": True},
-    **{"algorithm.warmup_steps": 512, "algorithm.replay_capacity": 5000},
-}
-
-
-def lines(run):
-    return [json.loads(line) for line in (run / "result.json").read_text().splitlines()]
-
-
-def assert_same_run(one, other):
-    last = [read_header(list_checkpoints(run)[-1])["sha256"] for run in (one, other)]
-    assert last[0] == last[1]
-    assert Policy.load(one).fingerprint == Policy.load(other).fingerprint
-    trades = [pd.read_parquet(run / "test/trades.parquet") for run in (one, other)]
-    assert len(trades[0]) > 0 and trades[0].equals(trades[1])
-    assert [line["steps"] for line in lines(one)] == [line["steps"] for line in lines(other)]
 
 
 @pytest.fixture(scope="module")
