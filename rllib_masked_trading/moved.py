@@ -1,6 +1,7 @@
 """Where the modules that RLlib's checkpoints name are now.
 
 Those checkpoints are pickles, which find a class by the module that held it when it was stored.
+tests/formats/test_moved.py lists each name that one can hold.
 """
 
 import importlib
@@ -12,12 +13,15 @@ from types import ModuleType
 MOVED = {
     f"{__package__}.{old}": f"{__package__}.{new}"
     for old, new in {
+        "learning.env_settings": "envs.settings",
         "market.book": "market.sim.timeline",
         "plugin.algorithms": "plugin.rllib.algorithms",
-        "plugin.config": "plugin.rllib.config",
         "plugin.learner": "plugin.rllib.learner",
         "plugin.modules": "plugin.rllib.modules",
         "plugin.runner": "plugin.rllib.runner",
+        "policy.account": "live.account",
+        "policy.live_book": "live.book",
+        "workflows.serve.replay": "workflows.serve.log_replay",
     }.items()
 }
 
