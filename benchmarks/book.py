@@ -18,9 +18,9 @@ import pandas as pd
 from benchmarks import walk_forward as walks
 from benchmarks.common import rates, table
 from rllib_masked_trading import Experiment, LiveBook, backtest, load_bars, train, walk_forward
-from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.synthetic import expected_gain, optimal_book
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.algorithm import Training
 from tests.policies import random_policy
 
@@ -80,7 +80,7 @@ def cost():
     }
     with ray_session(), ExitStack() as stack:
         runs = {
-            name: stepping(stack.enter_context(closing(Training(one, prepare(one.data)))), names)
+            name: stepping(stack.enter_context(closing(Training(MarketTask.load(one)))), names)
             for name, (one, names) in sides.items()
         }
         measured = rates(runs)

@@ -18,6 +18,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.learning.optimizer import lr_share
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.algorithm import Training
 
 SAMPLE, GOAL, SEEDS = 256 * 64, 0.95, (0, 1, 2)
@@ -99,7 +100,7 @@ def race(side, seed):
     """Seconds, steps and the best share, at the goal or after twice the default run."""
     experiment = Experiment(data={"source": PLANTED["hourly"]}, run={"seed": seed})
     dataset, seconds, best = prepare(experiment.data), 0, 0
-    with closing(Training(experiment, dataset)) as training:
+    with closing(Training(MarketTask(experiment, dataset))) as training:
         rounds = side(training)
         for steps in itertools.count(SAMPLE, SAMPLE):
             start = time.perf_counter()

@@ -17,6 +17,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.saved.store import joined
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.loop import Loop
 from rllib_masked_trading.workflows.train.warm_start import Parent
@@ -39,9 +40,8 @@ class Candidates(Callback):
 def candidates(experiment, steps, seed, parent=None):
     """A run's policy at each of its validations."""
     experiment = experiment.with_overrides({"run.steps": steps, "run.seed": seed})
-    dataset, seen = prepare(experiment.data), Candidates()
-    dataset = parent.scaled(dataset) if parent else dataset
-    with closing(Training(experiment, dataset, parent=parent)) as training:
+    task, seen = MarketTask.load(experiment), Candidates()
+    with closing(Training(parent.scaled(task) if parent else task, parent)) as training:
         Loop(training).run(steps, [seen])
     return seen.policies
 

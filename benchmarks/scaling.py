@@ -12,8 +12,8 @@ import psutil  # isort: skip  (the copy that Ray ships)
 
 from benchmarks.common import rates, table
 from rllib_masked_trading import Experiment
-from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.algorithm import Training
 
 ENVS = 1024
@@ -23,7 +23,7 @@ def start(runners, bars=200_000, name="ppo"):
     source = f"synthetic:random-walk?bars={bars}&interval=1min&volatility=0.0005"
     run = {"runners": runners, "envs": ENVS}
     experiment = Experiment(data={"source": source}, algorithm={"name": name}, run=run)
-    return closing(Training(experiment, prepare(experiment.data)))
+    return closing(Training(MarketTask.load(experiment)))
 
 
 def sample(training, rounds=10):

@@ -25,9 +25,8 @@ import torch
 from benchmarks import peers
 from benchmarks.common import OWN_NETWORK, table
 from rllib_masked_trading import Experiment
-from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.train.algorithm import training_market
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 
 ROOT = Path(__file__).parents[1]
 BARS = {"data.source": "synthetic:random-walk?bars=20000", "data.columns": []}
@@ -118,7 +117,7 @@ def ratio(above, below, form):
 def compare(name, options):
     work = WORKS[name]
     experiment = Experiment.load("random-walk", work.settings)
-    assert training_market(experiment, prepare(experiment.data)).observation_size == peers.OBSERVED
+    assert MarketTask.load(experiment).market.observation_size == peers.OBSERVED
     with ExitStack() as stack:
         runs = {peer: build(peers.FreeEnv) for peer, build in work.peers.items()}
         if options.pufferlib and name == "PPO":

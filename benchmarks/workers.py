@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks.common import table
 from rllib_masked_trading import Callback, Experiment, train
 from rllib_masked_trading.plugin.settings import RunSettings
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 
 BASE = {"data": {"source": "synthetic:random-walk?bars=20000"}, "run": {"steps": 10**10}}
 # The reference work, and its key for the rows of one gradient step.
@@ -126,7 +127,6 @@ def model(options):
     """PPO, with 2,048 rows a gradient step for each worker, and one worker on each host."""
     import ray
 
-    from rllib_masked_trading.data.dataset import prepare
     from rllib_masked_trading.plugin.distributed.rendezvous import Meeting
     from rllib_masked_trading.workflows.cluster import ray_session
     from rllib_masked_trading.workflows.train.algorithm import Training
@@ -134,7 +134,7 @@ def model(options):
     settings, key, rows = WORKS["PPO"]
     experiment = Experiment.load(BASE, settings | {key: 2 * rows, "run.workers": 2})
     steps = experiment.run.envs * experiment.algorithm.rollout_length
-    with ray_session(3), closing(Training(experiment, prepare(experiment.data))) as training:
+    with ray_session(3), closing(Training(MarketTask.load(experiment))) as training:
         training.advance(6 * steps)
         actors = training.algorithm._team.members.values()
 

@@ -155,6 +155,11 @@ class Experiment(MarketSettings):
         }
         return {setting: path for setting, path in paths.items() if path and ":" in path}
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """Where it reads data from, by setting."""
+        return {} if self.env else self.data.sources
+
     def require_market(self, command: str) -> None:
         if self.env:
             raise UserError(f"{command} needs bars, and this experiment has an env and no data")

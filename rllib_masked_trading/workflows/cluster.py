@@ -19,10 +19,7 @@ from urllib.parse import urlsplit
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.workflows.storage.folders import display
-
-__all__ = ["confined", "environment", "ray_session", "require_resources"]
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 

@@ -1,4 +1,4 @@
-"""Ray clusters for tests: three hosts in namespaces, or cluster/local_cluster.py."""
+"""Ray clusters for tests: three hosts in namespaces, or workflows.local_cluster."""
 
 import ctypes
 import os
@@ -81,7 +81,7 @@ class TwoNodes:
 @contextmanager
 def two_nodes(folder):
     options = ["--port", str(closed_port()), "--head-cpus=1", "--worker-cpus=2"]
-    command = [sys.executable, HERE.parents[1] / "cluster/local_cluster.py", *options]
+    command = [sys.executable, "-m", "rllib_masked_trading.workflows.local_cluster", *options]
     output = {"stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=with_checkouts_cache(), **output) as script:
         try:

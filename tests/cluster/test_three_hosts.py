@@ -1,5 +1,5 @@
 """Jobs on three hosts, each with its own address and disk. Where namespaces cannot be made, they
-run on cluster/local_cluster.py instead. The tests share one cluster, and the last one breaks it."""
+run on workflows.local_cluster instead. The tests share one cluster, and the last one breaks it."""
 
 import json
 import math

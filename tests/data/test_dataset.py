@@ -13,7 +13,7 @@ from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
-from rllib_masked_trading.workflows.storage.checkpoints import check_bars
+from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
 
 SOURCE = "synthetic:planted?bars=101&symbols=2&interval=1d"
 SETTINGS = DataSettings(source=SOURCE, split={"validation": 0.2, "test": 0.1})
@@ -179,9 +179,9 @@ def test_other_costs_on_the_same_prices_refuse_a_resume_and_warn_a_backtest(chan
     )
     then, now = prepare(first.data), prepare(changed.data)
     header = {"data_fingerprint": then.fingerprint, "experiment": first.model_dump(mode="json")}
-    check_bars(header, first, prepare(first.data).fingerprint)
+    check_fingerprint(header, first, prepare(first.data).fingerprint, "the data")
     with pytest.raises(UserError, match="cannot resume"):
-        check_bars(header, changed, now.fingerprint)
+        check_fingerprint(header, changed, now.fingerprint, "the data")
 
     network = NetworkSpec(algorithm="ppo", observation_size=1, actions=1, activation="relu")
     trained = trading_manifest(network, first, then).data

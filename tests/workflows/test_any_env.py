@@ -27,7 +27,7 @@ from rllib_masked_trading.cli import app
 from rllib_masked_trading.workflows.features import load_features
 from rllib_masked_trading.workflows.serve.server import running_server
 from rllib_masked_trading.workflows.submit import bundle
-from rllib_masked_trading.workflows.train.env_task import prepare_env
+from rllib_masked_trading.workflows.tasks.env import EnvTask
 from tests.serving import env_policy
 
 ENVS = '''
@@ -146,15 +146,17 @@ def test_each_kind_of_name_gets_its_config_and_travels_with_a_job(project, name)
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         assert sorted(files.namelist()) == ["arguments.json", "echoes.py", "experiment.yaml"]
         sent = Experiment.parse(yaml.safe_load(files.read("experiment.yaml")))
-    task = prepare_env(sent.env)
+    task = EnvTask.load(sent)
     assert task.spaces.observation.sizes == (4,)
     assert task.max_steps == (7 if "v0" in name else None)
 
 
 def test_an_endless_episode_is_cut_short(project):
-    settings = Experiment.load("echo.yaml", {"env.config.endless": True, "env.max_steps": 3}).env
-    task = prepare_env(settings)
-    summary = task.test(env_policy(task.spaces.observation.build(), task.spaces.layout()))
+    settings = Experiment.load("echo.yaml", {"env.config.endless": True, "env.max_steps": 3})
+    task = EnvTask.load(settings)
+    summary = task.test(
+        env_policy(task.spaces.observation.build(), task.spaces.layout()), project
+    ).summary
     assert (summary["mean_length"], summary["cut_short"]) == (3, 40)
     assert "env.max_steps" in summary["warnings"][0]
 

@@ -7,8 +7,9 @@ import pytest
 from rllib_masked_trading import UserError
 from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.evaluation import episodes
-from rllib_masked_trading.workflows.train import env_task
-from rllib_masked_trading.workflows.train.env_arguments import call_with_config
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.workflows.tasks import env as env_task
+from rllib_masked_trading.workflows.tasks.env_arguments import call_with_config
 
 MASK = {"action_mask": np.ones(2, np.int8)}
 
@@ -42,20 +43,20 @@ def small(monkeypatch):
 
 def task_of(config, **settings):
     values = {"name": "Wait", "config": config, "episodes": 3, **settings}
-    return env_task.prepare_env(EnvSettings.parse(values))
+    return env_task.EnvTask.load(Experiment(env=values))
 
 
 @pytest.mark.parametrize("can_leave", [False, True], ids=["all are long", "only good ones are"])
 def test_a_reward_after_the_first_thousand_steps_counts(can_leave):
     task = task_of({"length": 1500, "can_leave": can_leave})
-    assert task.validate("waits").tolist() == [1500] * 3
+    assert task.validate("waits")[1].tolist() == [1500] * 3
     assert [each.cut_short for each in task.play("waits", [0])] == [False]
 
 
 def test_an_endless_env_is_refused_before_training_unless_it_is_given_an_end():
     with pytest.raises(UserError, match=r"random play had not ended.*env\.max_steps"):
         task_of({"wage": 1})
-    assert task_of({"wage": 1}, max_steps=7).validate("waits").tolist() == [7] * 3
+    assert task_of({"wage": 1}, max_steps=7).validate("waits")[1].tolist() == [7] * 3
 
 
 def test_a_policy_that_gains_for_ever_has_no_score():
@@ -71,7 +72,7 @@ def test_a_policy_that_is_stuck_is_cut_short_and_does_not_stop_the_run(wage):
 
 def test_a_stored_run_of_an_endless_env_keeps_its_cut():
     stored = EnvSettings.completed({"name": "Wait", "config": {"wage": 1}, "max_steps": None})
-    assert len(env_task.prepare_env(EnvSettings.parse(stored)).play(None, [0])[0].rewards) == 1000
+    assert len(env_task.EnvTask.load(Experiment(env=stored)).play(None, [0])[0].rewards) == 1000
 
 
 def taking(signature):

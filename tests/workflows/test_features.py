@@ -11,11 +11,10 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading import Experiment, UserError, load_features
 from rllib_masked_trading.cli import app
-from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.workflows.storage.checkpoints import resumed_experiment
 from rllib_masked_trading.workflows.submit.bundle import job_archive, parse_command
 from rllib_masked_trading.workflows.sweep.settings import Sweep
-from rllib_masked_trading.workflows.sweep.trial import Job
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from tests.data.features.markets import days, walk
 
 EXPERIMENT = """
@@ -63,8 +62,9 @@ def test_a_sweep_searches_their_parameters(project):
     sweep = {"experiment": "experiment.yaml", "set": {"data.context.index": "bars.csv"}}
     (project / "sweep.yaml").write_text(yaml.safe_dump(sweep | {"space": space}))
     sweep = Sweep.load(project / "sweep.yaml")
-    shared = prepare(sweep.experiment.data)
-    trial = Job(sweep.experiment_at(dict(zip(space, (7, 1), strict=True)))).dataset(shared)
+    task = MarketTask.load(sweep.experiment)
+    shared, point = task.dataset, dict(zip(space, (7, 1), strict=True))
+    trial = task.for_trial(sweep.experiment_at(point)).dataset
     assert trial.spec.labels == ["momentum_7", "index_returns", "body_3"]
     assert trial.bars.context["index"].bars.close.tolist() == shared.bars.close.tolist()
     for key, message in (("momentum.span", "no parameter 'span'"), ("rsi.bars", "is called rsi")):

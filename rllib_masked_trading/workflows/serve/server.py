@@ -16,8 +16,9 @@ from typing import Any
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.serve import control, log
 from rllib_masked_trading.workflows.serve.access import is_loopback
 from rllib_masked_trading.workflows.serve.intake import PROXY_VARIABLES

@@ -77,7 +77,8 @@ def write_checkpoint(
         _save_arrays(dict(_arrays(state)), temporary / ARRAYS)
         rest = _without_arrays(state)
         settings = experiment.model_dump(mode="json")
-        settings |= {} if experiment.env else {"data": experiment.data.shareable()}
+        if "data" in settings:
+            settings["data"] = experiment.data.shareable()
         header = {
             "format_version": FORMAT_VERSION,
             "sha256": _digest(temporary, rest),
@@ -156,11 +157,11 @@ def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experi
     return experiment.inheriting(kept)
 
 
-def check_bars(header: dict[str, Any], experiment: Experiment, fingerprint: str) -> None:
+def check_fingerprint(
+    header: dict[str, Any], experiment: Experiment, fingerprint: str, what: str
+) -> None:
     made_alike = experiment.data.makes_the_bars_of(header["experiment"].get("data", {}))
     if header["data_fingerprint"] != fingerprint and not made_alike:
-        env, source = experiment.env, experiment.data.source_name
-        what = f"a space of {env.name}" if env else f"the data in {source}"
         raise UserError(
             f"cannot resume: {what} has changed since this run "
             "began. Restore it, or start a new run with another --out"

@@ -15,13 +15,9 @@ from typing import Any, NoReturn
 
 import rllib_masked_trading
 from rllib_masked_trading.credentials import without_credentials
-from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features.planning import plan_features
 from rllib_masked_trading.data.locations import is_local
-from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.plugin.distributed.shipping import users_modules
@@ -33,8 +29,8 @@ from rllib_masked_trading.workflows.submit.entrypoint import (
     STARTING_POLICY,
 )
 from rllib_masked_trading.workflows.sweep.settings import Sweep
-from rllib_masked_trading.workflows.train.algorithm import training_market, try_network
-from rllib_masked_trading.workflows.train.env_task import prepare_env
+from rllib_masked_trading.workflows.sweep.walk_forward import checked_folds
+from rllib_masked_trading.workflows.tasks.kinds import load_task
 from rllib_masked_trading.workflows.train.warm_start import Parent, experiment_of
 
 MAX_BYTES = 95 << 20  # compressed; Ray's dashboard takes 100 MiB in one request
@@ -101,14 +97,16 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
         experiment.require_market("--refit" if command.refit else command.name)
     if parent := _local_parent(command):
         parent.check(experiment)
-    if experiment.env:  # first, since it imports the modules that are to be sent
-        prepare_env(experiment.env).check(experiment)
-    files = _user_modules([experiment, *(sweep.extremes() if sweep else ())])
-    sources = {} if experiment.env else experiment.data.sources
-    files |= _data_files(sources.values())
+    sources = experiment.sources
+    files = _data_files(sources.values())
     # Only the cluster is sure of its access to a URI.
-    if sources and not any("://" in each for each in sources.values()):
-        _check_data(experiment, command.name == "walk-forward")
+    if not any("://" in each for each in sources.values()):
+        if command.name == "walk-forward":
+            checked_folds(experiment)
+        else:
+            load_task(experiment).check()
+    # After the check, which imports an env's modules.
+    files |= _user_modules([experiment, *(sweep.extremes() if sweep else ())])
     if local := {key: DATA + source for key, source in sources.items() if is_local(source)}:
         # Relative to the job's folder. An override would be made absolute on this machine.
         experiment = experiment.model_copy(update={"data": experiment.data.with_sources(local)})
@@ -185,15 +183,6 @@ def _data_files(sources: Iterable[str]) -> Files:
     files: Files = {DATA + file.location: Path(file.location) for file in found}
     _check_size(files)
     return files
-
-
-def _check_data(experiment: Experiment, walk_forward: bool) -> None:
-    data, settings, periods = experiment.data, experiment.walk_forward, None
-    bars = read_bars(data)
-    if walk_forward:
-        gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
-        periods = make_folds(bars, settings, gap, plan_features(data, bars).lookback)[0]
-    try_network(experiment, training_market(experiment, prepare(data, bars, periods=periods)))
 
 
 def _user_modules(experiments: Sequence[Experiment]) -> Files:

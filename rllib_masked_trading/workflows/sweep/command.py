@@ -17,24 +17,20 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report import backtest_history, charts, output
+from rllib_masked_trading.evaluation.report import backtest_history, output
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.evaluation.report.wording import count, number, setting
-from rllib_masked_trading.evaluation.statistics import selection, verdict
-from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
-from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
+from rllib_masked_trading.evaluation.statistics import selection
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
+from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.settings import Flat
 from rllib_masked_trading.workflows.backtest import inside, origin_of
-from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
 from rllib_masked_trading.workflows.storage.folders import (
     OutputFolder,
@@ -46,9 +42,10 @@ from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
+from rllib_masked_trading.workflows.tasks.kinds import kind_of
+from rllib_masked_trading.workflows.tasks.protocol import Search, Task
 from rllib_masked_trading.workflows.train.algorithm import manifest_of
-from rllib_masked_trading.workflows.train.command import default_out, notes_of, train
-from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
+from rllib_masked_trading.workflows.train.command import default_out, train
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.progress import show_notes
 from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
@@ -101,11 +98,12 @@ def tune(
             sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
         else:
             warn_of_idle_keys(sweep.examples(), "sweep")
-        jobs = [Job(each, sweep.settings.seeds) for each in (*sweep.extremes(), *sweep.largest())]
-        shared = _checked_data(sweep, jobs)
+        extremes = [*sweep.extremes(), *sweep.largest()]
+        jobs = [Job(each, sweep.settings.seeds) for each in extremes]
+        shared = kind_of(sweep.experiment).load_for_sweep(sweep.experiment, extremes)
         if fingerprint:
             resuming.check_bars(fingerprint, shared.fingerprint)
-        show_notes(notes_of(shared), progress)
+        show_notes(shared.notes, progress)
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
             try:
                 outcomes = _search(sweep, jobs, shared, folder, progress)
@@ -118,18 +116,10 @@ def tune(
         record, report = read_record(folder.path), inside(out, output.REPORT)
         if refit:
             folder.sync()
-            keys = _winners_keys(sweep, shared, int(trials["seed"][0]))
+            keys = {"run.seed": int(trials["seed"][0]), **shared.seen_by_a_sweep()}
             _refit(sweep, summary["sweep"], keys, folder.path, progress)
-    notes, refitted = notes_of(shared), inside(out, REFIT) if refit else None
+    notes, refitted = shared.notes, inside(out, REFIT) if refit else None
     return SweepResult(inside(out), summary, trials, report, notes, refitted, _record=record)
-
-
-def _winners_keys(sweep: Sweep, shared: Dataset | EnvTask, seed: int) -> Flat:
-    """What its experiment has beside its settings."""
-    if isinstance(shared, EnvTask):
-        return {"run.seed": seed}
-    dates = after_a_sweep(sweep.experiment.run.tuned_on, shared.spans)
-    return {"run.seed": seed, "run.tuned_on": dates}
 
 
 def _refit(sweep: Sweep, figures: dict[str, Any], keys: Flat, folder: Path, progress: bool) -> None:
@@ -141,45 +131,8 @@ def _refit(sweep: Sweep, figures: dict[str, Any], keys: Flat, folder: Path, prog
     train(winner, folder / REFIT, overrides=keys, resume=True, progress=progress)
 
 
-def _checked_data(sweep: Sweep, jobs: list[Job]) -> Dataset | EnvTask:
-    """The env, or the bars, read once with every column that a trial may ask for."""
-    if sweep.experiment.env:
-        task = prepare_env(sweep.experiment.env)
-        for job in jobs:
-            job.check(task)
-        return task
-    data = sweep.experiment.data
-    for job in jobs:
-        own = job.experiment
-        if (bool(own.book), own.account.columns) != (
-            bool(sweep.experiment.book),
-            sweep.experiment.account.columns,
-        ):
-            raise UserError(
-                "a sweep reads its bars once, so `book` and the account's columns must be in its "
-                "experiment, and not only in its space; to search limits, add `book: {}` there"
-            )
-    columns = dict.fromkeys(name for job in jobs for name in job.experiment.data.feature_columns)
-    shared = prepare(data.model_copy(update={"columns": list(columns)}))
-    for name in ("validation", "test"):
-        if shared.periods[name].max() < 0:
-            raise UserError(
-                "a sweep ranks trials on validation and judges the winner on test; give "
-                f"data.split.{name} a share above 0"
-            )
-    for job in {_what_is_checked(job): job for job in jobs}.values():
-        job.check(shared)
-    return shared
-
-
-def _what_is_checked(job: Job) -> str:
-    sections = dict.fromkeys(("data", "account", "rules", "reward", "book"), True)
-    network = {"algorithm": {"network", "network_options", "noisy"}}
-    return job.experiment.model_dump_json(include={**sections, **network})
-
-
 def _search(
-    sweep: Sweep, jobs: list[Job], shared: Dataset | EnvTask, folder: OutputFolder, progress: bool
+    sweep: Sweep, jobs: list[Job], shared: Task, folder: OutputFolder, progress: bool
 ) -> list[Outcome]:
     settings, ledger = sweep.settings, Ledger(folder.path / "trials")
     earlier = ledger.read()
@@ -235,7 +188,7 @@ def _describe(sweep: Sweep, outcome: Outcome) -> str:
 
 
 def _conclude(
-    sweep: Sweep, shared: Dataset | EnvTask, outcomes: list[Outcome], folder: Path, out: str | Path
+    sweep: Sweep, shared: Task, outcomes: list[Outcome], folder: Path, out: str | Path
 ) -> None:
     """`outcomes` are ranked."""
     winner, scored = outcomes[0], [o for o in outcomes if o.score is not None]
@@ -260,41 +213,22 @@ def _conclude(
         ),
     }
     trials = [vars(o) | {"score": o.score, "settings": sweep.shown(o.point)} for o in outcomes]
-    assert winner.seed is not None
-    keys = _winners_keys(sweep, shared, winner.seed)
+    keys = {"run.seed": winner.seed, **shared.seen_by_a_sweep()}
     experiment = sweep.experiment_at(winner.point).with_overrides(keys)
     origin = origin_of(out, experiment)._replace(
         winner=str(Path("" if is_remote(out) else inside(out), "best", "experiment.yaml")),
         scheduler=sweep.settings.scheduler,
     )
-    # This is the one place where a sweep meets the test period, or an env's test episodes.
-    if isinstance(shared, EnvTask):
-        policy = _best_policy(experiment, shared, winner)
-        tested = shared.test(policy)
-        with _best_folder(experiment, policy, winner, folder) as best:
-            write_returns(tested, best / "test", winner.history, origin=origin)
-        tested["warnings"] += _warnings(sweep, outcomes)
-        summary = json_ready(tested | {"sweep": figures})
-        write_returns(summary, folder, winner.history, trials, origin=origin)
-        return
-    dataset = Job(experiment).dataset(shared)
-    policy = _best_policy(experiment, dataset, winner)
-    result = run_policy(policy, dataset, "test")
+    task = shared.for_trial(experiment)
+    policy = _best_policy(task, winner)
     with _best_folder(experiment, policy, winner, folder) as best:
-        analysis = analyse(result, look=backtest_history.record(best, result))
-        if doubt := _cheap_costs(sweep, experiment):
-            analysis = replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
-        output.write_analysis(analysis, best / "test", history=winner.history, origin=origin)
-    figures |= selection.luck_figures(returns, str(winner.trial), tries, blocks)
-    summary = analysis.summary | verdict.judge_sweep(analysis.summary, figures) | {"sweep": figures}
-    summary["warnings"] = [*summary["warnings"], *_warnings(sweep, outcomes)]
-    output.write_report(
-        replace(analysis, summary=json_ready(summary)),
-        folder,
-        learning=charts.learning([outcome.history for outcome in outcomes]),
-        trials=trials,
-        origin=origin,
-    )
+        # This is the one place where a sweep meets the test period, or an env's test episodes.
+        tested = task.test(policy, best, _cheap_costs(sweep, experiment))
+        assert tested
+        tested.write(best / "test", winner.history, origin)
+    histories, warnings = [o.history for o in outcomes], list(_warnings(sweep, outcomes))
+    search = Search(figures, trials, histories, returns, tries, blocks, warnings)
+    tested.write_sweep(folder, search, origin)
 
 
 def _warnings(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[str]:
@@ -326,13 +260,13 @@ def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
     return pa.table(columns)
 
 
-def _best_policy(experiment: Experiment, task: Dataset | EnvTask, winner: Outcome) -> Policy:
+def _best_policy(task: Task, winner: Outcome) -> Policy:
     assert winner.policy
     # The name is the experiment's, since a stored file must not choose what code runs.
     network = winner.policy.manifest.network.model_copy(
-        update={"name": experiment.algorithm.network}
+        update={"name": task.experiment.algorithm.network}
     )
-    return Policy(manifest_of(network, experiment, task), winner.policy.tensors)
+    return Policy(manifest_of(network, task), winner.policy.tensors)
 
 
 @contextmanager

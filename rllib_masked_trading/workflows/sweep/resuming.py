@@ -49,7 +49,7 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | N
     record = _read_record(folder, name)
     given = Experiment.parse(read_yaml(folder / "experiment.yaml"), name)
     data = given.model_dump(mode="json", include={"data", "walk_forward"}, exclude_unset=True)
-    if not given.env:
+    if "data" in data:
         data["data"]["source"] = given.data.shareable()["source"]
     dotted = {key: value for key, value in record.items() if "." in key}
     stored = stored_settings(apply_overrides(data, dotted), name)

@@ -25,7 +25,6 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
-from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
@@ -33,7 +32,7 @@ from rllib_masked_trading.workflows.cluster import environment
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.searcher import Searcher
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
-from rllib_masked_trading.workflows.train.env_task import EnvTask
+from rllib_masked_trading.workflows.tasks.protocol import Task
 
 # A trial's config is a point of the space, and its number under "trial".
 Config = dict[str, Any]
@@ -61,7 +60,7 @@ class _Trainable(tune.Trainable):
         self,
         config: Config,
         job_of: Callable[[Config], Job],
-        shared: Dataset | EnvTask,
+        shared: Task,
         states: Mapping[int, ray.ObjectRef],
         keep_state: bool,
         import_paths: list[str],
@@ -152,7 +151,7 @@ class _Collector(tune.Callback):
 
 def run_trials(
     job_of: Callable[[Config], Job],
-    shared: Dataset | EnvTask,
+    shared: Task,
     search: Sequence[Config] | Searcher,
     receive: Callable[[Outcome], None],
     *,
@@ -171,8 +170,7 @@ def run_trials(
         except UserError:  # the trial will fail with this error, and be recorded
             return tune.PlacementGroupFactory([{"CPU": 1}])
 
-    if isinstance(shared, EnvTask):
-        shared.maker.share()
+    shared.share()
     trainable = tune.with_parameters(
         _Trainable,
         job_of=job_of,

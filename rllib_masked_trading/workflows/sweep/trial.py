@@ -7,18 +7,17 @@ import statistics
 import tempfile
 import time
 import zipfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy
-from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
+from rllib_masked_trading.workflows.tasks.protocol import Task
+from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
-from rllib_masked_trading.workflows.train.env_task import EnvTask
 from rllib_masked_trading.workflows.train.loop import Loop, validation_step
 from rllib_masked_trading.workflows.train.warm_start import Parent
 
@@ -40,24 +39,6 @@ class Job:
     @property
     def cpus(self) -> float:
         return sum(bundle["CPU"] for bundle in self.bundles())
-
-    def check(self, shared: Dataset | EnvTask) -> None:
-        """Refuse now what would fail in an actor: too few bars, or a wrong rule or network."""
-        if isinstance(shared, EnvTask):
-            shared.check(self.experiment)
-        else:
-            try_network(self.experiment, training_market(self.experiment, self.dataset(shared)))
-
-    def dataset(self, shared: Dataset) -> Dataset:
-        """`shared` if it suits, or else its bars with other features and scaling."""
-        data, spec, bars = self.experiment.data, shared.spec, shared.bars
-        same = (data.features, data.feature_columns, data.window)
-        if self.periods is None and same == (spec.features, spec.columns, spec.window):
-            return shared
-        if not data.source_name.startswith("synthetic:"):  # as if only its own had been read
-            unused = set(spec.columns) - set(data.feature_columns)
-            bars = replace(bars, columns={k: v for k, v in bars.columns.items() if k not in unused})
-        return prepare(data, bars, periods=self.periods)
 
 
 @dataclass
@@ -84,7 +65,7 @@ class _Stages(Callback):
 class Trial:
     """A training loop for each seed, run a stage at a time. It never trades the test period."""
 
-    def __init__(self, job: Job, shared: Dataset | EnvTask) -> None:
+    def __init__(self, job: Job, shared: Task) -> None:
         self._job, self._shared = job, shared
         self._loops: dict[int, Loop] = {}  # by seed
         self._stages: dict[int, _Stages] = {}
@@ -111,13 +92,12 @@ class Trial:
         return statistics.median(stages.scores[-1] for stages in self._stages.values())
 
     def _start(self) -> None:
-        experiment, shared, parent = self._job.experiment, self._shared, self._job.parent
-        dataset = shared if isinstance(shared, EnvTask) else self._job.dataset(shared)
-        dataset = parent.scaled(dataset) if parent else dataset
+        job = self._job
+        task = self._shared.for_trial(job.experiment, job.periods)
+        task = job.parent.scaled(task) if job.parent else task
         with ray_private.in_bundles_by_turn():  # which is the order of `Job.bundles`
-            for seed in experiment.run.repeated_seeds(self._job.seeds):
-                seeded = experiment.with_overrides({"run.seed": seed})
-                training = Training(seeded, dataset, parent=parent)
+            for seed in job.experiment.run.repeated_seeds(job.seeds):
+                training = Training(task, job.parent, seed)
                 self._loops[seed], self._stages[seed] = Loop(training), _Stages()
 
     def _describe(self, outcome: Outcome) -> None:

@@ -32,15 +32,17 @@ from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.backtest import inside, origin_of
-from rllib_masked_trading.workflows.cluster import ray_session, require_resources
-from rllib_masked_trading.workflows.storage.checkpoints import check_bars
+from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
 from rllib_masked_trading.workflows.sweep import walk_resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.command import default_out
 from rllib_masked_trading.workflows.train.progress import show_notes
 from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
@@ -84,14 +86,10 @@ def walk_forward(
         earlier = walk_resuming.read_record(folder.path, display(out))
         if earlier:
             experiment = walk_resuming.resumed_experiment(earlier, experiment)
-        data, settings = experiment.data, experiment.walk_forward
-        gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
-        bars = read_bars(data)
-        folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback, latest=True)
-        shared = prepare(data, bars, periods=folds[0])
-        Job(experiment).check(shared)
+        shared, folds = checked_folds(experiment)
+        bars = shared.dataset.bars
         if earlier:
-            check_bars(earlier, experiment, shared.fingerprint)
+            check_fingerprint(earlier, experiment, shared.fingerprint, shared.fingerprinted)
         else:
             warn_of_idle_keys([experiment], "walk-forward")
         show_notes(bars.notes, progress)
@@ -108,14 +106,25 @@ def walk_forward(
                 name: list(map(iso_time, folds[-1][name])) for name in ("train", "validation")
             }
             about = {
-                "warm_start": settings.warm_start,
+                "warm_start": experiment.walk_forward.warm_start,
                 "latest": {"seed": experiment.run.seed, **latest},
             }
             origin = origin_of(out, experiment)
-            _conclude(shared, folds[:-1], outcomes, folder.path, origin, about, tuned)
+            _conclude(shared.dataset, folds[:-1], outcomes, folder.path, origin, about, tuned)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         record, report = read_record(folder.path), inside(out, output.REPORT)
     return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
+
+
+def checked_folds(experiment: Experiment) -> tuple[MarketTask, list[Fold]]:
+    """The first fold's task, and the folds, of which the last ends with the latest bar."""
+    data, settings = experiment.data, experiment.walk_forward
+    gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
+    bars = read_bars(data)
+    folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback, latest=True)
+    task = MarketTask(experiment, prepare(data, bars, periods=folds[0]))
+    replace(task).check()  # a copy, so that no market is built into what each actor is sent
+    return task, folds
 
 
 def _tuned_on_the_folds(
@@ -136,7 +145,7 @@ def _tuned_on_the_folds(
 
 def _train(
     experiment: Experiment,
-    shared: Dataset,
+    shared: MarketTask,
     folds: Sequence[Fold],
     folder: OutputFolder,
     progress: bool,

@@ -8,21 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from gymnasium.spaces import Box
-
-from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.evaluation.tuning_dates import having_seen
-from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.market.envs import trading_spaces
-from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
-from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec, trading_manifest
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.workflows.storage.checkpoints import read_checkpoint, write_checkpoint
+from rllib_masked_trading.workflows.tasks.protocol import Task
 from rllib_masked_trading.workflows.train.callbacks import Metrics
-from rllib_masked_trading.workflows.train.env_task import EnvTask, MadeEnv
 from rllib_masked_trading.workflows.train.warm_start import Parent
 
 if TYPE_CHECKING:
@@ -30,53 +23,25 @@ if TYPE_CHECKING:
     from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
 
-def training_market(experiment: Experiment, dataset: Dataset) -> Market:
-    return Market.build(experiment, dataset, "train", experiment.algorithm.episode_length)
-
-
-def try_network(experiment: Experiment, market: Market) -> None:
-    """Refuse a user's class that cannot work, with no need of Ray."""
-    if "algorithm.network" in experiment.imports:
-        from rllib_masked_trading.networks.network import Network  # torch takes seconds to import
-
-        space = trading_spaces(market)[0][OBSERVATIONS]
-        assert isinstance(space, Box)
-        Network(space, len(market.levels), experiment.algorithm.architecture())
-
-
-def manifest_of(
-    network: NetworkSpec,
-    experiment: Experiment,
-    task: Dataset | EnvTask,
-    parent: Parent | None = None,
-) -> Manifest:
-    if isinstance(task, EnvTask):
-        manifest = Manifest(network=network, env=task.spaces)
-    else:
-        manifest = trading_manifest(network, experiment, task)
+def manifest_of(network: NetworkSpec, task: Task, parent: Parent | None = None) -> Manifest:
+    manifest = task.describe(network)
     manifest = parent.handed_down(manifest) if parent else manifest
-    return having_seen(manifest, experiment.run.tuned_on)
+    return having_seen(manifest, task.experiment.run.tuned_on)
 
 
-def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "ArrayConfig":
-    from rllib_masked_trading.plugin.rllib.algorithms import (
-        CONFIGS,  # RLlib takes seconds to import
-    )
+def _config(task: Task, seed: int) -> "ArrayConfig":
+    # RLlib takes seconds to import.
+    from rllib_masked_trading.plugin.rllib.algorithms import CONFIGS
     from rllib_masked_trading.plugin.rllib.config import ITERATION_STEPS
 
+    experiment = task.experiment
     run, algorithm = experiment.run, experiment.algorithm
     clamp = experiment.reward.model_dump(include={"clamp", "clamp_alpha", "clamp_moving_win_bound"})
     # The user has been told of idle keys, and each trial's config would tell them again.
-    idle = [key for key in type(algorithm).model_fields if not algorithm.uses(key)]
+    idle = [key for key in type(algorithm).model_fields if not experiment.uses(f"algorithm.{key}")]
     idle += [] if algorithm.forecaster.enabled else ["forecaster"]
-    config, names = CONFIGS[algorithm.name](), task.names if isinstance(task, Market) else 1
-    if isinstance(task, EnvTask):
-        idle.append("episode_length")
-        task.maker.share()
-        config.environment(MadeEnv, env_config={"maker": task.maker})
-        config.training(reward_scale=experiment.reward.scale or task.reward_scale)
-    else:
-        config.environment("MaskedTrading-v0", env_config={"market": task})
+    config = CONFIGS[algorithm.name]()
+    task.configure(config)
 
     def gpus(share: float, remote: int) -> float:
         """The members take turns in the driver, so they reserve its share of a GPU together."""
@@ -100,7 +65,7 @@ def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "Array
             torch_threads=run.threads,
             workers=run.workers,
             gpus_per_worker=run.gpus_per_worker,
-            iteration_steps=-(-ITERATION_STEPS * run.stride // names),
+            iteration_steps=-(-ITERATION_STEPS * run.stride // task.names),
         )
         .debugging(seed=seed)
     )
@@ -109,22 +74,13 @@ def _config(experiment: Experiment, task: Market | EnvTask, seed: int) -> "Array
 class Training:
     """An Algorithm for each of `run.seeds`. They take turns, and act as one policy."""
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        dataset: Dataset | EnvTask,
-        market: Market | None = None,
-        parent: Parent | None = None,
-    ) -> None:
-        """With a `parent`, the dataset must be one that it has `scaled`."""
-        self.experiment, self.dataset = experiment, dataset
-        task: Market | EnvTask
-        if isinstance(dataset, EnvTask):
-            task = dataset
-        else:
-            task = market or training_market(experiment, dataset)
-        seeds = experiment.run.member_seeds
-        configs = [_config(experiment, task, seed) for seed in seeds]
+    def __init__(self, task: Task, parent: Parent | None = None, seed: int | None = None) -> None:
+        """With a `parent`, the task must be one that it has `scaled`. `seed` is for `run.seed`."""
+        self.task, self.experiment = task, task.experiment
+        if seed is not None:
+            self.experiment = self.experiment.with_overrides({"run.seed": seed})
+        seeds = self.experiment.run.member_seeds
+        configs = [_config(task, each) for each in seeds]
         ray_private.silence_deprecations()
         logging.getLogger("ray.rllib").setLevel(logging.ERROR)
         self.members: list[ArrayAlgorithm] = []
@@ -139,7 +95,7 @@ class Training:
         network = self.algorithm.network_spec()
         if len(seeds) > 1:
             network = network.model_copy(update={"seeds": tuple(seeds)})
-        self.manifest = manifest_of(network, experiment, dataset, parent)
+        self.manifest = manifest_of(network, task, parent)
 
     @property
     def algorithm(self) -> "ArrayAlgorithm":
@@ -183,7 +139,7 @@ class Training:
             state = {"steps": self.steps, "members": members}
         if self.manifest.ancestors:
             state["parent"] = self.manifest.ancestors[-1]
-        write_checkpoint(folder, state, self.experiment, self.dataset.fingerprint)
+        write_checkpoint(folder, state, self.experiment, self.task.fingerprint)
 
     def restore(self, folder: Path) -> None:
         """Go on from a checkpoint, with this experiment's own hyperparameters."""

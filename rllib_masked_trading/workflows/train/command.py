@@ -10,33 +10,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rllib_masked_trading.credentials import without_credentials
-from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.errors import NonFiniteError, UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report import backtest_history
-from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import (
     FILES,
     REPORT,
     SUMMARY,
     read_history,
-    write_backtest,
 )
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.report.returns import write_returns
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import entries, new_files, remove_folder
+from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
-from rllib_masked_trading.workflows.cluster import ray_session, require_resources
+from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.startup import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
-from rllib_masked_trading.workflows.train.algorithm import Training, training_market, try_network
+from rllib_masked_trading.workflows.tasks.kinds import load_task
+from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
-from rllib_masked_trading.workflows.train.env_task import EnvTask, prepare_env
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
 from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
@@ -95,20 +90,14 @@ def train(
             parent = resumed_parent(folder.path, header, parent)
         if parent:
             parent.check(experiment)
-        dataset = prepare_env(experiment.env) if experiment.env else prepare(experiment.data)
+        task = load_task(experiment)
         if header:
-            checkpoints.check_bars(header, experiment, dataset.fingerprint)
+            checkpoints.check_fingerprint(header, experiment, task.fingerprint, task.fingerprinted)
         if parent:
-            dataset = parent.scaled(dataset)
-            parent.warn_of_seen_test(dataset)
-        market, bundles, notes = None, experiment.run.bundles(), notes_of(dataset)
-        if isinstance(dataset, EnvTask):
-            dataset.check(experiment)
-            # So that a resumed run keeps it, even if the env's seeds do not repeat.
-            experiment = experiment.inheriting({"reward.scale": dataset.reward_scale})
-        else:
-            market = training_market(experiment, dataset)
-            try_network(experiment, market)
+            task = parent.scaled(task)
+            parent.warn_of_seen_test(task)
+        task.check()
+        experiment, bundles, notes = task.experiment, experiment.run.bundles(), task.notes
         show_notes(notes, progress)
         with ExitStack() as stack:
             with importing_torch():
@@ -120,7 +109,7 @@ def train(
             if progress and experiment.run.seeds > 1:
                 print(f"An ensemble of {experiment.run.seeds}; steps are each member's", flush=True)
             with (
-                closing(Training(experiment, dataset, market, parent)) as training,
+                closing(Training(task, parent)) as training,
                 _history(folder.path, header["state"]["steps"] if header else 0, resume) as history,
             ):
                 loop = Loop(training)
@@ -131,31 +120,14 @@ def train(
                 experiment.save(folder.path / "experiment.yaml")
                 _fit(loop, folder, [history, bar], callbacks)
                 policy, steps = loop.policy(), training.steps
-        summary = _test(policy, dataset, folder.path, history, origin_of(out, experiment))
-        record = read_record(folder.path) if summary else None
+        summary = record = None
+        if tested := task.test(policy, folder.path):
+            with new_files(folder.path / "test", SUMMARY, FILES) as test:
+                summary = tested.write(test, history.lines, origin_of(out, experiment))
+            record = read_record(folder.path)
     policy.location = joined(out, "policy")
     report = inside(out, f"test/{REPORT}") if summary else None
     return Run(inside(out), policy, summary, report, steps, notes, _record=record)
-
-
-def notes_of(task: Dataset | EnvTask) -> tuple[str, ...]:
-    return () if isinstance(task, EnvTask) else task.bars.notes
-
-
-def _test(
-    policy: Policy, task: Dataset | EnvTask, run: Path, history: "History", origin: Origin
-) -> dict[str, Any] | None:
-    if isinstance(task, EnvTask):
-        summary = task.test(policy)
-        with new_files(run / "test", SUMMARY) as folder:
-            write_returns(summary, folder, history.lines, origin=origin)
-        return summary
-    if task.periods["test"].max() < 0:
-        return None
-    result = run_policy(policy, task, "test")
-    look = backtest_history.record(run, result)
-    with new_files(run / "test", SUMMARY, FILES) as folder:
-        return write_backtest(result, folder, history=history.lines, look=look, origin=origin)
 
 
 def default_out(source: object, resume: bool = False) -> Path:

@@ -44,7 +44,7 @@ def _of_policy(manifest: Manifest, tensors: store.Tensors) -> Flat:
         support = tensors.get("support", np.zeros(1))
         values |= {"algorithm.dueling": network.dueling, "algorithm.atoms": len(support)}
         if len(support) > 1:
-            values |= _ends(support[0], support[-1])
+            values |= _support(support[0], support[-1])
     if network.seeds:  # one network can start any number of members
         values["run.seeds"] = len(network.seeds)
     if spec := manifest.features:
@@ -66,6 +66,12 @@ def _of_experiment(experiment: Experiment) -> Flat:
         "algorithm.network_options": shape.options,
         "algorithm.forecaster.enabled": algorithm.forecaster.enabled,
         "run.seeds": experiment.run.seeds,
+        "data.features": experiment.data.features,
+        "data.columns": experiment.data.feature_columns,
+        "data.window": experiment.data.window,
+        "account.positions": list(experiment.account.positions),
+        "rules.observe_limits": experiment.rules.observe_limits,
+        "book": "set" if experiment.book else "unset",
     }
     if algorithm.network in OPTIONS:
         values["algorithm.hidden"] = list(algorithm.hidden)
@@ -76,16 +82,7 @@ def _of_experiment(experiment: Experiment) -> Flat:
     if algorithm.name == "dqn":
         values |= {"algorithm.dueling": shape.dueling, "algorithm.atoms": shape.atoms}
     if algorithm.uses("v_min"):
-        values |= _ends(*shape.support)
-    if not experiment.env:
-        values |= {
-            "data.features": experiment.data.features,
-            "data.columns": experiment.data.feature_columns,
-            "data.window": experiment.data.window,
-            "account.positions": list(experiment.account.positions),
-            "rules.observe_limits": experiment.rules.observe_limits,
-            "book": "set" if experiment.book else "unset",
-        }
+        values |= _support(*shape.support)
     return values
 
 
@@ -95,5 +92,5 @@ def _widths(tensors: store.Tensors, name: str) -> list[int] | None:
     return [len(bias) for _, bias in layers[:-1]] if layers else None
 
 
-def _ends(low: float, high: float) -> Flat:
+def _support(low: float, high: float) -> Flat:
     return {"algorithm.v_min": str(np.float32(low)), "algorithm.v_max": str(np.float32(high))}

@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import read_policy, write_policy
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
-from rllib_masked_trading.workflows.train.env_task import EnvTask
 
 
 def validation_step(run: RunSettings, number: int) -> int:
@@ -47,22 +44,12 @@ class Loop:
 
     def validate(self) -> Validation | None:
         """Score the present weights. None if there is no validation period."""
-        task = self.training.dataset
-        has_period = isinstance(task, EnvTask) or task.periods["validation"].max() >= 0
-        return self._offer(self.training.policy()) if has_period else None
+        return self._offer(self.training.policy())
 
-    def _score(self, policy: Policy) -> tuple[float, pd.Series]:
-        task = self.training.dataset
-        if isinstance(task, EnvTask):
-            returns = task.validate(policy)
-            return float(returns.mean()), returns
-        result = run_policy(policy, task, "validation")
-        score = result.score(self.training.experiment.run.metric)
-        times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
-        return score, pd.Series(result.curve.excess, times, name="return")
-
-    def _offer(self, policy: Policy) -> Validation:
-        score, returns = self._score(policy)
+    def _offer(self, policy: Policy) -> Validation | None:
+        if not (scored := self.training.task.validate(policy)):
+            return None
+        score, returns = scored
         validation = Validation(
             steps=self.training.steps,
             score=score,

@@ -3,15 +3,12 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import duration, iso_time
-from rllib_masked_trading.data.dataset import Dataset
-from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
@@ -20,7 +17,8 @@ from rllib_masked_trading.policy.saved.feature_ranges import widest
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.settings import read_yaml
 from rllib_masked_trading.workflows.storage.folders import display, local_copy
-from rllib_masked_trading.workflows.train.env_task import EnvTask
+from rllib_masked_trading.workflows.tasks.kinds import kind_learned, kind_of
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Task
 from rllib_masked_trading.workflows.train.fixed_settings import changed_settings
 
 if TYPE_CHECKING:
@@ -59,41 +57,22 @@ class Parent:
         network, env = self.manifest.network, self.manifest.env
         if network.rl_module or (env and env.steps):
             raise self._misfit("its network is RLlib's own module, or needs RLlib's connectors")
-        if bool(self.manifest.features) == bool(experiment.env):
-            was, now = ("bars", "an env") if experiment.env else ("an env", "bars")
-            raise self._misfit(f"it was trained on {was}, and this experiment has {now}")
+        if (was := kind_learned(self.manifest)) is not (now := kind_of(experiment)):
+            raise self._misfit(f"it was trained on {was.KIND}, and this experiment has {now.KIND}")
         if changed := changed_settings(self.manifest, self.tensors, experiment):
             raise self._misfit(", ".join(changed))
 
-    def scaled(self, task: Dataset | EnvTask) -> Dataset | EnvTask:
-        """The bars as the parent sees them. What the features need of a calendar, of contexts and
-        of a universe is still that of the new bars."""
-        if isinstance(task, EnvTask):
-            self._check_spaces(task)
-            return task
-        old, data = self.manifest.features, self.manifest.data
-        assert old and data
-        if data.matching(task.interval) is None:
-            then, now = duration(data.interval), duration(task.interval)
-            raise self._misfit(f"it learned on bars {then} apart, and data.source's are {now}")
-        if _zone(old) and _zone(task.spec) not in (None, _zone(old)):
-            then, now = str(_zone(old)), str(_zone(task.spec))
-            raise self._misfit(f"data.exchange_timezone was {then} and is now {now}")
-        spec = task.spec.model_copy(update={"mean": old.mean, "scale": old.scale})
-        features = spec.compute(task.bars)
-        return replace(task, spec=spec, features=features, volatility=data.volatility)
+    def scaled(self, task: Task) -> Task:
+        """The task as the parent sees it."""
+        try:
+            return task.continued_from(self.manifest)
+        except MisfitError as error:
+            raise self._misfit(str(error)) from None
 
-    def warn_of_seen_test(self, task: Dataset | EnvTask) -> None:
+    def warn_of_seen_test(self, task: Task) -> None:
         """Before training. Call it from the public function."""
-        if isinstance(task, Dataset) and (data := self.manifest.data):
-            (start, end), times = task.spans["test"], task.bars.time
-            if data.has_seen(times[(times >= start) & (times < end)]):
-                warnings.warn(
-                    f"{self.name} or an ancestor of it was trained or chosen on bars up to "
-                    f"{iso_time(data.seen[-1][1])}, so this run's test period, from "
-                    f"{iso_time(start)}, is not held out; give data.split.test a later date",
-                    stacklevel=3,
-                )
+        if seen := task.test_seen_by(self.manifest):
+            warnings.warn(f"{self.name} or an ancestor of it {seen}", stacklevel=3)
 
     def start(self, members: Sequence["ArrayAlgorithm"]) -> None:
         """Each member starts from the parent's own, or all from its one network."""
@@ -115,15 +94,6 @@ class Parent:
                 update={"inherited": old.seen, "feature_ranges": ranges}
             )
         return child.model_copy(update=update)
-
-    def _check_spaces(self, task: EnvTask) -> None:
-        network, env, new = self.manifest.network, self.manifest.env, task.spaces
-        for name in ("observation", "mask", "action") if env else ():
-            then, now = (getattr(spaces, name).build() for spaces in (env, new))
-            if then != now:
-                raise self._misfit(f"env's {name} space was {then!s:.200} and is now {now!s:.200}")
-        if (outputs := new.layout().output_size) != network.actions:  # format 1 has no spaces
-            raise self._misfit(f"env had {network.actions} actions and now has {outputs}")
 
     def _misfit(self, problem: str) -> UserError:
         return UserError(
@@ -169,7 +139,3 @@ def resumed_parent(run: Path, header: dict[str, Any] | None, given: Parent | Non
             "from. Give that one with --from"
         )
     return (given or kept) if began else None
-
-
-def _zone(spec: FeatureSpec) -> str | None:
-    return spec.calendar.timezone if spec.calendar else None

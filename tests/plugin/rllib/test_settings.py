@@ -26,6 +26,7 @@ from rllib_masked_trading.plugin.rllib.unused_settings import (
     changed_in_vain,
     idle_settings,
 )
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.algorithm import Training
 from tests.learning.logged_env import LoggedEnv
 from tests.plugin.arrays import built, recorded, small
@@ -157,7 +158,7 @@ def test_a_train_batch_size_makes_a_rollout_length_idle():
 def test_the_config_of_an_experiment_adds_no_warning():
     experiment = Experiment.load("planted", {"algorithm.tau": 0.5, "algorithm.episode_length": 9})
     dataset = prepare(experiment.data)
-    assert idle_warnings(lambda: Training(experiment, dataset).close()) == []
+    assert idle_warnings(lambda: Training(MarketTask(experiment, dataset)).close()) == []
 
 
 @pytest.mark.parametrize(

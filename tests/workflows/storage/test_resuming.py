@@ -76,7 +76,9 @@ def test_each_key_since_version_1_has_its_value_of_that_time():
 def test_the_same_synthetic_market_resumes_whatever_the_cpu_made_of_its_last_bits():
     source = {"data.source": "synthetic:planted?seed=1"}
     stored = header(source) | {"data_fingerprint": "there"}
-    checkpoints.check_bars(stored, Experiment.load(SOURCE, source), "here")
+    checkpoints.check_fingerprint(stored, Experiment.load(SOURCE, source), "here", "the data")
     for other in ({"data.source": "synthetic:planted"}, source | {"data.end": "2001-01-01"}):
         with pytest.raises(UserError, match="has changed"):
-            checkpoints.check_bars(stored, Experiment.load(SOURCE, other), "here")
+            checkpoints.check_fingerprint(
+                stored, Experiment.load(SOURCE, other), "here", "the data"
+            )

@@ -31,6 +31,7 @@ from rllib_masked_trading.workflows.sweep.command import tune
 from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.report.helpers import Page
 from tests.processes import wait_for
@@ -135,7 +136,9 @@ def test_best_is_laid_out_as_a_run_that_can_be_resumed(swept):
     assert experiment.algorithm.lr == result.trials["algorithm.lr"][0]
     header = checkpoints.read_header(checkpoints.list_checkpoints(best)[-1])
     assert checkpoints.resumed_experiment(header, experiment).flat() == experiment.flat()
-    checkpoints.check_bars(header, experiment, prepare(experiment.data).fingerprint)
+    checkpoints.check_fingerprint(
+        header, experiment, prepare(experiment.data).fingerprint, "the data"
+    )
     assert len((best / "result.json").read_text().splitlines()) == 4
     tested = json.loads((best / "test" / "summary.json").read_text())
     assert tested["total_return"] == result.summary["total_return"]
@@ -268,7 +271,7 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
 
 def test_a_sample_that_spans_validations_is_one_try():
     experiment = Experiment.load(SMALL, {"run.steps": 1024})  # two samples, four validations
-    trial, outcome, tries = Trial(Job(experiment), prepare(experiment.data)), Outcome(0, {}), []
+    trial, outcome, tries = Trial(Job(experiment), MarketTask.load(experiment)), Outcome(0, {}), []
     while outcome.status == "running":
         trial.advance(outcome)
         tries.append(outcome.tries)
@@ -281,7 +284,7 @@ def test_a_ready_sweep_trains(name):
     brief = {"run.steps": 512, "run.envs": 8, "run.validations": 2, "algorithm.warmup_steps": 0}
     sweep = Sweep.load(Path(__file__).parents[3] / "tuning" / f"{name}.yaml", brief)
     outcome = Outcome(0, sweep.random_point(0))
-    trial = Trial(Job(sweep.experiment_at(outcome.point)), prepare(sweep.experiment.data))
+    trial = Trial(Job(sweep.experiment_at(outcome.point)), MarketTask.load(sweep.experiment))
     trial.advance(outcome)
     trial.close()
     assert outcome.history[0].keys() & {"policy_loss", "q_loss"} and np.isfinite(outcome.score)

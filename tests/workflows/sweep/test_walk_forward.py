@@ -19,6 +19,7 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.command import train
 from tests.browser import PHONE, chromium, facts, fits, opened
 from tests.evaluation.markets import SMALL, SOURCE
@@ -91,7 +92,9 @@ def test_a_folds_policy_is_the_same_whatever_comes_after_its_validation(walked):
     bars = replace(bars, **prices, columns={"signal": bars.columns["signal"] * (2 - twist)})
 
     outcome = Outcome(0, {})
-    trial = Trial(Job(experiment, periods=periods), prepare(experiment.data, bars))
+    trial = Trial(
+        Job(experiment, periods=periods), MarketTask(experiment, prepare(experiment.data, bars))
+    )
     while outcome.status == "running":
         trial.advance(outcome)
     trial.close()

@@ -1,13 +1,14 @@
-"""What an experiment with `env` trains on, in the place of a `Dataset`. It needs no Ray."""
+"""The task of an experiment with `env`: play its episodes."""
 
 import copy
 import hashlib
 import importlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +19,11 @@ from gymnasium.envs.registration import load_env_creator
 from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.evaluation import episodes
-from rllib_masked_trading.evaluation.report.returns import summarise
+from rllib_masked_trading.evaluation.report.about import Origin
+from rllib_masked_trading.evaluation.report.output import History
+from rllib_masked_trading.evaluation.report.returns import summarise, write_returns
+from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.statistics.summary import json_ready
 from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.masking.agents import has_agents
@@ -26,8 +31,14 @@ from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.ensemble import members
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
-from rllib_masked_trading.workflows.train.env_arguments import call_with_config
+from rllib_masked_trading.settings import Flat
+from rllib_masked_trading.workflows.tasks.env_arguments import call_with_config
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
 # The first seed of each kind of episode. They are the same for every run, so trials compare.
 SCALING, VALIDATION, TEST = 1_000_000, 2_000_000, 3_000_000
@@ -68,10 +79,6 @@ class Maker:
             raise UserError(f"env: {name} gives a {type(env).__name__}, and not one gymnasium.Env")
         return env
 
-    def share(self) -> None:
-        """Call it before pickling this for another process."""
-        send_by_value(getattr(self.source, "entry_point", self.source))
-
 
 class MadeEnv:
     """RLlib takes an env as a class. This one gives the env of its config's `maker`."""
@@ -81,48 +88,128 @@ class MadeEnv:
 
 
 @dataclass(frozen=True)
+class TestEpisodes:
+    summary: Summary
+
+    def write(self, folder: Path, history: History, origin: Origin) -> Summary:
+        write_returns(self.summary, folder, history, origin=origin)
+        return self.summary
+
+    def write_sweep(self, folder: Path, search: Search, origin: Origin) -> None:
+        warnings = [*self.summary["warnings"], *search.warnings]
+        summary = json_ready(self.summary | {"warnings": warnings, "sweep": search.figures})
+        write_returns(summary, folder, search.histories[0], search.trials, origin=origin)
+
+
+@dataclass(frozen=True)
 class EnvTask:
+    KIND: ClassVar[str] = "an env"
+    notes: ClassVar[tuple[str, ...]] = ()
+    names: ClassVar[int] = 1
+    experiment: Experiment
     maker: Maker
     spaces: EnvSpec
     max_steps: int | None  # with none, episodes are played to their end
     reward_scale: float = 1.0
     usual_steps: int | None = None  # the longest episode of random play
 
+    @classmethod
+    def load(cls, experiment: Experiment) -> Self:
+        """Make the env and play it at random, so that a mistake in it shows before Ray starts."""
+        settings = experiment.env
+        assert settings
+        maker = Maker(settings, _source(settings.name))
+        with closing(_masked(maker())) as env:
+            layout = layout_of(env.observation_space, env.action_space)
+            spaces = EnvSpec.of(env.observation_space[OBSERVATIONS], layout)  # type: ignore[index]
+            limit = settings.max_steps or (env.spec.max_episode_steps if env.spec else None)
+        limit = limit or (None if settings.whole_episodes else CUT_STEPS)
+        task = cls(experiment, maker, spaces, limit)
+        played = task.play(None, range(SCALING, SCALING + SCALING_EPISODES))
+        rewards = [episode.rewards for episode in played]
+        scale, longest = _reward_scale(rewards), max(map(len, rewards))
+        # So that a resumed run keeps the scale, even if the env's seeds do not repeat.
+        scaled = experiment.inheriting({"reward.scale": scale})
+        return replace(task, experiment=scaled, reward_scale=scale, usual_steps=longest)
+
+    @classmethod
+    def load_for_sweep(cls, experiment: Experiment, trials: Sequence[Experiment]) -> Self:
+        task = cls.load(experiment)
+        for trial in trials:
+            task.for_trial(trial).check()
+        return task
+
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.spaces.model_dump_json().encode()).hexdigest()[:16]
 
-    def check(self, experiment: Experiment) -> None:
-        """Refuse an algorithm or a network that cannot work here."""
+    @property
+    def fingerprinted(self) -> str:
+        return f"a space of {self.maker.settings.name}"
+
+    def for_trial(self, experiment: Experiment, periods: object = None) -> Self:
+        return replace(self, experiment=experiment)
+
+    def continued_from(self, parent: Manifest) -> Self:
+        for name in ("observation", "mask", "action") if parent.env else ():  # format 1 has none
+            then, now = (getattr(spaces, name).build() for spaces in (parent.env, self.spaces))
+            if then != now:
+                raise MisfitError(f"env's {name} space was {then!s:.200} and is now {now!s:.200}")
+        if (outputs := self.spaces.layout().output_size) != parent.network.actions:
+            raise MisfitError(f"env had {parent.network.actions} actions and now has {outputs}")
+        return self
+
+    def test_seen_by(self, parent: Manifest) -> None:
+        """No run trains or chooses on the test's seeds."""
+
+    def check(self) -> None:
         from rllib_masked_trading.masking.flatten import box_space  # torch takes seconds to import
         from rllib_masked_trading.networks.network import Network
 
-        layout, algorithm = self.spaces.layout(), experiment.algorithm
+        layout, algorithm, run = (
+            self.spaces.layout(),
+            self.experiment.algorithm,
+            self.experiment.run,
+        )
         if algorithm.name == "dqn" and not layout.is_flat:
             raise MaskError(
                 f"dqn needs Discrete actions, not {layout.action_space}; use ppo or a2c"
             )
         size = gym.spaces.flatdim(self.spaces.observation.build()) + layout.parameter_size
-        if (values := size * experiment.run.envs * algorithm.rollout_length) > MAX_SAMPLE_VALUES:
+        if (values := size * run.envs * algorithm.rollout_length) > MAX_SAMPLE_VALUES:
             raise UserError(
                 f"one runner's sample would hold {values:,} numbers, and the limit is "
                 f"{MAX_SAMPLE_VALUES:,}; lower run.envs or algorithm.rollout_length"
             )
         Network(box_space(self.spaces.observation.build()), layout, algorithm.architecture())
 
-    def validate(self, policy: Policy) -> pd.Series:
-        """The return of each greedy episode."""
-        returns = episodes.returns_of(self.play(policy, self._seeds(VALIDATION)))
-        return pd.Series(returns, name="return").rename_axis("episode")
+    def share(self) -> None:
+        send_by_value(getattr(self.maker.source, "entry_point", self.maker.source))
 
-    def test(self, policy: Policy) -> dict[str, Any]:
+    def configure(self, config: "ArrayConfig") -> None:
+        self.share()
+        config.environment(MadeEnv, env_config={"maker": self.maker})
+        config.training(reward_scale=self.experiment.reward.scale or self.reward_scale)
+
+    def validate(self, policy: Policy) -> tuple[float, pd.Series]:
+        played = episodes.returns_of(self.play(policy, self._seeds(VALIDATION)))
+        returns = pd.Series(played, name="return").rename_axis("episode")
+        return float(returns.mean()), returns
+
+    def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestEpisodes:
         played = (self.play(player, self._seeds(TEST)) for player in (policy, None))
         summary = summarise(self.maker.settings.name, *played)
         own = [
             {"seed": seed, **episodes.figures(self.play(member, self._seeds(TEST)))}
             for seed, member in members(policy).items()
         ]
-        return summary | ({"members": own} if own else {})
+        return TestEpisodes(summary | ({"members": own} if own else {}))
+
+    def describe(self, network: NetworkSpec) -> Manifest:
+        return Manifest(network=network, env=self.spaces)
+
+    def seen_by_a_sweep(self) -> Flat:
+        return {}
 
     def play(self, policy: Policy | None, seeds: Iterable[int]) -> list[episodes.Episode]:
         """Without a policy, at random among the legal actions."""
@@ -134,19 +221,6 @@ class EnvTask:
 
     def _seeds(self, first: int) -> range:
         return range(first, first + self.maker.settings.episodes)
-
-
-def prepare_env(settings: EnvSettings) -> EnvTask:
-    """Make the env and play it at random, so that a mistake in it shows before Ray starts."""
-    maker = Maker(settings, _source(settings.name))
-    with closing(_masked(maker())) as env:
-        layout = layout_of(env.observation_space, env.action_space)
-        spaces = EnvSpec.of(env.observation_space[OBSERVATIONS], layout)  # type: ignore[index]
-        limit = settings.max_steps or (env.spec.max_episode_steps if env.spec else None)
-    task = EnvTask(maker, spaces, limit or (None if settings.whole_episodes else CUT_STEPS))
-    played = task.play(None, range(SCALING, SCALING + SCALING_EPISODES))
-    rewards = [episode.rewards for episode in played]
-    return replace(task, reward_scale=_reward_scale(rewards), usual_steps=max(map(len, rewards)))
 
 
 def _masked(env: gym.Env) -> gym.Env:

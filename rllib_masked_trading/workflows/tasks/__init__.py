@@ -1,0 +1,1 @@
+"""What is trained on: a market or an env, behind one protocol."""

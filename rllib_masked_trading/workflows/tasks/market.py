@@ -1,0 +1,197 @@
+"""The task of an experiment with `data`: trade its bars."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+import pandas as pd
+from gymnasium.spaces import Box
+
+from rllib_masked_trading.data.bars import duration, iso_time
+from rllib_masked_trading.data.dataset import Dataset, prepare
+from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.periods import Span
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.report import backtest_history, charts, output
+from rllib_masked_trading.evaluation.report.about import Origin
+from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.statistics import selection, verdict
+from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
+from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
+from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.market.envs import trading_spaces
+from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.masking.spaces import OBSERVATIONS
+from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec, trading_manifest
+from rllib_masked_trading.settings import Flat
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
+
+
+@dataclass(frozen=True)
+class TestBacktest:
+    analysis: Analysis
+
+    def write(self, folder: Path, history: output.History, origin: Origin) -> Summary:
+        output.write_analysis(self.analysis, folder, history=history, origin=origin)
+        return self.analysis.summary
+
+    def write_sweep(self, folder: Path, search: Search, origin: Origin) -> None:
+        own, winner = self.analysis.summary, str(search.figures["best_trial"])
+        luck = selection.luck_figures(search.returns, winner, search.tries, search.blocks)
+        figures = search.figures | luck
+        summary = own | verdict.judge_sweep(own, figures) | {"sweep": figures}
+        summary["warnings"] = [*summary["warnings"], *search.warnings]
+        output.write_report(
+            replace(self.analysis, summary=json_ready(summary)),
+            folder,
+            learning=charts.learning(search.histories),
+            trials=search.trials,
+            origin=origin,
+        )
+
+
+@dataclass(frozen=True)
+class MarketTask:
+    KIND: ClassVar[str] = "bars"
+    experiment: Experiment
+    dataset: Dataset
+
+    @classmethod
+    def load(cls, experiment: Experiment) -> Self:
+        return cls(experiment, prepare(experiment.data))
+
+    @classmethod
+    def load_for_sweep(cls, experiment: Experiment, trials: Sequence[Experiment]) -> Self:
+        """The bars are read once, with every column that a trial may ask for."""
+        reads = (bool(experiment.book), experiment.account.columns)
+        if any((bool(trial.book), trial.account.columns) != reads for trial in trials):
+            raise UserError(
+                "a sweep reads its bars once, so `book` and the account's columns must be in its "
+                "experiment, and not only in its space; to search limits, add `book: {}` there"
+            )
+        columns = dict.fromkeys(name for trial in trials for name in trial.data.feature_columns)
+        data = experiment.data.model_copy(update={"columns": list(columns)})
+        task = cls(experiment, prepare(data))
+        for name in ("validation", "test"):
+            if not task._has(name):
+                raise UserError(
+                    "a sweep ranks trials on validation and judges the winner on test; give "
+                    f"data.split.{name} a share above 0"
+                )
+        for trial in {_what_is_checked(trial): trial for trial in trials}.values():
+            task.for_trial(trial).check()
+        return task
+
+    @cached_property
+    def market(self) -> Market:
+        """Of the training period alone."""
+        length = self.experiment.algorithm.episode_length
+        return Market.build(self.experiment, self.dataset, "train", length)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    @property
+    def fingerprinted(self) -> str:
+        return f"the data in {self.experiment.data.source_name}"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.dataset.bars.notes
+
+    @property
+    def names(self) -> int:
+        return self.market.names
+
+    def for_trial(self, experiment: Experiment, periods: Mapping[str, Span] | None = None) -> Self:
+        data, spec, bars = experiment.data, self.dataset.spec, self.dataset.bars
+        same = (data.features, data.feature_columns, data.window)
+        if periods is None and same == (spec.features, spec.columns, spec.window):
+            return replace(self, experiment=experiment)
+        if not data.source_name.startswith("synthetic:"):  # as if only its own had been read
+            unused = set(spec.columns) - set(data.feature_columns)
+            bars = replace(bars, columns={k: v for k, v in bars.columns.items() if k not in unused})
+        return replace(self, experiment=experiment, dataset=prepare(data, bars, periods=periods))
+
+    def continued_from(self, parent: Manifest) -> Self:
+        """It takes the parent's scaling. What the features need of a calendar, of contexts and of
+        a universe is still that of the new bars."""
+        old, data, new = parent.features, parent.data, self.dataset
+        assert old and data
+        if data.matching(new.interval) is None:
+            then, now = duration(data.interval), duration(new.interval)
+            raise MisfitError(f"it learned on bars {then} apart, and data.source's are {now}")
+        if _zone(old) and _zone(new.spec) not in (None, _zone(old)):
+            then, now = str(_zone(old)), str(_zone(new.spec))
+            raise MisfitError(f"data.exchange_timezone was {then} and is now {now}")
+        spec = new.spec.model_copy(update={"mean": old.mean, "scale": old.scale})
+        new = replace(new, spec=spec, features=spec.compute(new.bars), volatility=data.volatility)
+        return replace(self, dataset=new)
+
+    def test_seen_by(self, parent: Manifest) -> str | None:
+        (start, end), times, data = self.dataset.spans["test"], self.dataset.bars.time, parent.data
+        if not (data and data.has_seen(times[(times >= start) & (times < end)])):
+            return None
+        return (
+            f"was trained or chosen on bars up to {iso_time(data.seen[-1][1])}, so this run's test "
+            f"period, from {iso_time(start)}, is not held out; give data.split.test a later date"
+        )
+
+    def check(self) -> None:
+        market = self.market  # which refuses too few bars, or a wrong rule
+        if "algorithm.network" in self.experiment.imports:
+            from rllib_masked_trading.networks.network import Network  # torch is slow to import
+
+            space = trading_spaces(market)[0][OBSERVATIONS]
+            assert isinstance(space, Box)
+            Network(space, len(market.levels), self.experiment.algorithm.architecture())
+
+    def share(self) -> None:
+        """Bars hold none of the user's code."""
+
+    def configure(self, config: "ArrayConfig") -> None:
+        config.environment("MaskedTrading-v0", env_config={"market": self.market})
+
+    def validate(self, policy: Policy) -> tuple[float, pd.Series] | None:
+        if not self._has("validation"):
+            return None
+        result = run_policy(policy, self.dataset, "validation")
+        score = result.score(self.experiment.run.metric)
+        times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
+        return score, pd.Series(result.curve.excess, times, name="return")
+
+    def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestBacktest | None:
+        if not self._has("test"):
+            return None
+        result = run_policy(policy, self.dataset, "test")
+        analysis = analyse(result, look=backtest_history.record(run, result))
+        if doubt:
+            analysis = replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
+        return TestBacktest(analysis)
+
+    def describe(self, network: NetworkSpec) -> Manifest:
+        return trading_manifest(network, self.experiment, self.dataset)
+
+    def seen_by_a_sweep(self) -> Flat:
+        return {"run.tuned_on": after_a_sweep(self.experiment.run.tuned_on, self.dataset.spans)}
+
+    def _has(self, period: str) -> bool:
+        return self.dataset.periods[period].max() >= 0
+
+
+def _what_is_checked(experiment: Experiment) -> str:
+    sections = dict.fromkeys(("data", "account", "rules", "reward", "book"), True)
+    network = {"algorithm": {"network", "network_options", "noisy"}}
+    return experiment.model_dump_json(include={**sections, **network})
+
+
+def _zone(spec: FeatureSpec) -> str | None:
+    return spec.calendar.timezone if spec.calendar else None
