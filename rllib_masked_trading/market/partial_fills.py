@@ -74,6 +74,4 @@ def resizes(
         return False
     # That rule keeps a level, and the rest of its order only reaches it.
     spared = blocking.MIN_HOLD * same_order
-    ordering = account.copy()  # type: ignore[attr-defined]
-    ordering.level = math.nextafter(account.level, 2 * account.level)
-    return not blocking.blocked_by(ordering, bar, level, terms) & ~spared
+    return not blocking.order_blocked_by(account, bar, level, True, terms) & ~spared

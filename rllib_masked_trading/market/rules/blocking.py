@@ -48,6 +48,12 @@ def rule_names(bits: int) -> list[str]:
 @inlined
 def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal."""
+    return order_blocked_by(account, bar, level, level.value != account.level, terms)
+
+
+@inlined
+def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, terms: Terms) -> int:
+    """The same, where the present level too can be `ordered`, to resize its position."""
     target = level.value
     # Where the exchange forbids leaving, the hold stays legal.
     leave = int(bar.leave) & WANT_FLAT
@@ -55,7 +61,7 @@ def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
     leave |= MUST_EXIT * (account.exit_due == exits.MUST_EXIT)
     leaving = leave != 0 and account.quantity != 0
     leaving = leaving and not exchange_rules(account, bar, 0.0, terms)
-    if target == account.level:
+    if not ordered:
         return leave * leaving
     if target == 0 and leaving:
         return 0

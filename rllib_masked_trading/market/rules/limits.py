@@ -57,7 +57,14 @@ def claim_quantity(
 @inlined
 def claim_level(claim: Claim, account: Account, bar: Bar, target: float, terms: Terms) -> None:
     """For choosing `target` at this close, if the next bar opens there."""
-    ordered = target != account.level
+    claim_order(claim, account, bar, target, target != account.level, terms)
+
+
+@inlined
+def claim_order(
+    claim: Claim, account: Account, bar: Bar, target: float, ordered: bool, terms: Terms
+) -> None:
+    """The same, where the present level too can be `ordered`, to resize its position."""
     quantity = sized_quantity(account, bar.close, target, terms) if ordered else account.quantity
     if bar.absent:  # its order may fill now or much later, so it keeps room for both
         larger = quantity if abs(quantity) > abs(account.quantity) else account.quantity
