@@ -114,7 +114,7 @@ def _open(
         longs += max(accounts[k].quantity * lasts[k].close, 0.0)
     for k in range(len(accounts)):
         account, last, made, own = accounts[k], lasts[k], fills[k], terms_of(terms, k)
-        made.pending = (targets[k] != account.level) | made.resize
+        made.pending = (targets[k] != account.level) | made.rebalance
         if not last.absent:
             at_close = sized_quantity(account, last.close, targets[k], own)
             made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
@@ -148,7 +148,7 @@ def _fill_orders(
     to_size = False
     for k in range(len(accounts)):
         stands = fills[k].exit == NO_EXIT and not lasts[k].delisted
-        ordered = (targets[k] != accounts[k].level) | fills[k].resize
+        ordered = (targets[k] != accounts[k].level) | fills[k].rebalance
         # An absent name's order waits for its bar.
         fills[k].pending = stands and ordered and fills_now(bars[k], moment)
         to_size |= fills[k].pending

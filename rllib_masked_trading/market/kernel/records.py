@@ -157,7 +157,7 @@ class Fills:
     pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
     unfilled: bool  # the order that was chosen at the last close
     reduce_only: bool  # that order was an exit at the last close
-    resize: bool  # set by the caller: a target that is the present level is an order, not a hold
+    rebalance: bool  # set by the caller: a target that is the present level is an order too
     cut: Annotated[int, np.int8]  # indexes `cuts.CUTS`: the limit that sized `order_*`, if any
     exit: Annotated[int, np.int8]  # indexes `exits.EXITS`
 
