@@ -83,18 +83,11 @@ class File:
     def count_lines(self, most: int) -> int:
         """The number of lines, or any number over `most`."""
         count = 0
-        for block in self.blocks(MAX_LINE_BYTES):
-            count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-            if count > most:
-                break
-        return count
-
-    def blocks(self, size: int) -> Iterator[bytes]:
-        """The decompressed bytes of a text, within the limits."""
         with self.open() as stream:
             limited = _Limited(stream, self.name)
-            while block := limited.read(size):
-                yield block
+            while count <= most and (block := limited.read()):
+                count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        return count
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:

@@ -1,4 +1,8 @@
-"""The stationary bootstrap. The tests hold it to `arch`'s, which takes seconds to import."""
+"""The stationary bootstrap.
+
+It is ours because importing `arch`'s would add over a second to every backtest, many times what the
+resampling takes (`benchmarks/bootstrap.py`). The tests hold it to the same draws as `arch`'s.
+"""
 
 import math
 

@@ -172,7 +172,7 @@ def test_limits(write, monkeypatch):
 
 
 def test_rows_keep_their_numbers_across_chunks(write, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CELLS", 4)
+    monkeypatch.setattr(delimited, "BLOCK", 20)
     rows = [f"2024-01-{day:02},{day}\n" for day in range(1, 8)]
     assert closes(write("date,close\n" + "".join(rows))) == {"bars": [1, 2, 3, 4, 5, 6, 7]}
     with pytest.raises(UserError, match="row 10: close is 0"):

@@ -1,28 +1,31 @@
-"""Delimited text, however untidy."""
+"""Delimited text, however untidy. Its first lines settle the layout, and Arrow parses the rest."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from rllib_masked_trading.data.reading.formats import tables
 from rllib_masked_trading.data.reading.formats.cells import Cells
-from rllib_masked_trading.data.reading.formats.fast_delimited import regular_body
 from rllib_masked_trading.data.reading.formats.header import HEAD, find_header, is_header
 from rllib_masked_trading.data.reading.formats.tables import EmptyFileError, Table, check_size
-from rllib_masked_trading.data.reading.sources import File, not_text
+from rllib_masked_trading.data.reading.sources import MAX_LINE_BYTES, File, not_text
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 SEPARATORS = "\t;|, "  # the comma is late because it is also a decimal mark
-CHUNK_CELLS = 1_000_000
+BLOCK = MAX_LINE_BYTES // 2  # characters
+BATCH = 32  # blocks that are parsed side by side, and so held as text at once
+_END = "\0"  # a line put after each block: a quote that is left open takes it in
 
 
 class _Head(NamedTuple):
@@ -43,18 +46,22 @@ def text_table(file: File, settings: DataSettings) -> Table:
         raise EmptyFileError(f"{file.name} is empty")
     separator, rows, starts = _split(file.name, lines, settings)
     header = find_header(file.name, rows, settings)
-    width = max(len(header.names), *map(len, rows))
-    check_size(file.name, 0, width)
+    check_size(file.name, 0, max(len(header.names), *map(len, rows)))
     above = skipped + starts[header.body]
     if len(lines) == HEAD and file.is_local:  # counting is quick, and parsing is not
         check_size(file.name, file.count_lines(tables.MAX_BARS + above) - above)
 
     def fetch(positions: list[int], numeric: Collection[int]) -> list[Cells]:
-        if settings.encoding == "utf-8" and separator != " " and width == len(header.names):
-            for floats in (numeric, ()) if numeric and settings.decimal != "," else [()]:
-                if columns := regular_body(file, separator, above, width, positions, floats):
-                    return columns
-        return _body(file, settings, separator, above, len(header.names), width, positions)
+        def read(text: TextIO, floats: Collection[int]) -> list[Cells]:
+            types = {str(i): pa.float64() if i in floats else pa.string() for i in positions}
+            parser = _Parser(file.name, separator, len(header.names), types)
+            return parser.table(text, above).columns
+
+        if numeric and settings.decimal != ",":  # most files have plain numbers, and no $1,200
+            with file.open_text(settings.encoding) as text, suppress(pa.ArrowInvalid):
+                return read(text, numeric)
+        with file.open_text(settings.encoding) as text:
+            return read(text, ())
 
     return Table.headed(file.name, header, fetch, above + 1)
 
@@ -79,53 +86,107 @@ def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _body(
-    file: File,
-    settings: DataSettings,
-    separator: str,
-    above: int,
-    named: int,
-    width: int,
-    positions: list[int],
-) -> list[Cells]:
-    """Columns of text. Blank lines are kept, so that messages can number the rows."""
-    parts: dict[int, list[Cells]] = {position: [] for position in positions}
-    count = 0
-    with file.open_text(settings.encoding) as text:
-        for _ in range(above):
-            text.readline()
-        try:
-            for chunk in pd.read_csv(
-                text,
-                sep=separator,
-                names=range(width + 1),  # one spare, to catch a row with too many cells
-                index_col=False,
-                dtype="str",
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                chunksize=CHUNK_CELLS // width,
-            ):
-                for spare in range(named, width + 1):
-                    stray = np.flatnonzero(chunk[spare].str.strip().str.len() > 0)
-                    if len(stray):
-                        raise _too_wide(file, above + count + stray[0] + 1, named)
-                for position in positions:
-                    cells = pa.chunked_array(chunk[position])
-                    parts[position] += pc.cast(cells, pa.string()).chunks
-                count += len(chunk)
-                check_size(file.name, count)
-        except pd.errors.ParserError as error:
-            if line := re.search(r"fields in line (\d+)", str(error)):
-                raise _too_wide(file, above + int(line[1]), named) from None
-            start = re.search(r"starting at row (\d+)", str(error))
-            row = above + (int(start[1]) if start else count) + 1
-            raise UserError(f"{file.name}, row {row}: a quote is never closed; mend it") from None
-    return [pa.chunked_array(parts[position], pa.string()) for position in positions]
+class _Block(NamedTuple):
+    """Parsed lines. Blank ones are kept as rows, so that messages can number the rows."""
+
+    even: pa.Table  # the rows that have as many cells as the header
+    uneven: list[arrow_csv.InvalidRow]  # the others
+
+    @property
+    def rows(self) -> int:
+        return len(self.even) + len(self.uneven)
+
+    @property
+    def ends_in_a_quote(self) -> bool:
+        return (self.rows, _END) not in [(row.number, row.text) for row in self.uneven[-1:]]
 
 
-def _too_wide(file: File, row: int, named: int) -> UserError:
-    return UserError(
-        f"{file.name}, row {row} has more cells than the {named} of the header. Quote values that "
-        "hold the separator, or set data.separator or data.header"
-    )
+@dataclass(frozen=True)
+class _Parser:
+    name: str
+    separator: str
+    width: int
+    types: dict[str, pa.DataType]  # of the columns to read, by position
+
+    def table(self, text: TextIO, above: int) -> pa.Table:
+        """All below the first `above` lines."""
+        parts, row, unclosed = [pa.schema(self.types).empty_table()], above, ""
+        blocks = _whole_lines(text, above)
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            batches = iter(lambda: list(islice(blocks, BATCH)), [])
+            parsed = (zip(batch, pool.map(self._parsed, batch), strict=True) for batch in batches)
+            for lines, block in chain.from_iterable(parsed):
+                if unclosed:  # a quoted cell goes on from the block before
+                    block = self._parsed(unclosed + lines)
+                if not block.ends_in_a_quote:
+                    parts.append(self._evened(block, row))
+                    row, unclosed = row + len(parts[-1]), ""
+                    check_size(self.name, row - above)
+                elif len(unclosed := unclosed + lines) > 4 * MAX_LINE_BYTES:
+                    break
+        if unclosed:
+            row += self._parsed(unclosed).rows
+            raise UserError(f"{self.name}, row {row}: a quote is never closed; mend it")
+        return pa.concat_tables(parts)
+
+    def _parsed(self, lines: str) -> _Block:
+        quoted = '"' in lines
+        if self.separator == " ":
+            lines = re.sub(r"(?m)^ +|(?<= ) +", "", lines)
+        elif quoted and ' "' in lines:  # Arrow sees a quote only at the very start of a cell
+            lines = re.sub(rf'(?m)(^|{re.escape(self.separator)}) +"', r'\1"', lines)
+        uneven: list[arrow_csv.InvalidRow] = []
+
+        def set_aside(row: arrow_csv.InvalidRow) -> str:
+            uneven.append(row)
+            return "skip"
+
+        content = (lines + _END).encode()
+        names = [str(i) for i in range(max(self.width, 2))]  # so that `_END` is always uneven
+        even = arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(content), column_names=names),
+            arrow_csv.ParseOptions(
+                delimiter=self.separator,
+                newlines_in_values=quoted,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            arrow_csv.ConvertOptions(
+                check_utf8=False,
+                column_types=self.types,
+                null_values=["", "null", "NA", "N/A"],
+                include_columns=list(self.types),
+            ),
+        )
+        return _Block(even, uneven)
+
+    def _evened(self, block: _Block, above: int) -> pa.Table:
+        """With its uneven rows back in place: short ones filled, and empty spare cells dropped."""
+        if not (uneven := block.uneven[:-1]):
+            return block.even
+        mended = self._parsed("".join(self._mended(row, above) + "\n" for row in uneven)).even
+        is_uneven = np.isin(np.arange(1, block.rows), [row.number for row in uneven])
+        places = np.argsort(is_uneven, kind="stable")
+        return pa.concat_tables([block.even, mended]).take(np.argsort(places))
+
+    def _mended(self, row: arrow_csv.InvalidRow, above: int) -> str:
+        if (spare := row.actual_columns - row.expected_columns) < 0:
+            return row.text + self.separator * -spare
+        kept, *cells = row.text.rsplit(self.separator, spare)
+        if any(cell.strip() not in ("", '""') for cell in cells):
+            raise UserError(
+                f"{self.name}, row {above + row.number} has more cells than the {self.width} of "
+                "the header. Quote values that hold the separator, or set data.separator or "
+                "data.header"
+            )
+        return kept
+
+
+def _whole_lines(text: TextIO, above: int) -> Iterator[str]:
+    for _ in range(above):
+        text.readline()
+    while lines := text.read(BLOCK) + text.readline():
+        lines = lines.replace("\n\ufeff", "\n")  # of joined files; Arrow drops only a block's first
+        # A program that died while writing may leave zeros at the end.
+        yield lines if lines.endswith("\n") else lines.rstrip("\0") + "\n"
