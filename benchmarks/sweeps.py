@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.common import table
-from rllib_masked_trading.evaluation.report.wording import number, percent
+from rllib_masked_trading.evaluation.wording import number, percent
 from rllib_masked_trading.plugin.ray_private import bundled_psutil
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.command import tune

@@ -24,10 +24,10 @@ from rllib_masked_trading import Experiment, UserError, train
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.baselines import passive
-from rllib_masked_trading.evaluation.report.wording import percent
 from rllib_masked_trading.evaluation.statistics import feature_importance, robustness, summary
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.evaluation.statistics.verdict import passes
+from rllib_masked_trading.evaluation.wording import percent
 from rllib_masked_trading.workflows.cluster import ray_session
 
 STEPS = 300_000

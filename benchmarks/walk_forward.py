@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import table
-from rllib_masked_trading.evaluation.report.wording import number, percent, share
+from rllib_masked_trading.evaluation.wording import number, percent, share
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
 

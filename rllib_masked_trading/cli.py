@@ -130,7 +130,7 @@ def inspect(
     """Show what was understood of a source of bars, and its features."""
     import rich
 
-    from rllib_masked_trading.data.reading import inspect as inspection
+    from rllib_masked_trading.data.reading import inspection
     from rllib_masked_trading.experiment import Experiment
 
     overrides = _overrides(assignments)

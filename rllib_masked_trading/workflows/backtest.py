@@ -24,14 +24,15 @@ from rllib_masked_trading.evaluation.report import output
 from rllib_masked_trading.evaluation.report.about import Origin, describe
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import DataSpec
 from rllib_masked_trading.policy.saved.store import find_policy
 from rllib_masked_trading.settings import Flat, read_yaml
+from rllib_masked_trading.workflows.storage.backtest_count import count_look
 from rllib_masked_trading.workflows.storage.folders import (
     display,
     is_remote,
@@ -39,7 +40,6 @@ from rllib_masked_trading.workflows.storage.folders import (
     local_copy,
     local_path,
 )
-from rllib_masked_trading.workflows.storage.looks import count_look
 from rllib_masked_trading.workflows.storage.results import result_folder
 
 if TYPE_CHECKING:

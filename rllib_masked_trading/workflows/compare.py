@@ -11,7 +11,7 @@ from rllib_masked_trading.evaluation.report import comparison, notebook, output
 from rllib_masked_trading.evaluation.report.about import with_book_key
 from rllib_masked_trading.evaluation.report.record import Record, read_record
 from rllib_masked_trading.evaluation.report.result import Result, record_of
-from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.workflows.backtest import (
     backtest,
     inside,

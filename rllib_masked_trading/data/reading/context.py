@@ -8,11 +8,11 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
 from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading.checks import adjustment, validation
+from rllib_masked_trading.data.reading import adjustment
+from rllib_masked_trading.data.reading.checks import clocks, validation
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather, tables
 from rllib_masked_trading.data.reading.rows import Rows
-from rllib_masked_trading.data.reading.times import clocks
 from rllib_masked_trading.data.reading.times.stamps import DATES, Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars

@@ -9,13 +9,12 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
-from rllib_masked_trading.data.reading.checks import adjustment, anomalies, validation
-from rllib_masked_trading.data.reading.columns import costs as charges
+from rllib_masked_trading.data.reading import adjustment
+from rllib_masked_trading.data.reading.checks import anomalies, clocks, costs, validation
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
-from rllib_masked_trading.data.reading.times import clocks
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic import synthetic_bars
@@ -95,9 +94,9 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     validation.drop_duplicates(rows, settings)
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
-    charges.fill_blanks(rows, settings)
+    costs.fill_blanks(rows, settings)
     validation.close_column_gaps(rows, settings)
-    charges.check_costs(rows, settings)
+    costs.check_costs(rows, settings)
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     validation.complete_volume(rows)
@@ -108,8 +107,8 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     problem = problem or clocks.mismatch(rows.clocks, settings)
     if "symbol" not in roles:
         problem = problem or anomalies.pieces_as_symbols(rows, settings)
-    costs = charges.set_apart(rows, settings)
-    bars = replace(bars_of(rows, settings.trusted_columns), costs=costs, traded=traded)
+    cost_columns = costs.set_apart(rows, settings)
+    bars = replace(bars_of(rows, settings.trusted_columns), costs=cost_columns, traded=traded)
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
     bars = clocks.with_clocks(bars, rows.clocks, settings)
     rows.notes += anomalies.look_ahead(bars, settings)

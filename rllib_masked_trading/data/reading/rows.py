@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR, TRADED
-from rllib_masked_trading.data.reading import filters
-from rllib_masked_trading.data.reading.columns import headings, split_factors
+from rllib_masked_trading.data.reading import filters, split_factors
+from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
 from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.formats.tables import Table, check_size

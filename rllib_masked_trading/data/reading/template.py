@@ -10,7 +10,7 @@ import yaml
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS
 from rllib_masked_trading.data.locations import is_local
-from rllib_masked_trading.data.reading.inspect import inspect
+from rllib_masked_trading.data.reading.inspection import inspect
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

@@ -11,7 +11,7 @@ from rllib_masked_trading.data.bars import duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint
 from rllib_masked_trading.data.periods import PERIODS
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of
-from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.settings import Flat
 

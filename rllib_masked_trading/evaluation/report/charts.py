@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.report.wording import baseline_names, setting
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
+from rllib_masked_trading.evaluation.wording import baseline_names, setting
 
 Figure = dict[str, Any]
 

@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.evaluation.report import wording
+from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.report.labels import value_of
-from rllib_masked_trading.evaluation.report.wording import Summary, number, percent, share
+from rllib_masked_trading.evaluation.wording import Summary, number, percent, share
 
 MAX_LINES = 6  # of what is left of an edge
 

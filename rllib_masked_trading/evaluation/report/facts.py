@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rllib_masked_trading import __version__
 from rllib_masked_trading.credentials import without_secrets
-from rllib_masked_trading.evaluation.report import wording
+from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.labels import label, value_of
-from rllib_masked_trading.evaluation.report.wording import Summary, count
+from rllib_masked_trading.evaluation.wording import Summary, count
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.settings import Flat, Section

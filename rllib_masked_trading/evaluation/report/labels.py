@@ -3,7 +3,7 @@
 import json
 
 from rllib_masked_trading.credentials import without_secrets
-from rllib_masked_trading.evaluation.report.wording import amount
+from rllib_masked_trading.evaluation.wording import amount
 
 # By dotted key, or else by its last part. Any other reads well with spaces for its underscores.
 LABELS = {

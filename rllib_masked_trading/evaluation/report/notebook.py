@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.evaluation.report import charts, wording
+from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics.curve import Curve

@@ -11,9 +11,9 @@ import pyarrow as pa
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.report import about
 from rllib_masked_trading.evaluation.report.output import ABOUT, BOOK, STEPS, SUMMARY
-from rllib_masked_trading.evaluation.report.wording import Summary
-from rllib_masked_trading.evaluation.statistics import summary as summaries
 from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.statistics.summary import FORMAT_VERSION
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.files import read_file
 
 
@@ -38,7 +38,7 @@ def _read(own: Path) -> Record | None:
         if "held_out" not in summary:  # an env's, or a comparison
             return None
         found = json.loads(read_file(own / ABOUT)) if (own / ABOUT).is_file() else {}
-        newer = summary["format_version"] > summaries.FORMAT_VERSION
+        newer = summary["format_version"] > FORMAT_VERSION
         if newer or found.get("format_version", 0) > about.FORMAT_VERSION:
             raise ValueError("it was written by a newer release")
         tables = own / "best" / "test" if "sweep" in summary else own

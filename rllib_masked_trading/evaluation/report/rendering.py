@@ -6,7 +6,8 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from rllib_masked_trading.evaluation.report import charts, labels, wording
+from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.report import charts, labels
 
 
 def render(template: str, **values: object) -> str:

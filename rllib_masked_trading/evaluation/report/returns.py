@@ -16,7 +16,7 @@ from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
 from rllib_masked_trading.evaluation.report.console import printable
 from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.report.wording import Summary, count, setting
+from rllib_masked_trading.evaluation.wording import Summary, count, setting
 from rllib_masked_trading.files import write_file
 
 COLUMNS = ("Policy", "Random legal play")

@@ -15,8 +15,8 @@ from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.round_trips import round_trips, splits_so_far
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.labels import label
-from rllib_masked_trading.evaluation.report.wording import subject
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
+from rllib_masked_trading.evaluation.wording import subject
 
 # With these, the three take under 3 MB.
 ROWS, FILLS, TRIPS = 70_000, 10_000, 2_000

@@ -82,7 +82,10 @@ def bar_moves(bars: Bars) -> Moves:
 
 
 def timing_profit(bars: Bars, rows: np.ndarray, levels: np.ndarray) -> float:
-    """What the levels at these rows earned beyond the mean move, each from its fill to the next."""
+    """What the levels at these rows earned beyond the mean move, each from its fill to the next.
+
+    Σ level × (r − mean r) over `[n]` rows, of log returns r. `levels` is `[bars]`.
+    """
     seen, earned = bar_moves(bars)
     gaps = np.append(seen[1:] - earned[:-1], 0)
     held = earned[rows] + gaps[rows + 1]

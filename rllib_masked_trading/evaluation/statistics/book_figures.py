@@ -5,9 +5,9 @@ import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, bootstrap
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, RULES
 from rllib_masked_trading.market.universe import find_groups
 

@@ -17,8 +17,8 @@ STILL = 1e-6  # a market's variance, beside that of its names or of the book, th
 
 
 class Sources(NamedTuple):
-    """Shares of equity from each close to the next. The three sum to the book's returns, less the
-    interest on its cash."""
+    """`[T]` shares of equity from each close to the next. The three sum to the book's returns, less
+    the interest on its cash."""
 
     market: np.ndarray
     timing: np.ndarray
@@ -80,8 +80,11 @@ def _moves(backtest: Backtest) -> _Moves:
 
 
 def _betas(moves: _Moves, owner: np.ndarray, surprise: np.ndarray) -> np.ndarray:
-    """That of each move's name, against the market over the same steps. Each name starts with one
-    bar's worth of a beta of 1, which is all that one with few bars has."""
+    """[moves]: (Σ m r + v) / (Σ m² + v) over its name's moves r, where m is the market's centred
+    move over the same steps, and v its variance a step.
+
+    So each name starts with one bar's worth of a beta of 1, which is all that a new one has.
+    """
     path, counts = np.append(0, np.cumsum(surprise)), ~moves.delisted
 
     def total(values: np.ndarray) -> np.ndarray:

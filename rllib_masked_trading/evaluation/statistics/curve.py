@@ -17,8 +17,8 @@ ROUNDING = 1e-12  # a return or a spread of returns below this is none
 
 @dataclass(frozen=True)
 class Curve:
-    time: np.ndarray  # int64 microseconds, rising
-    equity: np.ndarray
+    time: np.ndarray  # int64 [T + 1], in microseconds and rising
+    equity: np.ndarray  # [T + 1]
     interest_rate: float = 0.0  # what cash earns in 365 days
 
     @classmethod
@@ -28,13 +28,13 @@ class Curve:
 
     @cached_property
     def returns(self) -> np.ndarray:
-        """Simple returns from each time to the next. Ruin is -1, and each one after it 0."""
+        """[T]: r[t] = equity[t + 1] / equity[t] − 1. Ruin is -1, and each one after it 0."""
         before, after = self.equity[:-1], np.maximum(self.equity[1:], 0)
         return np.divide(after, before, out=np.ones(len(before)), where=before > 0) - 1
 
     @cached_property
     def excess(self) -> np.ndarray:
-        """The returns, less what cash would have earned."""
+        """[T]: x[t] = r[t] − interest[t], the return less what cash would have earned."""
         if not self.interest_rate:
             return self.returns
         excess = self.returns - self.interest * (self.equity[:-1] > 0)
@@ -42,6 +42,7 @@ class Curve:
 
     @property
     def interest(self) -> np.ndarray:
+        """[T]: the rate × the days from each time to the next / 365."""
         return self.interest_rate * np.diff(self.time) / (365 * DAY)
 
     @property
@@ -55,16 +56,17 @@ class Curve:
 
     @property
     def total_return(self) -> float:
+        """equity[T] / equity[0] − 1."""
         return float(self.equity[-1] / self.equity[0] - 1)
 
     @property
     def sharpe(self) -> float:
-        """Annualised, and in excess of the interest on cash."""
+        """mean(x) / sd(x) × √(bars a year), of the excess returns x."""
         return sharpe_per_bar(self.excess) * math.sqrt(self.bars_per_year)
 
     @property
     def sortino(self) -> float | None:
-        """None when no bar lost money."""
+        """mean(x) / √mean(min(x, 0)²) × √(bars a year). None when no bar lost money."""
         losses = np.minimum(self.excess, 0)
         if not (losses < -ROUNDING).any():
             return None
@@ -72,7 +74,7 @@ class Curve:
 
     @property
     def drawdown(self) -> np.ndarray:
-        """The share by which equity is below its peak so far."""
+        """[T + 1]: 1 − equity[t] / max(equity[0..t]), the share lost since the peak."""
         return 1 - self.equity / np.maximum.accumulate(self.equity)
 
     def figures(self) -> dict[str, float | None]:
@@ -84,7 +86,7 @@ class Curve:
         }
 
     def monthly_returns(self) -> dict[str, float]:
-        """By `YYYY-MM` in UTC. A return belongs to the month of the bar that ends it."""
+        """∏(1 + r) − 1 by `YYYY-MM` in UTC. A return belongs to the month in which it ends."""
         months = self.time[1:].astype("M8[us]").astype("M8[M]")
         names, starts = np.unique(months, return_index=True)
         growth = np.multiply.reduceat(1 + self.returns, starts) if len(starts) else ()
@@ -92,13 +94,13 @@ class Curve:
 
 
 def sharpe_per_bar(returns: np.ndarray) -> float:
-    """Mean over standard deviation; 0 for returns that never vary."""
+    """mean / sd of `[T]` returns, with T − 1 degrees of freedom; 0 if they never vary."""
     spread = returns.std(ddof=1) if len(returns) > 1 else 0.0
     return float(returns.mean() / spread) if spread > ROUNDING else 0.0
 
 
 def bars_per_year(time: np.ndarray) -> float:
-    """Counted, so that weekends, holidays and trading hours need no setting.
+    """T / years of `[T + 1]` times. Counted, so that holidays and trading hours need no setting.
 
     A short sample lacks the night and the weekend that follow it, so it is counted in whole weeks,
     and a very short one in whole days.

@@ -19,7 +19,7 @@ MAX_PIECES = 2000  # a longer series is resampled as this many sums of neighbour
 
 
 def level(look: int | None) -> float:
-    """The p-value that an edge needs. Over any number of looks, these add up to 0.041."""
+    """The p-value that an edge needs, 0.025 / look². Over all looks, these add up to 0.041."""
     return LEVEL / (look or 1) ** 2
 
 
@@ -48,7 +48,7 @@ def weigh(backtest: Backtest) -> Evidence | None:
 
 
 def timing_returns(backtest: Backtest) -> np.ndarray:
-    """What each bar earned after costs, less what the symbol's average level would have.
+    """[T]: what each bar earned after costs, less what the symbol's average level would have.
 
     For one symbol that is (level - mean level) × (return - mean return), plus the effect of costs,
     gaps and stops. Any fixed level, long or short, earns nothing by this measure, and nor does
@@ -78,7 +78,11 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
 
 
 def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> Evidence:
-    """Politis and Romano's stationary bootstrap, whose blocks keep runs and volatility clusters."""
+    """Politis and Romano's stationary bootstrap, whose blocks keep runs and volatility clusters.
+
+    `returns` and `timing` are `[T]`, and are resampled together. The interval is the 2.5% and 97.5%
+    quantiles of the resamples' Sharpe ratios.
+    """
     starts = np.linspace(0, len(returns), min(len(returns), MAX_PIECES), endpoint=False).astype(int)
     series = np.stack([np.ones(len(returns)), returns, returns**2, timing], axis=1)
     pieces = np.add.reduceat(series, starts)
@@ -102,8 +106,11 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
 
 
 def _p_value(totals: np.ndarray, blocks: float) -> float:
-    """A late look needs a smaller p-value than the resamples can count. So where none of them
-    lost, it is the tail of Student's t, for as many observations as there are blocks."""
+    """(1 + the number of `[resamples]` totals that are ≤ 0) / (1 + resamples).
+
+    A late look needs a smaller p-value than the resamples can count. So where none of them
+    lost, it is the tail of Student's t, for as many observations as there are blocks.
+    """
     losses = int((totals <= 1e-12).sum())  # rounding is no profit
     counted = (1 + losses) / (1 + len(totals))
     if losses:

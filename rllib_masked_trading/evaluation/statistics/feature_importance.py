@@ -9,9 +9,9 @@ from rllib_masked_trading.evaluation.backtest.engine import Trader
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.evaluation.baselines.ridge import run_ridge
-from rllib_masked_trading.evaluation.report.wording import Summary, number, p_value, percent
 from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS, bootstrap
+from rllib_masked_trading.evaluation.wording import Summary, number, p_value, percent
 from rllib_masked_trading.policy.decide.scoring import Perceptron
 
 # Decisions for all the features together: of compiled code, and of Python.
@@ -86,7 +86,10 @@ def against_ridge(
 
 
 def _p_better(own: Curve, other: Curve) -> float:
-    """Bar by bar, at equal risk: holding more of the same is no lead."""
+    """The p-value of mean(x / sd(x) − y / sd(y)) > 0, for `[T]` excess returns x and y.
+
+    They are put at equal risk, since holding more of the same is no lead.
+    """
     ours, theirs = (
         curve.excess / (risk if (risk := curve.excess.std()) > ROUNDING else np.inf)
         for curve in (own, other)

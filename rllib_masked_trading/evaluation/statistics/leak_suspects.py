@@ -9,9 +9,9 @@ from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.leaks import OTHERS, TARGETS, Leak, LeakTest
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.backtest.tables import owners
-from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import alignment
 from rllib_masked_trading.evaluation.statistics.alignment import Early, Panel
+from rllib_masked_trading.evaluation.wording import Summary
 
 RESTS_ON = 0.25  # of a profit: the part from which a slight lead counts
 SHOWN = 5  # symbols

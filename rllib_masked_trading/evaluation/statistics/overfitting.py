@@ -21,7 +21,10 @@ Score = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 def expected_best_sharpe(variance: float, tries: int) -> float:
-    """The best Sharpe ratio to expect from so many tries with no skill and this variance."""
+    """The best Sharpe ratio to expect from so many tries with no skill and this variance.
+
+    √variance × ((1 − γ) Φ⁻¹(1 − 1/N) + γ Φ⁻¹(1 − 1/(N e))), for N tries and Euler's γ.
+    """
     if tries < 2:
         return 0.0
     low, high = _NORMAL.inv_cdf(1 - 1 / tries), _NORMAL.inv_cdf(1 - 1 / (tries * math.e))
@@ -33,6 +36,8 @@ def probabilistic_sharpe(
 ) -> float:
     """The confidence that the true Sharpe ratio is above `threshold`.
 
+    Φ((SR − threshold) √(count − 1) / √(1 − skew × SR + (kurtosis − 1) / 4 × SR²))
+
     Both ratios are per bar, and `kurtosis` is raw: 3 for normal returns.
     """
     variance = max(1 - skew * sharpe + (kurtosis - 1) / 4 * sharpe**2, 1e-12)
@@ -40,7 +45,11 @@ def probabilistic_sharpe(
 
 
 def deflated_sharpe(returns: np.ndarray, winner: int, tries: int) -> tuple[float, float]:
-    """Bailey and López de Prado's ratio for a column of `[bars, trials]`, and its threshold."""
+    """Bailey and López de Prado's ratio for a column of `[bars, trials]`, and its threshold.
+
+    It is `probabilistic_sharpe` of that column, at the threshold `expected_best_sharpe(V, tries)`,
+    where V = max(the variance of the columns' Sharpe ratios, 1 / bars).
+    """
     sharpes = np.array([sharpe_per_bar(column) for column in returns.T])
     # One trial, or PBT's copies of one, have no spread, yet chance alone gives a variance of 1 / T.
     variance = max(float(sharpes.var(ddof=1)) if len(sharpes) > 1 else 0, 1 / len(returns))
@@ -54,12 +63,13 @@ def deflated_sharpe(returns: np.ndarray, winner: int, tries: int) -> tuple[float
 
 
 def block_sums(returns: np.ndarray, blocks: int = BLOCKS) -> BlockSums:
-    """All that `overfitting_probability` needs of a checkpoint's returns, ready for JSON."""
+    """From `[bars]` returns r to `[3, blocks]`: Σ 1, Σ r and Σ r² in each block, ready for JSON."""
     parts = np.array_split(np.asarray(returns, np.float64), blocks)
     return [[float(np.sum(part**power)) for part in parts] for power in range(3)]
 
 
 def _sharpe(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """m / √(squares / count − m²) with m = total / count, element by element."""
     count = np.maximum(count, 1)
     mean = total / count
     spread = np.sqrt(np.maximum(squares / count - mean**2, 0))
@@ -70,6 +80,9 @@ def _sharpe(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.nda
 
 def overfitting_probability(trials: Sequence[TrialSums], score: Score = _sharpe) -> float | None:
     """How often the winner on half of the blocks is no better than the median on the rest.
+
+    For `[trials][seeds][checkpoints, 3, blocks]` sums, it is the mean over halves of
+    1[rank < (trials + 1) / 2], where rank is the winner's on the other half, 1 being the worst.
 
     This is the cross-validation of Bailey, Borwein, López de Prado and Zhu, over every way to halve
     the blocks. Each half makes all of the sweep's choices again: a seed's best checkpoint, a

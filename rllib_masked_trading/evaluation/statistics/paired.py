@@ -39,14 +39,17 @@ def differences(first: Curve, second: Curve) -> dict[str, Difference] | None:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Raised so that the chance of any false alarm among them is that of one (Holm 1979)."""
+    """Raised so that the chance of any false alarm among them is that of one (Holm 1979).
+
+    The i-th smallest of m becomes min(1, max over j ≤ i of (m − j + 1) × p(j)).
+    """
     order = np.argsort(p_values)
     raised = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
     return np.minimum(raised, 1)[np.argsort(order)].tolist()
 
 
 def _sharpe_terms(returns: np.ndarray) -> np.ndarray:
-    """Their mean is the Sharpe ratio, and it varies as that does."""
+    """[T]: SR + z − SR (z² − 1) / 2, of standardised returns z. The mean is SR, and varies so."""
     if returns.std() <= ROUNDING:
         return np.zeros(len(returns))
     sharpe, scores = sharpe_per_bar(returns), (returns - returns.mean()) / returns.std()
@@ -55,7 +58,11 @@ def _sharpe_terms(returns: np.ndarray) -> np.ndarray:
 
 def _mean(terms: np.ndarray, scale: float) -> Difference:
     """A t test that allows for runs: the variance is that of the slowest cosine waves in the terms
-    (Lazarus, Lewis, Stock and Watson 2018)."""
+    (Lazarus, Lewis, Stock and Watson 2018).
+
+    For `[T]` terms with cosine transform c, t = mean / √(mean(c[1..B]²) / T), with B = 0.4 T^(2/3)
+    degrees of freedom.
+    """
     from scipy.fft import dct
     from scipy.special import stdtr, stdtrit
 

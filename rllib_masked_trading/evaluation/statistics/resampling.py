@@ -10,7 +10,10 @@ import numpy as np
 
 
 def resample(count: int, block: int, random: np.random.Generator) -> np.ndarray:
-    """Indices in runs whose mean length is `block`, which wrap (Politis and Romano 1994)."""
+    """`[count]` indices in runs whose mean length is `block` (Politis and Romano 1994).
+
+    With probability 1 / block, i[t] is drawn anew; otherwise it is (i[t − 1] + 1) mod count.
+    """
     jumps, place = random.integers(count, size=count), np.arange(count)
     start = np.maximum.accumulate(place * (random.random(count) <= 1 / block))
     return (jumps[start] + place - start) % count
@@ -18,7 +21,11 @@ def resample(count: int, block: int, random: np.random.Generator) -> np.ndarray:
 
 def block_length(series: np.ndarray) -> float:
     """The best mean length (Politis and White 2004; Patton, Politis and White 2009), or 0 for a
-    series that never varies."""
+    series that never varies.
+
+    For `[n]` values with autocovariances R, it is (n (Σ w |k| R(k) / Σ w R(k))²)^(1/3) over lags k
+    of both signs, where w is the flat-top window. It is at most min(3 √n, n / 3).
+    """
     n, x = len(series), series - series.mean()
     run = max(5, int(math.log10(n)))
     lags = np.arange(math.ceil(math.sqrt(n)) + run + 1)

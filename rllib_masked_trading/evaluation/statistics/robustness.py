@@ -6,7 +6,7 @@ import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.engine import Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, without_column
-from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.wording import Summary
 
 
 def what_is_left(backtest: Backtest) -> Summary:

@@ -16,7 +16,7 @@ from rllib_masked_trading.evaluation.statistics.overfitting import (
 def luck_figures(
     returns: pd.DataFrame, winner: str, tries: int, blocks: Mapping[str, TrialSums]
 ) -> dict[str, float | None]:
-    """`returns` has a column of validation returns for each trial, by time.
+    """`returns` is `[bars, trials]`, on validation and by time. The formulas are in `overfitting`.
 
     `tries` counts every checkpoint that was scored: each was a chance to be lucky. `blocks` has
     the sums of those checkpoints, by trial. One that was stored without them cannot be ranked
@@ -41,6 +41,7 @@ def importance(
     """For each key, most telling first, the share of the ranking that it explains by itself.
 
     That is an adjusted R²: of a parabola in the setting's rank, or of a mean for each choice.
+    For `[n]` scores and k terms, it is max(0, 1 − (Σ residual² / (n − k)) / variance of the ranks).
     Shares that add up to 1 would name a setting even when all are noise; these can all be 0.
     """
     table, ranks = pd.DataFrame(points), pd.Series(scores).rank().to_numpy()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rllib_masked_trading.evaluation.backtest.engine import Scenario, Trader, replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
-from rllib_masked_trading.evaluation.report.wording import Summary
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.policy.decide.scoring import Perceptron
 
 TIMES_COSTS, TIMES_CASH = (0, 1, 2, 4), (1, 10, 100)

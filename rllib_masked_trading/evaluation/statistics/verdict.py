@@ -3,7 +3,9 @@
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.report.wording import (
+from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
+from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
+from rllib_masked_trading.evaluation.wording import (
     Summary,
     count,
     number,
@@ -11,8 +13,6 @@ from rllib_masked_trading.evaluation.report.wording import (
     percent,
     share,
 )
-from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
-from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import trading_cost
 from rllib_masked_trading.market.kernel.records import TERMS

@@ -21,7 +21,7 @@ from rllib_masked_trading.data.bars import (
     Bars,
 )
 from rllib_masked_trading.data.features.spec import FeatureSpec
-from rllib_masked_trading.data.reading.columns import costs as charges
+from rllib_masked_trading.data.reading.checks import costs as charges
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.kernel.records import make_terms
 from rllib_masked_trading.market.rates import THINNESS, make_rates

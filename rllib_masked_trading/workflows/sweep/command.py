@@ -21,8 +21,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.report import backtest_history, output
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.report.wording import count, number, setting
 from rllib_masked_trading.evaluation.statistics import selection
+from rllib_masked_trading.evaluation.wording import count, number, setting
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import new_folder, remove_folder, write_file
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
@@ -39,7 +39,7 @@ from rllib_masked_trading.workflows.storage.folders import (
     output_folder,
 )
 from rllib_masked_trading.workflows.sweep import resuming
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, ranked
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
 from rllib_masked_trading.workflows.tasks.kinds import kind_of
@@ -48,7 +48,7 @@ from rllib_masked_trading.workflows.train.algorithm import manifest_of
 from rllib_masked_trading.workflows.train.command import default_out, train
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.progress import show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
 
 REFIT = "refit"
 _COSTS = (
@@ -97,7 +97,7 @@ def tune(
         if any(not path.name.startswith(".") for path in folder.path.iterdir()):
             sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
         else:
-            warn_of_idle_keys(sweep.examples(), "sweep")
+            warn_of_unused_keys(sweep.examples(), "sweep")
         extremes = [*sweep.extremes(), *sweep.largest()]
         jobs = [Job(each, sweep.settings.seeds) for each in extremes]
         shared = kind_of(sweep.experiment).load_for_sweep(sweep.experiment, extremes)
@@ -134,19 +134,19 @@ def _refit(sweep: Sweep, figures: dict[str, Any], keys: Flat, folder: Path, prog
 def _search(
     sweep: Sweep, jobs: list[Job], shared: Task, folder: OutputFolder, progress: bool
 ) -> list[Outcome]:
-    settings, ledger = sweep.settings, Ledger(folder.path / "trials")
-    earlier = ledger.read()
+    settings, stored = sweep.settings, TrialStore(folder.path / "trials")
+    earlier = stored.read()
     finished = {o.trial: o for o in earlier if o.status in ("completed", "stopped")}
-    paused = [replace(o, state=ledger.state(o.trial)) for o in earlier if o.status == "running"]
+    paused = [replace(o, state=stored.state(o.trial)) for o in earlier if o.status == "running"]
     paused = [outcome for outcome in paused if outcome.state]
     numbers = [n for n in range(settings.trials) if n not in finished]
 
     def receive(outcome: Outcome) -> None:
-        ledger.write(outcome)
+        stored.write(outcome)
         if outcome.status != "running":
             finished[outcome.trial] = replace(outcome, state=None)
             for beaten in ranked(list(finished.values()))[1:]:
-                ledger.drop_state(beaten.trial)
+                stored.drop_state(beaten.trial)
             if progress:
                 print(
                     f"[{len(finished)}/{settings.trials}] {_describe(sweep, outcome)}", flush=True
@@ -286,7 +286,7 @@ def _best_folder(
         with closing(History(best)) as history:
             for line, _ in itertools.groupby(winner.history):  # a sample may span validations
                 history.on_iteration(line)
-        if state := Ledger(folder / "trials").state(winner.trial):
+        if state := TrialStore(folder / "trials").state(winner.trial):
             checkpoint = checkpoint_folder(best, winner.steps)
             for file in zipfile.Path(io.BytesIO(state), f"{winner.seed}/{CHECKPOINT}/").iterdir():
                 write_file(checkpoint / file.name, file.read_bytes())

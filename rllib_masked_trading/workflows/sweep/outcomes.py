@@ -59,7 +59,7 @@ def ranked(outcomes: list[Outcome]) -> list[Outcome]:
     return sorted(outcomes, key=lambda o: (o.score is None, -(o.score or 0), o.trial))
 
 
-class Ledger:
+class TrialStore:
     """A folder for each trial. Its record is written last, so a kill never leaves half a trial."""
 
     def __init__(self, folder: Path) -> None:

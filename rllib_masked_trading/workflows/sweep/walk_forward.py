@@ -27,10 +27,10 @@ from rllib_masked_trading.evaluation.report import charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.report.wording import count, number, percent
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import spans
+from rllib_masked_trading.evaluation.wording import count, number, percent
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
@@ -40,12 +40,12 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
 from rllib_masked_trading.workflows.sweep import walk_resuming
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.command import default_out
 from rllib_masked_trading.workflows.train.progress import show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
 from rllib_masked_trading.workflows.train.warm_start import Parent
 
 
@@ -91,7 +91,7 @@ def walk_forward(
         if earlier:
             check_fingerprint(earlier, experiment, shared.fingerprint, shared.fingerprinted)
         else:
-            warn_of_idle_keys([experiment], "walk-forward")
+            warn_of_unused_keys([experiment], "walk-forward")
         show_notes(bars.notes, progress)
         if not (folder.path / output.SUMMARY).exists():
             if tuned := _tuned_on_the_folds(experiment, bars.time, folds):
@@ -151,9 +151,9 @@ def _train(
     progress: bool,
 ) -> Outcomes:
     """Those that the folder lacks. The last of `folds` is the latest, and has one seed."""
-    seeds, ledger = (
+    seeds, trial_store = (
         experiment.run.repeated_seeds(experiment.walk_forward.seeds),
-        Ledger(folder.path / "folds"),
+        TrialStore(folder.path / "folds"),
     )
     slots = [Slot(seed, fold) for seed in seeds for fold in range(1, len(folds))]
     slots.append(latest := Slot(seeds[0], len(folds)))
@@ -171,14 +171,14 @@ def _train(
 
     def receive(outcome: Outcome) -> None:
         keep(outcome)
-        ledger.write(outcome)
+        trial_store.write(outcome)
         folder.sync()
         if progress:
             result = outcome.error or f"validation {experiment.run.metric} {number(outcome.score)}"
             which = name(slots[outcome.trial]).capitalize()
             print(f"[{len(outcomes)}/{len(slots)}] {which}: {result}", flush=True)
 
-    for outcome in walk_resuming.finished(ledger, experiment):
+    for outcome in walk_resuming.finished(trial_store, experiment):
         keep(outcome)
     if not (left := [slot for slot in slots if slot not in outcomes]):
         return outcomes

@@ -14,7 +14,7 @@ from rllib_masked_trading.workflows.storage.resuming import (
     refuse_changes,
     stored_settings,
 )
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome, StoredPolicy
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, StoredPolicy, TrialStore
 
 FORMAT_VERSION = 1
 RECORD = "walk_forward.json"
@@ -59,9 +59,9 @@ def resumed_experiment(record: dict[str, Any], experiment: Experiment) -> Experi
     return experiment.inheriting(kept)
 
 
-def finished(ledger: Ledger, experiment: Experiment) -> Iterator[Outcome]:
+def finished(trial_store: TrialStore, experiment: Experiment) -> Iterator[Outcome]:
     """The folds that need no training again. A stored file must not choose what code runs."""
-    for outcome in ledger.read():
+    for outcome in trial_store.read():
         if outcome.status == "completed" and outcome.policy:
             manifest, tensors = outcome.policy
             if set(manifest.imports.values()) <= set(experiment.imports.values()):

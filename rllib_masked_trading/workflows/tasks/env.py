@@ -22,8 +22,8 @@ from rllib_masked_trading.evaluation import episodes
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import History
 from rllib_masked_trading.evaluation.report.returns import summarise, write_returns
-from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.masking.agents import has_agents

@@ -17,10 +17,10 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.report.wording import Summary
 from rllib_masked_trading.evaluation.statistics import selection, verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
+from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market

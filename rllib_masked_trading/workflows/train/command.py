@@ -35,7 +35,7 @@ from rllib_masked_trading.workflows.train.callbacks import Callback, Validation,
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
 from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_idle_keys
+from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
 from rllib_masked_trading.workflows.train.warm_start import (
     PARENT,
     Parent,
@@ -85,7 +85,7 @@ def train(
         if header := checkpoints.read_header(latest) if latest else None:
             experiment = checkpoints.resumed_experiment(header, experiment)
         else:
-            warn_of_idle_keys([experiment], "run")
+            warn_of_unused_keys([experiment], "run")
         if resume:
             parent = resumed_parent(folder.path, header, parent)
         if parent:

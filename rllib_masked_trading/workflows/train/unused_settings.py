@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rllib_masked_trading.experiment import Experiment
 
 
-def warn_of_idle_keys(experiments: Sequence[Experiment], whole: str) -> None:
+def warn_of_unused_keys(experiments: Sequence[Experiment], whole: str) -> None:
     """One warning for each key that was changed, and that none of `experiments` uses.
 
     Call it from the public function, so that the warning points at the user's own line.

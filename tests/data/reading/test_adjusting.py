@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from rllib_masked_trading import UserError, load_bars
-from rllib_masked_trading.data.reading.inspect import inspect
+from rllib_masked_trading.data.reading.inspection import inspect
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.template import starter_experiment
 from rllib_masked_trading.data.settings import DataSettings

@@ -15,7 +15,7 @@ from rllib_masked_trading import Experiment, Policy, UserError, backtest, load_b
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import output_folder
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger
+from rllib_masked_trading.workflows.sweep.outcomes import TrialStore
 from rllib_masked_trading.workflows.train.history import History
 from tests.limits import forbidden, largest_file
 from tests.serving import fixed_policy
@@ -52,7 +52,7 @@ def load_policy(folder):
 
 
 def read_trials(folder):
-    Ledger(folder / "sweep/trials").read()
+    TrialStore(folder / "sweep/trials").read()
 
 
 READERS = {

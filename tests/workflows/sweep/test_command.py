@@ -28,7 +28,7 @@ from rllib_masked_trading.workflows.compare import compare
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.sweep import trainable
 from rllib_masked_trading.workflows.sweep.command import tune
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger, Outcome
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from rllib_masked_trading.workflows.tasks.market import MarketTask
@@ -165,7 +165,7 @@ def test_stopped_and_failed_trials_are_recorded(swept):
     sweep = result.summary["sweep"]
     assert sweep["validation_sharpe"] == pytest.approx(sweep["best_score"])
     assert sweep["tries"] == 3 * trials["steps"].sum() // 1024
-    outcomes = Ledger(folder / "out" / "trials").read()
+    outcomes = TrialStore(folder / "out" / "trials").read()
     assert sum(len(blocks) for outcome in outcomes for blocks in outcome.blocks) == sweep["tries"]
 
 
@@ -236,7 +236,7 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
     space |= {"algorithm.gamma": {"uniform": [0.85, 0.99]}, "account.fee_bps": {"choice": [1, 2]}}
     keys = {"trials": 4, "scheduler": "pbt", "set": {"run.validations": 8, "run.steps": 8192}}
     path, out = write(tmp_path, space=space, **keys), tmp_path / "out"
-    record, handler = Ledger.write, signal.getsignal(signal.SIGINT)
+    record, handler = TrialStore.write, signal.getsignal(signal.SIGINT)
 
     def interrupt_midway(self, outcome):
         record(self, outcome)
@@ -244,10 +244,10 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Ledger, "write", interrupt_midway)
+        patch.setattr(TrialStore, "write", interrupt_midway)
         tune(path, out=out)
     assert "--resume" in capsys.readouterr().err
-    saved = {outcome.trial: outcome.history for outcome in Ledger(out / "trials").read()}
+    saved = {outcome.trial: outcome.history for outcome in TrialStore(out / "trials").read()}
     first_results, collect = {}, trainable._Collector.on_trial_result
 
     def note_first(self, trial, result, **others):  # later, PBT may have replaced the trial
@@ -260,9 +260,9 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
 
     assert signal.getsignal(signal.SIGINT) is handler
     assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
-    histories = [outcome.history for outcome in Ledger(out / "trials").read()]
+    histories = [outcome.history for outcome in TrialStore(out / "trials").read()]
     assert saved and {trial: first_results[trial][:-1] for trial in saved} == saved
-    assert {len(outcome.blocks[0]) for outcome in Ledger(out / "trials").read()} == {8}
+    assert {len(outcome.blocks[0]) for outcome in TrialStore(out / "trials").read()} == {8}
     assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first

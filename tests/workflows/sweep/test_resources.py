@@ -6,7 +6,7 @@ import yaml
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.command import tune
-from rllib_masked_trading.workflows.sweep.outcomes import Ledger
+from rllib_masked_trading.workflows.sweep.outcomes import TrialStore
 from tests.evaluation.markets import SMALL
 
 pytestmark = pytest.mark.ray
@@ -53,14 +53,14 @@ def count_buffers(reward, account, bar):
 
 def test_a_trial_leaves_no_replay_buffer_behind(tmp_path, monkeypatch):
     """Neither in its actor, nor in Ray's store. `benchmarks.sweeps memory` weighs 100 trials."""
-    notes, views, write = tmp_path / "notes", [], Ledger.write
+    notes, views, write = tmp_path / "notes", [], TrialStore.write
     (tmp_path / "counting.py").write_text(f"NOTES = {str(notes)!r}{COUNTING}")
 
     def watched(ledger, outcome):  # an array that lies in the store is read-only
         views.extend(not array.flags.writeable for array in outcome.policy.tensors.values())
         write(ledger, outcome)
 
-    monkeypatch.setattr(Ledger, "write", watched)
+    monkeypatch.setattr(TrialStore, "write", watched)
     dqn = {"algorithm.name": "dqn", "algorithm.rollout_length": 1, "run.steps": 32}
     swept(tmp_path, dqn | {"reward.function": "counting:count_buffers"}, trials=4)
     assert notes.read_text().split() == ["1"] * 4

@@ -44,7 +44,7 @@ PREVIOUS_CLOSES = (
         "昨收价",
     ),
 )
-# ... a factor, with how it is usually meant (see `factors.py`), ...
+# ... a factor, with how it is usually meant (see `split_factors.py`), ...
 FACTORS = {
     **dict.fromkeys(("adjfactor", "adjustmentfactor", "adjustfactor", "复权因子"), "multiplier"),
     **dict.fromkeys(("cumadjfactor", "backadjustfactor", "foreadjustfactor"), "multiplier"),

@@ -7,7 +7,8 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, TRADED, Bars
 from rllib_masked_trading.data.jumps import LARGE, Jump, find_jumps
-from rllib_masked_trading.data.reading.columns import headings, split_factors
+from rllib_masked_trading.data.reading import split_factors
+from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import FACTORS
 from rllib_masked_trading.data.reading.merging import bars_of
 from rllib_masked_trading.data.reading.rows import Rows
