@@ -16,6 +16,7 @@ from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.data.locations import absolute
+from rllib_masked_trading.data.synthetic.markets import SyntheticMarket
 from rllib_masked_trading.settings import Flat, Section
 
 MAX_WINDOW = 1024
@@ -134,9 +135,8 @@ class DataSettings(Section):
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,
-    `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk` or
-    `synthetic:panel`. From Python, a
-    DataFrame."""
+    `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk`,
+    `synthetic:panel` or `synthetic:costly`. From Python, a DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
     """[Features](features.md), each a name, a name with parameters, or a function. May be empty."""
     context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
@@ -148,7 +148,7 @@ class DataSettings(Section):
     """Read the columns `in_universe` and `sector`, where there are any. A `book` turns this on."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
     """Your own columns, as further features. Each value must be known at its bar's close, or the
-    policy sees the future. Unset means none; a planted market or panel then supplies `signal`."""
+    policy sees the future. Unset means none; a synthetic market with an edge supplies its own."""
     trusted_columns: Names = Field(default=[])
     """Columns that you vouch for, as known at each bar's close although they predict suspiciously
     well. Until it is listed here, such a column rules out an edge. `target` stands for the levels
@@ -292,8 +292,9 @@ class DataSettings(Section):
         """`columns`, with the default filled in."""
         if self.columns is not None:
             return self.columns
-        planted = self.source_name.startswith(("synthetic:planted", "synthetic:panel"))
-        return ["signal"] if planted else []
+        name = self.source_name
+        planted = name.startswith("synthetic:") and not name.startswith("synthetic:random-walk")
+        return SyntheticMarket.from_source(name).features if planted else []
 
     @property
     def flags(self) -> tuple[str, ...]:

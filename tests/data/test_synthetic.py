@@ -6,7 +6,12 @@ import pytest
 from rllib_masked_trading import Experiment, backtest, load_bars
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.synthetic import expected_gain, optimal_levels, synthetic_bars
+from rllib_masked_trading.data.synthetic import (
+    Optimum,
+    expected_gain,
+    optimal_levels,
+    synthetic_bars,
+)
 from rllib_masked_trading.errors import UserError
 
 
@@ -71,6 +76,67 @@ def test_no_policy_of_signal_and_level_beats_the_optimum(cost):
         held = np.maximum.accumulate(np.where(np.isnan(levels), 0, np.arange(len(levels))))
         assert expected_gain(signal, levels[held][1:], cost) <= best + 0.01 * abs(best)
     assert (best > 0) == (cost < 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("persistence", "fee", "band", "gain"), [(0.9, 12, 0.91, 1.25), (0.99, 36, 0.66, 1.8)]
+)
+def test_the_costly_optimum_is_a_band(persistence, fee, band, gain):
+    source, cost = f"synthetic:costly?persistence={persistence}", fee / 1e4
+    best = Optimum(source, [-1, -0.5, 0, 0.5, 1], cost)
+    choices = best.choices(np.array([-band - 0.01, 0.01 - band, band - 0.01, band + 0.01]))
+    assert choices.tolist() == [[0] * 5, [0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [4] * 5]
+    signal = synthetic_bars(source).columns["signal"]
+    found = expected_gain(signal, best.levels(signal), cost, source) / len(signal)
+    assert found == pytest.approx(gain / 1e4, rel=0.05)
+
+
+@pytest.mark.parametrize(("count", "gain"), [(9, 0.2387), (5, 0.2204)])
+def test_the_optimum_with_risk_is_that_of_chaouki_et_al(count, gain):
+    # Their p′ = 0.9 p + √0.2 ε earns p π − 0.3 π² − 4 |Δπ|. `unit` is one of p, as a return.
+    source, unit = "synthetic:costly", 3e-4 / np.sqrt(0.2 / 0.19)
+    signal, aversion = synthetic_bars(source).columns["signal"], 0.6 * unit / 0.003**2
+    positions = np.linspace(-2, 2, count)
+    levels = optimal_levels(signal, positions, 4 * unit, source, aversion)
+    found = expected_gain(signal, levels, 4 * unit, source, aversion) / len(signal) / unit
+    assert found == pytest.approx(gain, rel=0.03)
+
+
+RICH = "synthetic:costly?bars=50000&persistence=0.5&edge=0.3&edge2=0.1&spread_bps=30"
+
+
+def test_a_second_signal_and_a_spread_are_as_stated():
+    experiment = Experiment(data={"source": RICH}, account={"spread_column": "spread"})
+    bars = read_bars(experiment.data)
+    assert experiment.data.feature_columns == ["signal", "signal2", "spread_bps"]
+    columns = np.stack(list(bars.columns.values()), 1)
+    slopes = np.linalg.lstsq(columns[:-1, :2], bars.close[1:] / bars.close[:-1] - 1)[0]
+    np.testing.assert_allclose(slopes, [9e-4, 3e-4], atol=4e-5)
+    persistences = [np.corrcoef(column[1:], column[:-1])[0, 1] for column in columns.T]
+    np.testing.assert_allclose(persistences, [0.5, 0.99, 0.8], atol=0.01)
+    np.testing.assert_allclose(bars.costs["spread"] / bars.close * 1e4, columns[:, 2])
+    with pytest.raises(UserError, match="also has signal2, spread_bps"):
+        expected_gain(columns[:, 0], columns[:, 0], 0, RICH)
+
+
+@pytest.mark.parametrize("hold", [0, 5])
+def test_the_optimum_beats_those_that_are_wrong_about_its_market(hold):
+    table = load_bars(RICH)
+
+    def gain(source, cost=2e-4, planned_hold=hold):
+        optimum = Optimum(source, [-1, 0, 1], cost, min_hold_bars=planned_hold)
+        optimum.hold = hold  # obeyed, whether or not it was planned for
+        levels = optimum.levels(table)
+        trades = np.flatnonzero(np.diff(levels, prepend=0))
+        assert np.diff(trades)[levels[trades[:-1]] != 0].min() == max(hold, 1)
+        return expected_gain(table, levels, 2e-4, RICH)
+
+    wrong = [
+        gain(RICH.replace("&spread_bps=30", ""), cost=9.5e-4),
+        gain(f"{RICH}&persistence2=0.5"),
+        gain(RICH, planned_hold=5 - hold),
+    ]
+    assert gain(RICH) > max(wrong) > 0
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from rllib_masked_trading.data.reading.merging import bars_of, brief, gather, ta
 from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.reading.times.stamps import DATES, Clock
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.synthetic import synthetic_bars
+from rllib_masked_trading.data.synthetic.markets import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
 HOLIDAYS = 5 * DAY  # a weekend between two of them

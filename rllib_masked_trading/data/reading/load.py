@@ -17,7 +17,7 @@ from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.data.synthetic import synthetic_bars
+from rllib_masked_trading.data.synthetic.markets import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
 _LOOSE = "loose_wicks"  # in a DataFrame's attrs, so that it is judged as its source would be
@@ -124,14 +124,16 @@ def _synthetic(settings: DataSettings) -> Reading:
     bars = synthetic_bars(settings.source, settings.reader_version)
     for name, setting in settings.needed_columns.items():
         if name not in bars.columns:
-            raise headings.no_column(settings.source, {0: "signal"}, name, setting)
+            raise headings.no_column(settings.source, dict(enumerate(bars.columns)), name, setting)
     fields = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
     fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
     validation.select(rows, settings)
     validation.check_selection(settings, set(bars.symbols), len(rows))
-    selected = bars_of(rows, [*bars.columns, *settings.trusted_columns])
-    selected = replace(selected, loose_wicks=bars.loose_wicks)
+    costs.check_costs(rows, settings)
+    charges = costs.set_apart(rows, settings)
+    selected = bars_of(rows, [*rows.columns, *settings.trusted_columns])
+    selected = replace(selected, costs=charges, loose_wicks=bars.loose_wicks)
     return Reading(selected, {}, _end_closes(rows), None, [Clock(settings.source)])
 
 

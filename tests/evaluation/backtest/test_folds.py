@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.data.synthetic import START, synthetic_bars
+from rllib_masked_trading.data.synthetic.markets import START, synthetic_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import make_folds
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings

@@ -1,7 +1,7 @@
-"""Markets whose truth is known: with a planted signal, with nothing to find, and a panel."""
+"""Markets whose truth is known: with a planted signal, with nothing to find, or costly."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal, Self
 from urllib.parse import parse_qsl
 
@@ -15,9 +15,12 @@ from rllib_masked_trading.settings import Section
 
 SIGNALS = np.array([-1.0, 0.0, 1.0])
 MAX_SIGNAL = 5  # of a panel
+SPREAD = "spread_bps"
 START = 946_684_800_000_000  # 2000-01-01
 END, EARLIEST = START + 9132 * DAY, START - 109_000 * DAY  # 2025-01-01, and in 1701
 UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
+
+Columns = Mapping[str, np.ndarray]
 
 
 class SyntheticMarket(Section):
@@ -62,11 +65,9 @@ class SyntheticMarket(Section):
     @staticmethod
     def from_source(source: str, reader_version: int = 2) -> "SyntheticMarket":
         name, _, query = source.removeprefix("synthetic:").partition("?")
-        if name not in ("planted", "random-walk", "panel"):
-            raise UserError(
-                f"unknown source {source}; use synthetic:planted, synthetic:random-walk or "
-                "synthetic:panel"
-            )
+        if name not in KINDS:
+            known = ", ".join(f"synthetic:{kind}" for kind in KINDS)
+            raise UserError(f"unknown source {source}; use {known}")
         pairs = parse_qsl(query, keep_blank_values=True)
         options: dict[str, object] = dict(pairs)
         if len(options) < len(pairs):
@@ -75,9 +76,9 @@ class SyntheticMarket(Section):
             if "edge" in options:
                 raise UserError(f"{source}: a random walk has no edge; use synthetic:planted")
             options["edge"] = 0
-        if reader_version == 1 and name != "panel":
+        if reader_version == 1 and KINDS[name] is SyntheticMarket:
             options.setdefault("wicks", "loose")
-        return (Panel if name == "panel" else SyntheticMarket).parse(options, source)
+        return KINDS[name].parse(options, source)
 
     @property
     def step(self) -> int:
@@ -90,17 +91,25 @@ class SyntheticMarket(Section):
         start = START + min(END - START - self.bars * self.step, 0) // WEEK * WEEK
         return start if start >= EARLIEST else START
 
-    def expected_return(self, signal: np.ndarray) -> np.ndarray:
-        return self.drift + self.edge * self.volatility * signal
+    @property
+    def gains(self) -> dict[str, float]:
+        """What a unit of each signal adds to the next bar's expected return, by its column."""
+        return {"signal": self.edge * self.volatility}
 
-    def acting(self, signal: np.ndarray) -> np.ndarray:
-        """The signal that acts on the bar after each close: 0 until one has been announced."""
-        return np.concatenate([np.zeros(self.lead), signal])[: len(signal)]
+    @property
+    def features(self) -> list[str]:
+        """The columns that the best policy reads."""
+        return list(self.gains)
 
-    def draw_signal(self, rng: np.random.Generator) -> np.ndarray:
+    def expected_returns(self, columns: Columns) -> np.ndarray:
+        """Of the bar after each close. A signal acts `lead` bars after it is announced."""
+        announced = np.sum([gain * np.asarray(columns[n]) for n, gain in self.gains.items()], 0)
+        return self.drift + np.concatenate([np.zeros(self.lead), announced])[: len(announced)]
+
+    def draw_features(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         change = (1 - self.persistence) / 2
         moves = rng.choice(3, self.bars, p=[self.persistence, change, change])
-        return SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]
+        return {"signal": SIGNALS[(rng.integers(3) + np.cumsum(moves)) % 3]}
 
     def shared_moves(self) -> np.ndarray | float:
         """What every symbol adds to its log returns."""
@@ -122,13 +131,40 @@ class Panel(SyntheticMarket):
     """The signal is standard normal, and this is its correlation from one bar to the next."""
     market: float = Field(default=1, ge=0, le=10)
     """The volatility of the move that all share, as a multiple of `volatility`."""
+    edge2: float = Field(default=0, ge=0, le=2)
+    """The edge of a second signal, independent of the first, in the column `signal2`."""
+    persistence2: float = Field(default=0.99, ge=0, le=1)
+    """That signal's correlation from one bar to the next."""
+    spread_bps: float = Field(default=0, ge=0, le=1000)
+    """Ask less bid is this half of the time, and else 0. The column `spread_bps` has it as a
+    feature, and `spread` in price, for `account.spread_column`."""
+    spread_persistence: float = Field(default=0.9, ge=0, le=1)
+    """The chance that the spread keeps its value."""
 
-    def draw_signal(self, rng: np.random.Generator) -> np.ndarray:
+    @property
+    def gains(self) -> dict[str, float]:
+        return super().gains | ({"signal2": self.edge2 * self.volatility} if self.edge2 else {})
+
+    @property
+    def persistences(self) -> dict[str, float]:
+        return dict(zip(self.gains, (self.persistence, self.persistence2), strict=False))
+
+    @property
+    def features(self) -> list[str]:
+        return [*self.gains, *([SPREAD] if self.spread_bps else [])]
+
+    def draw_features(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         from scipy.signal import lfilter  # half a second to import
 
-        news = rng.normal(size=self.bars)
-        news[1:] *= np.sqrt(1 - self.persistence**2)
-        return np.clip(lfilter([1], [1, -self.persistence], news), -MAX_SIGNAL, MAX_SIGNAL)
+        columns = {}
+        for name, persistence in self.persistences.items():
+            news = rng.normal(size=self.bars)
+            news[1:] *= np.sqrt(1 - persistence**2)
+            columns[name] = np.clip(lfilter([1], [1, -persistence], news), -MAX_SIGNAL, MAX_SIGNAL)
+        if self.spread_bps:
+            changes = rng.random(self.bars) >= self.spread_persistence
+            columns[SPREAD] = (rng.integers(2) + np.cumsum(changes)) % 2 * self.spread_bps
+        return columns
 
     def shared_moves(self) -> np.ndarray:
         sigma, rng = self.market * self.volatility, np.random.default_rng([self.seed, MAX_SYMBOLS])
@@ -140,18 +176,37 @@ class Panel(SyntheticMarket):
 
     @model_validator(mode="after")
     def _keep_prices_positive(self) -> Self:
-        if self.edge * self.volatility * MAX_SIGNAL - self.drift >= 1:
+        if sum(self.gains.values()) * MAX_SIGNAL - self.drift >= 1:
             raise ValueError("a bar could be expected to lose everything; lower edge or volatility")
         return self
 
 
+class Costly(Panel):
+    """One name whose signal gains 3 bp a bar: less than a trade costs, unless the signal lasts."""
+
+    bars: int = Field(default=200_000, ge=2)
+    symbols: int = Field(default=1, ge=1, le=MAX_SYMBOLS)
+    market: float = Field(default=0, ge=0, le=10)
+
+
+KINDS: dict[str, type[SyntheticMarket]] = {
+    "planted": SyntheticMarket,
+    "random-walk": SyntheticMarket,
+    "panel": Panel,
+    "costly": Costly,
+}
+
+
 def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
-    """The bars of a `synthetic:` source, with its `signal`."""
+    """The bars of a `synthetic:` source, with its `signal` and any other columns."""
     market = SyntheticMarket.from_source(source, reader_version)
-    arrays = np.empty((6, market.symbols, market.bars))
+    arrays = np.empty((5 + len(market.features), market.symbols, market.bars))
     for symbol in range(market.symbols):
         arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))
-    opens, high, low, close, volume, signal = arrays.reshape(6, -1)
+    opens, high, low, close, volume, *features = arrays.reshape(len(arrays), -1)
+    columns = dict(zip(market.features, features, strict=True))
+    if SPREAD in columns:
+        columns["spread"] = columns[SPREAD] / 1e4 * close
     digits = len(str(market.symbols - 1))
     start = market.start if reader_version > 1 else START
     return Bars(
@@ -163,17 +218,17 @@ def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
         low=low,
         close=close,
         volume=volume,
-        columns={"signal": signal},
+        columns=columns,
         loose_wicks=market.wicks == "loose",
     )
 
 
 def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     count, sigma = market.bars, market.volatility
-    signal = market.draw_signal(rng)
+    features = market.draw_features(rng)
     # Less half the variance, so that the noise multiplies the price by 1 on average.
     returns = rng.normal(-(sigma**2) / 2, sigma, count) + market.shared_moves()
-    returns[1:] += np.log1p(market.expected_return(market.acting(signal)[:-1]))
+    returns[1:] += np.log1p(market.expected_returns(features)[:-1])
     path = np.concatenate([[0.0], np.cumsum(returns)])
     if np.ptp(path) > np.log(1e60):
         raise UserError(
@@ -191,58 +246,4 @@ def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.n
         above, below = np.abs(rng.normal(0, sigma / 2, (2, count)))
     high = np.maximum(opens, close) * np.exp(above)
     low = np.minimum(opens, close) * np.exp(-below)
-    return opens, high, low, close, np.round(rng.lognormal(9, 0.5, count)), signal
-
-
-def optimal_levels(
-    signal: np.ndarray, positions: Sequence[float], cost: float, source: str = "synthetic:planted"
-) -> np.ndarray:
-    """The level that the best policy chooses at each close of one symbol, starting flat.
-
-    `cost` is the share of traded value that is lost: `(fee_bps + slippage_bps) / 10_000`. The
-    policy knows its level and the signals so far, and maximises the long-run `expected_gain`.
-    """
-    levels, market = np.asarray(positions, np.float64), SyntheticMarket.from_source(source)
-    # A state is the last lead + 1 signals, as a number in base 3 whose first digit acts next.
-    waiting = 3**market.lead
-    states = np.arange(3 * waiting)
-    returns = market.expected_return(SIGNALS[states // waiting])
-    following = 3 * (states % waiting)[:, None] + np.arange(3)
-    stays = (states % 3)[:, None] == np.arange(3)
-    chance = np.where(stays, market.persistence, (1 - market.persistence) / 2)
-    traded = np.abs(levels[:, None] - levels)
-    # [state, present level, next level]. The tiny extra cost breaks ties in favour of holding.
-    gain = returns[:, None, None] * levels - (cost + 1e-12) * traded
-    value = np.zeros((len(states), len(levels)))
-    for _ in range(1000):  # relative value iteration
-        worth = gain + chance[:, None, :] @ value[following]
-        value = worth.max(axis=2) - worth.max()
-    policy, action, actions = worth.argmax(axis=2).tolist(), list(positions).index(0), []
-    state = len(states) // 2  # every signal 0
-    for value_now in np.asarray(signal).astype(int).tolist():
-        state = 3 * (state % waiting) + value_now + 1
-        action = policy[state][action]
-        actions.append(action)
-    return levels[actions]
-
-
-def optimal_book(
-    signals: np.ndarray, positions: Sequence[float], max_names: int, source: str = "synthetic:panel"
-) -> np.ndarray:
-    """The levels `[names, bars]` that a book with no costs does best to choose, from `signals` of
-    that shape: at each close, the `max_names` positions that are expected to gain most."""
-    levels, market = np.asarray(positions, np.float64), SyntheticMarket.from_source(source)
-    returns = market.expected_return(np.array([market.acting(signal) for signal in signals]))
-    best = levels[(returns[..., None] * levels).argmax(2)]
-    place = (-best * returns).argsort(0).argsort(0)
-    return np.where(place < max_names, best, 0.0)
-
-
-def expected_gain(
-    signal: np.ndarray, levels: np.ndarray, cost: float, source: str = "synthetic:planted"
-) -> float:
-    """The sum of expected simple returns after costs, free of price noise, of starting flat and
-    choosing `levels[t]` at the close where the signal is `signal[t]`."""
-    levels, market = np.asarray(levels, np.float64), SyntheticMarket.from_source(source)
-    returns = market.expected_return(market.acting(np.asarray(signal)))
-    return float(levels @ returns - cost * np.abs(np.diff(levels, prepend=0)).sum())
+    return opens, high, low, close, np.round(rng.lognormal(9, 0.5, count)), *features.values()
