@@ -28,7 +28,10 @@ def start(runners, bars=200_000, name="ppo"):
 
 def sample(training, rounds=10):
     algorithm = training.algorithm
-    taken = (algorithm._sampler.take(algorithm._weights, 0) for _ in range(rounds))
+    taken = (
+        algorithm._sampler.take(algorithm.learner_group.local.acting_weights(), 0)
+        for _ in range(rounds)
+    )
     return sum(each.rollout.steps for samples in taken for each in samples)
 
 
@@ -70,15 +73,19 @@ def costs(name):
     with start(0, name=name) as training:
         algorithm = training.algorithm
         training.advance(100_000)
-        rollout = algorithm._sampler.take(algorithm._weights, training.steps)[0].rollout
-        learner = algorithm.learner_group._learner
+        rollout = algorithm._sampler.take(
+            algorithm.learner_group.local.acting_weights(), training.steps
+        )[0].rollout
+        learner = algorithm.learner_group.local
         rate = rates(
             {
                 "sample": partial(sample, training, 5),
                 "learn": lambda: learner.learn([rollout], training.steps) and rollout.steps,
             }
         )
-        weights = sum(tensor.nbytes for tensor in algorithm._weights.values())
+        weights = sum(
+            tensor.nbytes for tensor in algorithm.learner_group.local.acting_weights().values()
+        )
     size = len(pickle.dumps(rollout.numpy())) / rollout.steps
     times = (f"{1e6 / rate[part]:.2f}" for part in ("sample", "learn"))
     return name.upper(), f"{size:.0f}", f"{weights:,}", *times

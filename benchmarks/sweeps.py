@@ -16,7 +16,6 @@ from pathlib import Path
 
 from benchmarks.common import table
 from rllib_masked_trading.evaluation.wording import number, percent
-from rllib_masked_trading.plugin.ray_private import bundled_psutil
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.command import tune
 
@@ -70,7 +69,9 @@ def memory(folder, trials=100):
     keys |= {"run.steps": 131_072, "run.validations": 1, "algorithm.name": "dqn"}
     keys |= {"algorithm.rollout_length": 64, "algorithm.replay_ratio": 0.01}
     keys |= {"space": {"algorithm.lr": {"loguniform": [1e-4, 1e-2]}}}
-    psutil, peaks, over = bundled_psutil(), {}, threading.Event()
+    import psutil
+
+    peaks, over = {}, threading.Event()
 
     def watch():
         while not over.wait(0.5):

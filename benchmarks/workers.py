@@ -136,7 +136,7 @@ def model(options):
     steps = experiment.run.envs * experiment.algorithm.rollout_length
     with ray_session(3), closing(Training(MarketTask.load(experiment))) as training:
         training.advance(6 * steps)
-        actors = training.algorithm._team.members.values()
+        actors = training.algorithm.learner_group.remote.members.values()
 
         def on_both(function, *args):
             return ray.get([actor.apply.remote(function, *args) for actor in actors])

@@ -19,11 +19,11 @@ MOVED = {
         "plugin.learner": "plugin.rllib.learner",
         "plugin.modules": "plugin.rllib.modules",
         "plugin.runner": "plugin.rllib.runner",
-        "policy.account": "live.account",
-        "policy.live_book": "live.book",
-        "workflows.serve.replay": "workflows.serve.log_replay",
     }.items()
 }
+# Of these, checkpoints hold only public names, which the package itself finds.
+_PUBLIC = ("policy.account", "policy.broker", "policy.live_book", "workflows.serve.replay")
+MOVED |= {f"{__package__}.{old}": __package__ for old in _PUBLIC}
 
 
 class MovedModules(MetaPathFinder, Loader):

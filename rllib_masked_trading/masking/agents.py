@@ -23,7 +23,7 @@ OBSERVATION = "observation"  # PettingZoo's name for OBSERVATIONS
 ByAgent = dict[Any, Any]
 
 
-class Step(NamedTuple):
+class AgentsStep(NamedTuple):
     """As RLlib has it: an agent acts next if it is given an observation and has not ended."""
 
     observations: ByAgent
@@ -35,8 +35,10 @@ class Step(NamedTuple):
     def ended(self, agent: Hashable = ALL) -> bool:
         return any(flags.get(key) for flags in self[2:4] for key in (agent, ALL))
 
-    def of(self, agents: Container[Hashable]) -> "Step":
-        return Step(*({a: value for a, value in part.items() if a in agents} for part in self))
+    def of(self, agents: Container[Hashable]) -> "AgentsStep":
+        return AgentsStep(
+            *({a: value for a, value in part.items() if a in agents} for part in self)
+        )
 
 
 def has_agents(env: object) -> bool:
@@ -86,10 +88,12 @@ class MaskedAgents:
         if self._in_info:
             self.reset()  # so that an env with no mask anywhere is refused before it is played
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Step:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> AgentsStep:
         return self._masked(self._game.reset(seed, options))
 
-    def step(self, actions: ByAgent) -> Step:
+    def step(self, actions: ByAgent) -> AgentsStep:
         for agent in actions.keys() & self._legal.keys():
             with blaming(agent):
                 require_legal(actions[agent], self._legal[agent], self.layouts[agent])
@@ -120,7 +124,7 @@ class MaskedAgents:
                 return mask_space_of(mask, actions)
         return None
 
-    def _masked(self, step: Step) -> Step:
+    def _masked(self, step: AgentsStep) -> AgentsStep:
         observations, self._legal = {}, {}
         for agent, observation in step.observations.items():
             live = not step.ended(agent)
@@ -180,12 +184,12 @@ class _Game:
     def first_infos(self) -> ByAgent:
         return self.reset(None, None).infos
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> AgentsStep:
         observations, infos = self.env.reset(seed=seed, options=options)
-        return Step(observations, {}, {}, {}, infos or {})
+        return AgentsStep(observations, {}, {}, {}, infos or {})
 
-    def step(self, actions: ByAgent) -> Step:
-        return Step(*self.env.step(actions))
+    def step(self, actions: ByAgent) -> AgentsStep:
+        return AgentsStep(*self.env.step(actions))
 
 
 class _Simultaneous(_Game):
@@ -197,7 +201,7 @@ class _Simultaneous(_Game):
     def spaces(self, agent: Hashable) -> tuple[gym.Space, gym.Space]:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
-    def step(self, actions: ByAgent) -> Step:
+    def step(self, actions: ByAgent) -> AgentsStep:
         step = super().step(actions)
         # Some envs go on reporting an agent that has left, which RLlib refuses.
         here = actions.keys() | {agent for agent in step.observations if not step.ended(agent)}
@@ -211,16 +215,16 @@ class _TurnBased(_Simultaneous):
         self.env.reset()
         return self.env.infos
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> AgentsStep:
         self.env.reset(seed=seed, options=options)
         return self._until_a_live_turn()
 
-    def step(self, actions: ByAgent) -> Step:
+    def step(self, actions: ByAgent) -> AgentsStep:
         self.env.step(actions[self.env.agent_selection])
         return self._until_a_live_turn()
 
-    def _until_a_live_turn(self) -> Step:
-        step = Step({}, {}, {}, {}, {})
+    def _until_a_live_turn(self) -> AgentsStep:
+        step = AgentsStep({}, {}, {}, {}, {})
         while self.env.agents:
             agent = self.env.agent_selection
             for part, value in zip(step, self.env.last(), strict=True):
@@ -231,7 +235,7 @@ class _TurnBased(_Simultaneous):
         return _with_end(step, over=not self.env.agents)
 
 
-def _with_end(step: Step, *, over: bool) -> Step:
+def _with_end(step: AgentsStep, *, over: bool) -> AgentsStep:
     cut_short = over and not all(step.terminated.values())
     step.terminated[ALL], step.truncated[ALL] = over and not cut_short, cut_short
     return step

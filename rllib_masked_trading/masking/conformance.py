@@ -8,7 +8,7 @@ import numpy as np
 
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.masking.actions import ActionLayout
-from rllib_masked_trading.masking.agents import MaskedAgents, Step, blaming, has_agents
+from rllib_masked_trading.masking.agents import AgentsStep, MaskedAgents, blaming, has_agents
 from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 
@@ -77,7 +77,7 @@ class _Agents:
         self._check(step)
         return step.ended()
 
-    def _check(self, step: Step) -> None:
+    def _check(self, step: AgentsStep) -> None:
         for agent, observation in step.observations.items():
             space, layout = self._env.observation_spaces[agent], self._env.layouts[agent]
             with blaming(agent):

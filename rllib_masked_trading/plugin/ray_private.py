@@ -11,11 +11,9 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rllib_masked_trading.plugin.replacing import replaced
 
@@ -25,18 +23,14 @@ if TYPE_CHECKING:
     from ray import tune
     from ray.rllib.algorithms.algorithm import Algorithm
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-    from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
     from ray.rllib.connectors.env_to_module import MeanStdFilter
     from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
-    from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-    from ray.rllib.core.rl_module import MultiRLModule, RLModule, RLModuleSpec
+    from ray.rllib.core.rl_module import RLModule, RLModuleSpec
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-    from ray.rllib.utils.checkpoints import Checkpointable
     from ray.train._internal.session import _TrainingResult as TrainingResult
 
 # A mixin goes before one of Ray's classes, and the type checker sees nothing of those.
 _Mixin: Any = object
-Components = str | Collection[str] | None
 
 # Starting and stopping a private Ray.
 
@@ -85,25 +79,11 @@ def without_idle_services(*, logs: bool, metrics: bool) -> Iterator[None]:
         yield
 
 
-def popen_class() -> type[subprocess.Popen]:
-    """What Ray starts each of its processes with."""
-    from ray._private import services
-
-    return services.ConsolePopen
-
-
 def launching_with(popen: Callable[..., subprocess.Popen]) -> AbstractContextManager[None]:
     """Ray offers no say in its processes' session or environment, and no list of them."""
     from ray._private import services
 
     return replaced(services, "ConsolePopen", popen)
-
-
-def bundled_psutil() -> ModuleType:
-    """Ray ships a copy, so it is no dependency of ours."""
-    from ray._private import services
-
-    return services.psutil
 
 
 def silence_deprecations() -> None:
@@ -154,13 +134,6 @@ def autoscaler_demand() -> Demand:
     )
 
 
-def logs_folder() -> Path:
-    """This node's: the one place from which the dashboard serves files."""
-    from ray._private.worker import global_worker
-
-    return Path(global_worker.node.get_logs_dir_path())
-
-
 def take_upload(uri: str) -> bytes | None:
     """Read an upload from the head's memory, and delete it there.
 
@@ -202,15 +175,6 @@ def training_result(checkpoint: "tune.Checkpoint", metrics: dict[str, Any]) -> "
     return _TrainingResult(checkpoint, metrics)
 
 
-def unsaved_tuner(*arguments: Any, **options: Any) -> "tune.Tuner":
-    """A Tuner pickles itself to disk, with its callbacks and so with any credentials in a URI."""
-    from ray import tune
-    from ray.tune.impl.tuner_internal import TunerInternal
-
-    with replaced(TunerInternal, "__getstate__", lambda _: {}):
-        return tune.Tuner(*arguments, **options)
-
-
 class NoLogFolder(_Mixin):
     """For a Trainable. Outside Tune it would leave an empty folder in ~/ray_results."""
 
@@ -221,20 +185,12 @@ class NoLogFolder(_Mixin):
             self._logdir = tempfile.gettempdir()
 
 
-def joining_learners_with(join: Callable[..., None]) -> AbstractContextManager[None]:
-    """RLlib has no option for how learners make their process group."""
-    from ray.train.torch import config
-
-    return replaced(config, "_setup_torch_process_group", join)
-
-
 def in_bundles_by_turn() -> AbstractContextManager[None]:
-    """In a Tune trial, give each runner or learner that starts in this block the next bundle.
+    """In a Tune trial, give each runner or `Worker` that starts in this block the next bundle.
 
     RLlib gives runner i bundle i and a learner any, so a second Algorithm would wait for ever.
     """
     from ray.actor import ActorClass
-    from ray.rllib.core.learner import Learner
     from ray.rllib.env.env_runner import EnvRunner
     from ray.util import get_current_placement_group
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -243,8 +199,12 @@ def in_bundles_by_turn() -> AbstractContextManager[None]:
 
     def placed(kind: ActorClass, *args: Any, **options: Any) -> Any:
         group = get_current_placement_group()
-        if group and issubclass(kind.__ray_metadata__.modified_class, EnvRunner | Learner):
-            place = PlacementGroupSchedulingStrategy(group, next(turns), True)
+        code = kind.__ray_metadata__.modified_class
+        if group and (issubclass(code, EnvRunner) or code.__module__.startswith(__package__)):
+            turn = next(turns)  # past the last for one that replaces another
+            place = PlacementGroupSchedulingStrategy(
+                group, turn if turn < group.bundle_count else -1, True
+            )
             options |= {"scheduling_strategy": place, "placement_group_bundle_index": -1}
         return create(kind, *args, **options)
 
@@ -277,21 +237,6 @@ def given(config: "AlgorithmConfig") -> Given:
     return Given(*(getattr(config, f"_{name}") for name in Given._fields))
 
 
-def stop_syncing_runners(config: "AlgorithmConfig") -> None:
-    """RLlib would sync their states after each iteration, and has no setter for that."""
-    config._dont_auto_sync_env_runner_states = True
-
-
-class Aliases(_Mixin):
-    """For a config: other names for its attributes, wherever RLlib treats it as a dict."""
-
-    aliases: ClassVar[Mapping[str, str]]
-
-    @classmethod
-    def _translate_special_keys(cls, key: str, warn_deprecated: bool = True) -> str:
-        return super()._translate_special_keys(cls.aliases.get(key, key), warn_deprecated)
-
-
 def config_by_value() -> AbstractContextManager[None]:
     """RLlib sends runners a reference, and Ray then warns, wrongly, that they may not restart."""
     from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -312,13 +257,6 @@ def registered_env(name: str) -> Callable[..., "gym.Env"] | None:
 
 
 # RLlib's runners, learners, connectors and modules.
-
-
-def is_asked_for(
-    owner: "Checkpointable", name: str, components: Components, not_components: Components
-) -> bool:
-    """How every `get_state` of RLlib reads its two arguments."""
-    return owner._check_component(name, components, not_components)
 
 
 class EnvCalls(_Mixin):
@@ -347,22 +285,6 @@ class EnvCalls(_Mixin):
     def _try_env_step(self, actions: Any) -> tuple:
         self._amend_actions(actions)
         return super()._try_env_step(actions)
-
-
-def build_module_only(
-    learner: "TorchLearner", module: "MultiRLModule", device: "torch.device"
-) -> None:
-    """`Learner.build` would also make connectors, optimizers and a DDP wrapper."""
-    learner._device = device
-    learner._module = module
-    learner._is_built = True
-
-
-def chain_spaces(
-    pipeline: "ConnectorPipelineV2", observation_space: "gym.Space", action_space: "gym.Space"
-) -> None:
-    """Give each connector the spaces of the one before. RLlib starts from the whole Dict."""
-    pipeline._fix_spaces(observation_space, action_space)
 
 
 def filters_by_agent(connector: "MeanStdFilter") -> dict[Any, Any]:

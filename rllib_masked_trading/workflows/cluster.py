@@ -141,11 +141,11 @@ class _Launcher:
     """Stands in for Ray's `Popen` while Ray starts, and ends all that Ray started."""
 
     # Ray's agents outlive a killed driver by a minute. This waits for the driver's end of a pipe
-    # to close, then kills the process groups that were written to it.
+    # to close, then kills the process groups that were written to it. No library in the driver
+    # can act after SIGKILL, and the kernel's parent-death signal reaches only direct children.
     _WATCHDOG = 'groups=$(cat); kill -9 $groups; rm -rf "$0"'
 
     def __init__(self, private_home: str) -> None:
-        self._popen = ray_private.popen_class()
         self._real_home = str(Path.home())
         self._started: list[subprocess.Popen] = []
         self._watchdog = subprocess.Popen(
@@ -165,7 +165,7 @@ class _Launcher:
             env = {**env, "HOME": self._real_home}
         # A terminal, or `timeout`, signals the driver's whole process group, and the driver needs
         # its actors to save a checkpoint.
-        process = self._popen(command, env=env, start_new_session=True, **options)
+        process = subprocess.Popen(command, env=env, start_new_session=True, **options)
         self._started.append(process)
         assert self._watchdog.stdin is not None
         self._watchdog.stdin.write(b"-%d\n" % process.pid)
@@ -173,9 +173,9 @@ class _Launcher:
 
     def end_all(self) -> None:
         """`ray.shutdown` alone leaves workers to notice by themselves, and a half-started Ray."""
+        import psutil
         import ray
 
-        psutil = ray_private.bundled_psutil()
         processes = []
         for started in self._started:
             if started.poll() is None:

@@ -37,11 +37,11 @@ echo started; read
 # `ray start`. Only the head needs the services that take most of a node's time to start. A node
 # gives up on them after 15 s, and Linux shares out a busy CPU by session, so each gets its own.
 RAY_START = """
-import contextlib, functools, sys
+import contextlib, functools, subprocess, sys
 from ray.scripts.scripts import main
 from rllib_masked_trading.plugin import ray_private
 lean = ray_private.without_idle_services(logs=False, metrics=False)
-popen = functools.partial(ray_private.popen_class(), start_new_session=True)
+popen = functools.partial(subprocess.Popen, start_new_session=True)
 with ray_private.launching_with(popen), contextlib.nullcontext() if "--head" in sys.argv else lean:
     main()
 """

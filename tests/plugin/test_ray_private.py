@@ -24,19 +24,19 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
-from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
 from ray.rllib.core.rl_module import RLModule, RLModuleSpec
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.train.torch import config as torch_backend
 
 import rllib_masked_trading
-from rllib_masked_trading import MaskedDQNModule, MaskedPPOConfig, add_masking
+from rllib_masked_trading import MaskedDQNModule, add_masking
 from rllib_masked_trading.plugin import ray_private
+from rllib_masked_trading.plugin.distributed.rendezvous import session_folder
 from rllib_masked_trading.workflows.cluster import environment
 from tests.masking.envs import StrictEnv
-from tests.plugin.arrays import built, small
+from tests.plugin.arrays import built
 from tests.plugin.stock.configs import stock_ppo
 from tests.processes import descendants, wait_for
 
@@ -134,7 +134,7 @@ def test_each_part_has_a_test_here_and_a_use(sources):
     tests = Path(__file__).read_text()
     definitions = r"^(?:def |class )?([a-zA-Z]\w*)(?:\(| = )"
     for name in re.findall(definitions, sources[ray_private.__name__], re.MULTILINE):
-        if name not in ("Components", "Demand", "Given"):  # types
+        if name not in ("Demand", "Given"):  # types
             assert f"ray_private.{name}" in tests and re.search(rf"\b{name}\b", others), name
 
 
@@ -155,13 +155,12 @@ def test_ray_reads_its_environment_again():
     assert ray_private.MULTI_NODE in inspect.getsource(ray_constants)
 
 
-def test_the_cpu_count_and_psutil():
+def test_the_cpu_count():
     assert 1 <= ray_private.cpu_count() <= os.cpu_count()
-    assert ray_private.bundled_psutil().Process().ppid() == os.getppid()
 
 
 def test_ray_starts_its_processes_through_the_class_that_we_replace():
-    original, commands = ray_private.popen_class(), []
+    original, commands = services.ConsolePopen, []
 
     def popen(command, **options):
         commands.append((command, "env" in options))
@@ -169,7 +168,7 @@ def test_ray_starts_its_processes_through_the_class_that_we_replace():
 
     with ray_private.launching_with(popen):
         services.start_ray_process(["true"], "test", fate_share=False).process.wait()
-    assert commands == [(["true"], True)] and ray_private.popen_class() is original
+    assert commands == [(["true"], True)] and services.ConsolePopen is original
 
 
 def test_replaced_services_are_put_back():
@@ -196,7 +195,7 @@ def test_deprecations_come_from_the_logger_that_we_silence():
 
 def test_the_names_of_packages_and_of_the_log_folder(ray_cluster):
     assert ray_private.PACKAGE_PREFIX == packaging.RAY_PKG_PREFIX
-    assert (ray_private.logs_folder() / "raylet.out").is_file()
+    assert (session_folder() / "logs" / "raylet.out").is_file()
 
 
 def test_an_upload_is_taken_once(ray_cluster):
@@ -250,22 +249,6 @@ def test_a_trainables_result_and_folders(tmp_path, monkeypatch):
     assert ray_private.trial_folder(Plain(storage=storage)) == str(tmp_path / "sweep/trial")
 
 
-@pytest.mark.parametrize("make", [tune.Tuner, ray_private.unsaved_tuner])
-def test_a_tuner_writes_its_settings_unless_it_is_ours(make, tmp_path):
-    callback = tune.Callback()
-    callback.password = "hunter2"
-    make(Plain, run_config=tune.RunConfig("x", str(tmp_path), callbacks=[callback]))
-    assert (b"hunter2" in (tmp_path / "x/tuner.pkl").read_bytes()) == (make is tune.Tuner)
-
-
-def test_learners_join_through_the_function_that_we_replace():
-    theirs = set(inspect.signature(torch_backend._setup_torch_process_group).parameters)
-    assert theirs == {"backend", "world_rank", "world_size", "init_method", "timeout_s"}
-    assert "_setup_torch_process_group," in inspect.getsource(torch_backend._TorchBackend.on_start)
-    with ray_private.joining_learners_with(print):
-        assert torch_backend._setup_torch_process_group is print
-
-
 def test_rllib_pins_runners_to_bundles_through_the_call_that_we_replace():
     assert "self._pg_offset + worker_index" in inspect.getsource(EnvRunnerGroup)
     assert "self._remote(" in inspect.getsource(ray.actor.ActorClass.remote)
@@ -290,12 +273,6 @@ def test_a_config_keeps_what_it_was_given_under_these_names():
     assert ray_private.given(config) == (spec, {"use_lstm": True}, 7, min, max, sum)
 
 
-def test_aliases_work_wherever_a_config_is_a_dict():
-    kind = type("Aliased", (ray_private.Aliases, PPOConfig), {"aliases": {"rate": "lr"}})
-    config = kind().update_from_dict({"rate": 0.5, "lambda": 0.25})
-    assert (config.lr, config["rate"], config.lambda_) == (0.5, 0.5, 0.25)
-
-
 def test_runners_get_the_config_itself(ray_cluster):
     assert "config=self._remote_config_obj_ref" in inspect.getsource(EnvRunnerGroup.add_workers)
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
@@ -303,25 +280,6 @@ def test_runners_get_the_config_itself(ray_cluster):
         group = EnvRunnerGroup(config=config)
         assert group._remote_config_obj_ref is config
     assert isinstance(group._remote_config_obj_ref, ray.ObjectRef)
-
-
-def test_an_algorithm_syncs_no_runner_and_its_learner_has_only_a_module(ray_cluster, monkeypatch):
-    config = PPOConfig()
-    ray_private.stop_syncing_runners(config)
-    assert vars(config).keys() == vars(PPOConfig()).keys()
-    with built(small(MaskedPPOConfig)) as algorithm:
-        monkeypatch.setattr(algorithm.env_runner_group, "sync_env_runner_states", None)
-        algorithm.train()
-        runner, config = algorithm.env_runner, algorithm.config
-    assert ray_private.is_asked_for(runner, "a", ["a/b"], None)
-    assert not ray_private.is_asked_for(runner, "a", None, "a")
-    spec = config.get_multi_rl_module_spec(spaces=runner.get_spaces())
-    learner = config.learner_class(config=config, module_spec=spec)
-    ray_private.build_module_only(learner, spec.build(), torch.device("cpu"))
-    assert learner.device == torch.device("cpu") and list(learner.module.keys()) == [
-        "default_policy"
-    ]
-    assert learner.get_state()["optimizer"] == {}
 
 
 def test_a_registered_env_is_found(ray_cluster):
@@ -345,12 +303,6 @@ def test_the_stock_runner_calls_our_hooks(ray_cluster):
         assert list(episode.get_actions()) == [1] * 4
         assert list(episode.get_observations(0)) == list(gym.make("CartPole-v1").reset(seed=105)[0])
         runner._reset_before_next_sample()
-
-
-def test_a_pipeline_takes_the_spaces_that_it_is_given():
-    pipeline = ConnectorPipelineV2(connectors=[FlattenObservations()])
-    ray_private.chain_spaces(pipeline, gym.spaces.Discrete(3), gym.spaces.Discrete(2))
-    assert pipeline.observation_space.shape == (3,)
 
 
 def test_a_filters_buffer_outlasts_a_new_state():

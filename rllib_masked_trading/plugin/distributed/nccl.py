@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from rllib_masked_trading.plugin import ray_private
-
 Group = TypeVar("Group")
 Gather = Callable[[bytes], list[bytes]]  # each member's bytes, to all of them
 
@@ -21,7 +19,9 @@ def nccl_group(
     gather: Gather, rank: int, count: int, device: torch.device, address: str, timeout: timedelta
 ) -> Any:
     """NCCL's own sockets answer only to those that know the id which it puts in the store."""
-    for name, addresses in ray_private.bundled_psutil().net_if_addrs().items():
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 

@@ -18,8 +18,6 @@ from typing import NamedTuple
 
 import ray
 
-from rllib_masked_trading.plugin import ray_private
-
 MEETING_SECONDS = 30  # all are running by the time that they are told to meet
 MAX_CALLERS = 128  # that have yet to prove themselves; the one that has waited longest makes room
 _PROOF_BYTES = 32
@@ -50,8 +48,14 @@ class Meeting(NamedTuple):
         return hmac.digest(self.secret, b"%d to %d" % (speaker, listener), "sha256")
 
 
+def session_folder() -> Path:
+    """Ray's, on this node."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())
+
+
 def this_host() -> Host:
-    folder = ray_private.logs_folder().parent
+    folder = session_folder()
     found = folder.stat()
     return Host(ray.util.get_node_ip_address(), str(folder), (found.st_dev, found.st_ino))
 

@@ -1,9 +1,14 @@
-"""The driver's side of `run.workers`: it starts them, forms their group, and mends it."""
+"""The one scheduler of `run.workers` and `run.learners`: it starts them, links them, and mends
+their group.
+
+Ray Train would restart the whole group from a checkpoint when one is lost, and Ray does not notice
+an actor that is frozen. Here the others lose at most one update, so we watch them ourselves.
+"""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
@@ -11,15 +16,14 @@ from ray.exceptions import RayError
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.dqn.resharding import State
+from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.distributed.rendezvous import Meeting
 from rllib_masked_trading.plugin.distributed.worker import Progress, Report, Worker
+from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator
 from rllib_masked_trading.plugin.rllib.failure import Failure, unwrapped
 from rllib_masked_trading.plugin.rllib.sampling import share
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
 LOOK_SECONDS = 0.5
 SILENT_LOOKS = 60  # counted and not timed, so that a driver that was suspended blames nobody
@@ -30,21 +34,23 @@ STOP_SECONDS = 5
 _Actor = ray.remote(concurrency_groups={"control": 1})(Worker)
 
 
-class Team:
+class WorkerGroup:
     """Workers are known by an index from 1. Their ranks close up when one is missing."""
 
     def __init__(
-        self, config: "ArrayConfig", creator: EnvCreator, market: Market | None, shared: State
+        self, config: ArrayConfig, creator: EnvCreator, market: Market | None, shared: State
     ) -> None:
         self._config, self._creator = config, creator
-        self._market = [share(market) if market else None]  # Ray would fetch a bare reference
+        self._role = "worker" if config.workers else "learner"
+        # In a list, as Ray would fetch a bare reference.
+        self._market = [share(market) if market and config.workers else None]
         self.progress = Progress(0, shared)
         self.members: dict[int, ActorHandle] = {}
         self._starting: dict[ray.ObjectRef, tuple[int, ActorHandle]] = {}
         self._deaths: Counter[int] = Counter()
         self._meeting, self._grouped, self._trouble = 0, False, ""
         try:
-            for index in range(1, config.workers + 1):
+            for index in range(1, config.remote_learners + 1):
                 self._start(index)
             # All of them, so that a run can be repeated. But a lost node may never come back.
             while any(not self._deaths[index] for index, _ in self._starting.values()):
@@ -53,8 +59,10 @@ class Team:
             self.stop()
             raise
 
-    def advance(self, goal: float) -> list[Report]:
-        """Train until `goal` steps, whoever is lost on the way."""
+    def advance(self, goal: float, rollouts: list[Rollout] | None = None) -> list[Report]:
+        """Train until `goal` steps, whoever is lost on the way. Learners need `rollouts` that
+        reach it."""
+        given = ray.put(rollouts) if rollouts else None
         reports: list[Report] = []
         tries = 0
         while tries < MAX_TRIES:
@@ -62,7 +70,7 @@ class Team:
             self._gather()
             if self._grouped or self._regroup():
                 self._grouped, count = False, len(self.members)  # until this has ended well
-                answers = list(self._ask_all(Worker.advance, goal).values())
+                answers = list(self._ask_all(Worker.advance, goal, given).values())
                 reports += answers
                 if len(answers) == count and not any(answer.broken for answer in answers):
                     self.progress = Progress(answers[0].steps, answers[0].shared)
@@ -78,9 +86,18 @@ class Team:
                     return reports
             tries = 0 if self.progress.steps > before else tries + 1
         raise UserError(
-            f"the workers failed {MAX_TRIES} times at step {self.progress.steps:,}: "
+            f"the {self._role}s failed {MAX_TRIES} times at step {self.progress.steps:,}: "
             f"{self._trouble}. They must be able to reach each other on any TCP port"
         )
+
+    def foreach(
+        self, function: Callable[[Worker], Any], indices: Collection[int] | None = None
+    ) -> dict[int, Any]:
+        """By index, the answers of those that live, once they hold the newest weights."""
+        self._gather()
+        if not self._grouped:
+            self._regroup()
+        return self._ask(function, {i: () for i in self.members if indices is None or i in indices})
 
     def go_on_from(self, progress: Progress) -> None:
         self.progress, self._grouped = progress, False
@@ -111,7 +128,9 @@ class Team:
         self.members, self._starting = {}, {}
 
     def _start(self, index: int) -> None:
-        actor = _Actor.options(num_cpus=1, num_gpus=self._config.gpus_per_worker).remote()
+        bundle = self._config.learner_bundle()
+        cpus, gpus = bundle.pop("CPU"), bundle.pop("GPU", 0)
+        actor = _Actor.options(num_cpus=cpus, num_gpus=gpus, resources=bundle).remote()
         ready = actor.apply.remote(Worker.start, self._config, self._creator, index, self._market)
         self._starting[ready] = index, actor
 
@@ -135,7 +154,7 @@ class Team:
             self._admit(LOOK_SECONDS)
         if not self.members:
             raise UserError(
-                f"no worker is left at step {self.progress.steps:,}, and no new one started: "
+                f"no {self._role} is left at step {self.progress.steps:,}, and no new one started: "
                 f"{self._trouble}"
             )
 
@@ -193,7 +212,7 @@ class Team:
     def _lose(self, index: int, cause: str) -> None:
         ray.kill(self.members.pop(index))
         self._deaths[index] += 1
-        self._grouped, self._trouble = False, f"worker {index} was lost ({cause})"
+        self._grouped, self._trouble = False, f"{self._role} {index} was lost ({cause})"
         replaced = self._deaths[index] <= MAX_DEATHS
         if replaced:
             self._start(index)

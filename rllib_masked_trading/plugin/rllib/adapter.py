@@ -4,7 +4,7 @@ A user's `MaskedPPOModule` or `MaskedDQNModule` is wrapped in towers that call i
 """
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn.default_dqn_rl_module import QF_LOGITS, QF_PREDS
@@ -21,13 +21,11 @@ from rllib_masked_trading.networks.building import seeded
 from rllib_masked_trading.networks.checks import try_out
 from rllib_masked_trading.networks.network import Network, Towers
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower, blamed
+from rllib_masked_trading.plugin.rllib.config import ArrayConfig, rainbow_keys
 from rllib_masked_trading.plugin.rllib.modules import ArrayModule
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
 
 class _Adapter(ModuleTower):
@@ -39,10 +37,13 @@ class _Adapter(ModuleTower):
         return {Columns.OBS: {OBSERVATIONS: observations, ACTION_MASK: mask}}
 
 
-class _Policy(_Adapter):
+class PolicyTower(_Adapter):
+    explores = True
+
     def call(self, inputs: Inputs) -> tuple[Tensor, None]:
         module = self.module
-        forward = module.forward_train if torch.is_grad_enabled() else module.forward_exploration
+        acting = module.forward_exploration if self.explores else module.forward_inference
+        forward = module.forward_train if torch.is_grad_enabled() else acting
         return forward(self.batch(inputs))[Columns.ACTION_DIST_INPUTS], None
 
 
@@ -66,14 +67,13 @@ class _QValues(_Adapter):
         return torch.where(inputs.mask, outputs[QF_PREDS], 0.0), None  # illegal ones may be -inf
 
 
-def rainbow_keys(settings: AlgorithmSettings) -> dict[str, Any]:
-    """DQN's settings that a user's module is told of, under RLlib's names."""
-    named = {"double_q": settings.double, "num_atoms": settings.atoms}
-    keys = named | settings.model_dump(include={"dueling", "v_min", "v_max"})
-    return keys if settings.name == "dqn" else {}
+def set_exploring(network: Network, explores: bool) -> None:
+    """A user's policy module has one forward method for each case."""
+    if isinstance(network.actor, PolicyTower):
+        network.actor.explores = explores
 
 
-def build_module(config: "ArrayConfig") -> tuple[MultiRLModule, Network]:
+def build_module(config: ArrayConfig) -> tuple[MultiRLModule, Network]:
     """The config's module and its network, with the same first weights in every process."""
     spaces = {DEFAULT_MODULE_ID: (config.observation_space, config.action_space)}
     spec = config.get_multi_rl_module_spec(
@@ -106,7 +106,7 @@ def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:
         if key != "dueling" and module.model_config[key] != value:  # the trainer reads these
             raise UserError(f"rl_module_spec: give {name}'s {key} to training(), not model_config")
 
-    actor, critic = (_QValues(module), None) if is_q else (_Policy(module), _Critic(module))
+    actor, critic = (_QValues(module), None) if is_q else (PolicyTower(module), _Critic(module))
     space, layout = box_space(module.inner_space), module.layout
     architecture = settings.architecture().model_copy(update={"network": name, "dueling": False})
     try_out(actor, space, layout.parameter_size * architecture.atoms, layout.mask_size)

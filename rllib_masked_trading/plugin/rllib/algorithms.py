@@ -4,12 +4,9 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -23,24 +20,25 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 from ray.tune.result import TRAINING_ITERATION
 
-from rllib_masked_trading.learning.dqn.resharding import State, dealt
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.learning.dqn.resharding import dealt
 from rllib_masked_trading.learning.rollout.episode_returns import FINISHED, episode_metrics
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.distributed.driver_gpu import Reservation, driver_share
-from rllib_masked_trading.plugin.distributed.exchange import Exchange
-from rllib_masked_trading.plugin.distributed.rendezvous import Meeting, this_host
-from rllib_masked_trading.plugin.distributed.worker import Progress
-from rllib_masked_trading.plugin.distributed.worker_group import Team
+from rllib_masked_trading.plugin.distributed.worker import Progress, Report
+from rllib_masked_trading.plugin.distributed.worker_group import WorkerGroup
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import market_of, with_its_own_defaults
-from rllib_masked_trading.plugin.rllib.failure import Answer, unwrapped
-from rllib_masked_trading.plugin.rllib.learner import ArrayLearner, note_rank
+from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
+from rllib_masked_trading.plugin.rllib.learner_group import ArrayLearnerGroup
+from rllib_masked_trading.plugin.rllib.overrides import refuse_bypassed_overrides
 from rllib_masked_trading.plugin.rllib.preflight import complete
-from rllib_masked_trading.plugin.rllib.runner import Order
+from rllib_masked_trading.plugin.rllib.runner import ArrayEnvRunner, Components, SampleRequest
 from rllib_masked_trading.plugin.rllib.sampling import Sampler
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
 from rllib_masked_trading.plugin.rllib.unused_settings import idle_hooks
+from rllib_masked_trading.plugin.saving.command import save_policy
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.policy.saved.store import Tensors
@@ -50,15 +48,15 @@ TRAINING_STATE = "array_training"
 
 class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     config: ArrayConfig
-    _team: Team | None = None  # with one, the driver's runner and learner only mirror the weights
+    learner_group: ArrayLearnerGroup
     _gpu = Reservation(0)
 
     def __init__(
         self, config: ArrayConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        self._warns = True
+        self._editable = True
         if isinstance(config, dict) and "class" in config:  # a checkpoint's, which nobody can edit
-            self._warns, config = False, with_its_own_defaults(config)
+            self._editable, config = False, with_its_own_defaults(config)
         super().__init__(config, *args, **kwargs)
 
     def setup(self, config: ArrayConfig) -> None:
@@ -66,43 +64,32 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self.config = self.config.copy(copy_frozen=False)
         defaults = CONFIGS[self.config.algorithm_name]()
         complete(self.config, defaults, self._market, self.env_creator, self._warn_of)
+        if self._editable:
+            refuse_bypassed_overrides(self.config)
         self.config.freeze()
         self._gpu = Reservation(driver_share(self.config))
         if self._gpu.index is not None and torch.cuda.is_available():
             torch.cuda.set_device(self._gpu.index)
-        learners = self.config.num_learners  # only they need Ray Train, which is slow to import
-        ranking = ray_private.joining_learners_with(note_rank) if learners else nullcontext()
-        with ranking, ray_private.config_by_value(), quick_seeding():
+        with ray_private.config_by_value(), quick_seeding():
             super().setup(self.config)
-        if learners > 1:
-            self._link_learners()
         self._warn_of(idle_hooks(self.callbacks))
         self._sampler = Sampler(self.env_runner_group, self._market, self.config)
-        self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
-        self.steps = 0
+        self._learner, self.steps = self.learner_group.local, 0
         self.step_limit = math.inf  # an iteration ends early on reaching it
         self._remote_node_steps = 0
         self._recent = np.empty(0, FINISHED)  # the episodes that metrics are smoothed over
         self._start_window()
-        if self.config.workers:
-            self._team = Team(self.config, self.env_creator, self._market, self._shared_state())
-
-    def _link_learners(self) -> None:
-        hosts = self._on_learners(lambda _: this_host())
-        places = self._on_learners(
-            lambda own: (own.rank, _exchange(own).listen(this_host(), hosts))
-        )
-        meeting = Meeting.at([place for _, place in sorted(places)])
-        self._on_learners(lambda own: _exchange(own).join(meeting))
+        if self.config.remote_learners:
+            shared = self._learner.trainer.shared_state()
+            group = WorkerGroup(self.config, self.env_creator, self._market, shared)
+            self.learner_group.remote = group
 
     def cleanup(self) -> None:
-        if self._team:
-            self._team.stop()
         super().cleanup()
         self._gpu.release()
 
     def _warn_of(self, names: list[str]) -> None:
-        for name in names if self._warns else ():
+        for name in names if self._editable else ():
             warnings.warn(f"{name} has no effect on this {type(self).__name__}", stacklevel=1)
 
     @classmethod
@@ -113,57 +100,54 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         driver, *others = request.bundles
         if not config.num_env_runners and config.num_gpus_per_env_runner:
             driver["GPU"] = max(driver.get("GPU", 0), config.num_gpus_per_env_runner)
-        return PlacementGroupFactory([driver, *others, *config.worker_bundles()], request.strategy)
+        workers = [config.learner_bundle()] * config.workers
+        return PlacementGroupFactory([driver, *others, *workers], request.strategy)
 
     def training_step(self) -> None:
         before = self.steps
         goal = min(before + self.config.iteration_steps, self.step_limit)
-        if self._team:
-            self._leave_to(self._team, goal)
+        if self.config.workers:
+            self._leave_to_workers(goal)
         else:
             self._round(goal)
         while self.steps < goal:
             self._round(goal)
-        self.network.load_acting_weights(self._weights)
+        self.network.load_acting_weights(self._learner.acting_weights())
         key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
         self.metrics.log_value(key, self.steps - before, reduce="lifetime_sum")
 
     def _round(self, goal: float) -> None:
-        samples = self._sampler.take(self._weights, self.steps)
+        weights = self._learner.acting_weights()
+        samples = self._sampler.take(weights, self.steps)
         rollouts = [sample.rollout for sample in samples]
         steps = self.steps + sum(rollout.steps for rollout in rollouts)
         if steps >= goal and self.env_runner.hooks:  # once, or a mean would be one of means
             self.metrics.aggregate(self._sampler.logged(), key=ENV_RUNNER_RESULTS)
         if self.config.algorithm_name == "dqn":  # off-policy, so runners need not wait
-            self._sampler.ask(self._weights, steps)
-        if self.config.num_learners:
-            shared = ray.put(rollouts)
-            results = self._on_learners(lambda learner: learner.learn(ray.get(shared), steps))
+            self._sampler.ask(weights, steps)
+        if self.learner_group.remote:
+            self._take_in(self.learner_group.advance(steps, rollouts))
         else:
-            results = self._on_learners(lambda learner: learner.learn(rollouts, steps))
-        self._weights, self.steps = results[0].weights, steps
-        self._log(results[0].metrics)
+            self._log(self._learner.learn(rollouts, steps))
+        self.steps = steps
         for sample in samples:
             self._count(sample.episodes, sample.rollout.steps, sample.node)
 
-    def _leave_to(self, team: Team, goal: float) -> None:
-        reports = team.advance(goal)
-        self._mirror(team.progress)
+    def _leave_to_workers(self, goal: float) -> None:
+        assert self.learner_group.remote
+        reports = self.learner_group.advance(goal)
+        self.steps = self.learner_group.remote.progress.steps
+        self._take_in(reports)
         for report in reports:
-            self._log(report.metrics)
             self._count(report.episodes, report.steps_of_its_own, report.node)
-            for message in report.warnings:
-                warnings.warn(message, stacklevel=1)
         if logged := [each for report in reports for each in report.logged]:
             self.metrics.aggregate(logged, key=ENV_RUNNER_RESULTS)
 
-    def _mirror(self, progress: Progress) -> None:
-        self._on_learners(lambda learner: learner.trainer.set_shared_state(progress.shared))
-        self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
-        self.steps = progress.steps
-
-    def _shared_state(self) -> State:
-        return self._on_learners(lambda learner: learner.trainer.shared_state())[0]
+    def _take_in(self, reports: list[Report]) -> None:
+        for report in reports:
+            self._log(report.metrics)
+            for message in report.warnings:
+                warnings.warn(message, stacklevel=1)
 
     def _log(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
@@ -179,7 +163,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         result = super().step()
         sampling = result[ENV_RUNNER_RESULTS] | self._episode_metrics()
         sampling |= {"runner_nodes": len(self._nodes), "remote_node_steps": self._remote_node_steps}
-        sampling |= {"workers": len(self._team.members)} if self._team else {}
+        if self.config.workers and (group := self.learner_group.remote):
+            sampling["workers"] = len(group.members)
         result[NUM_ENV_STEPS_SAMPLED_LIFETIME] = self.steps
         result[ENV_RUNNER_RESULTS] = sampling | {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.steps}
         learning = {name: float(np.mean(values)) for name, values in self._logged.items()}
@@ -197,14 +182,6 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._episodes: list[np.ndarray] = []
         self._nodes: set[str] = set()
-
-    def _on_learners(self, function: Callable[[ArrayLearner], Answer]) -> list[Answer]:
-        answers = []
-        for result in self.learner_group.foreach_learner(function):
-            if not result.ok:
-                raise result.get()
-            answers.append(unwrapped(result.get()))
-        return answers
 
     @property
     def network(self) -> Network:
@@ -225,8 +202,6 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def save_policy(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """`rllib_masked_trading.save_policy`, as a method."""
-        from rllib_masked_trading.plugin.saving.command import save_policy  # it imports this file
-
         save_policy(self, folder, overwrite=overwrite)
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> RLModule:
@@ -236,19 +211,17 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def training_state(self) -> dict[str, Any]:
         """All that training needs to go on, as arrays and JSON values."""
-        if self._team:
-            states, samplers = self._team.get_state()
-            sampling = {"runner": {}, "workers": samplers}
+        if group := self.learner_group.remote:
+            states, samplers = group.get_state()
         else:
-            ranked = dict(self._on_learners(lambda own: (own.rank, own.trainer.get_state())))
-            states = [ranked[rank] for rank in range(len(ranked))]
-            sampling = {"runner": {} if self._sampler.remote else self.env_runner.sampling_state()}
+            states, samplers = [self._learner.trainer.get_state()], {}
         return {
             "steps": self.steps,
             "iteration": self.iteration,
             "remote_node_steps": self._remote_node_steps,
             "learners": {str(rank): state for rank, state in enumerate(states)},
-            **sampling,
+            "runner": {} if self._sampler.remote else self.env_runner.sampling_state(),
+            **({"workers": samplers} if self.config.workers else {}),
         } | ({"recent_episodes": self._recent.view(np.uint8)} if len(self._recent) else {})
 
     def resume_training(self, state: dict[str, Any]) -> None:
@@ -257,35 +230,34 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         saved = [parts["0"] | parts[str(rank)] for rank in range(len(parts))]
         capacity = self.config.algorithm_settings().replay_capacity
         states = dealt(saved, self.config.learning_processes, capacity)
-        if self._team:
-            self._mirror(Progress(state["steps"], saved[0]))
-            progress = Progress(self.steps, self._shared_state())
-            self._team.set_state(progress, states, state.get("workers", {}))
+        self._sampler.drain()  # sampled with the weights that are being replaced
+        if group := self.learner_group.remote:
+            self._learner.trainer.set_shared_state(saved[0])
+            progress = Progress(state["steps"], self._learner.trainer.shared_state())
+            group.set_state(progress, states, state.get("workers", {}))
         else:
-            self._sampler.drain()  # sampled with the weights that are being replaced
-            self._weights = self._on_learners(lambda own: own.resume(states[own.rank]))[0]
-        self.network.load_acting_weights(self._weights)
+            self._learner.resume(states[0])
+        self.network.load_acting_weights(self._learner.acting_weights())
         self.steps = state["steps"]
         super().set_state({TRAINING_ITERATION: state["iteration"]})
         self._remote_node_steps = state["remote_node_steps"]
         self._recent = np.array(state.get("recent_episodes", []), np.uint8).view(FINISHED)
-        if state["runner"] and not (self._sampler.remote or self._team):
-            order = Order(self._weights, self.steps, self._market)
-            self.env_runner.resume_sampling(order, state["runner"])
+        if state["runner"] and not (self._sampler.remote or self.config.workers):
+            request = SampleRequest(self._learner.acting_weights(), self.steps, self._market)
+            self.env_runner.resume_sampling(request, state["runner"])
 
     def share_memory(self, members: int) -> None:
         """Before training: say that this process holds so many algorithms like this one."""
-        if self.config.algorithm_name == "dqn" and not self.config.num_learners:
-            self._on_learners(lambda learner: learner.count_buffers(members))
+        if self.config.algorithm_name == "dqn":
+            self._learner.count_buffers(members)
 
     def start_from(self, tensors: Tensors) -> None:
         """Before training: take a saved policy's weights. It has no critic, so that stays new."""
-        self._weights = self._on_learners(lambda learner: learner.start_from(tensors))[0]
-        if self._team:
-            self._team.go_on_from(Progress(self.steps, self._shared_state()))
-        self.network.load_acting_weights(self._weights)
+        self._learner.start_from(tensors)
+        self.learner_group.publish()
+        self.network.load_acting_weights(self._learner.acting_weights())
 
-    def get_state(self, components: ray_private.Components = None, **kwargs: Any) -> dict[str, Any]:
+    def get_state(self, components: Components = None, **kwargs: Any) -> dict[str, Any]:
         state = super().get_state(components, **kwargs)
         return state if components else state | {TRAINING_STATE: self.training_state()}
 
@@ -293,10 +265,6 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         super().set_state(state)
         if TRAINING_STATE in state:
             self.resume_training(state[TRAINING_STATE])
-        else:
-            self._weights = self._on_learners(lambda learner: learner.acting_weights())[0]
-            if self._team:
-                self._team.go_on_from(Progress(self.steps, self._shared_state()))
 
     def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         """A restarted runner needs no state: the weights come with each call."""
@@ -307,17 +275,32 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         return sorted(restarted)
 
 
-def _exchange(learner: ArrayLearner) -> Exchange:
-    assert isinstance(learner.peers, Exchange)
-    return learner.peers
-
-
 def _finite(result: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _finite(value) if isinstance(value, dict) else value
         for key, value in result.items()
         if not isinstance(value, float | np.floating) or math.isfinite(value)
     }
+
+
+class _WithComponents(ArrayConfig):
+    """The runner and the learners, which themselves read an `ArrayConfig`."""
+
+    def __init__(self, algo_class: type) -> None:
+        super().__init__(algo_class)
+        self.env_runner_cls = ArrayEnvRunner
+
+    def get_default_learner_class(self) -> type:
+        return ArrayLearner
+
+    def build_learner_group(self, *, rl_module_spec: Any = None, **_: Any) -> ArrayLearnerGroup:
+        return ArrayLearnerGroup(config=self.copy(), module_spec=rl_module_spec)
+
+    def validate(self) -> None:
+        for name, base in (("env_runner_cls", ArrayEnvRunner), ("learner_class", ArrayLearner)):
+            if not (isinstance(given := getattr(self, name), type) and issubclass(given, base)):
+                raise UserError(f"{name} must derive from {base.__module__}.{base.__name__}")
+        super().validate()
 
 
 class MaskedPPO(ArrayAlgorithm):
@@ -338,7 +321,7 @@ class MaskedDQN(ArrayAlgorithm):
         return MaskedDQNConfig()
 
 
-class MaskedPPOConfig(ArrayConfig):
+class MaskedPPOConfig(_WithComponents):
     """PPO on arrays, for the trading env or any Gymnasium env or vector env with masks."""
 
     algorithm_name = "ppo"
@@ -347,7 +330,7 @@ class MaskedPPOConfig(ArrayConfig):
         super().__init__(algo_class)
 
 
-class MaskedA2CConfig(ArrayConfig):
+class MaskedA2CConfig(_WithComponents):
     """A2C: one plain policy-gradient step on each sample."""
 
     algorithm_name = "a2c"
@@ -356,7 +339,7 @@ class MaskedA2CConfig(ArrayConfig):
         super().__init__(algo_class)
 
 
-class MaskedDQNConfig(ArrayConfig):
+class MaskedDQNConfig(_WithComponents):
     """DQN, with each part of Rainbow a switch."""
 
     algorithm_name = "dqn"

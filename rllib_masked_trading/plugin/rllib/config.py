@@ -12,11 +12,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import SHARES_OF_RUN, AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.rllib.adapter import rainbow_keys
 from rllib_masked_trading.plugin.rllib.envs import DEFAULTS_VERSION, TRADING_ENVS
-from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
 from rllib_masked_trading.plugin.rllib.modules import ArrayModule, ArrayPolicyModule, ArrayQModule
-from rllib_masked_trading.plugin.rllib.runner import ArrayEnvRunner
 from rllib_masked_trading.plugin.settings import RunSettings, bundle
 
 # Where RLlib has its own name for a setting, the attribute has that name. `training` takes both.
@@ -39,9 +36,8 @@ ITERATION_STEPS = 16_384
 MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
 
 
-class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
+class ArrayConfig(AlgorithmConfig):
     algorithm_name: ClassVar[str]
-    aliases = ATTRIBUTES  # so that a dict for Tune may use either name, as `training` may
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
@@ -60,7 +56,6 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         self.workers, self.gpus_per_worker = 0, 0.0  # actors that both sample and learn
         self.defaults_version = DEFAULTS_VERSION  # of the trading env, for a checkpoint to keep
 
-        self.env_runner_cls = ArrayEnvRunner
         self.num_env_runners, self.num_envs_per_env_runner = 0, 64
         self.train_batch_size = None
         self.evaluation_config = {"explore": False}
@@ -69,7 +64,10 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         self.sample_timeout_s = 300
         self.env_runner_health_probe_timeout_s = 0.05  # a lost runner must not hold up the rest
         self.broadcast_env_runner_states = self.merge_env_runner_states = False
-        ray_private.stop_syncing_runners(self)
+
+    def update_from_dict(self, config_dict: dict[str, Any]) -> Self:
+        """A dict for Tune may use either name of a setting, as `training` may."""
+        return super().update_from_dict({ATTRIBUTES.get(k, k): v for k, v in config_dict.items()})
 
     def training(self, **settings: Any) -> Self:
         """Takes the keys of an experiment's `algorithm` section, and RLlib's names for them."""
@@ -129,11 +127,21 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
         return self.workers or self.num_env_runners or 1
 
     @property
-    def learning_processes(self) -> int:
-        return self.workers or self.num_learners or 1
+    def remote_learners(self) -> int:
+        """A worker is a remote learner that samples for itself."""
+        return self.workers or self.num_learners
 
-    def worker_bundles(self) -> list[dict[str, float]]:
-        return [bundle(self.gpus_per_worker) for _ in range(self.workers)]
+    @property
+    def learning_processes(self) -> int:
+        return self.remote_learners or 1
+
+    def learner_bundle(self) -> dict[str, float]:
+        """The resources of each remote learner."""
+        if self.workers:
+            return bundle(self.gpus_per_worker)
+        cpus, gpus = self.num_cpus_per_learner, self.num_gpus_per_learner
+        own = {"CPU": int(not gpus) if cpus == "auto" else cpus, "GPU": gpus}
+        return own | (self.custom_resources_per_learner or {})
 
     def rollout_length(self, envs: int) -> int:
         """For PPO and A2C, RLlib's train batch size decides it, if one was given."""
@@ -199,12 +207,6 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
             raise UserError("each learner takes a share of the envs; give at least as many envs")
         if (self.workers, self.gpus_per_worker) != (0, 0) and not self.in_evaluation:
             self._check_workers()
-        for name, given, base in (
-            ("env_runner_cls", self.env_runner_cls, ArrayEnvRunner),
-            ("learner_class", self.learner_class, ArrayLearner),
-        ):
-            if not (isinstance(given, type) and issubclass(given, base)):
-                raise UserError(f"{name} must derive from {base.__module__}.{base.__name__}")
         window = self.metrics_num_episodes_for_smoothing
         if window is not None and not (isinstance(window, Integral) and window > 0):
             raise UserError(f"metrics_num_episodes_for_smoothing must be 1 or more, not {window!r}")
@@ -227,8 +229,12 @@ class ArrayConfig(ray_private.Aliases, AlgorithmConfig):
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(ArrayQModule if self.algorithm_name == "dqn" else ArrayPolicyModule)
 
-    def get_default_learner_class(self) -> type:
-        return ArrayLearner
+
+def rainbow_keys(settings: AlgorithmSettings) -> dict[str, Any]:
+    """DQN's settings that a user's module is told of, under RLlib's names."""
+    named = {"double_q": settings.double, "num_atoms": settings.atoms}
+    keys = named | settings.model_dump(include={"dueling", "v_min", "v_max"})
+    return keys if settings.name == "dqn" else {}
 
 
 def _plain(value: Any) -> Any:

@@ -77,12 +77,10 @@ def complete(
 
 def _require_room(config: ArrayConfig) -> None:
     gpus = [config.num_gpus_per_env_runner] * config.num_env_runners
-    gpus += [config.num_gpus_per_learner] * config.num_learners
-    if (
-        driver_share(config) and torch.cuda.is_available()
-    ):  # or else there is a plainer error to come
+    if torch.cuda.is_available():  # or else there is a plainer error to come
         gpus.append(driver_share(config))
-    bundles = [{"GPU": share} for share in gpus if share] + config.worker_bundles()
+    bundles = [{"GPU": share} for share in gpus if share]
+    bundles += [config.learner_bundle()] * config.remote_learners
     if bundles:  # or Ray would wait for them for ever
         if not ray.is_initialized():
             ray.init()
@@ -95,8 +93,7 @@ def _prepare_own_network(config: ArrayConfig, warn_of: Warn) -> None:
     network = build_module(config)[1]  # which tries it out
     if config.input_decay and not network.actor.input_weights():
         warn_of(["input_decay, which needs an nn.Linear that reads the observation,"])
-    remote = config.num_env_runners, config.num_learners, config.evaluation_num_env_runners
-    if config.workers or any(remote):
+    if config.remote_learners or config.num_env_runners or config.evaluation_num_env_runners:
         kind = config.rl_module_spec.module_class if config.has_own_module else config.network
         send_by_value(kind)
         with blamed(network_name(kind), "cannot be sent to remote workers"):

@@ -1,8 +1,8 @@
 """An RLlib EnvRunner that returns arrays instead of episodes."""
 
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -11,6 +11,7 @@ from gymnasium import Space
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils import force_list
 from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
@@ -26,22 +27,19 @@ from rllib_masked_trading.learning.rollout.episode_returns import (
 )
 from rllib_masked_trading.learning.rollout.step_events import WatchedSimulator
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.ray_private import Components
-from rllib_masked_trading.plugin.rllib.adapter import build_module
+from rllib_masked_trading.plugin.rllib.adapter import build_module, set_exploring
 from rllib_masked_trading.plugin.rllib.callbacks import EpisodeRecorder, runner_hooks
+from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.rllib.failure import guarded
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
 from rllib_masked_trading.plugin.rllib.sources import market_source, pick_device
 
-if TYPE_CHECKING:
-    from rllib_masked_trading.plugin.rllib.config import ArrayConfig
-
 TRAINING_STREAM, EVALUATION_STREAM = 0, 2  # learners' seeds use 1
+Components = str | Collection[str] | None
 
 
-class Order(NamedTuple):
+class SampleRequest(NamedTuple):
     """Everything that a sample depends on travels with the call, so it is never stale."""
 
     weights: dict[str, Any]
@@ -60,7 +58,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
 
     num_env_steps_sampled_lifetime: int
 
-    def __init__(self, *, config: "ArrayConfig", env_creator: EnvCreator, **kwargs: Any) -> None:
+    def __init__(self, *, config: ArrayConfig, env_creator: EnvCreator, **kwargs: Any) -> None:
         with quick_seeding():
             super().__init__(config=config, **kwargs)
         self._creator, self._settings = env_creator, config.algorithm_settings()
@@ -76,14 +74,15 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         self._evaluations = 0
         self.node = ray.get_runtime_context().get_node_id()
 
-    def fill(self, order: Order) -> Sample:
+    def fill(self, request: SampleRequest) -> Sample:
         """Sample one rollout for training."""
-        collector = self.start(order)
-        collector.network.load_acting_weights(order.weights)
+        collector = self.start(request)
+        collector.network.load_acting_weights(request.weights)
+        set_exploring(collector.network, self.config.explore)
         beside_learner = self.config.workers or not (self.worker_index or self.config.num_learners)
         stays = beside_learner and self.config.num_gpus_per_learner
         rollout, raw_reward = collector.collect(
-            epsilon(self._settings, order.steps) if self.config.explore else None,
+            epsilon(self._settings, request.steps) if self.config.explore else None,
             None if stays else torch.device("cpu"),
         )
         if self.config.clip_rewards is True:
@@ -95,14 +94,14 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             self._recorder.end_sample()
         return Sample(rollout if beside_learner else rollout.numpy(), episodes, self.node)
 
-    def start(self, order: Order) -> Collector:
+    def start(self, request: SampleRequest) -> Collector:
         if not self.collector:
-            shared = isinstance(order.market, ray.ObjectRef)
-            self.market = ray.get(order.market) if shared else order.market
+            shared = isinstance(request.market, ray.ObjectRef)
+            self.market = ray.get(request.market) if shared else request.market
             # With the step count in its seed, a restarted runner does not repeat its past.
             count = self._env_count()
             self.collector = self._new_collector(
-                count, TRAINING_STREAM, order.steps, self._recorder
+                count, TRAINING_STREAM, request.steps, self._recorder
             )
             self._tally = EpisodeTally(self.collector.envs)
         return self.collector
@@ -124,6 +123,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         collector = self._new_collector(envs, EVALUATION_STREAM, self._evaluations, recorder)
         chance = epsilon(self._settings, self.num_env_steps_sampled_lifetime)
         explores = self.config.explore if explore is None else explore
+        set_exploring(collector.network, explores)
         quota = episode_quota(num_episodes or 0, collector.envs)
         tally, rollouts, episodes = EpisodeTally(collector.envs), [], []
         steps = 1 if num_timesteps is None and num_episodes is None else num_timesteps or 0
@@ -185,8 +185,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             return {}
         return {"collector": self.collector.get_state(), "running": self._tally.running.copy()}
 
-    def resume_sampling(self, order: Order, state: dict[str, Any]) -> None:
-        collector = self.start(order)
+    def resume_sampling(self, request: SampleRequest, state: dict[str, Any]) -> None:
+        collector = self.start(request)
         if len(state["running"]) == collector.envs:
             collector.set_state(state["collector"])
             if state["collector"]["source"]:
@@ -202,7 +202,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
     def get_state(
         self, components: Components = None, *, not_components: Components = None, **_: Any
     ) -> dict[str, Any]:
-        if not ray_private.is_asked_for(self, COMPONENT_RL_MODULE, components, not_components):
+        asked = {name.partition("/")[0] for name in force_list(components or COMPONENT_RL_MODULE)}
+        if COMPONENT_RL_MODULE not in asked - {*force_list(not_components)}:
             return {}
         return {COMPONENT_RL_MODULE: self.module.get_state()}
 

@@ -11,7 +11,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
 from rllib_masked_trading.plugin.rllib.failure import unwrapped
-from rllib_masked_trading.plugin.rllib.runner import Order, Sample
+from rllib_masked_trading.plugin.rllib.runner import Sample, SampleRequest
 
 TAG = "fill"
 
@@ -30,8 +30,8 @@ class Sampler:
         """Start the remote runners on their next rollouts, unless they are at them already."""
         if self.remote and not self._asked:
             self.restarted.update(self._group.probe_unhealthy_env_runners())
-            order = Order(weights, steps, self._shared)
-            self._group.foreach_env_runner_async(lambda runner: runner.fill(order), TAG)
+            request = SampleRequest(weights, steps, self._shared)
+            self._group.foreach_env_runner_async(lambda runner: runner.fill(request), TAG)
             self._asked = True
 
     def take(self, weights: dict[str, Any], steps: int) -> list[Sample]:
@@ -47,7 +47,7 @@ class Sampler:
             if time.monotonic() > deadline:
                 raise RuntimeError("no GPU env runner came back within sample_timeout_s")
             time.sleep(0.5)
-        return [self._group.local_env_runner.fill(Order(weights, steps, self._market))]
+        return [self._group.local_env_runner.fill(SampleRequest(weights, steps, self._market))]
 
     def logged(self) -> list[dict[str, Any]]:
         """What callbacks have logged on each runner since the last call."""

@@ -23,8 +23,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.distribution import masked_parameters
 from rllib_masked_trading.masking.flatten import unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
-from rllib_masked_trading.plugin.rllib.algorithms import ArrayAlgorithm
-from rllib_masked_trading.plugin.rllib.failure import unwrapped
+from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.saving.connectors import Preparation, preparation_of
 from rllib_masked_trading.plugin.saving.modules import saved_network
 from rllib_masked_trading.plugin.stock.module import MaskedModule
@@ -63,7 +62,7 @@ def save_policy(
         raise UserError(f"save_policy takes a built Algorithm, not a {type(algorithm).__name__}")
     if getattr(algorithm, "learner_group", None) is None:
         raise UserError("this algorithm is not masked; build it from add_masking(config)")
-    config, is_array = algorithm.config, isinstance(algorithm, ArrayAlgorithm)
+    config, is_array = algorithm.config, isinstance(algorithm.config, ArrayConfig)
     module_id = _module_id(algorithm, module_id)
     if is_array and not config.has_own_module:
         policy = Policy(algorithm.manifest(), algorithm.network.tensors())
@@ -99,7 +98,7 @@ class _Blueprint(NamedTuple):
 
 def _on_learner(algorithm: Algorithm, function: Any) -> Any:
     """The learner has the newest weights, and in offline training the only ones."""
-    return unwrapped(next(iter(algorithm.learner_group.foreach_learner(function))).get())
+    return next(iter(algorithm.learner_group.foreach_learner(function))).get()
 
 
 def _module_id(algorithm: Algorithm, given: str | None) -> str:

@@ -60,8 +60,12 @@ class InnerPipeline(ConnectorPipelineV2):
         self, input_observation_space: gym.spaces.Dict, input_action_space: gym.Space
     ) -> gym.Space:
         def chained(inner: gym.Space) -> Any:
-            ray_private.chain_spaces(self, inner, input_action_space)
-            return self.connectors[-1].observation_space
+            """Each connector gets the spaces of the one before. RLlib starts from the Dict."""
+            actions = input_action_space
+            for connector in self.connectors:
+                connector.input_action_space, connector.input_observation_space = actions, inner
+                inner, actions = connector.observation_space, connector.action_space
+            return inner
 
         def beside_mask(inner: gym.Space, masked: Any) -> gym.Space:
             return gym.spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: masked[ACTION_MASK]})

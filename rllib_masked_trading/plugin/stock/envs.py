@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_masked_trading.errors import MaskError
-from rllib_masked_trading.masking.agents import ALL, ByAgent, MaskedAgents, Step, has_agents
+from rllib_masked_trading.masking.agents import ALL, AgentsStep, ByAgent, MaskedAgents, has_agents
 from rllib_masked_trading.masking.checks import check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 
@@ -89,7 +89,7 @@ class CheckedMultiAgentEnv(MultiAgentEnv):
         self.action_space = gym.spaces.Dict(self.action_spaces)
         super().__init__()
         self._playing: set[Any] = set()  # those that RLlib has seen, and not seen leave
-        self._withheld: Step | None = None
+        self._withheld: AgentsStep | None = None
 
     def __getattr__(self, name: str) -> Any:
         # Callbacks reach the user's env as `unwrapped`, which RLlib needs to be this class.
@@ -104,11 +104,11 @@ class CheckedMultiAgentEnv(MultiAgentEnv):
         self.agents = list(getattr(self.env, "agents", self.possible_agents))
         return step.observations, step.infos
 
-    def step(self, action_dict: ByAgent) -> Step:
+    def step(self, action_dict: ByAgent) -> AgentsStep:
         with _escaping():
             step = self.masked.step(action_dict)
         if self._withheld:
-            step = Step(*(a | b for a, b in zip(self._withheld, step, strict=True)))
+            step = AgentsStep(*(a | b for a, b in zip(self._withheld, step, strict=True)))
         self._withheld = None
         newcomers = step.observations.keys() - self._playing
         if newcomers and not step.ended() and all(map(step.ended, self._playing)):

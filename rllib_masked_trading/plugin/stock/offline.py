@@ -24,7 +24,7 @@ from rllib_masked_trading.plugin.stock.support import require_masked_modules
 Batch = dict[str, np.ndarray]
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     episode: str  # empty if the data names none
     observation: Any
     action: Any
@@ -116,7 +116,7 @@ def _spaces(specs: MultiRLModuleSpec) -> tuple[gym.Space, gym.Space]:
     return spec.observation_space, spec.action_space
 
 
-def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[Step]:
+def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[RecordedStep]:
     """The steps of either of RLlib's layouts: a row for each episode, or one for each step."""
     names = SCHEMA | config.input_read_schema
     needed = [names[Columns.OBS], names[Columns.ACTIONS]]
@@ -129,7 +129,7 @@ def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[Step]:
     if not config.input_read_episodes:
         observations, actions = (batch[name] for name in needed)
         episodes = batch.get(names[Columns.EPS_ID], [""] * len(actions))
-        yield from map(Step, map(str, episodes), observations, actions)
+        yield from map(RecordedStep, map(str, episodes), observations, actions)
         return
     import msgpack
     import msgpack_numpy  # RLlib asks for it too, and only for this layout
@@ -138,7 +138,7 @@ def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[Step]:
         state = msgpack.unpackb(packed, object_hook=msgpack_numpy.decode)
         episode = SingleAgentEpisode.from_state(state)
         for t in range(len(episode)):
-            yield Step(episode.id_, episode.get_observations(t), episode.get_actions(t))
+            yield RecordedStep(episode.id_, episode.get_observations(t), episode.get_actions(t))
 
 
 def _typed(space: gym.Space, value: Any, *, cast: bool = False) -> Any:

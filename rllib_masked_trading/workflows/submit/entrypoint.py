@@ -27,6 +27,8 @@ def results_folder(job: str) -> str:
 
 def main(job: str, upload: str | None = None) -> None:
     """`upload` holds the arguments that have credentials in them."""
+    from rllib_masked_trading.plugin.distributed.rendezvous import session_folder  # imports Ray
+
     os.chdir(next(folder for folder in sys.path if Path(folder, ARGUMENTS).is_file()))
     request = json.loads(Path(ARGUMENTS).read_text())
     arguments = request["arguments"]
@@ -34,7 +36,7 @@ def main(job: str, upload: str | None = None) -> None:
         if upload:
             arguments += json.loads(ray_private.take_upload(upload) or _fail(_EXPIRED))
         if request["keep_results"]:
-            out = ray_private.logs_folder() / results_folder(job)
+            out = session_folder() / "logs" / results_folder(job)
             if Path(EARLIER_RUN).exists():
                 shutil.copytree(EARLIER_RUN, out)
             arguments.append(f"--out={out}")

@@ -190,25 +190,23 @@ def run_trials(
         _own_handlers(),
         tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage,
     ):
-        ray_private.unsaved_tuner(
+        # A `Tuner` would pickle itself to disk, with any credentials in its callbacks' URIs.
+        tune.run(
             tune.with_resources(trainable, resources),
-            param_space=space,
-            tune_config=tune.TuneConfig(
-                search_alg=proposer,
-                scheduler=scheduler,
-                num_samples=count,
-                reuse_actors=True,
-                trial_dirname_creator=lambda trial: trial.trial_id,
-            ),
-            run_config=tune.RunConfig(
-                name=Path(storage).name,
-                storage_path=storage,
-                verbose=0,
-                callbacks=[collector],
-                failure_config=tune.FailureConfig(max_failures=1),  # a node may be taken away
-                checkpoint_config=tune.CheckpointConfig(num_to_keep=1, checkpoint_at_end=False),
-            ),
-        ).fit()
+            config=space,
+            search_alg=proposer,
+            scheduler=scheduler,
+            num_samples=count,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            name=Path(storage).name,
+            storage_path=storage,
+            verbose=0,
+            callbacks=[collector],
+            max_failures=1,  # a node may be taken away
+            raise_on_failed_trial=False,
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=1, checkpoint_at_end=False),
+        )
     if collector.ended < count:  # Tune answers Ctrl-C by ending its actors and returning
         raise KeyboardInterrupt
 

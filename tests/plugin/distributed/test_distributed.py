@@ -116,6 +116,10 @@ def test_two_learners_take_the_step_that_one_would():
         assert (one.network.weights - start).abs().max() > 5e-3
         torch.testing.assert_close(two.network.weights, one.network.weights, atol=1e-4, rtol=0)
 
+        zeros = {name: 0 * array for name, array in two.get_weights()["default_policy"].items()}
+        two.learner_group.set_weights({"default_policy": zeros})
+        assert on_learners(two, lambda own: bool(own.trainer.adam.weights.any())) == [False] * 2
+
 
 def test_two_dqn_learners_each_keep_the_priorities_of_their_own_rows():
     # With no discount and weights that hardly move, a row's TD error is its reward.

@@ -13,11 +13,11 @@ import torch
 from torch import distributed
 
 from rllib_masked_trading.learning.peers import PeersLost
-from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.distributed import rendezvous
 from rllib_masked_trading.plugin.distributed.exchange import SHORT_BYTES, Exchange
 from rllib_masked_trading.plugin.distributed.nccl import with_shared_store
 from rllib_masked_trading.plugin.distributed.rendezvous import Host, Meeting
+from tests.processes import psutil
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_a_member_that_leaves_or_never_answers_fails_the_exchange(leaves, pool, 
 
 
 def listening():
-    found = ray_private.bundled_psutil().Process().net_connections("tcp")
+    found = psutil.Process().net_connections("tcp")
     return {each.laddr for each in found if each.status == "LISTEN"}
 
 

@@ -32,13 +32,17 @@ ROLLOUT = 8 * 16  # of one worker
 
 
 def on_workers(algorithm, function):
-    return ray.get([actor.apply.remote(function) for actor in algorithm._team.members.values()])
+    return [*algorithm.learner_group.remote.foreach(function).values()]
+
+
+def shared_state(algorithm):
+    return algorithm.learner_group.local.trainer.shared_state()
 
 
 def assert_in_step(algorithm):
     """Every worker and the driver hold the same weights, optimizer and clamp, to the bit."""
     for state in on_workers(algorithm, lambda worker: worker.learner.trainer.shared_state()):
-        np.testing.assert_equal(state, algorithm._shared_state())
+        np.testing.assert_equal(state, shared_state(algorithm))
 
 
 def test_three_workers_make_the_updates_of_one_learner_that_is_given_their_rows():
@@ -121,13 +125,37 @@ def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_pa
             wait_for(lambda: algorithm.train()["env_runners"]["workers"] == 3 or time.sleep(0.5))
             assert_in_step(algorithm)
 
-        before = algorithm._shared_state()["adam"]["steps"]
+        before = shared_state(algorithm)["adam"]["steps"]
         assert before == algorithm.steps * 4 // 32  # the replay ratio held throughout
         for pid in on_workers(algorithm, lambda _: os.getpid()):
             os.kill(pid, signal.SIGKILL)
         with pytest.warns(UserWarning, match="was lost"):
             algorithm.train()
-        assert algorithm._shared_state()["adam"]["steps"] == algorithm.steps * 4 // 32 > before
+        assert shared_state(algorithm)["adam"]["steps"] == algorithm.steps * 4 // 32 > before
+
+
+def test_learners_outlive_one_that_dies_and_never_join_steps_of_two_envs(tmp_path):
+    """The last learner has env 2, then env 1 while one is missing, and then env 2 again."""
+    config = small(MaskedDQNConfig, LoggedEnv).training(n_step=2)
+    config.env_runners(num_envs_per_env_runner=3).learners(num_learners=3, learner_class=Doomed)
+    config.learners(learner_config_dict={"notes": str(tmp_path)})
+
+    def envs_at_both_ends(worker):
+        replay = worker.learner.trainer.replay
+        rows = replay.transitions(np.arange(len(replay)))[0]
+        return rows.observation[:, 0], rows.next_observation[:, 0]
+
+    with built(config) as algorithm:
+        algorithm.train()
+        (tmp_path / "0-SIGKILL").touch()
+        with pytest.warns(UserWarning, match="learner 1 was lost"):
+            algorithm.train()
+        wait_for(lambda: len(on_workers(algorithm, lambda _: 0)) == 3 or time.sleep(0.5))
+        algorithm.train()
+        assert_in_step(algorithm)
+        assert shared_state(algorithm)["adam"]["steps"] == (algorithm.steps - 48) * 4 // 32
+        first, last = on_workers(algorithm, envs_at_both_ends)[-1]
+    assert set(first) == {1, 2} and np.array_equal(first, last)
 
 
 class BuggyEnv(LoggedEnv):
