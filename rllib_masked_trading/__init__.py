@@ -33,7 +33,7 @@ _HOMES = {
     "Policy": "policy.policy",
     "LiveAccount": "live.account",
     "LiveBook": "live.book",
-    "Fill": "live.account",
+    "Fill": "market.orders",
     "load_bars": "data.reading.load",
     "load_features": "workflows.features",
     "train": "workflows.train.command",
@@ -62,11 +62,11 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.evaluation.recording import record_backtest as record_backtest
     from rllib_masked_trading.evaluation.recording import record_episodes as record_episodes
     from rllib_masked_trading.experiment import Experiment as Experiment
-    from rllib_masked_trading.live.account import Fill as Fill
     from rllib_masked_trading.live.account import LiveAccount as LiveAccount
     from rllib_masked_trading.live.book import LiveBook as LiveBook
     from rllib_masked_trading.market.envs import TradingEnv as TradingEnv
     from rllib_masked_trading.market.envs import TradingVectorEnv as TradingVectorEnv
+    from rllib_masked_trading.market.orders import Fill as Fill
     from rllib_masked_trading.masking.conformance import check_masked_env as check_masked_env
     from rllib_masked_trading.masking.wrapper import MaskedEnv as MaskedEnv
     from rllib_masked_trading.plugin.rllib.algorithms import MaskedA2CConfig as MaskedA2CConfig

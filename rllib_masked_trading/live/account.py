@@ -4,20 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live import broker
-from rllib_masked_trading.live.broker import CorporateAction, Difference
-from rllib_masked_trading.live.broker import Fill as Fill
-from rllib_masked_trading.live.last_bar import Clock, Progress
-from rllib_masked_trading.live.partial_fills import Owed
-from rllib_masked_trading.live.position import LiveName, Next, Paper, describe, read_tolerance
-from rllib_masked_trading.market.execution import advance
-from rllib_masked_trading.market.kernel import ledger
+from rllib_masked_trading.live.book import KeptBook, describe
+from rllib_masked_trading.live.broker import Difference
+from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import inputs
 
 
-class LiveAccount(LiveName):
-    """One symbol's account, kept by the backtest's own ledger."""
+class LiveAccount:
+    """One symbol's account, kept by the backtest's own ledger as a book of one name."""
 
     def __init__(
         self,
@@ -38,22 +33,51 @@ class LiveAccount(LiveName):
         An order that lacks at most `tolerance` × its level's quantity is complete. Unset, that is
         the state's, or 0.01.
         """
-        about = describe(policy, state, cash)
-        if "book" in about:
+        if "book" in (about := describe(policy)):
             raise UserError("this policy trades a book, whose names share one cash; use LiveBook")
-        super().__init__(about, bar, cash, symbol, earlier)
+        name = self._name = str(symbol or "")
         if state is not None:
             state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
-            self.take_over(inputs.account_row(state, self._positions), Owed.of(state))
-            self.catch_up(self.last)
-        self.unfilled = self.unfilled._replace(tolerance=read_tolerance(tolerance, state))
-        clock = Clock.of(about, self._symbol)
-        self._progress = Progress.resume(clock, int(self.last.time), state or {}, "account")
+            inputs.account_row(state, about["account"]["positions"])
+            own = {key: state.pop(key) for key in inputs.Holding.__annotations__ if key in state}
+            state = state | {"names": {name: own}}
+        self._book = KeptBook(about, {name: [*earlier, bar]}, state, cash=cash, tolerance=tolerance)
+        self._position = self._book[name]
 
     @property
     def state(self) -> dict[str, Any]:
         """The `account` to send with the bars. It is plain JSON: save it to survive a restart."""
-        return super().state | self._progress.state
+        return self._book.funds | self._position.state
+
+    @property
+    def equity(self) -> float:
+        return self._book.equity
+
+    @property
+    def owed(self) -> float:
+        """What an order that was filled in part still lacks: positive to buy, negative to sell."""
+        return self._position.owed
+
+    @property
+    def stop_price(self) -> float | None:
+        """Where the stop order belongs during the next bar."""
+        return self._position.stop_price
+
+    @property
+    def target_price(self) -> float | None:
+        """Where the take-profit order belongs during the next bar."""
+        return self._position.target_price
+
+    @property
+    def exit_at_close(self) -> bool:
+        """Whether `max_hold_bars` ends the present position at the next bar's close."""
+        return self._position.exit_at_close
+
+    @property
+    def exit_due(self) -> str | None:
+        """The exit that `flat_during` or `must_exit` calls for, or that a halt, closed hours or T+1
+        held up. Make it at the first chance."""
+        return self._position.exit_due
 
     def update(
         self,
@@ -79,16 +103,17 @@ class LiveAccount(LiveName):
         fills are in those. `dividend` is for one old share. With `cash_in_lieu`, the broker's
         payment for a part of a share, only whole shares are kept.
         """
-        step, fills = self.next(bar, CorporateAction(split, dividend, cash_in_lieu)), list(fills)
-        progress = self._progress.to(int(step.bar.time), previous)
-        broker.check_number("cash", cash)
-        paper = self._on_paper(step, fills[0].target if fills else self.record.level)
-        longs = self.record.quantity * self.last.close
-        account, owed = self.after(step, self.last, fills, paper, longs, 1)
-        account.cash = account.cash if cash is None else cash
-        ledger.mark(account, step.bar.close)
-        self.move_to(step, account, owed)
-        self._progress = progress
+        name, fills = self._name, list(fills)
+        self._book.update(
+            {name: bar},
+            {name: fills[0].target} if fills else {},
+            {name: fills},
+            previous=previous,
+            cash=cash,
+            split={name: split},
+            dividend={name: dividend},
+            cash_in_lieu={name: cash_in_lieu},
+        )
 
     def paper_fills(
         self,
@@ -103,18 +128,17 @@ class LiveAccount(LiveName):
         A paper broker: it changes nothing until the fills are given to `update`. A hold fills what
         is `owed` if the rules allow; a mask function is not asked.
         """
-        step = self.next(bar, CorporateAction(split, dividend))
-        return self.as_fills(self._on_paper(step, target).fills, target, step.bar)
+        name = self._name
+        actions = {"split": {name: split}, "dividend": {name: dividend}}
+        return self._book.paper_fills({name: bar}, {name: target}, **actions).get(name, [])
 
     def deposit(self, amount: float) -> None:
         """Add cash that is no profit. Call it before an `update` whose `cash` includes it."""
-        broker.book_transfer([self.record], self.equity, amount, 1)
-        self.settle(self.record, self.unfilled)
+        self._book.deposit(amount)
 
     def withdraw(self, amount: float) -> None:
         """Take out cash that is no loss. The position stays until the policy changes its level."""
-        broker.book_transfer([self.record], self.equity, amount, -1)
-        self.settle(self.record, self.unfilled)
+        self._book.withdraw(amount)
 
     def reconcile(self, quantity: float, cash: float | None = None) -> Difference:
         """Take the broker's position, and its cash if given, as at the last close.
@@ -123,16 +147,5 @@ class LiveAccount(LiveName):
         position that the account did not know gets the nearest level on its side. Any cash that
         then differs is profit or loss.
         """
-        broker.check_number("cash", cash)
-        before, (account, owed) = self.state, self.agreeing(quantity)
-        account.cash = account.cash if cash is None else cash
-        ledger.mark(account, self.last.close)
-        self.settle(account, owed)
-        after = self.state
-        return Difference(after["quantity"] - before["quantity"], after["cash"] - before["cash"])
-
-    def _on_paper(self, step: Next, target: float) -> Paper:
-        self.check_level(target)
-        paper = Paper(target, self.ordering(self.last, target, step.terms), broker.no_fills())
-        advance(paper.account, self.last, step.bar, target, step.terms, paper.fills)
-        return paper
+        found = self._book.reconcile({self._name: quantity}, cash)
+        return Difference(found.quantity.get(self._name, 0.0), found.cash)

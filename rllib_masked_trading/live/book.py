@@ -1,23 +1,22 @@
 """The `book` of a decision, kept up to date from bars and from a broker's fills."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, iso_time
+from rllib_masked_trading.data.bars import DAY, iso_time
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live import broker
-from rllib_masked_trading.live.broker import CorporateAction, Difference, Fill
+from rllib_masked_trading.live.broker import CorporateAction, Difference
 from rllib_masked_trading.live.last_bar import Clock, Progress, interval_of
-from rllib_masked_trading.live.partial_fills import Owed
-from rllib_masked_trading.live.position import LiveName, Next, Paper, describe, read_tolerance
+from rllib_masked_trading.live.position import Move, Position
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel import ledger, records
-from rllib_masked_trading.market.kernel.records import Account, Bar, Fills
-from rllib_masked_trading.market.kernel.sessions import new_sessions
-from rllib_masked_trading.market.rules.blocking import UNIVERSE
+from rllib_masked_trading.market.kernel.records import Account, Bar
+from rllib_masked_trading.market.orders import Fill
+from rllib_masked_trading.market.partial_fills import TOLERANCE
 from rllib_masked_trading.market.rules.limits import Room
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
@@ -28,33 +27,21 @@ from rllib_masked_trading.policy.request.book_inputs import SHARED, Known
 from rllib_masked_trading.policy.request.completeness import check_booked
 
 Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
-BySymbol = Mapping[str, float] | None
+BySymbol = Mapping[str, float | None] | None
 
 
-class _Standing(NamedTuple):
-    """What a book keeps of a name, beside its account."""
-
-    name: LiveName
-    bar: Any  # a BAR record at the book's latest close: a stand-in, if it had none
-    group: str | None
-    session: Any  # a SESSION record
-    target: float  # of an order that waits, or else its level
-    is_exit: bool = False
+def describe(policy: Policy | Mapping[str, Any]) -> Mapping[str, Any]:
+    about = policy.describe() if isinstance(policy, Policy) else policy
+    if "account" not in about:
+        raise UserError("give a trading Policy, or the JSON of its server's GET /v1/policy")
+    return about
 
 
-class _Paper(NamedTuple):
-    """The next close as a backtest would reach it, with an entry for each name."""
+class KeptBook:
+    """Positions that share one cash, kept by the backtest's own ledger. For a policy that trades
+    each symbol alone it has one name, which is "" if only the bars say which."""
 
-    before: dict[str, _Standing]  # with new names, and with the orders
-    steps: list[Next]
-    groups: list[str | None]
-    accounts: list[Account]
-    fills: list[Fills]
-    sessions: np.ndarray
-
-
-class LiveBook:
-    """A book, kept by the backtest's own ledger."""
+    _needs_book = False
 
     def __init__(
         self,
@@ -71,68 +58,62 @@ class LiveBook:
         With `account.impact`, give each symbol a list of its last `impact_bars` bars and one more.
         `tolerance` is as in `LiveAccount`.
         """
+        about = self._about = describe(policy)
+        if self._needs_book and "book" not in about:
+            raise UserError("this policy trades no book; keep each symbol in a LiveAccount")
+        if state is not None and cash is not None:
+            raise UserError("give `state` or `cash`, not both: a state has its own cash")
+        given = {} if cash is None else {"cash": cash}
+        self._account = AccountSettings.parse({**about["account"], **given})
+        self._limits = BookSettings.parse(about["book"]) if "book" in about else None
+        where = "book" if self._limits else "account"
+        state = state or book_inputs.flat_book(self._account.cash) | {"new": True}
+        state = inputs.validated(book_inputs.BOOK_SHAPE, state, where)
+        self._tolerance, self._is_new = _read_tolerance(tolerance, state), state.get("new", False)
+
         lists = {s: list(own) if isinstance(own, Sequence) else [own] for s, own in bars.items()}
         bars = {symbol: own[-1] for symbol, own in lists.items() if own}
-        self._about = dict(describe(policy, state, cash))
-        if (book := self._about.pop("book", None)) is None:
-            raise UserError("this policy trades no book; keep each symbol in a LiveAccount")
-        given = {} if cash is None else {"cash": cash}
-        self._account = AccountSettings.parse({**self._about["account"], **given})
-        self._book = BookSettings.parse(book)
-        state = state or book_inputs.flat_book(self._account.cash) | {"new": True}
-        state = inputs.validated(book_inputs.BOOK_SHAPE, state, "book")
-        self._tolerance = read_tolerance(tolerance, state)
         book_inputs.check_held(state, bars, {})
-        symbols = sorted(_some(bars))
-        held = book_inputs.read_holdings(state, symbols, self._account.positions)
-        self._interval = interval_of(self._about, None)
-        self._names = {symbol: self._join(symbol, *lists[symbol]) for symbol in symbols}
-        now = max((each.bar for each in self._names.values()), key=lambda bar: bar.time)
-        self._progress = Progress.resume(Clock.of(self._about), int(now.time), state, "book")
+        self._names = {symbol: self._join(symbol, lists[symbol]) for symbol in sorted(_some(bars))}
+        held = book_inputs.read_holdings(state, list(self._names), self._account.positions)
+        now = max((each.bar for each in self._positions), key=lambda bar: bar.time)
+        clock = Clock.of(about, None if self._limits else self._positions[0].symbol)
+        self._progress = Progress.resume(clock, int(now.time), state, where)
         times = {symbol: np.array([each.bar.time]) for symbol, each in self._names.items()}
         check_booked(times, state, int(now.time))
-        self._is_new = state.get("new", False)
-        for symbol, account, target, is_exit, owed in zip(symbols, *held, strict=True):
-            standing = self._names[symbol]
-            standing.name.take_over(account, owed._replace(tolerance=self._tolerance))
-            if known := state.get("sessions", {}).get(symbol):
-                session, last = standing.session, standing.name.last
-                session.ends, session.day = last.time + session.length, last.day
-                for field, value in known.items():
-                    session[field] = value
-            if standing.bar.time < now.time:
-                stand_in(standing.bar, now)
-            self._names[symbol] = standing._replace(target=float(target), is_exit=bool(is_exit))
-        accounts = [each.name.record for each in self._names.values()]
-        ledger.pool(accounts, state["cash"], [each.bar for each in self._names.values()], True)
-        for each in self._names.values():
-            each.name.catch_up(each.bar)
-        accounts = [each.name.record for each in self._names.values()]
-        ledger.mark_book(accounts, [each.bar for each in self._names.values()])
+        for (symbol, position), account in zip(self._names.items(), held.accounts, strict=True):
+            session = state.get("sessions", {}).get(symbol)
+            position.resume(account, state["names"].get(symbol), session, now)
+        accounts, closes = zip(*((p.account, p.bar) for p in self._positions), strict=True)
+        ledger.pool(accounts, state["cash"], closes, True)
+        for position in self._positions:
+            position.catch_up()
+        ledger.mark_book([each.account for each in self._positions], closes)
 
     @property
     def state(self) -> dict[str, Any]:
         """The `book` to send with the bars. It is plain JSON: save it to survive a restart."""
-        names, shared = {}, (*SHARED, "tolerance")
-        for symbol, standing in self._names.items():
-            whole = standing.name.state
-            own: dict[str, Any] = {key: whole[key] for key in whole if key not in shared}
-            if standing.target != own["level"]:
-                own |= {"waiting": standing.target, "waiting_is_exit": standing.is_exit}
-            if any(value for key, value in own.items() if key != "bars_held"):
-                names[symbol] = own
+        names = {symbol: position.state for symbol, position in self._names.items()}
+        names = {s: own for s, own in names.items() if any((own | {"bars_held": 0}).values())}
         present = sorted(symbol for symbol, own in self._names.items() if not own.bar.absent)
-        state = {key: whole[key] for key in shared if key in whole} | self._progress.state
         rare = {"new": self._is_new, "sessions": self._open_sessions()}
-        return state | {"names": names, "present": present} | {k: v for k, v in rare.items() if v}
+        whole = self.funds | {"names": names, "present": present}
+        return whole | {key: value for key, value in rare.items() if value}
+
+    @property
+    def funds(self) -> dict[str, Any]:
+        """The fields of `state` that all names share."""
+        account = self._positions[-1].account
+        tolerance = {} if self._tolerance == TOLERANCE else {"tolerance": self._tolerance}
+        return {key: account[key].item() for key in SHARED} | tolerance | self._progress.state
 
     @property
     def equity(self) -> float:
-        return next(iter(self._names.values())).name.equity
+        return self._positions[0].equity
 
-    def __getitem__(self, symbol: str) -> LiveName:
+    def __getitem__(self, symbol: str) -> Position:
         """To read a name's `stop_price`, `target_price`, `exit_at_close`, `exit_due`, `owed`."""
-        return self._names[symbol].name
+        return self._names[symbol]
 
     def paper_fills(
         self,
@@ -144,10 +125,8 @@ class LiveBook:
     ) -> dict[str, list[Fill]]:
         """The fills that a backtest would make at the next time, whose bars these are, after
         deciding on `targets`. It changes nothing until they are given to `update`."""
-        paper = self._on_paper(bars, targets, split, dividend, None)
-        each = zip(paper.before.items(), paper.steps, paper.fills, strict=True)
-        fills = {s: was.name.as_fills(made, was.target, step.bar) for (s, was), step, made in each}
-        return {symbol: own for symbol, own in fills.items() if own}
+        moves = self._on_paper(bars, targets, split, dividend, None)
+        return {s: fills for s, move in moves.items() if (fills := move.position.paper_fills(move))}
 
     def update(
         self,
@@ -167,27 +146,19 @@ class LiveBook:
         is as in `LiveAccount.update`, by symbol but for `cash` and `previous`, which is the last
         time before these at which any name had a bar. An error leaves the book as it was.
         """
-        paper, fills = self._on_paper(bars, targets, split, dividend, cash_in_lieu), fills or {}
-        progress = self._progress.to(int(paper.steps[0].bar.time), previous)
-        _check_known(fills, paper.before, "fills")
-        broker.check_number("cash", cash)
-        before, closes = list(paper.before.values()), [step.bar for step in paper.steps]
-        longs = sum(max(was.name.record.quantity * was.bar.close, 0) for was in before)
-        made = map(Paper, (was.target for was in before), paper.accounts, paper.fills)
+        moves, fills = self._on_paper(bars, targets, split, dividend, cash_in_lieu), fills or {}
+        closes = [move.next.bar for move in moves.values()]
+        progress = self._progress.to(int(closes[0].time), previous)
+        _check_known(fills, moves, "fills")
+        longs = sum(max(m.position.account.quantity * m.last.close, 0) for m in moves.values())
         booked = [
-            was.name.after(step, was.bar, list(fills.get(symbol, ())), own, longs, len(before))
-            for (symbol, was), step, own in zip(
-                paper.before.items(), paper.steps, made, strict=True
-            )
+            move.position.after_fills(move, list(fills.get(symbol, ())), longs, len(moves))
+            for symbol, move in moves.items()
         ]
-        accounts, owing = zip(*booked, strict=True)
-        solvent = _mark(accounts, before[0].name.record.cash, cash, closes) > 0
-        for k, (symbol, was) in enumerate(paper.before.items()):
-            was.name.move_to(paper.steps[k], accounts[k], owing[k])
-            waits = closes[k].absent and solvent and not was.bar.delisted
-            target, is_exit = was.target if waits else accounts[k].level, paper.fills[k].reduce_only
-            now = was.name, closes[k], paper.groups[k], paper.sessions[k]
-            self._names[symbol] = _Standing(*now, float(target), bool(is_exit))
+        solvent = self._mark([account for account, _ in booked], closes, cash) > 0
+        for (symbol, move), (account, owed) in zip(moves.items(), booked, strict=True):
+            move.position.make(move, account, owed, solvent)
+            self._names[symbol] = move.position
         self._progress, self._is_new = progress, False
 
     def deposit(self, amount: float) -> None:
@@ -201,108 +172,101 @@ class LiveBook:
     def reconcile(self, quantities: Mapping[str, float], cash: float | None = None) -> Difference:
         """As `LiveAccount.reconcile`, with all the broker's positions: one left out is flat."""
         _check_known({s: q for s, q in quantities.items() if q}, self._names, "quantities")
-        broker.check_number("cash", cash)
-        before = {symbol: self[symbol].state for symbol in self._names}
-        accounts, owing = zip(
-            *(self[s].agreeing(quantities.get(s, 0)) for s in before), strict=True
-        )
-        opening = next(iter(before.values()))["cash"]
-        _mark(accounts, opening, cash, [each.bar for each in self._names.values()])
-        for (symbol, was), account, owed in zip(self._names.items(), accounts, owing, strict=True):
-            if was.target == was.name.record.level:  # no order waits
-                self._names[symbol] = was._replace(target=float(account.level))
-            was.name.settle(account, owed)
-        moved = {s: self[s].state["quantity"] - was["quantity"] for s, was in before.items()}
-        return Difference({s: q for s, q in moved.items() if q}, float(accounts[0].cash - opening))
+        before, opening = self._quantities(), self.funds["cash"]
+        found = [own.at_quantity(quantities.get(s, 0)) for s, own in self._names.items()]
+        self._mark([account for account, _ in found], [p.bar for p in self._positions], cash)
+        for position, (account, owed) in zip(self._positions, found, strict=True):
+            position.settle(account, owed)
+        moved = {s: q - before[s] for s, q in self._quantities().items() if q != before[s]}
+        return Difference(moved, self.funds["cash"] - opening)
+
+    @property
+    def _positions(self) -> list[Position]:
+        return list(self._names.values())
+
+    def _quantities(self) -> dict[str, float]:
+        return {symbol: position.state["quantity"] for symbol, position in self._names.items()}
+
+    def _join(self, symbol: str, bars: Sequence[Mapping[str, Any]]) -> Position:
+        return Position(self._about, self._account, self._limits, symbol, bars, self._tolerance)
 
     def _open_sessions(self) -> dict[str, dict[str, float]]:
         """None where all bars begin together, since each then ends before the next order."""
-        now, each = self._progress.time, self._names.items()
-        if not any((now - own.name.last.time) % self._interval for _, own in each):
+        now, interval = self._progress.time, self._progress.clock.interval
+        if not any((now - each.own_bar.time) % interval for each in self._positions):
             return {}
-        running = {symbol: own.session for symbol, own in each if own.session.ends > now}
+        running = {s: own.session for s, own in self._names.items() if own.session.ends > now}
         return {s: {f: float(own[f]) for f in get_args(Known)} for s, own in running.items()}
 
     def _transfer(self, amount: float, sign: int) -> None:
-        names = [each.name for each in self._names.values()]
-        broker.book_transfer([name.record for name in names], self.equity, amount, sign)
-        for name in names:
-            name.settle(name.record, name.unfilled)
+        broker.book_transfer([each.account for each in self._positions], self.equity, amount, sign)
+        for position in self._positions:
+            position.settle(position.account, position.owed_order)
 
-    def _join(self, symbol: str, *bars: Mapping[str, Any]) -> _Standing:
-        name = LiveName(self._about, bars[-1], symbol=symbol, earlier=bars[:-1])
-        name.unfilled = Owed(tolerance=self._tolerance)
-        session = new_sessions(1, self._interval)[0]
-        return _Standing(name, *self._marked(symbol, name.last.copy(), bars[-1]), session, 0.0)
+    def _mark(self, accounts: list[Account], closes: list[Bar], cash: float | None) -> float:
+        """Pool what each name did to the book's cash, unless the broker's `cash` replaces that."""
+        broker.check_number("cash", cash)
+        opening = self._positions[0].account.cash
+        if cash is not None:
+            for account in accounts:
+                account.cash = opening = float(cash)
+        ledger.pool(accounts, opening, closes, True)
+        return ledger.mark_book(accounts, closes)
 
-    def _marked(self, symbol: str, record: Bar, bar: Mapping[str, Any]) -> tuple[Bar, str | None]:
-        """With its membership, and its group."""
-        member = book_inputs.is_member(symbol, [bar], MEMBERSHIP in self._about["columns"])
-        record.leave |= UNIVERSE * (not member)
-        capped = self._book.max_group is not None
-        return record, book_inputs.group_of(symbol, [bar], self._book) if capped else None
-
-    def _on_paper(self, bars: Closed, targets: Mapping[str, float], *actions: BySymbol) -> _Paper:
+    def _on_paper(
+        self, bars: Closed, targets: Mapping[str, float], *actions: BySymbol
+    ) -> dict[str, Move]:
+        """The next close as a backtest would reach it, with any name that is new."""
         _check_known(targets, self._names, "targets")
-        first = next(iter(self._names.values()))
-        given = _by_name(_some(bars), actions)
-        steps = {s: self[s].next(bars[s], given[s]) for s in bars if s in self._names}
-        before = dict(self._names)
-        for symbol in bars.keys() - steps.keys():
-            new = before[symbol] = self._join(symbol, bars[symbol])
-            steps[symbol] = new.name.staying(new.bar.copy())
-            stand_in(new.bar, first.bar)
-            new.name.record.others = self.equity - first.name.record.cash
-            for field in SHARED:
-                new.name.record[field] = first.name.record[field]
-        times = sorted({int(step.bar.time) for step in steps.values()})
+        first, names, given = self._positions[0], dict(self._names), _by_name(_some(bars), actions)
+        nexts = {s: names[s].read_next(bars[s], given[s]) for s in bars if s in names}
+        for symbol in sorted(bars.keys() - nexts.keys()):
+            names[symbol] = self._join(symbol, [bars[symbol]])
+            nexts[symbol] = names[symbol].enter(first)
+        times = sorted({int(each.bar.time) for each in nexts.values()})
         if len(times) > 1 or times[0] <= first.bar.time:
             raise UserError(
                 f"give the bars of one time, after {iso_time(first.bar.time)}; these are of "
                 f"{' and '.join(map(iso_time, times[:2]))}"
             )
-        sessions = np.array([was.session for was in before.values()], records.SESSION)
-        paper, now = _Paper({}, [], [], [], [], sessions), next(iter(steps.values())).bar
-        wait = self._about["interval_seconds"] * 1e6 + self._account.delist_after_days * DAY
-        for symbol, was in before.items():
-            last, group = was.bar.copy(), was.group
-            lacking = first.bar.time if symbol in steps else now.time  # until then it had no bar
-            last.delisted = lacking >= was.name.last.time + wait
-            if step := steps.get(symbol):
-                group = self._marked(symbol, step.bar, bars[symbol])[1]
-            else:
-                step = was.name.staying(was.name.last.copy())
+        now, moves = next(iter(nexts.values())).bar, {}
+        wait = interval_of(self._about, None) + self._account.delist_after_days * DAY
+        sessions = np.array([position.session for position in names.values()], records.SESSION)
+        for (symbol, position), session in zip(names.items(), sessions, strict=True):
+            last = position.bar.copy()
+            silent_until = last.time if symbol in nexts else now.time
+            last.delisted = silent_until >= position.own_bar.time + wait
+            if (step := nexts.get(symbol)) is None:
+                step = position.staying(position.own_bar.copy())
                 stand_in(step.bar, now)
-            target = was.target if last.absent else targets.get(symbol, was.target)
-            was.name.check_level(target)
-            paper.before[symbol] = was._replace(bar=last, target=target)
-            paper.steps.append(step)
-            paper.groups.append(group)
-            paper.accounts.append(was.name.ordering(last, target, step.terms))
-            paper.fills.append(broker.no_fills())
-            paper.fills[-1].reduce_only = was.is_exit
-        _, lasts, _, _, levels, _ = zip(*paper.before.values(), strict=True)
-        closes, terms, *_ = zip(*paper.steps, strict=True)
-        advance_book(paper.accounts, lasts, closes, levels, terms, paper.fills, self._room(paper))
-        return paper
+            target = position.target if last.absent else targets.get(symbol, position.target)
+            moves[symbol] = position.order(last, step, target, session)
+        _, lasts, steps, levels, accounts, fills, _ = zip(*moves.values(), strict=True)
+        closes, terms, groups, *_ = zip(*steps, strict=True)
+        advance_book(accounts, lasts, closes, levels, terms, fills, self._room(groups, sessions))
+        return moves
 
-    def _room(self, paper: _Paper) -> Room:
-        groups = sorted(set(filter(None, paper.groups)))
-        claims, caps = np.zeros(len(paper.groups), records.CLAIM), group_caps(self._book, groups)
-        claims["group"] = [1 + groups.index(group) if group else 0 for group in paper.groups]
-        limits, total = make_limits(self._book, self._account), np.zeros(1, records.TOTAL)
-        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)), paper.sessions)
+    def _room(self, own_groups: Sequence[str | None], sessions: np.ndarray) -> Room | None:
+        if self._limits is None:
+            return None
+        groups = sorted(set(filter(None, own_groups)))
+        claims, caps = np.zeros(len(own_groups), records.CLAIM), group_caps(self._limits, groups)
+        claims["group"] = [1 + groups.index(group) if group else 0 for group in own_groups]
+        limits, total = make_limits(self._limits, self._account), np.zeros(1, records.TOTAL)
+        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)), sessions)
 
 
-def _mark(
-    accounts: Sequence[Account], opening: float, cash: float | None, closes: Sequence[Bar]
-) -> float:
-    """Pool what each name did to the `opening` cash, unless the broker's `cash` replaces that."""
-    if cash is not None:
-        for account in accounts:
-            account.cash = opening = float(cash)
-    ledger.pool(accounts, opening, closes, True)
-    return ledger.mark_book(accounts, closes)
+class LiveBook(KeptBook):
+    """A book, kept by the backtest's own ledger."""
+
+    _needs_book = True
+
+
+def _read_tolerance(given: float | None, state: Mapping[str, Any]) -> float:
+    broker.check_number("tolerance", given)
+    if given is not None and not 0 <= given < 1:
+        raise UserError(f"tolerance is a share of a level's quantity, from 0 to under 1: {given}")
+    return float(state.get("tolerance", TOLERANCE) if given is None else given)
 
 
 def _by_name(bars: Closed, actions: Sequence[BySymbol]) -> dict[str, CorporateAction]:
@@ -315,7 +279,7 @@ def _by_name(bars: Closed, actions: Sequence[BySymbol]) -> dict[str, CorporateAc
 
 
 def _some(bars: Closed) -> Closed:
-    if not bars or not all(isinstance(bar, Mapping) for bar in bars.values()):
+    if not bars or not all(hasattr(bar, "keys") for bar in bars.values()):
         raise UserError("give one closed bar for each symbol that has one, as {symbol: bar}")
     return bars
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,38 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.partial_fills import Owed, near_enough, nearest_level
 from rllib_masked_trading.market import rates
 from rllib_masked_trading.market.kernel import corporate_actions, exits, ledger, records
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
+from rllib_masked_trading.market.orders import OWED, Fill, Order
+from rllib_masked_trading.market.partial_fills import near_enough, nearest_level
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.request.inputs import HUGE, brief
 
 NUMBER = (Real, Decimal)  # brokers' libraries give either
-
-
-@dataclass(frozen=True)
-class Fill:
-    """One execution, as a broker reports it."""
-
-    quantity: float
-    """Positive for a purchase, negative for a sale; 0 for an order that was rejected."""
-    price: float
-    """It may be 0 where the quantity is."""
-    target: float
-    """The level that the order was for: the decision's `target`, or 0 for any exit."""
-    fee: float = 0.0
-    stop: bool = False
-    """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
-
-    def __post_init__(self) -> None:
-        numbers = {name: getattr(self, name) for name in ("quantity", "price", "fee")}
-        priced = all(map(math.isfinite, numbers.values())) and self.price >= 0
-        if not (priced and (self.price or not self.quantity)):
-            raise UserError(f"{self} needs finite numbers and a positive price")
-        for name, value in numbers.items():
-            if not isinstance(value, int):  # a Decimal, or 32 bits
-                object.__setattr__(self, name, float(value))
 
 
 class CorporateAction(NamedTuple):
@@ -99,9 +75,15 @@ def book_action(account: Account, last: Bar, terms: Terms, cash_in_lieu: float |
 
 
 def book_order(
-    account: Account, parts: Sequence[Fill], close: float, on_paper: float, terms: Terms, owed: Owed
-) -> Owed:
-    """Enter the fills of one order, and return what is owed after them.
+    account: Account,
+    parts: Sequence[Fill],
+    close: float,
+    on_paper: float,
+    terms: Terms,
+    owed: Order | None,
+    tolerance: float,
+) -> Order | None:
+    """Enter the fills of one order, and return what is then owed, for `still_owed` to size.
 
     It is complete at the size that it had at the last `close`, or at that of a backtest, which is
     `on_paper` or else NaN, or between the two.
@@ -111,7 +93,7 @@ def book_order(
     if abs(quantity) < ledger.ROUNDING * abs(traded) * terms.multiplier:  # 0.3 - 0.1 - 0.2 is flat
         quantity = 0.0
     sizes = [ledger.exact_quantity(account, close, target, 0.0, terms), on_paper]
-    bounds = [b for q in sizes if not math.isnan(q) for b in near_enough(q, terms, owed.tolerance)]
+    bounds = [b for q in sizes if not math.isnan(q) for b in near_enough(q, terms, tolerance)]
     short = float(max(before, quantity) < min(bounds)) - float(min(before, quantity) > max(bounds))
     rejected = short and not traded
     # An exit or a flip that is filled only in part leaves the old level, to be ordered again.
@@ -124,7 +106,7 @@ def book_order(
         )
     fee, due = sum(part.fee for part in parts), account.exit_due
     held_level, reduced = target == account.level, abs(quantity) < abs(before)
-    rest = held_level and owed.quantity and owed.level == target
+    rest = held_level and owed and owed.target == target
     cut = held_level and reduced and not rest  # back to a limit
     if traded:
         bars_held = account.bars_held
@@ -140,7 +122,7 @@ def book_order(
         account.exit_due = _unfinished_exit(account, parts[0], terms)
     if rejected:
         return owed
-    return Owed(short, target, owed.tolerance) if short and not cut else owed.paid()
+    return Order.of(None, short, target, OWED) if short and not cut else None
 
 
 def _unfinished_exit(account: Account, fill: Fill, terms: Terms) -> int:
@@ -158,8 +140,9 @@ def book_difference(
     positions: Sequence[float],
     rules: RuleSettings,
     terms: Terms,
-    owed: Owed,
-) -> Owed:
+    owed: Order | None,
+    tolerance: float,
+) -> Order | None:
     """Take the broker's quantity, as if the difference had been traded at `close` for nothing."""
     before, quantity = account.quantity, _in_units(contracts * terms.multiplier, terms)
     if math.isclose(quantity, before, rel_tol=ledger.ROUNDING):
@@ -169,12 +152,12 @@ def book_difference(
         level = nearest_level(positions, rules, weight)
         ledger.book_fill(account, quantity, close, 0.0, level)
         account.bars_held, account.bars_in_position = 1, int(quantity != 0)
-        return Owed(math.nan, level, owed.tolerance)
-    dust = abs(quantity - before) <= owed.tolerance * abs(before)
+        return Order.of(None, 0.0, level, OWED)  # whatever that level lacks, on either side
+    dust = abs(quantity - before) <= tolerance * abs(before)
     bars_held, trades = account.bars_held, account.trades_today + (not dust)
     ledger.book_fill(account, quantity, close, 0.0, account.level)
     account.bars_held, account.trades_today = bars_held, trades
-    return owed if owed.quantity or dust else Owed(before - quantity, account.level, owed.tolerance)
+    return owed if owed or dust else Order.of(None, before - quantity, account.level, OWED)
 
 
 def book_transfer(accounts: Sequence[Account], equity: float, amount: float, sign: int) -> None:

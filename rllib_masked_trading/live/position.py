@@ -1,91 +1,87 @@
-"""One name's live ledger, which an account of its own and a book both build on."""
+"""One name of a kept book: its latest bars, its account and its open orders."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.data.bars import MEMBERSHIP, Bars, iso_time
 from rllib_masked_trading.data.jumps import Jump, find_jumps
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live import broker
-from rllib_masked_trading.live.broker import CorporateAction, Fill
+from rllib_masked_trading.live.broker import CorporateAction
 from rllib_masked_trading.live.last_bar import interval_of
-from rllib_masked_trading.live.partial_fills import TOLERANCE, Owed, as_order, still_owed
-from rllib_masked_trading.market import rates
+from rllib_masked_trading.market import orders, partial_fills, rates
+from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import exits, ledger, records
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
-from rllib_masked_trading.market.rules.blocking import note_leaving
+from rllib_masked_trading.market.kernel.sessions import new_sessions
+from rllib_masked_trading.market.orders import WAITING, WAITING_EXIT, Fill, Order
+from rllib_masked_trading.market.rules.blocking import UNIVERSE, note_leaving
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.request import inputs
+from rllib_masked_trading.policy.request import book_inputs, inputs
 from rllib_masked_trading.policy.request.bar_window import (
     Window,
     WindowReader,
     counts_traded_shares,
 )
+from rllib_masked_trading.policy.request.book_inputs import SHARED
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
+Booked = tuple[Account, Order | None]  # an account that is not yet marked, and what it is owed
 
-class Next(NamedTuple):
+
+class NextBar(NamedTuple):
     bar: Bar
     terms: Terms  # from the last close to this one
+    group: str | None
     recent: list[Window]  # each of the latest bars, as many as impact is estimated from
     cash_in_lieu: float | None = None
     jump: Jump | None = None  # that looks like a split of which nothing was said
 
 
-class Paper(NamedTuple):
-    """What a backtest makes of a step."""
+class Move(NamedTuple):
+    """A name from its book's last close to the next. The kernel writes in the last three what a
+    backtest would make of it."""
 
+    position: "Position"
+    last: Bar
+    next: NextBar
     target: float
     account: Account
     fills: Fills
+    session: Any
 
 
-def describe(policy: Policy | Mapping[str, Any], state: object, cash: object) -> Mapping[str, Any]:
-    about = policy.describe() if isinstance(policy, Policy) else policy
-    if "account" not in about:
-        raise UserError("give a trading Policy, or the JSON of its server's GET /v1/policy")
-    if state is not None and cash is not None:
-        raise UserError("give `state` or `cash`, not both: a state has its own cash")
-    return about
-
-
-def read_tolerance(given: float | None, state: Mapping[str, Any] | None) -> float:
-    broker.check_number("tolerance", given)
-    if given is not None and not 0 <= given < 1:
-        raise UserError(f"tolerance is a share of a level's quantity, from 0 to under 1: {given}")
-    return float((state or {}).get("tolerance", TOLERANCE) if given is None else given)
-
-
-class LiveName:
-    """Its properties are for users. Its methods are the parts of their `update`."""
+class Position:
+    """Its properties are for users, and mean what `LiveAccount`'s do. Its methods are for its
+    book. While that moves on, only `make` changes it, so that an error loses nothing."""
 
     def __init__(
         self,
         about: Mapping[str, Any],
-        bar: Mapping[str, Any],
-        cash: float | None = None,
-        symbol: str | None = None,
-        earlier: Iterable[Mapping[str, Any]] = (),
+        settings: AccountSettings,
+        book: BookSettings | None,
+        symbol: str,
+        bars: Sequence[Mapping[str, Any]],
+        tolerance: float,
     ) -> None:
-        given = {} if cash is None else {"cash": cash}
-        settings = AccountSettings.parse({**about["account"], **given})
-        self._settings, self._positions = settings, settings.positions
+        """Flat, at the close of the last of `bars`."""
+        self.symbol = symbol or (str(bars[-1]["symbol"]) if "symbol" in bars[-1] else None)
+        inputs.check_symbol(self.symbol, settings)
+        self._about, self._settings, self._book, self._tolerance = about, settings, book, tolerance
         self._rules = RuleSettings.parse(about["rules"])
         self._levels = records.make_levels(settings, self._rules)
-        symbol = symbol or (str(bar["symbol"]) if "symbol" in bar else None)
-        inputs.check_symbol(symbol, settings)
-        self._symbol, self._table = symbol, records.make_terms(settings, self._rules, 1.0)
-        self._terms = self._table[rates.own_terms(settings, [symbol])[0]]
-        self._interval = np.array([interval_of(about, symbol)])
+        self._table = records.make_terms(settings, self._rules, 1.0)
+        self._terms = self._table[rates.own_terms(settings, [self.symbol])[0]]
+        self._interval = np.array([interval_of(about, self.symbol)])
         self._reader = WindowReader(
             timezone=about["timezone"],
             needed=("close", "volume") if self._terms.impact else ("close",),
@@ -96,101 +92,136 @@ class LiveName:
             per_share=counts_traded_shares(settings, self._rules),
         )
         self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
-        self._recent = [self._read(each) for each in [*earlier, bar][-self._kept :]]
-        self.last: Any = self._record(self._joined(self._recent[-1:]))  # a BAR record
+        self._recent = [self._read(each) for each in bars[-self._kept :]]
+        self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
+        self._group = self._place(self.own_bar, bars[-1])
+        self.bar = self.own_bar.copy()  # at its book's latest close: a stand-in, if it had none
         known = about.get("symbols_with_volume", ())
-        self._has_volume = bool(self.last.volume or (symbol in known if symbol else known))
-        self._real_jumps = about.get("real_jumps", False)
-        self.record: Any = np.zeros(1, records.ACCOUNT)[0]
-        ledger.reset_account(self.record, settings.cash)
-        self.unfilled = Owed()
+        self._has_volume = bool(self.bar.volume or (self.symbol in known if self.symbol else known))
+        self.session: Any = new_sessions(1, interval_of(about, None))[0]
+        self.account: Any = np.zeros(1, records.ACCOUNT)[0]
+        self.owed_order: Order | None = None
+        self.waiting_order: Order | None = None
 
     @property
     def state(self) -> dict[str, Any]:
-        shown = rates.in_contracts(np.array([self.record]), self._terms.multiplier)[0]
-        state, owed = {name: shown[name].item() for name in records.ACCOUNT_FIELDS}, self.unfilled
-        state |= {"owed": owed.quantity, "owed_level": owed.level} if owed.quantity else {}
-        return state | ({} if owed.tolerance == TOLERANCE else {"tolerance": owed.tolerance})
-
-    @property
-    def owed(self) -> float:
-        """What an order that was filled in part still lacks: positive to buy, negative to sell."""
-        return self.unfilled.quantity
+        shown = rates.in_contracts(np.array([self.account]), self._terms.multiplier)[0]
+        own = {name: shown[name].item() for name in records.ACCOUNT_FIELDS if name not in SHARED}
+        return own | orders.as_state(self.owed_order) | orders.as_state(self.waiting_order)
 
     @property
     def equity(self) -> float:
-        return float(ledger.equity_at(self.record, self.last.close))
+        return float(ledger.equity_at(self.account, self.own_bar.close))
+
+    @property
+    def target(self) -> float:
+        """That of an order that waits, or else its level."""
+        return self.waiting_order.target if self.waiting_order else float(self.account.level)
+
+    @property
+    def owed(self) -> float:
+        return self.owed_order.signed if self.owed_order else 0.0
 
     @property
     def stop_price(self) -> float | None:
-        """Where the stop order belongs during the next bar."""
-        price, kind = exits.stop_price(self.record, self._terms)
-        return float(price) if self.record.quantity and kind != exits.NO_EXIT else None
+        price, kind = exits.stop_price(self.account, self._terms)
+        return float(price) if self.account.quantity and kind != exits.NO_EXIT else None
 
     @property
     def target_price(self) -> float | None:
-        """Where the take-profit order belongs during the next bar."""
-        price = float(exits.target_price(self.record, self._terms))
+        price = float(exits.target_price(self.account, self._terms))
         return price if self._rules.take_profit and price > 0 else None
 
     @property
     def exit_at_close(self) -> bool:
-        """Whether `max_hold_bars` ends the present position at the next bar's close."""
-        due = self.record.bars_in_position + 1 >= self._terms.max_hold_bars
-        return bool(self.record.quantity and due)
+        due = self.account.bars_in_position + 1 >= self._terms.max_hold_bars
+        return bool(self.account.quantity and due)
 
     @property
     def exit_due(self) -> str | None:
-        """The exit that `flat_during` or `must_exit` calls for, or that a halt, closed hours or T+1
-        held up. Make it at the first chance."""
-        return exits.EXITS[self.record.exit_due] or None
+        return exits.EXITS[self.account.exit_due] or None
 
-    def take_over(self, account: Any, owed: Owed) -> None:
-        """A caller's ACCOUNT row, which counts contracts."""
-        accounts = np.array([account], records.ACCOUNT)
-        own = self._table[rates.own_terms(self._settings, [self._symbol])]
-        rates.take_in_units(accounts, own, records.no_rates(), np.zeros(1, np.int64))
-        self.record, self.unfilled = accounts[0], owed
+    def resume(self, account: Any, state: Mapping[str, Any] | None, session: Any, now: Bar) -> None:
+        """From a stored book: its ACCOUNT row, which counts contracts, and its part of `names`
+        and of `sessions`."""
+        accounts, terms = np.array([account], records.ACCOUNT), np.array([self._terms])
+        rates.take_in_units(accounts, terms, records.no_rates(), np.zeros(1, np.int64))
+        self.account = accounts[0]
+        if state:
+            self.owed_order = orders.read_owed(state, self.symbol)
+            self.waiting_order = orders.read_waiting(state, self.symbol)
+        if session:
+            self.session.ends, self.session.day = self.bar.time + self.session.length, self.bar.day
+            for field, value in session.items():
+                self.session[field] = value
+        if self.bar.time < now.time:
+            stand_in(self.bar, now)
 
-    def catch_up(self, bar: Bar) -> None:
-        """Raise what lags in that row at this close, as a decision does. Pool a book first."""
-        accounts = np.array([self.record])
-        reconcile(accounts, np.array([bar]), np.arange(2))
-        self.record = accounts[0]
+    def catch_up(self) -> None:
+        """Raise what lags in that row, as a decision does. Pool its book first."""
+        accounts = np.array([self.account])
+        reconcile(accounts, np.array([self.bar]), np.arange(2))
+        self.account = accounts[0]
 
-    def next(self, bar: Mapping[str, Any], action: CorporateAction) -> Next:
-        recent = [*self._recent, self._read(bar)]
+    def enter(self, member: "Position") -> NextBar:
+        """Step back to the close before its first bar, in the book of `member`."""
+        stand_in(self.bar, member.bar)
+        self.account.others = member.equity - member.account.cash
+        for field in SHARED:
+            self.account[field] = member.account[field]
+        return self.staying(self.own_bar)
+
+    def read_next(self, bar: Mapping[str, Any], action: CorporateAction) -> NextBar:
+        recent, last = [*self._recent, self._read(bar)], self.own_bar
         pair = self._joined(recent[-2:])
         # A backtest knows from all its bars whether a volume of 0 can mean a suspension.
         volume = np.array([self._has_volume and pd.notna(bar.get("volume")), pair.volume[1]])
-        record = self._record(replace(pair, volume=volume))
-        if record.time <= self.last.time:
+        record = self._last_of(replace(pair, volume=volume))
+        if record.time <= last.time:
             raise UserError(
                 f"the bar of {iso_time(record.time)} is not after that of "
-                f"{iso_time(self.last.time)}; give each bar once, when it has closed"
+                f"{iso_time(last.time)}; give each bar once, when it has closed"
             )
-        terms = action.applied_to(self._terms_after(recent, len(recent) - 2), self.last.close)
-        untold = self.record.quantity and action.split is None and not self._real_jumps
-        jumps = find_jumps(pair) if untold and not action.dividend else []
-        return Next(record, terms, recent[-self._kept :], action.cash_in_lieu, *jumps)
+        terms = action.applied_to(self._terms_after(recent, len(recent) - 2), last.close)
+        told = action.split is not None or action.dividend or self._about.get("real_jumps")
+        jumps = find_jumps(pair) if self.account.quantity and not told else []
+        group = self._place(record, bar)
+        return NextBar(record, terms, group, recent[-self._kept :], action.cash_in_lieu, *jumps)
 
-    def staying(self, record: Bar) -> Next:
-        """A step of its book in which it has no new bar."""
-        return Next(record, self._terms_after(self._recent, len(self._recent) - 1), self._recent)
+    def staying(self, record: Bar) -> NextBar:
+        """A step of its book in which it reads no new bar."""
+        terms = self._terms_after(self._recent, len(self._recent) - 1)
+        return NextBar(record, terms, self._group, self._recent)
 
-    def ordering(self, last: Bar, target: float, terms: Terms) -> Account:
-        """A copy of its account for a backtest's step, in which a hold orders what is owed."""
-        level = self._levels[self._positions.index(target)]
-        holds = target == self.record.level
-        ordering = as_order(self.record, last, level, terms, self.unfilled) if holds else None
-        return self.record.copy() if ordering is None else ordering
+    def order(self, last: Bar, step: NextBar, target: float, session: Any) -> Move:
+        """For the kernel. A hold orders what is owed."""
+        waiting, fills = self.waiting_order, broker.no_fills()
+        level = self._levels[self._action(target)]
+        fills.reduce_only = bool(waiting and waiting.reason == WAITING_EXIT)
+        fills.rebalance = partial_fills.resizes(
+            self.account, last, level, step.terms, self.owed_order, self._tolerance
+        )
+        return Move(self, last, step, target, self.account.copy(), fills, session)
 
-    def after(
-        self, step: Next, last: Bar, fills: list[Fill], paper: Paper, longs: float, names: int
-    ) -> tuple[Account, Owed]:
-        """Its account after `fills`, not yet marked, and what they leave owed."""
-        account, owed, bar, terms = self.record.copy(), self.unfilled, step.bar, step.terms
-        if jump := step.jump:
+    def paper_fills(self, move: Move) -> list[Fill]:
+        """What a broker would report of the backtest's."""
+        made, bar, target, level = move.fills, move.next.bar, move.target, float(self.account.level)
+        stands = not (made.unfilled or bar.absent) and self.equity > 0
+        fills, size = [], self._terms.multiplier
+        if made.order_quantity or (stands and target not in (level, 0)):  # or the lots already fit
+            level = level if made.unfilled else target
+            order = Order.of(self.symbol, made.order_quantity / size, level)
+            fills.append(order.fill(made.order_price or bar.open, made.order_fee))
+        if made.exit not in (exits.NO_EXIT, exits.CASH_IN_LIEU):
+            order = Order.of(self.symbol, made.exit_quantity / size, 0.0, exits.EXITS[made.exit])
+            fills.append(order.fill(made.exit_price, made.exit_fee))
+        return fills
+
+    def after_fills(self, move: Move, fills: list[Fill], longs: float, names: int) -> Booked:
+        """With the broker's `fills` in place of the backtest's. See `accrue` for the rest."""
+        account, owed, last, made = self.account.copy(), self.owed_order, move.last, move.fills
+        bar, terms, _, _, cash_in_lieu, jump = move.next
+        if jump:
             raise UserError(
                 f"{jump.symbol or 'the price'} jumps {jump} at {iso_time(bar.time)}, which would "
                 f"count as profit or loss; give `split` as {jump.ratio:g} if it is one, or as 1 if "
@@ -199,65 +230,68 @@ class LiveName:
         ledger.open_bar(account, last, bar)
         ledger.accrue(account, last, bar, longs, names, terms, broker.no_fills())
         if terms.split != 1 or terms.dividend:
-            broker.book_action(account, last, terms, step.cash_in_lieu)
-        close, made = (last.close - terms.dividend) / terms.split, paper.fills
-        landed = made.order_quantity or not (made.unfilled or paper.target == account.level)
-        on_paper = self.record.quantity + made.split_quantity + made.order_quantity
+            broker.book_action(account, last, terms, cash_in_lieu)
+        close = (last.close - terms.dividend) / terms.split
+        landed = made.order_quantity or not (made.unfilled or move.target == account.level)
+        on_paper = self.account.quantity + made.split_quantity + made.order_quantity
         # The partial fills of one order are one trade.
         for key, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
-            self.check_level(target := key[0])
-            size = on_paper if landed and target and target == paper.target else math.nan
-            owed = broker.book_order(account, list(parts), close, size, terms, owed)
+            self._action(target := key[0])
+            size = on_paper if landed and target and target == move.target else math.nan
+            owed = broker.book_order(account, [*parts], close, size, terms, owed, self._tolerance)
         # An exit falls due when the exchange would have refused it to a backtest.
-        if paper.account.quantity * account.quantity > 0:
-            account.exit_due = account.exit_due or paper.account.exit_due
+        if move.account.quantity * account.quantity > 0:
+            account.exit_due = account.exit_due or move.account.exit_due
         if not bar.absent:
             ledger.count_close(account, bar)
             note_leaving(account, bar.leave)
         return account, owed
 
-    def agreeing(self, quantity: float) -> tuple[Account, Owed]:
-        """The same after taking the broker's quantity."""
+    def at_quantity(self, quantity: float) -> Booked:
+        """With the broker's `quantity`."""
         broker.check_number("quantity", math.nan if quantity is None else quantity)
-        account, close = self.record.copy(), self.last.close
-        owed = broker.book_difference(
-            account,
-            float(quantity),
-            close,
-            self._positions,
-            self._rules,
-            self._terms,
-            self.unfilled,
+        account, close, levels = self.account.copy(), self.own_bar.close, self._settings.positions
+        terms, owed, tolerance = self._terms, self.owed_order, self._tolerance
+        return account, broker.book_difference(
+            account, float(quantity), close, levels, self._rules, terms, owed, tolerance
         )
-        return account, owed
 
-    def move_to(self, step: Next, account: Account, owed: Owed) -> None:
-        self._recent, self.last = step.recent, self.last if step.bar.absent else step.bar
-        self._has_volume |= bool(self.last.volume)
+    def make(self, move: Move, account: Account, owed: Order | None, solvent: bool) -> None:
+        """Go to the end of the `move`, where it has this marked `account`."""
+        self.bar, _, self._group, self._recent, *_ = move.next
+        self.session, self.waiting_order = move.session, None
+        if not self.bar.absent:
+            self.own_bar = self.bar
+            self._has_volume |= bool(self.bar.volume)
+        elif solvent and not move.last.delisted:
+            reason = WAITING_EXIT if move.fills.reduce_only else WAITING
+            self.waiting_order = Order.of(self.symbol, 0.0, float(move.target), reason)
         self.settle(account, owed)
 
-    def settle(self, account: Account, owed: Owed) -> None:
-        """Take an account that is marked at its last close."""
-        terms = self.staying(self.last).terms if owed.quantity else self._terms
-        self.record, self.unfilled = account, still_owed(account, self.last.close, terms, owed)
-
-    def as_fills(self, made: Fills, target: float, bar: Bar) -> list[Fill]:
-        """What a broker would report of them."""
-        fills, level = [], float(self.record.level)
-        stands = not (made.unfilled or bar.absent) and self.equity > 0
-        if made.order_quantity or (stands and target not in (level, 0)):  # or the lots already fit
-            quantity, price = float(made.order_quantity), float(made.order_price or bar.open)
-            fills.append(
-                Fill(quantity, price, level if made.unfilled else target, float(made.order_fee))
+    def settle(self, account: Account, owed: Order | None) -> None:
+        """Take an account that is marked at its last close, with the orders that still stand."""
+        if owed:
+            owed, terms = replace(owed, symbol=self.symbol), self.staying(self.own_bar).terms
+            owed = partial_fills.still_owed(
+                account, self.own_bar.close, terms, owed, self._tolerance
             )
-        if made.exit not in (exits.NO_EXIT, exits.CASH_IN_LIEU):
-            quantity, price, fee = map(float, (made.exit_quantity, made.exit_price, made.exit_fee))
-            fills.append(Fill(quantity, price, 0.0, fee, bool(made.exit <= exits.TRAILING_STOP)))
-        return [replace(f, quantity=f.quantity / float(self._terms.multiplier)) for f in fills]
+        if self.waiting_order and self.waiting_order.target == account.level:
+            self.waiting_order = None
+        self.account, self.owed_order = account, owed
 
-    def check_level(self, target: float) -> None:
-        if target not in self._positions:
-            raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
+    def _action(self, target: float) -> int:
+        if target not in (positions := self._settings.positions):
+            raise UserError(f"target {target!r} is not among the positions {list(positions)}")
+        return positions.index(target)
+
+    def _place(self, record: Bar, bar: Mapping[str, Any]) -> str | None:
+        """Note in the `record` of a `bar` whether it is out of the universe. Returns its group."""
+        if not (self._book and self.symbol):
+            return None
+        member = book_inputs.is_member(self.symbol, [bar], MEMBERSHIP in self._about["columns"])
+        record.leave |= UNIVERSE * (not member)
+        capped = self._book.max_group is not None
+        return book_inputs.group_of(self.symbol, [bar], self._book) if capped else None
 
     def _read(self, bar: Mapping[str, Any]) -> Window:
         funding = self._settings.funding_column or ""
@@ -266,10 +300,9 @@ class LiveName:
 
     def _joined(self, recent: list[Window]) -> Bars:
         whole = np.array([0, len(recent)])
-        return replace(self._reader.join(recent), symbols=(self._symbol or "",), offsets=whole)
+        return replace(self._reader.join(recent), symbols=(self.symbol or "",), offsets=whole)
 
-    def _record(self, bars: Bars) -> Bar:
-        """Of the last of them."""
+    def _last_of(self, bars: Bars) -> Bar:
         return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)[-1]
 
     def _terms_after(self, recent: list[Window], row: int) -> Terms:

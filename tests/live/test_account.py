@@ -1,9 +1,11 @@
 import json
 
+import pandas as pd
 import pytest
 
 from rllib_masked_trading import UserError, load_bars
-from rllib_masked_trading.live.account import Fill, LiveAccount
+from rllib_masked_trading.live.account import LiveAccount
+from rllib_masked_trading.market.orders import Fill
 from tests.serving import (
     backtest_requests,
     exchange_bars,
@@ -58,6 +60,11 @@ def test_partial_fills_of_one_order_are_one_trade_at_their_mean_price(account):
     assert part(account, "cash", "quantity", "entry_price") == (10_000 - 4040 - 3, 40, 101)
     assert part(account, "level", "trades_today", "bars_held") == (0.5, 1, 1)
     assert (account.stop_price, account.target_price) == pytest.approx((90.9, 151.5))
+
+
+def test_a_bar_may_be_a_row_of_a_frame(account):
+    account.update(pd.Series(BARS[1]), [Fill(30, 90, target=0.5)])
+    assert account.equity == 10_300
 
 
 def test_an_exit_filled_in_part_keeps_its_level_until_the_rest_is_sold(account):

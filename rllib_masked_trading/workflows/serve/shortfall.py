@@ -12,8 +12,9 @@ import pandas as pd
 
 from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT, find_actions
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.account import Fill, LiveAccount
+from rllib_masked_trading.live.account import LiveAccount
 from rllib_masked_trading.live.book import LiveBook
+from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import book_inputs, snapshot
 from rllib_masked_trading.policy.request.bar_window import WindowReader
