@@ -32,9 +32,7 @@ def pytest_configure(config):
 
 
 def needs_ray(item):
-    in_folder = item.nodeid.startswith(("tests/cluster/", "tests/plugin/"))
-    fixtures = RAY_FIXTURES.intersection(item.fixturenames)
-    return bool(in_folder or fixtures or item.get_closest_marker("ray"))
+    return bool(RAY_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("ray"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -69,6 +67,15 @@ def ray_cluster():
     from rllib_masked_trading.workflows.cluster import ray_session
 
     with ray_session(num_cpus=6, object_store_memory=500_000_000):
+        yield
+
+
+@pytest.fixture(scope="module")
+def two_cpus():
+    """The same with room for two trials, since each further one would start an actor."""
+    from rllib_masked_trading.workflows.cluster import ray_session
+
+    with ray_session(num_cpus=2):
         yield
 
 

@@ -1,6 +1,7 @@
 """pyproject.toml names all that the package imports. `make lowest` checks the bounds."""
 
 import ast
+import re
 import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -30,3 +31,9 @@ def test_each_library_that_the_package_imports_is_declared():
 
 def test_all_that_a_user_installs_has_a_lower_bound():
     assert [name for name, bound in lower_bounds("gpu", "onnx").items() if not bound] == []
+
+
+def test_no_test_module_is_imported_by_another():
+    pattern = re.compile(r"^ *(from|import) tests\b.*\btest_", re.MULTILINE)
+    tests = Path(__file__).parent.rglob("*.py")
+    assert [path.name for path in tests if pattern.search(path.read_text())] == []

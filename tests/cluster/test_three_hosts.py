@@ -24,6 +24,8 @@ from tests.cluster.clusters import listed, three_hosts, two_nodes, why_no_namesp
 from tests.processes import wait_for
 from tests.s3 import s3_server
 
+pytestmark = pytest.mark.ray
+
 EXPERIMENT = """
 data: {source: "my bars; $(touch hacked) 'x'.csv"}
 algorithm: {hidden: [8], rollout_length: 8, minibatch_size: 128, epochs: 1}

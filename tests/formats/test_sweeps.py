@@ -11,15 +11,10 @@ from pathlib import Path
 import pytest
 
 from rllib_masked_trading import backtest, tune
-from rllib_masked_trading.workflows.cluster import ray_session
+
+pytestmark = pytest.mark.usefixtures("two_cpus")
 
 SWEEPS = Path(__file__).parent / "v1" / "sweeps"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def two_cpus():
-    with ray_session(num_cpus=2):
-        yield
 
 
 def records(sweep):

@@ -9,7 +9,6 @@ import yaml
 
 from examples import network
 from rllib_masked_trading import Callback, Policy, UserError, backtest, train, tune, walk_forward
-from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.submit import bundle
 from tests.workflows.helpers import RAINBOW, assert_same_run, unpack
 
@@ -18,12 +17,6 @@ SMALL = {
     "algorithm": {"rollout_length": 8, "sequence_length": 16},
     "run": {"steps": 2048, "envs": 32, "checkpoint_every": 1024, "validations": 2},
 }
-
-
-@pytest.fixture(scope="module")
-def two_cpus():
-    with ray_session(num_cpus=2):
-        yield
 
 
 @pytest.fixture

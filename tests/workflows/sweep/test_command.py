@@ -23,7 +23,6 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
-from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.compare import compare
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.sweep import trainable
@@ -35,6 +34,8 @@ from rllib_masked_trading.workflows.tasks.market import MarketTask
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.report.helpers import Page
 from tests.processes import wait_for
+
+pytestmark = pytest.mark.usefixtures("two_cpus")
 
 RATES = {"algorithm.lr": {"loguniform": [1e-6, 1e-2]}}
 HOOKS = """
@@ -54,12 +55,6 @@ def wait_after_three_trials(reward, account, bar):
         time.sleep(0.1)
     return reward
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def two_cpus():
-    with ray_session(num_cpus=2):
-        yield
 
 
 def write(folder, experiment=SMALL, **keys):

@@ -7,17 +7,12 @@ import pytest
 import yaml
 
 from rllib_masked_trading import Experiment, Policy, backtest, train, tune, walk_forward
-from rllib_masked_trading.workflows.cluster import ray_session
 from tests.evaluation.markets import SMALL
+
+pytestmark = pytest.mark.usefixtures("two_cpus")
 
 EARLIER = {"data.split": {"validation": 0.2, "test": 0.5}}
 FOLD = {"walk_forward.folds": 1, "walk_forward.seeds": 1}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def two_cpus():
-    with ray_session(num_cpus=2):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,6 @@ from rllib_masked_trading.evaluation.report.console import render
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
-from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
 from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward
@@ -24,6 +23,8 @@ from rllib_masked_trading.workflows.train.command import train
 from tests.browser import PHONE, chromium, facts, fits, opened
 from tests.evaluation.markets import SMALL, SOURCE
 from tests.evaluation.report.helpers import Page
+
+pytestmark = pytest.mark.usefixtures("two_cpus")
 
 KEYS = {
     "walk_forward": {"folds": 3, "mode": "rolling"},
@@ -39,12 +40,6 @@ def fail_late(reward, account, bar):
         raise ValueError("too late")
     return reward
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def two_cpus():
-    with ray_session(num_cpus=2):
-        yield
 
 
 @pytest.fixture(scope="module")
