@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Every process that a test starts would otherwise compile the package, where it may not save that.
 PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
+OUTER := cluster evaluation/report evaluation/statistics formats plugin workflows
 LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
 	tests/market/sim/test_cuda.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
@@ -21,11 +22,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint  ## Lint, and the tests that need no Ray
-	$(PYTEST) --no-ray
+check: lint  ## Lint, and the tests that need no Ray, except the slowest
+	$(PYTEST) --no-ray -m "not slowest"
 
-quick: lint  ## The same, without the slow tests
-	$(PYTEST) --no-ray -m "not slow"
+quick: lint  ## The same for the inner layers, without the slow tests
+	$(PYTEST) --no-ray -m "not slow and not slowest" $(OUTER:%=--ignore=tests/%)
 
 test: setup
 	$(BIN)/python -m tests.warm

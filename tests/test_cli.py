@@ -95,7 +95,7 @@ def test_a_run_prints_each_note_and_each_warning_once(ray_cluster, tmp_path):
     ],
     ids=["help", "inspect", "backtest"],
 )
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_light_command_imports_nothing_heavy(arguments, absent, tmp_path):
     run = shutil.copytree("tests/formats/v1", tmp_path / "run")  # a backtest counts its look there
     arguments = [run if word == "tests/formats/v1" else word for word in arguments]

@@ -22,7 +22,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
     (tmp_path / "desk").mkdir()
     for name, source in SOURCES.items():
@@ -39,7 +39,7 @@ def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
     assert run() == ["30", "0"]
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
     script = (
         "from rllib_masked_trading.workflows.startup import announce_compiling\n"
@@ -81,7 +81,7 @@ def locked_down(tmp_path):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_read_only_install_keeps_its_cache_where_nobody_else_can_write(locked_down, tmp_path):
     assert [locked_down(), locked_down()] == [0, 1]
     (folder,) = (tmp_path / "tmp").iterdir()

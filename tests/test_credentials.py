@@ -110,6 +110,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize("line", MISTAKES)
+@pytest.mark.slow
 def test_no_error_shows_them(command, uri, line):
     uris = {
         "bars": uri("bucket/bars.csv"),
@@ -121,6 +122,7 @@ def test_no_error_shows_them(command, uri, line):
     assert status == 2 and "error" in output.lower()
 
 
+@pytest.mark.slow
 def test_settings_neither_show_nor_save_them(command, uri, s3):
     source = uri("bucket/bars.csv")
     assert command("init", source)[0] == command("inspect", source, "--json")[0] == 0

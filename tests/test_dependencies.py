@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 from tests.lower_bounds import lower_bounds
 
 PACKAGE = Path(__file__).parents[1] / "rllib_masked_trading"
@@ -20,6 +22,7 @@ def imported():
                 yield from (name.partition(".")[0] for name in names)
 
 
+@pytest.mark.slow
 def test_each_library_that_the_package_imports_is_declared():
     declared, homes = lower_bounds(*OPTIONAL), packages_distributions()
     libraries = set(imported()) - sys.stdlib_module_names - {PACKAGE.name}

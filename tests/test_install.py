@@ -50,7 +50,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_git_url_installs_every_file(source, tmp_path):
     assert files(install(f"git+{source.as_uri()}", tmp_path)) == files(ROOT)
 

@@ -34,7 +34,7 @@ masked.trian  # wrong
 """
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_every_public_name_has_its_real_type_and_mistakes_are_found(tmp_path):
     names = rllib_masked_trading.__all__
     program = PROGRAM + "".join(f"reveal_type(masked.{name})\n" for name in names)

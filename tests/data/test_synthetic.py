@@ -167,6 +167,7 @@ def test_a_run_stored_with_loose_wicks_gets_its_own_bars():
 
 @pytest.mark.parametrize("market", ["random-walk?", "planted?"])
 @pytest.mark.parametrize(("wicks", "gains"), [("&wicks=loose", True), ("", False)])
+@pytest.mark.slow
 def test_coin_flips_with_a_take_profit_are_no_edge(market, wicks, gains, tmp_path):
     source = f"synthetic:{market}bars=20000{wicks}"
     flips = load_bars(source)[["timestamp"]]

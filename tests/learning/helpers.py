@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from functools import cache
 
 import gymnasium as gym
 import numpy as np
@@ -72,6 +73,7 @@ def vector_source(mode, mask_in, wrapped, is_q):
     return GymSource(VectorWrapper(vector) if wrapped else vector, seed(), is_q), envs
 
 
+@cache
 def market_of(kind, split="train"):
     data = {"source": f"synthetic:{kind}?bars=60000", "features": ["returns"], "window": 1}
     return replace(build_market(data=data | {"columns": ["signal"]}, split=split), horizon=1)

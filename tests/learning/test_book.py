@@ -102,6 +102,7 @@ def test_a_restored_collector_goes_on_exactly():
 
 
 @pytest.mark.parametrize(("name", "length"), [("ppo", 32), ("a2c", 4)])
+@pytest.mark.slow
 def test_it_learns_to_give_its_places_to_the_strongest_signals(name, length):
     data = {"source": SOURCE, "features": [], "columns": ["signal"]}
     parts = assemble(
@@ -117,6 +118,7 @@ def test_it_learns_to_give_its_places_to_the_strongest_signals(name, length):
 
 
 @pytest.mark.parametrize("network", ["gru", "lstm", "conv", "attention", "examples.network:Plain"])
+@pytest.mark.slow
 def test_every_network_trains_a_ragged_book_and_backtests_it(network):
     data = {"source": random_panel(np.random.default_rng(2), 5, 120), "jumps": "real"}
     algorithm = {"epochs": 1, "minibatch_size": 10**6, "forecaster": {"enabled": True}}

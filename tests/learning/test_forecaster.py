@@ -10,9 +10,14 @@ from tests.learning.helpers import make_trainer, market_collector, market_of, ru
 ON = {"enabled": True, "lr": 0.005}
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
-@pytest.mark.parametrize(("kind", "edge"), [("planted", 0.25), ("random-walk", 0)])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "edge"),
+    [
+        *((name, "planted", 0.25) for name in ("ppo", "a2c", "dqn")),
+        *((name, "random-walk", 0) for name in ("ppo", "dqn")),  # A2C's labels are PPO's
+    ],
+)
+@pytest.mark.slowest
 def test_it_recovers_a_planted_signal_and_finds_none_in_a_random_walk(name, kind, edge):
     schedule = {"minibatch_size": 512, "epochs": 1, "batch_size": 512, "replay_ratio": 1}
     trainer = make_trainer(5, 5, {"total_steps": 150_000}, name=name, forecaster=ON, **schedule)

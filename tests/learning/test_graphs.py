@@ -84,6 +84,7 @@ FALLING = [[0, 0.5], [300, 0]]
         DQN | {"replay": "uniform", "atoms": 5, "moving_support": True},
     ],
 )
+@pytest.mark.slow
 def test_a_replayed_round_trains_as_eager_ones_do(settings, torch_code):
     def start():
         plan = {"total_steps": 400, "reward": RewardSettings(clamp=True)}

@@ -1,5 +1,7 @@
 """Each kind of network, in each algorithm."""
 
+from itertools import product
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -28,8 +30,14 @@ RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "atoms": 11, "n_step":
 ALGORITHMS = {"ppo": {}, "a2c": {"name": "a2c"}, "dqn": {"name": "dqn"}, "rainbow": RAINBOW}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("network", ["gru", "lstm", "conv", "attention", Plain, Fancy])
+@pytest.mark.parametrize(
+    ("network", "algorithm"),
+    [
+        *product(["gru", "lstm", "conv", "attention", Plain, Fancy], ["ppo", "rainbow"]),
+        *product(["gru", Fancy], ["a2c", "dqn"]),  # the same two trainers, with other losses
+    ],
+)
+@pytest.mark.slow
 def test_training_with_the_forecaster_goes_on_from_a_saved_state_as_if_never_stopped(
     network, algorithm
 ):
@@ -170,7 +178,7 @@ class Recall(gym.Env):
         ("lstm", "rainbow", True),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_only_a_recurrent_network_recalls_a_cue(network, algorithm, remembers):
     settings = {"lr": 0.01, "warmup_steps": 200, "batch_size": 128, "v_min": 0, "v_max": 1}
     settings |= {"network": network, "sequence_length": 4, **ALGORITHMS[algorithm]}

@@ -61,6 +61,7 @@ class Broker:
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_no_order_breaks_a_rule_and_the_account_is_the_brokers(seed):
     frame = load_bars(f"synthetic:random-walk?bars=260&seed={seed}")
     free = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}

@@ -233,7 +233,7 @@ class Plain(tune.Trainable):
         Path(checkpoint_dir, "state").touch()
 
 
-def test_a_trainables_result_and_folders(tmp_path, monkeypatch):
+def test_a_trainables_result_and_folders(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "logs"))
     trainable = type("Tidy", (ray_private.NoLogFolder, Plain), {})()
     assert trainable.logdir == tempfile.gettempdir()

@@ -31,6 +31,7 @@ def strict():
 
 @pytest.mark.parametrize("settings", [{}, RAINBOW], ids=["ppo", "rainbow"])
 @pytest.mark.parametrize("kind", NETWORKS)
+@pytest.mark.slow
 def test_a_client_that_sends_the_state_back_gets_the_backtests_decisions(
     kind, settings, strict, tmp_path
 ):
@@ -51,7 +52,7 @@ def test_a_client_that_sends_the_state_back_gets_the_backtests_decisions(
 @pytest.mark.parametrize(
     ("kind", "settings"), list(zip(NETWORKS, [RAINBOW, {}, {}, RAINBOW, {}], strict=True))
 )
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_policy_and_its_onnx_graph_score_as_the_trained_network(
     kind, settings, strict, tmp_path
 ):
@@ -115,7 +116,7 @@ class Counting(Plain):
         return self.layers(observations.view(len(observations), -1))
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_graph_that_would_take_one_batch_size_alone_is_not_written(strict, tmp_path):
     with pytest.raises(UserError, match=r"Counting cannot be exported.*shape\[0\]"):
         export_onnx(with_network(strict[0], Counting)[0], tmp_path / "policy.onnx")

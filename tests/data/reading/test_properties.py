@@ -3,6 +3,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -30,6 +31,7 @@ CLEAN = CLEAN.round({"open": 2, "high": 2, "low": 2, "close": 2})
     columns=st.permutations(list(CLEAN.columns)),
     rows=st.permutations(range(len(CLEAN))),
 )
+@pytest.mark.slow
 def test_any_mix_of_spellings_gives_the_clean_bars(
     load, separator, marks, dates, ending, case, title, columns, rows
 ):
@@ -55,6 +57,7 @@ def test_any_mix_of_spellings_gives_the_clean_bars(
         max_size=3,
     )
 )
+@pytest.mark.slow
 def test_a_damaged_file_gives_sound_bars_or_a_message(load, edits):
     text = CLEAN[:3].to_csv(index=False)
     for start, length, new in edits:

@@ -18,7 +18,7 @@ def one_random_play(monkeypatch):
     monkeypatch.setattr(passive, "MAX_RANDOM_PLAYS", 1)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_at_most_one_of_twenty_panels_of_correlated_walks_is_an_edge():
     summaries = [analyse(book_edges.signal(seed, "edge=0")).summary for seed in range(20)]
     assert min(summary["trades"] for summary in summaries) > 100

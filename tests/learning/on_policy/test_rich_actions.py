@@ -71,7 +71,7 @@ def test_the_general_loss_equals_the_discrete_one(clip):
 
 
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_box_and_the_choice_beside_it_are_both_learned(name):
     trainer, collector, _ = collecting("tuple", count=8, length=8, name=name, lr=0.02, gamma=0)
     for _ in range(20):

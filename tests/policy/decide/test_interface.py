@@ -82,6 +82,7 @@ def test_a_bad_part_is_named(observation, mask, field):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_policy_and_its_graph_choose_as_training_does(name, tmp_path):
     case, rng = CASES[name], np.random.default_rng(0)
     case.actions.seed(0), case.masks.seed(0)

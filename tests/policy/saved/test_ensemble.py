@@ -16,7 +16,7 @@ RAINBOW = {"algorithm": "dqn", "dueling": True, "atoms": 5, "forecaster": True}
 
 
 @pytest.mark.parametrize("kind", ["mlp", "gru"])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_it_decides_by_its_members_mean_and_so_does_its_graph(tmp_path, kind):
     policy, _ = random_policy(SECTIONS, **RAINBOW)
     if kind == "gru":
