@@ -25,6 +25,7 @@ from rllib_masked_trading.workflows.storage.resuming import (
     kept_settings,
     refuse_changes,
     stored_settings,
+    unknown_format,
 )
 
 FORMAT_VERSION = 2
@@ -109,10 +110,7 @@ def read_header(folder: Path) -> dict[str, Any]:
             f"the checkpoint {folder} is damaged; delete that folder to resume from the one before"
         )
     if version not in READABLE:
-        raise UserError(
-            f"the checkpoint {folder} has format version {version!r}, and this release reads "
-            f"up to {FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
-        )
+        raise unknown_format(f"the checkpoint {folder}", version, FORMAT_VERSION)
     return header
 
 

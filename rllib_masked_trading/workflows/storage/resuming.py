@@ -1,11 +1,14 @@
 """The settings of a resumed run or sweep: what it keeps, and what it may not change."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.data.features.entries import function_paths
-from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.files import read_file
 from rllib_masked_trading.settings import Flat
 
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
@@ -26,6 +29,31 @@ _FILE_LAYOUT = [
         *("decimal", "date_order", "time_format", "timezone", "where", "stamped"),
     )
 ]
+
+
+def is_empty(folder: Path) -> bool:
+    """Hidden files, such as its lock, do not count."""
+    return all(path.name.startswith(".") for path in folder.iterdir())
+
+
+def read_record(path: Path, kind: str, name: str, latest: int, *keys: str) -> dict[str, Any]:
+    """What the sweep or walk-forward in the folder `name` began with. It must have `keys`."""
+    try:
+        record = dict(json.loads(read_file(path)))
+        if (version := record["format_version"]) in range(1, latest + 1):
+            return record | {key: record[key] for key in keys}
+    except UnreadableError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        raise UserError(f"{name} holds no {kind} to resume; give another --out") from None
+    raise unknown_format(f"the {kind} in {name}", version, latest)
+
+
+def unknown_format(what: str, version: object, latest: int) -> UserError:
+    return UserError(
+        f"{what} has format version {version!r}, and this release reads up to {latest}; if it is "
+        "from a newer release, upgrade rllib-masked-trading"
+    )
 
 
 def stored_settings(values: Mapping[str, Any], where: str) -> Flat:

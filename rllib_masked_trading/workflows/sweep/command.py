@@ -38,6 +38,7 @@ from rllib_masked_trading.workflows.storage.folders import (
     is_remote,
     output_folder,
 )
+from rllib_masked_trading.workflows.storage.resuming import is_empty
 from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
@@ -94,7 +95,7 @@ def tune(
         sweep.experiment.require_market("--refit")
     with output_folder(out, resume=resume) as folder:
         fingerprint = None
-        if any(not path.name.startswith(".") for path in folder.path.iterdir()):
+        if not is_empty(folder.path):
             sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
         else:
             warn_of_unused_keys(sweep.examples(), "sweep")
@@ -102,7 +103,7 @@ def tune(
         jobs = [Job(each, sweep.settings.seeds) for each in extremes]
         shared = kind_of(sweep.experiment).load_for_sweep(sweep.experiment, extremes)
         if fingerprint:
-            resuming.check_bars(fingerprint, shared.fingerprint)
+            resuming.check_fingerprint(fingerprint, shared.fingerprint)
         show_notes(shared.notes, progress)
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
             try:

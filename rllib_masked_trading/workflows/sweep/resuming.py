@@ -3,15 +3,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import read_file, write_file
+from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
 from rllib_masked_trading.workflows.storage.resuming import (
     FIXED_DATA,
     kept_settings,
+    read_record,
     refuse_changes,
     stored_settings,
 )
@@ -46,7 +45,7 @@ def write_record(folder: Path, sweep: Sweep, fingerprint: str) -> None:
 def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | None]:
     """`sweep` with the earlier value of each key that it leaves unset; and the bars'
     fingerprint, unless they are the same synthetic market, whose last bits vary with the CPU."""
-    record = _read_record(folder, name)
+    record = read_record(folder / RECORD, "sweep", name, FORMAT_VERSION)
     given = Experiment.parse(read_yaml(folder / "experiment.yaml"), name)
     data = given.model_dump(mode="json", include={"data", "walk_forward"}, exclude_unset=True)
     if "data" in data:
@@ -79,24 +78,8 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | N
     return sweep, None if experiment.data.makes_the_bars_of(read) else record[FINGERPRINT]
 
 
-def check_bars(then: str, now: str) -> None:
+def check_fingerprint(then: str, now: str) -> None:
     refuse_changes({FINGERPRINT: then}, {FINGERPRINT: now}, _ADVICE)
-
-
-def _read_record(folder: Path, name: str) -> dict[str, Any]:
-    try:
-        record = dict(json.loads(read_file(folder / RECORD)))
-        version = record["format_version"]
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, TypeError, KeyError):
-        raise UserError(f"{name} holds no sweep to resume; give another --out") from None
-    if version not in (1, FORMAT_VERSION):
-        raise UserError(
-            f"the sweep in {name} has format version {version!r}, and this release reads up to "
-            f"{FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
-        )
-    return record
 
 
 def _own(settings: SweepSettings) -> Flat:

@@ -83,7 +83,7 @@ def walk_forward(
     experiment = Experiment.load(experiment, overrides)
     experiment.require_market("walk-forward")
     with output_folder(out, resume=resume) as folder:
-        earlier = walk_resuming.read_record(folder.path, display(out))
+        earlier = walk_resuming.earlier_record(folder.path, display(out))
         if earlier:
             experiment = walk_resuming.resumed_experiment(earlier, experiment)
         shared, folds = checked_folds(experiment)

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import read_file, write_file
+from rllib_masked_trading.files import write_file
 from rllib_masked_trading.workflows.storage.resuming import (
     FIXED_DATA,
+    is_empty,
     kept_settings,
+    read_record,
     refuse_changes,
     stored_settings,
 )
@@ -29,22 +30,11 @@ def write_record(folder: Path, experiment: Experiment, fingerprint: str) -> None
     write_file(folder / RECORD, json.dumps(record, indent=1).encode())
 
 
-def read_record(folder: Path, name: str) -> dict[str, Any] | None:
-    """None if the folder is empty."""
-    if all(path.name.startswith(".") for path in folder.iterdir()):
+def earlier_record(folder: Path, name: str) -> dict[str, Any] | None:
+    if is_empty(folder):
         return None
-    try:
-        stored = json.loads(read_file(folder / RECORD))
-        if (version := stored["format_version"]) == FORMAT_VERSION:
-            return {key: stored[key] for key in ("data_fingerprint", "experiment")}
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        raise UserError(f"{name} holds no walk-forward to resume; give another --out") from None
-    raise UserError(
-        f"the walk-forward in {name} has format version {version!r}, and this release reads up to "
-        f"{FORMAT_VERSION}; if it is from a newer release, upgrade rllib-masked-trading"
-    )
+    keys = ("data_fingerprint", "experiment")
+    return read_record(folder / RECORD, "walk-forward", name, FORMAT_VERSION, *keys)
 
 
 def resumed_experiment(record: dict[str, Any], experiment: Experiment) -> Experiment:

@@ -29,6 +29,7 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.startup import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
+from rllib_masked_trading.workflows.storage.resuming import is_empty
 from rllib_masked_trading.workflows.tasks.kinds import load_task
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
@@ -150,7 +151,7 @@ def default_out(source: object, resume: bool = False) -> Path:
 def _checkpoint_to_resume(folder: Path) -> Path | None:
     if found := checkpoints.list_checkpoints(folder):
         return found[-1]
-    if any(not path.name.startswith(".") for path in folder.iterdir()) and not _was_killed(folder):
+    if not (is_empty(folder) or _was_killed(folder)):
         raise UserError(f"{folder} has no checkpoint to resume from; give another --out")
     remove_folder(folder / "policy")  # so it starts again
     return None
