@@ -20,7 +20,7 @@ from rllib_masked_trading.data.synthetic.markets import (
 from rllib_masked_trading.errors import UserError
 
 MAX_SWEEPS = 20_000
-MAX_VALUES = 20_000_000  # states × levels × bars of a minimum hold
+MAX_VALUES = 2_000_000  # states × levels × bars of a minimum hold
 TIE = 1e-12  # a cost that breaks ties in favour of holding
 
 
@@ -49,8 +49,8 @@ class Optimum:
         min_hold_bars: int = 0,
     ) -> None:
         self.market, self.cost = SyntheticMarket.from_source(source), cost
-        self.positions, self.hold = np.asarray(positions, np.float64), max(min_hold_bars, 1)
-        self.flat, self.chains = list(positions).index(0), _chains(self.market)
+        self.positions, self.hold = np.sort(positions).astype(float), max(min_hold_bars, 1)
+        self.flat, self.chains = sorted(positions).index(0), _chains(self.market)
         size = np.prod([len(chain.costs) for chain in self.chains]) * len(positions) * self.hold
         if size > MAX_VALUES:
             raise UserError(f"the optimum of {source} has over {MAX_VALUES:,} states, the limit")
@@ -62,6 +62,7 @@ class Optimum:
         """`[*states, 2, levels]`: the worth of keeping each level, and of trading to it, before
         the trade's cost. By value iteration, relative to being flat in the same state."""
         costs = self.cost + np.sum(np.meshgrid(*(c.costs for c in self.chains), indexing="ij"), 0)
+        paid = np.multiply.outer(costs, self.positions)
         # [*states, decisions that are still forced, level]
         value = np.zeros((*gains.shape[:-1], self.hold, len(self.positions)))
         for _ in range(MAX_SWEEPS):
@@ -73,10 +74,10 @@ class Optimum:
             ahead = ahead + gains[..., None, :]
             keep = ahead[..., 0, :]
             enter = np.where(self.positions == 0, keep, ahead[..., -1, :])
-            free = keep
-            for i, level in enumerate(self.positions):
-                paid = np.multiply.outer(costs, np.abs(self.positions - level))
-                free = np.maximum(free, enter[..., i, None] - paid)
+            # Costs are linear, so the best sale and the best purchase are running maxima.
+            sale = np.maximum.accumulate(enter + paid, -1) - paid
+            purchase = np.maximum.accumulate((enter - paid)[..., ::-1], -1)[..., ::-1] + paid
+            free = np.maximum(keep, np.maximum(sale, purchase))
             last, value = value, np.concatenate([free[..., None, :], ahead[..., :-1, :]], -2)
             value -= free[..., self.flat, None, None]
             if np.abs(value - last).max() <= 1e-7 * np.abs(gains).max():
@@ -84,7 +85,7 @@ class Optimum:
         return np.stack([keep, enter], -2)
 
     def choices(self, signal: Any) -> np.ndarray:
-        """`[bars, levels]`: the action at each close from each level, if it is free to trade."""
+        """`[bars, levels]`: which of the sorted `positions` it takes from each, if it is free to."""
         from scipy.interpolate import interpn
 
         columns = _columns(self.market, signal)

@@ -130,7 +130,7 @@ def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figu
                 x, values = points[thin(points[:, 1], 100 if i else 1000)].T
                 mode = "lines+markers" if len(x) < 30 else "lines"
                 style = {"color": FAINT, "width": 1} if i else {"color": BLUE}
-                trace = {"x": x.tolist(), "y": _rounded(values), "mode": mode, "line": style}
+                trace = {"x": x.tolist(), "y": rounded(values), "mode": mode, "line": style}
                 lines.append(trace | {"name": "", "marker": {"size": 3 if i else 5}})
         if lines:
             axis = {"title": {"text": "steps"}}
@@ -148,7 +148,7 @@ def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int)
         axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
     x = list(values) if numeric else [escaped(setting(value), 60) for value in values]
     marker = {"color": [BLUE if i == best else GREY for i in range(len(x))], "size": 8}
-    points = {"x": x, "y": _rounded(np.array(scores)), "mode": "markers", "marker": marker}
+    points = {"x": x, "y": rounded(np.array(scores)), "mode": "markers", "marker": marker}
     return figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
 
 
@@ -160,7 +160,7 @@ def line(
     time: np.ndarray, values: np.ndarray, name: str, style: Figure, points: int = POINTS
 ) -> Figure:
     kept = thin(values, points)
-    trace = {"x": dates(time[kept]), "y": _rounded(values[kept]), "line": {"width": 1.3, **style}}
+    trace = {"x": dates(time[kept]), "y": rounded(values[kept]), "line": {"width": 1.3, **style}}
     return {**trace, "name": name, "mode": "lines"}
 
 
@@ -172,12 +172,12 @@ def steps(time: np.ndarray, values: np.ndarray, name: str) -> list[Figure]:
     kept = np.flatnonzero((np.diff(values, prepend=np.nan) != 0) | (len(values) <= POINTS))
     if len(kept) <= POINTS:
         kept = np.union1d(kept, len(values) - 1)
-        exact = {"x": dates(time[kept]), "y": _rounded(values[kept])}
+        exact = {"x": dates(time[kept]), "y": rounded(values[kept])}
         return [exact | style | {"name": name, "fill": "tozeroy"}]
     starts = np.append(np.arange(0, len(time) - 1, -(-4 * len(time) // POINTS)), len(time) - 1)
     style |= {"name": f"{name}: range (summary)", "legendgroup": name}
     low, high = (
-        {"x": dates(time[starts]), "y": _rounded(extreme.reduceat(values, starts))} | style
+        {"x": dates(time[starts]), "y": rounded(extreme.reduceat(values, starts))} | style
         for extreme in (np.minimum, np.maximum)
     )
     return [low | {"showlegend": False}, high | {"fill": "tonexty"}]
@@ -192,5 +192,5 @@ def dates(time: np.ndarray) -> list[str]:
     return np.datetime_as_string(time.astype("M8[us]"), unit="auto").tolist()
 
 
-def _rounded(values: np.ndarray) -> list[float | None]:
+def rounded(values: np.ndarray) -> list[float | None]:
     return [float(f"{value:.7g}") if np.isfinite(value) else None for value in values.tolist()]

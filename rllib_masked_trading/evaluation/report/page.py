@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.report import book_charts, charts, facts, trades
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
+from rllib_masked_trading.evaluation.report.band import band
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
@@ -45,11 +46,12 @@ def render_page(
         symbols = symbols[: MAX_ROWS // 2] + symbols[-MAX_ROWS // 2 :]
     years = _calendar(analysis.backtest.curve)
     kind = "Sweep" if "sweep" in summary else "Backtest"
+    about = describe(analysis.backtest, origin)
     return render(
         "page.html",
         title="Walk-forward" if "walk_forward" in summary else kind,
         run=origin.name,
-        facts=facts.facts(summary, describe(analysis.backtest, origin)),
+        facts=facts.facts(summary, about),
         winner=facts.winner(origin),
         s=summary,
         name=name,
@@ -59,6 +61,7 @@ def render_page(
         drawdown=charts.drawdown(analysis, name),
         exposure=book_charts.exposure(analysis.backtest) if "book" in summary else None,
         holdings=book_charts.holdings(analysis.backtest) if "book" in summary else None,
+        band=band(analysis, about["settings"]),
         cash=analysis.backtest.scenario.account.cash,
         trades=trades.trades(analysis),
         symbols=symbols,
