@@ -169,9 +169,8 @@ def main():
     parser.add_argument("--market", nargs="+", default=[], help="options, as volatility=0.01")
     parser.add_argument("--set", nargs="+", default=[], help="settings, as run.steps=100000")
     args = parser.parse_args()
-    algorithms = (
-        args.algorithms or ["ppo", "a2c", "dqn"][: 3 - (args.command in ("book", "neutral"))]
-    )
+    has_book = args.command in ("book", "neutral")
+    algorithms = args.algorithms or ["ppo", "a2c", *([] if has_book else ["dqn"])]
     cells, rows = chosen_cells(args.command, args.cells), []
     with ray_session():
         for (name, (market, settings)), algorithm in product(cells.items(), algorithms):

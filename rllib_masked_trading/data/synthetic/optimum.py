@@ -85,7 +85,7 @@ class Optimum:
         return np.stack([keep, enter], -2)
 
     def choices(self, signal: Any) -> np.ndarray:
-        """`[bars, levels]`: which of the sorted `positions` it takes from each, if it is free to."""
+        """`[bars, levels]`: which of the sorted `positions` it takes from each, when free to."""
         from scipy.interpolate import interpn
 
         columns = _columns(self.market, signal)
