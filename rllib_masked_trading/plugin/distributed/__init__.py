@@ -1,1 +1,1 @@
-"""Training over several processes and hosts."""
+"""What training over several processes and hosts needs: room, GPUs and links for gradients."""

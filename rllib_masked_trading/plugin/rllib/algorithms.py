@@ -26,8 +26,6 @@ from rllib_masked_trading.learning.rollout.episode_returns import FINISHED, epis
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.distributed.driver_gpu import Reservation, driver_share
-from rllib_masked_trading.plugin.distributed.worker import Progress, Report
-from rllib_masked_trading.plugin.distributed.worker_group import WorkerGroup
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import market_of, with_its_own_defaults
 from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
@@ -38,6 +36,8 @@ from rllib_masked_trading.plugin.rllib.runner import ArrayEnvRunner, Components,
 from rllib_masked_trading.plugin.rllib.sampling import Sampler
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
 from rllib_masked_trading.plugin.rllib.unused_settings import idle_hooks
+from rllib_masked_trading.plugin.rllib.worker import Progress, Report
+from rllib_masked_trading.plugin.rllib.worker_group import WorkerGroup
 from rllib_masked_trading.plugin.saving.command import save_policy
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec

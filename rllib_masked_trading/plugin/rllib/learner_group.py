@@ -7,9 +7,9 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.utils.actor_manager import RemoteCallResults, ResultOrError
 
 from rllib_masked_trading.learning.rollout.batch import Rollout
-from rllib_masked_trading.plugin.distributed.worker import Progress, Report
-from rllib_masked_trading.plugin.distributed.worker_group import WorkerGroup
 from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
+from rllib_masked_trading.plugin.rllib.worker import Progress, Report
+from rllib_masked_trading.plugin.rllib.worker_group import WorkerGroup
 
 
 class ArrayLearnerGroup(LearnerGroup):

@@ -24,9 +24,9 @@ from rllib_masked_trading.masking.distribution import masked_parameters
 from rllib_masked_trading.masking.flatten import unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
-from rllib_masked_trading.plugin.saving.connectors import Preparation, preparation_of
 from rllib_masked_trading.plugin.saving.modules import saved_network
 from rllib_masked_trading.plugin.stock.module import MaskedModule
+from rllib_masked_trading.plugin.stock.preparation import Preparation, preparation_of
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.spaces import EnvSpec

@@ -19,7 +19,7 @@ from rllib_masked_trading.masking.checks import check_mask
 from rllib_masked_trading.masking.flatten import flat_space, flatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.saving.connectors import Preparation
+from rllib_masked_trading.plugin.stock.preparation import Preparation
 from rllib_masked_trading.plugin.stock.standalone import PREPARED, prepared, stored_preparation
 
 

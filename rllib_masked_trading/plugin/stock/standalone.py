@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.flatten import flatten
-from rllib_masked_trading.plugin.saving.connectors import Preparation, preparation_for_any_agent
+from rllib_masked_trading.plugin.stock.preparation import Preparation, preparation_for_any_agent
 
 BEHIND_CONNECTORS = "behind_connectors"  # in a module's model_config
 PREPARED = "prepared"  # a column of a batch that has been through the connectors

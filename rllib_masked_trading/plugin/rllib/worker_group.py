@@ -19,11 +19,11 @@ from rllib_masked_trading.learning.dqn.resharding import State
 from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.distributed.rendezvous import Meeting
-from rllib_masked_trading.plugin.distributed.worker import Progress, Report, Worker
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator
 from rllib_masked_trading.plugin.rllib.failure import Failure, unwrapped
 from rllib_masked_trading.plugin.rllib.sampling import share
+from rllib_masked_trading.plugin.rllib.worker import Progress, Report, Worker
 
 LOOK_SECONDS = 0.5
 SILENT_LOOKS = 60  # counted and not timed, so that a driver that was suspended blames nobody

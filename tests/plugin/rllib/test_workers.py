@@ -18,7 +18,7 @@ from rllib_masked_trading import (
     UserError,
     train,
 )
-from rllib_masked_trading.plugin.distributed import worker_group
+from rllib_masked_trading.plugin.rllib import worker_group
 from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
 from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
 from tests.learning.logged_env import LoggedEnv
