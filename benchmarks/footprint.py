@@ -45,13 +45,13 @@ def replay_memory(window, rows=1_000_000):
     from rllib_masked_trading.learning.settings import AlgorithmSettings
     from rllib_masked_trading.learning.trainer import Plan
     from rllib_masked_trading.market.envs import build_market
-    from rllib_masked_trading.market.sim.cpu import CpuSimulator
+    from rllib_masked_trading.market.sim.cpu import Books
     from rllib_masked_trading.networks.network import Network
 
     market = build_market(data={"source": "synthetic:random-walk?bars=20000", "window": window})
     settings, seed = AlgorithmSettings(name="dqn", hidden=(8,)), np.random.SeedSequence(0)
     network = Network(Box(-10, 10, (market.observation_size,)), 5, settings.architecture())
-    collector = Collector(CpuSimulator(market, 250, seed), network, 250, 4, seed)
+    collector = Collector(Books(market, 250, seed), network, 250, 4, seed)
 
     def fill(count):
         trainer = DQNTrainer(network, Plan(settings))

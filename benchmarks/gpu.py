@@ -23,7 +23,7 @@ from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.rllib.sources import pick_device
@@ -45,13 +45,13 @@ def code_for(device):
 
 def build(market, device, name, envs, **changes):
     """The reference work, with its batches grown in step with the envs."""
-    from rllib_masked_trading.market.sim.cuda import CudaSimulator
+    from rllib_masked_trading.market.sim.cuda import CudaBooks
 
     sizes = {"minibatch_size": 8 * envs, "batch_size": 4 * envs, "warmup_steps": 0}
     settings = AlgorithmSettings(name=name, **sizes | changes)
     space = Box(-10, 10, (market.observation_size,))
     network = Network(space, len(market.levels), settings.architecture()).to(device or "cpu")
-    source = (CudaSimulator if device else CpuSimulator)(market, envs, SEED)
+    source = (CudaBooks if device else Books)(market, envs, SEED)
     length, scale = settings.rollout_length, market.reward_scale
     trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, Plan(settings))
     return Round(Collector(source, network, envs, length, SEED, scale), trainer)

@@ -9,7 +9,7 @@ from gym_trading_env.environments import TradingEnv as PeerEnv
 from benchmarks.common import rates, table
 from rllib_masked_trading import load_bars
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 
 ENVS, STEPS = 256, 2000
 EVERY_RULE = {
@@ -26,7 +26,7 @@ def ours(bars, rules=None, account=None):
     """Replays random legal play that was recorded beforehand, so choosing it is not timed."""
     source = f"synthetic:random-walk?bars={bars}&interval=1min&volatility=0.0005"
     market = build_market(data={"source": source}, rules=rules, account=account)
-    simulator, out = CpuSimulator(market, ENVS, np.random.SeedSequence(0)), market.new_step(ENVS)
+    simulator, out = Books(market, ENVS, np.random.SeedSequence(0)), market.new_step(ENVS)
     simulator.reset(out)
     start = deepcopy(simulator.get_state())
     first_mask, random, recorded = out.mask.copy(), np.random.default_rng(0), []

@@ -68,7 +68,7 @@ def compiled(function: Any = None, *, allocates: bool = True, reorders: bool = F
     """
     if function is None:
         return partial(compiled, allocates=allocates, reorders=reorders)
-    function.__qualname__ += f"_{_digest(function.__module__)}"
+    function.__qualname__ += f"_{source_digest(function.__module__)}"
     options = {"_nrt": allocates, "fastmath": reorders and {"reassoc"}, "no_cfunc_wrapper": True}
     jit = partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
@@ -100,7 +100,8 @@ def _private_folder() -> str:
 
 
 @cache
-def _digest(module: str) -> str:
+def source_digest(module: str) -> str:
+    """A hash of the module, and of all that it imports from its package."""
     sources: dict[str, bytes] = {}
     waiting = [module]
     while waiting:

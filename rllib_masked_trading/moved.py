@@ -14,7 +14,7 @@ MOVED = {
     f"{__package__}.{old}": f"{__package__}.{new}"
     for old, new in {
         "learning.env_settings": "envs.settings",
-        "market.book": "market.sim.timeline",
+        "market.book": "market.sim.saved_state",
         "plugin.algorithms": "plugin.rllib.algorithms",
         "plugin.learner": "plugin.rllib.learner",
         "plugin.modules": "plugin.rllib.modules",

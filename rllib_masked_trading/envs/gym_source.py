@@ -8,10 +8,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
+from rllib_masked_trading.envs.source import NO_STEP, Source, Step, is_step
+from rllib_masked_trading.envs.step_events import Infos, Seen, Watcher, info_of, unbatch
 from rllib_masked_trading.errors import MaskError
-from rllib_masked_trading.learning.rollout.batch import NO_STEP, is_step
-from rllib_masked_trading.learning.rollout.step_events import Infos, Seen, Watcher, info_of, unbatch
-from rllib_masked_trading.market.market import Step
 from rllib_masked_trading.masking.checks import check_mask, check_observation, require_an_action
 from rllib_masked_trading.masking.parts import mask_space_of
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of, masked_space
@@ -110,10 +109,8 @@ def _each(masks: Any, count: int) -> Any:
     return masks.tolist() if getattr(masks, "dtype", None) == np.object_ else masks
 
 
-class GymSource:
+class GymSource(Source):
     """Copies all that it reads, since envs reuse their arrays."""
-
-    on_device = False
 
     def __init__(
         self,
@@ -168,11 +165,8 @@ class GymSource:
             out.observation[ended], out.mask[ended] = fresh.features[ended], fresh.mask[ended]
             self._show_starts(ended, observation, info)
 
-    def get_state(self) -> dict[str, Any]:
-        return {}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        """An arbitrary env's state cannot be saved."""
+    def close(self) -> None:
+        self.env.close()
 
     def _show_starts(self, started: np.ndarray, observation: Any, info: Infos) -> None:
         if self._watcher:

@@ -19,7 +19,7 @@ from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import take_in_units
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.account_step import RUIN_FLOOR
+from rllib_masked_trading.market.sim.step import RUIN_FLOOR
 from rllib_masked_trading.masking.checks import check_observation, require_legal
 from rllib_masked_trading.masking.spaces import (
     ACTION_MASK,

@@ -4,8 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from rllib_masked_trading.learning.reward_clamp import RewardClamp
 from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
-from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.building import seeded
 from rllib_masked_trading.networks.network import Network
@@ -28,12 +27,23 @@ from rllib_masked_trading.networks.tower import Inputs, Tower
 LEARNER_STREAM = 1  # runners' seeds use 0
 
 
+class ClampSettings(Protocol):
+    """What a trainer reads of an experiment's `reward` section."""
+
+    @property
+    def clamp(self) -> bool: ...
+    @property
+    def clamp_alpha(self) -> float: ...
+    @property
+    def clamp_moving_win_bound(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a trainer is to do, and its place among the learners."""
 
     algorithm: AlgorithmSettings
-    reward: RewardSettings = field(default_factory=RewardSettings)
+    reward: ClampSettings | None = None
     total_steps: int = 1_000_000  # where the schedules end
     seed: int = 0
     rank: int = 0
@@ -60,7 +70,7 @@ class Trainer(ABC):
         self._forecaster_adam = Adam(network.forecaster.data, None)
         network.attach(self.adam.gradient, self._forecaster_adam.gradient)
         self.clamp = None
-        if plan.reward.clamp:
+        if plan.reward and plan.reward.clamp:
             self.clamp = RewardClamp(
                 plan.reward.clamp_alpha, plan.reward.clamp_moving_win_bound, self.device
             )

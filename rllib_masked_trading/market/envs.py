@@ -12,8 +12,8 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError, UserError
 from rllib_masked_trading.market.market import EPISODE_LENGTH, Market
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.cpu import SKIP, CpuSimulator
-from rllib_masked_trading.market.sim.one_name_at_a_time import TurnSimulator
+from rllib_masked_trading.market.sim.cpu import SKIP, Books
+from rllib_masked_trading.market.sim.one_name_at_a_time import Turns
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space
 
 Observation = dict[str, np.ndarray]
@@ -72,7 +72,7 @@ class TradingVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._mask_dtype = self.single_observation_space[ACTION_MASK].dtype
         self._scale = self.market.reward_scale if scale_rewards else 1.0
-        simulator = TurnSimulator if self.market.universe else CpuSimulator
+        simulator = Turns if self.market.universe else Books
         self._simulator = simulator(self.market, num_envs, np.random.SeedSequence())
         self._out = self.market.new_step(num_envs)
         self._ended = np.ones(num_envs, bool)
@@ -85,7 +85,7 @@ class TradingVectorEnv(VectorEnv):
         if seed is not None:
             super().reset(seed=seed if isinstance(seed, int) else None)
             fresh = self.market.new_episodes(self.num_envs, np.random.SeedSequence(seed))
-            self._simulator.episodes[chosen] = fresh[chosen]
+            self._simulator.state.episode[chosen, 0] = fresh[chosen]
         self._simulator.restart(chosen, self._out)
         self._out.raw_reward[chosen] = 0
         self._ended &= ~chosen
@@ -146,7 +146,7 @@ class TradingVectorEnv(VectorEnv):
         info = {
             ACTION_MASK: self._out.mask.astype(np.int8),  # what `Discrete.sample(mask)` takes
             "raw_reward": self._out.raw_reward.copy(),
-            **self._simulator.standing(),
+            **{key: values.copy() for key, values in self._simulator.standing().items()},
         }
         return info | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
 
@@ -202,10 +202,6 @@ class TradingEnv(gym.Env):
     def _show(self) -> tuple[Observation, dict[str, Any]]:
         out, simulator = self._vector._out, self._vector._simulator
         info = {ACTION_MASK: out.mask[0].astype(np.int8), "raw_reward": out.raw_reward[0]}
-        if isinstance(simulator, CpuSimulator):  # scalars are quicker than its `standing`
-            account, bar = simulator.accounts[0], self.market.tape[simulator.episodes[0]["row"]]
-            info["equity"] = account["cash"] + account["quantity"] * bar["close"]
-            info["level"] = account["level"]
-        else:
-            info |= {key: values[0] for key, values in simulator.standing().items()}
+        for key, values in simulator.standing().items():
+            info[key] = values[0]
         return self._vector._observation(out.observation[0], out.mask[0]), info

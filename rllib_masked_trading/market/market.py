@@ -1,5 +1,6 @@
 """Everything that a simulator needs, in a few arrays that Ray can share without copying."""
 
+import zlib
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.envs.source import Step, Windows, new_step
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.kernel import records
@@ -17,10 +19,8 @@ from rllib_masked_trading.market.rules.hooks import Closes, Hook
 from rllib_masked_trading.market.rules.limits import MODULUS
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sim import saved_state
-from rllib_masked_trading.market.sim.account_step import MarketArrays, State, Step
-from rllib_masked_trading.market.sim.book_observation import book_features
-from rllib_masked_trading.market.sim.observation import account_features
-from rllib_masked_trading.market.sim.timeline import Book, Universe
+from rllib_masked_trading.market.sim.observation import account_features, book_features
+from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 
@@ -67,7 +67,7 @@ class Market:
             check_book(bars, book, account.positions, in_turn=True)
             mark_membership(tape, bars)
             universe = make_universe(bars, periods, intervals, book, account)
-            spans = whole_timeline(universe)
+            spans = _one_span(len(universe.times))
         penalty = reward.drawdown_penalty
         terms = records.make_terms(account, rules, dataset.volatility, penalty, len(spans))
         return cls(
@@ -95,14 +95,15 @@ class Market:
         features: np.ndarray,
         levels: np.ndarray,
         terms: np.ndarray,
-        universe: Universe,
+        universe: Universe | None,
         mask_function: Hook | None,
         columns: dict[str, np.ndarray],
         rates: np.ndarray | None = None,
     ) -> Self:
         """For deciding, not learning: one episode through the whole timeline, with no reward."""
+        spans = _one_span(len(universe.times if universe else tape))
         return cls(
-            *(tape, features, whole_timeline(universe), levels, terms),
+            *(tape, features, spans, levels, terms),
             window=0,
             episode_length=0,
             horizon=0,
@@ -117,13 +118,11 @@ class Market:
     def __deepcopy__(self, memo: dict) -> Self:
         return self  # RLlib copies configs many times over, and nothing writes to a market
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"universe": self.universe and self.universe._asdict()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        tape, terms = (
-            saved_state.upgrade_tape(state["tape"]),
-            saved_state.upgrade_terms(state["terms"]),
-        )
-        rates = saved_state.upgrade_rates(state.get("rates", records.no_rates()), terms)
-        self.__dict__.update(state, tape=tape, terms=terms, rates=rates)
+        vars(self).update(saved_state.restore_market(state))
 
     @property
     def observation_size(self) -> int:
@@ -137,83 +136,72 @@ class Market:
         return len(self.universe.names) if self.universe else 1
 
     def arrays(self) -> MarketArrays:
-        return MarketArrays(
-            tape=records.read_only(self.tape),
-            features=records.read_only(self.features),
-            spans=records.read_only(self.spans),
-            levels=records.read_only(self.levels),
-            terms=records.read_only(self.terms),
-            rates=records.read_only(self.rates),
-            episode_length=self.episode_length,
-            horizon=self.horizon,
-        )
+        return MarketArrays._make(_read_only(getattr(self, name)) for name in MarketArrays._fields)
 
     def book_arrays(self) -> Universe:
         assert self.universe
-        parts = self.universe
-        return Universe._make(p if isinstance(p, int) else records.read_only(p) for p in parts)
+        return Universe._make(map(_read_only, self.universe))
 
-    def new_books(self, count: int, seed: np.random.SeedSequence) -> Book:
-        assert self.universe
-        names, actions = (count, self.names), (count, self.names, len(self.levels))
+    def arguments(self, books: Book) -> tuple:
+        """As compiled loops take them: see `timeline.unpack`."""
+        return tuple(self.arrays()), tuple(map(_read_only, self.universe or ())), tuple(books)
+
+    def windows(self) -> Windows | None:
+        """None in a book, where a step need not move a name's window."""
+        if self.universe:
+            return None
+        bars, width = self.features.shape
+        checksum = zlib.crc32(np.ascontiguousarray(self.features).data)
+        return Windows(self.window * width, width, bars, checksum)
+
+    def new_books(self, count: int, seed: np.random.SeedSequence | None) -> Book:
+        """With no `seed`, they can draw no random start or turn."""
+        universe, names = self.universe, (count, self.names)
+        session, groups = (universe.session, len(universe.caps)) if universe else (0, 1)
+        own = np.zeros((*names, len(self.levels)), np.int64)
         return Book(
             episode=self.new_episodes(count, seed).reshape(count, 1),
             accounts=np.zeros(names, records.ACCOUNT),
             rows=np.zeros(names, np.int64),
             targets=np.zeros(names),
             fills=np.zeros(names, records.FILLS),
-            sessions=np.tile(new_sessions(self.names, self.universe.session), (count, 1)),
+            sessions=new_sessions(self.names, session)[None].repeat(count, 0),
             bars=np.zeros(names, records.BAR),
             lasts=np.zeros(names, records.BAR),
             equity=np.zeros((count, 2)),
-            own=np.zeros(actions, np.int64),
-            blocked=np.zeros(actions, np.int64),
+            own=own,
+            blocked=own.copy() if universe else own,
             turns=np.zeros(names, np.int64),
             claims=np.zeros(names, records.CLAIM),
             total=np.zeros((count, 1), records.TOTAL),
-            groups=np.zeros((count, len(self.universe.caps), 2)),
+            groups=np.zeros((count, groups, 2)),
             moments=np.zeros((count, self.features.shape[1], 2)),
-            terms=np.tile(self.terms[:1], names if len(self.rates) else (count, 1)),
-        )
-
-    def new_state(self, count: int, seed: np.random.SeedSequence) -> State:
-        return State(
-            accounts=np.zeros(count, records.ACCOUNT),
-            episodes=self.new_episodes(count, seed),
-            fills=np.zeros(count, records.FILLS),
-            terms=np.zeros(count if len(self.rates) else 1, records.TERMS),
+            terms=np.full(names if len(self.rates) else (count, 1), self.terms[:1]),
         )
 
     def closes(self, accounts: np.ndarray, rows: np.ndarray) -> Closes:
         return Closes(accounts, rows, self.tape, self.columns, self.terms, self.rates)
 
-    def new_episodes(self, count: int, seed: np.random.SeedSequence) -> np.ndarray:
+    def new_episodes(self, count: int, seed: np.random.SeedSequence | None) -> np.ndarray:
         episodes = np.zeros(count, records.EPISODE)
-        episodes["random"] = np.random.default_rng(seed).integers(1, MODULUS, count)
+        if seed is not None:
+            episodes["random"] = np.random.default_rng(seed).integers(1, MODULUS, count)
         return episodes
 
-    def new_step(self, count: int) -> Step:
-        """Arrays for a step, with rewards in full precision."""
-        observations, masks = (count, self.observation_size), (count, len(self.levels))
-        return Step(
-            observation=np.zeros(observations, np.float32),
-            mask=np.zeros(masks, bool),
-            label=np.zeros(count, np.float32),
-            reward=np.zeros(count),
-            raw_reward=np.zeros(count),
-            terminated=np.zeros(count, bool),
-            truncated=np.zeros(count, bool),
-            final_observation=np.zeros(observations, np.float32),
-            final_mask=np.zeros(masks, bool),
-        )
+    def new_step(self, rows: int) -> Step:
+        return new_step(rows, self.observation_size, len(self.levels))
 
 
 def observation_size(window: int, width: int, terms: np.ndarray, in_book: bool) -> int:
     return window * width + account_features(terms[0]) + (book_features(width) if in_book else 0)
 
 
-def whole_timeline(universe: Universe) -> np.ndarray:
-    return np.array([(0, len(universe.times) - 1, 0)], records.SPAN)
+def _one_span(rows: int) -> np.ndarray:
+    return np.array([(0, rows - 1, 0)], records.SPAN)
+
+
+def _read_only(part: Any) -> Any:
+    return records.read_only(part) if isinstance(part, np.ndarray) else part
 
 
 def _imported(path: str | None, setting: str) -> Hook | None:

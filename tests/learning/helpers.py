@@ -16,7 +16,7 @@ from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.networks.network import Network
 from tests.learning.logged_env import ACTIONS, LoggedEnv
 
@@ -46,7 +46,7 @@ def logged_collector(network, length=5, count=6):
 
 
 def market_collector(market, network, envs, length):
-    source = CpuSimulator(market, envs, seed())
+    source = Books(market, envs, seed())
     return Collector(source, network, envs, length, seed(), market.reward_scale)
 
 

@@ -1,12 +1,7 @@
 """Sampling and learning in a book, with no Ray."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -21,13 +16,14 @@ from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.rollout.episode_returns import EpisodeTally
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.networks.fused import passes
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.rllib.sources import market_source, window_of
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 from tests.learning.helpers import run, seed
 from tests.market.panels import FREE, random_panel
-from tests.market.sim.cuda_book_parity import small_market
 
 LEVELS = [-0.5, 0, 0.5]
 SOURCE = "synthetic:panel?symbols=6&bars=2000&edge=0.5"
@@ -78,6 +74,25 @@ def test_the_stored_mask_and_log_probability_are_those_of_what_was_drawn():
     assert free.min() > 0.7 * free.max()
 
 
+def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(monkeypatch):
+    data = {"source": random_panel(np.random.default_rng(1), 7, 300), "jumps": "real"}
+
+    def rollouts():
+        parts = assemble(data, books=15)  # two threads' halves of the rows would split a book
+        parts.trainer.network.weights.data.normal_(
+            0, 0.25, generator=torch.Generator().manual_seed(0)
+        )
+        return [vars(parts.collector.collect(epsilon)[0].numpy()) for epsilon in (0.0, None)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Collector, "_play", None)
+        patch.setattr(torch, "get_num_threads", lambda: 2)
+        patch.setattr(passes, "MIN_WORK", 1)
+        got = rollouts()
+    monkeypatch.setattr(Books, "compiled_step", lambda self: None)
+    np.testing.assert_equal(got, rollouts())
+
+
 def test_the_names_rewards_sum_to_the_books_log_return():
     parts = assemble(
         {"source": random_panel(np.random.default_rng(0), 5, 300), "jumps": "real"}, books=1
@@ -86,7 +101,7 @@ def test_the_names_rewards_sum_to_the_books_log_return():
     rollout, raw = collector.collect(0.0)
     (episode,) = tally(rollout, raw)
     assert episode["length"] == 20
-    equity = collector.source.books.state.equity[0, 1]
+    equity = collector.source.state.equity[0, 1]
     assert raw[20:].sum().item() == pytest.approx(np.log(equity / 100_000), abs=1e-6)
     assert episode["return"] == pytest.approx(raw[:20].sum().item(), abs=1e-6)
 
@@ -126,42 +141,3 @@ def test_every_network_trains_a_ragged_book_and_backtests_it(network):
     history = run(parts.trainer, parts.collector, 256)
     assert all(abs(metrics["kl"]) < 1e-6 for metrics in history)  # the ratio starts at 1
     assert parts.backtest().log.book.closes["names"].max() <= 2
-
-
-@pytest.mark.slow
-def test_the_cuda_loop_equals_the_cpu_one_under_numbas_simulator():
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.market.sim.cuda_book_parity"],
-        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout.strip() == "equal", result.stderr
-
-
-@pytest.mark.slow
-def test_the_device_code_compiles_for_an_h100(monkeypatch):
-    from numba import cuda
-
-    from rllib_masked_trading.market.sim.cuda_books import advance_one, choose_one
-
-    h100 = SimpleNamespace(compute_capability=(9, 0))
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)
-    market = small_market()
-    out, shared = (
-        market.new_step(2),
-        (0, market.arrays(), market.book_arrays(), market.new_books(1, seed())),
-    )
-    choosing = (np.zeros((2, 3)), True, np.zeros(2, np.int64), out.mask)
-    for function, own in ((advance_one, (True, out)), (choose_one, choosing)):
-        signature = tuple(map(numba.typeof, (*shared, *own)))
-        assert ".target sm_90" in cuda.compile_ptx(function, signature, cc=(9, 0), device=True)[0]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_cuda_loop_equals_the_cpu_one_on_a_gpu():
-    from tests.market.sim.cuda_book_parity import check_parity
-
-    check_parity("cuda", books=300, steps=100)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.graphs import Round
+from rllib_masked_trading.envs.source import Source
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import make_trainer, seed
@@ -43,7 +44,7 @@ class Graph(TorchDispatchMode):
                     old.data.copy_(new)
 
 
-class Walk:
+class Walk(Source):
     """Envs in torch alone, as the CUDA kernel's are on the device. Episodes end unevenly."""
 
     on_device = True

@@ -48,7 +48,7 @@ class Game:
         self.env = TradingEnv(sections(bars, account, rules, reward, **data), episode_length=0)
         self.observation, self.info = self.env.reset(seed=0)
         simulator = self.env._vector._simulator
-        self.account, self.fills = simulator.accounts[0], simulator.fills[0]
+        self.account, self.fills = simulator.state.accounts[0, 0], simulator.state.fills[0, 0]
         self.done = False
 
     def play(self, *actions):

@@ -10,7 +10,7 @@ from rllib_masked_trading import Experiment, TradingEnv, TradingVectorEnv, check
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.errors import IllegalActionError
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from tests.market.helpers import FLAT, FREE, LONG, Game, frame, random_frame
 
 SMALL = {"data": {"source": "synthetic:planted?bars=400&symbols=3"}}
@@ -145,11 +145,11 @@ def test_episodes_and_labels_stay_inside_the_training_period_and_reach_all_of_it
     experiment = Experiment.load(SMALL)
     dataset = prepare(experiment.data)
     market = Market.build(experiment, dataset, "train", episode_length=7, horizon=5)
-    simulator, out = CpuSimulator(market, 500, np.random.SeedSequence(0)), market.new_step(500)
+    simulator, out = Books(market, 500, np.random.SeedSequence(0)), market.new_step(500)
     simulator.reset(out)
     periods, close, visited = dataset.periods["train"], dataset.bars.close, set()
     for _ in range(60):
-        rows = simulator.episodes["row"].copy()
+        rows = simulator.state.rows[:, 0].copy()
         end = periods[np.searchsorted(periods[:, 0], rows, "right") - 1, 1]
         label = np.log(close[rows + 5] / close[rows]) / dataset.volatility / 5**0.5
         np.testing.assert_allclose(out.label, np.where(rows + 5 <= end, label, np.nan), 1e-6)

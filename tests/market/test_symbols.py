@@ -200,4 +200,4 @@ def test_training_feels_the_loss_of_a_delisting(resumes):
 
 
 def _row(env):
-    return env._vector._simulator.episodes["row"][0]
+    return env._vector._simulator.state.rows[0, 0]

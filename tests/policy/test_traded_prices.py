@@ -17,7 +17,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
 from rllib_masked_trading.evaluation.statistics.evidence import timing_returns
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.account_step import label
+from rllib_masked_trading.market.sim.step import label
 from rllib_masked_trading.policy.request.inputs import InputError
 from tests.audit.cases import as_traded
 from tests.live import books as book_live

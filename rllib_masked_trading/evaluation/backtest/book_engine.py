@@ -9,9 +9,15 @@ from rllib_masked_trading.evaluation.backtest.log import Lapse, Log, note_decisi
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario, Trader
 from rllib_masked_trading.market.rules.limits import breaches, lot
 from rllib_masked_trading.market.sim import joint_mask
-from rllib_masked_trading.market.sim.account_step import MarketArrays
-from rllib_masked_trading.market.sim.cpu_books import Books
-from rllib_masked_trading.market.sim.timeline import Book, Universe, book_at, profit, room_of
+from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.timeline import (
+    Book,
+    MarketArrays,
+    Universe,
+    book_at,
+    profit,
+    room_of,
+)
 from rllib_masked_trading.policy.decide import book_step
 from rllib_masked_trading.policy.decide.step import OPEN, Decisions, hold_action
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rllib_masked_trading.envs.source import Windows
 from rllib_masked_trading.learning.dqn.transitions import Steps
-from rllib_masked_trading.learning.rollout.batch import Column, Windows
+from rllib_masked_trading.learning.rollout.batch import Column
 
 State = dict[str, Any]
 _OBSERVED = ("observation", "next_observation")

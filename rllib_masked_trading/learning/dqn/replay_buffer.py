@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rllib_masked_trading.envs.source import NO_STEP, Windows
 from rllib_masked_trading.learning.dqn.device_priorities import DevicePriorities
 from rllib_masked_trading.learning.dqn.feature_store import (
     WindowTable,
@@ -15,7 +16,7 @@ from rllib_masked_trading.learning.dqn.fused import gather
 from rllib_masked_trading.learning.dqn.memory_limit import check_room
 from rllib_masked_trading.learning.dqn.priorities import Priorities
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions, follow, n_step
-from rllib_masked_trading.learning.rollout.batch import NO_STEP, Column, Rollout, Windows
+from rllib_masked_trading.learning.rollout.batch import Column, Rollout
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.networks.devices import Dial

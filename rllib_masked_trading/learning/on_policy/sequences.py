@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.rollout.batch import Rollout, is_step
+from rllib_masked_trading.envs.source import is_step
+from rllib_masked_trading.learning.rollout.batch import Rollout
 
 
 class Sequences(NamedTuple):

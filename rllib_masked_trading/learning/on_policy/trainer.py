@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.envs.source import is_step
 from rllib_masked_trading.learning.on_policy.fused import Drawn, policy_gradient, value_gradient
 from rllib_masked_trading.learning.on_policy.loss import (
     PolicyBatch,
@@ -18,7 +19,7 @@ from rllib_masked_trading.learning.on_policy.loss import (
 )
 from rllib_masked_trading.learning.on_policy.sequences import Sequences, cut, pad
 from rllib_masked_trading.learning.optimizer import scheduled
-from rllib_masked_trading.learning.rollout.batch import Rollout, is_step, join
+from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network

@@ -2,34 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-Column = Any  # a tensor, or a NumPy array on its way between processes
+from rllib_masked_trading.envs.source import Windows, is_step
 
-# Some vector envs can reset a sub-env only by spending a call of `step` on it. That call is no
-# step: its place holds this in `action`, which no env accepts, and learners leave it out.
-NO_STEP = -1
+Column = Any  # a tensor, or a NumPy array on its way between processes
 
 CARRIED = ("observation", "mask", "label", "state")  # these have one more row than there are steps
 FINAL = ("final_observation", "final_mask", "final_state")
 _PER_STEP = (*CARRIED, "action", "log_p", "reward", "terminated", "truncated")
-
-
-def is_step(action: Column, leading: int = 2) -> Column:
-    """`[T, N]`, or as many `leading` dimensions. An action's first column is always discrete."""
-    return (action if action.ndim == leading else action[..., 0]) != NO_STEP
-
-
-class Windows(NamedTuple):
-    """Says that each observation begins with a window on a table of features, `[bars, width]`."""
-
-    size: int  # values in the window
-    width: int
-    bars: int
-    checksum: int  # of the table
 
 
 @dataclass(frozen=True)

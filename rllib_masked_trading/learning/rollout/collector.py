@@ -1,19 +1,17 @@
 """Steps a vector of envs with a network, and stores only what happened."""
 
 import math
-import zlib
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.envs.source import Source, Step, is_step, new_step, step_at
 from rllib_masked_trading.learning.rollout.actor import Actor
-from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout, Windows, is_step
-from rllib_masked_trading.learning.rollout.fused import play, simulator_arrays
+from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout
+from rllib_masked_trading.learning.rollout.fused import FusedRollout
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
-from rllib_masked_trading.market.market import Step
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.masking.categorical import log_probabilities
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import fused_of
@@ -21,46 +19,21 @@ from rllib_masked_trading.networks.perceptron import fused_of
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-class Source(Protocol):
-    """A vector of envs that writes into the caller's arrays, and restarts within `advance`.
-
-    One of books has a row for each of their `names`, and picks the actions itself, in `choose`.
-    """
-
-    on_device: bool  # if so it also has `view(tensor)`, which gives the arrays that it takes
-
-    def reset(self, out: Step) -> None: ...
-
-    def advance(self, actions: Any, mask: Any, out: Step) -> None:
-        """May overwrite an action with NO_STEP, to say that the env did not take it."""
-
-    def get_state(self) -> dict[str, Any]: ...
-
-    def set_state(self, state: dict[str, Any]) -> None: ...
-
-
 def _layout(network: Network, length: int, envs: int, rows: bool) -> Layout:
     """Widest types first, so that each column is aligned in one block of bytes."""
-    steps, states = (length, envs), (length + 1, envs)
-    size, actions = network.observation_size, network.actions
-    layout = network.layout
-    parameters = layout.parameter_size if layout else 0 if network.is_q else actions
-    return {
+    steps, layout = (length, envs), network.layout
+    parameters = layout.parameter_size if layout else 0 if network.is_q else network.actions
+    columns: Layout = {
         "row": ((length if rows else 0, envs), torch.int64),
         "action": ((*steps, layout.columns), torch.float32) if layout else (steps, torch.int64),
-        "observation": ((*states, size), torch.float32),
-        "final_observation": ((*steps, size), torch.float32),
-        "state": ((*states, network.state_size), torch.float32),
+        "state": ((length + 1, envs, network.state_size), torch.float32),
         "final_state": ((*steps, network.state_size), torch.float32),
         "log_p": ((*steps, parameters), torch.float32),
-        "label": (states, torch.float32),
-        "reward": (steps, torch.float32),
-        "raw_reward": (steps, torch.float32),
-        "mask": ((*states, actions), torch.bool),
-        "final_mask": ((*steps, actions), torch.bool),
-        "terminated": (steps, torch.bool),
-        "truncated": (steps, torch.bool),
     }
+    for name, array in new_step(0, network.observation_size, network.actions)._asdict().items():
+        shape = (length + (name in CARRIED), envs, *array.shape[1:])
+        columns[name] = shape, torch.bool if array.dtype == bool else torch.float32
+    return dict(sorted(columns.items(), key=lambda column: -column[1][1].itemsize))
 
 
 def _sizes(layout: Layout) -> list[int]:
@@ -78,30 +51,11 @@ def _columns(block: Tensor, layout: Layout) -> dict[str, Tensor]:
 
 def _steps(columns: dict[str, Tensor], view: Any) -> list[tuple[Any, Any, Step]]:
     """The arguments of `Source.advance` at each step."""
+    steps: Any = Step._make(columns[name] for name in Step._fields)
     return [
-        (
-            view(columns["action"][t]),
-            view(columns["mask"][t]),
-            Step(*(view(columns[name][t + (name in CARRIED)]) for name in Step._fields)),
-        )
-        for t in range(len(columns["action"]))
+        (view(action), view(steps.mask[t]), Step._make(map(view, step_at(steps, t))))
+        for t, action in enumerate(columns["action"])
     ]
-
-
-def _windows(source: Any) -> Windows | None:
-    if not (isinstance(source, CpuSimulator) or hasattr(source, "locate")):  # as CUDA's has
-        return None
-    features = np.ascontiguousarray(source.market.features)
-    bars, width = features.shape
-    return Windows(source.market.window * width, width, bars, zlib.crc32(features.data))
-
-
-def _locate(source: Any, rows: Any) -> None:
-    """Write the bar at which each account's window ends."""
-    if source.on_device:
-        source.locate(rows)
-    else:
-        rows[:] = source.episodes["row"]
 
 
 class Collector:
@@ -118,23 +72,23 @@ class Collector:
         stream: int = 0,
     ) -> None:
         self.source, self.network, self.envs, self.length = source, network, envs, length
-        self.device, self._names = network.weights.device, getattr(source, "names", 1)
+        self.device, self._names = network.weights.device, source.names
         self._width = envs * self._names
         self._reward_scale, self._stream, self._index = reward_scale, stream, 0
         self.generator = new_generator(seed, self.device)
         self.actor = Actor(network, self.generator)
-        self._simulator = simulator_arrays(source)
-        self._windows = _windows(source) if network.is_q else None
+        step = source.compiled_step() if network.atoms == 1 and not network.forecasts else None
+        self._fused = FusedRollout(source, step) if step else None
+        self._windows = source.windows() if network.is_q else None
         self._layout = _layout(network, length, self._width, bool(self._windows))
         home = self.device if source.on_device else "cpu"
         self._block = torch.zeros(sum(_sizes(self._layout)), dtype=torch.uint8, device=home)
         self._columns = columns = _columns(self._block, self._layout)
         self._arrays = {} if source.on_device else {k: c.numpy() for k, c in columns.items()}
-        view = source.view if source.on_device else Tensor.numpy  # type: ignore[attr-defined]
+        view = source.view
         self._steps, self._rows = _steps(columns, view), list(map(view, columns["row"]))
         names = ("observation", "mask", "state", "action")
         self._slots = list(zip(*(columns[name].unbind() for name in names), strict=False))
-        self._choose = getattr(source, "choose", None)
         self._preference = torch.zeros(self._width, network.actions, device=home).double()
         self._preference_view = view(self._preference)
         columns["label"].fill_(torch.nan)
@@ -144,39 +98,43 @@ class Collector:
     def roll(self, epsilon: float | None) -> None:
         """Fill the buffers. With a source on the device, the host never waits in here."""
         columns: dict[str, Any] = self._arrays or self._columns
-        actor, network = self.actor, self.network
+        actor = self.actor
         for name in CARRIED:
             columns[name][0] = columns[name][-1]
         actor.prepare(self.length, self._width, epsilon)
-        fused = fused_of(actor.tower)
-        if fused and self._simulator and network.atoms == 1 and not network.forecasts:
-            play(fused, self._simulator, self._arrays, actor.noise.numpy(), actor.at_random.numpy())
+        if self._fused and (tower := fused_of(actor.tower)):
+            scores = self._fused.play(tower, columns, actor.noise.numpy(), actor.at_random.numpy())
+            if self.source.joint and not self.network.is_q:
+                self._write_log_p(torch.from_numpy(scores))
         else:
             self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale
         self._index += 1
 
     def _play(self, greedy: bool) -> None:
-        columns, device, scores = self._columns, self.device, []
+        device, scores = self.device, []
         for t, (observation, mask, state, action) in enumerate(self._slots):
             choice = self.actor(t, observation.to(device), mask.to(device), state.to(device))
-            if self._choose and choice.preference is not None:
+            if self.source.joint and choice.preference is not None:
                 # It narrows the stored mask too, and so `log_p` is that of what is drawn.
                 self._preference.copy_(choice.preference)
-                self._choose(self._preference_view, greedy, *self._steps[t][:2])
+                self.source.choose(self._preference_view, greedy, *self._steps[t][:2])
             else:
                 action.copy_(choice.action)
             scores.append(choice.scores)
             if self._windows:
-                _locate(self.source, self._rows[t])
+                self.source.locate(self._rows[t])
             self.source.advance(*self._steps[t])
             if self.network.state_size:
                 self._carry(t, choice.state)
-        if self.network.layout:
-            columns["log_p"].copy_(torch.stack(scores).mT)
-        elif not self.network.is_q:
-            stacked, masks = torch.stack(scores), columns["mask"][:-1].to(device)
-            columns["log_p"].copy_(log_probabilities(stacked, masks.mT, 1).mT)
+        if self.network.layout or not self.network.is_q:
+            self._write_log_p(torch.stack(scores))
+
+    def _write_log_p(self, scores: Tensor) -> None:
+        """From `scores [T, A, N]`, under the masks as they were when each row chose."""
+        if not self.network.layout:
+            scores = log_probabilities(scores, self._columns["mask"][:-1].to(self.device).mT, 1)
+        self._columns["log_p"].copy_(scores.mT)
 
     def _carry(self, t: int, state: Tensor) -> None:
         """Keep a recurrent network's state after step `t`. A new episode starts from zeros."""

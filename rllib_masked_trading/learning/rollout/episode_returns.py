@@ -4,7 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.learning.rollout.batch import Rollout, is_step
+from rllib_masked_trading.envs.source import is_step
+from rllib_masked_trading.learning.rollout.batch import Rollout
 
 FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 

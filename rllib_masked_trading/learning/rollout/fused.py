@@ -1,31 +1,15 @@
-"""The fast case of a rollout: a perceptron, the masked draw and the simulator, in one call."""
+"""The fast case of a rollout: a perceptron, the masked draw and a source's step, in one call."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined, shared
+from rllib_masked_trading.envs.source import CompiledStep, Source, Step, step_at
 from rllib_masked_trading.learning.on_policy.fused import Softmax, masked_softmax, softmax_room
-from rllib_masked_trading.market.sim import account_step
-from rllib_masked_trading.market.sim.account_step import MarketArrays, State, Step
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
 from rllib_masked_trading.networks.fused.passes import ROWS, Fused, Passes, forward_block
-
-
-@inlined
-def _step_at(t: int, columns: Step) -> Step:
-    return Step(
-        columns.observation[t + 1],
-        columns.mask[t + 1],
-        columns.label[t + 1],
-        columns.reward[t],
-        columns.raw_reward[t],
-        columns.terminated[t],
-        columns.truncated[t],
-        columns.final_observation[t],
-        columns.final_mask[t],
-    )
 
 
 @shared
@@ -48,66 +32,95 @@ def _force(
     return count
 
 
-@compiled(allocates=False)
-def _play(
-    given: tuple, envs: np.ndarray, simulator: tuple, steps: tuple, own: tuple, room: tuple
-) -> None:
-    """`Actor` explains the draw. Whatever the scores are, the action is a legal one."""
-    passes, columns, softmax = Passes(*given), Step(*steps), Softmax(*room)
-    market, state = MarketArrays(*simulator[0]), State(*simulator[1])
-    action, log_p, rows, noise, at_random, choosers = own
-    scores, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
-    for t in range(len(action)):
-        mask, out = columns.mask[t], _step_at(t, columns)
-        free = choosers[: _force(mask, envs, action[t], log_p[t], choosers)]
-        for first in range(0, len(free), ROWS):
-            count = forward_block(passes, columns.observation[t], free, first)
-            if is_policy:
-                masked_softmax(scores, mask, free, first, count, softmax)
-            for r in range(count):
-                i, best, top = free[first + r], -1, np.float32(0)
-                for a in range(actions):
-                    # A dueling head would add the same to each.
-                    score = softmax.z[a, r] if is_policy else scores[r, a]
-                    if len(noise) and is_policy:
-                        score += noise[t, i, a]
-                    elif len(noise) and at_random[t, i, 0]:
-                        score = noise[t, i, a]
-                    if mask[i, a] and (best < 0 or score > top):
-                        best, top = a, score
-                if is_policy:
-                    log_total = math.log(softmax.total[r])
-                    for a in range(actions):
-                        log_p[t, i, a] = softmax.z[a, r] - log_total if mask[i, a] else -math.inf
-                action[t, i] = best
-        for i in envs:
-            if len(rows):
-                rows[t, i] = state.episodes[i].row
-            account_step.advance_env(i, market, state, action[t, i], out)
+@inlined
+def _perturbed(
+    score: np.float32, is_policy: bool, randomness: tuple, t: int, i: int, a: int
+) -> np.float32:
+    """`Actor` explains the draw. A dueling head would add the same to each score."""
+    noise, at_random = randomness
+    if len(noise) and is_policy:
+        return score + noise[t, i, a]
+    return noise[t, i, a] if len(noise) and at_random[t, i, 0] else score
 
 
-def simulator_arrays(source: object) -> tuple | None:
-    """What `play` steps, if this is the plain simulator and has no Python to call in a step."""
-    if type(source) is not CpuSimulator:
-        return None
-    if source.market.mask_function or source.market.reward_function:
-        return None
-    return tuple(source.market.arrays()), tuple(source.state)
+@cache
+def _compile(step: CompiledStep) -> Callable[..., None]:
+    """A source's functions are constants here, so Numba takes them in, and drops the branches for
+    those that are None."""
+    _, advance, choose, locate = step
+
+    def play(
+        given: tuple, envs: np.ndarray, arguments: tuple, steps: tuple, own: tuple, room: tuple
+    ) -> None:
+        """Whatever the scores are, the action is a legal one."""
+        passes, columns, softmax = Passes(*given), Step(*steps), Softmax(*room)
+        action, log_p, places, randomness, scores, preference, rows = own
+        outputs, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
+        for t in range(len(action)):
+            mask, out = columns.mask[t], step_at(columns, t)
+            if choose is None:
+                free = rows[: _force(mask, envs, action[t], log_p[t], rows)]
+                for first in range(0, len(free), ROWS):
+                    count = forward_block(passes, columns.observation[t], free, first)
+                    if is_policy:
+                        masked_softmax(outputs, mask, free, first, count, softmax)
+                    for r in range(count):
+                        i, best, top = free[first + r], -1, np.float32(0)
+                        for a in range(actions):
+                            score = softmax.z[a, r] if is_policy else outputs[r, a]
+                            score = _perturbed(score, is_policy, randomness, t, i, a)
+                            if mask[i, a] and (best < 0 or score > top):
+                                best, top = a, score
+                        if is_policy:
+                            log_total = math.log(softmax.total[r])
+                            for a in range(actions):
+                                z = softmax.z[a, r]
+                                log_p[t, i, a] = z - log_total if mask[i, a] else -math.inf
+                        action[t, i] = best
+            else:
+                for first in range(0, len(rows), ROWS):
+                    for r in range(forward_block(passes, columns.observation[t], rows, first)):
+                        i = rows[first + r]
+                        for a in range(actions):
+                            scores[t, a, i] = score = outputs[r, a]
+                            preference[i, a] = _perturbed(score, is_policy, randomness, t, i, a)
+                for env in envs:
+                    choose(arguments, env, preference, len(randomness[0]) == 0, action[t], mask)
+            for env in envs:
+                if locate is not None and len(places):
+                    locate(arguments, env, places[t])
+                advance(arguments, env, action[t], out)
+
+    play.__qualname__ += f"_{step.key}"
+    return compiled(allocates=False)(play)
 
 
-def play(
-    actor: Fused,
-    simulator: tuple,
-    columns: Mapping[str, np.ndarray],
-    noise: np.ndarray,
-    at_random: np.ndarray,
-) -> None:
-    """Fill a collector's `columns`. Each thread plays its own accounts from start to end."""
-    steps = tuple(columns[name] for name in Step._fields)
-    own = (columns["action"], columns["log_p"], columns["row"], noise, at_random)
+class FusedRollout:
+    def __init__(self, source: Source, step: CompiledStep) -> None:
+        self._source, self._play = source, _compile(step)
 
-    def work(thread: int, envs: np.ndarray) -> None:
-        room = softmax_room(columns["mask"].shape[2])
-        _play(actor.passes(thread), envs, simulator, steps, (*own, np.empty_like(envs)), room)
+    def play(
+        self,
+        actor: Fused,
+        columns: Mapping[str, np.ndarray],
+        noise: np.ndarray,
+        at_random: np.ndarray,
+    ) -> np.ndarray:
+        """Fill a collector's `columns`. Each thread plays its own envs from start to end.
 
-    actor.split(actor.rows_of(columns["observation"][0]), work, times=len(columns["action"]))
+        For a `joint` source it leaves out `log_p`, and returns the scores, `[T, A, N]`.
+        """
+        source, names = self._source, self._source.names
+        length, width, actions = columns["final_mask"].shape
+        scores = np.empty((length, actions, width * source.joint), np.float32)
+        steps = tuple(columns[name] for name in Step._fields)
+        own: tuple = columns["action"], columns["log_p"], columns["row"], (noise, at_random)
+        own += scores, np.empty((width * source.joint, actions))
+
+        def work(thread: int, share: np.ndarray) -> None:
+            envs = share[-share[0] % names :: names] // names  # those whose first row it has
+            rows, room = (envs[:, None] * names + np.arange(names)).ravel(), softmax_room(actions)
+            self._play(actor.passes(thread), envs, source.arguments, steps, (*own, rows), room)
+
+        actor.split(actor.rows_of(columns["observation"][0]), work, times=length)
+        return scores

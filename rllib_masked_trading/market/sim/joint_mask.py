@@ -26,8 +26,16 @@ from rllib_masked_trading.market.rules.limits import (
     net_of,
     trades_too_much,
 )
-from rllib_masked_trading.market.sim.account_step import MarketArrays, draw
-from rllib_masked_trading.market.sim.timeline import Book
+from rllib_masked_trading.market.sim.timeline import (
+    Book,
+    MarketArrays,
+    Universe,
+    bar_of,
+    draw,
+    names_in,
+    room_of,
+    terms_in,
+)
 
 # A held name that may lose its place at any step learns nothing of what holding is worth, and so
 # takes every trade for a round trip. Most steps of training let the held names choose first.
@@ -38,16 +46,46 @@ FREED_BY_OTHERS = (
 
 
 @inlined
-def write_own(book: Book, market: MarketArrays) -> None:
-    for k in range(len(book.accounts)):
+def write_own(
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    mask: np.ndarray | None = None,
+    first: int = 0,
+) -> None:
+    """What each name's own rules block, and what they allow in the rows of `mask` from `first`."""
+    for k in range(names_in(book, universe)):
+        bar, terms = bar_of(book, market, universe, k), terms_in(book, market, k)
         for action in range(len(market.levels)):
-            level, bar = market.levels[action], book.bars[k]
-            if bar.absent:
-                book.own[k, action] = blocking.NO_BAR * (level.value != book.targets[k])
+            level = market.levels[action]
+            if universe is not None and bar.absent:
+                bits = blocking.NO_BAR * (level.value != book.targets[k])
             else:
-                book.own[k, action] = blocking.blocked_by(
-                    book.accounts[k], bar, level, terms_of(book.terms, k)
-                )
+                bits = blocking.blocked_by(book.accounts[k], bar, level, terms)
+            book.own[k, action] = bits
+            if mask is not None:
+                mask[first + k, action] = bits == 0
+
+
+@inlined
+def choose(
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    preference: np.ndarray,
+    greedy: bool,
+    actions: np.ndarray,
+    as_drawn: bool,
+) -> None:
+    """Write each name's action and target, given its `preference [K, A]` for each action."""
+    if universe is None:
+        actions[0] = best(preference[0], book.own[0])
+        book.targets[0] = market.levels[actions[0]].value
+    else:
+        room = room_of(book, universe)
+        line_up(book, market, room, preference, greedy)
+        take_turns(book, market, room, preference, FREED_BY_OTHERS if greedy else 0, actions)
+        give_way(book, market, room, actions, as_drawn)
 
 
 @inlined

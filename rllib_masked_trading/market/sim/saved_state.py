@@ -1,17 +1,23 @@
-"""Records in checkpoints: how accounts are stored, and the layouts of earlier formats."""
+"""Records in checkpoints, which are restored by their fields' names, and earlier layouts."""
 
+from collections import namedtuple
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.market.kernel.records import ACCOUNT, ACCOUNT_FIELDS, BAR, TERMS
+from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS, BAR, TERMS
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.market.sim.timeline import Book
+from rllib_masked_trading.market.sim import timeline
+from rllib_masked_trading.market.universe import make_limits
 
-StoredAccounts = Mapping[str, np.ndarray] | np.ndarray
+# RLlib's checkpoints of the first release hold this by position, as `market.book.Universe`.
+Universe = namedtuple("Universe", "times names group caps limits wait session", defaults=[0])
 
+# A run's checkpoint holds the bytes of these records, so a new field needs a new format.
+_EPISODE = np.dtype([(name, "i8") for name in ("row", "last", "end", "random")])
 # Version 1 of a run's checkpoint holds the bytes of these records.
 _ACCOUNT_V1 = np.dtype(
     [
@@ -23,21 +29,15 @@ _ACCOUNT_V1 = np.dtype(
 )
 
 
-def store_accounts(accounts: np.ndarray) -> dict[str, np.ndarray]:
-    """By field, so that a record can gain one."""
-    return {name: accounts[name].copy() for name in ACCOUNT_FIELDS}
-
-
-def restore_accounts(stored: StoredAccounts) -> np.ndarray:
-    """A field that was not stored is 0."""
-    fields = stored if isinstance(stored, Mapping) else _fields(stored.view(_ACCOUNT_V1))
-    return _filled(np.zeros(fields["cash"].shape, ACCOUNT), fields)
-
-
-def store_books(books: Book) -> dict[str, Any]:
-    return {
-        "accounts": store_accounts(books.accounts),
-        "episodes": books.episode.view(np.uint8),
+def store_books(books: timeline.Book, joint: bool) -> dict[str, Any]:
+    accounts = books.accounts if joint else books.accounts[:, 0]
+    stored = {
+        "accounts": {name: accounts[name].copy() for name in ACCOUNT_FIELDS},
+        "episodes": (books.episode if joint else books.episode[:, 0]).view(np.uint8),
+    }
+    if not joint:  # no order of a lone name waits, and its row is its episode's
+        return stored
+    return stored | {
         "reduce_only": books.fills["reduce_only"].copy(),
         "rows": books.rows,
         "targets": books.targets,
@@ -45,27 +45,57 @@ def store_books(books: Book) -> dict[str, Any]:
     }
 
 
-def restore_books(stored: Mapping[str, Any], books: Book) -> None:
-    books.accounts[:] = restore_accounts(stored["accounts"])
-    books.episode[:] = np.asarray(stored["episodes"]).view(records.EPISODE)
-    books.fills["reduce_only"] = stored["reduce_only"]
-    books.rows[:], books.targets[:] = stored["rows"], stored["targets"]
+def restore_books(stored: Mapping[str, Any], books: timeline.Book) -> None:
+    """A field of the accounts that was not stored is 0."""
+    accounts = stored["accounts"]
+    fields = accounts if isinstance(accounts, Mapping) else _fields(accounts.view(_ACCOUNT_V1))
+    books.accounts[:] = _filled(np.zeros(fields["cash"].shape, records.ACCOUNT), fields).reshape(
+        books.accounts.shape
+    )
+    _filled(books.episode[:, 0], _fields(np.ravel(stored["episodes"]).view(_EPISODE)))
+    books.fills["reduce_only"] = stored.get("reduce_only", False)
+    books.rows[:] = stored.get("rows", books.episode["row"])
+    books.targets[:] = stored.get("targets", books.accounts["level"])
     _filled(books.sessions, stored.get("sessions", {}))
 
 
-def upgrade_tape(tape: np.ndarray) -> np.ndarray:
-    """The tape of a Market that an RLlib checkpoint pickled."""
+def restore_market(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a pickled Market, in today's records. A rule that they lack is off, and
+    any other field is 0."""
+    terms, universe = _upgrade_terms(stored["terms"]), stored.get("universe")
+    if universe:
+        parts = universe._asdict() if isinstance(universe, Universe) else universe
+        off = make_limits(BookSettings(), AccountSettings())
+        universe = timeline.Universe(**parts)._replace(
+            names=_upgrade(parts["names"], records.SPAN),
+            limits=_filled(off, _fields(parts["limits"])),
+        )
+    return dict(stored) | {
+        "tape": _upgrade_tape(stored["tape"]),
+        "spans": _upgrade(stored["spans"], records.SPAN),
+        "levels": _upgrade(stored["levels"], records.LEVEL),
+        "terms": terms,
+        "rates": _upgrade_rates(stored.get("rates", records.no_rates()), terms),
+        "universe": universe,
+    }
+
+
+def _upgrade(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return array if array.dtype == dtype else _filled(np.zeros(len(array), dtype), _fields(array))
+
+
+def _upgrade_tape(tape: np.ndarray) -> np.ndarray:
     if tape.dtype == BAR:
         return tape
     fields = dict.fromkeys(("has_open", "has_high", "has_low"), np.ones(1, bool)) | _fields(tape)
-    fields["can_trade"] = tape["in_hours"]
+    if "in_hours" in fields:
+        fields["can_trade"] = tape["in_hours"]
     if "order_day" in fields:
         fields["ends_today"] = tape["order_day"] == tape["day"]
     return _filled(np.zeros(len(tape), BAR), fields)
 
 
-def upgrade_terms(terms: np.ndarray) -> np.ndarray:
-    """Its terms. A rule that they lack is off."""
+def _upgrade_terms(terms: np.ndarray) -> np.ndarray:
     if terms.dtype == TERMS:
         return terms
     first = {"short_rate": terms["borrow_rate"], "least_equity": terms["fee_fixed"]}
@@ -73,8 +103,8 @@ def upgrade_terms(terms: np.ndarray) -> np.ndarray:
     return _filled(off.repeat(len(terms)), first | _fields(terms))
 
 
-def upgrade_rates(rates: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Its rates. One that they lack is the symbol's own, on every bar."""
+def _upgrade_rates(rates: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """A rate that they lack is the symbol's own, on every bar."""
     if rates.dtype == records.RATES:
         return rates
     fields = _fields(terms[rates["terms"]]) | _fields(rates)

@@ -1,17 +1,36 @@
-"""A book on its timeline: which names have a bar now, and the step to the next. Scalar Python."""
+"""A book on its timeline: which names have a bar now, and the step to the next. Scalar Python.
 
-from typing import NamedTuple
+An account of its own is a book whose `universe` is None: one name, whose timeline is its rows of
+the tape. Numba drops what only other books need, wherever it is an argument that is None.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import overload
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
-from rllib_masked_trading.market.kernel.records import Account, Bar, Fills
+from rllib_masked_trading.market.kernel.records import Account, Bar, Episode, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import NEVER
-from rllib_masked_trading.market.rules.limits import Room
-from rllib_masked_trading.market.sim.account_step import MarketArrays
+from rllib_masked_trading.market.rules.limits import MODULUS, Room
+
+
+class MarketArrays(NamedTuple):
+    """What the kernel reads of a `Market`, which has an attribute of each name."""
+
+    tape: np.ndarray  # BAR [bars]
+    features: np.ndarray  # float32 [bars, width]
+    spans: np.ndarray  # SPAN [symbols]
+    levels: np.ndarray  # LEVEL [actions]
+    terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
+    rates: np.ndarray  # RATES [bars], or [0]
+    episode_length: int
+    horizon: int
 
 
 class Universe(NamedTuple):
@@ -27,9 +46,14 @@ class Universe(NamedTuple):
 
 
 class Book(NamedTuple):
-    """What that kernel changes. For many books, each array has one more axis, in front."""
+    """What the kernel changes. For many books, each array has one more axis, in front.
 
-    episode: np.ndarray  # EPISODE [1], whose rows are those of `Universe.times`
+    A lone name uses only the first five, `equity`, `own` (which is its `blocked`) and `terms`.
+    """
+
+    episode: (
+        np.ndarray
+    )  # EPISODE [1], whose rows are those of `Universe.times`, or else of the tape
     accounts: np.ndarray  # ACCOUNT [K]
     rows: np.ndarray  # [K]: each name's latest bar, or the row before its first
     targets: np.ndarray  # [K]: the level that each last chose, which stands until its next bar
@@ -50,7 +74,22 @@ class Book(NamedTuple):
 
 
 @inlined
-def book_at(books: Book, i: int) -> Book:
+def unpack(arguments: tuple) -> tuple[MarketArrays, Any, Book]:
+    """`Market.arguments`, named again. Numba takes microseconds longer to recognise a named tuple
+    than a plain one, on every call, and a CUDA kernel cannot be given None."""
+    return MarketArrays(*arguments[0]), _universe(arguments[1]), Book(*arguments[2])
+
+
+@inlined
+def _universe(parts: tuple) -> Universe | None:
+    if len(parts) == 0:
+        return None
+    return Universe(*parts)
+
+
+@inlined
+def book_at(books: Book, index: int) -> Book:
+    i = np.uint64(index)  # which spares each array a test for a negative one
     return Book(
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
         books.sessions[i], books.bars[i], books.lasts[i], books.equity[i], books.own[i],
@@ -65,8 +104,60 @@ def room_of(book: Book, universe: Universe) -> Room:
 
 
 @inlined
-def start(book: Book, market: MarketArrays, universe: Universe) -> None:
+def names_in(book: Book, universe: Universe | None) -> int:
+    """For a lone name the compiler knows it, and so it pays for no loop."""
+    return 1 if universe is None else len(book.rows)
+
+
+@inlined
+def bar_of(book: Book, market: MarketArrays, universe: Universe | None, k: int) -> Bar:
+    return market.tape[book.rows[0]] if universe is None else book.bars[k]
+
+
+@inlined
+def terms_in(book: Book, market: MarketArrays, k: int) -> Terms:
+    return book.terms[k] if len(market.rates) else market.terms[0]
+
+
+@inlined
+def draw(episode: Episode) -> int:
+    """From 1 to MODULUS - 1, by Lehmer's generator."""
+    episode.random = episode.random * 48271 % MODULUS
+    return episode.random
+
+
+@inlined
+def draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
+    """Start at a random row of a span, or at a span's first if `length` is 0."""
+    low, high = 0, spans.shape[0] - 1
+    start = draw(episode) % (spans[high].before + spans[high].last - spans[high].first)
+    while low < high:
+        middle = (low + high + 1) // 2
+        if spans[middle].before <= start:
+            low = middle
+        else:
+            high = middle - 1
+    span = spans[low]
+    episode.end = span.last
+    episode.row = span.first + start - span.before if length > 0 else span.first
+    episode.last = min(episode.row + length, span.last) if length > 0 else span.last
+
+
+@inlined
+def start(book: Book, market: MarketArrays, universe: Universe | None) -> None:
     """Flat, at the close of the episode's row."""
+    for k in range(names_in(book, universe)):
+        book.rows[k], book.targets[k] = book.episode[0].row, 0.0
+        reset_account(book.accounts[k], market.terms[0].cash)
+    if universe is not None:
+        _find_rows(book, market, universe)
+        for k in range(len(book.sessions)):
+            book.sessions[k].ends = NEVER
+    resume(book, market, universe)
+
+
+@inlined
+def _find_rows(book: Book, market: MarketArrays, universe: Universe) -> None:
     now = universe.times[book.episode[0].row]
     for k in range(len(book.rows)):
         low, high = universe.names[k].first - 1, universe.names[k].last
@@ -76,25 +167,49 @@ def start(book: Book, market: MarketArrays, universe: Universe) -> None:
                 low = middle
             else:
                 high = middle - 1
-        book.rows[k], book.targets[k] = low, 0.0
-        reset_account(book.accounts[k], market.terms[0].cash)
-    for k in range(len(book.sessions)):
-        book.sessions[k].ends = NEVER
-    resume(book, market, universe)
+        book.rows[k] = low
 
 
 @inlined
-def resume(book: Book, market: MarketArrays, universe: Universe) -> None:
+def resume(book: Book, market: MarketArrays, universe: Universe | None) -> None:
     """Work out the bars and the equity from the episode, the rows and the accounts."""
-    _gather(book, market, universe)
+    if universe is None:
+        book.episode[0].row = book.rows[0]
+    else:
+        _gather(book, market, universe)
+        pool(book.accounts, book.accounts[0].cash, book.bars, True)  # type: ignore[arg-type]
     _renew_terms(book, market, universe)
-    pool(book.accounts, book.accounts[0].cash, book.bars, True)  # type: ignore[arg-type]
-    book.equity[0] = book.equity[1] = equity_at(book.accounts[0], book.bars[0].close)
+    close = bar_of(book, market, universe, 0).close
+    book.equity[0] = book.equity[1] = equity_at(book.accounts[0], close)
 
 
-@inlined
-def move(book: Book, market: MarketArrays, universe: Universe) -> None:
+def move(book: Book, market: MarketArrays, universe: Any) -> None:
     """To the close of the next time, with orders for `book.targets`."""
+    (_move_alone if universe is None else _move_together)(book, market, universe)
+
+
+@overload(move, jit_options={"forceinline": True}, strict=False)
+def _compiled_move(book: Any, market: Any, universe: Any) -> Callable[..., None]:
+    """Numba drops no branch for an argument that is not None, and would compile both."""
+    return _move_alone if universe == types.none else _move_together
+
+
+def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
+    account, row, terms = book.accounts[0], book.rows[0], terms_in(book, market, 0)
+    last, bar, target, fills = (
+        market.tape[row],
+        market.tape[row + 1],
+        book.targets[0],
+        book.fills[0],
+    )
+    book.episode[0].row = book.rows[0] = row + 1
+    book.equity[0] = equity_at(account, last.close)
+    book.equity[1] = advance_book((account,), (last,), (bar,), (target,), (terms,), (fills,), None)
+    book.targets[0] = account.level
+    _renew_terms(book, market, universe)
+
+
+def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
     book.episode[0].row += 1
     now, tape = universe.times[book.episode[0].row], market.tape
     for k in range(len(book.rows)):
@@ -141,9 +256,9 @@ def _gather(book: Book, market: MarketArrays, universe: Universe) -> None:
 
 
 @inlined
-def _renew_terms(book: Book, market: MarketArrays, universe: Universe) -> None:
-    for k in range(len(book.terms)):
-        row = max(book.rows[k], universe.names[k].first)
+def _renew_terms(book: Book, market: MarketArrays, universe: Universe | None) -> None:
+    for k in range(names_in(book, universe) * (len(market.rates) > 0)):
+        row = book.rows[k] if universe is None else max(book.rows[k], universe.names[k].first)
         terms_at(market.terms, market.rates, row, book.terms, k)
 
 

@@ -11,9 +11,9 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
+from rllib_masked_trading.envs.source import Step
+from rllib_masked_trading.envs.step_events import Seen
 from rllib_masked_trading.learning.rollout.episode_returns import episode_quota
-from rllib_masked_trading.learning.rollout.step_events import Seen
-from rllib_masked_trading.market.market import Step
 
 RUNNER_HOOKS = (
     *("on_environment_created", "on_episode_created", "on_episode_start", "on_episode_step"),

@@ -16,16 +16,16 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_masked_trading.envs.gym_source import GymSource
+from rllib_masked_trading.envs.source import Source
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.batch import Rollout
-from rllib_masked_trading.learning.rollout.collector import Collector, Source
+from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.rollout.episode_returns import (
     FINISHED,
     EpisodeTally,
     episode_metrics,
     episode_quota,
 )
-from rllib_masked_trading.learning.rollout.step_events import WatchedSimulator
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.rllib.adapter import build_module, set_exploring
 from rllib_masked_trading.plugin.rllib.callbacks import EpisodeRecorder, runner_hooks
@@ -33,7 +33,7 @@ from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.rllib.failure import guarded
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
-from rllib_masked_trading.plugin.rllib.sources import market_source, pick_device
+from rllib_masked_trading.plugin.rllib.sources import WatchedBooks, market_source, pick_device
 
 TRAINING_STREAM, EVALUATION_STREAM = 0, 2  # learners' seeds use 1
 Components = str | Collection[str] | None
@@ -137,7 +137,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             steps -= rollout.steps
         if recorder:
             recorder.end_sample()
-        _close(collector)
+        collector.source.close()
         for name, value in episode_metrics(np.array(episodes, FINISHED)).items():
             how = {"reduce": "sum"} if name == "num_episodes" else {"reduce": "mean", "window": 1}
             self.metrics.log_value(name, value, **how)
@@ -166,7 +166,7 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
                     "on the GPU",
                     stacklevel=1,
                 )
-            source = WatchedSimulator(self.market, count, env_seed, recorder)
+            source = WatchedBooks(self.market, count, env_seed, recorder)
             env = source.env
         else:
             source = market_source(self.market, count, env_seed, device)
@@ -232,9 +232,4 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
 
     def stop(self) -> None:
         if self.collector:
-            _close(self.collector)
-
-
-def _close(collector: Collector) -> None:
-    if isinstance(collector.source, GymSource):
-        collector.source.env.close()
+            self.collector.source.close()

@@ -12,7 +12,7 @@ from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import make_rates, take_in_units
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.rules.hooks import Hook
-from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.market.universe import make_universe
 from rllib_masked_trading.policy.decide import book_orders, book_step, decision

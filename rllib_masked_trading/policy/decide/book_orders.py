@@ -11,7 +11,7 @@ from rllib_masked_trading.market.kernel import records, sessions
 from rllib_masked_trading.market.rules import cuts
 from rllib_masked_trading.market.rules.blocking import NAMES
 from rllib_masked_trading.market.rules.limits import Room
-from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.sim.joint_mask import flat_action, take
 from rllib_masked_trading.market.sim.timeline import book_at, room_of
 from rllib_masked_trading.policy.decide.decision import UNSIZED, plan_orders

@@ -7,7 +7,7 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market.kernel.ledger import terms_of
 from rllib_masked_trading.market.rules.blocking import adds_exposure
-from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.policy.decide.scoring import Scorer, choose
 from rllib_masked_trading.policy.decide.step import HELD, OPEN, Decisions, hold_action
 
@@ -21,7 +21,7 @@ def decide(scorer: Scorer, books: Books, observation_size: int, state: np.ndarra
     book, market, names = books.state, books.market, books.names
     assert market.universe
     observations = np.empty((names, observation_size), np.float32)
-    books.observe(books.all, observations, np.empty(names, np.float32))
+    books.observe(books.all, observations)
     own, bars = book.own[0] == 0, book.bars[0]
     listed = book.rows[0] >= market.universe.names["first"]
     scored = listed if scorer.state_size else ~bars["absent"]

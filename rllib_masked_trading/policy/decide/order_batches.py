@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
-from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.policy.decide.decision import Decision
 
 PARTS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of an order, where none fits whole

@@ -12,7 +12,7 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.policy.decide.scoring import score_batch
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.markets import FREE, frame, trade
@@ -37,11 +37,11 @@ def test_a_backtest_is_the_training_simulator_played_greedily(rules, network):
     log = run_policy(policy, dataset, "test").log
 
     market = Market.build(MarketSettings.parse(sections), dataset, "test", episode_length=0)
-    simulator, step = CpuSimulator(market, 1, np.random.SeedSequence(0)), market.new_step(1)
+    simulator, step = Books(market, 1, np.random.SeedSequence(0)), market.new_step(1)
     simulator.restart(np.ones(1, bool), step)
     for i in range(len(log.row)):
         actions, _, values = score_batch(policy.scorer, step.observation, step.mask)
-        assert simulator.accounts[0] == log.account[i]
+        assert simulator.state.accounts[0, 0] == log.account[i]
         assert step.mask[0].tolist() == log.mask[i].tolist()
         assert (actions[0], values[0].argmax()) == (log.action[i], log.preferred[i])
         if i + 1 < len(log.row):

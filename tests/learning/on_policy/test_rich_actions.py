@@ -7,8 +7,8 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from rllib_masked_trading.envs.gym_source import GymSource, vectorise
+from rllib_masked_trading.envs.source import is_step
 from rllib_masked_trading.learning.on_policy.loss import PolicyBatch, layout_loss, policy_loss
-from rllib_masked_trading.learning.rollout.batch import is_step
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.categorical import log_probabilities

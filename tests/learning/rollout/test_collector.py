@@ -1,3 +1,6 @@
+import inspect
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,9 @@ from gymnasium.vector import AutoresetMode
 from pytest import approx
 
 from rllib_masked_trading import TradingVectorEnv
+from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.gym_source import GymSource, vectorise
+from rllib_masked_trading.envs.source import CompiledStep, Source
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.learning.rollout.actor import Actor
 from rllib_masked_trading.learning.rollout.collector import Collector
@@ -158,6 +163,28 @@ def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
         assert set(mine["mask"].sum(2).flat) == {1, 3}  # forced moves, and choices under a mask
 
 
+@inlined
+def count_up(arguments, env, actions, out):
+    arguments[0][env] += actions[env]
+    out.reward[env] = arguments[0][env]
+    out.mask[env, 3] = True
+
+
+class Counter(Source):
+    """No market, and no Python step at all."""
+
+    def reset(self, out):
+        self.arguments, out.mask[:, 2] = (np.zeros(len(out.mask)),), True
+
+    def compiled_step(self):
+        return CompiledStep(str(zlib.crc32(inspect.getsource(count_up).encode())), count_up)
+
+
+def test_any_source_with_a_compiled_step_is_played_in_one_call():
+    rollout, _ = Collector(Counter(), make_trainer().network, 3, 2, seed()).collect(0)
+    assert rollout.reward.tolist() == [[2] * 3, [5] * 3]
+
+
 def test_a_network_that_has_diverged_still_takes_legal_actions():
     market = build_market(data={"source": "synthetic:planted?bars=200"}, rules={"long_only": True})
     network = make_trainer(market.observation_size, 5).network
@@ -223,7 +250,7 @@ def test_dqn_refuses_a_final_mask_that_a_same_step_env_has_lost():
         Collector(source, make_trainer(name="dqn").network, 6, 9, seed()).collect(1)
 
 
-class DeviceSource:
+class DeviceSource(Source):
     on_device, advanced = True, 0
 
     def view(self, tensor):

@@ -6,7 +6,7 @@ from pytest import approx
 
 from rllib_masked_trading import TradingEnv
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.sim.cpu_books import BookSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from tests.market.panels import FREE, asking, panel, trade
 
 
@@ -92,16 +92,16 @@ def largest_net(books):
 
 def test_random_play_in_training_keeps_the_net_and_learns_from_what_it_drew():
     market, rng = build_market(still_market()), np.random.default_rng(0)
-    source, out = BookSimulator(market, 4, np.random.SeedSequence(0)), market.new_step(4 * 8)
+    source, out = Books(market, 4, np.random.SeedSequence(0)), market.new_step(4 * 8)
     source.reset(out)
     actions, overruled = np.zeros(4 * 8, np.int64), 0
     for _ in range(50):
         preference = rng.random(out.mask.shape)
         source.choose(preference, False, actions, out.mask)
         assert (actions == np.where(out.mask, preference, -1).argmax(1)).all()
-        overruled += (market.levels["value"][actions] != source.books.state.targets.ravel()).sum()
+        overruled += (market.levels["value"][actions] != source.state.targets.ravel()).sum()
         source.advance(actions, out.mask, out)
-        assert largest_net(source.books.state) <= 0.2
+        assert largest_net(source.state) <= 0.2
     assert overruled
 
 
@@ -110,4 +110,4 @@ def test_so_does_the_gymnasium_env():
     env.reset(seed=0)
     for _ in range(400):
         env.step(rng.choice(np.flatnonzero(env.action_masks())))
-        assert largest_net(env._vector._simulator._books.state) <= 0.2
+        assert largest_net(env._vector._simulator.state) <= 0.2

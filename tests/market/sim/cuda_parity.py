@@ -1,14 +1,18 @@
 """Compares the CUDA simulator with the CPU one. As a script, for Numba's simulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.envs.source import Step
+from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.account_step import Step
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from tests.market.helpers import random_frame, sections
+from tests.market.panels import random_account, random_panel
 
 EVERY_RULE = {
     **{"min_hold_bars": 2, "stop_loss": 0.03, "take_profit": 0.04, "trailing_stop": 0.03},
@@ -34,32 +38,59 @@ def small_market():
     return Market.build(settings, prepare(settings.data), episode_length=15, horizon=3)
 
 
-def check_parity(device, envs, steps):
-    from rllib_masked_trading.market.sim.cuda import CudaSimulator
+def small_book():
+    rng = np.random.default_rng(0)
+    bars = random_panel(rng, 5, 100)
+    groups = {symbol: "ab"[i % 2] for i, symbol in enumerate(bars["symbol"].unique())}
+    market = build_market(
+        data={"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
+        account=random_account(rng, [-0.25, 0, 0.25]) | {"by_symbol": {"N1": {"fee_min": 300}}},
+        rules={"stop_loss": 0.03, "min_hold_bars": 2},
+        book={"max_names": 3, "max_net": 0.5, "max_group": 0.5, "groups": groups},
+        episode_length=12,
+    )
+    return replace(market, horizon=2)
 
-    market, seed, rng = small_market(), np.random.SeedSequence(1), np.random.default_rng(0)
-    cpu, gpu = CpuSimulator(market, envs, seed), CudaSimulator(market, envs, seed)
-    expected = market.new_step(envs)
-    tensors = [torch.tensor(array, device=device) for array in expected]
+
+def check_parity(device, envs, steps, market=None):
+    from rllib_masked_trading.market.sim.cuda import CudaBooks
+
+    market, seed, rng = (
+        market or small_market(),
+        np.random.SeedSequence(1),
+        np.random.default_rng(0),
+    )
+    cpu, gpu = Books(market, envs, seed), CudaBooks(market, envs, seed)
+    expected, actions = market.new_step(envs * market.names), np.zeros(envs * market.names, int)
+    *tensors, on_device = (torch.tensor(array, device=device) for array in (*expected, actions))
     out, traded = Step(*map(gpu.view, tensors)), 0
     cpu.reset(expected)
     gpu.reset(out)
     for t in range(steps):
-        actions = (rng.random(expected.mask.shape) * expected.mask).argmax(1)
-        on_device = torch.tensor(actions, device=device)
+        preference, greedy = rng.random(expected.mask.shape), t % 3 == 0
+        cpu.choose(preference, greedy, actions, expected.mask)
+        if cpu.joint:
+            given = torch.tensor(preference, device=device)
+            gpu.choose(gpu.view(given), greedy, gpu.view(on_device), out.mask)
+            np.testing.assert_array_equal(on_device.cpu(), actions)
+            np.testing.assert_array_equal(tensors[1].cpu(), expected.mask)
+        else:
+            gpu.locate(gpu.view(on_device))
+            assert on_device.tolist() == cpu.state.rows[:, 0].tolist()
+            on_device.copy_(torch.tensor(actions))
         cpu.advance(actions, expected.mask, expected)
         gpu.advance(gpu.view(on_device), out.mask, out)
+        error = 1e-9 if cpu.joint else 1e-12
         for name, array, tensor in zip(Step._fields, expected, tensors, strict=True):
-            np.testing.assert_allclose(tensor.cpu().numpy(), array, 1e-6, 1e-12, err_msg=name)
-        gpu.locate(gpu.view(on_device))
-        assert on_device.tolist() == cpu.episodes["row"].tolist()
+            np.testing.assert_allclose(tensor.cpu().numpy(), array, 1e-6, error, err_msg=name)
         traded += np.count_nonzero(expected.raw_reward)
         if t == steps // 2:  # a checkpoint moves between the two
             gpu.set_state(cpu.get_state())
             cpu.set_state(gpu.get_state())
-    assert traded > envs * steps / 4
+    assert traded > envs * market.names * steps / 5
 
 
 if __name__ == "__main__":
     check_parity("cpu", envs=12, steps=40)
+    check_parity("cpu", envs=3, steps=30, market=small_book())
     print("equal")

@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from rllib_masked_trading.market.sim.account_step import State, advance_env
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
-from tests.market.sim.cuda_parity import check_parity, small_market
+from tests.market.sim.cuda_parity import check_parity, small_book, small_market
 
 
 @pytest.mark.slow
@@ -27,19 +25,23 @@ def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
 
 
 @pytest.mark.slow
-def test_the_device_code_compiles_for_an_h100(monkeypatch):
+@pytest.mark.parametrize("make", [small_market, small_book])
+def test_the_device_code_compiles_for_an_h100(make, monkeypatch):
     from numba import cuda
+
+    from rllib_masked_trading.market.sim.cuda import _advance_all, _choose_all, _locate_all
 
     # For each function that the kernel calls, Numba asks the driver which GPU to compile for.
     h100 = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)
-    market = small_market()
-    state = State(*CpuSimulator(market, 2, np.random.SeedSequence(0))._state)
+    market, actions = make(), np.zeros(2, np.int64)
     out = market.new_step(2)._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
-    arguments = (0, market.arrays(), state, 0, out)
-    signature = tuple(map(numba.typeof, arguments))
-    ptx, _ = cuda.compile_ptx(advance_env, signature, cc=(9, 0), device=True)
-    assert ".target sm_90" in ptx
+    choosing = _choose_all, (np.zeros((2, 3)), True, actions, out.mask)
+    other = choosing if market.universe else (_locate_all, (actions,))
+    for kernel, own in (other, (_advance_all, (actions, out))):
+        signature = tuple(map(numba.typeof, (market.arguments(market.new_books(2, None)), 2, *own)))
+        ptx, _ = cuda.compile_ptx(kernel.py_func, signature, cc=(9, 0))
+        assert ".target sm_90" in ptx
     assert "div.rn.f64" in ptx  # money stays in double precision
 
 
@@ -47,3 +49,4 @@ def test_the_device_code_compiles_for_an_h100(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_cuda_kernel_equals_the_cpu_one_on_a_gpu():
     check_parity("cuda", envs=1000, steps=200)
+    check_parity("cuda", envs=300, steps=100, market=small_book())

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.market.sim.cpu_books import Books
+from rllib_masked_trading.market.sim.cpu import Books
 from tests.audit.book_auditor import grows, limits_broken
 from tests.market.panels import FREE, panel, random_limits
 

@@ -12,7 +12,7 @@ from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_masked_trading import MaskedA2CConfig, MaskedDQNConfig, MaskedPPOConfig, TradingEnv
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.market.sim.cpu import Books
 from tests.learning.helpers import Fresh
 from tests.learning.logged_env import LoggedEnv
 from tests.plugin.arrays import built, small
@@ -89,7 +89,7 @@ def test_a_trading_episode_shows_the_account_and_training_is_as_without_a_callba
     with built(plain) as one, built(plain.callbacks(on_episode_end=keeping(episodes))) as two:
         results = [algorithm.train()["env_runners"] for algorithm in (one, two)]
         assert torch.equal(one.network.weights, two.network.weights)
-        assert type(one.env_runner.collector.source) is CpuSimulator  # the compiled loop alone
+        assert type(one.env_runner.collector.source) is Books  # the compiled loop alone
     assert results[0]["episode_return_mean"] == results[1]["episode_return_mean"]
     assert [len(episode) for episode in episodes] == [21] * 24
     _, first = TradingEnv(MARKET).reset(seed=0)

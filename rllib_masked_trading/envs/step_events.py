@@ -8,9 +8,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import iterate
 
-from rllib_masked_trading.market.envs import TradingVectorEnv
-from rllib_masked_trading.market.market import Market, Step
-from rllib_masked_trading.market.sim.cpu import CpuSimulator
+from rllib_masked_trading.envs.source import Step
 
 Infos = Mapping[str, Any] | list[dict[str, Any]]  # a list, after Gymnasium's DictInfoToList
 
@@ -56,42 +54,3 @@ def info_of(infos: Infos, index: int, envs: int) -> dict[str, Any]:
         else:
             info[key] = value[index] if isinstance(value, list) and len(value) == envs else value
     return info
-
-
-class _View(TradingVectorEnv):
-    """The trading env's observations and infos, of a simulator that the collector steps."""
-
-    def __init__(self, simulator: CpuSimulator) -> None:
-        super().__init__(simulator.market, len(simulator.accounts))
-        self._simulator = simulator
-
-    def show(self, out: Step) -> list[Seen]:
-        self._out = out
-        return unbatch(self, self._observation(out.observation, out.mask), self._info())
-
-
-class WatchedSimulator(CpuSimulator):
-    """Plays the same episodes as its base, and stops between a step and a restart to show them."""
-
-    def __init__(
-        self, market: Market, count: int, seed: np.random.SeedSequence, watcher: Watcher
-    ) -> None:
-        super().__init__(market, count, seed)
-        self.env, self._watcher = _View(self), watcher
-
-    def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
-        self.step(actions, mask, out)
-        for index, seen in enumerate(self.env.show(out)):
-            self._watcher.step(index, int(actions[index]), seen, out)
-        if (ended := out.terminated | out.truncated).any():
-            self.restart(ended, out)
-
-    def restart(self, ended: np.ndarray, out: Step) -> None:
-        super().restart(ended, out)
-        shown = self.env.show(out._replace(raw_reward=np.zeros_like(out.raw_reward)))
-        for index in np.flatnonzero(ended).tolist():
-            self._watcher.start(index, shown[index])
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state(state)
-        self._watcher.forget()

@@ -1,0 +1,153 @@
+"""One book's part in a step of a vector of episodes: its choice, its outcome and what it shows.
+
+The CPU's loop, the CUDA kernels and the fused rollout all call these. Those that take `arguments`
+are a `CompiledStep`'s. Each array in or out has a row for each name of each book.
+"""
+
+import math
+
+import numpy as np
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.envs.source import Step
+from rllib_masked_trading.market.kernel.exits import delisting_price
+from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
+from rllib_masked_trading.market.sim import joint_mask
+from rllib_masked_trading.market.sim.observation import observe_book
+from rllib_masked_trading.market.sim.timeline import (
+    Book,
+    MarketArrays,
+    Universe,
+    bar_of,
+    book_at,
+    draw_episode,
+    move,
+    names_in,
+    profit,
+    start,
+    unpack,
+)
+
+RUIN_FLOOR = 1e-6  # ruin has no logarithm; its reward is that of keeping a millionth
+
+
+@inlined
+def choose(
+    arguments: tuple,
+    i: int,
+    preference: np.ndarray,
+    greedy: bool,
+    actions: np.ndarray,
+    mask: np.ndarray,
+) -> None:
+    market, universe, books = unpack(arguments)
+    book = book_at(books, i)
+    first, stop = i * len(book.rows), (i + 1) * len(book.rows)
+    wanted, chosen = preference[first:stop], actions[first:stop]
+    joint_mask.choose(book, market, universe, wanted, greedy, chosen, True)
+    for k in range(len(book.rows)):
+        for action in range(mask.shape[1]):
+            mask[first + k, action] = book.blocked[k, action] == 0
+
+
+@inlined
+def advance(
+    arguments: tuple, i: int, actions: np.ndarray, out: Step, restarts: bool = True
+) -> None:
+    market, universe, books = unpack(arguments)
+    book = book_at(books, i)
+    first = i * names_in(book, universe)
+    _place_order(book, market, universe, actions[first])
+    move(book, market, universe)
+    _write_outcome(book, market, universe, out, first)
+    anew = restarts and (out.terminated[first] or out.truncated[first])
+    while True:  # so that the view is compiled once
+        _write_view(book, market, universe, out, first)
+        if not anew:
+            return
+        _start_episode(book, market, universe, out, first)
+        anew = False
+
+
+@inlined
+def restart(arguments: tuple, i: int, out: Step) -> None:
+    market, universe, books = unpack(arguments)
+    book, first = book_at(books, i), i * books.rows.shape[1]
+    _start_episode(book, market, universe, out, first)
+    _write_view(book, market, universe, out, first)
+
+
+@inlined
+def locate(arguments: tuple, i: int, rows: np.ndarray) -> None:
+    """For a lone name."""
+    rows[i] = Book(*arguments[2]).rows[i, 0]
+
+
+@inlined
+def _start_episode(
+    book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
+) -> None:
+    for row in range(first, first + names_in(book, universe)):
+        for column in range(out.observation.shape[1]):
+            out.final_observation[row, column] = out.observation[row, column]
+        for action in range(out.mask.shape[1]):
+            out.final_mask[row, action] = out.mask[row, action]
+    draw_episode(book.episode[0], market.spans, market.episode_length)
+    start(book, market, universe)
+
+
+@inlined
+def _place_order(book: Book, market: MarketArrays, universe: Universe | None, action: int) -> None:
+    if universe is None:  # names that share a book placed theirs in turn, as they chose
+        book.targets[0] = market.levels[action].value
+
+
+@inlined
+def _write_outcome(
+    book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
+) -> None:
+    """Rewards and ends. Each name is credited with its own profit, scaled so that all sum to the
+    book's log return."""
+    before, after, episode, terms = book.equity[0], book.equity[1], book.episode[0], market.terms[0]
+    worth = after
+    if universe is None:
+        last = market.tape[episode.row]
+        if last.delisted and episode.row == episode.end:  # no later step would bear the loss
+            worth = equity_at(book.accounts[0], delisting_price(last, terms))
+    whole = math.log(max(worth / before, RUIN_FLOOR))
+    for k in range(names_in(book, universe)):
+        account, bar, raw = book.accounts[k], bar_of(book, market, universe, k), whole
+        if universe is not None:
+            scale = whole / (after - before) if abs(whole) > 1e-8 else 1 / before
+            fills = book.fills[k]
+            raw = scale * (profit(account, book.lasts[k], bar, fills) + fills.interest)
+        loss = min(unrealized_return(account, bar.close), 0.0)
+        out.raw_reward[first + k] = raw
+        out.reward[first + k] = raw + terms.drawdown_penalty * loss
+        out.terminated[first + k] = after <= 0
+        out.truncated[first + k] = after > 0 and episode.row == episode.last
+
+
+@inlined
+def _write_view(
+    book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
+) -> None:
+    """The observation, the mask of each name's own rules, and the label."""
+    observe_book(book, market, universe, out.observation, first)
+    joint_mask.write_own(book, market, universe, out.mask, first)
+    for k in range(names_in(book, universe) * (market.horizon > 0)):
+        end = book.episode[0].end
+        if universe is not None:
+            end = -1 if book.bars[k].absent else universe.names[k].last
+        out.label[first + k] = label(book.rows[k], end, market)
+
+
+@inlined
+def label(row: int, end: int, market: MarketArrays) -> float:
+    """The log return over the next `horizon` bars in volatilities, or NaN past the row `end`."""
+    if row + market.horizon > end:
+        return math.nan
+    growth = market.tape[row + market.horizon].close / market.tape[row].close
+    if market.rates.shape[0] > 0:
+        growth *= market.rates[row + market.horizon].adjustment / market.rates[row].adjustment
+    return math.log(growth) / (market.terms[0].volatility * math.sqrt(market.horizon))
