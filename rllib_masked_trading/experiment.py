@@ -17,7 +17,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.learning.settings import AlgorithmSettings
+from rllib_masked_trading.learning.settings import GUIDED_LR, AlgorithmSettings
 from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.networks.settings import network_name
@@ -80,6 +80,9 @@ class Experiment(MarketSettings):
     def _fit_defaults(self) -> Self:
         # They still count as unset, so that they follow a later change of `run.steps`.
         self.__dict__["algorithm"] = self.algorithm.fitted(self.run.steps)
+        if self.reward.may_guide and not self.env:
+            lr = GUIDED_LR[self.algorithm.name]
+            self.__dict__["algorithm"] = _with_defaults(self.algorithm, {"lr": lr})
         if "checkpoint_every" not in self.run.model_fields_set:
             default = RunSettings.model_fields["checkpoint_every"].default * self.run.stride
             period = min(default, -(-self.run.steps // MIN_CHECKPOINTS))

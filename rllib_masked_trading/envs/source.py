@@ -28,6 +28,7 @@ class Step(NamedTuple):
     observation: np.ndarray
     mask: np.ndarray
     label: np.ndarray  # of `observation`, for the forecaster; NaN where there is none
+    guide: np.ndarray  # of `observation`, if the source is `guided`: see `learning.guidance`
     reward: np.ndarray
     raw_reward: np.ndarray
     terminated: np.ndarray
@@ -36,12 +37,13 @@ class Step(NamedTuple):
     final_mask: np.ndarray
 
 
-def new_step(rows: int, observation_size: int, actions: int) -> Step:
+def new_step(rows: int, observation_size: int, actions: int, guided: bool = False) -> Step:
     """With rewards in full precision."""
     return Step(
         observation=np.zeros((rows, observation_size), np.float32),
         mask=np.zeros((rows, actions), bool),
         label=np.zeros(rows, np.float32),
+        guide=np.zeros((rows, actions * guided), np.float32),
         reward=np.zeros(rows),
         raw_reward=np.zeros(rows),
         terminated=np.zeros(rows, bool),
@@ -55,7 +57,7 @@ def new_step(rows: int, observation_size: int, actions: int) -> Step:
 def step_at(steps: Step, t: int) -> Step:
     """Where step `t` writes, of columns that have time in front. What it shows is the next's."""
     return Step(
-        steps.observation[t + 1], steps.mask[t + 1], steps.label[t + 1],
+        steps.observation[t + 1], steps.mask[t + 1], steps.label[t + 1], steps.guide[t + 1],
         steps.reward[t], steps.raw_reward[t], steps.terminated[t], steps.truncated[t],
         steps.final_observation[t], steps.final_mask[t],
     )  # fmt: skip
@@ -90,6 +92,8 @@ class Source(Protocol):
     on_device: bool = False  # if so, no method but those for its state may make the host wait
     names: int = 1  # each env has this many rows, side by side
     joint: bool = False  # an env's rows narrow each other's masks, and so it must `choose`
+    guided: bool = False  # it writes what each action gives up against the best, as 0 or less
+    unused_inputs: tuple[int, ...] = ()  # of the observation, on which no best action depends
     arguments: tuple = ()  # for its `compiled_step`
 
     def reset(self, out: Step) -> None: ...

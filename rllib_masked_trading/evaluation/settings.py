@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rllib_masked_trading.settings import Flat, Section
 
-Metric = Literal["sharpe", "sortino", "total_return"]
+Metric = Literal["objective", "sharpe", "sortino", "total_return"]
 METRICS: tuple[str, ...] = get_args(Metric)
 
 

@@ -54,6 +54,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "a2c": {"rollout_length": 4, "lr": 3e-3, "entropy_coeff": 0.02},
     "dqn": {"rollout_length": 4, "lr": 5e-4, "lr_final_share": 0.02, "input_decay": 0.15},
 }
+# A guide has no noise, and needs finer distinctions than small steps can reach in one run.
+GUIDED_LR = {"ppo": 4e-3, "a2c": 1e-2, "dqn": 2e-3}
 # A signal reaches a recurrent cell's loss by a longer way, and the usual decay would drop it too.
 RECURRENT_INPUT_DECAY = {"ppo": 0.1, "a2c": 0.1, "dqn": 0.05}
 SHARES_OF_RUN = {"warmup_steps": 10, "epsilon_steps": 4}  # unset, each is at most 1 / n of it
@@ -100,9 +102,11 @@ class AlgorithmSettings(Section):
     episode_length: int = Field(256, ge=1)
     """Bars in a training episode, which starts flat at a random bar of the training period."""
     gamma: float = Field(0.9, ge=0, le=1)
-    """Discount. An order moves no price, so it need only reach as far as a trade's costs do."""
+    """Discount. A [guide](learning.md) already values all that follows an order, so this need
+    only reach as far as the rules that it does not know."""
     lr: Annotated[float | Schedule, _number_or_schedule(gt=0), _AS_IT_IS] = 1e-3
-    """Adam's learning rate at the start, or a schedule such as `[[0, 1e-3], [100000, 1e-4]]`."""
+    """Adam's learning rate at the start, or a schedule such as `[[0, 1e-3], [100000, 1e-4]]`.
+    With `reward.guide` the default is 0.004, 0.01 for a2c and 0.002 for dqn."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
     """How the learning rate falls over `run.steps`, unless `lr` is a schedule itself."""
     lr_final_share: float = Field(0.05, ge=0, le=1)
@@ -112,7 +116,7 @@ class AlgorithmSettings(Section):
     input_decay: float = Field(0.3, ge=0, le=10)
     """How far each input's weights shrink at a step, in learning rates (a group lasso). Most of a
     market's features are noise, and this drops those that do not keep earning their place.
-    For `gru` and `lstm` the default is a third as large."""
+    For `gru` and `lstm` the default is a third as large. A guide takes a third of it."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
     forecaster: ForecasterSettings = ForecasterSettings()

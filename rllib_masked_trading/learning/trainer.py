@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
+from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
 from rllib_masked_trading.learning.reward_clamp import RewardClamp
@@ -74,7 +75,8 @@ class Trainer(ABC):
             self.clamp = RewardClamp(
                 plan.reward.clamp_alpha, plan.reward.clamp_moving_win_bound, self.device
             )
-        self.steps, self.progress = 0, 0.0
+        self.steps, self.progress, self.guided = 0, 0.0, False
+        self._unused_inputs: tuple[int, ...] = ()
         self._schedule_lr()
         self._logged: dict[str, list[Any]] = {}
 
@@ -117,6 +119,8 @@ class Trainer(ABC):
         """For a perceptron alone on a GPU, a CUDA graph can record this."""
         draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
         shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
+        self.guided = any(shard.guide.shape[-1] for shard in shards)
+        self._unused_inputs = shards[0].unused_inputs if shards else ()
         with seeded(self.generator) if draws else nullcontext():
             self.learn(shards, sampled)
 
@@ -155,10 +159,13 @@ class Trainer(ABC):
         """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
         self.peers.average(adam.gradient, rows, scale)
         rate = adam.step(lr)
-        if self.settings.input_decay:
+        if decay := self.settings.input_decay * (DECAY_SHARE if self.guided else 1):
             for tower in towers:
                 for weight in tower.input_weights():
-                    shrink_inputs(weight, rate * self.settings.input_decay)
+                    shrink_inputs(weight, rate * decay)
+        for tower in towers:
+            for index in self._unused_inputs if isinstance(tower, Perceptron) else ():
+                tower.input_weights()[0][index] = 0
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the values of all learners, however many each has."""

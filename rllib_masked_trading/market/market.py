@@ -44,6 +44,11 @@ class Market:
     universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
     symbols: tuple[str, ...] = ()  # a book's names
     rates: np.ndarray = field(default_factory=records.no_rates)
+    # `guide.building.guided` adds these.
+    outlook: np.ndarray = field(default_factory=lambda: np.zeros(0, records.OUTLOOK))
+    values: np.ndarray = field(default_factory=lambda: np.zeros((0, 2, 0)))
+    guide_scale: float = 1.0
+    unused_inputs: tuple[int, ...] = ()
 
     @classmethod
     def build(
@@ -125,6 +130,10 @@ class Market:
         vars(self).update(saved_state.restore_market(state))
 
     @property
+    def guided(self) -> bool:
+        return len(self.outlook) > 0
+
+    @property
     def observation_size(self) -> int:
         return observation_size(
             self.window, self.features.shape[1], self.terms, bool(self.universe)
@@ -189,7 +198,7 @@ class Market:
         return episodes
 
     def new_step(self, rows: int) -> Step:
-        return new_step(rows, self.observation_size, len(self.levels))
+        return new_step(rows, self.observation_size, len(self.levels), self.guided)
 
 
 def observation_size(window: int, width: int, terms: np.ndarray, in_book: bool) -> int:

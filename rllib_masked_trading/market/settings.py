@@ -305,18 +305,29 @@ class RuleSettings(Section):
 
 
 class RewardSettings(Section):
+    ADDED: ClassVar[Flat] = {"guide": False}
+
+    guide: bool = True
+    """Where the features predict returns, learn from [what each action is worth](learning.md) by
+    that forecast and the costs. `drawdown_penalty`, `function` and `clamp` each turn it off."""
     drawdown_penalty: float = Field(0, ge=0)
     """Each step adds this rate × min(0, the open position's unrealized return)."""
     function: ImportPath | None = None
     """Your own `module:function` that reshapes the reward."""
     scale: Positive | None = None
-    """What the learner's reward is multiplied by. Unset: 1 / (training volatility × leverage)."""
+    """What the learner's reward is multiplied by. Unset: 1 / (training volatility × leverage), or
+    the guide's own unit."""
     clamp: bool = False
     """Clamp scaled rewards between bounds that adapt to the wins and losses seen."""
     clamp_alpha: float = Field(0.4, gt=0, le=1)
     """Weight of the new value in the clamp's averages. At least 0.4 is used."""
     clamp_moving_win_bound: bool = False
     """Let the win bound follow the average win, and scale the loss bound with it."""
+
+    @property
+    def may_guide(self) -> bool:
+        """A guide knows nothing of a reshaped reward, and would outweigh it."""
+        return self.guide and not (self.drawdown_penalty or self.function or self.clamp)
 
 
 class MarketSettings(Section):

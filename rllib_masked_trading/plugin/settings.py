@@ -44,8 +44,9 @@ class RunSettings(Section):
     """A GPU, or a fraction of one, for each learner; for the driver when `learners` is 0."""
     threads: int = Field(1, ge=1, le=1024)
     """Threads for the network in each process."""
-    metric: Metric = "sharpe"
-    """What picks the best policy on the validation period, after costs."""
+    metric: Metric = "objective"
+    """What picks the best policy on the validation period, after costs. The `objective` is
+    [what was trained](learning.md#choosing-a-checkpoint), for a year."""
     validations: int = Field(10, ge=1, le=10_000)
     """Times that the policy is scored on the validation period, evenly over the run."""
     checkpoint_every: int = Field(250_000, ge=1)

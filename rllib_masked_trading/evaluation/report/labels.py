@@ -105,7 +105,12 @@ LABELS = {
     "run.tuned_on": "Settings chosen on",
     "traded_prices": "Prices as traded",
 }
-METRICS = {"sharpe": "Sharpe ratio", "sortino": "Sortino ratio", "total_return": "return"}
+METRICS = {
+    "objective": "yearly growth",
+    "sharpe": "Sharpe ratio",
+    "sortino": "Sortino ratio",
+    "total_return": "return",
+}
 _SHARES = (
     *("stop_loss", "take_profit", "trailing_stop", "daily_loss_limit", "max_drawdown"),
     *("max_volume_share", "min_confidence", "maintenance_margin", "delist_loss", "min_cash"),

@@ -55,6 +55,12 @@ class Curve:
         return bars_per_year(self.time)
 
     @property
+    def objective(self) -> float:
+        """Σ log(1 + return) / years, where ruin keeps a millionth."""
+        growth = np.log(max(self.equity[-1] / self.equity[0], 1e-6))
+        return float(growth / self.years) if self.years else 0.0
+
+    @property
     def total_return(self) -> float:
         """equity[T] / equity[0] − 1."""
         return float(self.equity[-1] / self.equity[0] - 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy, shared
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions
+from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
 from rllib_masked_trading.networks.fused.passes import (
     ROWS,
     Fused,
@@ -43,7 +44,7 @@ def gather(
     and width, or 0 for none, and `summing` is n and gamma."""
     steps, out, spans = Steps(*columns), Transitions(*batch[0]), batch[1]
     (bars, width), (n, gamma), actions = table, summing, steps.mask.shape[1]
-    kept = steps.observation.shape[1]
+    kept, guides = steps.observation.shape[1], steps.guide.shape[1]
     for row in rows:  # or each would wait for its own dozen cache misses
         for numbers in (steps.reward, steps.continuation, steps.label):
             prefetch(numbers, row)
@@ -52,6 +53,7 @@ def gather(
         for observations in (steps.observation, steps.next_observation):
             prefetch(observations, row * kept)
         prefetch(steps.action, row)
+        prefetch(steps.guide, row * guides)
         prefetch(bars, steps.row[row] * width if width else 0)
     for i in range(len(rows)):
         first = last = rows[i]
@@ -65,6 +67,7 @@ def gather(
         out.action[i], out.label[i] = steps.action[first], steps.label[first]
         copy(steps.mask, first * actions, out.mask, i * actions, actions)
         copy(steps.next_mask, last * actions, out.next_mask, i * actions, actions)
+        copy(steps.guide, first * guides, out.guide, i * guides, guides)
         now, then = (steps.row[first] + 1, steps.row[last] + 2) if width else (0, 0)
         _observation(steps.observation, first, bars, now * width, out.observation, i)
         _observation(steps.next_observation, last, bars, then * width, out.next_observation, i)
@@ -80,6 +83,21 @@ def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: int, action: int, due
         if mask[row, a]:
             total, legal = total + outputs[r, a], legal + 1
     return outputs[r, action] + outputs[r, mask.shape[1]] - (total / legal if legal else 0.0)
+
+
+@shared
+def _pull(outputs: np.ndarray, r: int, batch: Transitions, row: int, size: float) -> None:
+    """Turn the row's Q-values into their part of `guidance.q_guidance`, or else into zeros."""
+    actions, top, total = batch.mask.shape[1], -math.inf, 0.0
+    for a in range(batch.guide.shape[1]):
+        top = outputs[r, a] if batch.mask[row, a] and outputs[r, a] > top else top
+    for a in range(actions):
+        below = (outputs[r, a] - top) / TEMPERATURE
+        matters = batch.guide.shape[1] and batch.mask[row, a] and below > -20
+        outputs[r, a] = math.exp(below) if matters else 0.0
+        total += outputs[r, a]
+    for a in range(batch.guide.shape[1] * (total > 0)):
+        outputs[r, a] = size * (outputs[r, a] / total - batch.guide[row, a])
 
 
 @compiled(allocates=False)
@@ -115,8 +133,9 @@ def _gradient(
             d, legal = weight[row] * slope / len(weight), 0
             for a in range(actions):
                 legal += batch.mask[row, a]
+            _pull(out, r, batch, row, Q_WEIGHT * weight[row] / len(weight))
             for a in range(actions):
-                out[r, a] = -d / legal if dueling and batch.mask[row, a] else 0.0
+                out[r, a] -= d / legal if dueling and batch.mask[row, a] else 0.0
             out[r, batch.action[row]] += d
             if dueling:
                 out[r, actions] = d

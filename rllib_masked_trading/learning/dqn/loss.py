@@ -33,7 +33,8 @@ def next_return(target: Tensor, chooser: Tensor, next_mask: Tensor, support: Ten
 def project(p: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Tensor:
     """The distribution of reward + discount × Z on the support, where Z has `p [atoms, B]`.
 
-    C51's projection (Bellemare et al. 2017).
+    C51's projection (Bellemare et al. 2017): each shifted atom's mass is shared between its two
+    neighbours, in proportion to how near they are. The result is `[atoms, B]`.
     """
     last = len(support) - 1
     position = (reward + discount * support.unsqueeze(1) - support[0]) / (support[-1] - support[0])
@@ -47,6 +48,8 @@ def project(p: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Ten
 
 def scalar_loss(q: Tensor, target: Tensor, weight: Tensor, huber: bool, cap: float | None) -> QLoss:
     """Half the squared TD error, or Huber's loss (Mnih et al. 2015). Every tensor is `[B]`.
+
+        δ = q − target,  loss = weight × (δ² / 2, or for Huber and |δ| > 1, |δ| − 1 / 2)
 
     An error past `cap` pulls as `cap` does.
     """
@@ -62,6 +65,8 @@ def distributional_loss(
     logits: Tensor, target: Tensor, weight: Tensor, support: Tensor, cap: float | None
 ) -> QLoss:
     """Cross-entropy of `logits` from `target`, both `[atoms, B]` (Bellemare et al. 2017).
+
+        loss = −weight × Σ target × log softmax(logits)
 
     The TD error is the difference of their means.
     """

@@ -54,6 +54,7 @@ def single_steps(rollout: Rollout) -> Steps:
         next_mask=next_mask,
         label=rollout.label[:-1],
         state=rollout.state[:-1],
+        guide=rollout.guide[:-1],
         row=rollout.row,
     )
 
@@ -183,7 +184,8 @@ class Replay:
         mask, next_mask = np.empty((2, count, columns.mask.shape[1]), bool)
         reward, discount, label = np.empty((3, count), np.float32)
         action, spans = np.empty((2, count), np.int64)
-        batch = (now, mask, action, reward, discount, then, next_mask, label)
+        guide = np.empty((count, columns.guide.shape[1]), np.float32)
+        batch = (now, mask, action, reward, discount, then, next_mask, label, guide)
         stored = (*columns[:-1], columns.row if table else _NO_ROWS)
         bars = (table.values, table.shape.width) if table else (_NO_BARS, 0)
         summing = (settings.n_step, np.float32(settings.gamma))
@@ -246,6 +248,10 @@ class Replay:
     def _own(self, array: np.ndarray) -> Column:
         return torch.tensor(array, device=self._device) if self.on_device else array
 
+    def _restored(self, columns: dict[str, np.ndarray]) -> Steps:
+        unguided = {"guide": np.zeros((*columns["reward"].shape, 0), np.float32)}
+        return Steps(**{name: self._own(c) for name, c in (unguided | columns).items()})
+
     def get_state(self) -> dict[str, Any]:
         columns, size = self.columns._asdict() if self.columns else {}, len(self)
         return {
@@ -270,7 +276,7 @@ class Replay:
             self.table = WindowTable(Windows(*state["windows"]), self._own(np.array(state["bars"])))
         size, onward = len(self), np.asarray(state["next"], np.int32)
         if state["columns"]:
-            steps = Steps(**{name: self._own(c) for name, c in state["columns"].items()})
+            steps = self._restored(state["columns"])
             for mine, column in zip(self._columns_for(steps, 1), steps, strict=True):
                 if column is not None:
                     mine[:size] = column
@@ -294,5 +300,5 @@ class Replay:
         unlinked = np.full(min(state["added"], self.capacity), NO_ROW)
         self.set_state(state | {"columns": columns, "next": unlinked, "open": {}})
         for stream, held in waiting.items():
-            last = Steps(**{name: self._own(c) for name, c in steps(held["steps"]).items()})
+            last = self._restored(steps(held["steps"]))
             self.add(last, self._own(held["ended"]), int(stream), held["index"])

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rllib_masked_trading.learning.dqn import loss as q_loss
 from rllib_masked_trading.learning.dqn.fused import Switches, q_gradient
 from rllib_masked_trading.learning.dqn.replay_buffer import Replay, Unrolled, single_steps
 from rllib_masked_trading.learning.dqn.transitions import Transitions
+from rllib_masked_trading.learning.guidance import guide_policy, q_guidance
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.batch import Column, Rollout
 from rllib_masked_trading.learning.state import snapshot
@@ -82,6 +84,7 @@ class DQNTrainer(Trainer):
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         settings, network, replay = self.settings, self.network, self.replay
+        shards = [replace(s, guide=guide_policy(s.guide, s.mask)) for s in shards]
         for shard in shards if replay.on_device else map(Rollout.numpy, shards):
             replay.add(single_steps(shard), shard.ended, shard.stream, shard.index, shard.windows)
         if settings.moving_support and self.clamp:
@@ -176,7 +179,11 @@ class DQNTrainer(Trainer):
             metrics["edge_mass"] = (target[0] + target[-1]).mean()
             metrics |= {"support_min": support[0].clone(), "support_max": support[-1].clone()}
         metrics |= {"q_loss": loss.loss.mean(), "q_mean": loss.q.mean()}
-        return q_head_backward(loss.d_taken, batch.action, mask, dueling), loss.td_error, metrics
+        d_output = q_head_backward(loss.d_taken, batch.action, mask, dueling)
+        if batch.guide.shape[1] and len(support) == 1:  # a dueling head adds the same to each
+            pull = q_guidance(output[: len(mask)], mask, batch.guide.T)
+            d_output[: len(mask)] += pull * (weight / len(weight))
+        return d_output, loss.td_error, metrics
 
     def _tensor(self, column: Column) -> Tensor:
         return column if isinstance(column, Tensor) else torch.from_numpy(column).to(self.device)

@@ -24,6 +24,7 @@ class Steps(NamedTuple):
     next_mask: Column
     label: Column
     state: Column  # a recurrent network's, before it read `observation`
+    guide: Column  # the probabilities that a guide gave the actions, if there is one
     row: Column = None  # with a `WindowTable`, which then holds the observations' windows
 
 
@@ -38,6 +39,7 @@ class Transitions(NamedTuple):
     next_observation: Column
     next_mask: Column
     label: Column
+    guide: Column
 
 
 def follow(links: Column, rows: Column, count: int, xp: Any = np) -> tuple[Column, Column]:
@@ -69,4 +71,5 @@ def n_step(steps: Steps, path: Column, taken: Column, gamma: float) -> Transitio
         next_observation=steps.next_observation[last],
         next_mask=steps.next_mask[last],
         label=steps.label[first],
+        guide=steps.guide[first],
     )

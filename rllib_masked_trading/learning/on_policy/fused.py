@@ -31,6 +31,7 @@ class Drawn(NamedTuple):
     action: np.ndarray
     log_p: np.ndarray
     advantage: np.ndarray
+    guide: np.ndarray
 
 
 class Coefficients(NamedTuple):
@@ -119,10 +120,13 @@ def _policy_gradient(
     softmax, (log_total, old, d_taken) = Softmax(*room[0]), room[1]
     (z, e, total, mean), outputs = softmax, passes.outputs
     losses = entropies = kl = clipped = 0.0
+    guided = drawn.guide.shape[1] > 0
+    pull = coeff.kl + (_ONE if guided else _ZERO)
     for first in range(0, len(rows), ROWS):
         for r in range(first, min(first + ROWS, len(rows))):  # they arrive during the pass
             prefetch(drawn.mask, rows[r] * len(z))
             prefetch(drawn.log_p, rows[r] * len(z))
+            prefetch(drawn.guide, rows[r] * drawn.guide.shape[1])
             prefetch(drawn.action, rows[r])
             prefetch(drawn.advantage, rows[r])
         count = forward_block(passes, drawn.features, rows, first)
@@ -147,7 +151,9 @@ def _policy_gradient(
 
         for a in range(len(z)):  # the formulas are in `policy_loss`
             for r in range(count):
-                e[a, r] *= (d_taken[r] + coeff.kl + coeff.entropy * (z[a, r] - mean[r])) / total[r]
+                e[a, r] *= (d_taken[r] + pull + coeff.entropy * (z[a, r] - mean[r])) / total[r]
+            for r in range(count * guided):
+                e[a, r] -= drawn.guide[np.uint64(rows[first + r]), a]
             if measure:
                 for r in range(count):
                     old[r] = drawn.log_p[np.uint64(rows[first + r]), a]

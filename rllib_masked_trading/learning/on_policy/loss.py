@@ -17,6 +17,7 @@ class PolicyBatch(NamedTuple):
     action: Tensor  # [B]
     old_log_p: Tensor  # [A, B], of the policy that sampled
     advantage: Tensor  # [B]
+    guide: Tensor | None = None  # [A, B]: the probabilities that a guide would give
 
 
 class PolicyLoss(NamedTuple):
@@ -37,8 +38,12 @@ def policy_loss(
     entropy_coeff: float | Tensor,
     kl_coeff: float,
 ) -> PolicyLoss:
-    """PPO's clipped surrogate (Schulman et al. 2017), or with `clip=None` the plain
-    -advantage × log-probability of A2C (Mnih et al. 2016)."""
+    """The mean over B rows of  −gain − entropy_coeff × H(p) + kl_coeff × KL(old ‖ p).
+
+    With A the advantage and ρ = p(action) / old(action), PPO's gain (Schulman et al. 2017) is
+    min(ρ A, clip(ρ, 1 ± clip) A). With `clip=None` it is A2C's (Mnih et al. 2016), A log p(action).
+    A guide q adds the cross-entropy −Σ q log p.
+    """
     log_p = categorical.log_probabilities(logits, batch.mask, 0)
     p, legal_log_p = log_p.exp(), categorical.legal_part(log_p, batch.mask)
     entropy = categorical.entropy(legal_log_p, p, 0)
@@ -53,6 +58,8 @@ def policy_loss(
     d_logits.scatter_add_(0, action, -d_taken.unsqueeze(0))
     if kl_coeff:
         d_logits += kl_coeff * (p - batch.old_log_p.exp())
+    if batch.guide is not None:
+        d_logits += p - batch.guide
     return PolicyLoss(d_logits / len(taken), log_p, -gain, entropy, ratio)
 
 
@@ -109,6 +116,8 @@ def advantages(
     reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma: float, lam: float
 ) -> Tensor:
     """Generalised advantage estimates (Schulman et al. 2016). Every tensor is `[T, N]`.
+
+        A[t] = reward[t] + γ next_value[t] − value[t] + γ λ A[t + 1]
 
     Where an episode `ended`, `next_value` is that of its final observation (0 if it terminated),
     and nothing flows back from the next episode.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.envs.source import is_step
+from rllib_masked_trading.learning.guidance import ADVANTAGE_FLOOR, guide_policy
 from rllib_masked_trading.learning.on_policy.fused import Drawn, policy_gradient, value_gradient
 from rllib_masked_trading.learning.on_policy.loss import (
     PolicyBatch,
@@ -32,11 +33,12 @@ class Rows(NamedTuple):
 
     features: Tensor  # [B, D]: the observation, then any forecast as it was when acting
     mask: Tensor  # [B, A]
-    action: Tensor  # [B], as are the last three
+    action: Tensor  # [B]
     log_p: Tensor  # [B, A]
-    advantage: Tensor
-    value_target: Tensor
-    label: Tensor
+    advantage: Tensor  # [B]
+    guide: Tensor  # [B, A]: its probabilities; or [B, 0]
+    value_target: Tensor  # [B]
+    label: Tensor  # [B]
 
     def take(self, chosen: Tensor) -> "Rows":
         return Rows._make(column.index_select(0, chosen) for column in self)
@@ -69,10 +71,11 @@ class OnPolicyTrainer(Trainer):
         if self.network.state_size:
             each = (cut(shard, self.settings.sequence_length) for shard in shards)
             sequences = Sequences._make(map(join, zip(*each, strict=True)))
+        if self._is_ppo or self.guided:
+            rows = rows._replace(advantage=self.standardised(rows.advantage))
         if not self._is_ppo:
             self.step_on(rows, sequences, None, log=True)
             return
-        rows = rows._replace(advantage=self.standardised(rows.advantage))
         # From the count over all learners, which must take their steps together.
         parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
         count = len(sequences.length if sequences else rows.action)
@@ -99,6 +102,7 @@ class OnPolicyTrainer(Trainer):
             action=rollout.action,
             log_p=rollout.log_p,
             advantage=advantage,
+            guide=guide_policy(rollout.guide[:-1], rollout.mask[:-1]),
             value_target=advantage + value[:-1],
             label=rollout.label[:-1],
         )
@@ -110,9 +114,9 @@ class OnPolicyTrainer(Trainer):
         return Rows._make(column[is_step(rows.action, 1)] for column in rows)
 
     def standardised(self, advantage: Tensor) -> Tensor:
-        """To mean 0 and deviation 1 over the rows of all learners."""
-        centred = advantage - self.mean(advantage)
-        return centred / (self.mean(centred.square()).sqrt() + 1e-8)
+        """To mean 0 and deviation 1 over the rows of all learners. Less, beside a guide."""
+        centred, floor = advantage - self.mean(advantage), ADVANTAGE_FLOOR if self.guided else 1e-8
+        return centred / (self.mean(centred.square()).sqrt() + floor)
 
     def step_on(
         self, rows: Rows, sequences: Sequences | None, chosen: Tensor | None, log: bool
@@ -146,7 +150,8 @@ class OnPolicyTrainer(Trainer):
     def gradient_step(self, batch: Minibatch, log: bool) -> None:
         settings, network, (rows, inputs) = self.settings, self.network, batch
         clip, entropy_coeff, kl_coeff = self._coefficients()
-        drawn = PolicyBatch(rows.mask.T.contiguous(), rows.action, rows.log_p.T, rows.advantage)
+        mask, guide = rows.mask.T.contiguous(), rows.guide.T if rows.guide.shape[1] else None
+        drawn = PolicyBatch(mask, rows.action, rows.log_p.T, rows.advantage, guide)
 
         # One tower after the other, so that each one's activations stay in the cache.
         logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))

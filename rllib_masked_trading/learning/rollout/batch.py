@@ -11,7 +11,7 @@ from rllib_masked_trading.envs.source import Windows, is_step
 
 Column = Any  # a tensor, or a NumPy array on its way between processes
 
-CARRIED = ("observation", "mask", "label", "state")  # these have one more row than there are steps
+CARRIED = ("observation", "mask", "label", "guide", "state")  # with a row more than there are steps
 FINAL = ("final_observation", "final_mask", "final_state")
 _PER_STEP = (*CARRIED, "action", "log_p", "reward", "terminated", "truncated")
 
@@ -28,6 +28,7 @@ class Rollout:
     observation: Column  # [T + 1, N, D]
     mask: Column  # [T + 1, N, A]
     label: Column  # [T + 1, N]: the realised return for the forecaster, or NaN; never observed
+    guide: Column  # [T + 1, N, A], or [T + 1, N, 0] from a source that is not `guided`
     state: Column  # [T + 1, N, S]: a recurrent network's, before it reads the observation
     action: Column  # [T, N] for Discrete; else the layout's [T, N, columns]
     log_p: Column  # [T, N, A] of the policy that sampled, or a layout's parameters; DQN has 0
@@ -42,6 +43,7 @@ class Rollout:
     index: int = 0  # counts that collector's rollouts
     windows: Windows | None = None  # for DQN on the trading env, as is the next
     row: Column = None  # [T, N]: the bar at which the window ends. A step moves it on by one
+    unused_inputs: tuple[int, ...] = ()  # the source's
     names: int = 1  # of a book, whose step fills that many columns, side by side
 
     def env_steps(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.envs.source import Source, Step, is_step, new_step, step_at
+from rllib_masked_trading.learning.guidance import guided_reward
 from rllib_masked_trading.learning.rollout.actor import Actor
 from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout
 from rllib_masked_trading.learning.rollout.fused import FusedRollout
@@ -19,7 +20,7 @@ from rllib_masked_trading.networks.perceptron import fused_of
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def _layout(network: Network, length: int, envs: int, rows: bool) -> Layout:
+def _layout(network: Network, length: int, envs: int, rows: bool, guided: bool) -> Layout:
     """Widest types first, so that each column is aligned in one block of bytes."""
     steps, layout = (length, envs), network.layout
     parameters = layout.parameter_size if layout else 0 if network.is_q else network.actions
@@ -30,7 +31,8 @@ def _layout(network: Network, length: int, envs: int, rows: bool) -> Layout:
         "final_state": ((*steps, network.state_size), torch.float32),
         "log_p": ((*steps, parameters), torch.float32),
     }
-    for name, array in new_step(0, network.observation_size, network.actions)._asdict().items():
+    step = new_step(0, network.observation_size, network.actions, guided)
+    for name, array in step._asdict().items():
         shape = (length + (name in CARRIED), envs, *array.shape[1:])
         columns[name] = shape, torch.bool if array.dtype == bool else torch.float32
     return dict(sorted(columns.items(), key=lambda column: -column[1][1].itemsize))
@@ -80,7 +82,7 @@ class Collector:
         step = source.compiled_step() if network.atoms == 1 and not network.forecasts else None
         self._fused = FusedRollout(source, step) if step else None
         self._windows = source.windows() if network.is_q else None
-        self._layout = _layout(network, length, self._width, bool(self._windows))
+        self._layout = _layout(network, length, self._width, bool(self._windows), source.guided)
         home = self.device if source.on_device else "cpu"
         self._block = torch.zeros(sum(_sizes(self._layout)), dtype=torch.uint8, device=home)
         self._columns = columns = _columns(self._block, self._layout)
@@ -109,6 +111,9 @@ class Collector:
         else:
             self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale
+        if self.source.guided:
+            own = self._columns
+            own["reward"] += guided_reward(own["guide"][:-1], own["action"])
         self._index += 1
 
     def _play(self, greedy: bool) -> None:
@@ -172,6 +177,7 @@ class Collector:
             del columns["row"]
         steps = self.length * self.envs if steps is None else int(steps) // self._names
         about: dict[str, Any] = {"stream": self._stream, "index": self._index, "steps": steps}
+        about["unused_inputs"] = self.source.unused_inputs
         return Rollout(**columns, **about, windows=self._windows, names=self._names), raw_reward
 
     def get_state(self) -> dict[str, Any]:
@@ -184,5 +190,5 @@ class Collector:
         if state["source"]:  # other envs cannot be saved, so they go on from their own reset
             self.source.set_state(state["source"])
             self._index = state["index"]
-            for name in state.keys() & CARRIED:  # format 1 has no recurrent state
+            for name in state.keys() & CARRIED:  # earlier formats lack some
                 self._columns[name][-1] = torch.tensor(state[name])

@@ -134,6 +134,15 @@ class Rates:
     adjustment: float  # the adjusted price over that of the tape
 
 
+class Outlook:
+    """What a guide expects of the position that an order at a bar's close would hold."""
+
+    forecast: Annotated[float, np.float32]  # of its return
+    variance: Annotated[float, np.float32]
+    years: Annotated[float, np.float32]  # until the next order can fill
+    state: Annotated[int, np.int32]  # indexes the guide's values
+
+
 class Level:
     value: float
     cleared: bool  # by `rules.allowed_positions`
@@ -255,6 +264,7 @@ ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
     _dtype, (Account, Bar, Terms, Level, Fills, Episode, Span)
 )
 LIMITS, CLAIM, TOTAL, RATES, SESSION = map(_dtype, (Limits, Claim, Total, Rates, Session))
+OUTLOOK = _dtype(Outlook)
 ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
 TOUCH = 1e-13  # what is this near to a limit has reached it: 12 × 0.95 is 11.399999999999999

@@ -35,6 +35,7 @@ RULES = (
     NO_BAR, NAMES, GROSS, NET, POSITION, GROUP, TURNOVER,
     CASH, MASK_FUNCTION, CLIENT,
 ) = (1 << bit for bit in range(len(RULES)))  # fmt: skip
+LEVEL_RULES = LONG_ONLY | ALLOWED | LEVERAGE | REAL_LEVERAGE | MARGIN | STEP
 WANT_FLAT = UNIVERSE | FLAT_DURING | MUST_EXIT
 # The other bits of `Bar.leave` are `flat_during`'s too. The bar began too late for any position.
 # T+1 would hold a purchase into the window: one ordered at its close, or one filled in it.
@@ -72,7 +73,7 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
     if is_exit(account, target, quantity):
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):
-            bits |= _level_rules(account, level, terms)
+            bits |= level_rules(account.level, level, terms)
         return bits | leave * leaving
 
     bits |= leave | FLAT_DURING * (bar.leave & NO_BUY_AFTER != 0 and quantity > 0)
@@ -81,7 +82,9 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
     bits |= EXIT_DUE * (account.exit_due != 0)
     if terms.has_limits == 0:
         return bits
-    bits |= _level_rules(account, level, terms) | size_rules(traded, bar.close, bar.volume, terms)
+    bits |= level_rules(account.level, level, terms) | size_rules(
+        traded, bar.close, bar.volume, terms
+    )
     bits |= LOT * (terms.lot_size > 0 and (traded == 0 or quantity == 0))
     bits |= COOLDOWN * (account.cooldown > 0)
     if bar.ends_today:
@@ -134,11 +137,11 @@ def daily_rules(account: Account, day_loss: float, terms: Terms) -> int:
 
 
 @inlined
-def _level_rules(account: Account, level: Level, terms: Terms) -> int:
+def level_rules(held: float, level: Level, terms: Terms) -> int:
     size = abs(level.value)
     bits = LONG_ONLY * (terms.long_only > 0 and level.value < 0)
     bits |= ALLOWED * (not level.cleared)
     bits |= LEVERAGE * (size > terms.max_leverage)
     bits |= REAL_LEVERAGE * (terms.max_real_leverage < size <= terms.max_leverage)
     bits |= MARGIN * (size * terms.maintenance_margin >= 1)
-    return bits | STEP * (abs(level.value - account.level) > terms.max_step + ROUNDING)
+    return bits | STEP * (abs(level.value - held) > terms.max_step + ROUNDING)

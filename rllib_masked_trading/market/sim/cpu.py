@@ -122,6 +122,7 @@ class Books(Source):
         self, market: Market, count: int, seed: np.random.SeedSequence | None = None
     ) -> None:
         self.market, self.names, self.joint = market, market.names, bool(market.universe)
+        self.guided, self.unused_inputs = market.guided, market.unused_inputs
         self.state, self.all = market.new_books(count, seed), np.ones(count, bool)
         self.arguments = market.arguments(self.state)
         self._calls_python = bool(market.mask_function or market.reward_function)

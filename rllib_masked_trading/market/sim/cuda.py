@@ -63,6 +63,7 @@ class CudaBooks(Source):
 
     def __init__(self, market: Market, count: int, seed: np.random.SeedSequence) -> None:
         self.market, self.names, self.joint = market, market.names, bool(market.universe)
+        self.guided, self.unused_inputs = market.guided, market.unused_inputs
         if not config.ENABLE_CUDASIM:  # Numba would take the first
             cuda.select_device(torch.cuda.current_device())
         self._count, self._host = count, market.new_books(count, seed)

@@ -10,7 +10,8 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.source import Step
-from rllib_masked_trading.market.kernel.exits import delisting_price
+from rllib_masked_trading.market.guide.regrets import unplanned_cost, write_regrets
+from rllib_masked_trading.market.kernel.exits import LIQUIDATION, delisting_price
 from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
 from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.observation import observe_book
@@ -25,6 +26,7 @@ from rllib_masked_trading.market.sim.timeline import (
     names_in,
     profit,
     start,
+    terms_in,
     unpack,
 )
 
@@ -107,7 +109,7 @@ def _write_outcome(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
     """Rewards and ends. Each name is credited with its own profit, scaled so that all sum to the
-    book's log return."""
+    book's log return. With a guide, the reward is only what its regrets leave out."""
     before, after, episode, terms = book.equity[0], book.equity[1], book.episode[0], market.terms[0]
     worth = after
     if universe is None:
@@ -124,6 +126,9 @@ def _write_outcome(
         loss = min(unrealized_return(account, bar.close), 0.0)
         out.raw_reward[first + k] = raw
         out.reward[first + k] = raw + terms.drawdown_penalty * loss
+        if len(market.outlook) and after > 0 and book.fills[k].exit != LIQUIDATION:
+            own = terms_in(book, market, k)
+            out.reward[first + k] = -unplanned_cost(book.fills[k], before, own)
         out.terminated[first + k] = after <= 0
         out.truncated[first + k] = after > 0 and episode.row == episode.last
 
@@ -132,7 +137,7 @@ def _write_outcome(
 def _write_view(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
-    """The observation, the mask of each name's own rules, and the label."""
+    """The observation, the mask of each name's own rules, the label and the guide."""
     observe_book(book, market, universe, out.observation, first)
     joint_mask.write_own(book, market, universe, out.mask, first)
     for k in range(names_in(book, universe) * (market.horizon > 0)):
@@ -140,6 +145,12 @@ def _write_view(
         if universe is not None:
             end = -1 if book.bars[k].absent else universe.names[k].last
         out.label[first + k] = label(book.rows[k], end, market)
+    for k in range(names_in(book, universe) * (len(market.outlook) > 0)):
+        bar, terms = bar_of(book, market, universe, k), terms_in(book, market, k)
+        write_regrets(
+            book.accounts[k], bar, market.levels, terms, market.outlook[max(book.rows[k], 0)],
+            market.values, market.guide_scale, book.own[k], out.guide[first + k],
+        )  # fmt: skip
 
 
 @inlined

@@ -31,6 +31,9 @@ class MarketArrays(NamedTuple):
     rates: np.ndarray  # RATES [bars], or [0]
     episode_length: int
     horizon: int
+    outlook: np.ndarray  # OUTLOOK [bars], or [0] with no guide
+    values: np.ndarray  # [states, 2, actions]: see `guide.values`
+    guide_scale: float
 
 
 class Universe(NamedTuple):

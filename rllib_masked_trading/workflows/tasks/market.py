@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 from gymnasium.spaces import Box
 
@@ -14,7 +15,7 @@ from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.statistics import selection, verdict
@@ -23,6 +24,7 @@ from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.envs import trading_spaces
+from rllib_masked_trading.market.guide.building import guided, order_returns
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.policy.policy import Policy
@@ -62,6 +64,7 @@ class MarketTask:
     KIND: ClassVar[str] = "bars"
     experiment: Experiment
     dataset: Dataset
+    has_rivals: bool = False  # in a sweep, whose scores must not rest on each trial's own forecast
 
     @classmethod
     def load(cls, experiment: Experiment) -> Self:
@@ -95,6 +98,14 @@ class MarketTask:
         length = self.experiment.algorithm.episode_length
         return Market.build(self.experiment, self.dataset, "train", length)
 
+    @cached_property
+    def guided_market(self) -> Market:
+        algorithm, reward = self.experiment.algorithm, self.experiment.reward
+        if not reward.may_guide:
+            return self.market
+        remembered = algorithm.sequence_length if algorithm.recurrent else 0
+        return guided(self.market, self.dataset, max(self.market.window, remembered), reward.scale)
+
     @property
     def fingerprint(self) -> str:
         return self.dataset.fingerprint
@@ -115,11 +126,12 @@ class MarketTask:
         data, spec, bars = experiment.data, self.dataset.spec, self.dataset.bars
         same = (data.features, data.feature_columns, data.window)
         if periods is None and same == (spec.features, spec.columns, spec.window):
-            return replace(self, experiment=experiment)
+            return replace(self, experiment=experiment, has_rivals=True)
         if not data.source_name.startswith("synthetic:"):  # as if only its own had been read
             unused = set(spec.columns) - set(data.feature_columns)
             bars = replace(bars, columns={k: v for k, v in bars.columns.items() if k not in unused})
-        return replace(self, experiment=experiment, dataset=prepare(data, bars, periods=periods))
+        dataset = prepare(data, bars, periods=periods)
+        return replace(self, experiment=experiment, dataset=dataset, has_rivals=periods is None)
 
     def continued_from(self, parent: Manifest) -> Self:
         """It takes the parent's scaling. What the features need of a calendar, of contexts and of
@@ -158,13 +170,15 @@ class MarketTask:
         """Bars hold none of the user's code."""
 
     def configure(self, config: "ArrayConfig") -> None:
-        config.environment("MaskedTrading-v0", env_config={"market": self.market})
+        config.environment("MaskedTrading-v0", env_config={"market": self.guided_market})
 
     def validate(self, policy: Policy) -> tuple[float, pd.Series] | None:
         if not self._has("validation"):
             return None
         result = run_policy(policy, self.dataset, "validation")
-        score = result.score(self.experiment.run.metric)
+        score = result.score(metric := self.experiment.run.metric)
+        if metric == "objective" and self.guided_market.guided and not self.has_rivals:
+            score -= self._luck(result) / result.curve.years
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
         return score, pd.Series(result.curve.excess, times, name="return")
 
@@ -182,6 +196,14 @@ class MarketTask:
 
     def seen_by_a_sweep(self) -> Flat:
         return {"run.tuned_on": after_a_sweep(self.experiment.run.tuned_on, self.dataset.spans)}
+
+    def _luck(self, result: Backtest) -> float:
+        """Σ level × (return − forecast). It is 0 on average, and most of a result's noise."""
+        log, market = result.log, self.guided_market
+        known = ~(np.append(log.first[1:], True) | np.append(log.first[2:], [True, True]))
+        rows, levels = log.row[known], market.levels["value"][log.action[known]]
+        surprises = order_returns(market, self.dataset, rows) - market.outlook["forecast"][rows]
+        return float(levels @ surprises) / (1 if market.universe else log.first.sum())
 
     def _has(self, period: str) -> bool:
         return self.dataset.periods[period].max() >= 0

@@ -11,6 +11,7 @@ from rllib_masked_trading.envs.gym_source import GymSource, vectorise
 from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.dqn.loss import project, scalar_loss
 from rllib_masked_trading.learning.dqn.transitions import Transitions
+from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.settings import AlgorithmSettings
@@ -63,7 +64,7 @@ def test_the_scalar_losses_and_the_cap(huber, cap, loss, slope):
     assert result.td_error.item() == (cap or 4)
 
 
-def random_batch(rows=40):
+def random_batch(rows=40, guided=False):
     """Action 0 is never legal, and action 1 always."""
     torch.manual_seed(0)
     masks = torch.rand(2, rows, 4) < 0.6
@@ -71,7 +72,8 @@ def random_batch(rows=40):
     action = torch.multinomial(masks[0].float(), 1)[:, 0]
     discount = 0.9 ** torch.randint(1, 4, (rows,)) * (torch.rand(rows) < 0.8)  # of 1 to 3 steps
     x, reward = torch.randn(2, rows, 3), 2 * torch.randn(rows)
-    return Transitions(x[0], masks[0], action, reward, discount, x[1], masks[1], reward)
+    guide = torch.randn(rows, 4).masked_fill(~masks[0], -1e9).softmax(1)[:, : 4 * guided]
+    return Transitions(x[0], masks[0], action, reward, discount, x[1], masks[1], reward, guide)
 
 
 @torch.no_grad()
@@ -95,7 +97,7 @@ def plain_head(network, flat, x, mask):
 def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy, either_code):
     switches = {"double": double, "dueling": dueling, "atoms": atoms, "noisy": noisy}
     trainer = make_trainer(name="dqn", scrambled=True, grad_clip=None, **switches)
-    network, batch, weight = trainer.network, random_batch(), torch.rand(40)
+    network, batch, weight = trainer.network, random_batch(guided=double), torch.rand(40)
     leaf, target = network.weights.detach().clone().requires_grad_(), network.target.clone()
     td_errors = step(trainer, batch, weight)
     torch.testing.assert_close(network.target, 0.99 * target + 0.01 * network.weights.data)
@@ -118,7 +120,14 @@ def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy
     else:
         p = project(following.softmax(1).T, batch.reward, batch.discount, network.support).T
         goal, loss = p @ network.support, functional.cross_entropy(taken, p, reduction="none")
-    (weight * loss).mean().backward()
+    pull = 0
+    if double and atoms == 1:
+        values = mean(plain_head(network, online, batch.observation, batch.mask))
+        logits = (values / TEMPERATURE).masked_fill(~batch.mask, -1e9)
+        pull = (
+            Q_WEIGHT * TEMPERATURE * functional.cross_entropy(logits, batch.guide, reduction="none")
+        )
+    (weight * (loss + pull)).mean().backward()
     torch.testing.assert_close(trainer.adam.gradient, leaf.grad)
     torch.testing.assert_close(td_errors, mean(taken).detach() - goal)
     assert trainer._drain()["q_loss"] == approx((weight * loss).mean().item(), 1e-5)

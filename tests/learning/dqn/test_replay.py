@@ -33,7 +33,7 @@ def rows(*names):
     """One step of as many envs, and that none has ended."""
     action, number = np.array([names]), np.float32([names])
     seen, mask = number[..., None], np.ones((1, len(names), 2), bool)
-    columns = (seen, mask, action, number, number, seen, mask, number, seen[..., :0])
+    columns = (seen, mask, action, number, number, seen, mask, number, seen[..., :0], seen[..., :0])
     return Steps(*map(own, columns)), own(action < 0)
 
 

@@ -75,11 +75,13 @@ def test_the_written_out_gradient_equals_autograds(name, activation, legal, eith
         loss += 0.7 * (old.probs * (old.logits - new.logits)).sum(1)
     else:
         loss -= advantage * new.log_prob(action)
-    (expected,) = torch.autograd.grad(loss.mean(), trainer.network.weights)
+    guide = torch.randn(50, 4).masked_fill(~mask, -1e9).softmax(1)[:, : 4 * (activation == "relu")]
+    pull = -(guide * new.logits[:, : guide.shape[1]]).sum(1)
+    (expected,) = torch.autograd.grad((loss + pull).mean(), trainer.network.weights)
 
     log_p = old.logits.masked_fill(~mask, -math.inf)
     with torch.no_grad():
-        rows = Rows(x, mask, action, log_p, advantage, target, target)
+        rows = Rows(x, mask, action, log_p, advantage, guide, target, target)
         trainer.step_on(rows, None, torch.randperm(50), log=True)
     torch.testing.assert_close(trainer.adam.gradient, expected)
     metrics = trainer._drain()
@@ -99,7 +101,7 @@ def test_the_compiled_loss_ignores_illegal_logits_and_stays_finite_where_p_under
         bias.copy_(torch.tensor([decoy, -200, 0, 1]))
         mask, log_p = torch.tensor([[0, 1, 1, 1]]).bool(), torch.tensor([[-math.inf, -150, -1, -1]])
         one = torch.ones(1)
-        rows = Rows(torch.ones(1, 3), mask, torch.tensor([2]), log_p, one, one, one)
+        rows = Rows(torch.ones(1, 3), mask, torch.tensor([2]), log_p, one, log_p[:, :0], one, one)
         trainer.step_on(rows, None, None, log=True)
         return trainer.network.actor.layers(trainer.adam.gradient)[-1].bias, trainer._drain()["kl"]
 

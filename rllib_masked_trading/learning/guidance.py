@@ -1,0 +1,40 @@
+"""Learning from a guide: a source's estimate of how much worse each action is than the best.
+
+Where costs are high, a random action loses so much that a policy stops trying any before it has
+found the few that pay. A guide tells of every action at every step, so none has to be tried. The
+policy is drawn toward the guide's softmax, as in kickstarting (Schmitt et al. 2018), and its own
+loss corrects that where the guide is wrong.
+"""
+
+import torch
+from torch import Tensor
+
+from rllib_masked_trading.masking.categorical import log_probabilities
+
+# These four are in the units of the guide, which are also those of the reward.
+TEMPERATURE = 0.15
+MAX_REGRET = 4.0  # that a reward tells of. More would only swamp the differences that decide
+ADVANTAGE_FLOOR = 3.0  # a smaller spread of advantages is not scaled up, or its noise would lead
+Q_WEIGHT = 4.0  # of the pull on Q-values, beside a TD error
+DECAY_SHARE = 1 / 3  # of `input_decay`, which is there for noise that a guide does not have
+_TINY = 1e-12  # smaller probabilities are 0, or gradients would be subnormal
+
+
+def guided_reward(guide: Tensor, action: Tensor) -> Tensor:
+    """`[...]`, from `guide [..., A]` and the `action [...]` taken."""
+    return guide.gather(-1, action.unsqueeze(-1)).squeeze(-1).clamp(min=-MAX_REGRET)
+
+
+def guide_policy(guide: Tensor, mask: Tensor) -> Tensor:
+    """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`."""
+    if not guide.shape[-1]:
+        return guide
+    first = (column.movedim(-1, 0).contiguous() for column in (guide / TEMPERATURE, mask))
+    q = log_probabilities(*first, 0).clamp_(min=-40).exp_()
+    return torch.threshold_(q, _TINY, 0).movedim(0, -1).contiguous()
+
+
+def q_guidance(values: Tensor, mask: Tensor, q: Tensor) -> Tensor:
+    """Each row's gradient, by the Q-values, of the cross-entropy
+    −weight × temperature × Σ q log softmax(values / temperature). All are `[A, B]`."""
+    return Q_WEIGHT * (log_probabilities(values / TEMPERATURE, mask, 0).exp() - q)

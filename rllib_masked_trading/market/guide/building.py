@@ -1,0 +1,167 @@
+"""From a market's training period to its guide."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.market.guide.forecast import (
+    MAX_NUMBERS,
+    Forecast,
+    fit_forecast,
+    lagged_sum,
+    sample,
+    windows,
+)
+from rllib_masked_trading.market.guide.regrets import expected_gain, order_cost
+from rllib_masked_trading.market.guide.values import Chain, later_values, transitions
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.costs import terms_at
+from rllib_masked_trading.market.kernel.ledger import YEAR
+from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.rules.blocking import level_rules
+from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_features
+
+MAX_BINS, MIN_BINS, COST_CLASSES = 121, 9, 4
+TAIL = 0.0005  # of the outlooks, on either side, that share the last bin
+TYPICAL_BARS = 16  # of each class of cost, over which each trade's is averaged
+
+
+def guided(
+    market: Market, dataset: Dataset, lags: int, reward_scale: float | None = None
+) -> Market:
+    """With a guide, if the last `lags` bars of features predict the training period's returns."""
+    market = replace(market, unused_inputs=() if market.mask_function else _unread_history(market))
+    periods = dataset.periods["train"]
+    rows = np.concatenate([np.arange(first, last - 1) for first, last in periods if first >= 0])
+    times, returns = market.tape["time"][rows], order_returns(market, dataset, rows)
+    forecast = fit_forecast(market.features, lags, rows, returns, times)
+    if not forecast:
+        return market
+    outlook = np.zeros(len(market.tape), records.OUTLOOK)
+    outlook["forecast"], outlook["variance"] = forecast(market.features), dataset.volatility**2
+    outlook["years"] = (market.tape["time"][rows + 1] - times).mean() / YEAR
+
+    levels, size = market.levels["value"], np.sqrt(np.mean(outlook["forecast"][rows] ** 2.0))
+    leverage = np.abs(levels).max()
+    unit_cost = _costs(market, np.arange(len(outlook)), np.array([leverage]))[:, 0] / leverage
+    # About the bars in which a trade earns its costs back.
+    horizon = 1 + 2 * np.median(unit_cost[rows]) / size
+    bins = _bins(_prospects(market.features, forecast, outlook["forecast"], rows, horizon), rows)
+    classes = _classes(unit_cost, rows)
+    outlook["state"] = classes * (bins.max() + 1) + bins
+    values = _values(market, outlook, rows, classes, bins)
+    # In this unit a typical forecast earns a half on each step from one level to the next.
+    scale = float((len(levels) - 1) / (2 * size * np.ptp(levels)))
+    return replace(
+        market,
+        outlook=records.read_only(outlook),
+        values=records.read_only(values.reshape(-1, 2, len(levels))),
+        guide_scale=scale,
+        reward_scale=reward_scale or scale,
+    )
+
+
+def _unread_history(market: Market) -> tuple[int, ...]:
+    """Where the observation has the position's gain and age, and a book's drawdown, if no rule
+    reads them."""
+    terms, at = market.terms[0], market.window * market.features.shape[1]
+    exits = ("stop_loss", "take_profit", "trailing_stop", "max_hold_bars", "min_hold_bars")
+    unread = () if any(0 < terms[name] < np.inf for name in exits) else (at + 1, at + 2)
+    if market.universe and np.isinf(terms["max_drawdown"]):
+        return (*unread, at + account_features(terms) + BOOK_FEATURES - 1)
+    return unread
+
+
+def order_returns(market: Market, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """What an order at each close holds until the next can fill: from open to open."""
+    opens = dataset.bars.open
+    funding = market.rates["funding"][rows + 1] if len(market.rates) else 0.0
+    return opens[rows + 2] / opens[rows + 1] - 1 - funding
+
+
+def _prospects(
+    features: np.ndarray, forecast: Forecast, now: np.ndarray, rows: np.ndarray, horizon: float
+) -> np.ndarray:
+    """`[bars]`: the forecasts to come, discounted over `horizon`, as far as a regression on the
+    inputs behind the present one can tell. It weighs a slow signal above a fast one."""
+    from scipy.signal import lfilter  # half a second to import
+
+    used = np.logical_or.accumulate(forecast.weights != 0)  # with the later bars of each
+    if used.sum() == 1 and not forecast.trees:
+        return now
+    later = lfilter([1], [1, 1 / horizon - 1], now[rows + 1][::-1])[::-1]
+    kept = sample(len(rows), MAX_NUMBERS // max(used.size, 24) // 4)
+    x = windows(features, rows[kept], len(used))[:, used.ravel()]
+    x = np.column_stack([x, now[rows[kept]] / now[rows].std()]).astype(np.float64)
+    x -= x.mean(0)
+    found = np.linalg.solve(x.T @ x + 1e-4 * len(x) * np.eye(x.shape[1]), x.T @ later[kept])
+    weights = np.zeros(used.shape)
+    weights[used] = found[:-1]
+    return lagged_sum(features, weights) + now * (found[-1] / now[rows].std())
+
+
+def _bins(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Of equal width, and as many as the training `rows` can fill."""
+    count = int(np.clip(np.sqrt(len(rows)) / 3, MIN_BINS, MAX_BINS))
+    edges = np.linspace(*np.quantile(values[rows], [TAIL, 1 - TAIL]), count - 1)
+    return np.searchsorted(edges, values).clip(max=np.searchsorted(edges, values[rows].max()))
+
+
+def _classes(costs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """By their quantiles in training. Costs within a hundredth of each other are alike."""
+    steps = np.round(np.log(np.maximum(costs, 1e-9)), 2)
+    shares = np.arange(1, COST_CLASSES) / COST_CLASSES
+    edges = np.unique(np.quantile(steps[rows], shares, method="lower"))
+    return np.searchsorted(edges[edges < steps[rows].max()], steps)
+
+
+def _values(
+    market: Market, outlook: np.ndarray, rows: np.ndarray, classes: np.ndarray, bins: np.ndarray
+) -> np.ndarray:
+    levels, terms = market.levels["value"], market.terms.view(np.recarray)[0]
+    chain = Chain(*(transitions(s[rows], s[rows + 1], s.max() + 1) for s in (classes, bins)))
+    counts = np.maximum(np.bincount(bins[rows], minlength=len(chain.outlooks)), 1)
+    typical = np.zeros((len(counts), 1), records.OUTLOOK).view(np.recarray)
+    for name in ("forecast", "variance", "years"):
+        typical[name][:, 0] = np.bincount(bins[rows], outlook[name][rows], len(counts)) / counts
+    changes, cost = levels - levels[:, None], []
+    for own in (rows[classes[rows] == c] for c in range(len(chain.costs))):
+        each = _costs(market, own[sample(len(own), TYPICAL_BARS)], changes.ravel())
+        cost.append(each.mean(0).reshape(changes.shape))
+    forbidden = [
+        [level_rules(held, level, terms) != 0 for level in market.levels.view(np.recarray)]
+        for held in levels
+    ]
+    grows = (np.abs(levels) > np.abs(levels[:, None])) | (levels * levels[:, None] < 0)
+    return later_values(
+        chain,
+        gain=np.tile(expected_gain(levels, typical, terms), (len(cost), 1, 1)),
+        cost=np.where(grows & forbidden, np.inf, cost),
+        locks=levels != 0,
+        lock_bars=int(terms.min_hold_bars),
+    )
+
+
+def _costs(market: Market, rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """`[rows, changes]`: of each change of level, with the starting cash."""
+    arrays, out = market.arrays(), np.empty((len(rows), len(changes)))
+    _write_costs(arrays.tape, arrays.terms, arrays.rates, market.terms.copy(), rows, changes, out)
+    return out
+
+
+@compiled(allocates=False)
+def _write_costs(
+    tape: np.ndarray,
+    terms: np.ndarray,
+    rates: np.ndarray,
+    spare: np.ndarray,
+    rows: np.ndarray,
+    changes: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for i, row in enumerate(rows):
+        own = terms_at(terms, rates, row, spare, 0)
+        for j, change in enumerate(changes):
+            out[i, j] = order_cost(change, own.cash, tape[row].close, own)

@@ -1,0 +1,72 @@
+"""What each action gives up against the best, by the guide. Scalar, like the ledger.
+
+A learner is rewarded with that in place of the bar's profit. Summed over an episode the two differ
+by what no action can change, and by the price's surprises, which are all noise.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.ledger import equity_at, trading_cost
+from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Outlook, Terms
+from rllib_masked_trading.market.rules import blocking
+
+# The rules that the values allow for. Being held back by any other counts as regret, from which a
+# learner can see that rule coming.
+PLANNED_FOR = blocking.MIN_HOLD | blocking.LEVEL_RULES
+
+
+@inlined
+def expected_gain(level: Any, outlook: Any, terms: Terms) -> Any:
+    """One bar's log growth from holding w = `level`, to second order. It takes arrays too.
+
+    w × forecast − w² × variance / 2 − what w pays to borrow, and gives up in interest
+    """
+    short, loan = (abs(level) - level) / 2, (abs(level - 1) + level - 1) / 2
+    rate = short * terms.short_rate + loan * terms.borrow_rate
+    rate += (level - loan) * terms.interest_rate
+    return level * (outlook.forecast - level * outlook.variance / 2) - rate * outlook.years
+
+
+@inlined
+def order_cost(change: float, equity: float, price: float, terms: Terms) -> float:
+    """Of changing the level by so much, as a share of equity."""
+    return trading_cost(change * equity / price, price, terms) / equity if change else 0.0
+
+
+@inlined
+def write_regrets(
+    account: Account,
+    bar: Bar,
+    levels: np.ndarray,
+    terms: Terms,
+    outlook: Outlook,
+    values: np.ndarray,
+    scale: float,
+    blocked: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`out [A]`: each action's worth less the best one's, times `scale`, given the rules that have
+    `blocked [A]` it. `values` is `[states, 2, A]`."""
+    equity, best = max(equity_at(account, bar.close), 1e-100), -math.inf
+    for a in range(len(levels)):
+        level = levels[a].value
+        worth = expected_gain(level, outlook, terms)
+        worth += values[outlook.state, int(level != account.level), a]
+        worth -= min(order_cost(level - account.level, equity, bar.close, terms), 1.0)
+        out[a] = scale * worth
+        if out[a] > best and (level == account.level or not blocked[a] & PLANNED_FOR):
+            best = out[a]
+    for a in range(len(levels)):
+        out[a] -= best
+
+
+@inlined
+def unplanned_cost(fills: Fills, equity: float, terms: Terms) -> float:
+    """What a forced exit paid, as a share of the `equity` before it. No regret holds that."""
+    if fills.exit_quantity == 0:
+        return 0.0
+    return trading_cost(fills.exit_quantity, fills.exit_price, terms) / equity
