@@ -19,6 +19,7 @@ from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import take_in_units
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.sim.step import RUIN_FLOOR
 from rllib_masked_trading.masking.checks import check_observation, require_legal
 from rllib_masked_trading.masking.spaces import (
@@ -28,7 +29,6 @@ from rllib_masked_trading.masking.spaces import (
     require_recordable,
 )
 from rllib_masked_trading.outputs import has_columns, output_file
-from rllib_masked_trading.policy.decide.step import Scene, observe_all
 
 
 class Row(NamedTuple):
@@ -114,10 +114,6 @@ def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
         raise UserError("a book's names decide together, so its backtest cannot be recorded")
     dataset = prepare(experiment.data)
     market = Market.build(experiment, dataset)
-    scene = Scene(
-        market.tape, market.features, market.levels, market.terms, market.observation_size
-    )
-    scene = scene._replace(features=records.read_only(scene.features))
     levels = market.levels["value"]
     for symbol, part in frame.sort_values("timestamp").groupby("symbol"):
         rows = _bar_rows(dataset.bars, str(symbol), part)
@@ -130,11 +126,14 @@ def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
         masks, actions = np.stack(part["action_mask"].tolist()), part["action"].to_numpy()
         if masks.shape[1] != len(levels) or (levels[actions] != part["target"]).any():
             raise UserError("the backtest was not made with this experiment's account.positions")
-        accounts = np.zeros(len(rows), records.ACCOUNT)
+        books = Books(market, len(rows))  # one at each close
+        accounts, books.state.rows[:, 0] = books.state.accounts[:, 0], rows
         for name in records.ACCOUNT_FIELDS:
             accounts[name] = [account[name] for account in part["account"]]
         take_in_units(accounts, market.terms, market.rates, rows)
-        pairs = zip(observe_all(scene, accounts, rows), masks.astype(np.int8), strict=True)
+        observations = np.empty((len(rows), market.observation_size), np.float32)
+        books.observe(books.all, observations)
+        pairs = zip(observations, masks.astype(np.int8), strict=True)
         seen = [{OBSERVATIONS: features, ACTION_MASK: mask} for features, mask in pairs]
         equity = part["equity"].to_numpy()
         for t in range(len(rows) - 1):

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.evaluation.backtest.engine import Log, Scenario
+from rllib_masked_trading.evaluation.backtest.log import Log
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel.exits import RUIN
 
 SHOWN = 5  # symbols in a warning
@@ -63,7 +64,7 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
             "(account.delist_loss)."
         )
     traded = scenario.periods[:, 0] >= 0
-    first, last = scenario.periods[traded].T
+    first, last = scenario.spans.T
     held = _still_held(log, log.row.searchsorted(np.asarray(last))) != 0
     stopped = time[last] + 2 * scenario.intervals[traded] <= time[last].max()
     if len(stale := last[held & stopped & ~scenario.tape["delisted"][last]]):
@@ -85,8 +86,8 @@ def warnings(scenario: Scenario, log: Log) -> list[str]:
 
 def _still_held(log: Log, entries: np.ndarray) -> np.ndarray:
     """The quantity at each, unless the ruin of its book closed that before the name's next bar."""
-    lapses = log.book.lapses if log.book else ()
-    ruined = [lapse.entry for lapse in lapses if lapse.fills["exit"] == RUIN]
+    absences = log.book.absences if log.book else None
+    ruined = absences.entry[absences.fills["exit"] == RUIN] if absences else []
     return np.where(np.isin(entries, ruined), 0.0, log.account["quantity"][entries])
 
 

@@ -1,153 +1,121 @@
-"""The loop of a backtest: one account for each symbol, bar by bar.
+"""The loop of a backtest: one book, or a book of one name for each symbol, close by close.
 
-It calls the ledger that training does and the decision step that `Policy.act` does, so all agree.
+It moves the books that training does and takes the decision step that the server does, so all
+agree. It is compiled, and comes back to Python at each close only for a part that is Python.
 """
 
-import numpy as np
-from numba.extending import register_jitable
+import math
+from collections.abc import Iterable, Sequence
 
-from rllib_masked_trading.compiled import compiled, inlined
+import numpy as np
+
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.book_engine import replay_book
-from rllib_masked_trading.evaluation.backtest.log import Log, note_decision
-from rllib_masked_trading.evaluation.backtest.scenario import Scenario, Trader
-from rllib_masked_trading.market.execution import advance
-from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.market.kernel.costs import terms_at
+from rllib_masked_trading.evaluation.backtest.log import Log, new_log, record
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.trader import Scratch, Trader, decide
 from rllib_masked_trading.market.kernel.ledger import reset_account
-from rllib_masked_trading.market.kernel.records import TERMS
-from rllib_masked_trading.market.sim.joint_mask import flat_action
-from rllib_masked_trading.market.sim.observation import observe
+from rllib_masked_trading.market.sim import joint_mask, timeline
+from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.timeline import book_at, names_in, unpack
 from rllib_masked_trading.policy.decide import step
-from rllib_masked_trading.policy.decide.scoring import Perceptron, action_values, choose
-from rllib_masked_trading.policy.decide.step import Scene
+from rllib_masked_trading.policy.decide.step import Decisions
 
 
-def replay(scenario: Scenario, trader: Trader, log: Log, entries: np.ndarray | None = None) -> Log:
-    """Fill `entries` of the log (by default all), carrying on from those before them."""
-    entries = np.arange(len(log.row)) if entries is None else entries
-    if len(trader.targets):
-        trader = trader._replace(targets=scenario.standing(trader.targets))
-    if scenario.book:
-        replay_book(scenario, trader, log, entries)
-        return log
-    trader = trader._replace(features=records.read_only(trader.features))
-    arrays = scenario.tape, trader.features, scenario.levels, scenario.terms(trader.volatility)
-    scene = Scene(*arrays, trader.observation_size, scenario.rates)
-    if isinstance(trader.scorer, Perceptron) and not scenario.rules.mask_function:
-        _walk(scene, trader, log, entries)
-    else:
-        _walk_in_python(scenario, scene, trader, log, entries)
+def replay(scenario: Scenario, trader: Trader) -> Log:
+    return replay_in_turn(scenario, [trader], [])
+
+
+def replay_in_turn(scenario: Scenario, traders: Iterable[Trader], handovers: Sequence[int]) -> Log:
+    """At each time of `handovers`, the next trader takes the books over as they stand."""
+    log, times = new_log(scenario), scenario.times
+    spans = np.array([[0, len(times) - 1]]) if scenario.book else scenario.spans
+    each = (times[first : last + 1] for first, last in spans)
+    closes = np.diff([[0, *own.searchsorted(handovers), len(own)] for own in each])
+    before = None
+    for trader, own in zip(traders, closes.T, strict=True):
+        market = scenario.market(trader.features, trader.volatility)
+        books = Books(market, len(spans), np.random.SeedSequence(0))
+        if before:
+            for new, old in zip(books.state, before.state, strict=True):
+                if new is not books.state.moments:  # which holds nothing, and fits the features
+                    new[:] = old
+        else:
+            _start(books, spans)
+        _trade(scenario, trader, books, log, own.copy())
+        before = books
     return log
 
 
-@compiled
-def _walk(scene: Scene, trader: Trader, log: Log, entries: np.ndarray) -> None:
-    observation, spare = np.empty(scene.observation_size, np.float32), np.empty(1, TERMS)
-    blocked, scores = np.empty(len(scene.levels), np.int64), np.empty(len(scene.levels))
-    for i in entries:
-        _carry(scene, log, i, spare)
-        row, account, mask = log.row[i], log.account[i], log.mask[i]
-        bar, terms = scene.tape[row], terms_at(scene.terms, scene.rates, row, spare, 0)
-        step.write_blocked(scene, account, bar, terms, blocked)
-        for action in range(len(mask)):
-            mask[action] = blocked[action] == 0
-        if scene.observation_size:
-            observe(account, bar, scene.features, row, terms, observation)
-            values = action_values(trader.scorer, observation, mask)  # type: ignore[arg-type]
-            temperature = trader.scorer.temperature
-            action, gate = step.conclude(
-                scene, account, bar, terms, mask, values, temperature, scores
-            )
-            note_decision(log, i, action, gate, values, blocked)
-        else:
-            _follow(scene, trader, log, i, blocked, scores)
+def _start(books: Books, spans: np.ndarray) -> None:
+    """Flat, each at its first close."""
+    if books.joint:
+        books.start(books.all)
+        return
+    state = books.state
+    reset_account(state.accounts[0, 0], books.market.terms["cash"][0])
+    state.accounts[:], state.rows[:] = state.accounts[0, 0], spans[:, :1]
+    state.episode["last"] = spans[:, 1:]
+    books.resume()
 
 
-def _walk_in_python(
-    scenario: Scenario, scene: Scene, trader: Trader, log: Log, entries: np.ndarray
-) -> None:
-    """For a mask function or a scorer that is Python: each symbol's first bar, then its second."""
-    starts = np.flatnonzero(log.first[entries] | (np.diff(entries, prepend=-2) > 1))
-    lengths = np.diff(starts, append=len(entries))
-    longest_first = np.argsort(-lengths, kind="stable")  # so that those that go on are a prefix
-    starts, lengths = starts[longest_first], lengths[longest_first]
-    state = np.zeros((len(starts), trader.scorer.state_size), np.float32)
-    for age in range(lengths.max(initial=0)):
-        now = entries[starts[lengths > age] + age]
-        _carry_all(scene, log, now)
-        accounts, rows = log.account[now], log.row[now]
-        blocked = step.mask(scene, accounts, rows, scenario.mask_function, scenario.bars.columns)
-        log.mask[now] = masks = blocked == 0
-        if scene.observation_size:
-            made = step.decide(trader.scorer, scene, accounts, rows, masks, state[: len(now)])
-            if not np.isfinite(made.values).all():
-                when = iso_time(scenario.bars.time[rows[~np.isfinite(made.values).all(1)][0]])
-                raise UserError(f"the policy's network gives NaN or infinity at the bar of {when}")
-            _note_all(log, now, made, blocked)
-        else:
-            _follow_all(scene, trader, log, now, blocked)
-
-
-@inlined
-def _carry(scene: Scene, log: Log, i: int, spare: np.ndarray) -> None:
-    """Bring the account to the close of entry `i`."""
-    row, account = log.row[i], log.account[i]
-    if log.first[i]:
-        reset_account(account, scene.terms[0].cash)
-        log.equity[i] = account.cash
-    else:
-        log.account[i] = log.account[i - 1]
-        last, target = scene.tape[row - 1], scene.levels[log.action[i - 1]].value
-        terms = terms_at(scene.terms, scene.rates, row - 1, spare, 0)
-        log.equity[i] = advance(account, last, scene.tape[row], target, terms, log.fills[i])
-
-
-@inlined
-def _follow(
-    scene: Scene, trader: Trader, log: Log, i: int, blocked: np.ndarray, scores: np.ndarray
-) -> None:
-    """Decide without a network."""
-    mask = log.mask[i]
+def _trade(scenario: Scenario, trader: Trader, books: Books, log: Log, closes: np.ndarray) -> None:
+    """Decide at each book's next `closes`."""
     if len(trader.targets):
-        hold, target = step.hold_action(scene.levels, log.account[i]), trader.targets[log.row[i]]
-        preferred = target if target >= 0 else hold
-        action = preferred if mask[preferred] else hold if mask[hold] else flat_action(scene.levels)
-    elif len(trader.draws):
-        preferred = action = _draw(mask, trader.draws[i])
-    else:
-        preferred = action = choose(trader.preference, mask, 1.0, scores)
-    log.action[i], log.preferred[i], log.blocked[i] = action, preferred, blocked[preferred]
+        trader = trader._replace(targets=scenario.standing(trader.targets))
+    part, scorer, size = trader.compiled_part(), trader.scorer, trader.observation_size
+    rows, actions = books.state.rows.size, len(scenario.levels)
+    made = Decisions(*np.zeros((2, rows), np.int64), *np.zeros((2, rows, actions)))
+    scratch = Scratch(
+        np.empty((books.names, size), np.float32),
+        np.empty((books.names, actions), bool),
+        part.scorer.new_space(),  # type: ignore[attr-defined]
+    )
+    to_entry = (np.flatnonzero(log.first) - scenario.spans[:, 0]).reshape(books.state.rows.shape)
+    state, now = np.zeros((rows, scorer.state_size), np.float32), books.state.episode["row"][:, 0]
+    scores_in_python, first = part.scorer is not scorer, book_at(books.state, 0)
+    stride = 1 if scores_in_python or trader.place or scenario.mask_function else closes.max()
+    while closes.any():
+        if trader.place:
+            trader.place(first)
+        if scores_in_python:
+            made.values[:] = step.score(scorer, books, closes > 0, size, state)
+        before, todo = now.copy(), np.minimum(closes, stride)
+        failed = _walk(books.arguments, todo, not trader.place, part, scratch, made, log, to_entry)
+        if failed >= 0:
+            when = iso_time(scenario.times[now[failed]])
+            raise UserError(f"the policy's network gives NaN or infinity at the bar of {when}")
+        books.apply_mask_function(now > before)
+        closes -= todo
 
 
-@register_jitable
-def _draw(mask: np.ndarray, draw: float) -> int:
-    left = int(draw * np.count_nonzero(mask))
-    for action in range(len(mask)):
-        left -= mask[action]
-        if left < 0:
-            return action
+@compiled(allocates=False)
+def _walk(
+    arguments: tuple,
+    closes: np.ndarray,
+    decides: bool,
+    trader: Trader,
+    scratch: Scratch,
+    decisions: Decisions,
+    log: Log,
+    to_entry: np.ndarray,
+) -> int:
+    """At each close: decide, record, move on. Returns a book whose values are not finite, or -1."""
+    market, universe, books = unpack(arguments)
+    for i in range(len(closes)):
+        book, offsets = book_at(books, i), to_entry[i]
+        names, episode = names_in(book, universe), book.episode[0]
+        made = step.rows_of(decisions, i, names)
+        for _ in range(closes[i]):
+            if decides:
+                decide(trader, book, market, universe, offsets[0] + book.rows[0], scratch, made)
+                for k in range(names if trader.observation_size else 0):
+                    for action in range(len(market.levels)):
+                        if not math.isfinite(made.values[k, action]):
+                            return i
+                record(log, book, universe, offsets, made)
+            if episode.row < episode.last:
+                timeline.move(book, market, universe)
+                joint_mask.write_own(book, market, universe)
     return -1
-
-
-@compiled
-def _carry_all(scene: Scene, log: Log, entries: np.ndarray) -> None:
-    spare = np.empty(1, TERMS)
-    for i in entries:
-        _carry(scene, log, i, spare)
-
-
-@compiled
-def _note_all(log: Log, entries: np.ndarray, made: step.Decisions, blocked: np.ndarray) -> None:
-    for k, i in enumerate(entries):
-        note_decision(log, i, made.action[k], made.gate[k], made.values[k], blocked[k])
-
-
-@compiled
-def _follow_all(
-    scene: Scene, trader: Trader, log: Log, entries: np.ndarray, blocked: np.ndarray
-) -> None:
-    scores = np.empty(len(scene.levels))
-    for k, i in enumerate(entries):
-        _follow(scene, trader, log, i, blocked[k], scores)

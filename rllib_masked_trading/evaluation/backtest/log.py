@@ -5,11 +5,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.policy.decide.step import HELD
+from rllib_masked_trading.market.sim.timeline import Book, Universe, names_in, profit
+from rllib_masked_trading.policy.decide.step import HELD, Decisions
 
 _SUMS = ("equity", "cash", "gross", "net", "borrowing", "funding", "interest")
 CLOSE = np.dtype((np.record, [*((name, "f8") for name in _SUMS), ("names", "i8")]))
+
+
+class Absences(NamedTuple):
+    """What befell a book's names while they had no bar: a delisting, or the book's ruin.
+
+    There is a row for each that could happen. Those that did not are 0, and come last.
+    """
+
+    entry: np.ndarray  # the name's latest
+    step: np.ndarray
+    fills: np.ndarray
+
+
+class BookLog(NamedTuple):
+    """What a name earns or pays while it has no bar counts at its next entry, or else its last."""
+
+    closes: np.ndarray  # CLOSE [steps]; gross and net are weights, and the rest are in cash
+    profit: np.ndarray  # [entries], in cash and after costs
+    absences: Absences
 
 
 class Log(NamedTuple):
@@ -25,42 +46,29 @@ class Log(NamedTuple):
     preferred: np.ndarray  # the action that was wanted, had there been no mask
     blocked: np.ndarray  # the bits of the rules that block `preferred`
     gated: np.ndarray  # whether the confidence gate made the action a hold
-    book: "BookLog | None" = None
+    book: BookLog | None  # of names that share their cash
 
 
-class Lapse(NamedTuple):
-    """What befell a book's name while it had no bar: a delisting, or the book's ruin."""
-
-    entry: int  # its latest
-    step: int
-    fills: Any  # a FILLS record
-
-
-class BookLog(NamedTuple):
-    """What a name earns or pays while it has no bar counts at its next entry, or else its last."""
-
-    closes: np.ndarray  # CLOSE [steps]; gross and net are weights, and the rest are in cash
-    profit: np.ndarray  # [entries], in cash and after costs
-    lapses: list[Lapse]
-    carried: dict[str, Any]  # the book's state, for the next policy of a walk-forward
-
-
-def new_log(periods: np.ndarray, actions: int, book_steps: int = 0) -> Log:
-    first, last = periods[periods[:, 0] >= 0].T
+def new_log(scenario: Scenario) -> Log:
+    first, last = scenario.spans.T
     lengths = last - first + 1
-    starts, count = np.cumsum(lengths) - lengths, int(lengths.sum())
+    starts, count, book = np.cumsum(lengths) - lengths, int(lengths.sum()), None
+    if scenario.universe:
+        most = len(first) + len(scenario.delistings.row)
+        absences = Absences(*np.zeros((2, most), np.int64), np.zeros(most, records.FILLS))
+        book = BookLog(np.zeros(len(scenario.universe.times), CLOSE), np.zeros(count), absences)
     log = Log(
         row=np.arange(count) + np.repeat(first - starts, lengths),
         first=np.zeros(count, bool),
         fills=np.zeros(count, records.FILLS),
         account=np.zeros(count, records.ACCOUNT),
         equity=np.zeros(count),
-        mask=np.zeros((count, actions), bool),
+        mask=np.zeros((count, len(scenario.levels)), bool),
         action=np.zeros(count, np.int64),
         preferred=np.zeros(count, np.int64),
         blocked=np.zeros(count, np.int64),
         gated=np.zeros(count, bool),
-        book=BookLog(np.zeros(book_steps, CLOSE), np.zeros(count), [], {}) if book_steps else None,
+        book=book,
     )
     log.first[starts] = True
     return log
@@ -72,13 +80,52 @@ def paid_out(fills: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def note_decision(
-    log: Log, i: int, action: int, gate: int, values: np.ndarray, blocked: np.ndarray
+def record(
+    log: Log, book: Book, universe: Universe | None, to_entry: np.ndarray, made: Decisions
 ) -> None:
-    preferred = 0
-    for other in range(len(values)):  # of equals, the first that is legal
-        tied = values[other] == values[preferred] and blocked[preferred] and not blocked[other]
-        if tied or values[other] > values[preferred]:
-            preferred = other
-    log.action[i], log.gated[i] = action, gate == HELD
-    log.preferred[i], log.blocked[i] = preferred, blocked[preferred]
+    """Write the book's present close. A name's entry is its row plus its `to_entry`."""
+    if universe is not None:
+        _record_whole(log, log.book, book, universe, to_entry)
+    for k in range(names_in(book, universe)):
+        if universe is not None and book.bars[k].absent:
+            continue
+        i, values, blocked = to_entry[k] + book.rows[k], made.values[k], book.blocked[k]
+        borrowed = book.fills[k].borrow_cost if universe is None else log.fills[i].borrow_cost
+        log.fills[i], log.account[i] = book.fills[k], book.accounts[k]
+        log.fills[i].borrow_cost, log.equity[i] = borrowed, book.equity[1]
+        preferred = 0
+        for action in range(len(values)):  # of equals, the first that is legal
+            log.mask[i, action] = legal = blocked[action] == 0
+            tied = values[action] == values[preferred] and legal and blocked[preferred] != 0
+            if tied or values[action] > values[preferred]:
+                preferred = action
+        log.action[i], log.gated[i] = made.action[k], made.gate[k] == HELD
+        log.preferred[i], log.blocked[i] = preferred, blocked[preferred]
+
+
+@inlined
+def _record_whole(
+    log: Log, whole: Any, book: Book, universe: Universe, to_entry: np.ndarray
+) -> None:
+    """The book's sums, and what its names earn and pay whether or not they have a bar."""
+    step, absences = book.episode[0].row, whole.absences
+    close = whole.closes[step]
+    close.equity, close.cash = book.equity[1], book.accounts[0].cash
+    for k in range(len(book.rows)):
+        account, bar, fills, row = book.accounts[k], book.bars[k], book.fills[k], book.rows[k]
+        if account.quantity != 0:
+            weight = account.quantity * bar.close / close.equity
+            close.gross, close.net = close.gross + abs(weight), close.net + weight
+            close.names += 1
+        close.borrowing += fills.borrow_cost
+        close.funding += fills.funding
+        close.interest += fills.interest
+        i = to_entry[k] + min(row + bar.absent, universe.names[k].last)
+        whole.profit[i] += profit(account, book.lasts[k], bar, fills)
+        log.fills[i].borrow_cost += fills.borrow_cost
+        if bar.absent and (fills.exit > 0 or fills.unfilled):
+            for free in range(len(absences.step)):
+                if not absences.step[free]:
+                    absences.entry[free], absences.step[free] = to_entry[k] + row, step
+                    absences.fills[free] = fills
+                    break

@@ -14,7 +14,10 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest import delistings as ends
 from rllib_masked_trading.evaluation.backtest import rule_warnings, tables
-from rllib_masked_trading.evaluation.backtest.engine import Log, Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import replay, replay_in_turn
+from rllib_masked_trading.evaluation.backtest.log import Log
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.book_settings import BookSettings
@@ -145,7 +148,7 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
     if dataset.periods[split].max() < 0:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
     scenario = scenario_of(policy, dataset.bars, dataset.periods[split])
-    log = replay(scenario, Trader.of(policy, dataset.features), scenario.new_log())
+    log = replay(scenario, Trader.of(policy, dataset.features))
     held_out = _unseen(policy, dataset.bars.time[log.row])
     return Backtest(scenario, log, "policy", split, held_out, policies=(policy,))
 
@@ -155,7 +158,7 @@ def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Ba
     scenario = scenario_of(policies[0], bars, periods)
     log = relay(scenario, policies, (Trader.of(p, features_of(p, bars)) for p in policies))
     times = bars.time[log.row]
-    turn = _turns(policies, times)
+    turn = np.searchsorted(_handovers(policies), times, "right")
     held_out = all(_unseen(policy, times[turn == i]) for i, policy in enumerate(policies))
     return Backtest(scenario, log, "walk-forward", "test", held_out, policies=tuple(policies))
 
@@ -178,16 +181,11 @@ def features_of(policy: Policy, bars: Bars, blanked: str | None = None) -> np.nd
 
 def relay(scenario: Scenario, policies: Sequence[Policy], traders: Iterable[Trader]) -> Log:
     """Each trader takes the turn of its policy."""
-    log = scenario.new_log()
-    turn = _turns(policies, scenario.bars.time[log.row])
-    for i, trader in enumerate(traders):
-        replay(scenario, trader, log, np.flatnonzero(turn == i))
-    return log
+    return replay_in_turn(scenario, traders, _handovers(policies))
 
 
-def _turns(policies: Sequence[Policy], times: np.ndarray) -> np.ndarray:
-    """The index of the policy that decides at each time."""
-    return np.searchsorted([data_of(p).periods["test"][0] for p in policies[1:]], times, "right")
+def _handovers(policies: Sequence[Policy]) -> list[int]:
+    return [data_of(policy).periods["test"][0] for policy in policies[1:]]
 
 
 def run_targets(
@@ -200,7 +198,7 @@ def run_targets(
     """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
     periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
     scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars), book)
-    log = replay(scenario, Trader(targets=targets), scenario.new_log())
+    log = replay(scenario, Trader(targets=targets))
     return Backtest(scenario, log, "targets", targets=targets)
 
 

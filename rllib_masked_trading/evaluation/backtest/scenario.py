@@ -1,13 +1,11 @@
-"""What a backtest trades, on what terms, and who decides."""
+"""What a backtest trades, and on what terms."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.evaluation.backtest.log import Log, new_log
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import records
@@ -24,8 +22,6 @@ from rllib_masked_trading.market.tape import (
     suspended,
 )
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
-from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer
-from rllib_masked_trading.policy.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -63,10 +59,21 @@ class Scenario:
         return [self.bars.symbols[i] for i in np.flatnonzero(self.periods[:, 0] >= 0)]
 
     @cached_property
-    def universe(self) -> Universe:
-        assert self.book
+    def spans(self) -> np.ndarray:
+        """The `periods` of those symbols."""
+        return self.periods[self.periods[:, 0] >= 0]
+
+    @cached_property
+    def universe(self) -> Universe | None:
+        if not self.book:
+            return None
         check_book(self.bars, self.book, self.account.positions, in_turn=False)
         return make_universe(self.bars, self.periods, self.intervals, self.book, self.account)
+
+    @property
+    def times(self) -> np.ndarray:
+        """Of the steps that an episode counts: a book's, or else the rows of the bars."""
+        return self.universe.times if self.universe else self.bars.time
 
     def terms(self, volatility: float) -> np.ndarray:
         accounts = 1 if self.book else len(self.symbols)
@@ -82,7 +89,7 @@ class Scenario:
     @cached_property
     def interest_rate(self) -> float:
         """What the cash would earn if it were never traded."""
-        return float(self.term("interest_rate", self.periods[self.periods[:, 0] >= 0, 0]).mean())
+        return float(self.term("interest_rate", self.spans[:, 0]).mean())
 
     def term(self, name: str, rows: np.ndarray) -> np.ndarray:
         """That field of the terms, from the close of each row."""
@@ -112,23 +119,20 @@ class Scenario:
             waits |= ~asks & (latest == self.account.positions.index(0))
         return targets[np.maximum.accumulate(rows * ~(waits & (targets < 0)))]
 
-    def market(self, trader: "Trader") -> Market:
-        """Of a book."""
-        terms, columns = self.terms(trader.volatility), self.bars.columns
-        arrays = self.tape, trader.features, self.levels, terms
+    def market(self, features: np.ndarray, volatility: float) -> Market:
+        """As a policy sees it that has these features, and was trained at this volatility."""
+        terms, columns = self.terms(volatility), self.bars.columns
+        arrays = self.tape, features, self.levels, terms
         return Market.of_book(*arrays, self.universe, self.mask_function, columns, self.rates)
-
-    def new_log(self) -> Log:
-        return new_log(self.periods, len(self.levels), len(self.universe.times) if self.book else 0)
 
 
 def shortened(scenario: Scenario, most: int, book_steps: int) -> Scenario:
     """Its first dates, which hold about `most` bars; itself, if it has no more. A book also ends
-    after `book_steps`, as each of those takes some Python."""
+    after `book_steps`, as all its names take their turns at each, with a bar or without."""
     time, periods = scenario.bars.time, scenario.periods.copy()
     traded = np.flatnonzero(periods[:, 0] >= 0)
     times = [time[first : last + 1] for first, last in periods[traded]]
-    if scenario.book and len(steps := scenario.universe.times) > book_steps:
+    if scenario.book and len(steps := scenario.times) > book_steps:
         most = min(most, sum(int(np.searchsorted(own, steps[book_steps])) for own in times))
     if sum(map(len, times)) <= most:
         return scenario
@@ -137,30 +141,3 @@ def shortened(scenario: Scenario, most: int, book_steps: int) -> Scenario:
         count = np.searchsorted(own, end, "right")
         periods[symbol] = periods[symbol, 0] + np.array([0, count - 1]) if count > 1 else -1
     return replace(scenario, periods=periods)
-
-
-_NO_NETWORK = Perceptron()
-
-
-class Trader(NamedTuple):
-    """Who decides: a file of targets, else chance, else a fixed preference, else a network.
-
-    One type serves all four, so that the loop is compiled once.
-    """
-
-    targets: np.ndarray = np.zeros(0, np.int64)  # an action for each bar; -1 keeps the level
-    draws: np.ndarray = np.zeros(0)  # in [0, 1), for each entry of the log
-    preference: np.ndarray = np.zeros(0)  # for each action
-    scorer: Scorer = _NO_NETWORK
-    features: np.ndarray = np.zeros((0, 0), np.float32)
-    observation_size: int = 0  # 0 for the three that need no network
-    volatility: float = 1.0
-
-    @classmethod
-    def of(cls, policy: Policy, features: np.ndarray) -> Self:
-        return cls(
-            scorer=policy.scorer,
-            features=features,
-            observation_size=policy.manifest.network.observation_size,
-            volatility=float(policy.terms["volatility"][0]),
-        )

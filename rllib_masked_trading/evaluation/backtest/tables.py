@@ -13,11 +13,11 @@ from rllib_masked_trading.evaluation.backtest.round_trips import trip_worths
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, DELISTED, EXITS, WRITE_OFFS
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
+from rllib_masked_trading.market.orders import REASONS
 from rllib_masked_trading.market.rates import in_contracts
 from rllib_masked_trading.market.rules.blocking import rule_names
 from rllib_masked_trading.market.rules.cuts import CUTS
 
-REASONS = ("order", *EXITS[1:], *CUTS[1:], "max_leverage")
 ORDER = 0
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
@@ -65,9 +65,7 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
 def book_table(scenario: Scenario, log: Log) -> pa.Table:
     assert log.book
     columns = {name: log.book.closes[name] for name in ("equity", "cash", "gross", "net", "names")}
-    return pa.table(
-        {"timestamp": pa.array(scenario.universe.times, pa.timestamp("us", "UTC"))} | columns
-    )
+    return pa.table({"timestamp": pa.array(scenario.times, pa.timestamp("us", "UTC"))} | columns)
 
 
 def actions_table(scenario: Scenario, log: Log) -> pa.Table:
@@ -107,7 +105,7 @@ class _Trades(NamedTuple):
 def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     """A row for each fill and each unfilled order, by symbol and in the order they happened."""
     delisted, unfilled = _delisted(scenario, log), _unfilled(scenario, log)
-    parts = [*_lapses(scenario, log), unfilled] if log.book else [delisted, unfilled]
+    parts = [*_while_absent(scenario, log), unfilled] if log.book else [delisted, unfilled]
     parts += [_filled(scenario, log), _exits(scenario, log)]
     columns = zip(*(np.broadcast_arrays(*part) for part in parts), strict=True)
     joined = {name: np.concatenate(c) for name, c in zip(_Trades._fields, columns, strict=True)}
@@ -165,13 +163,11 @@ def _delisted(scenario: Scenario, log: Log) -> _Trades:
     )
 
 
-def _lapses(scenario: Scenario, log: Log) -> tuple[_Trades, _Trades]:
+def _while_absent(scenario: Scenario, log: Log) -> tuple[_Trades, _Trades]:
     """In a book: the write-offs of names with no bar, and the orders that those cancelled."""
     assert log.book
-    lapses = log.book.lapses
-    entry, step = np.array([lapse[:2] for lapse in lapses], np.int64).reshape(-1, 2).T
-    fills = np.array([lapse.fills for lapse in lapses], log.fills.dtype)
-    time, closed, unfilled = scenario.universe.times[step], fills["exit"] > 0, fills["unfilled"]
+    entry, step, fills = log.book.absences
+    time, closed, unfilled = scenario.times[step], fills["exit"] > 0, fills["unfilled"]
     written_off = _Trades(
         *(entry[closed], time[closed], fills["exit"][closed]),
         previous_level=log.account["level"][entry[closed]],
@@ -273,7 +269,7 @@ def _trips_in_book(
     position = rows["position"]
     openings = np.flatnonzero((position != 0) & (position * (position - rows["quantity"]) <= 0))
     opened = rows["time"][openings[np.searchsorted(openings, ends) - 1]]
-    equity = log.book.closes["equity"][np.searchsorted(scenario.universe.times, opened) - 1]
+    equity = log.book.closes["equity"][np.searchsorted(scenario.times, opened) - 1]
     profit, gain = np.full((2, len(owner)), np.nan)
     profit[ends], gain[ends] = after - start, (after - start) / equity
     return profit, gain
@@ -284,7 +280,7 @@ def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     sales, then the purchases that they fund, then the exits of the bar's range."""
     assert log.book
     closes, entry, quantity = log.book.closes, rows["entry"], rows["quantity"]
-    step = np.searchsorted(scenario.universe.times, rows["time"])
+    step = np.searchsorted(scenario.times, rows["time"])
     early = (log.account["exit_due"][entry - 1] > 0) | ~scenario.tape["has_open"][log.row[entry]]
     early &= log.fills["order_quantity"][entry] == 0
     early |= np.isin(rows["reason"], (DELISTED, CASH_IN_LIEU))
@@ -293,7 +289,7 @@ def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
     spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()
-    steps = np.searchsorted(scenario.universe.times, scenario.bars.time[log.row])
+    steps = np.searchsorted(scenario.times, scenario.bars.time[log.row])
     spent -= np.bincount(steps, paid_out(log.fills), len(closes))[step]
     return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.book_engine import new_books
-from rllib_masked_trading.evaluation.backtest.scenario import Scenario, Trader
+from rllib_masked_trading.evaluation.backtest.engine import replay
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
-from rllib_masked_trading.market.sim.timeline import Book, book_at
+from rllib_masked_trading.market.sim.timeline import Book
 
 
 def held(scenario: Scenario) -> Curve:
@@ -27,15 +28,12 @@ def held(scenario: Scenario) -> Curve:
 
 def rebalanced(scenario: Scenario) -> Curve:
     """At every close, back to equal weights in the names that are then listed and members."""
-    first, is_member = scenario.universe.names["first"], membership(scenario)
+    first, is_member = scenario.spans[:, 0], membership(scenario)
 
     def order(book: Book) -> None:
         delisted = book.bars["absent"] & book.lasts["delisted"]
         members = (book.rows >= first) & is_member[book.rows] & ~delisted
-        weight = 1 / max(int(members.sum()), 1)
-        # A target that equals the present level is a hold, so that one is off by its last digit.
-        same = book.accounts["level"] == weight
-        book.targets[:] = members * np.where(same, np.nextafter(weight, 0), weight)
+        book.targets[:], book.fills["rebalance"] = members / max(int(members.sum()), 1), members
         # What is a sale at this close may be a purchase by the open. The kernel would hold it to
         # being a sale, unless it is placed as by a name with no bar.
         book.bars["absent"] = True
@@ -51,9 +49,8 @@ def membership(scenario: Scenario) -> np.ndarray:
 def _first_members(scenario: Scenario) -> np.ndarray:
     """Those of the first bar that has any, on whatever calendar, and those that only missed it."""
     universe, bars, is_member = scenario.universe, scenario.bars, membership(scenario)
-    rows = np.array(
-        [a + is_member[a : b + 1].argmax() for a, b in universe.names[["first", "last"]]]
-    )
+    assert universe
+    rows = np.array([a + is_member[a : b + 1].argmax() for a, b in scenario.spans])
     if not is_member[rows].any():
         return is_member[rows]
     times, before = bars.time[rows], bars.time[rows - 1]
@@ -63,10 +60,11 @@ def _first_members(scenario: Scenario) -> np.ndarray:
 
 
 def _trade(scenario: Scenario, order: Callable[[Book], None]) -> Curve:
-    books, times = new_books(scenario, Trader()), scenario.universe.times
-    book, equity = book_at(books.state, 0), np.full(len(times), float(scenario.account.cash))
-    for step in range(1, len(times)):
+    equity = []
+
+    def place(book: Book) -> None:
+        equity.append(book.equity[1])
         order(book)
-        books.move(books.all)
-        equity[step] = book.equity[1]
-    return Curve(times, equity, scenario.interest_rate)
+
+    replay(scenario, Trader(place=place))
+    return Curve(scenario.times, np.array(equity), scenario.interest_rate)

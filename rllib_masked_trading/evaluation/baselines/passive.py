@@ -5,15 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from rllib_masked_trading.data.bars import MUST_EXIT
-from rllib_masked_trading.evaluation.backtest.engine import Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines import equal_weight
 from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import RuleSettings
 
 MAX_RANDOM_PLAYS = 15
-BOOK_STEP = 50  # what the Python around one step of a book costs, in bars of compiled code
+BOOK_STEP = 50  # what a step of a book counts for in the budget, in bars, beside its names
 
 
 def baselines(backtest: Backtest) -> dict[str, Curve]:
@@ -48,7 +50,7 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
 
 
 def _play(scenario: Scenario, trader: Trader) -> Curve:
-    return Backtest(scenario, replay(scenario, trader, scenario.new_log()), "baseline").curve
+    return Backtest(scenario, replay(scenario, trader), "baseline").curve
 
 
 def _stay_long(scenario: Scenario) -> Curve:
@@ -64,8 +66,16 @@ def _random_play(scenario: Scenario, entries: int) -> Curve:
     budget = 10_000 if scenario.rules.mask_function else 1_000_000
     cost = entries
     if scenario.book:  # a name takes its turn at every step, with a bar or without
-        cost = len(scenario.universe.times) * (len(scenario.symbols) + BOOK_STEP)
+        cost = len(scenario.times) * (len(scenario.symbols) + BOOK_STEP)
     count = min(budget // cost | 1, MAX_RANDOM_PLAYS)
     rng = np.random.default_rng(0)
-    plays = [_play(scenario, Trader(draws=rng.random(entries))) for _ in range(count)]
+    plays = [_play(scenario, _at_random(scenario, rng.random(entries))) for _ in range(count)]
     return sorted(plays, key=lambda curve: curve.total_return)[count // 2]
+
+
+def _at_random(scenario: Scenario, draws: np.ndarray) -> Trader:
+    """A book needs more than a draw for each entry, and takes the first as the seed of those."""
+    if scenario.book:
+        count = len(scenario.times) * len(scenario.symbols) * len(scenario.levels)
+        draws = np.random.default_rng(draws[:1].view(np.uint64)).random(count)
+    return Trader(draws=draws)

@@ -14,7 +14,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.periods import decision_rows
-from rllib_masked_trading.evaluation.backtest.engine import Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import replay
 from rllib_masked_trading.evaluation.backtest.run import (
     Backtest,
     data_of,
@@ -22,7 +22,8 @@ from rllib_masked_trading.evaluation.backtest.run import (
     relay,
     scenario_of,
 )
-from rllib_masked_trading.evaluation.backtest.scenario import shortened
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario, shortened
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.policy.decide.scoring import Perceptron
 from rllib_masked_trading.policy.policy import Policy
 
@@ -107,7 +108,7 @@ def fit_ridge(policy: Policy, bars: Bars) -> Ridge | None:
     scenario = shortened(scenario, most, TUNING_STEPS)
 
     def sharpe(ridge: Ridge) -> float:
-        log = replay(scenario, ridge.trader(policy, features), scenario.new_log())
+        log = replay(scenario, ridge.trader(policy, features))
         return Backtest(scenario, log, "baseline").curve.sharpe
 
     best = max(fitted, key=sharpe)

@@ -66,7 +66,8 @@ def _weights(backtest: Backtest, value: np.ndarray, name: int) -> np.ndarray:
     start, stop = np.append(np.flatnonzero(log.first), len(log.row))[name : name + 2]
     latest = start + np.searchsorted(step[start:stop], np.arange(len(equity)), "right") - 1
     held = np.where(latest >= start, value[latest], 0)
-    for lapse in log.book.lapses:
-        if start <= lapse.entry < stop and lapse.fills["exit"]:
-            held[lapse.step :][latest[lapse.step :] == lapse.entry] = 0
+    entries, steps, fills = log.book.absences
+    closed = (start <= entries) & (entries < stop) & (fills["exit"] > 0)
+    for entry, since in zip(entries[closed], steps[closed], strict=True):
+        held[since:][latest[since:] == entry] = 0
     return held / np.where(equity > 0, equity, np.inf)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
-from rllib_masked_trading.evaluation.backtest.engine import Trader
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines.ridge import run_ridge
 from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS, bootstrap

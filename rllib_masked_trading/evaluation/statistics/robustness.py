@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.engine import Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, without_column
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.wording import Summary
 
 
@@ -31,5 +32,5 @@ def one_bar_late(backtest: Backtest) -> Backtest:
     stopped = log.fills["exit_quantity"][later] != 0
     targets = np.full(len(scenario.bars), -1, np.int64)
     targets[log.row[later]] = np.where(held & stopped, -1, decided)
-    late = replay(scenario, Trader(targets=targets), scenario.new_log())
+    late = replay(scenario, Trader(targets=targets))
     return replace(backtest, log=late)

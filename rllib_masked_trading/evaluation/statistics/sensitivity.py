@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from rllib_masked_trading.evaluation.backtest.engine import Scenario, Trader, replay
+from rllib_masked_trading.evaluation.backtest.engine import replay
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
-from rllib_masked_trading.evaluation.backtest.scenario import shortened
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario, shortened
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.policy.decide.scoring import Perceptron
 
@@ -26,7 +27,7 @@ def cost_sensitivity(backtest: Backtest) -> Summary:
             return backtest
         if backtest.targets is None:
             return Backtest(changed, relay(changed, policies, traders), "baseline")
-        log = replay(changed, Trader(targets=backtest.targets), changed.new_log())
+        log = replay(changed, Trader(targets=backtest.targets))
         return Backtest(changed, log, "baseline")
 
     as_set = trade(scenario)

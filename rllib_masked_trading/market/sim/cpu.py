@@ -143,13 +143,13 @@ class Books(Source):
             raise illegal_action(self.market, row, actions[row], self.blocked_by)
         if self._calls_python:
             stepped = actions[:: self.names] != SKIP
-            self._apply_mask_function(stepped, out.mask)
+            self.apply_mask_function(stepped, out.mask)
             self._apply_reward_function(stepped, out.reward)
 
     def restart(self, chosen: np.ndarray, out: Step) -> None:
         """Start new episodes, moving what `out` showed of the old ones to its `final_*`."""
         _restart(self.arguments, chosen, tuple(out))
-        self._apply_mask_function(chosen, out.mask)
+        self.apply_mask_function(chosen, out.mask)
 
     def choose(
         self,
@@ -196,17 +196,17 @@ class Books(Source):
     def start(self, chosen: np.ndarray) -> None:
         """New episodes, flat."""
         _seat(self.arguments, chosen, True)
-        self._apply_mask_function(chosen)
+        self.apply_mask_function(chosen)
 
     def resume(self) -> None:
         """Go on from the episodes, rows, accounts and targets that were written into `state`."""
         _seat(self.arguments, self.all, False)
-        self._apply_mask_function(self.all)
+        self.apply_mask_function(self.all)
 
     def move(self, chosen: np.ndarray) -> None:
         """To the next close, with the orders that the names have chosen."""
         _move(self.arguments, chosen)
-        self._apply_mask_function(chosen)
+        self.apply_mask_function(chosen)
 
     def observe(self, chosen: np.ndarray, observation: np.ndarray) -> None:
         _observe(self.arguments, chosen, observation)
@@ -219,7 +219,7 @@ class Books(Source):
     ) -> None:
         _take_turns(self.arguments, preference, patience, actions, as_drawn)
 
-    def _apply_mask_function(self, chosen: np.ndarray, mask: np.ndarray | None = None) -> None:
+    def apply_mask_function(self, chosen: np.ndarray, mask: np.ndarray | None = None) -> None:
         if (function := self.market.mask_function) and chosen.any():
             present, closes = self._present(chosen)
             vetoes = hooks.vetoes(function, closes, self.market.levels)

@@ -34,7 +34,7 @@ class Scorer(Protocol):
 
 
 class Perceptron(NamedTuple):
-    """A `Scorer` that compiled loops can call, through `action_values`.
+    """A `Scorer` that compiled loops can call, through `write_values`.
 
     Its weights are flat: each layer's `[inputs, outputs]` matrix, then its biases. An ensemble's
     members have the same sizes, and their weights and supports follow one another.
@@ -55,7 +55,13 @@ class Perceptron(NamedTuple):
         return 0
 
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
-        return _values_of_all(self, observations, masks)
+        values = np.empty(masks.shape)
+        _write_all_values(self, observations, masks, self.new_space(), values)
+        return values
+
+    def new_space(self) -> np.ndarray:
+        """Room for every layer's output, so that a compiled loop need allocate nothing."""
+        return np.empty(sum(self.sizes.tolist() + self.forecaster_sizes.tolist()), np.float32)
 
 
 class Ensemble:
@@ -88,13 +94,16 @@ def score_batch(
 
 
 @register_jitable
-def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarray) -> np.ndarray:
-    start = 0
+def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, space: np.ndarray) -> slice:
+    """`space` begins with the input, and each layer follows the one before. Returns the last."""
+    x, start, used = space[: sizes[0]], 0, sizes[0]
     for layer in range(1, len(sizes)):
         inputs, outputs = sizes[layer - 1], sizes[layer]
         stop = start + inputs * outputs
-        matrix = weights[start:stop].reshape(inputs, outputs)
-        y = weights[stop : stop + outputs].copy()
+        matrix, biases = weights[start:stop].reshape(inputs, outputs), weights[stop:]
+        y = space[used : used + outputs]
+        for j in range(outputs):
+            y[j] = biases[j]
         for i in range(inputs):
             value, row = x[i], matrix[i]
             for j in range(outputs):
@@ -102,38 +111,54 @@ def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, x: np.ndarray) 
         if layer < len(sizes) - 1:
             for j in range(outputs):
                 y[j] = math.tanh(y[j]) if tanh else max(y[j], 0)
-        x, start = y, stop + outputs
-    return x
+        x, start, used = y, stop + outputs, used + outputs
+    return slice(used - len(x), used)
 
 
 @register_jitable
-def action_values(scorer: Perceptron, observation: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Logits or Q-values of every action: the mean over the members."""
-    values = np.zeros(len(mask))
+def write_values(
+    scorer: Perceptron,
+    observation: np.ndarray,
+    mask: np.ndarray,
+    space: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    """Logits or Q-values of every action: the mean over the members. `space` is `new_space`'s."""
+    for action in range(len(mask)):
+        values[action] = 0
     for member in range(scorer.members):
-        _add_values(scorer, member, observation, mask, values)
+        _add_values(scorer, member, observation, mask, space, values)
     for action in range(len(mask)):
         values[action] /= scorer.members
-    return values
 
 
 @register_jitable
-def _part(flat: np.ndarray, member: int, members: int) -> np.ndarray:
+def _part(flat: np.ndarray, member: int, members: int) -> slice:
     size = len(flat) // members
-    return flat[member * size : (member + 1) * size]
+    return slice(member * size, (member + 1) * size)
 
 
 @register_jitable
 def _add_values(
-    scorer: Perceptron, member: int, observation: np.ndarray, mask: np.ndarray, values: np.ndarray
+    scorer: Perceptron,
+    member: int,
+    observation: np.ndarray,
+    mask: np.ndarray,
+    space: np.ndarray,
+    values: np.ndarray,
 ) -> None:
     """The mask enters the dueling mean only."""
-    x, members = observation.copy(), scorer.members
+    members = scorer.members
+    for i in range(len(observation)):
+        space[i] = observation[i]
     if len(scorer.forecaster_sizes):
-        weights = _part(scorer.forecaster_weights, member, members)
-        x = np.append(x, _forward(weights, scorer.forecaster_sizes, scorer.tanh, x))
-    output = _forward(_part(scorer.weights, member, members), scorer.sizes, scorer.tanh, x)
-    support = _part(scorer.support, member, members)
+        weights = scorer.forecaster_weights[_part(scorer.forecaster_weights, member, members)]
+        forecast = space[_forward(weights, scorer.forecaster_sizes, scorer.tanh, space)]
+        for i in range(len(forecast)):
+            space[len(observation) + i] = forecast[i]
+    weights = scorer.weights[_part(scorer.weights, member, members)]
+    output = space[_forward(weights, scorer.sizes, scorer.tanh, space)]
+    support = scorer.support[_part(scorer.support, member, members)]
     actions, atoms = len(mask), max(len(support), 1)
     if scorer.dueling:
         for atom in range(atoms):
@@ -149,7 +174,9 @@ def _add_values(
             values[action] += output[action]
         else:
             logits = output[action * atoms : (action + 1) * atoms]
-            top, mass, moment = logits.max(), 0.0, 0.0
+            top, mass, moment = logits[0], 0.0, 0.0
+            for atom in range(atoms):
+                top = max(top, logits[atom])
             for atom in range(atoms):
                 weight = math.exp(logits[atom] - top)
                 mass, moment = mass + weight, moment + weight * support[atom]
@@ -173,12 +200,16 @@ def choose(values: np.ndarray, mask: np.ndarray, temperature: float, scores: np.
     return best
 
 
-@compiled
-def _values_of_all(scorer: Perceptron, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-    values = np.empty(masks.shape)
+@compiled(allocates=False)
+def _write_all_values(
+    scorer: Perceptron,
+    observations: np.ndarray,
+    masks: np.ndarray,
+    space: np.ndarray,
+    values: np.ndarray,
+) -> None:
     for i in range(len(masks)):
-        values[i] = action_values(scorer, observations[i], masks[i])
-    return values
+        write_values(scorer, observations[i], masks[i], space, values[i])
 
 
 @compiled

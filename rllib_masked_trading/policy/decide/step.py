@@ -1,143 +1,151 @@
-"""The decision step: mask, observe, score, gate. Validation, the backtest and the server take it.
+"""The decision step: observe, score, gate, choose. Validation, the backtest and the server take it.
 
-`mask` and `decide` work on a batch of accounts with any `Scorer`. The backtest of a perceptron
-fuses the same scalar functions into one compiled loop, and a test holds the two equal.
+All names are scored at once, and in a book they then choose strongest first. `decide` does that
+with any `Scorer`. A backtest fuses the same scalar functions into its loop, and a test holds the
+two equal.
 """
 
-from collections.abc import Mapping
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import compiled, inlined
-from rllib_masked_trading.market.kernel.costs import terms_at
-from rllib_masked_trading.market.kernel.records import TERMS, Account, Bar, Terms, no_rates
-from rllib_masked_trading.market.rules import hooks
-from rllib_masked_trading.market.rules.blocking import MASK_FUNCTION, adds_exposure, blocked_by
-from rllib_masked_trading.market.sim.observation import observe
+from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
+from rllib_masked_trading.market.rules.blocking import adds_exposure
+from rllib_masked_trading.market.sim import joint_mask
+from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.timeline import (
+    Book,
+    MarketArrays,
+    Universe,
+    bar_of,
+    book_at,
+    names_in,
+    terms_in,
+    unpack,
+)
 from rllib_masked_trading.policy.decide.scoring import Scorer, choose
 
 GATES = ("open", "held", "no_hold")
 OPEN, HELD, NO_HOLD = range(len(GATES))
 
 
-class Scene(NamedTuple):
-    """All that a decision reads, beside its account and its row."""
-
-    tape: np.ndarray  # BAR [bars]
-    features: np.ndarray  # float32 [bars, width]
-    levels: np.ndarray  # LEVEL [A]
-    terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
-    observation_size: int
-    rates: np.ndarray = no_rates()  # RATES [bars], or [0]
-
-
 class Decisions(NamedTuple):
-    """A row for each account. One whose mask is empty has no meaning."""
+    """A row for each name of each book. One whose mask is empty has no meaning."""
 
     action: np.ndarray  # [N]
     gate: np.ndarray  # [N], indexing GATES
-    scores: np.ndarray  # [N, A]: the softmax over legal actions
+    scores: np.ndarray  # [N, A]: the softmax over the actions that were legal at its turn
     values: np.ndarray  # [N, A]: logits or Q-values, unmasked
 
 
-def mask(
-    scene: Scene,
-    accounts: np.ndarray,
-    rows: np.ndarray,
-    function: hooks.Hook | None,
-    columns: Mapping[str, np.ndarray],
+def decide(scorer: Scorer, books: Books, observation_size: int, state: np.ndarray) -> Decisions:
+    """Under the masks in `books.state.own`. What blocked each action is then in `blocked`.
+
+    Moves the scorer's `state` (`[N, state_size]`) on, in place.
+    """
+    values = score(scorer, books, books.all, observation_size, state)
+    made = Decisions(*np.empty((2, len(values)), np.int64), np.empty(values.shape), values)
+    legal = np.empty((books.names, values.shape[1]), bool)
+    _conclude(books.arguments, scorer.temperature, legal, tuple(made))
+    return made
+
+
+def score(
+    scorer: Scorer, books: Books, chosen: np.ndarray, observation_size: int, state: np.ndarray
 ) -> np.ndarray:
-    """`[N, A]`: the rules, as bits, that block each action, the user's mask `function` included."""
-    blocked = _mask_all(scene, accounts, rows)
-    if function:
-        closes = hooks.Closes(accounts, rows, scene.tape, columns, scene.terms, scene.rates)
-        blocked |= MASK_FUNCTION * hooks.vetoes(function, closes, scene.levels)
-    return blocked
+    """`[N, A]`: the values of the `chosen` books' names that have a bar, and 0 for the rest.
 
-
-def decide(
-    scorer: Scorer,
-    scene: Scene,
-    accounts: np.ndarray,
-    rows: np.ndarray,
-    masks: np.ndarray,
-    state: np.ndarray,
-) -> Decisions:
-    """Observe, score and gate. Moves the scorer's `state` (`[N, state_size]`) on, in place."""
-    values = scorer.values(observe_all(scene, accounts, rows), masks, state)
-    return _conclude_all(scene, accounts, rows, masks, values, scorer.temperature)
+    A scorer with a state also sees the steps at which a listed name has none, as in training.
+    """
+    legal = books.state.own.reshape(-1, len(books.market.levels)) == 0
+    observations = np.empty((len(legal), observation_size), np.float32)
+    books.observe(chosen, observations)
+    seen = ~books.state.bars["absent"]
+    if scorer.state_size and (universe := books.market.universe):
+        seen = books.state.rows >= universe.names["first"]
+    scored = (chosen[:, None] & seen).ravel()
+    if scored.all():
+        return scorer.values(observations, legal, state)
+    values, memory = np.zeros(legal.shape), state[scored]
+    values[scored] = scorer.values(observations[scored], legal[scored], memory)
+    state[scored] = memory
+    return values
 
 
 @inlined
-def write_blocked(
-    scene: Scene, account: Account, bar: Bar, terms: Terms, blocked: np.ndarray
+def write_legal(blocked: np.ndarray, names: int, legal: np.ndarray) -> None:
+    for k in range(names):
+        for action in range(legal.shape[1]):
+            legal[k, action] = blocked[k, action] == 0
+
+
+@inlined
+def gate(
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    legal: np.ndarray,
+    temperature: float,
+    made: Decisions,
 ) -> None:
-    for action in range(len(scene.levels)):
-        blocked[action] = blocked_by(account, bar, scene.levels[action], terms)
+    """Write each name's gate, and in `made.scores` the preference that it leaves of the values.
 
-
-@inlined
-def hold_action(levels: np.ndarray, account: Account) -> int:
-    for action in range(len(levels)):
-        if levels[action].value == account.level:
-            return action
-    return -1
+    Confidence is over a name's own rules: a limit that leaves one choice does not make it sure.
+    """
+    for k in range(names_in(book, universe)):
+        values, preference = made.values[k], made.scores[k]
+        account, bar = book.accounts[k], bar_of(book, market, universe, k)
+        terms, made.gate[k] = terms_in(book, market, k), OPEN
+        if terms.min_confidence > 0:
+            made.gate[k] = _strike_out(
+                account, bar, terms, market.levels, legal[k], values, temperature, preference
+            )
+        if terms.min_confidence == 0 or made.gate[k] == NO_HOLD:
+            for action in range(len(values)):
+                preference[action] = values[action]
 
 
 @register_jitable
-def conclude(
-    scene: Scene,
+def _strike_out(
     account: Account,
     bar: Bar,
     terms: Terms,
+    levels: np.ndarray,
     legal: np.ndarray,
     values: np.ndarray,
     temperature: float,
-    scores: np.ndarray,
-) -> tuple[int, int]:
-    """The best legal action, or a hold if it is unsure and adds exposure; and which of GATES."""
-    best = choose(values, legal, temperature, scores)
-    sure = scores[best] >= terms.min_confidence
-    if sure or not adds_exposure(account, bar, scene.levels[best].value, terms):
-        return best, OPEN
-    hold = hold_action(scene.levels, account)
-    return (hold, HELD) if legal[hold] else (best, NO_HOLD)
+    preference: np.ndarray,
+) -> int:
+    """The unsure orders that add exposure. If the best was one, a hold takes its place."""
+    best = choose(values, legal, temperature, preference)
+    for action in range(len(levels)):
+        unsure = legal[action] and preference[action] < terms.min_confidence
+        struck = unsure and adds_exposure(account, bar, levels[action].value, terms)
+        preference[action] = -math.inf if struck else values[action]
+    if preference[best] != -math.inf:
+        return OPEN
+    hold = joint_mask.action_of(levels, account.level)
+    preference[hold] = np.nextafter(values[best], math.inf)  # above any exit that ties with it
+    return HELD if legal[hold] else NO_HOLD
 
 
-@compiled
-def _mask_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    blocked, spare = np.empty((len(rows), len(scene.levels)), np.int64), np.empty(1, TERMS)
-    for i, row in enumerate(rows):
-        terms = terms_at(scene.terms, scene.rates, row, spare, 0)
-        write_blocked(scene, accounts[i], scene.tape[row], terms, blocked[i])
-    return blocked
+@inlined
+def rows_of(made: Decisions, book: int, names: int) -> Decisions:
+    rows = slice(book * names, (book + 1) * names)
+    return Decisions(made.action[rows], made.gate[rows], made.scores[rows], made.values[rows])
 
 
-@compiled
-def observe_all(scene: Scene, accounts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    observations = np.empty((len(rows), scene.observation_size), np.float32)
-    for i, row in enumerate(rows):
-        observe(accounts[i], scene.tape[row], scene.features, row, scene.terms[0], observations[i])
-    return observations
-
-
-@compiled
-def _conclude_all(
-    scene: Scene,
-    accounts: np.ndarray,
-    rows: np.ndarray,
-    masks: np.ndarray,
-    values: np.ndarray,
-    temperature: float,
-) -> Decisions:
-    actions, gates = np.zeros(len(rows), np.int64), np.full(len(rows), OPEN)
-    scores, spare = np.zeros(masks.shape), np.empty(1, TERMS)
-    for i, row in enumerate(rows):
-        if masks[i].any():
-            bar, terms = scene.tape[row], terms_at(scene.terms, scene.rates, row, spare, 0)
-            actions[i], gates[i] = conclude(
-                scene, accounts[i], bar, terms, masks[i], values[i], temperature, scores[i]
-            )
-    return Decisions(actions, gates, scores, values)
+@compiled(allocates=False)
+def _conclude(arguments: tuple, temperature: float, legal: np.ndarray, decisions: tuple) -> None:
+    market, universe, books = unpack(arguments)
+    for i in range(len(books.rows)):
+        book, made = book_at(books, i), rows_of(Decisions(*decisions), i, len(legal))
+        write_legal(book.own, len(legal), legal)
+        gate(book, market, universe, legal, temperature, made)
+        joint_mask.choose(book, market, universe, made.scores, True, made.action, False)
+        write_legal(book.blocked, len(legal), legal)
+        for k in range(len(legal)):
+            choose(made.values[k], legal[k], temperature, made.scores[k])

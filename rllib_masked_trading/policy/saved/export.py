@@ -160,7 +160,7 @@ def _network_input(node: _Graph, policy: Policy) -> str:
 
 
 def _mean_values(node: _Graph, policy: Policy) -> str:
-    """Logits or Q-values, as `scoring.action_values` computes them."""
+    """Logits or Q-values, as `scoring.write_values` computes them."""
     outputs = []
     for i, member in enumerate(members(policy).values() or [policy]):
         size = member.scorer.state_size

@@ -1,5 +1,7 @@
 """What a policy decides for a book, in its backtest and in the Gymnasium envs."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import IllegalActionError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.market import book_settings, universe
+from rllib_masked_trading.policy.decide.scoring import Ensemble
 from tests.audit.book_auditor import audit_book
 from tests.market.panels import asking, panel, random_account, random_panel, trade
 from tests.policies import random_policy
@@ -35,12 +38,12 @@ def account():
     return random_account(np.random.default_rng(0), LEVELS)
 
 
-def policy_for(bars, account, **rules):
+def policy_for(bars, account, book=BOOK, **rules):
     sections = {
         "data": {"source": bars, "jumps": "real", **DATA},
         "account": account,
         "rules": rules,
-        "book": BOOK,
+        "book": book,
     }
     return random_policy(sections, seed=2)[0]
 
@@ -106,6 +109,27 @@ def test_the_gate_and_a_mask_function_see_the_book(bars, account):
     gated = steps[steps["gated"]]
     assert len(gated) > 10
     assert ((gated["target"] == level[gated.index]) | (gated["target"] == 0)).all()
+
+
+def test_a_scorer_in_python_gives_the_compiled_loops_steps(bars, account):
+    policy = policy_for(bars, account, min_confidence=0.5, min_hold_bars=2)
+    fused = backtest_of(policy, bars).steps_frame()
+    policy.scorer = Ensemble([policy.scorer])
+    pd.testing.assert_frame_equal(backtest_of(policy, bars).steps_frame(), fused, check_exact=True)
+    assert fused["gated"].any() and fused["target"].ne(0).sum() > 100
+
+
+def test_a_gated_name_holds_though_an_exit_is_worth_as_much(bars, account):
+    """Every value is 0, but for a long's while the name is flat."""
+    policy = policy_for(bars, account, book={}, min_confidence=0.5)
+    policy.scorer = SimpleNamespace(
+        state_size=0,
+        temperature=1.0,
+        values=lambda seen, masks, state: (seen[:, 4:5] == 0) * np.array([0.0, 0, 9]),
+    )
+    steps = backtest_of(policy, bars).steps_frame()
+    gated = steps[steps["gated"] & (steps["account"].str["level"] > 0)]
+    assert len(gated) > 100 and (gated["target"] > 0).all()
 
 
 def test_membership_forbids_entries_and_closes_what_is_held():

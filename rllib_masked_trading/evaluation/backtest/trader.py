@@ -1,0 +1,158 @@
+"""Who decides in a backtest. Each kind gives every name a value for each action, and the names
+then choose by those under the same masks. A new kind is a field and a branch of `_write_values`."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+from numba.extending import register_jitable
+
+from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.rules.limits import breaches, lot
+from rllib_masked_trading.market.sim import joint_mask
+from rllib_masked_trading.market.sim.observation import observe_book
+from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe, names_in, room_of
+from rllib_masked_trading.policy.decide import step
+from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer, write_values
+from rllib_masked_trading.policy.decide.step import Decisions
+from rllib_masked_trading.policy.policy import Policy
+
+EVERY_LIMIT = -1  # as bits
+_NO_NETWORK = Perceptron()
+
+
+class Trader(NamedTuple):
+    """Set one of the first five. One type serves them all, so that the loop is compiled once."""
+
+    targets: np.ndarray = np.zeros(0, np.int64)  # an action for each bar; -1 keeps the level
+    draws: np.ndarray = np.zeros(0)  # in [0, 1): for each entry, or a book's step, name and action
+    preference: np.ndarray = np.zeros(0)  # for each action
+    place: Callable[[Book], None] | None = None  # writes `targets` itself: no masks, and no log
+    scorer: Scorer = _NO_NETWORK
+    features: np.ndarray = np.zeros((0, 0), np.float32)
+    observation_size: int = 0  # 0 without a scorer
+    volatility: float = 1.0
+
+    @classmethod
+    def of(cls, policy: Policy, features: np.ndarray) -> Self:
+        return cls(
+            scorer=policy.scorer,
+            features=features,
+            observation_size=policy.manifest.network.observation_size,
+            volatility=float(policy.terms["volatility"][0]),
+        )
+
+    def compiled_part(self) -> "Trader":
+        """Of a scorer that is Python, only the temperature is left."""
+        scorer = self.scorer
+        if not isinstance(scorer, Perceptron):
+            scorer = Perceptron(temperature=float(scorer.temperature))
+        return Trader(*self[:3], None, scorer, observation_size=self.observation_size)
+
+
+class Scratch(NamedTuple):
+    """What a decision of one book works in."""
+
+    observations: np.ndarray  # float32 [K, D]
+    legal: np.ndarray  # [K, A]
+    layers: np.ndarray  # see `Perceptron.new_space`
+
+
+@inlined
+def decide(
+    trader: Trader,
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    entry: int,
+    scratch: Scratch,
+    made: Decisions,
+) -> None:
+    """Set the book's targets. A scorer that is Python has already written `made.values`."""
+    step.write_legal(book.own, names_in(book, universe), scratch.legal)
+    _write_values(trader, book, market, universe, entry, scratch, made.values)
+    preference = made.values
+    if trader.observation_size:
+        step.gate(book, market, universe, scratch.legal, trader.scorer.temperature, made)
+        preference = made.scores
+    if universe is None:
+        joint_mask.choose(book, market, None, preference, True, made.action, False)
+    else:
+        _take_turns(trader, book, market, universe, preference, made.action)
+
+
+@inlined
+def _write_values(
+    trader: Trader,
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    entry: int,
+    scratch: Scratch,
+    values: np.ndarray,
+) -> None:
+    network: Perceptron = trader.scorer  # type: ignore[assignment]
+    if len(network.sizes):
+        observe_book(book, market, universe, scratch.observations, 0)
+    elif trader.observation_size:
+        return
+    names, actions = names_in(book, universe), len(market.levels)
+    for k in range(names):
+        own, present = values[k], universe is None or not book.bars[k].absent
+        for action in range(actions):
+            own[action] = trader.preference[action] if len(trader.preference) else 0.0
+        if len(network.sizes) and present:
+            write_values(network, scratch.observations[k], scratch.legal[k], scratch.layers, own)
+        elif len(trader.targets):  # or else a hold, or else an exit
+            own[joint_mask.flat_action(market.levels)] = 1
+            own[joint_mask.action_of(market.levels, book.accounts[k].level)] = 2
+            if present and trader.targets[book.rows[k]] >= 0:
+                own[trader.targets[book.rows[k]]] = 3
+        elif len(trader.draws) and universe is None:
+            own[_pick(scratch.legal[0], trader.draws[entry])] = 1
+        elif len(trader.draws):  # what is legal is known only at its turn
+            for action in range(actions):
+                own[action] = trader.draws[(book.episode[0].row * names + k) * actions + action]
+
+
+@register_jitable
+def _pick(legal: np.ndarray, draw: float) -> int:
+    count = 0
+    for allowed in legal:
+        count += allowed
+    action, left = -1, int(draw * count)
+    while left >= 0 and action < len(legal) - 1:
+        action += 1
+        left -= legal[action]
+    return action
+
+
+@inlined
+def _take_turns(
+    trader: Trader,
+    book: Book,
+    market: MarketArrays,
+    universe: Universe,
+    preference: np.ndarray,
+    actions: np.ndarray,
+) -> None:
+    """As `joint_mask.choose`, but targets that fit together are all taken. Otherwise exits and
+    holds stand, since no target asks to displace a position, and the rest take turns by lot."""
+    room, greedy = room_of(book, universe), not len(trader.draws)
+    patience = joint_mask.FREED_BY_OTHERS if greedy else 0
+    if len(trader.targets):
+        patience = EVERY_LIMIT
+        for k in range(len(book.rows)):
+            bar = book.bars[k]
+            book.targets[k] = market.levels[joint_mask.best(preference[k], book.own[k])].value
+            book.claims[k].rank, book.claims[k].lot = 0.0, lot(bar.close, bar.time)
+        joint_mask.sort_turns(book)
+        joint_mask.reserve(book, market, room)
+        if breaches(room):
+            for k in range(len(book.rows)):
+                if book.claims[k].grows:
+                    joint_mask.take(book, market, room, k, book.accounts[k].level)
+    else:
+        joint_mask.line_up(book, market, room, preference, greedy)
+    joint_mask.take_turns(book, market, room, preference, patience, actions)
+    joint_mask.give_way(book, market, room, actions, False)
