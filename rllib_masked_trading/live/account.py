@@ -8,7 +8,7 @@ from rllib_masked_trading.live.book import KeptBook, describe
 from rllib_masked_trading.live.broker import Difference
 from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.request import inputs
+from rllib_masked_trading.policy.request import holdings, inputs
 
 
 class LiveAccount:
@@ -37,10 +37,9 @@ class LiveAccount:
             raise UserError("this policy trades a book, whose names share one cash; use LiveBook")
         name = self._name = str(symbol or "")
         if state is not None:
-            state = inputs.validated(inputs.ACCOUNT_SHAPE, state, "account")
-            inputs.account_row(state, about["account"]["positions"])
-            own = {key: state.pop(key) for key in inputs.Holding.__annotations__ if key in state}
-            state = state | {"names": {name: own}}
+            state = holdings.as_book(
+                inputs.validated(holdings.ACCOUNT_SHAPE, state, "account"), name
+            )
         self._book = KeptBook(about, {name: [*earlier, bar]}, state, cash=cash, tolerance=tolerance)
         self._position = self._book[name]
 

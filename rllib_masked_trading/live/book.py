@@ -22,9 +22,9 @@ from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.universe import group_caps, make_limits
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.request import book_inputs, inputs
-from rllib_masked_trading.policy.request.book_inputs import SHARED, Known
+from rllib_masked_trading.policy.request import holdings, inputs
 from rllib_masked_trading.policy.request.completeness import check_booked
+from rllib_masked_trading.policy.request.holdings import SHARED, Known
 
 Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
 BySymbol = Mapping[str, float | None] | None
@@ -66,22 +66,23 @@ class KeptBook:
         given = {} if cash is None else {"cash": cash}
         self._account = AccountSettings.parse({**about["account"], **given})
         self._limits = BookSettings.parse(about["book"]) if "book" in about else None
-        where = "book" if self._limits else "account"
-        state = state or book_inputs.flat_book(self._account.cash) | {"new": True}
-        state = inputs.validated(book_inputs.BOOK_SHAPE, state, where)
+        where: inputs.Where = "book" if self._limits else "account"
+        state = state or holdings.flat_book(self._account.cash) | {"new": True}
+        state = inputs.validated(holdings.BOOK_SHAPE, state, where)
         self._tolerance, self._is_new = _read_tolerance(tolerance, state), state.get("new", False)
 
         lists = {s: list(own) if isinstance(own, Sequence) else [own] for s, own in bars.items()}
         bars = {symbol: own[-1] for symbol, own in lists.items() if own}
-        book_inputs.check_held(state, bars, {})
+        holdings.check_held(state, bars, {})
         self._names = {symbol: self._join(symbol, lists[symbol]) for symbol in sorted(_some(bars))}
-        held = book_inputs.read_holdings(state, list(self._names), self._account.positions)
+        held = holdings.read_holdings(state, self._names, self._account.positions, where)
         now = max((each.bar for each in self._positions), key=lambda bar: bar.time)
         clock = Clock.of(about, None if self._limits else self._positions[0].symbol)
         self._progress = Progress.resume(clock, int(now.time), state, where)
         times = {symbol: np.array([each.bar.time]) for symbol, each in self._names.items()}
         check_booked(times, state, int(now.time))
-        for (symbol, position), account in zip(self._names.items(), held.accounts, strict=True):
+        rows = np.array([name.account for name in held], records.ACCOUNT)
+        for (symbol, position), account in zip(self._names.items(), rows, strict=True):
             session = state.get("sessions", {}).get(symbol)
             position.resume(account, state["names"].get(symbol), session, now)
         accounts, closes = zip(*((p.account, p.bar) for p in self._positions), strict=True)

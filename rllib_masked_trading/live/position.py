@@ -26,13 +26,13 @@ from rllib_masked_trading.market.rules.blocking import UNIVERSE, note_leaving
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy.request import book_inputs, inputs
+from rllib_masked_trading.policy.request import inputs, names
 from rllib_masked_trading.policy.request.bar_window import (
     Window,
     WindowReader,
     counts_traded_shares,
 )
-from rllib_masked_trading.policy.request.book_inputs import SHARED
+from rllib_masked_trading.policy.request.holdings import SHARED
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
 Booked = tuple[Account, Order | None]  # an account that is not yet marked, and what it is owed
@@ -95,7 +95,8 @@ class Position:
         self._recent = [self._read(each) for each in bars[-self._kept :]]
         self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
         self._group = self._place(self.own_bar, bars[-1])
-        self.bar = self.own_bar.copy()  # at its book's latest close: a stand-in, if it had none
+        # At its book's latest close: a stand-in, if it had none.
+        self.bar: Any = self.own_bar.copy()  # type: ignore[attr-defined]
         known = about.get("symbols_with_volume", ())
         self._has_volume = bool(self.bar.volume or (self.symbol in known if self.symbol else known))
         self.session: Any = new_sessions(1, interval_of(about, None))[0]
@@ -288,10 +289,10 @@ class Position:
         """Note in the `record` of a `bar` whether it is out of the universe. Returns its group."""
         if not (self._book and self.symbol):
             return None
-        member = book_inputs.is_member(self.symbol, [bar], MEMBERSHIP in self._about["columns"])
+        member = names.is_member(self.symbol, [bar], MEMBERSHIP in self._about["columns"])
         record.leave |= UNIVERSE * (not member)
         capped = self._book.max_group is not None
-        return book_inputs.group_of(self.symbol, [bar], self._book) if capped else None
+        return names.group_of(self.symbol, [bar], self._book) if capped else None
 
     def _read(self, bar: Mapping[str, Any]) -> Window:
         funding = self._settings.funding_column or ""

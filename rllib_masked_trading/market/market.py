@@ -168,6 +168,7 @@ class Market:
         universe, names = self.universe, (count, self.names)
         session, groups = (universe.session, len(universe.caps)) if universe else (0, 1)
         own = np.zeros((*names, len(self.levels)), np.int64)
+        own_terms = self.names if len(self.rates) else 1
         return Book(
             episode=self.new_episodes(count, seed).reshape(count, 1),
             accounts=np.zeros(names, records.ACCOUNT),
@@ -185,7 +186,7 @@ class Market:
             total=np.zeros((count, 1), records.TOTAL),
             groups=np.zeros((count, groups, 2)),
             moments=np.zeros((count, self.features.shape[1], 2)),
-            terms=np.full(names if len(self.rates) else (count, 1), self.terms[:1]),
+            terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
         )
 
     def closes(self, accounts: np.ndarray, rows: np.ndarray) -> Closes:

@@ -42,10 +42,10 @@ def make_tape(
     for name in PRICES if traded_prices else ():
         tape[name] = bars.prices_as_traded()[name]
     for name in FLAGS:
-        tape[name] = bars.columns[name] != 0 if name in bars.columns else True
+        tape[name] = bars.columns.get(name, True)
     np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
     begins = wall_clock(bars.time, rules.timezone)
-    ends = begins + np.repeat(intervals, np.diff(bars.offsets))
+    ends = begins + intervals.repeat(bars.offsets[1:] - bars.offsets[:-1])
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
     tape["can_trade"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
@@ -63,7 +63,7 @@ def make_tape(
 def suspended(bars: Bars) -> np.ndarray:
     """bool [bars]: those with no volume and a copied price, of symbols that have volume at all."""
     idle = bars.volume == 0
-    if idle.all() or not idle.any():
+    if np.count_nonzero(idle) in (0, len(idle)):
         return np.zeros(len(bars), bool)
     idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -12,21 +11,14 @@ from numpy.typing import ArrayLike
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.market.market import observation_size
-from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.networks.settings import network_name
-from rllib_masked_trading.policy.decide import acting, book_acting
-from rllib_masked_trading.policy.decide.book_acting import BookDecision
-from rllib_masked_trading.policy.decide.decision import Choice, Decision
+from rllib_masked_trading.policy.decide import acting
+from rllib_masked_trading.policy.decide.decision import BookDecision, Choice, Decision
 from rllib_masked_trading.policy.decide.observations import EnvInterface
-from rllib_masked_trading.policy.decide.scoring import Scorer
+from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import snapshot
-from rllib_masked_trading.policy.request.bar_window import WindowReader
 from rllib_masked_trading.policy.request.freshness import Freshness
-from rllib_masked_trading.policy.request.inputs import InputError, brief
-from rllib_masked_trading.policy.request.observer import Observer
+from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.timetable import Timetable
@@ -37,37 +29,15 @@ if TYPE_CHECKING:
 GivenBars: TypeAlias = "pd.DataFrame | Sequence[Mapping[str, object]] | Mapping[str, object]"
 
 
-class Policy:
+class Policy(LoadedPolicy):
     """Decides as its backtest does, to the last bit. It needs no Ray, and an `mlp` no torch.
 
     It keeps no state: a recurrent network's goes out with each answer, for the caller to send back.
     """
 
     def __init__(self, manifest: Manifest, tensors: store.Tensors) -> None:
-        """Imports the code that the manifest names: for a manifest from a file, use `load`."""
-        self.manifest = manifest
-        self.tensors = tensors
-        self.location: str | Path | None = None  # where it is stored, and its backtests are counted
-        self.scorer: Scorer = store.make_scorer(manifest, tensors)
-        account, rules, features = manifest.account, manifest.rules, manifest.features
-        volatility = manifest.data.volatility if manifest.data else 1.0
-        self.terms = records.make_terms(account, rules, volatility)
-        self.costs = account.for_deciding
-        self.freshness = Freshness()
-        self.checks_requests = True  # for what they lack; see `replaying`
-        if features:
-            size = observation_size(
-                features.window, features.width, self.terms, bool(manifest.book)
-            )
-            trained = manifest.network.observation_size, manifest.network.actions
-            if not manifest.data or (size, len(account.positions)) != trained:
-                raise UserError("policy.json is damaged: its features or positions misfit it")
-        self._observer = Observer(manifest) if features else None
+        super().__init__(manifest, tensors)
         self.interface = EnvInterface(manifest, tensors, self.scorer)
-        self.levels = records.make_levels(account, rules)
-        self.mask_function = None
-        if rules.mask_function:
-            self.mask_function = import_function(rules.mask_function, "rules.mask_function")
 
     @classmethod
     def load(
@@ -112,39 +82,6 @@ class Policy:
         policy.freshness, policy.checks_requests = Freshness(closed_bars=False), False
         return policy
 
-    def complete_contexts(self, given: Collection[str] | None) -> Collection[str]:
-        """Those in which no row is looked for, given a request's `complete_context`."""
-        known = self.observer.context_readers
-        if not self.checks_requests:
-            return known
-        if unknown := set(given or ()) - known.keys():
-            raise InputError("complete_context", f"the policy has no context {brief(min(unknown))}")
-        return given or ()
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes when the weights or any setting do."""
-        return store.fingerprint(self.manifest, self.tensors)
-
-    @property
-    def lookback(self) -> int:
-        """How many of the latest bars a decision needs."""
-        return self._reader.fewest
-
-    @property
-    def columns(self) -> list[str]:
-        """What each of those bars must have."""
-        return self._reader.columns
-
-    @property
-    def positions(self) -> tuple[float, ...]:
-        """Action i asks for level `positions[i]`."""
-        return self.manifest.account.positions
-
-    @property
-    def rules(self) -> RuleSettings:
-        return self.manifest.rules
-
     def describe(self) -> dict[str, Any]:
         """What a client needs to know, ready for JSON. `LiveAccount` can be built from it."""
         manifest = self.manifest
@@ -171,15 +108,15 @@ class Policy:
         stand_in = Timetable(step=whole_step(manifest.data.interval)) if unbroken else None
         if timetable := manifest.data.timetables.bars or stand_in:
             description["timetable"] = timetable.model_dump(mode="json")
-        intraday = manifest.data.known_spacings[0].interval < DAY
+        reader, intraday = self.observer.reader, manifest.data.known_spacings[0].interval < DAY
         return description | {
             "lookback": self.lookback,
             "columns": self.columns,
-            "optional_columns": self._reader.optional_columns,
+            "optional_columns": reader.optional_columns,
             **self.observer.describe(),
             "interval_seconds": manifest.data.interval / 1e6,
-            "timezone": self._reader.timezone,
-            "outside_range": self._reader.outside_range,
+            "timezone": reader.timezone,
+            "outside_range": reader.outside_range,
             "real_jumps": manifest.data.settings.get("jumps") == "real",
             "symbols_with_volume": list(manifest.data.timetables.with_volume),
             "snapshot_fields": ["cash", "quantity", *snapshot.needed(manifest.rules, intraday)],
@@ -234,6 +171,7 @@ class Policy:
         bars: "Mapping[str, GivenBars] | GivenBars",
         book: Mapping[str, Any] | None = None,
         *,
+        action_mask: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, ArrayLike] | str | None = None,
         context: Mapping[str, GivenBars] | None = None,
         complete_context: Sequence[str] | None = None,
@@ -245,11 +183,12 @@ class Policy:
         column. `book` is as `LiveBook.state` gives it, or a broker's snapshot:
         `{"cash": ..., "quantity": {symbol: ...}}`. Omitted, it is a new flat one.
         A request that lacks a name of the policy's or of the book's is refused, unless `universe`
-        lists the names that the book now has. The rest is as in `act`.
+        lists the names that the book now has. `action_mask` and `state` are by symbol, and a
+        name's mask must leave it a legal hold or exit. The rest is as in `act`.
         """
         request = {"bars": bars, "book": book, "state": state, "context": context}
         stated = {"complete_context": complete_context, "universe": universe}
-        return book_acting.act(self, request | stated)
+        return acting.act_book(self, request | stated | {"action_mask": action_mask})
 
     def act_on_observation(
         self, observation: Any, action_mask: Any = None, *, state: ArrayLike | None = None
@@ -260,18 +199,3 @@ class Policy:
         flat already. One that holds its own mask needs no other.
         """
         return self.interface.choose(observation, action_mask, state, self.fingerprint)
-
-    @property
-    def _reader(self) -> WindowReader:
-        return self.observer.reader
-
-    @property
-    def observer(self) -> Observer:
-        """What turns a caller's bars into features."""
-        if not self._observer:
-            raise InputError(
-                "bars",
-                "this policy was not trained on bars; give it a ready observation and mask, "
-                "through act_on_observation or POST /v1/observation",
-            )
-        return self._observer

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars
+from rllib_masked_trading.market.orders import Order
 from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, LEAVING, RULES
-from rllib_masked_trading.policy.decide.decision import Blocked, Order
+from rllib_masked_trading.policy.decide.decision import Blocked
 from rllib_masked_trading.policy.request.inputs import InputError
 from tests.policies import random_policy
 from tests.serving import (
@@ -155,9 +156,9 @@ def test_the_order_is_sized_after_costs_with_its_stop_and_target():
 @pytest.mark.parametrize(
     ("best", "order"),
     [
-        (0, Order("sell", 2000, 125, 50)),
+        (0, Order("sell", 2000, 125, 50, target=-1)),
         (2, Order("sell", 1000, None, None)),
-        (4, Order("hold", 0, 90, 150)),  # the trailing stop follows the best price, 120
+        (4, Order("hold", 0, 90, 150, target=1)),  # the trailing stop follows the best price, 120
     ],
 )
 def test_the_order_describes_the_position_that_follows(best, order):
@@ -169,12 +170,14 @@ def test_the_order_describes_the_position_that_follows(best, order):
 def test_the_order_makes_an_exit_that_is_due_and_a_cut_of_leverage():
     account = FREE | {"positions": [0, 1, 3]}
     policy = fixed_policy([0, 1, 0], account=account, rules={"stop_loss": 0.1})
-    assert policy.act(BARS, long_account(exit_due=1)).order == Order("sell", 1000, None, None)
+    stopped = Order("sell", 1000, None, None, target=0, reason="stop_loss")
+    assert policy.act(BARS, long_account(exit_due=1)).order == stopped
     halted = [BARS[0], BARS[1] | {"can_sell": 0}]
     assert policy.act(halted, long_account(exit_due=1)).order.side == "hold"
     policy = fixed_policy([0, 0, 1], account=account, rules={"max_real_leverage": 4})
     levered = long_account(cash=-200_000, quantity=3000, level=3)
-    assert policy.act(hourly(100, 80), levered).order == Order("sell", 1500, None, None)
+    cut = Order("sell", 1500, None, None, target=3, reason="max_real_leverage")
+    assert policy.act(hourly(100, 80), levered).order == cut
 
 
 def test_a_bad_request_or_a_failing_mask_function_harms_no_other():

@@ -1,204 +1,211 @@
-"""Decisions for accounts of their own, from callers' requests: the backtest's step, in one pass."""
+"""From checked requests to decisions and orders, by the backtest's own step.
+
+Separate accounts are books of one name. Every list and array here has a row for each name.
+"""
 
 import math
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, iso_time
-from rllib_masked_trading.live import last_bar
-from rllib_masked_trading.live.partial_fills import Owed, reopen
-from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.market.kernel.ledger import reset_account
+from rllib_masked_trading.data.bars import Bars, iso_time
+from rllib_masked_trading.market.kernel.records import ACCOUNT, Bar
+from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import make_rates, take_in_units
-from rllib_masked_trading.market.rules.blocking import CLIENT, rule_names
+from rllib_masked_trading.market.rules.blocking import CLIENT, UNIVERSE, WANT_FLAT, rule_names
+from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy.decide import decision, step
-from rllib_masked_trading.policy.decide.decision import Decision
-from rllib_masked_trading.policy.request import inputs, recurrent_state, snapshot, snapshot_gaps
-from rllib_masked_trading.policy.request.bar_window import Window
-from rllib_masked_trading.policy.request.inputs import InputError
-from rllib_masked_trading.policy.request.observer import Sent
+from rllib_masked_trading.market.universe import make_universe
+from rllib_masked_trading.policy.decide import decision, order_batches, orders, step
+from rllib_masked_trading.policy.decide.decision import BookDecision, Decision
+from rllib_masked_trading.policy.decide.orders import Planned
+from rllib_masked_trading.policy.loaded import LoadedPolicy
+from rllib_masked_trading.policy.request import recurrent_state, snapshot, snapshot_gaps
+from rllib_masked_trading.policy.request.checker import Name, check_accounts, check_book
+from rllib_masked_trading.policy.request.inputs import InputError, Where, field_of
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
-if TYPE_CHECKING:
-    from rllib_masked_trading.policy.policy import Policy
+Result = Decision | InputError
+_timestamp = lru_cache(64)(iso_time)  # the names of a request share theirs
 
 
-class _Request(NamedTuple):
-    """One that has been checked."""
-
-    symbol: str | None
-    window: Window
-    context: object
-    complete: Collection[str]
-    allowed: np.ndarray | None
-    state: np.ndarray
-    account: tuple[float, ...]  # a row of ACCOUNT
-    owed: Owed
-    whole: snapshot.Whole
+class _Answered(NamedTuple):
+    books: Books
+    results: list[Result]
+    memory: list[list[float]]
 
 
-_Read = _Request | InputError
+def act_many(policy: LoadedPolicy, requests: Iterable[object]) -> list[Result]:
+    checked = check_accounts(policy, requests)
+    sound = [name for name in checked if isinstance(name, Name)]
+    results = iter(_each_alone(policy, sound) if sound else ())
+    return [name if isinstance(name, InputError) else next(results) for name in checked]
 
 
-def act_many(policy: "Policy", requests: Iterable[object]) -> list[Decision | InputError]:
-    read = _observed(policy, [_read(policy, request) for request in requests])
-    read = [_fresh(policy, item) for item in read]  # now, since an old bar still counts in ranks
-    sound = [item for item in read if isinstance(item, _Request)]
-    answers = iter(_answer(policy, sound) if sound else ())
-    return [item if isinstance(item, InputError) else next(answers) for item in read]
-
-
-def _read(policy: "Policy", given: object) -> _Read:
-    if policy.manifest.book:
-        problem = "this policy trades a book; send all its names to act_book or POST /v1/book"
-        return InputError("bars", problem)
+def _each_alone(policy: LoadedPolicy, names: Sequence[Name]) -> list[Result]:
     try:
-        request = inputs.validated(inputs.REQUEST, given)
-        symbol, seconds = request.get("symbol"), request.get("interval_seconds")
-        account, mask = request.get("account"), request.get("action_mask")
-        inputs.check_symbol(symbol, policy.manifest.account)
-        account = None if account is None else snapshot.read_account(account)
-        window = policy.observer.reader.read(
-            request["bars"], symbol, seconds and round(seconds * 1e6)
+        return _answer(policy, "account", names).results
+    except InputError as error:  # of the user's mask function: find out whose input it fails on
+        return [error] if len(names) == 1 else [_each_alone(policy, [n])[0] for n in names]
+
+
+def act_book(policy: LoadedPolicy, request: object) -> BookDecision:
+    names, skipped = check_book(policy, request)
+    books, results, memory = _answer(policy, "book", names)
+    now, decisions, state = max(name.window.time[-1] for name in names), {}, {}
+    for name, result, own in zip(names, results, memory, strict=True):
+        if isinstance(result, InputError):
+            raise result
+        if name.window.time[-1] == now:
+            decisions[name.symbol] = result
+        else:
+            skipped[name.symbol] = f"has had no bar since {result.timestamp}"
+        if stamped := recurrent_state.stamped(policy, own, now, len(names)):
+            state[name.symbol] = stamped
+    batches = order_batches.of_book(books, [name.symbol for name in names], decisions)
+    fingerprint = policy.fingerprint
+    return BookDecision(iso_time(now), decisions, batches, skipped, fingerprint, state or None)
+
+
+def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answered:
+    bars, features, warnings = policy.observer.join([name.window for name in names])
+    books = _seat(policy, names, bars, features)
+    faults = _apply_masks(where, names, books)
+    memory = np.array([name.memory for name in names])
+    faults = _doubts(policy, where, names, books) | faults
+    made = step.decide(policy.scorer, books, policy.manifest.network.observation_size, memory)
+    if books.market.universe:
+        orders.shed_names(books, made)
+    planned = orders.plan(books, made.action, [name.held for name in names])
+
+    positions, has_q = policy.positions, policy.manifest.network.algorithm == "dqn"
+    columns = books.state.blocked.reshape(len(names), -1), *made, memory
+    rows = zip(names, planned, *(column.tolist() for column in columns), strict=True)
+    results: list[Result] = []
+    for k, (name, order, bits, action, gate, scores, values, kept) in enumerate(rows):
+        if not math.isfinite(sum(values) + sum(kept)):
+            problem = "the network gives NaN or infinity"
+            faults.setdefault(k, InputError("state" if kept else "bars", problem))
+        time, target, guess = int(name.window.time[-1]), float(positions[action]), name.guess
+        if guess and (guess.tolerance or guess.dust):
+            order = _from_held(order, target, guess, books.market.tape[bars.offsets[k + 1] - 1])
+        result = faults.get(k) or Decision(
+            action=action,
+            action_mask=[not row for row in bits],
+            scores=scores,
+            confidence=max(scores),
+            q_values=values if has_q else None,
+            fingerprint=policy.fingerprint,
+            target=target,
+            gate=step.GATES[gate],  # type: ignore[arg-type]
+            blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
+            order=orders.as_order(order, name.symbol, target, policy.rules),
+            symbol=name.symbol,
+            timestamp=_timestamp(time),
+            state=recurrent_state.stamped(policy, kept, time, 1) if where == "account" else None,
+            warnings=warnings[k] + guess.warnings if guess else warnings[k],
+            assumed=guess.assumed if guess else {},
         )
-        if account and len(window.time):
-            zone = policy.observer.reader.timezone
-            last_bar.check_state(account, "account", window.time[-1], [window.sent], zone)
-        is_new = account is None or (account["quantity"], account.get("bars_held")) == (0, 0)
-        return _Request(
-            symbol,
-            window,
-            request.get("context"),
-            policy.complete_contexts(request.get("complete_context")),
-            None if mask is None else inputs.read_mask(mask, len(policy.levels)),
-            recurrent_state.read(policy, request.get("state"), is_new, window.sent),
-            *_account(policy, account, symbol, window),
-        )
-    except InputError as error:
-        return error
+        results.append(result)
+    return _Answered(books, results, memory.tolist())
 
 
-def _account(
-    policy: "Policy", given: dict[str, Any] | None, symbol: str | None, window: Window
-) -> tuple[tuple[float, ...], Owed, snapshot.Whole]:
-    if given is None or not len(window.time):  # a symbol with no bars only stands in for a rank
-        account = np.zeros(1, records.ACCOUNT)[0]
-        reset_account(account, policy.manifest.account.cash)
-        return account.item(), Owed(), snapshot.omitted(policy, [symbol])
-    whole = snapshot.whole_account(policy, given, symbol, window.close, window.interval < DAY)
-    return inputs.account_row(whole.state, policy.positions), Owed.of(whole.state), whole
+def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.ndarray) -> Books:
+    """The caller's book or accounts, at the close of the latest bar, with their own masks."""
+    manifest, rows, universe = policy.manifest, bars.offsets[1:] - 1, None
+    symbols = tuple(name.symbol for name in names)
+    intervals = np.array([name.window.interval for name in names])
+    tape = make_tape(bars, manifest.rules, intervals, manifest.account.traded_prices)
+    rates = make_rates(bars, policy.costs, policy.terms, symbols=symbols)
+    accounts = np.array([name.held.account for name in names], ACCOUNT)
+    take_in_units(accounts, policy.terms, rates, rows)
+    if book := manifest.book:
+        if book.max_group is not None:
+            book = book.model_copy(update={"groups": {name.symbol: name.group for name in names}})
+        named, periods = replace(bars, symbols=symbols), np.stack([rows, rows], 1)
+        universe = make_universe(named, periods, intervals, book, manifest.account)
+        tape["leave"][rows[[not name.is_member for name in names]]] |= UNIVERSE
+        values = accounts["quantity"] * tape["close"][rows]
+        accounts["others"] = values.sum() - values
+    reconcile(accounts, tape, bars.offsets)
 
-
-def _observed(policy: "Policy", read: list[_Read]) -> list[_Read]:
-    """Each request with its features, or why it has none."""
-    if not (policy.manifest.features and policy.observer.can_fail):
-        return read
-    sound = {i: item for i, item in enumerate(read) if isinstance(item, _Request)}
-    sent = [Sent(each.symbol, each.window, each.context, each.complete) for each in sound.values()]
-    seen = policy.observer.observe(sent, refused=len(read) - len(sound))
-    for (i, request), window in zip(sound.items(), seen, strict=True):
-        read[i] = window if isinstance(window, InputError) else request._replace(window=window)
-    return read
-
-
-def _fresh(policy: "Policy", item: _Read) -> _Read:
-    problem = isinstance(item, _Request) and policy.freshness.problem(item.window, policy.rules)
-    return InputError("bars.timestamp", problem) if problem else item
-
-
-def _answer(policy: "Policy", requests: list[_Request]) -> list[Decision | InputError]:
-    bars, features, warnings = policy.observer.join([request.window for request in requests])
-    intervals = np.array([request.window.interval for request in requests])
-    symbols = [request.symbol for request in requests]
-    scene = step.Scene(
-        tape=make_tape(bars, policy.rules, intervals, policy.manifest.account.traded_prices),
-        features=records.read_only(features),
-        levels=policy.levels,
-        terms=policy.terms,
-        observation_size=policy.manifest.network.observation_size,
-        rates=make_rates(bars, policy.costs, policy.terms, symbols=symbols),
+    function = policy.mask_function and snapshot.guarded(
+        policy.mask_function, {field: at for name in names for field, at in name.lacking.items()}
     )
-    accounts = np.array([request.account for request in requests], records.ACCOUNT)
-    rows = bars.offsets[1:] - 1
-    take_in_units(accounts, scene.terms, scene.rates, rows)
-    reconcile(accounts, scene.tape, bars.offsets)
-    lacking = {field: at for request in requests for field, at in request.whole.lacking.items()}
-    function = snapshot.guarded(policy.mask_function, lacking)
+    arrays = tape, features, policy.levels, policy.terms
+    market = Market.of_book(*arrays, universe, function, bars.columns, rates)
+    books = Books(market, len(names) // market.names, None)
+    state = books.state
+    state.rows.flat, state.accounts.ravel()[:] = rows, accounts
+    state.targets.flat = [name.held.target for name in names]
+    if universe:
+        state.episode["row"] = len(universe.times) - 1
     try:
-        blocked = step.mask(scene, accounts, rows, function, bars.columns)
-    except Exception as error:  # the user's function: find out whose input it fails on
-        if not policy.mask_function:
+        books.resume()
+    except Exception as error:
+        if not function or isinstance(error, InputError):
             raise
-        if len(requests) > 1:
-            return [_answer(policy, [request])[0] for request in requests]
-        if isinstance(error, InputError):
-            return [error]
-        failure = InputError("rules.mask_function", f"failed on this input: {error!r:.300}")
-        failure.__cause__ = error
-        return [failure]
-    for i, request in enumerate(requests):
-        if request.allowed is not None:
-            blocked[i] |= CLIENT * ~request.allowed
-
-    state = np.array([request.state for request in requests])
-
-    def decide(these: np.ndarray) -> step.Decisions:
-        return step.decide(policy.scorer, scene, these, rows, blocked == 0, state)
-
-    unknown = [request.whole.unknown(request.symbol) for request in requests]
-    closes = scene.tape["close"][rows]
-    doubts = snapshot_gaps.doubts(
-        policy, accounts, closes, unknown, lambda these: decide(these).action
-    )
-    made = decide(accounts)
-    owing = [request.owed for request in requests]
-    reopen(scene, accounts, rows, made.action, owing, function, bars.columns)
-    orders = decision.plan_orders(scene, accounts, rows, made.action, decision.UNSIZED)
-    columns = (
-        scene.tape["time"][rows],
-        blocked,
-        made.action,
-        made.gate,
-        made.scores,
-        made.values,
-        orders,
-        state,
-    )
-    lists = (column.tolist() for column in columns)
-    results = [_decision(policy, *row) for row in zip(symbols, *lists, strict=True)]
-    for i in np.flatnonzero(doubts):
-        results[i] = snapshot_gaps.refusal(unknown[i], "LiveAccount")
-    return [
-        request.whole.told(result, own, scene.tape, row) if isinstance(result, Decision) else result
-        for request, result, own, row in zip(requests, results, warnings, rows, strict=True)
-    ]
+        raise InputError("rules.mask_function", f"failed on this input: {error!r:.300}") from error
+    return books
 
 
-def _decision(
-    policy: "Policy",
-    symbol: str | None,
-    time: int,
-    bits: list[int],
-    action: int,
-    gate: int,
-    scores: list[float],
-    values: list[float],
-    order: list[float],
-    state: list[float],
-) -> Decision | InputError:
-    if all(bits):
-        rules = sorted({name for row in bits if not row & CLIENT for name in rule_names(row)})
-        return InputError(
-            "action_mask",
-            f"every action that it allows is blocked, by {', '.join(rules)}; allow the "
-            "present level and level 0, one of which is always legal",
+def _apply_masks(where: Where, names: Sequence[Name], books: Books) -> dict[int, InputError]:
+    """Add the callers' masks to the rules'. One that may leave no action is a fault instead.
+
+    A book's limits can take any action from a name but its hold and its exit.
+    """
+    faults = {}
+    for k, name in enumerate(names):
+        if name.allowed is None or (where == "book" and books.state.bars["absent"][0, k]):
+            continue
+        own, levels = books.state.own.reshape(len(names), -1)[k], books.market.levels["value"]
+        counts, kind = name.allowed, "action"
+        if where == "book":
+            stays = np.isin(levels, (0, books.state.accounts["level"][0, k]))
+            counts, kind = counts & stays, "hold or exit"
+        if (own[counts] == 0).any():
+            own |= CLIENT * ~name.allowed
+            continue
+        rules = ", ".join(sorted({rule for bits in own[counts] for rule in rule_names(bits)}))
+        found = f"every {kind} that it allows is blocked, by {rules}"
+        faults[k] = InputError(
+            field_of(where, "action_mask", name.symbol),
+            f"{found if rules else 'it allows only orders that the book may have no room for'}; "
+            "allow the present level and level 0, one of which is always legal",
         )
-    if not math.isfinite(sum(values) + sum(state)):
-        return InputError("state" if state else "bars", "the network gives NaN or infinity")
-    q_values = values if policy.manifest.network.algorithm == "dqn" else None
-    row = iso_time(time), bits, action, gate, scores, order, q_values
-    kept = recurrent_state.stamped(policy, state, time)
-    return decision.assemble(policy.positions, policy.fingerprint, symbol, *row, kept)
+    return faults
+
+
+def _doubts(
+    policy: LoadedPolicy, where: Where, names: Sequence[Name], books: Books
+) -> dict[int, InputError]:
+    """A fault for each name whose action rests on what a snapshot left out."""
+    unknown = [name.guess.unknown if name.guess else {} for name in names]
+    if not (any(unknown) and policy.checks_requests):
+        return {}
+    seated, size = books.state.accounts.ravel(), policy.manifest.network.observation_size
+    accounts, closes = seated.copy(), books.market.tape["close"][books.state.rows.ravel()]
+
+    def decide(these: np.ndarray) -> np.ndarray:
+        seated[:] = these
+        return step.decide(policy.scorer, books, size, np.zeros((len(names), 0), np.float32)).action
+
+    doubted = np.flatnonzero(snapshot_gaps.doubts(policy, accounts, closes, unknown, decide))
+    seated[:] = accounts
+    # Its own guess, or else one that took its room.
+    other = next(filter(None, [*(unknown[k] for k in doubted), *unknown]))
+    return {k: snapshot_gaps.refusal(unknown[k] or other, where) for k in doubted.tolist()}
+
+
+def _from_held(order: Planned, target: float, guess: snapshot.Guess, bar: Bar) -> Planned:
+    """A snapshot's order, from the quantity that is really held at the close of `bar`."""
+    if traded := order[0]:
+        near = abs(traded) <= guess.tolerance * abs(guess.quantity + traded)
+        return 0.0 if near and target != guess.level else traded - guess.dust, *order[1:]
+    if guess.dust and bar.leave & WANT_FLAT:  # a rule that wants it flat leaves no dust
+        can_leave = bar.can_order and (bar.can_sell if guess.dust > 0 else bar.can_buy)
+        return (-guess.dust, 0, 0, 0) if can_leave else order
+    return order

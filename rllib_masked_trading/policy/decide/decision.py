@@ -1,22 +1,13 @@
 """A decision as a caller gets it, with the order that follows from it."""
 
-import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import PlainSerializer
 
-from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.market.kernel import exits, ledger
-from rllib_masked_trading.market.kernel.costs import terms_at
-from rllib_masked_trading.market.kernel.records import TERMS
-from rllib_masked_trading.market.rules.blocking import exchange_rules, rule_names
-from rllib_masked_trading.market.rules.cuts import cut_quantity
-from rllib_masked_trading.policy.decide.step import GATES, Scene
-
-UNSIZED = np.zeros(0)
+from rllib_masked_trading.market.orders import Order
+from rllib_masked_trading.market.rules.blocking import rule_names
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,26 +17,6 @@ class Blocked:
     action: int
     target: float
     rules: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Order:
-    """What to send the broker, estimated as if the next bar opened at the last close.
-
-    An exit that is due, or a cut back to a limit, is an order even beside a hold.
-    `stop_price` and `target_price` are those of the position after the order, or after a hold.
-    They are null when it is flat, or the policy has no such rule.
-    """
-
-    side: Literal["buy", "sell", "hold"]
-    quantity: float
-    stop_price: float | None
-    target_price: float | None
-
-    @property
-    def signed(self) -> float:
-        """Its quantity, negative for a sale."""
-        return -self.quantity if self.side == "sell" else self.quantity
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,78 +77,28 @@ class Decision(Choice):
     assumed: dict[str, float] = field(default_factory=dict, kw_only=True)
 
 
-def assemble(
-    positions: tuple[float, ...],
-    fingerprint: str,
-    symbol: str | None,
-    timestamp: str,
-    bits: list[int],
-    action: int,
-    gate: int,
-    scores: list[float],
-    planned: list[float],
-    q_values: list[float] | None = None,
-    state: list[float] | None = None,
-) -> Decision:
-    """From one row of a step's results, and of `plan_orders`."""
-    return Decision(
-        action=action,
-        action_mask=[not row for row in bits],
-        scores=scores,
-        confidence=max(scores),
-        q_values=q_values,
-        fingerprint=fingerprint,
-        target=float(positions[action]),
-        gate=GATES[gate],  # type: ignore[arg-type]
-        blocked=[blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
-        order=order(*planned),
-        symbol=symbol,
-        timestamp=timestamp,
-        state=state,
-    )
+@dataclass(frozen=True, slots=True)
+class BookDecision:
+    """A decision for each name that has a bar at `timestamp`, the latest in the request. Their
+    orders are sized together. `skipped` says why each other name has none. `state` is a recurrent
+    policy's memory, to be sent back with the next request; otherwise null.
+
+    `batches` has the same orders as quantities by name, negative for a sale. Send a batch only
+    once all before it have filled. Then no limit is broken, whichever of its orders fill.
+    """
+
+    timestamp: str
+    decisions: dict[str, Decision]
+    batches: list[dict[str, float]]
+    skipped: dict[str, str]
+    fingerprint: str
+    state: dict[str, list[float]] | None = field(default=None, repr=False)
+
+    @property
+    def targets(self) -> dict[str, float]:
+        return {symbol: made.target for symbol, made in self.decisions.items()}
 
 
 @lru_cache(4096)
 def blocked(action: int, target: float, bits: int) -> Blocked:
     return Blocked(action, target, tuple(rule_names(bits)))
-
-
-def order(traded: float, stop: float, target: float) -> Order:
-    return Order(
-        "buy" if traded > 0 else "sell" if traded < 0 else "hold",
-        abs(traded),
-        stop if stop > 0 else None,
-        target if target > 0 else None,
-    )
-
-
-@compiled
-def plan_orders(
-    scene: Scene, accounts: np.ndarray, rows: np.ndarray, actions: np.ndarray, sized: np.ndarray
-) -> np.ndarray:
-    """`[N, 3]`: the arguments of `order`. Leaves `accounts` as their orders would.
-
-    `sized` has the quantity that each is to hold, where a book has settled that; or is UNSIZED.
-    """
-    orders, spare = np.zeros((len(rows), 3)), np.empty(1, TERMS)
-    for i, row in enumerate(rows):
-        terms = terms_at(scene.terms, scene.rates, row, spare, 0)
-        account, bar, level = accounts[i], scene.tape[row], scene.levels[actions[i]].value
-        if len(sized):
-            quantity = sized[i]
-        elif account.exit_due and not exchange_rules(account, bar, 0.0, terms):
-            quantity = 0.0
-        elif level != account.level:
-            quantity = ledger.sized_quantity(account, bar.close, level, terms)
-        else:
-            quantity = account.quantity
-            if terms.max_real_leverage < math.inf:
-                cut = cut_quantity(account, bar.close, terms)
-                quantity = quantity if exchange_rules(account, bar, cut, terms) else cut
-        if quantity != account.quantity:
-            orders[i, 0] = ledger.trade(account, quantity, bar.close, level, terms)[0]
-            orders[i, 0] /= terms.multiplier
-        if account.quantity != 0:
-            orders[i, 1] = exits.stop_price(account, terms)[0]
-            orders[i, 2] = exits.target_price(account, terms) if terms.take_profit > 0 else 0.0
-    return orders

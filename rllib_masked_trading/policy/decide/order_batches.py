@@ -51,10 +51,10 @@ class _Reach(NamedTuple):
 
 
 def of_book(
-    books: Books, accounts: np.ndarray, symbols: Sequence[str], decisions: Mapping[str, Decision]
+    books: Books, symbols: Sequence[str], decisions: Mapping[str, Decision]
 ) -> list[dict[str, float]]:
-    """Of the one book in `books`, which holds `accounts` before the orders of its `decisions`."""
-    state, universe = books.state, books.market.book_arrays()
+    """Of the one book in `books`."""
+    state, universe, accounts = books.state, books.market.book_arrays(), books.state.accounts[0]
     terms = [terms_of(state.terms[0], k) for k in range(len(symbols))]
     orders = [
         _Order(k, quantity * terms[k].multiplier, bool(accounts[k].exit_due))

@@ -21,7 +21,7 @@ from rllib_masked_trading.data.bars import (
     Bars,
 )
 from rllib_masked_trading.data.features.spec import FeatureSpec
-from rllib_masked_trading.data.reading.checks import costs as charges
+from rllib_masked_trading.data.reading.checks import costs
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.kernel.records import make_terms
 from rllib_masked_trading.market.rates import THINNESS, make_rates
@@ -36,7 +36,7 @@ from rllib_masked_trading.policy.request.bar_checks import (
     describe_fault,
 )
 from rllib_masked_trading.policy.request.cells import read_cells, read_numbers, read_times
-from rllib_masked_trading.policy.request.inputs import InputError, TooFewBarsError, brief
+from rllib_masked_trading.policy.request.inputs import NUMBER, InputError, TooFewBarsError, brief
 from rllib_masked_trading.policy.request.interval import Intervals
 from rllib_masked_trading.policy.saved.manifest import Manifest
 
@@ -183,13 +183,13 @@ class WindowReader:
             raise InputError(field, f"must be a positive number{why}")
         for setting, name in self.costs:
             own, close = values[self._names.index(name)], values[-1 if self.per_share else CLOSE]
-            if (wrong := charges.out_of_range(setting, own, close)).any():
-                problem = charges.describe(setting, own[wrong.argmax()])
+            if (wrong := costs.out_of_range(setting, own, close)).any():
+                problem = costs.describe(setting, own[wrong.argmax()])
                 raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
         flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
         for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
-            if not isinstance(flag, int | float | np.number | np.bool_) or flag not in (0, 1):
+            if not isinstance(flag, NUMBER) or flag not in (0, 1):
                 field = f"bars[{len(time) + skipped - 1}].{name}"
                 raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
         if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
@@ -231,8 +231,10 @@ class WindowReader:
 
 def counts_traded_shares(account: AccountSettings, rules: RuleSettings) -> bool:
     """Whether a policy at adjusted prices has a cost or a limit for each share."""
-    costs = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
-    return not account.traded_prices and any((costs, account.spread_column, rules.max_volume_share))
+    priced = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
+    return not account.traded_prices and any(
+        (priced, account.spread_column, rules.max_volume_share)
+    )
 
 
 def _needed(spec: FeatureSpec, of: str | None) -> set[str]:

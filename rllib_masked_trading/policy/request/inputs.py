@@ -1,40 +1,25 @@
-"""What a caller sends for one decision, checked: the request, its account and its mask."""
+"""The shapes of requests, and errors that name the field at fault."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NotRequired, Required
+from typing import Annotated, Any, Literal, Required
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    TypeAdapter,
-    ValidationError,
-    with_config,
-)
+from pydantic import ConfigDict, Field, StringConstraints, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.market.kernel.exits import CAN_BE_DUE, EXITS
-from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
+from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.masking.checks import check_mask
 
 HUGE = 1e150  # beyond any account, yet every product with a price is finite
-STATE_VERSION = 2  # of a kept account or book. Format 1 names no version, and no last bar
-KEPT_GAPS = 8  # in its state
+NUMBER = (int, float, np.number, np.bool_)
 
-Amount = Annotated[float, Field(ge=-HUGE, le=HUGE)]
-Size = Annotated[float, Field(ge=0, le=HUGE)]
-Count = Annotated[int, Field(ge=0, le=2**53)]
-
-
-def _known_version(version: int) -> int:
-    if version > STATE_VERSION:
-        raise ValueError(f"upgrade rllib-masked-trading, which reads up to {STATE_VERSION}")
-    return version
+Where = Literal["account", "book"]  # the field that a request has its holdings in
+Symbol = Annotated[str, StringConstraints(max_length=200)]
+Symbols = Annotated[list[Symbol], Field(max_length=MAX_NAMES)]
+# A misspelt `account` must not pass for a new flat one.
+_STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class InputError(UserError):
@@ -52,63 +37,38 @@ class TooFewBarsError(InputError):
     """In a book, such a name only sits the decision out."""
 
 
-class Holding(TypedDict):
-    """The fields of an account that each name of a book has its own of."""
-
-    quantity: Amount
-    level: Amount
-    entry_price: Size
-    bars_held: Count
-    bars_in_position: Count
-    best_price: Size
-    cooldown: Count
-    trades_today: Count
-    bought_today: Size
-    exit_due: NotRequired[Count]
-    owed: NotRequired[Amount]
-    owed_level: NotRequired[Amount]
-
-
-class Funds(TypedDict):
-    """Those that a book's names share."""
-
-    cash: Amount
-    day_start_equity: Amount
-    day_loss: Size
-    peak_equity: Annotated[Size, Field(gt=0)]
-    max_drawdown: Size
-    tolerance: NotRequired[Annotated[float, Field(ge=0, lt=1)]]
-    format_version: NotRequired[Annotated[int, Field(ge=1), AfterValidator(_known_version)]]
-    last_bar: NotRequired[Any]
-    gaps: NotRequired[Annotated[list[tuple[Any, Any]], Field(max_length=KEPT_GAPS)]]
-
-
-@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
-class Account(Funds, Holding):
-    """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one.
-
-    `owed` is what an order for `owed_level` lacks, beyond `tolerance` × that level's quantity.
-    `last_bar` is the timestamp of the last bar that was booked, and `gaps` has the latest steps
-    that may have skipped one.
-    """
-
-
-# A misspelt `account` must not pass for a new flat one.
-@with_config(ConfigDict(extra="forbid", coerce_numbers_to_str=True))
-class ActRequest(TypedDict, total=False):
-    """One symbol's latest bars, oldest first, and its account (omitted: a new flat one)."""
-
-    symbol: Annotated[str, StringConstraints(max_length=200)] | None
+class _Request(TypedDict, total=False):
     bars: Required[Any]
     context: Any
     complete_context: list[str] | None
-    account: Any  # an `Account`, or a broker's snapshot
     action_mask: Any
     state: Any
+
+
+@with_config(_STRICT)
+class ActRequest(_Request, total=False):
+    """One symbol's latest bars, oldest first, and its account (omitted: a new flat one)."""
+
+    symbol: Symbol | None
+    account: Any  # an `Account`, or a broker's snapshot
     interval_seconds: Annotated[float, Field(ge=1e-6, le=1e10)] | None
 
 
-REQUEST, ACCOUNT_SHAPE = TypeAdapter(ActRequest), TypeAdapter(Account)
+@with_config(_STRICT)
+class BookRequest(_Request, total=False):
+    """Every name's latest bars, and the book (omitted: a new flat one)."""
+
+    universe: Symbols | None
+    book: Any  # a `BookState`, or a broker's snapshot
+
+
+ACT_REQUEST, BOOK_REQUEST = TypeAdapter(ActRequest), TypeAdapter(BookRequest)
+BY_SYMBOL = TypeAdapter(dict[Symbol, Any], config=ConfigDict(coerce_numbers_to_str=True))
+
+
+def field_of(where: Where, part: str, symbol: str | None) -> str:
+    """Where a name's `bars`, `state` or `action_mask` stand. A book has them by symbol."""
+    return f"{part}.{symbol:.60}" if where == "book" else part
 
 
 def validated(shape: TypeAdapter, value: object, *within: str) -> Any:
@@ -132,52 +92,18 @@ def brief(value: object) -> str:
     return f"{value.item() if isinstance(value, np.generic) else value!r:.60}"
 
 
-def account_row(account: Mapping[str, Any], positions: Sequence[float]) -> tuple:
-    """A validated `Account` as a row of ACCOUNT, unless no run of the ledger could end in it."""
-    quantity, level = account["quantity"], account["level"]
-    for name in ("level", "owed_level"):
-        if (given := account.get(name, 0)) not in positions:
-            problem = f"{given:g} is not among the positions {list(positions)}"
-            raise InputError(f"account.{name}", problem)
-    if (quantity > 0, quantity < 0) != (level > 0, level < 0):
-        raise InputError(
-            "account.quantity",
-            f"{quantity:g} contradicts account.level {level:g}; they have the same sign, and are "
-            "both 0 when flat",
-        )
-    for name in ("entry_price", "best_price"):
-        if quantity and account[name] < 1 / HUGE:
-            raise InputError(f"account.{name}", "must be positive while a position is open")
-    for name in ("entry_price", "best_price", "bars_in_position", "exit_due", "owed"):
-        if not quantity and account.get(name):
-            raise InputError(f"account.{name}", "must be 0 when the account is flat")
-    if account.get("exit_due", 0) not in (0, *CAN_BE_DUE):
-        kinds = ", ".join(f"{kind} ({EXITS[kind]})" for kind in CAN_BE_DUE)
-        raise InputError("account.exit_due", f"must be 0 or one of {kinds}")
-    if account["bought_today"] > max(quantity, 0):
-        raise InputError("account.bought_today", "cannot exceed the quantity held long")
-    if account["max_drawdown"] < 1:
-        for name in ("day_start_equity",) if quantity else ("cash", "day_start_equity"):
-            if account[name] <= 0:
-                raise InputError(
-                    f"account.{name}",
-                    "must be positive, unless the account is ruined (max_drawdown of 1 or more)",
-                )
-    return (*(account.get(name, 0) for name in ACCOUNT_FIELDS), 0.0)
-
-
 def check_symbol(symbol: str | None, account: AccountSettings) -> None:
     if symbol is None and account.by_symbol:
         raise InputError("symbol", "is missing, and this policy's costs differ by symbol")
 
 
-def read_mask(mask: ArrayLike, actions: int) -> np.ndarray:
+def read_mask(field: str, mask: ArrayLike, actions: int) -> np.ndarray:
     try:
         allowed = check_mask(mask, actions, live=False)
     except MaskError as error:
-        raise InputError("action_mask", f"{error!s:.200}") from None
+        raise InputError(field, f"{error!s:.200}") from None
     if allowed.ndim != 1 or not allowed.any():
-        raise InputError("action_mask", f"give one list of {actions} flags, at least one true")
+        raise InputError(field, f"give one list of {actions} flags, at least one true")
     return allowed
 
 

@@ -5,39 +5,23 @@ decision does not rest on it. What its level lacks counts as owed, unless prices
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    NamedTuple,
-    NotRequired,
-    Required,
-    get_args,
-    get_origin,
-)
+from typing import Annotated, Any, NamedTuple, NotRequired, Required, get_args, get_origin
 
 import numpy as np
 from pydantic import Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.partial_fills import TOLERANCE, nearest_level
 from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.kernel import exits
-from rllib_masked_trading.market.kernel.records import Bar
+from rllib_masked_trading.market.partial_fills import TOLERANCE, nearest_level
 from rllib_masked_trading.market.rates import own_terms
-from rllib_masked_trading.market.rules.blocking import WANT_FLAT
 from rllib_masked_trading.market.rules.hooks import Hook
 from rllib_masked_trading.market.settings import RuleSettings
-from rllib_masked_trading.policy.decide import decision
-from rllib_masked_trading.policy.decide.decision import Decision
-from rllib_masked_trading.policy.request import book_inputs, inputs
-from rllib_masked_trading.policy.request.book_inputs import SHARED, Symbol
-from rllib_masked_trading.policy.request.inputs import InputError
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.loaded import LoadedPolicy
+from rllib_masked_trading.policy.request import holdings, inputs
+from rllib_masked_trading.policy.request.holdings import SHARED
+from rllib_masked_trading.policy.request.inputs import InputError, Symbol, Where
 
 READ_BY = {
     "min_hold_bars": ("bars_held",),
@@ -70,10 +54,10 @@ def _loosened(whole: Any, required: Collection[str], **changed: Any) -> Any:
     return with_config(whole.__pydantic_config__)(made)
 
 
-_Position = _loosened(book_inputs.Position, ["quantity"])
-ACCOUNT = TypeAdapter(_loosened(inputs.Account, ["cash", "quantity"]))
+_Position = _loosened(holdings.Position, ["quantity"])
+ACCOUNT = TypeAdapter(_loosened(holdings.Account, ["cash", "quantity"]))
 _Names = Annotated[dict[Symbol, _Position], Field(max_length=MAX_NAMES)]  # type: ignore[valid-type]
-BOOK = TypeAdapter(_loosened(book_inputs.BookState, ["cash", "names"], names=_Names))
+BOOK = TypeAdapter(_loosened(holdings.BookState, ["cash", "names"], names=_Names))
 
 
 class Guess(NamedTuple):
@@ -87,43 +71,23 @@ class Guess(NamedTuple):
     tolerance: float
     unknown: dict[str, str]  # where each assumed field belongs that may change the decision
 
-    def told(self, made: Decision, bar: Bar) -> Decision:
-        """With its order from the quantity that is really held at the close of `bar`."""
-        order = made.order
-        if traded := order.signed:
-            near = abs(traded) <= self.tolerance * abs(self.quantity + traded)
-            traded = 0.0 if near and made.target != self.level else traded - self.dust
-            order = decision.order(traded, order.stop_price or 0, order.target_price or 0)
-        elif self.dust and bar.leave & WANT_FLAT:  # a rule that wants it flat leaves no dust
-            can_leave = bar.can_order and (bar.can_sell if self.dust > 0 else bar.can_buy)
-            order = decision.order(-self.dust, 0, 0) if can_leave else order
-        warnings = made.warnings + self.warnings
-        return replace(made, order=order, warnings=warnings, assumed=self.assumed)
-
 
 class Whole(NamedTuple):
-    state: dict[str, Any]  # a whole `account` or `book`
+    state: dict[str, Any]  # a whole `book`
     guesses: dict[str | None, Guess]  # by symbol; none if it was whole already
     lacking: dict[str, str]  # where in the request each field that is unknown belongs
 
-    def told(self, made: Decision, warnings: list[str], tape: np.ndarray, row: int) -> Decision:
-        """With these `warnings`, and with what was guessed for its symbol, whose bar is `row`."""
-        made.warnings.extend(warnings)
-        return guess.told(made, tape[row]) if (guess := self.guesses.get(made.symbol)) else made
 
-    def unknown(self, symbol: str | None) -> dict[str, str]:
-        return guess.unknown if (guess := self.guesses.get(symbol)) else {}
-
-
-def omitted(policy: "Policy", symbols: Iterable[str | None]) -> Whole:
-    """A new flat account or book, whose decisions say that they are for one."""
+def omitted(policy: LoadedPolicy, symbols: Iterable[str | None]) -> Whole:
+    """A new flat book, whose decisions say that they are for one."""
     cash = policy.manifest.account.cash
     guesses = {s: Guess({"cash": cash, "quantity": 0}, [], 0, 0, 0, 0, {}) for s in symbols}
-    return Whole(book_inputs.flat_book(cash), guesses, {})
+    return Whole(holdings.flat_book(cash), guesses, {})
 
 
-def read_account(given: object) -> dict[str, Any]:
-    return inputs.validated(ACCOUNT, given, "account")
+def read_account(given: object, symbol: str | None) -> dict[str, Any]:
+    """As a book of that one name."""
+    return holdings.as_book(inputs.validated(ACCOUNT, given, "account"), symbol)
 
 
 def read_book(given: object) -> dict[str, Any]:
@@ -147,47 +111,41 @@ def needed(rules: RuleSettings, intraday: bool) -> dict[str, str]:
     return {field: rule for rule in on for field in READ_BY[rule]}
 
 
-def multiplier(policy: "Policy", symbol: str | None) -> float:
+def multiplier(policy: LoadedPolicy, symbol: str | None) -> float:
     return float(policy.terms["multiplier"][own_terms(policy.manifest.account, [symbol])[0]])
 
 
-def whole_account(
-    policy: "Policy", given: dict[str, Any], symbol: str | None, close: float, intraday: bool
+def complete(
+    policy: LoadedPolicy,
+    where: Where,
+    given: dict[str, Any],
+    closes: Mapping[Any, float],
+    intraday: bool,
 ) -> Whole:
-    """Of what `read_account` gave, at the last `close`."""
-    if given.keys() >= inputs.Account.__required_keys__:
-        return Whole(given, {}, {})
-    size = multiplier(policy, symbol)
-    made = _Completion(policy, given, given["quantity"] * size * close, "account", intraday)
-    own, guess = made.position(given, close, size, "account")
-    return Whole(made.shared() | own | {"cash": made.cash}, {symbol: guess}, made.lacking)
-
-
-def whole_book(
-    policy: "Policy", given: dict[str, Any], closes: Mapping[str, float], intraday: bool
-) -> Whole:
-    """Of what `read_book` gave. Each name that it holds has its latest close in `closes`."""
-    names, fields = given["names"], book_inputs.Position.__required_keys__
+    """What `read_account` or `read_book` gave. `closes` has the latest of each name in it."""
+    names, fields = given["names"], holdings.Position.__required_keys__
     if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
         return Whole(given, {}, {})
     sizes = {symbol: multiplier(policy, symbol) for symbol in closes}
     held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in closes}
     value = sum(own["quantity"] * sizes[s] * closes[s] for s, own in held.items())
-    made = _Completion(policy, given, value, "book", intraday)
-    shared, whole = made.shared(), Whole({"names": {}}, {}, made.lacking)
-    observed = {} if "peak_equity" in given else {"peak_equity": shared["peak_equity"]}
+    made = _Completion(policy, given, value, where, intraday)
+    whole = Whole({"names": {}}, {}, made.lacking)
+    sees_peak = where == "book" and "peak_equity" not in given  # only a book's names observe it
+    observed = {"peak_equity": made.shared()["peak_equity"]} if sees_peak else {}
     for symbol, own in held.items():
-        state, guess = made.position(own, closes[symbol], sizes[symbol], f"book.names.{symbol:.60}")
+        at = holdings.position_field(where, symbol)
+        state, guess = made.position(own, closes[symbol], sizes[symbol], at)
         whole.state["names"][symbol] = state
         peak = {field: f"book.{field}" for field in observed if state["quantity"]}
         assumed, unknown = guess.assumed | observed, guess.unknown | peak
         whole.guesses[symbol] = guess._replace(assumed=assumed, unknown=unknown)
-    return whole._replace(state=given | shared | whole.state | {"cash": made.cash})
+    return whole._replace(state=given | made.shared() | whole.state | {"cash": made.cash})
 
 
 class _Completion:
     def __init__(
-        self, policy: "Policy", given: dict[str, Any], value: float, where: str, intraday: bool
+        self, policy: LoadedPolicy, given: dict[str, Any], value: float, where: str, intraday: bool
     ) -> None:
         self._policy, self._given, self._where = policy, given, where
         self._needed = needed(policy.rules, intraday)
@@ -203,7 +161,7 @@ class _Completion:
 
     def shared(self) -> dict[str, Any]:
         self._check(self._given, SHARED, self._where)
-        marks = book_inputs.flat_book(self._equity)
+        marks = holdings.flat_book(self._equity)
         return {field: self._given.get(field, marks[field]) for field in SHARED}
 
     def position(
@@ -272,7 +230,7 @@ class _Completion:
             raise InputError(
                 f"{where}.{wanted[0]}",
                 f"is missing, and rules.{self._needed[wanted[0]]} needs it; add it{others}, or "
-                f"keep the state with a {'LiveBook' if self._where == 'book' else 'LiveAccount'}",
+                f"keep the state with a Live{self._where.title()}",
             )
 
 

@@ -6,14 +6,11 @@ asked again with a spread of the values that those could have, and must give the
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rllib_masked_trading.policy.request.inputs import InputError
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.loaded import LoadedPolicy
+from rllib_masked_trading.policy.request.inputs import InputError, Where
 
 AGES = (1, 2, 4, 8, 16, 40, 160)  # in bars
 MOVES = (-3, -1.5, -0.5, 0, 0.5, 1.5, 3)  # since the entry, in standard deviations
@@ -25,7 +22,7 @@ Unknown = Mapping[str, str]  # where in the request each field that was guessed 
 
 
 def doubts(
-    policy: "Policy",
+    policy: LoadedPolicy,
     accounts: np.ndarray,
     closes: np.ndarray,
     unknown: Sequence[Unknown],
@@ -33,11 +30,8 @@ def doubts(
 ) -> np.ndarray:
     """bool `[N]`: whether other values of the `unknown` fields change each account's action."""
     assert policy.manifest.data
-    guessed = np.array([bool(fields) for fields in unknown])
-    if not (guessed.any() and policy.checks_requests):
-        return np.zeros(len(accounts), bool)
     if policy.scorer.state_size:  # it would remember the guess, and act on it later
-        return guessed
+        return np.array([bool(fields) for fields in unknown])
     no_age, no_price, no_peak = (
         np.array([field in fields for fields in unknown])
         for field in ("bars_in_position", "entry_price", "peak_equity")
@@ -55,10 +49,11 @@ def doubts(
     return differs
 
 
-def refusal(unknown: Unknown, kept_by: str) -> InputError:
+def refusal(unknown: Unknown, where: Where) -> InputError:
     first, *others = unknown.values()
     return InputError(
         first,
         f"is missing, and here the policy's decision depends on the position's history; add it"
-        f"{''.join(f', and {field}' for field in others)}, or keep the state with a {kept_by}",
+        f"{''.join(f', and {field}' for field in others)}, or keep the state with a "
+        f"Live{where.title()}",
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features.spec import CLIP, FeatureSpec
@@ -53,20 +54,39 @@ class RangeWatch:
         if not self._ranges:
             return found
         spec = self._spec
-        symbols = np.flatnonzero(np.diff(bars.offsets) >= spec.lookback)
-        rows = bars.offsets[symbols + 1, None] + np.arange(-spec.window, 0)  # [symbols, window]
-        seen = features[rows]
-        suspect = ((seen < self._low) | (seen > self._high)).any(1)  # [symbols, width]
-        if not suspect.any():
+        sizes = spec.window, spec.lookback
+        suspect = _outside(features, bars.offsets, *sizes, self._low, self._high)
+        if suspect is None:
             return found
+        rows = bars.offsets[1:, None] + np.arange(-spec.window, 0)  # [symbols, window]
         for i, (label, raw) in enumerate(zip(spec.labels, spec.raw(bars), strict=True)):
             low, high = self._ranges[i]
             for k in np.flatnonzero(suspect[:, i]):
                 beyond = np.nan_to_num(np.maximum(low - raw[rows[k]], raw[rows[k]] - high))
                 if beyond.max() > 0:
                     row = rows[k, beyond.argmax()]
-                    found[symbols[k]].append(
+                    found[k].append(
                         f"{label} is {raw[row]:.6g} at {iso_time(bars.time[row])}, outside the "
                         f"range seen in training, {low:.6g} to {high:.6g}"
                     )
         return found
+
+
+@compiled
+def _outside(
+    features: np.ndarray,
+    offsets: np.ndarray,
+    window: int,
+    lookback: int,
+    low: np.ndarray,
+    high: np.ndarray,
+) -> np.ndarray | None:
+    """bool `[symbols, width]`, over each symbol's last window; or None, if all are inside."""
+    outside, some = np.zeros((len(offsets) - 1, len(low)), np.bool_), False
+    for k in range(len(outside)):
+        end = offsets[k + 1]
+        for row in range(end - window * (end - offsets[k] >= lookback), end):
+            for i in range(len(low)):
+                if features[row, i] < low[i] or features[row, i] > high[i]:
+                    outside[k, i] = some = True
+    return outside if some else None

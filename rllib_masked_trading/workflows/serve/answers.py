@@ -5,18 +5,22 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from rllib_masked_trading.policy.decide import book_acting
-from rllib_masked_trading.policy.decide.book_acting import BookDecision
-from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
+from rllib_masked_trading.policy.decide.acting import act_book
+from rllib_masked_trading.policy.decide.decision import (
+    BookDecision,
+    Choice,
+    CompositeChoice,
+    Decision,
+)
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request.bar_window import MAX_BARS
 from rllib_masked_trading.policy.request.inputs import InputError, validated
 from rllib_masked_trading.workflows.serve import schema
 from rllib_masked_trading.workflows.serve.schema import BatchAnswer, Problem
+from rllib_masked_trading.workflows.serve.settings import ACT, BATCH, BOOK, OBSERVATION
 
 Result = Decision | InputError
 Answer = Choice | BookDecision | BatchAnswer
-ACT, BATCH, BOOK, OBSERVATION = "/v1/act", "/v1/act/batch", "/v1/book", "/v1/observation"
 _WRITERS = {
     kind: TypeAdapter(kind)
     for kind in (Decision, BookDecision, Choice, CompositeChoice, BatchAnswer, Problem)
@@ -49,7 +53,7 @@ def _for_one(policy: Policy, body: object) -> Decision:
 
 
 def _for_many(policy: Policy, body: object) -> BatchAnswer:
-    shared = validated(schema.BATCH, body)
+    shared = validated(schema.BATCH_REQUEST, body)
     requests = shared.pop("requests")
     results = decide(policy, [shared | r if isinstance(r, dict) else r for r in requests])
     shown = [Problem(str(r), r.field) if isinstance(r, InputError) else r for r in results]
@@ -57,14 +61,14 @@ def _for_many(policy: Policy, body: object) -> BatchAnswer:
 
 
 def _for_observation(policy: Policy, body: object) -> Choice:
-    return policy.act_on_observation(**validated(schema.OBSERVATION, body))
+    return policy.act_on_observation(**validated(schema.OBSERVATION_REQUEST, body))
 
 
 # Each raises an `InputError` for a body that it cannot decide.
 ANSWERS: dict[str, Callable[[Policy, object], Answer]] = {
     ACT: _for_one,
     BATCH: _for_many,
-    BOOK: book_acting.act,
+    BOOK: act_book,
     OBSERVATION: _for_observation,
 }
 

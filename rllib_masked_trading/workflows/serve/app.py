@@ -8,6 +8,7 @@ import asyncio
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from ray.serve import metrics
 
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request.freshness import Freshness
+from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.store import Tensors
 from rllib_masked_trading.workflows.serve import answers, routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
-from rllib_masked_trading.workflows.serve.example import example_book, example_requests
+from rllib_masked_trading.workflows.serve.example import example_bodies
 from rllib_masked_trading.workflows.serve.intake import Intake
 from rllib_masked_trading.workflows.serve.log import DecisionLog
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
@@ -100,10 +102,9 @@ class PolicyServer:
         layout = policy.interface.layout
         mask = layout.nested_mask(np.ones(layout.mask_size))
         policy.act_on_observation(np.zeros(policy.interface.size), mask)
-        if manifest.book:
-            policy.act_book(**example_book(policy))
-        elif manifest.features:
-            policy.act_many(example_requests(policy))
+        for route, body in example_bodies(policy).items():
+            with suppress(InputError):  # a user's function may refuse made-up bars
+                answers.ANSWERS[route](policy, body)
         policy.freshness = freshness  # only now, since the examples are old
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

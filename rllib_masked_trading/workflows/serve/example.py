@@ -8,15 +8,17 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.clock import Interval, wall_clock
 from rllib_masked_trading.data.features.series import Calendar
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.serve.settings import ACT, BATCH, BOOK
 
 END = 1_704_067_200_000_000  # 2024-01-01
 BAR = {"open": 100.0, "high": 101.0, "low": 99.0, "close": 100.0, "volume": 1e6}
 
 
-def example_requests(policy: Policy) -> list[dict[str, Any]]:
-    """For one symbol, or for two if a feature is a rank."""
+def example_bodies(policy: Policy) -> dict[str, dict[str, Any]]:
+    """By route. Of one symbol, or of two if separate accounts have a feature that is a rank."""
     spec, data = policy.manifest.features, policy.manifest.data
-    assert spec and data
+    if not (spec and data):
+        return {}
     times = _times(policy.lookback, data.interval, spec.calendar)
     request: dict[str, Any] = {"bars": _rows(times, policy.columns)}
     for name, context in spec.context.items():
@@ -25,18 +27,14 @@ def example_requests(policy: Policy) -> list[dict[str, Any]]:
         rows = _rows(_times(count, timing.step, context.calendar), columns)
         request.setdefault("context", {})[name] = rows
         request.setdefault("complete_context", []).append(name)
-    symbols = ("EXAMPLE-1", "EXAMPLE-2") if policy.observer.ranks else ("ABC",)
-    return [{"symbol": symbol, **request} for symbol in symbols]
-
-
-def example_book(policy: Policy) -> dict[str, Any]:
-    """Of one name."""
-    request, book = example_requests(policy)[0], policy.manifest.book
-    assert book
-    symbol = min(book.groups) if book.groups else request["symbol"]
-    bars = [bar | {"sector": "Example"} for bar in request["bars"]]
-    context = {key: value for key, value in request.items() if key not in ("symbol", "bars")}
-    return context | {"bars": {symbol: bars}, "universe": [symbol]}
+    if book := policy.manifest.book:
+        symbol = min(book.groups or ["ABC"])
+        bars = [bar | {"sector": "Example"} for bar in request["bars"]]
+        return {BOOK: request | {"bars": {symbol: bars}, "universe": [symbol]}}
+    if policy.observer.ranks:
+        return {BATCH: {"requests": [{"symbol": f"EXAMPLE-{i}", **request} for i in (1, 2)]}}
+    request = {"symbol": "ABC", **request}
+    return {BATCH: {"requests": [request]}, ACT: request}
 
 
 def _rows(times: np.ndarray, columns: list[str]) -> list[dict[str, Any]]:

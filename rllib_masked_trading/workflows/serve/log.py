@@ -24,7 +24,7 @@ from pydantic_core import from_json
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import entries, reading
-from rllib_masked_trading.live.partial_fills import TOLERANCE
+from rllib_masked_trading.market.partial_fills import TOLERANCE
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.serve.settings import MIN_TOKEN_LENGTH

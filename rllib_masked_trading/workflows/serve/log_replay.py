@@ -18,6 +18,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.workflows.serve import answers
 from rllib_masked_trading.workflows.serve.log import POLICIES, Record, read_log
+from rllib_masked_trading.workflows.serve.settings import BATCH, BOOK
 from rllib_masked_trading.workflows.serve.shortfall import FillComparison
 from rllib_masked_trading.workflows.storage.folders import local_copy, local_path
 
@@ -148,7 +149,7 @@ def _differences(policy: Policy, record: Record) -> Iterator[str]:
     again = answers.parts(record.route, answer)
     keys = DECIDED + SCORED * (policy.fingerprint == record.fingerprint)
     for part, was in answers.parts(record.route, record.answer).items():
-        place = record.place + f", {part!r:.60}" * (record.route in (answers.BATCH, answers.BOOK))
+        place = record.place + f", {part!r:.60}" * (record.route in (BATCH, BOOK))
         if not (now := again.get(part)):
             problem = answer["results"][part] if "results" in answer else answer
             yield f"{place}: now has no decision: {problem.get('detail', 'it is skipped')}"

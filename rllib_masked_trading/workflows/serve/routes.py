@@ -9,23 +9,27 @@ from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy.decide.book_acting import BookDecision
-from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
+from rllib_masked_trading.policy.decide.decision import (
+    BookDecision,
+    Choice,
+    CompositeChoice,
+    Decision,
+)
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.workflows.serve import answers, schema
 from rllib_masked_trading.workflows.serve.access import TOKEN
-from rllib_masked_trading.workflows.serve.answers import (
+from rllib_masked_trading.workflows.serve.answers import Answer, Result
+from rllib_masked_trading.workflows.serve.log import DecisionLog
+from rllib_masked_trading.workflows.serve.schema import BatchAnswer, Health, Problem
+from rllib_masked_trading.workflows.serve.settings import (
     ACT,
     BATCH,
     BOOK,
+    MAX_BODY_BYTES,
+    MAX_REQUESTS,
     OBSERVATION,
-    Answer,
-    Result,
 )
-from rllib_masked_trading.workflows.serve.log import DecisionLog
-from rllib_masked_trading.workflows.serve.schema import BatchAnswer, Health, Problem
-from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_REQUESTS
 
 Tally = Counter[tuple[str, str]]  # by metric and label
 

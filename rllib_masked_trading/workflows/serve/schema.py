@@ -12,10 +12,18 @@ from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.policy.decide.decision import Decision
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import inputs, recurrent_state, snapshot
-from rllib_masked_trading.workflows.serve.example import example_book, example_requests
-from rllib_masked_trading.workflows.serve.settings import MAX_BODY_BYTES, MAX_REQUESTS
+from rllib_masked_trading.workflows.serve.example import example_bodies
+from rllib_masked_trading.workflows.serve.settings import (
+    ACT,
+    BATCH,
+    BOOK,
+    MAX_BODY_BYTES,
+    MAX_REQUESTS,
+    OBSERVATION,
+)
 
 Schema = dict[str, Any]
+NULL: Schema = {"type": "null"}
 MAX_ROWS = MAX_BODY_BYTES  # of a context, which only the size of the body limits
 
 
@@ -56,7 +64,7 @@ class Health:
     fingerprint: str
 
 
-BATCH, OBSERVATION = TypeAdapter(BatchRequest), TypeAdapter(ObservationRequest)
+BATCH_REQUEST, OBSERVATION_REQUEST = TypeAdapter(BatchRequest), TypeAdapter(ObservationRequest)
 
 
 def request_schemas(policy: Policy) -> dict[str, Schema]:
@@ -67,10 +75,10 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     ready = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
     if (own := _of_space(interface.space, {"type": "number"})) != ready["observation"]:
         ready["observation"] = {"anyOf": [own, ready["observation"]]}
-    state: Schema = {"type": "null"}
+    state = NULL
     if kept := policy.scorer.state_size:
         state = {"anyOf": [_array({"type": "number"}, kept, kept), state]}
-    schemas = {"/v1/observation": _object(ready | {"state": state}, list(ready))}
+    schemas = {OBSERVATION: _object(ready | {"state": state}, list(ready))}
     if not policy.manifest.features:
         return schemas
 
@@ -97,31 +105,33 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     context = {"context": _object(series, list(series), extra=True)} if series else {}
     if series:
         context["complete_context"] = _array({"enum": list(series)}, 0, len(series))
-    if policy.manifest.book:
-        fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
-        book = snapshot.BOOK.json_schema()
-        position = {"anyOf": [book.pop("$defs")["Position"], {"type": "number"}]}
-        book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
-        either = [{"required": [name]} for name in ("names", "quantity")]
-        book |= {"required": ["cash"], "oneOf": either}
-        own = {"bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)), **context}
-        own |= {"book": book, "state": {"anyOf": [_by_symbol(state), afresh, {"type": "null"}]}}
-        own["universe"] = _array({"type": "string"}, 0, MAX_NAMES)
-        return schemas | {"/v1/book": _object(own, ["bars"]) | {"examples": [example_book(policy)]}}
     account = snapshot.ACCOUNT.json_schema()
     account["properties"]["level"] = {"enum": list(policy.positions)}
-    act = inputs.REQUEST.json_schema()
+    act = inputs.ACT_REQUEST.json_schema()
     act["properties"] |= {
         "bars": _bars(fields, policy.columns, fewest, observer.reader.most),
         **context,
-        "account": {"anyOf": [account, {"type": "null"}]},
-        "action_mask": {"anyOf": [mask, {"type": "null"}]},
+        "account": {"anyOf": [account, NULL]},
+        "action_mask": {"anyOf": [mask, NULL]},
         "state": state,
     }
-    examples = example_requests(policy)
+    book = snapshot.BOOK.json_schema()
+    position = {"anyOf": [book.pop("$defs")["Position"], {"type": "number"}]}
+    book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
+    book |= {"required": ["cash"], "oneOf": [{"required": [n]} for n in ("names", "quantity")]}
+    fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
+    by_name = {
+        "bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)),
+        **context,
+        "book": book,
+        "action_mask": {"anyOf": [_by_symbol(mask), NULL]},
+        "state": {"anyOf": [_by_symbol(state), afresh, NULL]},
+        "universe": _array({"type": "string"}, 0, MAX_NAMES),
+    }
     batch = _object({"requests": _array(act, 0, MAX_REQUESTS), **context}, ["requests"])
-    schemas["/v1/act/batch"] = batch | {"examples": [{"requests": examples}]}
-    return schemas if observer.ranks else schemas | {"/v1/act": act | {"examples": examples}}
+    shapes = {ACT: act, BATCH: batch, BOOK: _object(by_name, ["bars"])}
+    examples = example_bodies(policy).items()
+    return schemas | {route: shapes[route] | {"examples": [body]} for route, body in examples}
 
 
 def _bars(fields: dict[str, Schema], required: list[str], fewest: int, most: int) -> Schema:

@@ -13,6 +13,7 @@ from rllib_masked_trading.workflows.storage.folders import is_remote, local_path
 TOKEN_VARIABLE = "MASKED_TRADING_TOKEN"
 MIN_TOKEN_LENGTH = 16
 
+ACT, BATCH, BOOK, OBSERVATION = "/v1/act", "/v1/act/batch", "/v1/book", "/v1/observation"
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 5  # for a body to arrive, and more as it does:
 SLOWEST_BYTES_A_SECOND = 256 << 10

@@ -12,15 +12,15 @@ import pandas as pd
 
 from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT, find_actions
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.account import LiveAccount
-from rllib_masked_trading.live.book import LiveBook
+from rllib_masked_trading.live.book import KeptBook
 from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.request import book_inputs, snapshot
+from rllib_masked_trading.policy.request import names, snapshot
 from rllib_masked_trading.policy.request.bar_window import WindowReader
 from rllib_masked_trading.policy.request.cells import read_times
 from rllib_masked_trading.workflows.serve import answers
 from rllib_masked_trading.workflows.serve.log import Record
+from rllib_masked_trading.workflows.serve.settings import ACT, BATCH, BOOK
 
 Bar = dict[str, Any]
 
@@ -46,7 +46,7 @@ class _Close(NamedTuple):
     policy: Policy
     bars: dict[str, list[Bar]]
     times: dict[str, np.ndarray]
-    held: dict[str, Any]  # the request's `account` or `book`
+    held: dict[str, Any]  # the request's `book`, or its `account` as one
     targets: dict[str, float]
 
     @property
@@ -54,8 +54,7 @@ class _Close(NamedTuple):
         return max(int(time[-1]) for time in self.times.values())
 
     def quantity(self, symbol: str) -> float:
-        own = self.held["names"].get(symbol, {}) if self.policy.manifest.book else self.held
-        return own.get("quantity", 0.0)
+        return self.held["names"].get(symbol, {}).get("quantity", 0.0)
 
 
 class FillComparison:
@@ -182,31 +181,25 @@ def _paper_fills(
 ) -> dict[str, list[Fill]]:
     policy = close.policy
     prices = {symbol: float(own[-1]["close"]) for symbol, own in close.bars.items()}
-    if policy.manifest.book:
-        book = snapshot.whole_book(policy, close.held, prices, intraday=False).state
-        live = LiveBook(policy, close.bars, book)
-        return live.paper_fills(bars, close.targets, split=split, dividend=dividend)
-    ((symbol, (*earlier, last)),) = close.bars.items()
-    state = snapshot.whole_account(policy, close.held, symbol, prices[symbol], intraday=False).state
-    account = LiveAccount(policy, last, state, symbol=symbol or None, earlier=earlier)
-    actions = {"split": split.get(symbol), "dividend": dividend.get(symbol)}
-    return {symbol: account.paper_fills(bars[symbol], close.targets[symbol], **actions)}
+    book = snapshot.complete(policy, "book", close.held, prices, intraday=False).state
+    kept = KeptBook(policy, close.bars, book)
+    return kept.paper_fills(bars, close.targets, split=split, dividend=dividend)
 
 
 def _closes(policy: Policy, record: Record) -> Iterator[tuple[str | None, _Close]]:
     """By symbol, or by None for a book. A request with no account stands for no live one."""
     request, decisions = record.request, answers.parts(record.route, record.answer)
-    if record.route == answers.BOOK and request.get("book"):
+    if record.route == BOOK and request.get("book"):
         targets = {symbol: made["target"] for symbol, made in decisions.items()}
-        sent = book_inputs.by_symbol(request["bars"])
+        sent = names.by_symbol(request["bars"])
         yield None, _close(policy, sent, snapshot.read_book(request["book"]), targets)
-    elif record.route in (answers.ACT, answers.BATCH):
+    elif record.route in (ACT, BATCH):
         for place, made in decisions.items():
-            own = request["requests"][place] if record.route == answers.BATCH else request
+            own = request["requests"][place] if record.route == BATCH else request
             if own.get("account"):
                 symbol = made["symbol"] or str(_rows(own["bars"])[-1].get("symbol") or "")
-                sent, targets = {symbol: own["bars"]}, {symbol: made["target"]}
-                yield symbol, _close(policy, sent, snapshot.read_account(own["account"]), targets)
+                held = snapshot.read_account(own["account"], symbol)
+                yield symbol, _close(policy, {symbol: own["bars"]}, held, {symbol: made["target"]})
 
 
 def _close(

@@ -5,7 +5,8 @@ import pytest
 from rllib_masked_trading.live.account import LiveAccount
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.policy.decide.decision import Blocked
-from rllib_masked_trading.policy.request.inputs import Account, InputError
+from rllib_masked_trading.policy.request.holdings import Account
+from rllib_masked_trading.policy.request.inputs import InputError
 from tests.serving import fixed_policy, flat_account, hourly, long_account
 
 BARS = hourly(100, 100)

@@ -1,0 +1,88 @@
+"""A policy in memory: all that checking a request and deciding read. `Policy` adds the calls."""
+
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.market import observation_size
+from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.policy.decide.loading import make_scorer
+from rllib_masked_trading.policy.request.freshness import Freshness
+from rllib_masked_trading.policy.request.inputs import InputError, brief
+from rllib_masked_trading.policy.request.observer import Observer
+from rllib_masked_trading.policy.saved import store
+from rllib_masked_trading.policy.saved.manifest import Manifest
+
+
+class LoadedPolicy:
+    def __init__(self, manifest: Manifest, tensors: store.Tensors) -> None:
+        """Imports the code that the manifest names: for a manifest from a file, use `load`."""
+        self.manifest = manifest
+        self.tensors = tensors
+        self.location: str | Path | None = None  # where it is stored, and its backtests are counted
+        self.scorer = make_scorer(manifest, tensors)
+        account, rules, features = manifest.account, manifest.rules, manifest.features
+        volatility = manifest.data.volatility if manifest.data else 1.0
+        self.terms = records.make_terms(account, rules, volatility)
+        self.costs = account.for_deciding
+        self.freshness = Freshness()
+        self.checks_requests = True  # for what they lack; see `Policy.replaying`
+        if features:
+            size = observation_size(
+                features.window, features.width, self.terms, bool(manifest.book)
+            )
+            trained = manifest.network.observation_size, manifest.network.actions
+            if not manifest.data or (size, len(account.positions)) != trained:
+                raise UserError("policy.json is damaged: its features or positions misfit it")
+        self._observer = Observer(manifest) if features else None
+        self.levels = records.make_levels(account, rules)
+        self.mask_function = None
+        if rules.mask_function:
+            self.mask_function = import_function(rules.mask_function, "rules.mask_function")
+
+    def complete_contexts(self, given: Collection[str] | None) -> Collection[str]:
+        """Those in which no row is looked for, given a request's `complete_context`."""
+        known = self.observer.context_readers
+        if not self.checks_requests:
+            return known
+        if unknown := set(given or ()) - known.keys():
+            raise InputError("complete_context", f"the policy has no context {brief(min(unknown))}")
+        return given or ()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the weights or any setting do."""
+        return store.fingerprint(self.manifest, self.tensors)
+
+    @property
+    def lookback(self) -> int:
+        """How many of the latest bars a decision needs."""
+        return self.observer.reader.fewest
+
+    @property
+    def columns(self) -> list[str]:
+        """What each of those bars must have."""
+        return self.observer.reader.columns
+
+    @property
+    def positions(self) -> tuple[float, ...]:
+        """Action i asks for level `positions[i]`."""
+        return self.manifest.account.positions
+
+    @property
+    def rules(self) -> RuleSettings:
+        return self.manifest.rules
+
+    @property
+    def observer(self) -> Observer:
+        """What turns a caller's bars into features."""
+        if not self._observer:
+            raise InputError(
+                "bars",
+                "this policy was not trained on bars; give it a ready observation and mask, "
+                "through act_on_observation or POST /v1/observation",
+            )
+        return self._observer
