@@ -7,8 +7,8 @@ The market has a drift, fat tails and clusters of volatility. Each policy holds 
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics import paired
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 
 LEVELS = (-0.5, 0, 0.5, 1)
 

@@ -14,8 +14,8 @@ from statsmodels.stats.multitest import multipletests
 from benchmarks.comparisons import share_told_apart
 from rllib_masked_trading import Experiment, UserError, backtest, load_bars
 from rllib_masked_trading.cli import main
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics import paired
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.workflows.compare import compare
 from tests.evaluation.markets import FREE
 

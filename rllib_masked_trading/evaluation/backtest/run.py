@@ -18,8 +18,8 @@ from rllib_masked_trading.evaluation.backtest.engine import replay, replay_in_tu
 from rllib_masked_trading.evaluation.backtest.log import Log
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.settings import METRICS
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.policy.policy import Policy

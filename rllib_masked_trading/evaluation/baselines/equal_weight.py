@@ -8,7 +8,7 @@ import numpy as np
 from rllib_masked_trading.evaluation.backtest.engine import replay
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.sim.timeline import Book
 

@@ -10,7 +10,7 @@ from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines import equal_weight
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import RuleSettings
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import baseline_names, setting
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from rllib_masked_trading import __version__
 from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts, output
 from rllib_masked_trading.evaluation.report.labels import value_of
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics import paired
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
 from rllib_masked_trading.evaluation.wording import Summary, count

@@ -7,10 +7,10 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 
 WIDTH, HEIGHT, LEFT, TOP = 640, 170, 70, 10  # of the lines' area, and its margins
 

@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.files import write_file

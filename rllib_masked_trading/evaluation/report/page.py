@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import book_charts, charts, facts, trades
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
 from rllib_masked_trading.evaluation.report.band import band
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import Summary
 

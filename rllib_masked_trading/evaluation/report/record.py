@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import about
 from rllib_masked_trading.evaluation.report.output import ABOUT, BOOK, STEPS, SUMMARY
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import FORMAT_VERSION
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.files import read_file

@@ -8,8 +8,8 @@ from scipy.special import stdtr
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.curve import ROUNDING
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
-from rllib_masked_trading.evaluation.statistics.curve import ROUNDING
 from rllib_masked_trading.evaluation.statistics.resampling import block_length, resample
 
 LEVEL = 0.025  # one-sided, so that it agrees with the lower end of a 95% interval

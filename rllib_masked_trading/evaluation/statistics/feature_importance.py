@@ -9,7 +9,7 @@ from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, 
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines.ridge import run_ridge
-from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve
+from rllib_masked_trading.evaluation.curve import ROUNDING, Curve
 from rllib_masked_trading.evaluation.statistics.evidence import LEVEL, MIN_RETURNS, bootstrap
 from rllib_masked_trading.evaluation.wording import Summary, number, p_value, percent
 from rllib_masked_trading.policy.decide.scoring import Perceptron

@@ -6,7 +6,7 @@ import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
 from rllib_masked_trading.evaluation.backtest.trader import Trader
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.policy.saved.ensemble import members
 

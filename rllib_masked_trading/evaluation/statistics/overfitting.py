@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, sharpe_per_bar
+from rllib_masked_trading.evaluation.curve import ROUNDING, sharpe_per_bar
 
 _NORMAL = NormalDist()
 BLOCKS = 16

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.statistics.curve import ROUNDING, Curve, sharpe_per_bar
+from rllib_masked_trading.evaluation.curve import ROUNDING, Curve, sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS
 
 LEVEL = 0.05  # two-sided

@@ -11,6 +11,7 @@ from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.evaluation.backtest import fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.passive import baselines
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics import (
     evidence,
     feature_importance,
@@ -18,7 +19,6 @@ from rllib_masked_trading.evaluation.statistics import (
     verdict,
 )
 from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
 from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity

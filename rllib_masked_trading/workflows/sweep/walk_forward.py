@@ -23,11 +23,11 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.statistics.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.evaluation.wording import count, number, percent

@@ -6,7 +6,7 @@ import pytest
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.markets import FREE, frame, trade

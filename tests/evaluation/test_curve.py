@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchmarks import book_edges
-from rllib_masked_trading.evaluation.statistics.curve import Curve
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics.overfitting import (
     block_sums,
     overfitting_probability,
