@@ -27,11 +27,11 @@ from rllib_masked_trading.learning.rollout.episode_returns import (
     episode_quota,
 )
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.plugin.failure import guarded
 from rllib_masked_trading.plugin.rllib.adapter import build_module, set_exploring
 from rllib_masked_trading.plugin.rllib.callbacks import EpisodeRecorder, runner_hooks
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator, env_context, market_of, vector_env
-from rllib_masked_trading.plugin.rllib.failure import guarded
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
 from rllib_masked_trading.plugin.rllib.sources import WatchedBooks, market_source, pick_device
 

@@ -10,7 +10,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
-from rllib_masked_trading.plugin.rllib.failure import unwrapped
+from rllib_masked_trading.plugin.failure import unwrapped
 from rllib_masked_trading.plugin.rllib.runner import Sample, SampleRequest
 
 TAG = "fill"

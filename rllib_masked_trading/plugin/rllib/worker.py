@@ -16,9 +16,9 @@ from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.learning.rollout.episode_returns import FINISHED
 from rllib_masked_trading.plugin.distributed.exchange import Exchange
 from rllib_masked_trading.plugin.distributed.rendezvous import Host, Meeting, Place, this_host
+from rllib_masked_trading.plugin.failure import Failure, guarded
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator
-from rllib_masked_trading.plugin.rllib.failure import Failure, guarded
 from rllib_masked_trading.plugin.rllib.runner import SampleRequest
 from rllib_masked_trading.plugin.rllib.sources import pick_device
 

@@ -19,9 +19,9 @@ from rllib_masked_trading.learning.dqn.resharding import State
 from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.plugin.distributed.rendezvous import Meeting
+from rllib_masked_trading.plugin.failure import Failure, unwrapped
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator
-from rllib_masked_trading.plugin.rllib.failure import Failure, unwrapped
 from rllib_masked_trading.plugin.rllib.sampling import share
 from rllib_masked_trading.plugin.rllib.worker import Progress, Report, Worker
 

@@ -16,7 +16,7 @@ from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.plugin.rllib.failure import Failure
+from rllib_masked_trading.plugin.failure import Failure
 from rllib_masked_trading.plugin.stock.connectors import (
     InnerPipeline,
     drivers_pipeline,
