@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.evaluation.backtest import fill_costs, tables
+from rllib_masked_trading.evaluation.backtest import fill_costs
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.passive import baselines
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics import (
+    collapse,
     evidence,
     feature_importance,
     robustness,
@@ -23,7 +24,7 @@ from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_col
 from rllib_masked_trading.evaluation.statistics.members import member_figures
 from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
 from rllib_masked_trading.evaluation.wording import Summary
-from rllib_masked_trading.market.rules.blocking import BOOK_LIMITS, RULES
+from rllib_masked_trading.market.rules.blocking import RULES
 
 FORMAT_VERSION = 1
 
@@ -65,7 +66,7 @@ def analyse(
         "liquidations": int(trades["reason"].isin(["liquidation", "ruin"]).sum()),
         "delistings": _delistings(backtest),
         **_rule_figures(backtest),
-        "constant_policy": _is_constant(backtest),
+        "constant_policy": collapse.is_constant(backtest),
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
         "suspect_columns": suspect_columns(backtest, profitable),
         "baselines": {name: other.figures() for name, other in others.items()},
@@ -156,16 +157,6 @@ def _rule_figures(backtest: Backtest) -> Summary:
         "blocked_by": {k: v for k, v in sorted(counts.items(), key=lambda item: -item[1]) if v},
         "gated": np.count_nonzero(log.gated),
     }
-
-
-def _is_constant(backtest: Backtest) -> bool:
-    """It always wants one level, or never changes its mind after a first order."""
-    log = backtest.log
-    ordered = backtest.scenario.levels["value"][log.action] != log.account["level"]
-    # Names that all want one level still differ in how much, and a limit lets that pick among them.
-    limits = sum(1 << RULES.index(name) for name in BOOK_LIMITS)
-    one_level = np.ptp(log.preferred) == 0 and not (log.blocked & limits).any()
-    return one_level or np.bincount(tables.owners(log), ordered).max() <= 1
 
 
 def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summary]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.statistics import collapse
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
 from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
 from rllib_masked_trading.evaluation.wording import (
@@ -11,11 +12,7 @@ from rllib_masked_trading.evaluation.wording import (
     number,
     p_value,
     percent,
-    share,
 )
-from rllib_masked_trading.market.kernel.costs import terms_at
-from rllib_masked_trading.market.kernel.ledger import trading_cost
-from rllib_masked_trading.market.kernel.records import TERMS
 
 MIN_TRADES = 10
 NO_TEST = "Not a test of an edge."
@@ -173,40 +170,11 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
             "Set rules.limit_tolerance, as new runs do, to have a position cut back."
         )
     found += backtest.warnings
-    if figures["constant_policy"] and figures["kind"] != "targets":
-        found.append(_why_constant(figures, backtest))
+    if not passes(figures) and (collapsed := collapse.warning(backtest)):  # an edge may be rare
+        found.append(collapsed)
     if figures["blocked"] and figures["kind"] == "targets":
         names = ", ".join(figures["blocked_by"])
         found.append(f"Not traded: {count(figures['blocked'], 'target')}, blocked by {names}.")
     if figures["unfilled"]:
         found.append(f"Unfilled: {count(figures['unfilled'], 'order')}; see trades.parquet.")
     return found
-
-
-def _why_constant(figures: Summary, backtest: Backtest) -> str:
-    log, scenario, account = backtest.log, backtest.scenario, backtest.scenario.account
-    level = account.positions[np.bincount(log.action).argmax()]
-    what = f"Constant policy: it {f'stays at level {level:g}' if level else 'stays flat'}."
-    if log.book and figures["trades"]:
-        what = "Constant policy: it keeps the names that it takes."
-    if figures["blocked"] > len(log.row) / 2:
-        rule, times = next(iter(figures["blocked_by"].items()))
-        return f"{what} {rule} blocked what it preferred on {share(times / len(log.row))} of bars."
-    if figures["gated"]:
-        return f"{what} rules.min_confidence made {count(figures['gated'], 'order')} into holds."
-    closes = backtest.scenario.bars.close[log.row]
-    moves = np.abs(closes[1:] / closes[:-1] - 1)[~log.first[1:]]
-    move = 1e4 * float(moves.mean())
-    order = log.equity[0] * (account.leverage if log.book else 1)
-    terms = terms_at(scenario.terms(1.0), scenario.rates, log.row[-1], np.empty(1, TERMS), 0)
-    price = scenario.tape["close"][log.row[-1]]
-    cost = 1e4 * sum(trading_cost(side * order / price, price, terms) for side in (1, -1)) / order
-    if cost > move / 2:
-        return (
-            f"{what} A round trip costs {cost:.3g} basis points, and a bar moves {move:.3g} on "
-            "average, so trading may never have paid in training."
-        )
-    return (
-        f"{what} No rule forced that: it found nothing in its features to act on. Try other "
-        "features, or more steps."
-    )

@@ -1,5 +1,6 @@
 """The task of an experiment with `data`: trade its bars."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.statistics import selection, verdict
+from rllib_masked_trading.evaluation.statistics import collapse, selection, verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
 from rllib_masked_trading.evaluation.wording import Summary
@@ -34,6 +35,8 @@ from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.rllib.config import ArrayConfig
+
+LATEST_BARS = 200_000  # of all the symbols together
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,7 @@ class MarketTask:
 
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestBacktest | None:
         if not self._has("test"):
+            self._warn_of_collapse(policy)
             return None
         result = run_policy(policy, self.dataset, "test")
         analysis = analyse(result, look=backtest_history.record(run, result))
@@ -204,6 +208,14 @@ class MarketTask:
         rows, levels = log.row[known], market.levels["value"][log.action[known]]
         surprises = order_returns(market, self.dataset, rows) - market.outlook["forecast"][rows]
         return float(levels @ surprises) / (1 if market.universe else log.first.sum())
+
+    def _warn_of_collapse(self, policy: Policy) -> None:
+        """With no test period there is no report to say so. The latest bars tell."""
+        first, last = self.dataset.periods["all"].T
+        latest = np.stack([np.maximum(first, last - LATEST_BARS // len(last) - 1), last], 1)
+        result = run_policy(policy, replace(self.dataset, periods={"all": latest}), "all")
+        if found := collapse.warning(result):
+            warnings.warn(found, stacklevel=4)
 
     def _has(self, period: str) -> bool:
         return self.dataset.periods[period].max() >= 0

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.statistics.summary import analyse
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.workflows.tasks.market import MarketTask
 from tests.evaluation.markets import FREE, frame, trade
-from tests.policies import random_policy
+from tests.policies import random_policy, wired
 
 
 def follow(bars):
@@ -89,22 +92,48 @@ def test_the_summary_of_an_idle_account_is_strict_json(bars):
     assert (summary["edge"], summary["sharpe"], summary["total_return"]) == (False, 0, 0)
 
 
+def wanting(preference, market="costly?", split=None, **sections):
+    data = {"source": f"synthetic:{market}bars=9000", "window": 1, "split": split or {}}
+    policy, dataset = random_policy({"data": data, **sections})
+    tensors = {name: 0 * tensor for name, tensor in policy.tensors.items()}
+    tensors["policy.2.bias"] = np.array(preference, np.float32)
+    return Policy(policy.manifest, tensors), dataset
+
+
+FLAT = [0, 0, 1, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("preference", "sections", "words"),
     [
         ([1, 0, 0.5, 0, 0], {"rules": {"long_only": True}}, "stays flat. long_only blocked"),
         ([0, 0, 0, 0, 0.1], {"rules": {"min_confidence": 0.9}}, "rules.min_confidence"),
-        ([0, 0, 1, 0, 0], {"account": {"fee_bps": 50}}, "round trip costs 102 basis points"),
-        ([0, 0, 0, 0, 1], {}, "stays at level 1. No rule forced that"),
+        # 2.58 deviations of 3 bp that fade by a tenth a bar are worth 77 bp; by a half, 15.
+        (FLAT, {"account": {"fee_bps": 12}}, r"Training missed .* about [6-9]\d.* costs 26\."),
+        (FLAT, {"account": {"fee_bps": 12}, "market": "costly?persistence=0.5&"}, "Costs are abo"),
+        (FLAT, {"account": {"fee_bps": 50}, "market": "random-walk?"}, "flat. No signal was found"),
+        ([0, 0, 0, 0, 1], {}, "stays at level 1. Training missed"),
+        ([0, 0, 0, 0, 1], {"market": "costly?drift=0.002&"}, "drift outweighs"),
     ],
 )
 def test_a_constant_policy_is_flagged_with_its_cause(preference, sections, words):
-    policy, dataset = random_policy({"data": {"source": "synthetic:planted?bars=900"}, **sections})
-    tensors = {name: 0 * tensor for name, tensor in policy.tensors.items()}
-    tensors["policy.2.bias"] = np.array(preference, np.float32)
-    summary = analyse(run_policy(Policy(policy.manifest, tensors), dataset, "test")).summary
+    summary = analyse(run_policy(*wanting(preference, **sections), "test")).summary
     assert summary["constant_policy"] and not summary["edge"]
-    assert words in summary["warnings"][0]
+    assert re.search(words, summary["warnings"][0])
+
+
+def test_a_policy_that_hardly_trades_is_flagged_too():
+    data = {"source": "synthetic:costly?bars=9000&edge=0", "window": 1}
+    rare = wired({"data": data, "account": {"positions": [0, 1]}}, [1], [[0, 2.3], [1, 0]])
+    summary = analyse(run_policy(*rare, "test")).summary
+    assert summary["trades"] > 2 and not summary["constant_policy"]
+    assert summary["warnings"][0].startswith("Nearly constant policy: it stays flat on 9")
+
+
+def test_a_run_with_no_test_period_is_warned_of_its_collapse(tmp_path):
+    policy, dataset = wanting(FLAT, split={"validation": 0, "test": 0})
+    with pytest.warns(UserWarning, match="it stays flat. Training missed"):
+        assert MarketTask(Experiment.load("costly"), dataset).test(policy, tmp_path) is None
 
 
 def test_a_policy_that_trades_gets_no_such_warning():
