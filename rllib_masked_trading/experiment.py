@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 import yaml
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.envs.settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
@@ -28,6 +29,7 @@ _BARE_BOOK = re.compile(rb"^book:[ \t]*(#.*)?\r?$", re.MULTILINE)
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
 MIN_CHECKPOINTS = 4  # in a run that leaves their period unset
+BOOK_NAME_STEPS, MIN_BOOK_STEPS = 2_000_000, 10_000  # a book's default: steps × names, and steps
 ENV_SECTIONS = ("env", "reward", "algorithm", "run")  # all others are for markets
 _MARKET_ONLY = ("reward.drawdown_penalty", "reward.function", "algorithm.forecaster.enabled")
 Settings = TypeVar("Settings", bound=Section)
@@ -145,6 +147,13 @@ class Experiment(MarketSettings):
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return self.load(self, overrides)
+
+    def suited_to(self, bars: Bars) -> Self:
+        """With the defaults of a book that depend on its bars. They then count as set."""
+        if not self.book:
+            return self
+        steps = max(BOOK_NAME_STEPS // max(len(bars.symbols), 2), MIN_BOOK_STEPS)
+        return self.inheriting({"run.steps": steps})
 
     @property
     def imports(self) -> dict[str, str]:

@@ -7,5 +7,3 @@ account:
 book:
   max_names: 4
   max_net: 0.6
-run:
-  steps: 100000  # a step is one bar of all twenty

@@ -21,7 +21,8 @@ class RunSettings(Section):
 
     steps: int = Field(1_000_000, ge=1, le=10**15)
     """Env steps to sample, over all processes. The run ends with the sample that reaches them.
-    A book's step is one bar of all its names."""
+    A book's step is one bar of all its names, so its default is 2,000,000 / names, and at least
+    10,000."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the weights, the episodes and every random draw."""
     seeds: int = Field(1, ge=1, le=MAX_MEMBERS)

@@ -44,14 +44,14 @@ algorithm:
   name: ppo  # ppo, a2c or dqn
 
 run:
-  steps: 1000000
+  # steps: 1000000
   seed: 0
 """)
 
 BOOK = Template("""\
 # Each symbol has an account of its own. To trade them as one book, with one pool of cash, take the
 # `# ` off the four lines below, and set account.positions above to [-$level, 0, $level], as shares
-# of the whole book. A step is then a bar of every name, so 200000 run.steps may be enough.
+# of the whole book.
 # book:
 #   max_names: $names
 #   max_gross: 1.2  # a little over the sum of the levels, since positions drift

@@ -102,6 +102,8 @@ def tune(
         extremes = [*sweep.extremes(), *sweep.largest()]
         jobs = [Job(each, sweep.settings.seeds) for each in extremes]
         shared = kind_of(sweep.experiment).load_for_sweep(sweep.experiment, extremes)
+        if sweep.experiment.book:  # some of whose defaults follow from its bars
+            sweep = replace(sweep, experiment=shared.experiment)
         if fingerprint:
             resuming.check_fingerprint(fingerprint, shared.fingerprint)
         show_notes(shared.notes, progress)

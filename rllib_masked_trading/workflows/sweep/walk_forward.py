@@ -87,7 +87,7 @@ def walk_forward(
         if earlier:
             experiment = walk_resuming.resumed_experiment(earlier, experiment)
         shared, folds = checked_folds(experiment)
-        bars = shared.dataset.bars
+        experiment, bars = shared.experiment, shared.dataset.bars
         if earlier:
             check_fingerprint(earlier, experiment, shared.fingerprint, shared.fingerprinted)
         else:
@@ -118,9 +118,10 @@ def walk_forward(
 
 def checked_folds(experiment: Experiment) -> tuple[MarketTask, list[Fold]]:
     """The first fold's task, and the folds, of which the last ends with the latest bar."""
+    bars = read_bars(experiment.data)
+    experiment = experiment.suited_to(bars)
     data, settings = experiment.data, experiment.walk_forward
     gap = experiment.algorithm.label_horizon if settings.gap is None else settings.gap
-    bars = read_bars(data)
     folds = make_folds(bars, settings, gap, plan_features(data, bars).lookback, latest=True)
     task = MarketTask(experiment, prepare(data, bars, periods=folds[0]))
     replace(task).check()  # a copy, so that no market is built into what each actor is sent

@@ -15,6 +15,7 @@ from rllib_masked_trading.data.bars import duration, iso_time
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.periods import Span
+from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
@@ -71,7 +72,9 @@ class MarketTask:
 
     @classmethod
     def load(cls, experiment: Experiment) -> Self:
-        return cls(experiment, prepare(experiment.data))
+        bars = read_bars(experiment.data)
+        experiment = experiment.suited_to(bars)
+        return cls(experiment, prepare(experiment.data, bars))
 
     @classmethod
     def load_for_sweep(cls, experiment: Experiment, trials: Sequence[Experiment]) -> Self:
@@ -84,7 +87,8 @@ class MarketTask:
             )
         columns = dict.fromkeys(name for trial in trials for name in trial.data.feature_columns)
         data = experiment.data.model_copy(update={"columns": list(columns)})
-        task = cls(experiment, prepare(data))
+        dataset = prepare(data)
+        task = cls(experiment.suited_to(dataset.bars), dataset)
         for name in ("validation", "test"):
             if not task._has(name):
                 raise UserError(
