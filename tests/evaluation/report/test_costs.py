@@ -47,7 +47,9 @@ def test_each_multiple_is_the_backtest_with_those_settings(bars, book, tmp_path)
 
 
 def test_a_policy_decides_anew_at_each_multiple(bars):
-    policy, _ = random_policy({"data": {"source": bars, "split": {"test": 0.5}}})
+    policy, _ = random_policy(
+        {"data": {"source": bars, "split": {"test": 0.5}}, "account": {"borrow_rate": 0}}
+    )
     found = backtest(policy, data=bars).summary["cost_sensitivity"]["times_costs"]["2"]
     dearer = backtest(
         policy, data=bars, overrides={"account.fee_bps": 2, "account.slippage_bps": 2}

@@ -21,5 +21,7 @@ def test_importance_finds_a_peak_and_a_choice_and_nothing_in_noise():
 )
 def test_only_the_test_period_clears_a_winner_of_luck(edge, deflated, luck):
     figures = {"trials": 9, "tries": 90, "validation_sharpe": 2, "luck_sharpe": 1}
-    found = judge_sweep({"edge": edge, "reason": ""}, figures | {"deflated_sharpe": deflated})
+    found = judge_sweep(
+        {"edge": edge, "reason": "", "verdict": ""}, figures | {"deflated_sharpe": deflated}
+    )
     assert found["luck"] == ("luck" in found["verdict"]) == luck

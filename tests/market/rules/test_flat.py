@@ -91,7 +91,8 @@ def test_t_plus_one_blocks_the_purchases_of_the_last_day_and_not_its_short_sales
 
 def test_a_mask_function_that_forbids_holding_is_told_where_to_look():
     game = Game(
-        frame([100, 100, 105, 105]), rules={"mask_function": f"{__name__}:no_position_when_dear"}
+        frame([100, 100, 105, 105]),
+        rules={"mask_function": "tests.market.helpers:no_position_when_dear"},
     )
     game.play(LONG)
     with pytest.warns(UserWarning, match="flat_during or a must_exit column"):
