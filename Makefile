@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Every process that a test starts would otherwise compile the package, where it may not save that.
 PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
-OUTER := cluster evaluation/report evaluation/statistics formats plugin workflows
+OUTER := audit cluster evaluation/report evaluation/statistics formats plugin workflows
 LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
 	tests/market/sim/test_cuda.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py

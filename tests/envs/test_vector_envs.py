@@ -43,6 +43,7 @@ class Shown(LoggedEnv):
 
 @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("kind", VECTORS)
+@pytest.mark.slow
 def test_stored_transitions_equal_the_log(kind, mode):
     same_step = mode is AutoresetMode.SAME_STEP
     reuses = not (same_step and "async" in kind)  # the worker has reset before it sends

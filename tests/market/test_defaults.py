@@ -115,7 +115,7 @@ def test_the_rules_keep_the_time_of_the_data(data, rules, zone):
     steps = backtest(experiment, targets=pd.Series(1.0, times)).steps
     held = np.array([account["quantity"] != 0 for account in steps["account"]])
     hours = set(steps["timestamp"].dt.tz_convert(zone).dt.hour[held])
-    assert hours == set(range(24)) - {14, 15, 16, 17, 18}
+    assert hours == set(range(24)) - {14, 15, 16, 17}  # late from two bars before, until 18:00
     moved = experiment.with_overrides({"data.exchange_timezone": "Asia/Dubai"})
     assert moved.rules.timezone == rules.get("timezone", "Asia/Dubai")
 

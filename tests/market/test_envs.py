@@ -96,6 +96,7 @@ def test_later_bars_change_no_earlier_observation_or_mask():
     rules = {"max_volume_share": 0.5, "t_plus_one": True, "stop_loss": 0.02, "lot_size": 10}
     data = {"features": ["returns", "volatility", "range", "volume"], "window": 3}
     data["split"] = {"validation": bars["timestamp"][60].isoformat(), "test": 0}
+    data["jumps"] = "real"
 
     def seen(source):
         env = TradingEnv(

@@ -12,7 +12,7 @@ import torch
 from tests.market.sim.cuda_parity import check_parity, small_book, small_market
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
     result = subprocess.run(
         [sys.executable, "-m", "tests.market.sim.cuda_parity"],
@@ -24,7 +24,7 @@ def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
     assert result.stdout.strip() == "equal", result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("make", [small_market, small_book])
 def test_the_device_code_compiles_for_an_h100(make, monkeypatch):
     from numba import cuda
