@@ -55,7 +55,8 @@ def new_log(scenario: Scenario) -> Log:
     starts, count, book = np.cumsum(lengths) - lengths, int(lengths.sum()), None
     if scenario.universe:
         most = len(first) + len(scenario.delistings.row)
-        absences = Absences(*np.zeros((2, most), np.int64), np.zeros(most, records.FILLS))
+        entries, steps = np.zeros((2, most), np.int64)
+        absences = Absences(entries, steps, np.zeros(most, records.FILLS))
         book = BookLog(np.zeros(len(scenario.universe.times), CLOSE), np.zeros(count), absences)
     log = Log(
         row=np.arange(count) + np.repeat(first - starts, lengths),
