@@ -34,7 +34,9 @@ def trade(case, folder):
     """The backtest's trades.parquet, and how often the mask blocked a target under each rule."""
     case.targets.to_parquet(folder / "targets.parquet")
     experiment = Experiment(
-        data={"source": case.bars, "jumps": "real"}, account=case.account, rules=case.rules
+        data={"source": case.bars, "jumps": "real", "stamped": "start"},
+        account=case.account,
+        rules=case.rules,
     )
     result = backtest(experiment, targets=folder / "targets.parquet", out=folder / "out")
     return pd.read_parquet(folder / "out" / "trades.parquet"), result.summary["blocked_by"]
