@@ -12,7 +12,7 @@ SOURCE = "synthetic:planted?bars=3000&edge=0.5"
 SMALL = {  # an experiment that learns its signal in a fraction of a second
     "data": {"source": SOURCE, "features": [], "columns": ["signal"], "window": 1},
     "algorithm": {"hidden": [16], "rollout_length": 16, "minibatch_size": 128, "lr": 0.01},
-    "run": {"steps": 4096, "envs": 32, "validations": 4},
+    "run": {"steps": 4096, "envs": 32, "validations": 4, "metric": "sharpe"},
 }
 
 

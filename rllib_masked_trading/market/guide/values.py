@@ -25,8 +25,8 @@ class Chain(NamedTuple):
 def transitions(now: np.ndarray, then: np.ndarray, count: int) -> np.ndarray:
     """`[count, count]`: how often each state led to each. One that never occurred stays."""
     counts = np.bincount(now * count + then, minlength=count**2).reshape(count, count)
-    counts = counts + 1e-9 * np.eye(count)
-    return counts / counts.sum(1, keepdims=True)
+    weights = counts + 1e-9 * np.eye(count)
+    return weights / weights.sum(1, keepdims=True)
 
 
 def later_values(

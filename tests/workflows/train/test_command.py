@@ -155,7 +155,8 @@ def test_callbacks_see_each_iteration_and_each_validation(tmp_path):
     best = one.validations[scores.index(max(scores))]
     assert best.policy.fingerprint == Policy.load(run.path).fingerprint == run.policy.fingerprint
     again = backtest(run.path, split="validation").summary
-    assert again["sharpe"] == pytest.approx(max(scores)) and max(scores) > scores[-1]
+    growth = math.log1p(again["total_return"]) * again["bars_per_year"] / len(best.returns)
+    assert growth == pytest.approx(max(scores)) and max(scores) > scores[-1]
     assert (1 + best.returns).prod() - 1 == pytest.approx(again["total_return"])
 
 
