@@ -37,29 +37,37 @@ def ray_session(
     Signal handlers that the caller installed stay in force. Without one, SIGTERM raises
     `SystemExit`, so that `finally` blocks run.
     """
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    with ExitStack() as stack:
+        if not has_cluster():
+            _start(stack, cpus, metrics_port, options)
+        elif not _is_connected():
+            _join(stack, os.environ["RAY_ADDRESS"])
         yield
-    elif address == "local":
-        with _private_ray(cpus, metrics_port, options):
-            yield
-    else:
-        with _joined_ray(address):
-            yield
 
 
-@contextmanager
-def _joined_ray(address: str) -> Iterator[None]:
+def has_cluster() -> bool:
+    """Whether `ray_session` will use the caller's Ray, and not start its own."""
+    return _is_connected() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def has_token() -> bool:
+    """Whether the user has chosen Ray's."""
+    return bool(os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"))
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _join(stack: ExitStack, address: str) -> None:
     _check_reachable(address)
     import ray
 
-    with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        try:
-            _init(stack, address=address, **_QUIET)
-        except (ConnectionError, RuntimeError) as error:  # a token or a version is wrong
-            raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
-        yield
+    stack.callback(ray.shutdown)
+    try:
+        _init(stack, address=address, **_QUIET)
+    except (ConnectionError, RuntimeError) as error:  # a token or a version is wrong
+        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
 def _check_reachable(address: str) -> None:
@@ -81,11 +89,10 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
-@contextmanager
-def _private_ray(
-    cpus: float | None, metrics_port: int | None, options: dict[str, Any]
-) -> Iterator[None]:
-    with confined() as starting, ExitStack() as stack:
+def _start(
+    stack: ExitStack, cpus: float | None, metrics_port: int | None, options: dict[str, Any]
+) -> None:
+    with stack.enter_context(confined()) as starting:
         settings = {
             "address": "local",  # None would join whichever Ray last ran `ray start` here
             "num_cpus": max(math.ceil(cpus or 0), ray_private.cpu_count()),
@@ -94,14 +101,10 @@ def _private_ray(
             **_QUIET,
             **options,
         }
-        with starting:
-            if not settings["include_dashboard"]:
-                logs, metrics = settings["log_to_driver"], metrics_port is not None
-                starting.enter_context(
-                    ray_private.without_idle_services(logs=logs, metrics=metrics)
-                )
-            _init(stack, **settings)
-        yield
+        if not settings["include_dashboard"]:
+            logs, metrics = settings["log_to_driver"], metrics_port is not None
+            starting.enter_context(ray_private.without_idle_services(logs=logs, metrics=metrics))
+        _init(stack, **settings)
 
 
 @contextmanager
@@ -117,7 +120,7 @@ def confined() -> Iterator[ExitStack]:
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head can report that statistics are off
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+    if not has_token():
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
     with ExitStack() as stack:
@@ -197,17 +200,26 @@ def _init(stack: ExitStack, **settings: Any) -> None:
     """`ray.init`, which would otherwise replace the caller's SIGTERM handler for good."""
     import ray
 
-    if threading.current_thread() is not threading.main_thread():
-        ray.init(**settings)
-        return
-    handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-    stack.callback(signal.signal, signal.SIGTERM, handler)
+    handlers = stack.enter_context(restoring_handlers(signal.SIGTERM))
     ray.init(**settings)
-    signal.signal(signal.SIGTERM, _exit if handler is signal.SIG_DFL else handler)
+    for number, handler in handlers.items():
+        signal.signal(number, _exit if handler is signal.SIG_DFL else handler)
 
 
 def _exit(number: int, _frame: FrameType | None) -> None:
     sys.exit(128 + number)
+
+
+@contextmanager
+def restoring_handlers(*numbers: int) -> Iterator[dict[int, Any]]:
+    """Yield the handlers of these signals, and put them back. Only the main thread has any."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: signal.getsignal(n) or signal.SIG_DFL for n in numbers if in_main}
+    try:
+        yield handlers
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

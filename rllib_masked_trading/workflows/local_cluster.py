@@ -12,7 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from rllib_masked_trading.workflows.cluster import confined
+from rllib_masked_trading.workflows.cluster import confined, has_token
 
 OBJECT_STORE_BYTES = 1 << 30
 
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--worker-cpus", type=int, default=4)
     options = parser.parse_args()
 
-    own_token = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    own_token = has_token()
     # Jobs run `python`, which has to be this one.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.pop("RAY_ADDRESS", None)

@@ -3,10 +3,6 @@
 import atexit
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
-from threading import Thread
 from typing import Any
 
 COMPILING = (
@@ -42,19 +38,3 @@ def announce_compiling() -> None:
             pass
 
     event.register("numba:compile", Announcer())
-
-
-@contextmanager
-def importing_torch() -> Iterator[None]:
-    """Import it meanwhile, for a block that mostly waits, as the start of Ray does."""
-
-    def load() -> None:
-        with suppress(Exception):  # it is raised again where torch is needed
-            import_module("torch")
-
-    thread = Thread(target=load)
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join()

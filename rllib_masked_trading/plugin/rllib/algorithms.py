@@ -22,6 +22,7 @@ from ray.tune.result import TRAINING_ITERATION
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.dqn.resharding import dealt
+from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
 from rllib_masked_trading.learning.rollout.episode_returns import FINISHED, episode_metrics
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin import ray_private
@@ -248,8 +249,8 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
 
     def share_memory(self, members: int) -> None:
         """Before training: say that this process holds so many algorithms like this one."""
-        if self.config.algorithm_name == "dqn":
-            self._learner.count_buffers(members)
+        if isinstance(trainer := self._learner.trainer, DQNTrainer):
+            trainer.replay.buffers = members
 
     def start_from(self, tensors: Tensors) -> None:
         """Before training: take a saved policy's weights. It has no critic, so that stays new."""

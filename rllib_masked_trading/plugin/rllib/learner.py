@@ -85,10 +85,6 @@ class ArrayLearner(TorchLearner):
             ends = network.support[[-1, 0]].abs()
             trainer.clamp.support.copy_(ends / trainer.settings.support_scale)
 
-    def count_buffers(self, buffers: int) -> None:
-        assert isinstance(self.trainer, DQNTrainer)
-        self.trainer.replay.buffers = buffers
-
     def acting_weights(self) -> dict[str, Any]:
         weights = self.trainer.network.acting_weights()
         return snapshot(weights) if self.config.num_env_runners else weights

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,11 +70,8 @@ def save_policy(
         return
     module, catalog = _module(algorithm, module_id)
     if is_array:
-        name, fit, preparation = (
-            config.algorithm_name,
-            "rescaled",
-            Preparation(module.inner_space, (), {}),
-        )
+        name, fit = config.algorithm_name, "rescaled"
+        preparation = Preparation(module.inner_space, (), {})
     else:
         name = next((name for kind, name in NAMES.items() if isinstance(config, kind)), "ppo")
         fit = (
@@ -88,12 +85,6 @@ def save_policy(
     policy = Policy(Manifest(network=network, env=env), tensors | preparation.tensors)
     _hold_to(module, policy)
     save_copy(folder, policy.manifest, policy.tensors, overwrite)
-
-
-class _Blueprint(NamedTuple):
-    kind: type
-    arguments: dict[str, Any]
-    state: dict[str, np.ndarray]
 
 
 def _on_learner(algorithm: Algorithm, function: Any) -> Any:
@@ -112,7 +103,7 @@ def _module_id(algorithm: Algorithm, given: str | None) -> str:
 def _module(algorithm: Algorithm, module_id: str) -> tuple[MaskedModule, type | None]:
     """A copy of the learner's module on this CPU, and its catalog's class."""
 
-    def blueprint(learner: Learner) -> _Blueprint:
+    def blueprint(learner: Learner) -> tuple[type, dict[str, Any], dict[str, np.ndarray]]:
         module = learner.module[module_id].unwrapped()
         arguments = {
             "observation_space": module.observation_space,
@@ -120,7 +111,7 @@ def _module(algorithm: Algorithm, module_id: str) -> tuple[MaskedModule, type | 
             "model_config": module.model_config,
             "catalog_class": type(module.catalog) if getattr(module, "catalog", None) else None,
         }
-        return _Blueprint(type(module), arguments, module.get_state())
+        return type(module), arguments, module.get_state()
 
     kind, arguments, state = _on_learner(algorithm, blueprint)
     if not issubclass(kind, MaskedModule):

@@ -44,7 +44,7 @@ class MaskedModule(TorchRLModule):
     ) -> None:
         masked: Any = masked_agent_space(observation_space)
         self.layout = layout_of(masked, action_space)
-        self.inner_space, self.mask_length = masked[OBSERVATIONS], self.layout.mask_size
+        self.inner_space = masked[OBSERVATIONS]
         self._catalog_class = catalog_class
         if dataclasses.is_dataclass(model_config) and not isinstance(model_config, type):
             model_config = dataclasses.asdict(model_config)

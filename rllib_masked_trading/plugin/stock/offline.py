@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -22,12 +22,6 @@ from rllib_masked_trading.masking.spaces import layout_of, require_recordable
 from rllib_masked_trading.plugin.stock.support import require_masked_modules
 
 Batch = dict[str, np.ndarray]
-
-
-class RecordedStep(NamedTuple):
-    episode: str  # empty if the data names none
-    observation: Any
-    action: Any
 
 
 class MaskedOfflineData(OfflineData):
@@ -116,8 +110,9 @@ def _spaces(specs: MultiRLModuleSpec) -> tuple[gym.Space, gym.Space]:
     return spec.observation_space, spec.action_space
 
 
-def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[RecordedStep]:
-    """The steps of either of RLlib's layouts: a row for each episode, or one for each step."""
+def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[tuple[str, Any, Any]]:
+    """Each step's episode (empty if the data names none), observation and action, from either of
+    RLlib's layouts: a row for each episode, or one for each step."""
     names = SCHEMA | config.input_read_schema
     needed = [names[Columns.OBS], names[Columns.ACTIONS]]
     for column in ["item"] if config.input_read_episodes else needed:
@@ -129,7 +124,7 @@ def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[RecordedStep]:
     if not config.input_read_episodes:
         observations, actions = (batch[name] for name in needed)
         episodes = batch.get(names[Columns.EPS_ID], [""] * len(actions))
-        yield from map(RecordedStep, map(str, episodes), observations, actions)
+        yield from zip(map(str, episodes), observations, actions, strict=True)
         return
     import msgpack
     import msgpack_numpy  # RLlib asks for it too, and only for this layout
@@ -138,7 +133,7 @@ def _steps(config: AlgorithmConfig, batch: Batch) -> Iterator[RecordedStep]:
         state = msgpack.unpackb(packed, object_hook=msgpack_numpy.decode)
         episode = SingleAgentEpisode.from_state(state)
         for t in range(len(episode)):
-            yield RecordedStep(episode.id_, episode.get_observations(t), episode.get_actions(t))
+            yield episode.id_, episode.get_observations(t), episode.get_actions(t)
 
 
 def _typed(space: gym.Space, value: Any, *, cast: bool = False) -> Any:

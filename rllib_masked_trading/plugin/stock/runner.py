@@ -123,8 +123,7 @@ class _Masking(ray_private.EnvCalls):
 
     def _first_env_seed(self, seed: int) -> int:
         # Env i of runner w gets seed + w + i in RLlib, so that runners repeat each other's envs.
-        seed += (self.worker_index or 0) * (self.num_envs - 1)
-        return seed
+        return seed + (self.worker_index or 0) * (self.num_envs - 1)
 
 
 class _OneAgent(_Masking):

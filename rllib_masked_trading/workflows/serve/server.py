@@ -6,7 +6,6 @@ import random
 import re
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.cluster import has_cluster, has_token, ray_session
 from rllib_masked_trading.workflows.serve import control, log
 from rllib_masked_trading.workflows.serve.access import is_loopback
 from rllib_masked_trading.workflows.serve.intake import PROXY_VARIABLES
@@ -82,7 +81,7 @@ def running_server(
         )
     policy = _load(settings)
     port = _free_port(host, port, "--host or --port")
-    private = not _has_cluster()
+    private = not has_cluster()
     if metrics_port is not None:
         _check_metrics(metrics_port, private)
     # Twice the replicas, since old and new run together during a swap.
@@ -139,16 +138,10 @@ def _load(settings: ServeSettings) -> Policy:
     return policy
 
 
-def _has_cluster() -> bool:
-    """Whether `ray_session` will use the caller's Ray, and not start its own."""
-    initialised = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return initialised or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-
-
 def _check_metrics(port: int, private: bool) -> None:
     if not private:
         raise UserError("a running Ray cluster has its own metrics port; leave out --metrics-port")
-    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+    if not has_token():
         raise UserError(
             "Ray's exporter answers only with Ray's token, so --metrics-port needs RAY_AUTH_TOKEN "
             "set to a secret that Prometheus also has"

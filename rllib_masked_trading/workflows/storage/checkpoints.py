@@ -21,9 +21,7 @@ from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import entries, new_folder, reading, remove_folder
 from rllib_masked_trading.workflows.storage.resuming import (
-    FIXED_DATA,
     kept_settings,
-    refuse_changes,
     stored_settings,
     unknown_format,
 )
@@ -32,9 +30,9 @@ FORMAT_VERSION = 2
 READABLE = (1, 2)  # each part's `set_state` takes its older forms
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
-# A resume may change the keys under FREE, but for these and FIXED_DATA.
+# A resume may change the keys under FREE, but for these.
 FIXED_RUN = ("run.seed", "run.seeds", "run.envs", "run.metric")
-FREE = ("data.", "run.", "walk_forward.", "algorithm.compile", "env.episodes", "env.max_steps")
+FREE = ("run.", "walk_forward.", "algorithm.compile", "env.episodes", "env.max_steps")
 
 
 def _arrays(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -145,14 +143,8 @@ def prune(run: Path, keep: int) -> None:
 def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experiment:
     """`experiment`, with the checkpoint's value for each key that it leaves unset."""
     then = stored_settings(header["experiment"], "the checkpoint's experiment")
-    kept = kept_settings(experiment, then)
-    now = experiment.flat() | kept
-    fixed = [
-        key for key in now if key.startswith(FIXED_DATA + FIXED_RUN) or not key.startswith(FREE)
-    ]
     advice = "Resume with the run's own experiment.yaml, or start a new run with another --out"
-    refuse_changes(then, {key: now[key] for key in fixed}, advice)
-    return experiment.inheriting(kept)
+    return experiment.inheriting(kept_settings(experiment, then, advice, FREE, FIXED_RUN))
 
 
 def check_fingerprint(

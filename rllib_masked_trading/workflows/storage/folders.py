@@ -34,7 +34,7 @@ RETRY_SECONDS = (1, 2, 4, 8, 15, 30)  # between tries of the last upload, which 
 class OutputFolder:
     path: Path
     """An absolute local folder to write in."""
-    sync: Callable[[], None]
+    sync: Callable[[], object]
     """Uploads what changed, if the destination is a URI. A failure is retried by the next call."""
 
 
@@ -157,11 +157,8 @@ def _remote_folder(uri: str, resume: bool, only: Collection[str] | None) -> Iter
         shutil.rmtree(path)
         raise
 
-    def sync() -> None:
-        _uploaded(mirror, uri)
-
     try:
-        yield OutputFolder(path, sync)
+        yield OutputFolder(path, lambda: _uploaded(mirror, uri))
     finally:
         with _explained(f"the results are in {path}, but could not be sent to {display(uri)}"):
             for seconds in RETRY_SECONDS:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pyarrow.fs import SubTreeFileSystem
@@ -24,14 +24,7 @@ _LAST = (*_SEALS, _SUMMARY)
 _READ_ATTEMPTS = 5
 
 Name = PurePosixPath  # of a file, relative to the run folder
-
-
-class Stamp(NamedTuple):
-    """Changes whenever a file does."""
-
-    inode: int
-    size: int
-    modified_ns: int
+Stamp = tuple[int, int, int]  # changes whenever a file does
 
 
 @contextmanager
@@ -143,7 +136,7 @@ class Mirror:
             for path in (Path(folder, name) for name in files if not name.startswith(".")):
                 status = path.stat()
                 name = Name(path.relative_to(self._local).as_posix())
-                stamps[name] = Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+                stamps[name] = status.st_ino, status.st_size, status.st_mtime_ns
         return stamps
 
 

@@ -11,6 +11,8 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import read_file
 from rllib_masked_trading.settings import Flat
 
+Prefixes = tuple[str, ...]  # of dotted keys
+
 # The other keys of `data` say how to read the bars, and their fingerprint stands in for those.
 FIXED_DATA = (
     "data.features",
@@ -61,8 +63,19 @@ def stored_settings(values: Mapping[str, Any], where: str) -> Flat:
     return Experiment.parse(values, where).inheriting(Experiment.added_keys()).flat()
 
 
-def kept_settings(experiment: Experiment, stored: Flat) -> Flat:
-    """The stored values of the keys that `experiment` leaves unset.
+def fixed_settings(settings: Flat, free: Prefixes, fixed: Prefixes = ()) -> Flat:
+    """A resume may change the keys under `data.` and `free`, but for FIXED_DATA and `fixed`."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key.startswith(FIXED_DATA + fixed) or not key.startswith(("data.", *free))
+    }
+
+
+def kept_settings(
+    experiment: Experiment, stored: Flat, advice: str, free: Prefixes, fixed: Prefixes = ()
+) -> Flat:
+    """The stored values of the keys that `experiment` leaves unset. It may change no fixed one.
 
     Not the names of functions and classes, since a stored file must not choose what code runs.
     Nor, if the bars now come from another source, how the old one was laid out.
@@ -75,7 +88,9 @@ def kept_settings(experiment: Experiment, stored: Flat) -> Flat:
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}
     if function_paths(stored.get("data.features", ())):
         skipped.add("data.features")
-    return {key: value for key, value in stored.items() if key not in skipped}
+    kept = {key: value for key, value in stored.items() if key not in skipped}
+    refuse_changes(stored, fixed_settings(experiment.flat() | kept, free, fixed), advice)
+    return kept
 
 
 def refuse_changes(then: Flat, now: Flat, advice: str) -> None:

@@ -211,10 +211,8 @@ def _tree(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
 
 def _check_size(files: Mapping[str, Path | bytes]) -> None:
     """Spares the reading of data that no compression of prices would bring under the limit."""
-    if (
-        sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
-        > 10 * MAX_BYTES
-    ):
+    size = sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
+    if size > 10 * MAX_BYTES:
         raise _too_large()
 
 

@@ -48,8 +48,7 @@ from rllib_masked_trading.workflows.tasks.protocol import Search, Task
 from rllib_masked_trading.workflows.train.algorithm import manifest_of
 from rllib_masked_trading.workflows.train.command import default_out, train
 from rllib_masked_trading.workflows.train.history import History
-from rllib_masked_trading.workflows.train.progress import show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
+from rllib_masked_trading.workflows.train.progress import show_notes, warn_of_unused_keys
 
 REFIT = "refit"
 _COSTS = (
@@ -223,20 +222,19 @@ def _conclude(
         scheduler=sweep.settings.scheduler,
     )
     task = shared.for_trial(experiment)
-    policy = _best_policy(task, winner)
+    assert winner.policy
+    stored = winner.policy.named_by(experiment)
+    policy = Policy(manifest_of(stored.manifest.network, task), stored.tensors)
     with _best_folder(experiment, policy, winner, folder) as best:
         # This is the one place where a sweep meets the test period, or an env's test episodes.
         tested = task.test(policy, best, _cheap_costs(sweep, experiment))
         assert tested
         tested.write(best / "test", winner.history, origin)
-    histories, warnings = [o.history for o in outcomes], list(_warnings(sweep, outcomes))
+    histories, warnings = [o.history for o in outcomes], []
+    if failed := [o for o in outcomes if o.score is None]:
+        warnings.append(f"{count(len(failed), 'trial')} failed. {_describe(sweep, failed[0])}")
     search = Search(figures, trials, histories, returns, tries, blocks, warnings)
     tested.write_sweep(folder, search, origin)
-
-
-def _warnings(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[str]:
-    if failed := [outcome for outcome in outcomes if outcome.score is None]:
-        yield f"{count(len(failed), 'trial')} failed. {_describe(sweep, failed[0])}"
 
 
 def _cheap_costs(sweep: Sweep, winner: Experiment) -> str | None:
@@ -261,15 +259,6 @@ def _trials_table(sweep: Sweep, outcomes: list[Outcome]) -> pa.Table:
         except pa.ArrowException:  # choices of mixed types
             columns[key] = [json.dumps(value, default=str) for value in values]
     return pa.table(columns)
-
-
-def _best_policy(task: Task, winner: Outcome) -> Policy:
-    assert winner.policy
-    # The name is the experiment's, since a stored file must not choose what code runs.
-    network = winner.policy.manifest.network.model_copy(
-        update={"name": task.experiment.algorithm.network}
-    )
-    return Policy(manifest_of(network, task), winner.policy.tensors)
 
 
 @contextmanager

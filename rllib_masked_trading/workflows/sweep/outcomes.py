@@ -12,6 +12,7 @@ import pyarrow as pa
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.evaluation.report.output import write_parquet
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import entries, read_file, write_file
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
@@ -27,6 +28,12 @@ class StoredPolicy(NamedTuple):
 
     manifest: Manifest
     tensors: store.Tensors
+
+    def named_by(self, experiment: Experiment) -> "StoredPolicy":
+        """With the experiment's network, since a stored file must not choose what code runs, and
+        a class that was given may have no import path."""
+        network = self.manifest.network.model_copy(update={"name": experiment.algorithm.network})
+        return self._replace(manifest=self.manifest.model_copy(update={"network": network}))
 
 
 @dataclass

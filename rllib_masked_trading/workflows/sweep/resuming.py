@@ -8,7 +8,7 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
 from rllib_masked_trading.workflows.storage.resuming import (
-    FIXED_DATA,
+    fixed_settings,
     kept_settings,
     read_record,
     refuse_changes,
@@ -36,7 +36,7 @@ def write_record(folder: Path, sweep: Sweep, fingerprint: str) -> None:
         "format_version": FORMAT_VERSION,
         FINGERPRINT: fingerprint,
         **_own(sweep.settings),
-        **_fixed(sweep.experiment.flat()),
+        **fixed_settings(sweep.experiment.flat(), free=("walk_forward.",)),
         "defaults": _defaults(sweep),
     }
     write_file(folder / RECORD, json.dumps(record, indent=1).encode())
@@ -52,10 +52,8 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | N
         data["data"]["source"] = given.data.shareable()["source"]
     dotted = {key: value for key, value in record.items() if "." in key}
     stored = stored_settings(apply_overrides(data, dotted), name)
-    kept = kept_settings(sweep.experiment, stored)
-    now = _fixed(sweep.experiment.flat() | kept)
-    del now["run.tuned_on"]  # it changes no trial
-    refuse_changes(stored, now, _ADVICE)
+    free = ("walk_forward.", "run.tuned_on")  # they change no trial
+    kept = kept_settings(sweep.experiment, stored, _ADVICE, free)
 
     own = {key: record.get(key) for key in _OWN}
     settings = sweep.settings.inheriting(own)
@@ -85,14 +83,6 @@ def check_fingerprint(then: str, now: str) -> None:
 def _own(settings: SweepSettings) -> Flat:
     values = settings.model_dump(mode="json", include=set(_OWN), exclude_none=True)
     return {"search": None, "scheduler": "none"} | values
-
-
-def _fixed(settings: Flat) -> Flat:
-    return {
-        key: value
-        for key, value in settings.items()
-        if key.startswith(FIXED_DATA) or not key.startswith(("data.", "walk_forward."))
-    }
 
 
 def _defaults(sweep: Sweep) -> dict[str, Flat]:

@@ -19,7 +19,8 @@ from rllib_masked_trading.evaluation.settings import Metric
 from rllib_masked_trading.experiment import Experiment, allow_imports_from
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_yaml
-from rllib_masked_trading.workflows.sweep.bundled import READY, find_sweep
+
+READY = Path(__file__).parents[2] / "tuning"  # the sweeps that come with the package
 
 # A number for each key of the space. For a choice it is the index, as a value may be a list.
 Point = dict[str, float]
@@ -140,6 +141,18 @@ class SweepSettings(Section):
     @property
     def mutable(self) -> list[str]:
         return [key for key in self.space if key in {f"algorithm.{name}" for name in _MUTABLE}]
+
+
+def find_sweep(source: str | Path) -> Path:
+    """The user's own file, or else a ready one, as `quick` or as a checkout has it."""
+    ready = {path.stem: path for path in sorted(READY.glob("*.yaml"))}
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    for name, file in ready.items():
+        if path in (Path(name), Path("tuning", file.name)):
+            return file
+    raise UserError(f"cannot read {path}: no such file. The ready sweeps are {', '.join(ready)}")
 
 
 def _within(key: str, sections: tuple[str, ...]) -> bool:

@@ -11,10 +11,9 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from ray.tune.search import BasicVariantGenerator
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
-from rllib_masked_trading.workflows.cluster import environment
+from rllib_masked_trading.workflows.cluster import environment, restoring_handlers
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome
 from rllib_masked_trading.workflows.sweep.searcher import Searcher
 from rllib_masked_trading.workflows.sweep.trial import Job, Trial
@@ -187,7 +186,7 @@ def run_trials(
     collector = _Collector(receive, paused)
     with (
         _quiet(),
-        _own_handlers(),
+        restoring_handlers(signal.SIGINT, signal.SIGUSR1),  # Tune's would take the next Ctrl-C
         tempfile.TemporaryDirectory(prefix="masked-trading-tune-") as storage,
     ):
         # A `Tuner` would pickle itself to disk, with any credentials in its callbacks' URIs.
@@ -221,26 +220,9 @@ def _described(error: Exception) -> str:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("ray.tune", "ray.train", "ray.air")]
-    levels = [logger.level for logger in loggers]
-    with environment(_ENVIRONMENT), warnings.catch_warnings():
+    with environment(_ENVIRONMENT), warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", module=r"ray\.")
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.CRITICAL)
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
-
-
-@contextmanager
-def _own_handlers() -> Iterator[None]:
-    """Tune leaves its signal handlers in place, and the caller's next Ctrl-C would be lost."""
-    in_main = threading.current_thread() is threading.main_thread()
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGUSR1) if in_main}
-    try:
+        for logger in map(logging.getLogger, ("ray.tune", "ray.train", "ray.air")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)

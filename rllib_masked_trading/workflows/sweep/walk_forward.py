@@ -32,21 +32,24 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse, json_rea
 from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.evaluation.wording import count, number, percent
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.files import write_file
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session
+from rllib_masked_trading.workflows.storage import resuming
 from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
-from rllib_masked_trading.workflows.sweep import walk_resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.command import default_out
-from rllib_masked_trading.workflows.train.progress import show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
+from rllib_masked_trading.workflows.train.progress import show_notes, warn_of_unused_keys
 from rllib_masked_trading.workflows.train.warm_start import Parent
+
+FORMAT_VERSION = 1
+RECORD = "walk_forward.json"  # what it began with, so that a resumed one has the same folds
 
 
 class Slot(NamedTuple):
@@ -83,9 +86,9 @@ def walk_forward(
     experiment = Experiment.load(experiment, overrides)
     experiment.require_market("walk-forward")
     with output_folder(out, resume=resume) as folder:
-        earlier = walk_resuming.earlier_record(folder.path, display(out))
-        if earlier:
-            experiment = walk_resuming.resumed_experiment(earlier, experiment)
+        earlier = None
+        if not resuming.is_empty(folder.path):
+            earlier, experiment = _resumed(folder.path, display(out), experiment)
         shared, folds = checked_folds(experiment)
         experiment, bars = shared.experiment, shared.dataset.bars
         if earlier:
@@ -114,6 +117,25 @@ def walk_forward(
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         record, report = read_record(folder.path), inside(out, output.REPORT)
     return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
+
+
+def _write_record(folder: Path, experiment: Experiment, fingerprint: str) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "data_fingerprint": fingerprint,
+        "experiment": experiment.model_dump(mode="json"),
+    }
+    write_file(folder / RECORD, json.dumps(record, indent=1).encode())
+
+
+def _resumed(folder: Path, name: str, experiment: Experiment) -> tuple[dict[str, Any], Experiment]:
+    """The record, and `experiment` with the earlier value of each key that it leaves unset."""
+    keys = ("data_fingerprint", "experiment")
+    record = resuming.read_record(folder / RECORD, "walk-forward", name, FORMAT_VERSION, *keys)
+    then = resuming.stored_settings(record["experiment"], RECORD)
+    advice = "Resume with the experiment.yaml in that folder, or start anew with another --out"
+    free = ("run.tuned_on",)  # it changes no fold
+    return record, experiment.inheriting(resuming.kept_settings(experiment, then, advice, free))
 
 
 def checked_folds(experiment: Experiment) -> tuple[MarketTask, list[Fold]]:
@@ -152,10 +174,8 @@ def _train(
     progress: bool,
 ) -> Outcomes:
     """Those that the folder lacks. The last of `folds` is the latest, and has one seed."""
-    seeds, trial_store = (
-        experiment.run.repeated_seeds(experiment.walk_forward.seeds),
-        TrialStore(folder.path / "folds"),
-    )
+    seeds = experiment.run.repeated_seeds(experiment.walk_forward.seeds)
+    trial_store = TrialStore(folder.path / "folds")
     slots = [Slot(seed, fold) for seed in seeds for fold in range(1, len(folds))]
     slots.append(latest := Slot(seeds[0], len(folds)))
     outcomes: Outcomes = {}
@@ -179,8 +199,11 @@ def _train(
             which = name(slots[outcome.trial]).capitalize()
             print(f"[{len(outcomes)}/{len(slots)}] {which}: {result}", flush=True)
 
-    for outcome in walk_resuming.finished(trial_store, experiment):
-        keep(outcome)
+    allowed = set(experiment.imports.values())  # a stored file must not choose what code runs
+    for outcome in trial_store.read():
+        policy = outcome.policy if outcome.status == "completed" else None
+        if policy and allowed.issuperset(policy.manifest.imports.values()):
+            keep(replace(outcome, policy=policy.named_by(experiment)))
     if not (left := [slot for slot in slots if slot not in outcomes]):
         return outcomes
     warm = experiment.walk_forward.warm_start
@@ -190,7 +213,7 @@ def _train(
         from rllib_masked_trading.workflows.sweep.trainable import run_trials
 
         require_resources(experiment.run.bundles(), "one fold")
-        walk_resuming.write_record(folder.path, experiment, shared.fingerprint)
+        _write_record(folder.path, experiment, shared.fingerprint)
         experiment.save(folder.path / "experiment.yaml")
         if progress:
             sizes = f"{count(len(folds) - 1, 'fold')} × {count(len(seeds), 'seed')}"

@@ -166,11 +166,8 @@ class EnvTask:
         from rllib_masked_trading.masking.flatten import box_space  # torch takes seconds to import
         from rllib_masked_trading.networks.network import Network
 
-        layout, algorithm, run = (
-            self.spaces.layout(),
-            self.experiment.algorithm,
-            self.experiment.run,
-        )
+        layout = self.spaces.layout()
+        algorithm, run = self.experiment.algorithm, self.experiment.run
         if algorithm.name == "dqn" and not layout.is_flat:
             raise MaskError(
                 f"dqn needs Discrete actions, not {layout.action_space}; use ppo or a2c"

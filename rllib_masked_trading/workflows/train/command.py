@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +28,6 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.startup import importing_torch
 from rllib_masked_trading.workflows.storage import checkpoints
 from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
 from rllib_masked_trading.workflows.storage.resuming import is_empty
@@ -35,8 +36,11 @@ from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
 from rllib_masked_trading.workflows.train.interruption import Guarded, deferred_signals
 from rllib_masked_trading.workflows.train.loop import Loop
-from rllib_masked_trading.workflows.train.progress import progress_bar, show_notes
-from rllib_masked_trading.workflows.train.unused_settings import warn_of_unused_keys
+from rllib_masked_trading.workflows.train.progress import (
+    progress_bar,
+    show_notes,
+    warn_of_unused_keys,
+)
 from rllib_masked_trading.workflows.train.warm_start import (
     PARENT,
     Parent,
@@ -101,7 +105,8 @@ def train(
         experiment, bundles, notes = task.experiment, experiment.run.bundles(), task.notes
         show_notes(notes, progress)
         with ExitStack() as stack:
-            with importing_torch():
+            with ThreadPoolExecutor(1) as meanwhile:  # the start of Ray mostly waits
+                meanwhile.submit(import_module, "torch")  # an error comes again where it is needed
                 stack.enter_context(ray_session(len(bundles)))
             bar = stack.enter_context(progress_bar(experiment.run.steps, progress))
             require_resources(bundles, "this run")

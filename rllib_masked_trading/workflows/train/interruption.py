@@ -1,13 +1,13 @@
 """What would end a run unsaved, held back until its iteration is over."""
 
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import TypeVar
 
+from rllib_masked_trading.workflows.cluster import restoring_handlers
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics, Validation
 
 Event = TypeVar("Event")
@@ -60,11 +60,7 @@ def deferred_signals() -> Iterator[Interruption]:
         stop = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         interruption.cause = interruption.cause or stop
 
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with restoring_handlers(signal.SIGINT, signal.SIGTERM) as handlers:
+        for number in handlers:
+            signal.signal(number, note)
         yield interruption
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -1,13 +1,15 @@
-"""A progress bar on a terminal, and plain lines in a log."""
+"""What the user is told: notes, idle settings, and progress on a terminal or in a log."""
 
 import sys
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rllib_masked_trading.evaluation.report.console import printable
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.workflows.train.callbacks import Callback, Metrics
 
 LOG_LINES = 10
@@ -17,6 +19,17 @@ def show_notes(notes: Iterable[str], shown: bool) -> None:
     """Before training, while a fault in the bars is still cheap to mend."""
     for note in notes if shown else ():
         print(printable(note), file=sys.stderr)
+
+
+def warn_of_unused_keys(experiments: Sequence[Experiment], whole: str) -> None:
+    """One warning for each key that was changed, and that none of `experiments` uses.
+
+    Call it from the public function, so that the warning points at the user's own line.
+    """
+    names = " or ".join(sorted({experiment.algorithm.name for experiment in experiments}))
+    for key in dict.fromkeys(key for each in experiments for key in each.idle_keys()):
+        if not any(experiment.uses(key) for experiment in experiments):
+            warnings.warn(f"{key} has no effect in this {whole} of {names}", stacklevel=3)
 
 
 def _describe(metrics: Metrics, total: int) -> str:
