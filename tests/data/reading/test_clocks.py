@@ -58,6 +58,23 @@ def test_a_closing_bar_or_a_missing_first_one_is_no_sign_of_ends(session):
     assert wall(load_bars(prices(starts([session], 5)))) == list(starts([session], 5))
 
 
+@pytest.mark.parametrize("missing", [0, 0.02, 0.1])
+def test_times_with_no_regular_sessions_are_never_moved(missing):
+    rng, symbols = np.random.default_rng(0), []
+    for name in range(200):
+        count = rng.integers(20, 1500 if missing else 288)
+        steps = 1 + (rng.random(count) < missing) * rng.integers(1, 20, count)
+        times = HOURS[0] + pd.to_timedelta(5 * (rng.integers(288) + steps.cumsum()), "min")
+        symbols.append(prices(times).assign(symbol=f"S{name:03}"))
+    bars = pd.concat(symbols)
+    assert wall(load_bars(bars)) == list(bars["timestamp"])
+
+
+def test_ends_are_found_in_spite_of_missing_bars_and_a_short_day():
+    true = starts(["09:15-15:30"], 5).delete([7, 8, 100])[:-30]
+    assert wall(load_bars(prices(true + pd.Timedelta("5min")))) == list(true)
+
+
 def test_a_symbol_that_seldom_trades_follows_the_others():
     true = starts(NEW_YORK, 5)
     busy = prices(true + pd.Timedelta("5min")).assign(symbol="A")

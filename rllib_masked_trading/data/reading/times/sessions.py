@@ -12,6 +12,7 @@ from rllib_masked_trading.data.clock import wall_clock
 
 HOUR, MINUTE = UNITS["h"], UNITS["m"]
 SAMPLE = 20_000  # bars of a symbol
+FILLED = 0.75  # the share of the usual times at which a regular day has a bar
 
 # Sessions that round numbers do not settle, in hours, with how their zone's name begins.
 KNOWN = (
@@ -40,6 +41,8 @@ def stamped_by_sessions(time: np.ndarray, timezone: str, *, in_doubt: bool) -> S
     firsts, lasts = (usual[~np.isin((usual + shift) % DAY, usual)] for shift in (-step, step))
     if days < 2 or step >= 30 * MINUTE or not len(firsts):
         return None
+    if not _most_days_are_regular(day, moment, usual, np.union1d(firsts, lasts)):
+        return None
     grid = (15 if step < 15 * MINUTE else 30) * MINUTE
     as_starts, as_ends = (
         np.mean(np.append(firsts - shift, lasts + step - shift) % grid == 0) for shift in (0, step)
@@ -47,6 +50,16 @@ def stamped_by_sessions(time: np.ndarray, timezone: str, *, in_doubt: bool) -> S
     if abs(as_ends - as_starts) < (0.25 if in_doubt else 0.5):
         return None
     return "start" if as_starts > as_ends else "end" if in_doubt or as_ends >= 0.75 else None
+
+
+def _most_days_are_regular(
+    day: np.ndarray, moment: np.ndarray, usual: np.ndarray, edges: np.ndarray
+) -> bool:
+    """Where a file begins or ends, or some bars are missing, a time may be round by chance. So
+    most days must have the first and last bar of every session, and most of those between."""
+    day = np.unique(day, return_inverse=True)[1]
+    at_edges, inside = (np.bincount(day, np.isin(moment, times)) for times in (edges, usual))
+    return bool(np.mean((at_edges >= len(edges)) & (inside >= FILLED * len(usual))) > 0.5)
 
 
 def _in_sessions(moments: np.ndarray, step: int, sessions: np.ndarray) -> Stamped:
