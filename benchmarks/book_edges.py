@@ -33,8 +33,8 @@ def trade(source, score, places=4):
     bars = read_bars(experiment.data)
     scores = score(bars).reshape(len(bars.symbols), -1)
     chosen = (-np.abs(scores)).argsort(0).argsort(0) < places
-    actions = 1 + (np.sign(scores) * chosen).astype(np.int64).ravel()
-    return run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)
+    levels = (np.sign(scores) * chosen).astype(float).ravel() / places
+    return run_targets(levels, bars, experiment.account, experiment.rules, experiment.book)
 
 
 def frame(returns):

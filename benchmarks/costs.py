@@ -82,7 +82,7 @@ def trained(task):
 def by_symbol(backtest):
     """Each symbol's columns, and the levels that were chosen."""
     log, columns = backtest.log, backtest.scenario.bars.columns
-    levels = np.array(backtest.scenario.account.positions)[log.action]
+    levels = log.target
     for start, stop in pairwise([*np.flatnonzero(log.first), len(levels)]):
         yield {name: x[log.row[start:stop]] for name, x in columns.items()}, levels[start:stop]
 

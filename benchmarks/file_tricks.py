@@ -58,9 +58,9 @@ def traded(frame, sides, book=True, rules=None, costs=FREE, **data):
         rules=rules,
         book={} if book else None,
     )
-    actions = 1 + np.nan_to_num(np.sign(sides)).astype(np.int64)
+    levels = size * np.nan_to_num(np.sign(sides)).astype(float)
     parts = experiment.account, experiment.rules, experiment.book
-    return run_targets(actions, read_bars(experiment.data), *parts)
+    return run_targets(levels, read_bars(experiment.data), *parts)
 
 
 def catching_up(frame, late, **settings):

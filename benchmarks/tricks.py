@@ -53,8 +53,8 @@ def on_test(frame, columns, **data):
 def replayed(frame, levels, *, data=None, account=None, rules=None):
     account = {"positions": POSITIONS} | (account or {})
     experiment = Experiment(data={"source": frame} | (data or {}), account=account, rules=rules)
-    actions = np.searchsorted(experiment.account.positions, np.nan_to_num(levels))
-    return run_targets(actions, read_bars(experiment.data), experiment.account, experiment.rules)
+    levels = np.nan_to_num(levels).astype(float)
+    return run_targets(levels, read_bars(experiment.data), experiment.account, experiment.rules)
 
 
 def returns(frame):

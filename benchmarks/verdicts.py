@@ -16,8 +16,6 @@ import statistics
 import tempfile
 from unittest.mock import patch
 
-import numpy as np
-
 from benchmarks import file_tricks, tricks
 from benchmarks.common import table
 from rllib_masked_trading import Experiment, UserError, train
@@ -65,8 +63,8 @@ def replayed(source, seed):
         account={"positions": [0, 1], "fee_bps": 0, "slippage_bps": 0},
     )
     bars = read_bars(experiment.data)
-    actions = (bars.columns["signal"] > 0).astype(np.int64)
-    return analyse(run_targets(actions, bars, experiment.account, experiment.rules)).summary
+    levels = (bars.columns["signal"] > 0).astype(float)
+    return analyse(run_targets(levels, bars, experiment.account, experiment.rules)).summary
 
 
 def row(name, summaries):

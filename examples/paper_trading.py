@@ -198,7 +198,7 @@ def trade_a_year(out, days, steps, seed):
 
 def trade_on_paper(call, policy, symbol, bars, first, cash):
     """Decide at the close of `bars[first]` and of each later bar. Returns the last equity."""
-    account, state = LiveAccount(policy, bars[first], cash=cash), None
+    account, state = LiveAccount(policy, bars[first], cash=cash, earlier=bars[:first]), None
     for now in range(first, len(bars) - 1):
         window = bars[now + 1 - policy["lookback"] : now + 1]
         request = {"symbol": symbol, "bars": window, "account": account.state, "state": state}

@@ -175,7 +175,9 @@ def backtest(
     data: Annotated[str | None, typer.Option(help="Other bars to trade.")] = None,
     split: Annotated[
         str | None,
-        typer.Option(help="train, validation, test or all. By default test; all on other bars."),
+        typer.Option(
+            help="train, validation, test or all. By default test; all on other bars or targets."
+        ),
     ] = None,
     targets: Annotated[
         str | None, typer.Option(help="Your own signals to replay: timestamp,target[,symbol].")

@@ -19,7 +19,7 @@ def random_policy(sections, *, algorithm="ppo", dueling=False, atoms=1, forecast
     dataset = prepare(settings.data)
     terms = make_terms(settings.account, settings.rules, 1)
     size = observation_size(dataset.spec.window, dataset.spec.width, terms, bool(settings.book))
-    actions = len(settings.account.positions)
+    actions = len(settings.account.levels)
     networks = {"policy": [size + forecaster, 16, 16, (actions + dueling) * atoms]}
     if forecaster:
         networks["forecaster"] = [size, 8, 1]

@@ -169,6 +169,8 @@ class DataSettings(Section):
     """Keep only bars before this time."""
     cost_columns: dict[str, str] = Field(default={}, exclude=True, repr=False)
     """No setting: a copy of `AccountSettings.columns`, for the reader."""
+    least_bars: int = Field(default=0, exclude=True, repr=False)
+    """No setting: the bars that the account needs for a decision, whatever the features do."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
@@ -362,11 +364,11 @@ class DataSettings(Section):
         settings.__dict__["exchange_timezone"] = timezone
         return settings
 
-    def with_cost_columns(self, columns: dict[str, str]) -> Self:
-        if columns == self.cost_columns:
+    def for_account(self, columns: dict[str, str], least_bars: int) -> Self:
+        if (columns, least_bars) == (self.cost_columns, self.least_bars):
             return self
         settings = self.model_copy()
-        settings.__dict__["cost_columns"] = columns
+        settings.__dict__.update(cost_columns=columns, least_bars=least_bars)
         return settings
 
     @property

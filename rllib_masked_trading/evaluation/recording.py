@@ -124,7 +124,11 @@ def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
         if len(rows) < 2:
             continue
         masks, actions = np.stack(part["action_mask"].tolist()), part["action"].to_numpy()
-        if masks.shape[1] != len(levels) or (levels[actions] != part["target"]).any():
+        if (
+            masks.shape[1] != len(levels)
+            or (levels[actions] != part["target"]).any()
+            or actions.min() < 0
+        ):
             raise UserError("the backtest was not made with this experiment's account.positions")
         books = Books(market, len(rows))  # one at each close
         accounts, books.state.rows[:, 0] = books.state.accounts[:, 0], rows

@@ -30,6 +30,7 @@ class LiveAccount:
 
         `symbol` (unset, the bar's) chooses among `account.by_symbol`. With `account.impact`,
         `paper_fills` agree with a backtest once it has seen `impact_bars` bars, `earlier` or later.
+        With `target_volatility`, it must have seen `volatility_bars` before it can book an order.
         An order that lacks at most `tolerance` × its level's quantity is complete. Unset, that is
         the state's, or 0.01.
         """

@@ -55,8 +55,8 @@ class KeptBook:
         """Start at the latest close among `bars`, each symbol's last: flat with `cash` (the
         policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s.
 
-        With `account.impact`, give each symbol a list of its last `impact_bars` bars and one more.
-        `tolerance` is as in `LiveAccount`.
+        With `account.impact` or `target_volatility`, give each symbol a list of its last `lookback`
+        bars. `tolerance` is as in `LiveAccount`.
         """
         about = self._about = describe(policy)
         if self._needs_book and "book" not in about:
@@ -75,7 +75,7 @@ class KeptBook:
         bars = {symbol: own[-1] for symbol, own in lists.items() if own}
         holdings.check_held(state, bars, {})
         self._names = {symbol: self._join(symbol, lists[symbol]) for symbol in sorted(_some(bars))}
-        held = holdings.read_holdings(state, self._names, self._account.positions, where)
+        held = holdings.read_holdings(state, self._names, self._account, where)
         now = max((each.bar for each in self._positions), key=lambda bar: bar.time)
         clock = Clock.of(about, None if self._limits else self._positions[0].symbol)
         self._progress = Progress.resume(clock, int(now.time), state, where)

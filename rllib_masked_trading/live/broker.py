@@ -149,7 +149,7 @@ def book_difference(
         return owed
     if quantity * before <= 0:
         weight = quantity * close / max(ledger.equity_at(account, close), 1 / HUGE)
-        level = nearest_level(positions, rules, weight)
+        level = nearest_level(positions, rules, weight, terms.level_weight)
         ledger.book_fill(account, quantity, close, 0.0, level)
         account.bars_held, account.bars_in_position = 1, int(quantity != 0)
         return Order.of(None, 0.0, level, OWED)  # whatever that level lacks, on either side

@@ -27,6 +27,7 @@ from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.policy.request import inputs, names
+from rllib_masked_trading.policy.request.bar_checks import CLOSE
 from rllib_masked_trading.policy.request.bar_window import (
     Window,
     WindowReader,
@@ -42,7 +43,7 @@ class NextBar(NamedTuple):
     bar: Bar
     terms: Terms  # from the last close to this one
     group: str | None
-    recent: list[Window]  # each of the latest bars, as many as impact is estimated from
+    recent: list[Window]  # each of the latest bars, as many as impact and volatility need
     cash_in_lieu: float | None = None
     jump: Jump | None = None  # that looks like a split of which nothing was said
 
@@ -91,7 +92,9 @@ class Position:
             traded=settings.traded_prices,
             per_share=counts_traded_shares(settings, self._rules),
         )
-        self._kept = 1 + settings.impact_bars * bool(self._terms.impact)
+        own = settings.with_costs(settings.by_symbol.get(self.symbol or ""))
+        self._sized_by = 1 + settings.volatility_bars * own.is_sized
+        self._kept = max(self._sized_by, 1 + settings.impact_bars * bool(own.impact))
         self._recent = [self._read(each) for each in bars[-self._kept :]]
         self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
         self._group = self._place(self.own_bar, bars[-1])
@@ -186,6 +189,10 @@ class Position:
         terms = action.applied_to(self._terms_after(recent, len(recent) - 2), last.close)
         told = action.split is not None or action.dividend or self._about.get("real_jumps")
         jumps = find_jumps(pair) if self.account.quantity and not told else []
+        if self._sized_by > 1 and (action.split is not None or action.dividend):
+            restated = (last.close - terms.dividend) / terms.split
+            factor = restated / record.close * pair.close[1] / pair.close[0]
+            recent[:-1] = [self._adjusted(each, factor) for each in recent[:-1]]
         group = self._place(record, bar)
         return NextBar(record, terms, group, recent[-self._kept :], action.cash_in_lieu, *jumps)
 
@@ -198,6 +205,8 @@ class Position:
         """For the kernel. A hold orders what is owed."""
         waiting, fills = self.waiting_order, broker.no_fills()
         level = self._levels[self._action(target)]
+        if target not in (0, self.account.level):
+            self._check_sized()
         fills.reduce_only = bool(waiting and waiting.reason == WAITING_EXIT)
         fills.rebalance = partial_fills.resizes(
             self.account, last, level, step.terms, self.owed_order, self._tolerance
@@ -251,8 +260,11 @@ class Position:
     def at_quantity(self, quantity: float) -> Booked:
         """With the broker's `quantity`."""
         broker.check_number("quantity", math.nan if quantity is None else quantity)
-        account, close, levels = self.account.copy(), self.own_bar.close, self._settings.positions
-        terms, owed, tolerance = self._terms, self.owed_order, self._tolerance
+        if quantity and float(quantity) * self.account.quantity <= 0:
+            self._check_sized()
+        account, close, owed = self.account.copy(), self.own_bar.close, self.owed_order
+        terms, tolerance = self.staying(self.own_bar).terms, self._tolerance
+        levels = self._settings.positions_of(self.symbol)
         return account, broker.book_difference(
             account, float(quantity), close, levels, self._rules, terms, owed, tolerance
         )
@@ -281,9 +293,23 @@ class Position:
         self.account, self.owed_order = account, owed
 
     def _action(self, target: float) -> int:
-        if target not in (positions := self._settings.positions):
+        if target not in (positions := self._settings.positions_of(self.symbol)):
             raise UserError(f"target {target!r} is not among the positions {list(positions)}")
-        return positions.index(target)
+        return self._settings.levels.index(target)
+
+    def _check_sized(self) -> None:
+        if len(self._recent) < self._sized_by:
+            raise UserError(
+                f"account.target_volatility sizes an order by the last {self._sized_by} bars, and "
+                f"{self.symbol or 'this account'} has had {len(self._recent)}. Start it with them: "
+                "as `earlier` in a LiveAccount, or as a list for each name in a LiveBook"
+            )
+
+    def _adjusted(self, bar: Window, factor: float) -> Window:
+        """So that a split or a dividend that came after it is no return."""
+        values = bar.values.copy()
+        values[-1 if self._settings.traded_prices else slice(CLOSE + 1)] *= factor
+        return bar._replace(values=values)
 
     def _place(self, record: Bar, bar: Mapping[str, Any]) -> str | None:
         """Note in the `record` of a `bar` whether it is out of the universe. Returns its group."""

@@ -54,7 +54,9 @@ class BookSettings(Section):
         self, levels: Sequence[float], groups: Sequence[str] = (), in_turn: bool = True
     ) -> None:
         """Refuse limits under which a flat book could take none of these levels. Names that need
-        not choose `in_turn` can hedge each other."""
+        not choose `in_turn` can hedge each other. With no `levels`, nothing is known yet."""
+        if not levels:
+            return
         sizes = self.model_dump(exclude={"max_names", "groups", "min_cash"})
         sizes["max_net"] = self.max_net if in_turn else None
         if isinstance(self.max_group, dict) and groups:

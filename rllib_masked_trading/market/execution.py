@@ -196,7 +196,7 @@ def _size_orders(
     fills: Sequence[Fills],
     unknown: float,
 ) -> None:
-    """So that after the costs of all, each has quantity × open = level × equity. Each is sized
+    """So that after the costs of all, each has quantity × open = weight × equity. Each is sized
     given the costs of the others, until those stand still."""
     paid, equity = unknown, equity_at(accounts[0], bars[0].open)
     for k in range(len(accounts)):

@@ -21,6 +21,7 @@ from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sim import saved_state
 from rllib_masked_trading.market.sim.observation import account_features, book_features
 from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe
+from rllib_masked_trading.market.sizing import typical_weight, with_bars_per_year
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
 
@@ -44,6 +45,7 @@ class Market:
     universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
     symbols: tuple[str, ...] = ()  # a book's names
     rates: np.ndarray = field(default_factory=records.no_rates)
+    level_weight: float = 1.0  # that is typical of level 1
     # `guide.building.guided` adds these.
     outlook: np.ndarray = field(default_factory=lambda: np.zeros(0, records.OUTLOOK))
     values: np.ndarray = field(default_factory=lambda: np.zeros((0, 2, 0)))
@@ -59,8 +61,9 @@ class Market:
         episode_length: int = EPISODE_LENGTH,
         horizon: int = 0,
     ) -> Self:
-        account, rules, reward = settings.account, settings.rules, settings.reward
         bars, spans = dataset.bars, _spans(dataset, split)
+        account = with_bars_per_year(settings, bars, dataset.spans["train"])
+        rules, reward = settings.rules, settings.reward
         intervals = symbol_intervals(bars)
         tape = make_tape(bars, rules, intervals, account.traded_prices)
         check_tape(tape, rules, intervals)
@@ -69,23 +72,28 @@ class Market:
         tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1
         universe, periods = None, dataset.periods[split]
         if book := settings.book:
-            check_book(bars, book, account.positions, in_turn=True)
+            check_book(bars, book, account.fixed_weights, in_turn=True)
             mark_membership(tape, bars)
             universe = make_universe(bars, periods, intervals, book, account)
             spans = _one_span(len(universe.times))
         penalty = reward.drawdown_penalty
         terms = records.make_terms(account, rules, dataset.volatility, penalty, len(spans))
+        rates, weight = make_rates(bars, account, terms), 1.0
+        if account.is_sized:
+            rows = np.concatenate([np.arange(first, last) for first, last in periods])
+            weight = typical_weight(rates["level_weight"][rows])
         return cls(
             tape=tape,
             features=dataset.features,
             spans=spans,
             levels=records.make_levels(account, rules),
             terms=terms,
-            rates=make_rates(bars, account, terms),
+            rates=rates,
+            level_weight=weight,
             window=dataset.spec.window,
             episode_length=episode_length,
             horizon=horizon,
-            reward_scale=reward.scale or 1 / (dataset.volatility * account.leverage),
+            reward_scale=reward.scale or 1 / (dataset.volatility * account.leverage * weight),
             mask_function=_imported(rules.mask_function, "rules.mask_function"),
             reward_function=_imported(reward.function, "reward.function"),
             columns=bars.columns if rules.mask_function or reward.function else {},
@@ -132,6 +140,10 @@ class Market:
     @property
     def guided(self) -> bool:
         return len(self.outlook) > 0
+
+    @property
+    def has_spare_levels(self) -> bool:
+        return bool(self.levels["bit"][-1] == records.SPARE)
 
     @property
     def observation_size(self) -> int:
@@ -187,6 +199,7 @@ class Market:
             groups=np.zeros((count, groups, 2)),
             moments=np.zeros((count, self.features.shape[1], 2)),
             terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
+            levels=np.tile(self.levels, (*names, 1) if self.has_spare_levels else (count, 1, 1)),
         )
 
     def closes(self, accounts: np.ndarray, rows: np.ndarray) -> Closes:

@@ -19,7 +19,9 @@ from rllib_masked_trading.market.settings import RuleSettings
 TOLERANCE = 0.01  # the share of a level's quantity that is dust
 
 
-def nearest_level(positions: Sequence[float], rules: RuleSettings, weight: float) -> float:
+def nearest_level(
+    positions: Sequence[float], rules: RuleSettings, weight: float, level_weight: float = 1.0
+) -> float:
     """Among those on the side of a position that is worth `weight` × equity. One that the rules
     permit comes first, since a hold is always legal and would keep any other."""
     side = [level for level in positions if np.sign(level) == np.sign(weight)]
@@ -28,8 +30,8 @@ def nearest_level(positions: Sequence[float], rules: RuleSettings, weight: float
         raise UserError(f"the position is {kind}, and no level of {list(positions)} is")
     allowed = positions if rules.allowed_positions is None else rules.allowed_positions
     most = min(rules.max_leverage or math.inf, rules.max_real_leverage or math.inf)
-    permitted = [level for level in side if level in allowed and abs(level) <= most]
-    return min(permitted or side, key=lambda level: abs(level - weight))
+    permitted = [level for level in side if level in allowed and abs(level) * level_weight <= most]
+    return min(permitted or side, key=lambda level: abs(level * level_weight - weight))
 
 
 def near_enough(quantity: float, terms: Terms, tolerance: float) -> list[float]:
@@ -40,6 +42,8 @@ def near_enough(quantity: float, terms: Terms, tolerance: float) -> list[float]:
 
 def lacking(account: Account, price: float, level: float, terms: Terms, tolerance: float) -> float:
     """The level's quantity less the quantity held, in units of the price; or 0, if that is dust."""
+    if level and not terms.level_weight:  # nothing says what it should be
+        return 0.0
     exact = ledger.exact_quantity(account, price, level, 0.0, terms)
     least, most = near_enough(exact, terms, tolerance)
     fits = least <= account.quantity <= most

@@ -12,6 +12,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.ledger import ROUNDING
 from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.sizing import level_weights
 
 THINNESS = "volatility / √volume"  # a column, where it was worked out from more bars than are kept
 PER_SHARE = ("spread", "fee_per_share", "max_volume_share")
@@ -29,7 +30,8 @@ def make_rates(
     `symbols` stands in for the bars' own."""
     _check_lots(bars, account, terms)
     per_share = account.uses("impact") or (bars.traded and any(terms[n].any() for n in PER_SHARE))
-    if not (account.by_symbol or account.columns or per_share or account.traded_prices):
+    by_bar = account.columns or per_share or account.traded_prices or account.is_sized
+    if not (account.by_symbol or by_bar):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
     rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
@@ -39,6 +41,7 @@ def make_rates(
         rates["short_rate"] = times * columns[account.borrow_column]
     if account.funding_column:
         rates["funding"][:-1] = columns[account.funding_column][1:]
+    rates["level_weight"] = level_weights(bars, account, symbols) if account.is_sized else 1
     rates["split"] = rates["adjustment"] = 1
     if account.traded_prices:
         rates["adjustment"] = bars.close / bars.prices_as_traded()["close"]

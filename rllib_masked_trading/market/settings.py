@@ -10,10 +10,21 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.rules.schedule import minute_of_day, read_window
+from rllib_masked_trading.market.symbol_settings import (
+    MAX_LEVELS,
+    BarsPerYear,
+    Bps,
+    Cash,
+    Interest,
+    Multiplier,
+    Positions,
+    Positive,
+    Rate,
+    SymbolSettings,
+    Volatility,
+)
 from rllib_masked_trading.settings import Flat, Section
 
-MAX_LEVELS = 101
-MAX_LEVERAGE = 100
 MAX_WINDOWS = 1000
 # Yearly, where `borrow_rate` is unset: about what brokers ask for liquid shares, and for a loan.
 SHORT_RATE, LOAN_RATE, LOAN_MARKUP = 0.005, 0.05, 0.015
@@ -27,34 +38,8 @@ def _check_import_path(path: str) -> str:
 
 ImportPath = Annotated[str, AfterValidator(_check_import_path)]
 Share = Annotated[float, Field(gt=0, lt=1)]
-Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=0, le=10**9)]
-Cash = Annotated[float, Field(ge=0, le=1e15)]
-Bps = Annotated[float, Field(ge=0, le=1000)]
-Rate = Annotated[float, Field(ge=0, le=100)]
-Interest = Annotated[float, Field(ge=-0.1, le=1)]
-Multiplier = Annotated[float, Field(ge=1e-9, le=1e9)]
 Column = Annotated[str, Field(min_length=1)]
-
-
-class SymbolSettings(Section):
-    """What one symbol has in place of the account's setting of that name, or of the rules' lot."""
-
-    fee_bps: Bps | None = None
-    fee_fixed: Cash | None = None
-    fee_per_share: Cash | None = None
-    fee_min: Cash | None = None
-    fee_max: Positive | None = None
-    fee_max_bps: Annotated[Bps, Field(gt=0)] | None = None
-    buy_tax_bps: Bps | None = None
-    sell_tax_bps: Bps | None = None
-    slippage_bps: Bps | None = None
-    spread: Cash | None = None
-    impact: Rate | None = None
-    borrow_rate: Rate | None = None
-    interest_rate: Interest | None = None
-    multiplier: Multiplier | None = None
-    lot_size: Positive | None = None
 
 
 class AccountSettings(Section):
@@ -70,12 +55,20 @@ class AccountSettings(Section):
         "multiplier": 1,
         "by_symbol": {},
         "traded_prices": False,
+        **dict.fromkeys(("target_volatility", "bars_per_year")),
+        "volatility_bars": 60,
     }
 
     cash: float = Field(100_000, gt=0, le=1e15)
     """Starting cash, shared equally among the symbols unless they make a `book`."""
-    positions: tuple[float, ...] = (-1, -0.5, 0, 0.5, 1)
+    positions: Positions = (-1, -0.5, 0, 0.5, 1)
     """Action i asks for level `positions[i]`, a multiple of equity. 0 must be among them."""
+    target_volatility: Volatility | None = None
+    """Level 1 is the position whose own [yearly volatility](size.md) is this share of equity."""
+    volatility_bars: int = Field(60, ge=2, le=1000)
+    """Volatility is the root mean square of this many returns, up to the last close."""
+    bars_per_year: BarsPerYear | None = None
+    """For a yearly volatility. Unset: counted on the training bars, and kept with the policy."""
     fee_bps: float = Field(1, ge=0, le=1000)
     """Fee on each fill, in basis points of the filled value."""
     fee_fixed: float = Field(0, ge=0)
@@ -114,7 +107,7 @@ class AccountSettings(Section):
     multiplier: Multiplier = 1
     """A contract is worth this × the price. Quantities, lots and volume then count contracts."""
     by_symbol: dict[str, SymbolSettings] = Field(default={})
-    """A symbol's own costs, `multiplier` and `lot_size`: `{ES: {multiplier: 50, lot_size: 1}}`."""
+    """A symbol's own costs, lot or [levels](size.md): `{ES: {multiplier: 50, lot_size: 1}}`."""
     traded_prices: bool = False
     """Trade at [unadjusted prices](live.md#traded-prices), through splits and dividends."""
     maintenance_margin: float = Field(0, ge=0, lt=1)
@@ -123,17 +116,6 @@ class AccountSettings(Section):
     """Close a symbol that has had no bar for this many calendar days while others had."""
     delist_loss: float = Field(0, ge=0, le=1)
     """A delisted symbol is closed at its last price less this share of it."""
-
-    @field_validator("positions")
-    @classmethod
-    def _check_positions(cls, positions: tuple[float, ...]) -> tuple[float, ...]:
-        if 0 not in positions:
-            raise ValueError("0 must be among the levels, so that a position can be closed")
-        if len(set(positions)) != len(positions) or not 2 <= len(positions) <= MAX_LEVELS:
-            raise ValueError(f"give 2 to {MAX_LEVELS} different levels")
-        if max(map(abs, positions)) > MAX_LEVERAGE:
-            raise ValueError(f"a level is a multiple of equity, at most {MAX_LEVERAGE} in size")
-        return positions
 
     @field_validator("by_symbol", mode="before")
     @classmethod
@@ -145,6 +127,8 @@ class AccountSettings(Section):
 
     @model_validator(mode="after")
     def _check_costs(self) -> Self:
+        if len(self.levels) > MAX_LEVELS:
+            raise ValueError(f"all symbols' positions together may have {MAX_LEVELS} levels")
         for symbol, own in {"": None, **self.by_symbol}.items():
             costs, whose = self.with_costs(own), f"by_symbol.{symbol}: " if own else ""
             if not costs._bears(1):
@@ -162,7 +146,8 @@ class AccountSettings(Section):
     def with_costs(self, own: SymbolSettings | None) -> Self:
         if own is None:
             return self
-        return self.model_copy(update=own.model_dump(exclude_none=True, exclude={"lot_size"}))
+        given = own.model_dump(exclude_none=True, exclude={"lot_size"})
+        return self.model_copy(update=given | {"by_symbol": {}})
 
     def bears(self, times: float) -> bool:
         """Whether costs that many times as high would still leave prices and equity positive."""
@@ -198,7 +183,33 @@ class AccountSettings(Section):
 
     @property
     def leverage(self) -> float:
-        return max(map(abs, self.positions))
+        return max(map(abs, self.levels))
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """Of the actions: `positions`, or all in order if some symbol's own add to them."""
+        own = {level for each in self.by_symbol.values() for level in each.positions or ()}
+        return self.positions if own <= {*self.positions} else (*sorted(own | {*self.positions}),)
+
+    def positions_of(self, symbol: str | None) -> tuple[float, ...]:
+        own = self.by_symbol.get(symbol or "")
+        return (own and own.positions) or self.positions
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the weight of any symbol's levels follows its volatility."""
+        return self.uses("target_volatility")
+
+    @property
+    def fixed_weights(self) -> tuple[float, ...]:
+        """The levels, if each is always the same share of equity; or else none."""
+        return () if self.is_sized else self.levels
+
+    def unsized(self, positions: tuple[float, ...]) -> Self:
+        """With the same costs, and these plain multiples of equity for every symbol."""
+        plain = {"positions": None, "target_volatility": None}
+        own = {symbol: each.model_copy(update=plain) for symbol, each in self.by_symbol.items()}
+        return self.model_copy(update=plain | {"positions": positions, "by_symbol": own})
 
 
 class RuleSettings(Section):
@@ -341,6 +352,11 @@ class MarketSettings(Section):
     reward: RewardSettings = RewardSettings()
     book: BookSettings | None = None
 
+    @property
+    def reads_volatility(self) -> bool:
+        """Whether a decision needs the last `account.volatility_bars` returns."""
+        return self.account.is_sized
+
     @model_validator(mode="after")
     def _check_rules_against_book(self) -> Self:
         for name in ("max_leverage", "max_real_leverage"):
@@ -359,7 +375,7 @@ class MarketSettings(Section):
 
     @model_validator(mode="after")
     def _check_rules_against_account(self) -> Self:
-        unknown = set(self.rules.allowed_positions or ()) - set(self.account.positions)
+        unknown = set(self.rules.allowed_positions or ()) - set(self.account.levels)
         if unknown:
             raise ValueError(
                 f"rules.allowed_positions has {sorted(unknown)}, which account.positions lacks"
@@ -377,5 +393,6 @@ class MarketSettings(Section):
             self.rules.__dict__["timezone"] = own or self.data.timezone
         data = self.data.on_exchange(self.rules.timezone)
         data = data.for_book() if self.book else data
-        self.__dict__["data"] = data.with_cost_columns(self.account.columns)
+        least_bars = (self.account.volatility_bars + 1) * self.reads_volatility
+        self.__dict__["data"] = data.for_account(self.account.columns, least_bars)
         return self

@@ -35,7 +35,7 @@ class LoadedPolicy:
                 features.window, features.width, self.terms, bool(manifest.book)
             )
             trained = manifest.network.observation_size, manifest.network.actions
-            if not manifest.data or (size, len(account.positions)) != trained:
+            if not manifest.data or (size, len(account.levels)) != trained:
                 raise UserError("policy.json is damaged: its features or positions misfit it")
         self._observer = Observer(manifest) if features else None
         self.levels = records.make_levels(account, rules)
@@ -70,7 +70,7 @@ class LoadedPolicy:
     @property
     def positions(self) -> tuple[float, ...]:
         """Action i asks for level `positions[i]`."""
-        return self.manifest.account.positions
+        return self.manifest.account.levels
 
     @property
     def rules(self) -> RuleSettings:

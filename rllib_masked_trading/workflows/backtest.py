@@ -14,7 +14,7 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
 from rllib_masked_trading.data.locations import overridden
-from rllib_masked_trading.data.periods import PERIODS
+from rllib_masked_trading.data.periods import PERIODS, split_times
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
 from rllib_masked_trading.data.settings import DataSettings
@@ -28,6 +28,8 @@ from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.sizing import with_bars_per_year
+from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import DataSpec
 from rllib_masked_trading.policy.saved.store import find_policy
@@ -92,7 +94,8 @@ def backtest(
     """Trade a policy (a run, a policy folder or a `Policy`), or an experiment's `targets`.
 
     `split` names dates of the policy's own split. It defaults to `test` on the policy's own bars
-    and to `all` on other `data`. `overrides` may change costs, rules and how the data is read.
+    and to `all` on other `data`, and for `targets`, which take the experiment's split. `overrides`
+    may change costs, rules and how the data is read.
 
     `targets` is a file, or a DataFrame with its columns; a Series by time, or by time and symbol;
     or a DataFrame by time with a column for each symbol. A missing value keeps the level.
@@ -195,11 +198,6 @@ def _of_targets(
 ) -> tuple[Backtest, Origin]:
     from rllib_masked_trading.experiment import Experiment
 
-    if split not in (None, "all"):
-        raise UserError(
-            "--targets replays the source from its first bar, so it takes no --split. To narrow "
-            "it, use --set data.start=DATE and --set data.end=DATE"
-        )
     if isinstance(source, Policy):
         raise UserError("--targets needs an experiment, for its data, account and rules")
     if isinstance(source, Experiment):
@@ -208,8 +206,13 @@ def _of_targets(
         experiment = Experiment.load(source, overrides)
     experiment.require_market("--targets")
     bars = read_bars(experiment.data)
-    actions = read_targets(targets, bars, experiment.account.positions, experiment.data)
-    result = run_targets(actions, bars, experiment.account, experiment.rules, experiment.book)
+    levels = read_targets(targets, bars, experiment.account.levels, experiment.data, MAX_LEVERAGE)
+    account, period = experiment.account, None
+    if split in PERIODS:
+        period = split, split_times(experiment.data, bars)[split]
+    if experiment.reads_volatility:
+        account = with_bars_per_year(experiment, bars, split_times(experiment.data, bars)["train"])
+    result = run_targets(levels, bars, account, experiment.rules, experiment.book, period)
     if isinstance(targets, str | os.PathLike):
         name, where = run_name(os.fspath(targets)), display(os.fspath(targets))
     else:
@@ -232,9 +235,12 @@ def _of_policy(
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
     notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]
     if settings.book:
-        settings.book.check_levels(settings.account.positions)
+        settings.book.check_levels(settings.account.fixed_weights)
+    if settings.account.levels != policy.positions:
+        raise UserError(f"the levels cannot change once a policy is trained: {policy.positions}")
     if changed:
-        update = {"account": settings.account, "rules": settings.rules, "book": settings.book}
+        account = with_bars_per_year(settings, bars, trained.periods["train"])
+        update = {"account": account, "rules": settings.rules, "book": settings.book}
         policy = Policy(manifest.model_copy(update=update), policy.tensors)
     periods, same_bars = dict(trained.periods), _are_own(bars, settings.data, trained)
     if other_source and not same_bars:

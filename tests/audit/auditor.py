@@ -7,7 +7,7 @@ and trades.parquet, and never the mask or the simulator's accounts.
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import isnan
+from math import inf, isnan
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -266,15 +266,16 @@ class _Audit:
             self.fault(promise, f"missing {exits}, in {bar}; the next row is {row}")
         return None
 
-    def check_size(self, bar, row):
-        least, most = sorted(self.books.sizes(row.target, bar.open, self.books.cash))
+    def check_size(self, bar, row, at_most=inf):
+        least, most = sorted(self.books.sizes(row.target, bar.open, self.books.cash, None, at_most))
         if not least - ERROR * abs(least) <= row.position <= most + ERROR * abs(most):
             self.fault("size", f"it should leave {least} to {most} shares: {row}")
 
     def check_order(self, last, row):
         """Its level is on offer, and it is marked as an exit exactly if it is one."""
         books = self.books
-        if row.target not in self.account.positions or row.target == books.level:
+        offered = self.knows_targets or row.target in self.tariff.positions
+        if not offered or row.target == books.level:
             self.fault("level", f"not an order: {row}")
         sent_out = self.was_told_to_leave and not row.target
         if self.knows_targets and row.target != last.target and not sent_out:
@@ -313,7 +314,7 @@ class _Audit:
         self.findings.unfilled.update(causes)
 
     def cut(self, bar, reason, most):
-        books, share = self.books, 1 / most
+        books, share, limit = self.books, 1 / most, min(most, self.rules.max_leverage or most)
         value = abs(books.shares) * bar.open
         excess, error = share * value - books.equity(bar.open), ERROR * value
         if excess < -error:
@@ -321,10 +322,11 @@ class _Audit:
         if row := self.take(reason):
             if row.target != books.level:
                 self.fault("level", f"a cut keeps its level: {row}")
-            self.check_size(bar, row)
+            self.check_size(bar, row, limit)
             self.book(bar, row, bar.open)
         elif excess > error:
             # Under lots the level may have changed with no row, so the cut could be of any size.
-            after = 0.0 if self.tariff.lot else books.sizes(books.level, bar.open, books.cash)[0]
+            after = books.sizes(books.level, bar.open, books.cash, None, limit)[0]
+            after *= not self.tariff.lot
             if not any(promises.exchange(books, bar, after, -ERROR)):
                 self.fault(reason, f"{value} on equity of {books.equity(bar.open)}")

@@ -276,7 +276,9 @@ class _Audit:
         lots = any(self.tariffs[row.symbol].lot for row in orders)
         for row in chosen:
             lot = self.tariffs[row.symbol].lot or 0
-            wanted = row.target * sized_for / opens[row.symbol]
+            wanted = (
+                row.target * self.tariffs[row.symbol].last.weight * sized_for / opens[row.symbol]
+            )
             # Rounding changes the costs of all, and so moves each by a little more than its lot.
             error = 1.05 * lot + 1e-3 * abs(wanted) if lots else ERROR * abs(wanted)
             error += abs(wanted) * (1 - equity / sized_for)  # of orders that a cut then enlarged

@@ -101,8 +101,9 @@ class Books:
         if equity < self.peak * (1 - self.drawdown):
             self.drawdown = 1 - equity / self.peak
 
-    def sizes(self, level, price, cash, shares=None):
+    def sizes(self, level, price, cash, shares=None, at_most=math.inf):
         """The least and the most shares that `level` can mean at `price`, after costs and lots."""
+        level = sign(level) * min(abs(level) * self.tariff.last.weight, at_most)
         if level == 0:
             return 0.0, 0.0
         shares = self.shares if shares is None else shares

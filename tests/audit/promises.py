@@ -37,6 +37,8 @@ def order(books, last, bar, level, after, is_exit, slack=ERROR):
     """What else forbids an order for `level` that leaves `after` shares."""
     if books.now < books.ordered + books.rules.min_hold_bars:
         yield "min_hold_bars"
+    if level and not 0 < abs(level) * books.tariff.last.weight <= 100:
+        yield "target_volatility"
     adding = adds(books.shares, after)
     if adding and is_exit:
         yield "exit_adds"
@@ -85,16 +87,16 @@ def _user_allows(books, last, level):
 
 
 def _levels(books, level):
-    rules = books.rules
+    rules, weight = books.rules, abs(level) * books.tariff.last.weight
     if rules.long_only and level < 0:
         yield "long_only"
     if rules.allowed_positions is not None and level not in rules.allowed_positions:
         yield "allowed_positions"
-    if rules.max_leverage and abs(level) > rules.max_leverage:
+    if rules.max_leverage and weight > rules.max_leverage:
         yield "max_leverage"
-    if rules.max_real_leverage and abs(level) > rules.max_real_leverage:
+    if rules.max_real_leverage and weight > rules.max_real_leverage:
         yield "max_real_leverage"
-    if abs(level) * books.account.maintenance_margin >= 1:
+    if weight * books.account.maintenance_margin >= 1:
         yield "maintenance_margin"
     if rules.max_step and abs(level - books.level) > rules.max_step * (1 + ERROR):
         yield "max_step"

@@ -1,4 +1,4 @@
-"""docs/costs.md, for one symbol. Here a contract is `multiplier` shares."""
+"""docs/costs.md and docs/size.md, for one symbol. Here a contract is `multiplier` shares."""
 
 import math
 from collections import Counter
@@ -13,6 +13,7 @@ COSTS = {
     **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
     "borrow_rate": None,
     **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False},
+    **{"target_volatility": None, "volatility_bars": 60, "bars_per_year": None},
 }
 
 
@@ -24,6 +25,7 @@ class Rates(NamedTuple):
     volume: float  # in contracts
     borrow: float
     funding: float
+    weight: float  # of level 1
 
 
 class Tariff:
@@ -64,8 +66,16 @@ class Tariff:
         spread, funding = column(self.spread_column, self.spread), column(self.funding_column, 0)
         spread = spread * shares / at_fill if self.spread_column else spread
         borrow = column(self.borrow_column, self.borrow_rate)
-        columns = (each.tolist() for each in (spread, volatility, volume, borrow, funding))
-        return list(map(Rates, *columns))
+        columns = (spread, volatility, volume, borrow, funding, self.weights(bars))
+        return list(map(Rates, *(each.tolist() for each in columns)))
+
+    def weights(self, bars):
+        close = bars["adj_close" if self.traded_prices else "close"]
+        if not self.target_volatility:
+            return np.ones(len(close))
+        squares = pd.Series(close).pct_change() ** 2
+        yearly = self.bars_per_year * squares.rolling(self.volatility_bars).apply(np.mean, raw=True)
+        return (self.target_volatility / yearly.where(yearly > 0) ** 0.5).fillna(0).to_numpy()
 
     def moves(self, shares, quote):
         """By how much each cost moves the price of a share."""

@@ -88,7 +88,6 @@ def test_trades_made_with_no_cooldown(strict):
         ("cash", 1_200_001, {"cash"}),
         ("delist_loss", 0.01, {"price"}),
         ("delist_after_days", 1, {"delisted"}),
-        ("positions", [-10, -1, 0, 0.5, 1, 3], {"level"}),
     ],
 )
 def test_trades_made_on_other_terms(lax, setting, value, promises):

@@ -34,10 +34,11 @@ def trade(source, levels, account=FREE, rules=None, book=None):
     data = {"source": source, "jumps": "real"}
     sections = {"data": data, "account": account, "rules": rules, "book": book}
     settings = MarketSettings.parse(sections)
-    bars, positions = read_bars(settings.data), settings.account.positions
+    bars = read_bars(settings.data)
     levels = levels(bars) if callable(levels) else levels
-    actions = np.array([-1 if level is None else positions.index(level) for level in levels])
-    return run_targets(actions, bars, settings.account, settings.rules, settings.book)
+    return run_targets(
+        np.array(levels, float), bars, settings.account, settings.rules, settings.book
+    )
 
 
 def only_with_the_signal(account, bar, positions):

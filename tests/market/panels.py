@@ -9,6 +9,7 @@ from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest import fill_costs, tables
 from rllib_masked_trading.evaluation.backtest.run import run_targets
+from rllib_masked_trading.market.sizing import with_bars_per_year
 
 FREE = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
 START = pd.Timestamp("2024-01-01", tz="UTC")
@@ -51,10 +52,11 @@ def trade(bars, book, account=FREE, rules=None):
         rules=rules,
         book=book,
     )
-    read, positions = read_bars(settings.data), list(settings.account.positions)
+    read = read_bars(settings.data)
     asked = [bars[bars["symbol"] == symbol].sort_values("timestamp") for symbol in read.symbols]
-    actions = [-1 if np.isnan(t) else positions.index(t) for t in pd.concat(asked)["target"]]
-    result = run_targets(np.array(actions), read, settings.account, settings.rules, settings.book)
+    account = with_bars_per_year(settings, read, (0, 0))
+    targets = pd.concat(asked)["target"].to_numpy(float)
+    result = run_targets(targets, read, account, settings.rules, settings.book)
     closes = tables.book_table(result.scenario, result.log) if settings.book else None
     trades, interest = result.trades_frame(), fill_costs.interest(result.log)
     costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}

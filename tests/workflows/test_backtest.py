@@ -95,8 +95,6 @@ def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
 
     with pytest.raises(UserError, match="add --targets"):
         backtest(tmp_path / "e.yaml")
-    with pytest.raises(UserError, match="takes no --split"):
-        backtest(tmp_path / "e.yaml", targets=tmp_path / "t.csv", split="test")
 
 
 def test_what_a_policy_was_told_of_jumps_holds_for_its_own_bars_and_no_others():

@@ -31,7 +31,7 @@ def plan_features(settings: DataSettings, bars: Bars) -> FeatureSpec:
     columns = settings.feature_columns
     width = len(settings.features) + len(columns)
     spec = {"features": settings.features, "columns": columns, "window": settings.window}
-    spec |= {"mean": [0] * width, "scale": [1] * width}
+    spec |= {"mean": [0] * width, "scale": [1] * width, "least_bars": settings.least_bars}
     if settings.has_first_features:
         return FeatureSpec.parse(spec)
     features = read_features(settings.features, columns)

@@ -39,6 +39,7 @@ class FeatureSpec(Section):
     window: int = Field(ge=1, le=MAX_WINDOW)
     mean: list[float]
     scale: list[float]
+    least_bars: int = Field(0, ge=0)  # that the account needs, for its volatility
     # The rest are unset while every feature is one of the first release's.
     calendar: Calendar | None = None
     fields: list[str] | None = None  # that the training bars really had
@@ -73,8 +74,8 @@ class FeatureSpec(Section):
 
     @cached_property
     def lookback(self) -> int:
-        """Bars that one observation needs."""
-        return self.history() + self.window
+        """Bars that one decision needs."""
+        return max(self.history() + self.window, self.least_bars)
 
     def history(self, of: str | None = None) -> int:
         """Earlier rows that the features of one bar read: of the traded bars, or `of` a context."""

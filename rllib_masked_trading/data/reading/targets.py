@@ -35,9 +35,10 @@ class _Targets(NamedTuple):
 
 
 def read_targets(
-    source: Targets, bars: Bars, positions: Sequence[float], settings: DataSettings
+    source: Targets, bars: Bars, positions: Sequence[float], settings: DataSettings, most: float
 ) -> np.ndarray:
-    """int64 [bars]: the action that the file asks for at each bar's close, or -1.
+    """[bars]: the level that the file asks for at each bar's close, or NaN. It may be any number
+    up to `most` in size. If all are very near to `positions`, they mean those.
 
     A row without a symbol applies to every symbol that has a bar at its time.
     """
@@ -57,13 +58,12 @@ def read_targets(
             "start, and those of the targets could be either. Give each target its bar's start, "
             "as load_bars does, and set data.stamped to end"
         )
-    distance = np.abs(levels[:, None] - np.asarray(positions))
     target.refuse(
-        ~(distance.min(axis=1) <= TOLERANCE),
-        f"is not one of account.positions, {list(positions)}; change one or the other",
+        ~(np.abs(levels) <= most), f"is no level: that is a multiple of equity, at most {most:g}"
     )
-    wanted = distance.argmin(axis=1)
-    actions = np.full(len(bars), -1, np.int64)
+    grid, asked = np.sort(positions), np.full(len(bars), np.nan)
+    nearest_levels = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, levels)]
+    wanted = nearest_levels if (np.abs(levels - nearest_levels) <= TOLERANCE).all() else levels
     matched = np.zeros(len(times), bool)
     for owner, rows in enumerate(_rows_of_symbols(symbol, bars, len(times))):
         span = bars.rows(owner)
@@ -72,8 +72,8 @@ def read_targets(
         found = bars.time[at] == times[rows]
         rows, at = rows[found], at[found]
         matched[rows] = True
-        actions[at] = wanted[rows]
-        if (differ := actions[at] != wanted[rows]).any():
+        asked[at] = wanted[rows]
+        if (differ := asked[at] != wanted[rows]).any():
             clash = rows[at == at[differ.argmax()]]
             target.refuse(
                 np.arange(len(times)) == clash[-1],
@@ -89,7 +89,7 @@ def read_targets(
             f"{iso_time(missed)}, and the source's nearest is {iso_time(nearest)}. Use the bars' "
             "own times; those without a zone are in data.timezone",
         )
-    return actions
+    return asked
 
 
 def _ends(bars: Bars) -> np.ndarray:

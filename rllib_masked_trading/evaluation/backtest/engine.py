@@ -14,7 +14,7 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.log import Log, new_log, record
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
-from rllib_masked_trading.evaluation.backtest.trader import Scratch, Trader, decide
+from rllib_masked_trading.evaluation.backtest.trader import Scratch, Trader, decide, offer
 from rllib_masked_trading.market.kernel.ledger import reset_account
 from rllib_masked_trading.market.sim import joint_mask, timeline
 from rllib_masked_trading.market.sim.cpu import Books
@@ -35,7 +35,7 @@ def replay_in_turn(scenario: Scenario, traders: Iterable[Trader], handovers: Seq
     closes = np.diff([[0, *own.searchsorted(handovers), len(own)] for own in each])
     before = None
     for trader, own in zip(traders, closes.T, strict=True):
-        market = scenario.market(trader.features, trader.volatility)
+        market = scenario.market(trader.features, trader.volatility, len(trader.targets) > 0)
         books = Books(market, len(spans), np.random.SeedSequence(0))
         if before:
             for new, old in zip(books.state, before.state, strict=True):
@@ -64,8 +64,12 @@ def _trade(scenario: Scenario, trader: Trader, books: Books, log: Log, closes: n
     """Decide at each book's next `closes`."""
     if len(trader.targets):
         trader = trader._replace(targets=scenario.standing(trader.targets))
+        if scenario.spare_levels:
+            for i in range(len(closes)):
+                offer(trader.targets, book_at(books.state, i))
+            books.resume()
     part, scorer, size = trader.compiled_part(), trader.scorer, trader.observation_size
-    rows, actions = books.state.rows.size, len(scenario.levels)
+    rows, actions = books.state.rows.size, len(books.market.levels)
     made = Decisions(*np.zeros((2, rows), np.int64), *np.zeros((2, rows, actions)))
     scratch = Scratch(
         np.empty((books.names, size), np.float32),
@@ -117,5 +121,6 @@ def _walk(
                 record(log, book, universe, offsets, made)
             if episode.row < episode.last:
                 timeline.move(book, market, universe)
+                offer(trader.targets, book)
                 joint_mask.write_own(book, market, universe)
     return -1

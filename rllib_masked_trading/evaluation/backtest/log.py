@@ -7,7 +7,7 @@ import numpy as np
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel import records
-from rllib_masked_trading.market.sim.timeline import Book, Universe, names_in, profit
+from rllib_masked_trading.market.sim.timeline import Book, Universe, level_of, names_in, profit
 from rllib_masked_trading.policy.decide.step import HELD, Decisions
 
 _SUMS = ("equity", "cash", "gross", "net", "borrowing", "funding", "interest")
@@ -43,7 +43,9 @@ class Log(NamedTuple):
     equity: np.ndarray
     mask: np.ndarray
     action: np.ndarray
+    target: np.ndarray  # its level
     preferred: np.ndarray  # the action that was wanted, had there been no mask
+    wanted: np.ndarray  # its level
     blocked: np.ndarray  # the bits of the rules that block `preferred`
     gated: np.ndarray  # whether the confidence gate made the action a hold
     book: BookLog | None  # of names that share their cash
@@ -64,9 +66,11 @@ def new_log(scenario: Scenario) -> Log:
         fills=np.zeros(count, records.FILLS),
         account=np.zeros(count, records.ACCOUNT),
         equity=np.zeros(count),
-        mask=np.zeros((count, len(scenario.levels)), bool),
+        mask=np.zeros((count, len(scenario.levels) + scenario.spare_levels), bool),
         action=np.zeros(count, np.int64),
+        target=np.zeros(count),
         preferred=np.zeros(count, np.int64),
+        wanted=np.zeros(count),
         blocked=np.zeros(count, np.int64),
         gated=np.zeros(count, bool),
         book=book,
@@ -102,6 +106,8 @@ def record(
                 preferred = action
         log.action[i], log.gated[i] = made.action[k], made.gate[k] == HELD
         log.preferred[i], log.blocked[i] = preferred, blocked[preferred]
+        log.target[i] = level_of(book, k, made.action[k]).value
+        log.wanted[i] = level_of(book, k, preferred).value
 
 
 @inlined

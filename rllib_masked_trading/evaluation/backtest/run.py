@@ -11,13 +11,14 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.data.periods import Span, decision_rows
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest import delistings as ends
 from rllib_masked_trading.evaluation.backtest import rule_warnings, tables
 from rllib_masked_trading.evaluation.backtest.engine import replay, replay_in_turn
 from rllib_masked_trading.evaluation.backtest.log import Log
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
-from rllib_masked_trading.evaluation.backtest.trader import Trader
+from rllib_masked_trading.evaluation.backtest.trader import SPARE_LEVELS, Trader
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.settings import METRICS
 from rllib_masked_trading.market.book_settings import BookSettings
@@ -35,7 +36,7 @@ class Backtest:
     held_out: bool = True  # False if any bar lies in the training or validation period
     notes: tuple[str, ...] = ()
     policies: tuple[Policy, ...] = ()  # those that traded, in turn
-    targets: np.ndarray | None = None  # or else the actions that were asked for, as in `Trader`
+    targets: np.ndarray | None = None  # or else the levels that were asked for, as in `Trader`
 
     @cached_property
     def timeline(self) -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +45,14 @@ class Backtest:
         if len(self.scenario.symbols) == 1:
             return times, np.arange(len(times))
         return np.unique(times, return_inverse=True)
+
+    @cached_property
+    def level_weights(self) -> np.ndarray:
+        """For each entry, the weight of level 1 in the order behind the position that follows."""
+        log = self.log
+        filled = (log.target != log.account["level"]) & ~np.roll(log.fills["unfilled"], -1)
+        ordered = np.maximum.accumulate(np.arange(len(filled)) * (filled | log.first))
+        return self.scenario.term("level_weight", log.row[ordered])
 
     @cached_property
     def curve(self) -> Curve:
@@ -194,12 +203,26 @@ def run_targets(
     account: AccountSettings,
     rules: RuleSettings,
     book: BookSettings | None = None,
+    split: tuple[str, Span] | None = None,
 ) -> Backtest:
-    """Trade an action for each bar, from the first. -1 keeps whatever level the account has."""
-    periods = np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
-    scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars), book)
+    """Trade a level for each bar, which may be any number. NaN keeps the present one.
+
+    A `split` is a period's name and times. It starts flat, with the latest target that stands.
+    """
+    if targets.dtype.kind != "f":
+        raise TypeError("targets are levels, as floats, and not the indices of actions")
+    name, periods = "all", np.stack([bars.offsets[:-1], bars.offsets[1:] - 1], axis=1)
+    if split:
+        name, periods, targets = split[0], decision_rows(bars, split[1], 1), targets.copy()
+        if periods.max() < 0:
+            raise UserError(f"the {name} period has no bars to trade; change data.split")
+        for start, first in zip(bars.offsets, periods[:, 0], strict=False):
+            for row in np.flatnonzero(~np.isnan(targets[start : first + 1]))[-1:]:
+                targets[first] = targets[start + row]
+    spare = SPARE_LEVELS * (not np.isin(targets[~np.isnan(targets)], account.levels).all())
+    scenario = Scenario(bars, periods, account, rules, symbol_intervals(bars), book, 1, spare)
     log = replay(scenario, Trader(targets=targets))
-    return Backtest(scenario, log, "targets", targets=targets)
+    return Backtest(scenario, log, "targets", name, targets=targets)
 
 
 def data_of(policy: Policy) -> DataSpec:

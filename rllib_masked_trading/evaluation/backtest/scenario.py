@@ -35,6 +35,7 @@ class Scenario:
     intervals: np.ndarray  # int64 [symbols], in microseconds
     book: BookSettings | None = None
     times_costs: float = 1  # what the account's costs are multiplied by
+    spare_levels: int = 0  # beside the account's, for targets of any number: see `trader.offer`
 
     @cached_property
     def tape(self) -> np.ndarray:
@@ -67,7 +68,8 @@ class Scenario:
     def universe(self) -> Universe | None:
         if not self.book:
             return None
-        check_book(self.bars, self.book, self.account.positions, in_turn=False)
+        weights = () if self.spare_levels else self.account.fixed_weights
+        check_book(self.bars, self.book, weights, in_turn=False)
         return make_universe(self.bars, self.periods, self.intervals, self.book, self.account)
 
     @property
@@ -109,20 +111,24 @@ class Scenario:
         return import_function(path, "rules.mask_function") if path else None
 
     def standing(self, targets: np.ndarray) -> np.ndarray:
-        """The actions that are asked for, where one that has to wait is asked for again: through a
+        """The levels that are asked for, where one that has to wait is asked for again: through a
         suspension, and under `max_turnover` for as long as it is to be flat."""
         rows, waits = np.arange(len(targets)), suspended(self.bars)
         if self.book and self.book.max_turnover:
-            asks = targets >= 0
+            asks = ~np.isnan(targets)
             asks[self.bars.offsets[:-1]] = True
             latest = targets[np.maximum.accumulate(rows * asks)]
-            waits |= ~asks & (latest == self.account.positions.index(0))
-        return targets[np.maximum.accumulate(rows * ~(waits & (targets < 0)))]
+            waits |= ~asks & (latest == 0)
+        return targets[np.maximum.accumulate(rows * ~(waits & np.isnan(targets)))]
 
-    def market(self, features: np.ndarray, volatility: float) -> Market:
-        """As a policy sees it that has these features, and was trained at this volatility."""
+    def market(self, features: np.ndarray, volatility: float, targets: bool = False) -> Market:
+        """As a policy sees it that has these features, and was trained at this volatility; or as
+        `targets` do, which may ask any symbol for any level."""
         terms, columns = self.terms(volatility), self.bars.columns
-        arrays = self.tape, features, self.levels, terms
+        if targets:
+            terms["barred_low"] = terms["barred_high"] = 0
+        levels = records.make_levels(self.account, self.rules, self.spare_levels * targets)
+        arrays = self.tape, features, levels, terms
         return Market.of_book(*arrays, self.universe, self.mask_function, columns, self.rates)
 
 

@@ -39,11 +39,11 @@ def opening_quantity(log: Log, entry: np.ndarray) -> np.ndarray:
 
 
 def steps_table(scenario: Scenario, log: Log) -> pa.Table:
-    fields, positions = ACCOUNT_FIELDS, scenario.levels["value"]
+    fields, actions = ACCOUNT_FIELDS, len(scenario.levels)
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
     account = in_contracts(log.account, scenario.term("multiplier", log.row))
-    starts = np.arange(0, log.mask.size + 1, len(positions))
+    starts = np.arange(0, len(log.mask) * actions + 1, actions)
     masks = pa.ListArray if log.mask.size < 2**31 else pa.LargeListArray
     return pa.table(
         {
@@ -52,10 +52,10 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
             "close": scenario.tape["close"][log.row],
             "equity": log.equity,
             "account": pa.StructArray.from_arrays([account[name] for name in fields], fields),
-            "action_mask": masks.from_arrays(starts, log.mask.ravel()),
-            "action": log.action,
-            "target": positions[log.action],
-            "preferred": positions[log.preferred],
+            "action_mask": masks.from_arrays(starts, log.mask[:, :actions].ravel()),
+            "action": np.where(log.action < actions, log.action, -1),
+            "target": log.target,
+            "preferred": log.wanted,
             "blocked_by": blockers.take(kind),
             "gated": log.gated,
         }
@@ -179,7 +179,7 @@ def _while_absent(scenario: Scenario, log: Log) -> tuple[_Trades, _Trades]:
         *(entry[unfilled], time[unfilled], ORDER),
         previous_level=np.zeros(1),
         cash=np.zeros(1),
-        target=scenario.levels["value"][log.action[entry[unfilled]]],
+        target=log.target[entry[unfilled]],
         reduce_only=fills["reduce_only"][unfilled],
     )
     return written_off, cancelled
@@ -196,7 +196,7 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
         previous_level=np.where(delisted, 0, before["level"]),
         cash=np.where(delisted, log.account["cash"][entry], opening_cash(log, entry)),
         position=np.where(delisted, 0, opening_quantity(log, entry)),
-        target=scenario.levels["value"][log.action[entry - 1]],
+        target=log.target[entry - 1],
         reduce_only=fills["reduce_only"],
     )
 
@@ -206,7 +206,7 @@ def _filled(scenario: Scenario, log: Log) -> _Trades:
     entry = np.flatnonzero(log.fills["order_quantity"])
     before, fills = log.account[entry - 1], log.fills[entry]
     quantity, price, fee = (fills[f"order_{name}"] for name in ("quantity", "price", "fee"))
-    chosen = scenario.levels["value"][log.action[entry - 1]]
+    chosen = log.target[entry - 1]
     leverage = "max_real_leverage" if scenario.rules.max_real_leverage else "max_leverage"
     reasons = np.array([REASONS.index(name) for name in ("order", leverage, *CUTS[2:])])
     return _Trades(
@@ -227,7 +227,7 @@ def _filled(scenario: Scenario, log: Log) -> _Trades:
 
 def _exits(scenario: Scenario, log: Log) -> _Trades:
     entry = np.flatnonzero((log.fills["exit_quantity"] != 0) & (log.fills["exit"] != DELISTED))
-    fills, chosen = log.fills[entry], scenario.levels["value"][log.action[entry - 1]]
+    fills, chosen = log.fills[entry], log.target[entry - 1]
     ordered = (chosen != 0) & ~fills["unfilled"]  # after a filled order to 0, nothing is left
     return _Trades(
         entry=entry,

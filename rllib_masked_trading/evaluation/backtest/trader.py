@@ -1,6 +1,7 @@
 """Who decides in a backtest. Each kind gives every name a value for each action, and the names
 then choose by those under the same masks. A new kind is a field and a branch of `_write_values`."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -8,15 +9,24 @@ import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.records import SPARE
 from rllib_masked_trading.market.rules.limits import breaches, lot
 from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.observation import observe_book
-from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe, names_in, room_of
+from rllib_masked_trading.market.sim.timeline import (
+    Book,
+    MarketArrays,
+    Universe,
+    level_of,
+    names_in,
+    room_of,
+)
 from rllib_masked_trading.policy.decide import step
 from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer, write_values
 from rllib_masked_trading.policy.decide.step import Decisions
 from rllib_masked_trading.policy.policy import Policy
 
+SPARE_LEVELS = 2  # that `offer` writes in
 EVERY_LIMIT = -1  # as bits
 _NO_NETWORK = Perceptron()
 
@@ -24,7 +34,7 @@ _NO_NETWORK = Perceptron()
 class Trader(NamedTuple):
     """Set one of the first five. One type serves them all, so that the loop is compiled once."""
 
-    targets: np.ndarray = np.zeros(0, np.int64)  # an action for each bar; -1 keeps the level
+    targets: np.ndarray = np.zeros(0)  # a level for each bar; NaN keeps the present one
     draws: np.ndarray = np.zeros(0)  # in [0, 1): for each entry, or a book's step, name and action
     preference: np.ndarray = np.zeros(0)  # for each action
     place: Callable[[Book], None] | None = None  # writes `targets` itself: no masks, and no log
@@ -56,6 +66,18 @@ class Scratch(NamedTuple):
     observations: np.ndarray  # float32 [K, D]
     legal: np.ndarray  # [K, A]
     layers: np.ndarray  # see `Perceptron.new_space`
+
+
+@inlined
+def offer(targets: np.ndarray, book: Book) -> None:
+    """Write each name's present level, and the one that it asks or waits for, in the spare levels.
+    So the masks judge any number as they do the account's own."""
+    if book.levels[0, -1].bit != SPARE:
+        return
+    for k in range(len(book.rows)):
+        asked = math.nan if book.bars[k].absent else targets[book.rows[k]]
+        book.levels[k, -2].value = book.accounts[k].level
+        book.levels[k, -1].value = book.targets[k] if math.isnan(asked) else asked
 
 
 @inlined
@@ -105,9 +127,9 @@ def _write_values(
             write_values(network, scratch.observations[k], scratch.legal[k], scratch.layers, own)
         elif len(trader.targets):  # or else a hold, or else an exit
             own[joint_mask.flat_action(market.levels)] = 1
-            own[joint_mask.action_of(market.levels, book.accounts[k].level)] = 2
-            if present and trader.targets[book.rows[k]] >= 0:
-                own[trader.targets[book.rows[k]]] = 3
+            own[joint_mask.own_action(book, k, book.accounts[k].level)] = 2
+            if present and not math.isnan(trader.targets[book.rows[k]]):
+                own[joint_mask.own_action(book, k, trader.targets[book.rows[k]])] = 3
         elif len(trader.draws) and universe is None:
             own[_pick(scratch.legal[0], trader.draws[entry])] = 1
         elif len(trader.draws):  # what is legal is known only at its turn
@@ -144,7 +166,7 @@ def _take_turns(
         patience = EVERY_LIMIT
         for k in range(len(book.rows)):
             bar = book.bars[k]
-            book.targets[k] = market.levels[joint_mask.best(preference[k], book.own[k])].value
+            book.targets[k] = level_of(book, k, joint_mask.best(preference[k], book.own[k])).value
             book.claims[k].rank, book.claims[k].lot = 0.0, lot(bar.close, bar.time)
         joint_mask.sort_turns(book)
         joint_mask.reserve(book, market, room)

@@ -31,7 +31,7 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
     holder = replace(
         scenario,
         bars=replace(scenario.bars, columns=columns),
-        account=scenario.account.model_copy(update={"positions": (0.0, 1.0)}),
+        account=scenario.account.unsized((0.0, 1.0)),
         rules=RuleSettings(**exchange),
     )
     if scenario.book:

@@ -38,7 +38,7 @@ def band(analysis: Analysis, settings: Flat) -> Band | None:
     label = max(reversed(spec.labels), key=lambda k: use["features"][k]["decisions_changed"])
     raw = next(islice(spec.raw(backtest.scenario.bars), spec.labels.index(label), None))
     x, held = raw[log.row[:MAX_DECISIONS]], log.account["level"][:MAX_DECISIONS]
-    chosen = backtest.scenario.levels["value"][log.action[:MAX_DECISIONS]]
+    chosen = log.target[:MAX_DECISIONS]
     if not (own := curves(x, held, chosen)):
         return None
     lines = []
@@ -90,7 +90,7 @@ def _best_decisions(backtest: Backtest, settings: Flat) -> tuple[np.ndarray, np.
     scenario, source = backtest.scenario, str(settings.get("data.source"))
     account, columns = scenario.account, scenario.bars.columns
     unpaid = (SPREAD in columns) != (account.spread_column == "spread")
-    if not source.startswith("synthetic:costly") or unpaid:
+    if not source.startswith("synthetic:costly") or unpaid or account.by_symbol or account.is_sized:
         return None
     cost, rows = (account.fee_bps + account.slippage_bps) / 1e4, backtest.log.row[:MAX_DECISIONS]
     aversion, hold = settings.get("reward.risk_aversion") or 0, scenario.rules.min_hold_bars

@@ -16,6 +16,8 @@ LABELS = {
     "data.split.test": "Test period",
     "account.cash": "Starting cash",
     "positions": "Position levels",
+    "volatility_bars": "Volatility measured over",
+    "bars_per_year": "Bars a year",
     "fee_bps": "Fee",
     "fee_fixed": "Fee per fill",
     "fee_min": "Least fee",
@@ -30,7 +32,7 @@ LABELS = {
     "borrow_column": "Borrowing rate column",
     "interest_rate": "Interest on cash",
     "multiplier": "Contract multiplier",
-    "by_symbol": "Costs by symbol",
+    "by_symbol": "Terms by symbol",
     "delist_after_days": "Days to a delisting",
     "delist_loss": "Loss at a delisting",
     "min_hold_bars": "Minimum hold",
@@ -116,7 +118,7 @@ _SHARES = (
     *("max_volume_share", "min_confidence", "maintenance_margin", "delist_loss", "min_cash"),
     *("max_gross", "max_net", "max_position", "max_group", "max_turnover", "limit_tolerance"),
 )
-_YEARLY = ("borrow_rate", "interest_rate")
+_YEARLY = ("borrow_rate", "interest_rate", "target_volatility")
 _UNSET = {"borrow_rate": "standard", "limit_tolerance": "unlimited"}  # where "none" would mislead
 # What stands between the section and the last part is a user's name, or a subsection.
 _NESTED = ("algorithm.forecaster.", "algorithm.network_options.", "account.by_symbol.", "data.")

@@ -21,6 +21,7 @@ from rllib_masked_trading.evaluation.wording import subject
 # With these, the three take under 3 MB.
 ROWS, FILLS, TRIPS = 70_000, 10_000, 2_000
 OUTLINE = 20_000  # of the rows, for the highs and lows of all the symbols' prices
+MAX_LEVELS = 256  # that a byte can tell apart
 SYMBOLS = 200  # the busiest have a chart, as well as those with a listed round trip
 MARGIN, WIDE_MARGIN = 5, 15  # bars shown around a round trip; the wider where none are left out
 SKIPS_BARS, SKIPS_FILLS = 1, 2  # bits of a row's `skips`
@@ -66,7 +67,10 @@ def trades(analysis: Analysis) -> Trades:
     stops = np.minimum([*kept[1:], len(held.time)], held.edges[held.owner[kept] + 1])
     spans = np.column_stack([kept, stops]).ravel()
     levels = np.unique(held.level)
-    level = np.append(np.searchsorted(levels, held.level), 0)
+    if len(levels) > MAX_LEVELS:  # targets of any number, each drawn at the nearest of these
+        grid = np.linspace(levels[0], levels[-1], MAX_LEVELS - 1)
+        levels = np.union1d(grid, 0)
+    level = np.append(np.searchsorted((levels[1:] + levels[:-1]) / 2, held.level), 0)
     left_out = np.bincount(np.delete(at, shown), minlength=len(level))
     skips = SKIPS_BARS * (stops - kept > 1) + SKIPS_FILLS * (
         np.add.reduceat(left_out, spans)[::2] > 0

@@ -102,6 +102,9 @@ def _weights(backtest: Backtest, moves: _Moves) -> tuple[np.ndarray, np.ndarray]
     scenario, log, entry = backtest.scenario, backtest.log, moves.entry
     solvent, before = log.equity[entry] > 0, log.account["level"][entry]
     filled = solvent & ~moves.delisted & ~np.roll(log.fills["unfilled"], -1)[entry]
-    level = np.where(filled, scenario.levels["value"][log.action[entry]], before)
+    level = np.where(filled, log.target[entry], before)
     value = log.account["quantity"][entry] * scenario.tape["close"][log.row[entry]]
-    return level, np.where(level != before, level, value / np.where(solvent, log.equity[entry], 1))
+    weight = level * backtest.level_weights[entry]
+    return weight, np.where(
+        level != before, weight, value / np.where(solvent, log.equity[entry], 1)
+    )

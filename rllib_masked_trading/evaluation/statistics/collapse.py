@@ -19,10 +19,10 @@ COST_BARS = 16  # over which the cost of a round trip is averaged
 def is_constant(backtest: Backtest) -> bool:
     """It always wants one level, or never changes its mind after a first order."""
     log = backtest.log
-    ordered = backtest.scenario.levels["value"][log.action] != log.account["level"]
+    ordered = log.target != log.account["level"]
     # Names that all want one level still differ in how much, and a limit lets that pick among them.
     limits = sum(1 << RULES.index(name) for name in BOOK_LIMITS)
-    one_level = np.ptp(log.preferred) == 0 and not (log.blocked & limits).any()
+    one_level = np.ptp(log.wanted) == 0 and not (log.blocked & limits).any()
     return one_level or np.bincount(tables.owners(log), ordered).max() <= 1
 
 
@@ -35,8 +35,8 @@ def warning(backtest: Backtest) -> str | None:
 
 def _symptom(backtest: Backtest) -> str | None:
     log = backtest.log
-    counts = np.bincount(log.action)
-    level, part = backtest.scenario.account.positions[counts.argmax()], counts.max() / counts.sum()
+    levels, counts = np.unique(log.target, return_counts=True)
+    level, part = levels[counts.argmax()], counts.max() / counts.sum()
     if log.book:  # most names of a sound one may be flat
         level, part = 0, np.mean(log.book.closes["names"] == 0)
     stays = f"it stays at level {level:g}" if level else "it stays flat"

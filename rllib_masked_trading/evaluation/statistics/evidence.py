@@ -64,8 +64,9 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     market, price = (close[rows + 1] - funding) / close[rows] - 1, scenario.tape["close"][rows]
     ordered = fills["order_quantity"] * (scenario.restated_close(rows) / price)  # in old shares
     quantity = log.account["quantity"][before] + ordered
-    chosen = backtest.scenario.levels["value"][log.action[before]]
+    chosen = log.target[before]
     level = np.where(fills["unfilled"], log.account["level"][before], chosen)
+    level *= backtest.level_weights[before]
     frictions = log.equity[now] - equity - fills["interest"] - quantity * price * market
     frictions = np.divide(frictions, equity, out=np.zeros(len(now)), where=equity > 0)
 

@@ -183,5 +183,5 @@ def _places_to_look(backtest: Backtest) -> Iterator[np.ndarray]:
 
 def _chosen_levels(backtest: Backtest) -> np.ndarray:
     levels = np.full(len(backtest.scenario.bars), np.nan)
-    levels[backtest.log.row] = backtest.scenario.levels["value"][backtest.log.action]
+    levels[backtest.log.row] = backtest.log.target
     return levels

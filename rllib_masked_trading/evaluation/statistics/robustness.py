@@ -26,11 +26,11 @@ def one_bar_late(backtest: Backtest) -> Backtest:
     """The same decisions, each sent at the symbol's next close, under the same rules and costs."""
     scenario, log = backtest.scenario, backtest.log
     later = np.flatnonzero(~log.first)
-    decided = log.action[later - 1]
+    decided = log.target[later - 1]
     # Sent late, a decision to hold would buy back what a stop has closed in the meantime.
-    held = scenario.levels["value"][decided] == log.account["level"][later - 1]
+    held = decided == log.account["level"][later - 1]
     stopped = log.fills["exit_quantity"][later] != 0
-    targets = np.full(len(scenario.bars), -1, np.int64)
-    targets[log.row[later]] = np.where(held & stopped, -1, decided)
+    targets = np.full(len(scenario.bars), np.nan)
+    targets[log.row[later]] = np.where(held & stopped, np.nan, decided)
     late = replay(scenario, Trader(targets=targets))
     return replace(backtest, log=late)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.evaluation.curve import bars_per_year, sharpe_per_bar
+from rllib_masked_trading.data.years import bars_per_year
+from rllib_masked_trading.evaluation.curve import sharpe_per_bar
 from rllib_masked_trading.evaluation.statistics.overfitting import (
     TrialSums,
     deflated_sharpe,

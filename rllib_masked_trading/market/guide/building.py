@@ -22,6 +22,7 @@ from rllib_masked_trading.market.kernel.ledger import YEAR
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rules.blocking import level_rules
 from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_features
+from rllib_masked_trading.market.sizing import variances
 
 MAX_BINS, MIN_BINS, COST_CLASSES = 121, 9, 4
 TAIL = 0.0005  # of the outlooks, on either side, that share the last bin
@@ -41,9 +42,12 @@ def guided(
         return market
     outlook = np.zeros(len(market.tape), records.OUTLOOK)
     outlook["forecast"], outlook["variance"] = forecast(market.features), dataset.volatility**2
+    if bars := dataset.spec.least_bars:
+        outlook["variance"] = variances(dataset.bars, bars - 1)
     outlook["years"] = (market.tape["time"][rows + 1] - times).mean() / YEAR
 
-    levels, size = market.levels["value"], np.sqrt(np.mean(outlook["forecast"][rows] ** 2.0))
+    levels = market.levels["value"] * market.level_weight
+    size = np.sqrt(np.mean(outlook["forecast"][rows] ** 2.0))
     leverage = np.abs(levels).max()
     unit_cost = _costs(market, np.arange(len(outlook)), np.array([leverage]))[:, 0] / leverage
     # About the bars in which a trade earns its costs back.
@@ -51,7 +55,7 @@ def guided(
     bins = _bins(_prospects(market.features, forecast, outlook["forecast"], rows, horizon), rows)
     classes = _classes(unit_cost, rows)
     outlook["state"] = classes * (bins.max() + 1) + bins
-    values = _values(market, outlook, rows, classes, bins)
+    values = _values(market, outlook, rows, classes, bins) / market.level_weight
     # In this unit a typical forecast earns a half on each step from one level to the next.
     scale = float((len(levels) - 1) / (2 * size * np.ptp(levels)))
     return replace(
@@ -120,7 +124,9 @@ def _classes(costs: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def _values(
     market: Market, outlook: np.ndarray, rows: np.ndarray, classes: np.ndarray, bins: np.ndarray
 ) -> np.ndarray:
-    levels, terms = market.levels["value"], market.terms.view(np.recarray)[0]
+    """At the typical weight of a level. Gains and costs both grow with it, and so do these."""
+    terms = market.terms.copy().view(np.recarray)[0]
+    terms.level_weight, levels = market.level_weight, market.levels["value"] * market.level_weight
     chain = Chain(*(transitions(s[rows], s[rows + 1], s.max() + 1) for s in (classes, bins)))
     counts = np.maximum(np.bincount(bins[rows], minlength=len(chain.outlooks)), 1)
     typical = np.zeros((len(counts), 1), records.OUTLOOK).view(np.recarray)
@@ -132,7 +138,7 @@ def _values(
         cost.append(each.mean(0).reshape(changes.shape))
     forbidden = [
         [level_rules(held, level, terms) != 0 for level in market.levels.view(np.recarray)]
-        for held in levels
+        for held in market.levels["value"]
     ]
     grows = (np.abs(levels) > np.abs(levels[:, None])) | (levels * levels[:, None] < 0)
     return later_values(
@@ -145,7 +151,7 @@ def _values(
 
 
 def _costs(market: Market, rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """`[rows, changes]`: of each change of level, with the starting cash."""
+    """`[rows, changes]`: of each change of weight, with the starting cash."""
     arrays, out = market.arrays(), np.empty((len(rows), len(changes)))
     _write_costs(arrays.tape, arrays.terms, arrays.rates, market.terms.copy(), rows, changes, out)
     return out

@@ -33,7 +33,7 @@ def expected_gain(level: Any, outlook: Any, terms: Terms) -> Any:
 
 @inlined
 def order_cost(change: float, equity: float, price: float, terms: Terms) -> float:
-    """Of changing the level by so much, as a share of equity."""
+    """Of changing the weight by so much, as a share of equity."""
     return trading_cost(change * equity / price, price, terms) / equity if change else 0.0
 
 
@@ -50,13 +50,14 @@ def write_regrets(
     out: np.ndarray,
 ) -> None:
     """`out [A]`: each action's worth less the best one's, times `scale`, given the rules that have
-    `blocked [A]` it. `values` is `[states, 2, A]`."""
+    `blocked [A]` it. `values` is `[states, 2, A]`, where level 1 has a weight of 1."""
+    unit = terms.level_weight
     equity, best = max(equity_at(account, bar.close), 1e-100), -math.inf
     for a in range(len(levels)):
         level = levels[a].value
-        worth = expected_gain(level, outlook, terms)
-        worth += values[outlook.state, int(level != account.level), a]
-        worth -= min(order_cost(level - account.level, equity, bar.close, terms), 1.0)
+        worth = expected_gain(level * unit, outlook, terms)
+        worth += values[outlook.state, int(level != account.level), a] * unit
+        worth -= min(order_cost((level - account.level) * unit, equity, bar.close, terms), 1.0)
         out[a] = scale * worth
         if out[a] > best and (level == account.level or not blocked[a] & PLANNED_FOR):
             best = out[a]

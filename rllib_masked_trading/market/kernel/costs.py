@@ -30,6 +30,7 @@ def terms_at(terms: np.ndarray, rates: np.ndarray, row: int, spare: np.ndarray, 
     own.fee_per_share, own.max_volume_share = given.fee_per_share, given.max_volume_share
     own.funding, own.short_rate = given.funding, given.short_rate
     own.split, own.dividend = given.split, given.dividend
+    own.level_weight = given.level_weight
     return own
 
 

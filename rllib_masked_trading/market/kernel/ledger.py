@@ -60,7 +60,7 @@ def unrealized_return(account: Account, price: float) -> float:
 
 @inlined
 def sized_quantity(account: Account, price: float, target: float, terms: Terms) -> float:
-    """The quantity q for which, after the order's costs, q × price = target × equity."""
+    """The quantity q for which, after the order's costs, q × price = its weight × equity."""
     return whole_lots(exact_quantity(account, price, target, 0.0, terms), terms)
 
 
@@ -69,13 +69,20 @@ def exact_quantity(
     account: Account, price: float, target: float, paid: float, terms: Terms
 ) -> float:
     """The same before rounding, where the book's other orders cost `paid`."""
+    return quantity_of_weight(account, price, target * terms.level_weight, paid, terms)
+
+
+@inlined
+def quantity_of_weight(
+    account: Account, price: float, weight: float, paid: float, terms: Terms
+) -> float:
     held, equity = account.quantity * price, equity_at(account, price) - paid
     if terms.tiered > 0:
-        return tiered_quantity(account.quantity, price, target, equity, terms)
+        return tiered_quantity(account.quantity, price, weight, equity, terms)
     equity -= terms.fee_fixed
-    side = 1.0 if target * equity > held else -1.0
+    side = 1.0 if weight * equity > held else -1.0
     cost = side * (terms.slippage + terms.fee * (1 + side * terms.slippage))
-    return target * max(equity + cost * held, 0.0) / ((1 + target * cost) * price)
+    return weight * max(equity + cost * held, 0.0) / ((1 + weight * cost) * price)
 
 
 @inlined

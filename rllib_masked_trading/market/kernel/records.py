@@ -93,6 +93,9 @@ class Terms:
     maintenance_margin: float
     delist_loss: float
     leverage: float  # the largest level
+    level_weight: float  # of level 1, in an order at the last close; 0 with no volatility for it
+    barred_low: int  # with the next, a bit for each level that is only other symbols'
+    barred_high: int
     volatility: float
     drawdown_penalty: float
     has_limits: float  # 0 lets the mask and the fill skip the limits on new exposure
@@ -131,6 +134,7 @@ class Rates:
     short_rate: float
     split: float
     dividend: float
+    level_weight: float
     adjustment: float  # the adjusted price over that of the tape
 
 
@@ -146,6 +150,7 @@ class Outlook:
 class Level:
     value: float
     cleared: bool  # by `rules.allowed_positions`
+    bit: Annotated[int, np.uint8]  # of `Terms.barred_*`
 
 
 class Fills:
@@ -188,7 +193,7 @@ class Claim:
     """The room that one name takes in its book.
 
     Its weight is `value` / equity + `level`: shares have a value, and an order that is yet to be
-    sized has a level. So the weights are right whatever equity the bar's costs leave.
+    sized has a weight. So the weights are right whatever equity the bar's costs leave.
     """
 
     value: float
@@ -267,6 +272,8 @@ LIMITS, CLAIM, TOTAL, RATES, SESSION = map(_dtype, (Limits, Claim, Total, Rates,
 OUTLOOK = _dtype(Outlook)
 ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
+WORD = 63  # the bits in each of `Terms.barred_*`
+SPARE = 2 * WORD - 1  # the `bit` of a level that is none of the account's, and so never barred
 TOUCH = 1e-13  # what is this near to a limit has reached it: 12 × 0.95 is 11.399999999999999
 FEES_IN_RESERVE = 4  # of `fee_min`: to get in, to get out in two steps, and for a fall in between
 _INFINITE_WHEN_OFF = (
@@ -302,16 +309,20 @@ def make_terms(
         "volatility": volatility,
         "drawdown_penalty": drawdown_penalty,
         "has_limits": bool(limits or account.maintenance_margin),
+        "level_weight": 1,
         "limit_tolerance": np.inf if rules.limit_tolerance is None else rules.limit_tolerance,
     }
     if not rules.max_real_leverage:
         values["max_real_leverage"] = values["max_leverage"] * (1 + values["limit_tolerance"])
     for name in ("daily_loss_limit", "max_drawdown"):
         values[name] -= TOUCH
-    rows = []
+    rows, levels = [], account.levels
     for own in (None, *account.by_symbol.values()):
         row: dict[str, Any] = values | _costs(account.with_costs(own), times)
         row["lot_size"] = (own and own.lot_size) or values["lot_size"]
+        offered = (own and own.positions) or account.positions
+        barred = sum(1 << bit for bit, level in enumerate(levels) if level not in offered)
+        row["barred_high"], row["barred_low"] = divmod(barred, 1 << WORD)
         row["has_limits"] |= row["lot_size"] > 0
         row["borrow_rate"] = times * account.loan_rate(row["interest_rate"])
         for name in ("lot_size", "max_volume_share"):
@@ -351,9 +362,11 @@ def _costs(account: AccountSettings, times: float) -> dict[str, float]:
     }
 
 
-def make_levels(account: AccountSettings, rules: RuleSettings) -> np.ndarray:
-    cleared = account.positions if rules.allowed_positions is None else rules.allowed_positions
-    return np.array([(value, value in cleared) for value in account.positions], LEVEL)
+def make_levels(account: AccountSettings, rules: RuleSettings, spare: int = 0) -> np.ndarray:
+    """LEVEL for each action, and then `spare` more, for a backtest to write any number in."""
+    allowed, levels = rules.allowed_positions, enumerate(account.levels)
+    rows = [(value, allowed is None or value in allowed, bit) for bit, value in levels]
+    return np.array(rows + [(0, allowed is None, SPARE)] * spare, LEVEL)
 
 
 def no_rates() -> np.ndarray:

@@ -9,7 +9,8 @@ from rllib_masked_trading.market.kernel.ledger import (
     sells_todays_purchase,
     sized_quantity,
 )
-from rllib_masked_trading.market.kernel.records import TOUCH, Account, Bar, Level, Terms
+from rllib_masked_trading.market.kernel.records import TOUCH, WORD, Account, Bar, Level, Terms
+from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
 
 # The rules that want a name flat after a bar's close. They come first, as in `Bar.leave`.
 LEAVING = ("in_universe", "flat_during", "must_exit")
@@ -24,6 +25,7 @@ RULES = (
     *("long_only", "allowed_positions", "max_leverage", "max_step", "affordability", "lot_size"),
     *("min_order_value", "max_volume_share", "cooldown_bars", "max_trades_per_day"),
     *("daily_loss_limit", "max_drawdown", "max_real_leverage", "maintenance_margin", "exit_due"),
+    *("positions", "target_volatility"),
     *("no_bar", *BOOK_LIMITS, "mask_function", "client"),
 )
 (
@@ -32,10 +34,11 @@ RULES = (
     LONG_ONLY, ALLOWED, LEVERAGE, STEP, AFFORDABILITY, LOT,
     MIN_ORDER, VOLUME, COOLDOWN, TRADES,
     DAILY_LOSS, DRAWDOWN, REAL_LEVERAGE, MARGIN, EXIT_DUE,
+    POSITIONS, UNSIZED,
     NO_BAR, NAMES, GROSS, NET, POSITION, GROUP, TURNOVER,
     CASH, MASK_FUNCTION, CLIENT,
 ) = (1 << bit for bit in range(len(RULES)))  # fmt: skip
-LEVEL_RULES = LONG_ONLY | ALLOWED | LEVERAGE | REAL_LEVERAGE | MARGIN | STEP
+LEVEL_RULES = LONG_ONLY | ALLOWED | LEVERAGE | REAL_LEVERAGE | MARGIN | STEP | POSITIONS | UNSIZED
 WANT_FLAT = UNIVERSE | FLAT_DURING | MUST_EXIT
 # The other bits of `Bar.leave` are `flat_during`'s too. The bar began too late for any position.
 # T+1 would hold a purchase into the window: one ordered at its close, or one filled in it.
@@ -69,7 +72,7 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
     quantity = sized_quantity(account, bar.close, target, terms)
     traded = quantity - account.quantity
     bits = MIN_HOLD * (account.level != 0 and account.bars_held < terms.min_hold_bars)
-    bits |= exchange_rules(account, bar, quantity, terms)
+    bits |= exchange_rules(account, bar, quantity, terms) | not_on_offer(level, terms)
     if is_exit(account, target, quantity):
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):
@@ -78,7 +81,8 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
 
     bits |= leave | FLAT_DURING * (bar.leave & NO_BUY_AFTER != 0 and quantity > 0)
     bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
-    bits |= AFFORDABILITY * (quantity == 0 or equity_at(account, bar.close) <= terms.least_equity)
+    nothing = quantity == 0 and terms.level_weight > 0
+    bits |= AFFORDABILITY * (nothing or equity_at(account, bar.close) <= terms.least_equity)
     bits |= EXIT_DUE * (account.exit_due != 0)
     if terms.has_limits == 0:
         return bits
@@ -137,8 +141,19 @@ def daily_rules(account: Account, day_loss: float, terms: Terms) -> int:
 
 
 @inlined
+def not_on_offer(level: Level, terms: Terms) -> int:
+    """It is only other symbols' level, or there is too little volatility to size it by."""
+    word, bit = terms.barred_low, int(level.bit)
+    if bit >= WORD:
+        word, bit = terms.barred_high, bit - WORD
+    weight = abs(level.value) * terms.level_weight
+    unsized = (level.value != 0) & ((weight == 0) | (weight > MAX_LEVERAGE))
+    return POSITIONS * (word >> bit & 1) | UNSIZED * unsized
+
+
+@inlined
 def level_rules(held: float, level: Level, terms: Terms) -> int:
-    size = abs(level.value)
+    size = abs(level.value) * terms.level_weight
     bits = LONG_ONLY * (terms.long_only > 0 and level.value < 0)
     bits |= ALLOWED * (not level.cleared)
     bits |= LEVERAGE * (size > terms.max_leverage)

@@ -11,7 +11,7 @@ from rllib_masked_trading.market.kernel.ledger import (
     ROUNDING,
     can_fill,
     equity_at,
-    sized_quantity,
+    quantity_of_weight,
     terms_of,
     trading_cost,
     whole_lots,
@@ -33,7 +33,8 @@ def cut_quantity(account: Account, price: float, terms: Terms) -> float:
     if abs(account.quantity) * price <= limit * (1 + ROUNDING) * equity_at(account, price):
         return account.quantity
     limit = min(limit, terms.max_leverage)
-    return sized_quantity(account, price, min(max(account.level, -limit), limit), terms)
+    weight = min(max(account.level * terms.level_weight, -limit), limit)
+    return whole_lots(quantity_of_weight(account, price, weight, 0.0, terms), terms)
 
 
 @inlined

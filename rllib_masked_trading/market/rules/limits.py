@@ -75,7 +75,7 @@ def claim_order(
     if account.exit_due and quantity == 0:  # no order makes it, so it is no turnover
         claim.traded_value = 0.0
     if quantity != 0 and quantity != account.quantity:
-        side, level = math.copysign(1.0, quantity - account.quantity), target
+        side, level = math.copysign(1.0, quantity - account.quantity), target * terms.level_weight
         if terms.lot_size > 0:
             level = claim.value / max(equity_at(account, bar.close) - claim.cost, 1e-100)
         claim.value, claim.level = 0.0, level

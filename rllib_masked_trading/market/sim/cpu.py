@@ -8,6 +8,7 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled, source_digest
 from rllib_masked_trading.envs.source import CompiledStep, Source, Step, Windows
 from rllib_masked_trading.errors import IllegalActionError
+from rllib_masked_trading.market.kernel.records import LEVEL
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.rules.blocking import MASK_FUNCTION, rule_names
@@ -222,7 +223,15 @@ class Books(Source):
     def apply_mask_function(self, chosen: np.ndarray, mask: np.ndarray | None = None) -> None:
         if (function := self.market.mask_function) and chosen.any():
             present, closes = self._present(chosen)
-            vetoes = hooks.vetoes(function, closes, self.market.levels)
+            levels = self.market.levels
+            if self.market.has_spare_levels:  # it is asked about every number that any name has
+                own = self.state.levels["value"][present]
+                values, places = np.unique(own, return_inverse=True)
+                levels = np.zeros(len(values), LEVEL)
+                levels["value"] = values
+            vetoes = hooks.vetoes(function, closes, levels)
+            if self.market.has_spare_levels:
+                vetoes = np.take_along_axis(vetoes, places.reshape(own.shape), 1)
             self.state.own[present] |= MASK_FUNCTION * vetoes
             if mask is not None:
                 mask[present.ravel()] &= ~vetoes

@@ -32,6 +32,7 @@ from rllib_masked_trading.market.sim.timeline import (
     Universe,
     bar_of,
     draw,
+    level_of,
     names_in,
     room_of,
     terms_in,
@@ -57,7 +58,7 @@ def write_own(
     for k in range(names_in(book, universe)):
         bar, terms = bar_of(book, market, universe, k), terms_in(book, market, k)
         for action in range(len(market.levels)):
-            level = market.levels[action]
+            level = level_of(book, k, action)
             if universe is not None and bar.absent:
                 bits = blocking.NO_BAR * (level.value != book.targets[k])
             else:
@@ -80,7 +81,7 @@ def choose(
     """Write each name's action and target, given its `preference [K, A]` for each action."""
     if universe is None:
         actions[0] = best(preference[0], book.own[0])
-        book.targets[0] = market.levels[actions[0]].value
+        book.targets[0] = level_of(book, 0, actions[0]).value
     else:
         room = room_of(book, universe)
         line_up(book, market, room, preference, greedy)
@@ -112,7 +113,7 @@ def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
     """Write what blocks each action of name `k`, were it to choose now."""
     planned = book.targets[k]
     for action in range(len(market.levels)):
-        level, bits = market.levels[action].value, book.own[k, action]
+        level, bits = level_of(book, k, action).value, book.own[k, action]
         if (
             room.limits[0].has_limits
             and not book.bars[k].absent
@@ -165,7 +166,7 @@ def take_turns(
             waiting = True
             continue
         actions[k], planned = best(preference[k], book.blocked[k]), book.targets[k]
-        take(book, market, room, k, market.levels[actions[k]].value)
+        take(book, market, room, k, level_of(book, k, actions[k]).value)
         left -= 1
         if waiting and book.targets[k] != planned:
             position, waiting, makes_do = 0, False, False
@@ -190,13 +191,13 @@ def give_way(
     for k in book.turns:
         if orders <= 1 or not trades_too_much(room):
             break
-        hold = action_of(market.levels, book.accounts[k].level)
+        hold = own_action(book, k, book.accounts[k].level)
         if _trades(book.claims[k]) and not book.own[k, hold]:
             take(book, market, room, k, book.accounts[k].level)
             _overrule(book, k, hold, blocking.TURNOVER, actions, as_drawn)
             orders -= 1
     for k in range(len(book.turns)):
-        asked += book.targets[k]
+        asked += book.targets[k] * terms_of(book.terms, k).level_weight
     flat, side = flat_action(market.levels), math.copysign(1.0, net_of(room.total[0]))
     for_cash = side > 0 and 1 - limits.min_cash < limits.max_net
     most = (1 - limits.min_cash if for_cash else limits.max_net) + ROUNDING
@@ -214,7 +215,7 @@ def give_way(
                 _overrule(
                     book, k, flat, blocking.CASH if for_cash else blocking.NET, actions, as_drawn
                 )
-                asked -= planned
+                asked -= planned * terms_of(book.terms, k).level_weight
 
 
 @inlined
@@ -302,6 +303,11 @@ def best(preference: np.ndarray, blocked: np.ndarray) -> int:
 @inlined
 def flat_action(levels: np.ndarray) -> int:
     return action_of(levels, 0.0)
+
+
+@inlined
+def own_action(book: Book, k: int, level: float) -> int:
+    return action_of(book.levels[min(k, len(book.levels) - 1)], level)
 
 
 @inlined

@@ -9,7 +9,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.exits import STOP_LOSS, stop_price
-from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
+from rllib_masked_trading.market.kernel.ledger import equity_at, terms_of, unrealized_return
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.rules.limits import claim_quantity, clear, count
@@ -122,7 +122,8 @@ def _observe_together(
         observe(book.accounts[k], book.bars[k], market.features, row, terms, seen[:at])
         member = _is_member(book, k)
         seen[at] = member
-        seen[at + 1] = _clipped(claim.value / equity / terms.leverage)
+        full = terms.leverage * terms_of(book.terms, k).level_weight
+        seen[at + 1] = _clipped(claim.value / equity / max(full, 1e-100))
         seen[at + 2] = _clipped(total.gross_value / equity / most)
         seen[at + 3] = _clipped(total.net_value / equity / min(limits.max_net, most))
         seen[at + 4] = _clipped(total.names / slots)

@@ -15,7 +15,7 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
-from rllib_masked_trading.market.kernel.records import Account, Bar, Episode, Fills, Terms
+from rllib_masked_trading.market.kernel.records import Account, Bar, Episode, Fills, Level, Terms
 from rllib_masked_trading.market.kernel.sessions import NEVER
 from rllib_masked_trading.market.rules.limits import MODULUS, Room
 
@@ -51,7 +51,7 @@ class Universe(NamedTuple):
 class Book(NamedTuple):
     """What the kernel changes. For many books, each array has one more axis, in front.
 
-    A lone name uses only the first five, `equity`, `own` (which is its `blocked`) and `terms`.
+    A lone name uses only the first five, `equity`, `own` (which is its `blocked`) and the last two.
     """
 
     episode: (
@@ -74,6 +74,7 @@ class Book(NamedTuple):
     groups: np.ndarray  # [G, 2]
     moments: np.ndarray  # [width, 2]: sums over the names of each feature, and of its square
     terms: np.ndarray  # TERMS [K], as of each name's latest bar; or [1], where they never vary
+    levels: np.ndarray  # LEVEL [1, A]: the market's; or [K, A], if it has spare ones to write in
 
 
 @inlined
@@ -97,7 +98,7 @@ def book_at(books: Book, index: int) -> Book:
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
         books.sessions[i], books.bars[i], books.lasts[i], books.equity[i], books.own[i],
         books.blocked[i], books.turns[i], books.claims[i], books.total[i], books.groups[i],
-        books.moments[i], books.terms[i],
+        books.moments[i], books.terms[i], books.levels[i],
     )  # fmt: skip
 
 
@@ -120,6 +121,11 @@ def bar_of(book: Book, market: MarketArrays, universe: Universe | None, k: int) 
 @inlined
 def terms_in(book: Book, market: MarketArrays, k: int) -> Terms:
     return book.terms[k] if len(market.rates) else market.terms[0]
+
+
+@inlined
+def level_of(book: Book, k: int, action: int) -> Level:
+    return book.levels[min(k, len(book.levels) - 1), action]
 
 
 @inlined

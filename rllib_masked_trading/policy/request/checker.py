@@ -127,10 +127,10 @@ def _names(
     if book:
         closes = {symbol: window.close for symbol, window in windows.items()}
         intraday = next(iter(windows.values())).interval < DAY
-        whole = snapshot.complete(policy, where, book, closes, intraday)
+        whole = snapshot.complete(policy, where, book, closes, intraday, windows)
     else:
         whole = snapshot.omitted(policy, windows)
-    held = holdings.read_holdings(whole.state, windows, policy.positions, where)
+    held = holdings.read_holdings(whole.state, windows, policy.manifest.account, where)
     return [
         Name(
             symbol,

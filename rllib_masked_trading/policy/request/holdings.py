@@ -12,6 +12,7 @@ from rllib_masked_trading.market.kernel.exits import CAN_BE_DUE, EXITS
 from rllib_masked_trading.market.kernel.records import ACCOUNT
 from rllib_masked_trading.market.orders import Order, read_owed
 from rllib_masked_trading.market.partial_fills import TOLERANCE
+from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.policy.request.inputs import HUGE, InputError, Symbol, Symbols, Where
 
 STATE_VERSION = 2  # of a kept account or book. Format 1 names no version, and no last bar
@@ -127,14 +128,14 @@ def position_field(where: Where, symbol: str | None) -> str:
 def read_holdings(
     book: Mapping[str, Any],
     symbols: Collection[str | None],
-    positions: Sequence[float],
+    account: AccountSettings,
     where: Where = "book",
 ) -> list[Held]:
     """Of a validated `BookState`, unless no run of the ledger could end in it."""
     made, tolerance = [], book.get("tolerance", TOLERANCE)
     for symbol in symbols:
         if name := book["names"].get(symbol, {}):
-            _check_position(name, positions, position_field(where, symbol))
+            _check_position(name, account.positions_of(symbol), position_field(where, symbol))
         own = {**_FLAT, **book, **name}
         made.append(
             Held(_ROW(own), own.get("waiting", own["level"]), read_owed(own, symbol), tolerance)

@@ -94,7 +94,7 @@ def brief(value: object) -> str:
 
 def check_symbol(symbol: str | None, account: AccountSettings) -> None:
     if symbol is None and account.by_symbol:
-        raise InputError("symbol", "is missing, and this policy's costs differ by symbol")
+        raise InputError("symbol", "is missing, and this policy's account has terms by symbol")
 
 
 def read_mask(field: str, mask: ArrayLike, actions: int) -> np.ndarray:

@@ -4,7 +4,7 @@ A field that a rule reads must be given. One that the policy only observes is as
 decision does not rest on it. What its level lacks counts as owed, unless prices can explain that.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, NotRequired, Required, get_args, get_origin
 
 import numpy as np
@@ -18,8 +18,10 @@ from rllib_masked_trading.market.partial_fills import TOLERANCE, nearest_level
 from rllib_masked_trading.market.rates import own_terms
 from rllib_masked_trading.market.rules.hooks import Hook
 from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.market.sizing import level_weights
 from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import holdings, inputs
+from rllib_masked_trading.policy.request.bar_window import Window
 from rllib_masked_trading.policy.request.holdings import SHARED
 from rllib_masked_trading.policy.request.inputs import InputError, Symbol, Where
 
@@ -121,8 +123,10 @@ def complete(
     given: dict[str, Any],
     closes: Mapping[Any, float],
     intraday: bool,
+    windows: Mapping[Any, Window],
 ) -> Whole:
-    """What `read_account` or `read_book` gave. `closes` has the latest of each name in it."""
+    """What `read_account` or `read_book` gave. `closes` has the latest of each name in it. Only a
+    policy with a target volatility needs their `windows`."""
     names, fields = given["names"], holdings.Position.__required_keys__
     if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
         return Whole(given, {}, {})
@@ -130,17 +134,26 @@ def complete(
     held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in closes}
     value = sum(own["quantity"] * sizes[s] * closes[s] for s, own in held.items())
     made = _Completion(policy, given, value, where, intraday)
-    whole = Whole({"names": {}}, {}, made.lacking)
+    whole, units = Whole({"names": {}}, {}, made.lacking), _level_weights(policy, windows)
     sees_peak = where == "book" and "peak_equity" not in given  # only a book's names observe it
     observed = {"peak_equity": made.shared()["peak_equity"]} if sees_peak else {}
     for symbol, own in held.items():
         at = holdings.position_field(where, symbol)
-        state, guess = made.position(own, closes[symbol], sizes[symbol], at)
+        state, guess = made.position(own, symbol, closes[symbol], units.get(symbol, 1.0), at)
         whole.state["names"][symbol] = state
         peak = {field: f"book.{field}" for field in observed if state["quantity"]}
         assumed, unknown = guess.assumed | observed, guess.unknown | peak
         whole.guesses[symbol] = guess._replace(assumed=assumed, unknown=unknown)
     return whole._replace(state=given | made.shared() | whole.state | {"cash": made.cash})
+
+
+def _level_weights(policy: LoadedPolicy, windows: Mapping[Any, Window]) -> dict[Any, float]:
+    """Of each name that has a volatility to size by."""
+    if not policy.manifest.account.is_sized:
+        return {}
+    bars = policy.observer.reader.join([*windows.values()])
+    weights = level_weights(bars, policy.manifest.account, [*windows])[bars.offsets[1:] - 1]
+    return {name: weight for name, weight in zip(windows, weights.tolist(), strict=True) if weight}
 
 
 class _Completion:
@@ -165,12 +178,13 @@ class _Completion:
         return {field: self._given.get(field, marks[field]) for field in SHARED}
 
     def position(
-        self, given: dict[str, Any], close: float, size: float, where: str
+        self, given: dict[str, Any], symbol: Any, close: float, unit: float, where: str
     ) -> tuple[dict[str, Any], Guess]:
-        """`size` is the multiplier."""
+        """`unit` is the weight of level 1."""
         policy, quantity, dust = self._policy, given["quantity"], 0.0
+        size, positions = multiplier(policy, symbol), policy.manifest.account.positions_of(symbol)
         weight = quantity * size * close / self._equity
-        least = min(abs(level) for level in policy.positions if level)
+        least = unit * min(abs(level) for level in positions if level)
         if quantity and abs(weight) <= self._tolerance * least and not given.get("level"):
             self.cash += quantity * size * close
             given = {k: v for k, v in given.items() if k not in (*WHEN_OPEN, "exit_due", "owed")}
@@ -179,7 +193,7 @@ class _Completion:
         self._check(given, [field for field in OWN if field not in known], where)
         own = dict.fromkeys((*OWN, "level"), 0) | given | {"quantity": quantity}
         if quantity:
-            own |= self._opened(given, weight, close, where)
+            own |= self._opened(given, positions, weight, unit, close, where)
         assumed = {f: own[f] for f in OBSERVED if f not in given and (quantity or dust)}
         warnings = [
             f"once a position is open, rules.{rule} will need {where}.{field}"
@@ -188,7 +202,7 @@ class _Completion:
         ]
         if own.get("exit_due") and "exit_due" not in given:
             warnings.append(f"the position is past rules.{exits.EXITS[own['exit_due']]}; close it")
-        elif policy.rules.max_step and abs(own["level"] - weight) > least / 2:
+        elif policy.rules.max_step and abs(own["level"] * unit - weight) > least / 2:
             warnings.append(
                 f"rules.max_step counts from level {own['level']:g}, though the position is "
                 f"{weight:.2g} of equity, so the order may be larger than a step"
@@ -199,12 +213,18 @@ class _Completion:
         return own, Guess(assumed, warnings, dust, own["level"], quantity, self._tolerance, unknown)
 
     def _opened(
-        self, given: dict[str, Any], weight: float, close: float, where: str
+        self,
+        given: dict[str, Any],
+        positions: Sequence[float],
+        weight: float,
+        unit: float,
+        close: float,
+        where: str,
     ) -> dict[str, Any]:
         """As if at the last close, unless the day's counts say that it is older."""
         policy, quantity = self._policy, given["quantity"]
         try:
-            level = given.get("level", nearest_level(policy.positions, policy.rules, weight))
+            level = given.get("level", nearest_level(positions, policy.rules, weight, unit))
         except UserError as error:
             raise InputError(f"{where}.quantity", f"{error}; close it, or leave it out") from None
         older = given.get("bought_today", quantity) < quantity or given.get("trades_today") == 0
@@ -213,13 +233,15 @@ class _Completion:
         entry = given.get("entry_price", close)
         own = {"level": level, "entry_price": entry, "best_price": entry}
         own |= {"bars_in_position": age, "bars_held": age} | given
-        rest = quantity * (level / weight - 1)
+        rest = quantity * (level * unit / weight - 1)
         locked = own["bars_held"] < policy.rules.min_hold_bars and rest * quantity < 0
         if due := own.get("exit_due") or _overdue(policy.rules, own, close):
             return own | {"exit_due": due}
         side, gain = np.sign(quantity), policy.rules.take_profit
         taken = gain and rest * side > 0 and exits.reaches(close, entry * (1 + side * gain), side)
-        drifted = "tolerance" not in self._given and _may_be_drift(level, weight)
+        # A sized position was ordered at another volatility, and a hold keeps its shares.
+        may_drift = policy.manifest.account.is_sized or _may_be_drift(level, weight)
+        drifted = "tolerance" not in self._given and may_drift
         return {"owed": 0.0 if locked or taken or drifted else rest} | own
 
     def _check(self, given: dict[str, Any], fields: Collection[str], where: str) -> None:

@@ -18,6 +18,7 @@ from rllib_masked_trading.market.settings import (
     RewardSettings,
     RuleSettings,
 )
+from rllib_masked_trading.market.sizing import with_bars_per_year
 from rllib_masked_trading.networks.settings import (
     Architecture,
     Hidden,
@@ -201,7 +202,7 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
     return Manifest(
         network=network,
         features=dataset.spec,
-        account=settings.account,
+        account=with_bars_per_year(settings, dataset.bars, dataset.spans["train"]),
         rules=settings.rules,
         reward=settings.reward,
         book=settings.book,

@@ -181,7 +181,8 @@ def _paper_fills(
 ) -> dict[str, list[Fill]]:
     policy = close.policy
     prices = {symbol: float(own[-1]["close"]) for symbol, own in close.bars.items()}
-    book = snapshot.complete(policy, "book", close.held, prices, intraday=False).state
+    windows = policy.observer.read_symbols(close.bars) if policy.manifest.account.is_sized else {}
+    book = snapshot.complete(policy, "book", close.held, prices, False, windows).state
     kept = KeptBook(policy, close.bars, book)
     return kept.paper_fills(bars, close.targets, split=split, dividend=dividend)
 

@@ -131,8 +131,8 @@ class MarketTask:
 
     def for_trial(self, experiment: Experiment, periods: Mapping[str, Span] | None = None) -> Self:
         data, spec, bars = experiment.data, self.dataset.spec, self.dataset.bars
-        same = (data.features, data.feature_columns, data.window)
-        if periods is None and same == (spec.features, spec.columns, spec.window):
+        same = (data.features, data.feature_columns, data.window, data.least_bars)
+        if periods is None and same == (spec.features, spec.columns, spec.window, spec.least_bars):
             return replace(self, experiment=experiment, has_rivals=True)
         if not data.source_name.startswith("synthetic:"):  # as if only its own had been read
             unused = set(spec.columns) - set(data.feature_columns)
@@ -206,10 +206,10 @@ class MarketTask:
         return {"run.tuned_on": after_a_sweep(self.experiment.run.tuned_on, self.dataset.spans)}
 
     def _luck(self, result: Backtest) -> float:
-        """Σ level × (return − forecast). It is 0 on average, and most of a result's noise."""
+        """Σ weight × (return − forecast). It is 0 on average, and most of a result's noise."""
         log, market = result.log, self.guided_market
         known = ~(np.append(log.first[1:], True) | np.append(log.first[2:], [True, True]))
-        rows, levels = log.row[known], market.levels["value"][log.action[known]]
+        rows, levels = log.row[known], (log.target * result.level_weights)[known]
         surprises = order_returns(market, self.dataset, rows) - market.outlook["forecast"][rows]
         return float(levels @ surprises) / (1 if market.universe else log.first.sum())
 

@@ -50,7 +50,7 @@ def _of_policy(manifest: Manifest, tensors: store.Tensors) -> Flat:
     if spec := manifest.features:
         values |= {
             **{f"data.{key}": getattr(spec, key) for key in ("features", "columns", "window")},
-            "account.positions": list(manifest.account.positions),
+            "account.positions": list(manifest.account.levels),
             "rules.observe_limits": manifest.rules.observe_limits,
             "book": "set" if manifest.book else "unset",
         }
@@ -69,7 +69,7 @@ def _of_experiment(experiment: Experiment) -> Flat:
         "data.features": experiment.data.features,
         "data.columns": experiment.data.feature_columns,
         "data.window": experiment.data.window,
-        "account.positions": list(experiment.account.positions),
+        "account.positions": list(experiment.account.levels),
         "rules.observe_limits": experiment.rules.observe_limits,
         "book": "set" if experiment.book else "unset",
     }

@@ -149,8 +149,8 @@ def test_targets_that_may_carry_the_ends_of_moved_bars_are_refused():
 
     def asked(times, **settings):
         settings = DataSettings(source=source, **settings)
-        actions = read_targets(pd.Series(1.0, times), read_bars(settings), [0, 1], settings)
-        return list(np.flatnonzero(actions == 1))
+        levels = read_targets(pd.Series(1.0, times), read_bars(settings), [0, 1], settings, 1)
+        return list(np.flatnonzero(levels == 1))
 
     with pytest.raises(UserError, match=r"set data\.stamped to end"):
         asked(true[5:7])
