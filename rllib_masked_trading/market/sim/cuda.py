@@ -16,7 +16,8 @@ THREADS = 128  # a block
 
 @cuda.jit(cache=False)
 def _restart_all(arguments: tuple, count: int, out: Step) -> None:
-    if (i := cuda.grid(1)) < count:
+    i = cuda.grid(1)
+    if i < count:
         step.restart(arguments, i, out)
 
 
@@ -29,25 +30,29 @@ def _choose_all(
     actions: np.ndarray,
     mask: np.ndarray,
 ) -> None:
-    if (i := cuda.grid(1)) < count:
+    i = cuda.grid(1)
+    if i < count:
         step.choose(arguments, i, preference, greedy, actions, mask)
 
 
 @cuda.jit(cache=False)
 def _advance_all(arguments: tuple, count: int, actions: np.ndarray, out: Step) -> None:
-    if (i := cuda.grid(1)) < count:
+    i = cuda.grid(1)
+    if i < count:
         step.advance(arguments, i, actions, out, True)
 
 
 @cuda.jit(cache=False)
 def _locate_all(arguments: tuple, count: int, rows: np.ndarray) -> None:
-    if (i := cuda.grid(1)) < count:
+    i = cuda.grid(1)
+    if i < count:
         step.locate(arguments, i, rows)
 
 
 @cuda.jit(cache=False)
 def _resume_all(arguments: tuple, count: int) -> None:
-    if (i := cuda.grid(1)) < count:
+    i = cuda.grid(1)
+    if i < count:
         market, universe, books = unpack(arguments)
         timeline.resume(book_at(books, i), market, universe)
         joint_mask.write_own(book_at(books, i), market, universe)
