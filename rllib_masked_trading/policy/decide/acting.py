@@ -139,8 +139,8 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     market = Market.of_book(*arrays, universe, function, bars.columns, rates)
     books = Books(market, len(names) // market.names, None)
     state = books.state
-    state.rows.flat, state.accounts.ravel()[:] = rows, accounts
-    state.targets.flat = [name.held.target for name in names]
+    state.rows.ravel()[:], state.accounts.ravel()[:] = rows, accounts
+    state.targets.ravel()[:] = [name.held.target for name in names]
     if universe:
         state.episode["row"] = len(universe.times) - 1
     try:

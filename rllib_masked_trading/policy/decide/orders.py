@@ -55,7 +55,8 @@ def plan(books: Books, actions: np.ndarray, held: Sequence[Held]) -> list[Planne
         resized = _resized(books, actions, held, None)
         return _orders(*arrays, accounts, rows, actions, resized, _UNSIZED).tolist()
 
-    book, orders = book_at(state, 0), np.zeros(len(rows), _PLAN)
+    book = book_at(state, 0)
+    orders: np.ndarray = np.zeros(len(rows), _PLAN)
     room, present = room_of(book, market.book_arrays()), np.flatnonzero(~book.bars["absent"])
     chosen = rows[present], actions[present], _resized(books, actions, held, room)[present]
     before, closes, costs = accounts[present], book.bars["close"][present], np.zeros(len(present))

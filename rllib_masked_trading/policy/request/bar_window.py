@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple, Self
+from operator import is_
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -187,11 +188,8 @@ class WindowReader:
                 problem = costs.describe(setting, own[wrong.argmax()])
                 raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
-        flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
-        for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
-            if not isinstance(flag, NUMBER) or flag not in (0, 1):
-                field = f"bars[{len(time) + skipped - 1}].{name}"
-                raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
+        if not all(map(is_, flags, FLAG_DEFAULTS.values())):
+            flags = _checked_flags(flags, len(time) + skipped - 1)
         if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
             given = [False] * len(given)
         if not all(given):
@@ -227,6 +225,14 @@ class WindowReader:
             traded = {name: getattr(bars, name) / bars.close * values[-1] for name in PRICES}
             return replace(bars, traded=traded | {ADJUSTED: bars.close})
         return bars.adjusted(values[-1]) if self.traded else bars
+
+
+def _checked_flags(flags: tuple[Any, ...], row: int) -> tuple[float, ...]:
+    flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
+    for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
+        if not isinstance(flag, NUMBER) or flag not in (0, 1):
+            raise InputError(f"bars[{row}].{name}", f"must be 0 or 1, not {brief(flag)}")
+    return flags
 
 
 def counts_traded_shares(account: AccountSettings, rules: RuleSettings) -> bool:

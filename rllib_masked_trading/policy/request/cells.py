@@ -30,7 +30,7 @@ def read_cells(
             _one_symbol(bars[0].get("symbol"), bars[-1].get("symbol"))
         except AttributeError:
             raise InputError("bars", "each bar must be an object of names and values") from None
-        flags = tuple(bars[-1].get(name, usual) for name, usual in FLAG_DEFAULTS.items())
+        flags = tuple(map(bars[-1].get, FLAG_DEFAULTS, FLAG_DEFAULTS.values()))
         return cells, flags, len(bars) - len(recent)
     if isinstance(bars, list | tuple):
         return [[] for _ in names], (), 0

@@ -24,6 +24,7 @@ from rllib_masked_trading.policy.request.last_bar import first_between
 
 NEW = "new"
 STAMP = 5  # numbers: three for the bar's time, the policy, and how many names were answered
+_NO_MEMORY = np.zeros(0, np.float32)
 _BASE = 1 << 20
 _AFRESH = f'send state: "{NEW}" to start with no memory'
 
@@ -45,8 +46,11 @@ def read(
 ) -> list[np.ndarray]:
     """The memory of each name of `times`. One that the last answer did not have starts afresh,
     and a new book may come with no state."""
-    size, afresh = policy.scorer.state_size, _is_afresh(given)
-    states: dict[Any, Any] = {}
+    size = policy.scorer.state_size
+    if given is None and not size:
+        return [_NO_MEMORY] * len(times)
+    afresh = _is_afresh(given)
+    states: Any = {}
     if not (afresh or given is None):
         each = validated(BY_SYMBOL, given, "state") if where == "book" else {min(times): given}
         states = {symbol: own for symbol, own in each.items() if own is not None}
