@@ -19,7 +19,7 @@ class Desk:
     def __init__(self, limits, **held):
         self.bars = panel(**{name: [price] * 12 for name, price in PRICES.items()})
         self.policy = made(self.bars, FREE | {"positions": LEVELS}, limits, [])[0]
-        self.policy.scorer = SimpleNamespace(values=self.values, state_size=0)
+        self.policy.scorer = SimpleNamespace(values=self.values, state_size=0, temperature=1.0)
         self.live = LiveBook(self.policy, self.day(0))
         fills = {name: [Fill(w * 1e5 / PRICES[name], PRICES[name], w)] for name, w in held.items()}
         self.live.update(self.day(1), held, fills)
