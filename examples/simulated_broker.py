@@ -36,6 +36,7 @@ class Statement:
     dividend: float = 0.0  # for one share
     stop_price: float | None = None  # of the order that rested, as the client gave it
     orders: list = field(default_factory=list)
+    unanswered: bool = False  # until the client has been heard from after this close
 
     @property
     def equity(self):
@@ -61,7 +62,7 @@ class Broker:
 
     def rest_stop(self, price):
         """For the whole position, until it is replaced or reached. None cancels it."""
-        self._stop_price = price
+        self._stop_price, self.statements[-1].unanswered = price, False
 
     def next_day(self, withdraw=0.0):
         last, day = self.statements[-1], len(self.statements)
@@ -70,6 +71,7 @@ class Broker:
         bar, dividend = self._priced(self._bars[self._first + day]), paid * last.bar["close"]
         cash = last.cash - withdraw + last.quantity * dividend
         today = Statement(bar, cash, last.quantity, withdraw, dividend, self._stop_price)
+        today.unanswered = True
         if self._order:
             self._execute(today, self._order, bar["open"])
         self._order = None
@@ -114,8 +116,9 @@ def broken_rules(statements, rules):
         if held and stopping:  # what a stop left unsold must be offered at once
             check("stop_loss", any(order.quantity == -held for order in today.orders))
         elif held:
-            wanted = cost * (1 - rules["stop_loss"])
-            check("stop_loss", abs((today.stop_price or 0) / wanted - 1) < 0.002)
+            wanted = cost * (1 - rules["stop_loss"])  # a client that is down cannot move its stop
+            is_there = abs((today.stop_price or 0) / wanted - 1) < 0.002
+            check("stop_loss", is_there or last.unanswered)
         cost *= 1 - today.dividend / close
         for order in today.orders:
             check("lot_size", order.quantity % rules["lot_size"] == 0)

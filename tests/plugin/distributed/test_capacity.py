@@ -32,7 +32,8 @@ def test_bundles_fit_only_whole_on_one_node(bundles, nodes, expected):
 AUTOSCALED = """
 import sys
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.workflows.cluster import confined, require_resources
+from rllib_masked_trading.plugin.distributed.capacity import require_resources
+from rllib_masked_trading.workflows.cluster import confined
 with confined() as starting:
     import ray
     from ray.cluster_utils import Cluster
