@@ -1,6 +1,6 @@
 """What was understood of a source."""
 
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -25,47 +25,10 @@ from rllib_masked_trading.errors import UserError
 
 SHOWN_SYMBOLS = 30
 
-
-class Gap(TypedDict):
-    after: str
-    length: str
+Facts = dict[str, Any]  # what `inspect --json` prints, or a part of it
 
 
-class SymbolFacts(TypedDict):
-    bars: int
-    first: str
-    last: str
-    first_close: float
-    last_close: float
-    gaps: int
-    longest_gap: Gap | None
-
-
-class FeatureFacts(TypedDict):
-    """Unscaled, over all the bars for which it is known."""
-
-    bars: int
-    mean: float
-    deviation: float
-    least: float
-    most: float
-
-
-class Inspection(TypedDict):
-    source: str
-    roles: dict[str, str]
-    columns: list[str]
-    interval: str | None  # of all the bars together
-    intervals: list[str]  # those that the symbols have
-    symbols: dict[str, SymbolFacts]
-    features: dict[str, FeatureFacts]  # by label
-    lookback: int | None  # bars that one decision needs
-    jumps: dict[str, str]  # that `data.jumps` must settle, by their keys there
-    problems: list[str]
-    notes: list[str]
-
-
-def inspect(settings: DataSettings) -> Inspection:
+def inspect(settings: DataSettings) -> Facts:
     """A JSON-ready account of the source. `problems` would stop training; they are also notes."""
     reading = read_source(settings, every_column=True)
     bars = reading.bars
@@ -92,15 +55,16 @@ def inspect(settings: DataSettings) -> Inspection:
             symbol: _symbol(bars, bars.rows(i), reading.closes[i], intervals[i])
             for i, symbol in enumerate(bars.symbols)
         },
-        "features": features,
-        "lookback": lookback,
-        "jumps": {jump.name: str(jump) for jump in reading.jumps},
+        "features": features,  # by label
+        "lookback": lookback,  # bars that one decision needs
+        "jumps": {jump.name: str(jump) for jump in reading.jumps},  # for `data.jumps` to settle
         "problems": problems,
         "notes": [*problems, *bars.notes],
     }
 
 
-def _feature(values: np.ndarray) -> FeatureFacts:
+def _feature(values: np.ndarray) -> Facts:
+    """Unscaled, over all the bars for which it is known."""
     return {
         "bars": len(values),
         "mean": float(values.mean()),
@@ -110,7 +74,7 @@ def _feature(values: np.ndarray) -> FeatureFacts:
     }
 
 
-def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> SymbolFacts:
+def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> Facts:
     time = bars.time[rows]
     steps = np.diff(time)
     # Between daily bars a long weekend is no gap. Between shorter ones, a night is.
@@ -130,7 +94,7 @@ def _symbol(bars: Bars, rows: slice, closes: np.ndarray, interval: int) -> Symbo
     }
 
 
-def render(summary: Inspection) -> Group:
+def render(summary: Facts) -> Group:
     """`inspect`'s result for a terminal."""
     symbols = summary["symbols"]
     total = sum(symbol["bars"] for symbol in symbols.values())
@@ -176,7 +140,7 @@ def render(summary: Inspection) -> Group:
     return Group(facts, "", table, *features, *([""] if lines else []), *lines)
 
 
-def _features_table(features: dict[str, FeatureFacts]) -> Table:
+def _features_table(features: dict[str, Facts]) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in ("Feature", "Known for", "Mean", "Deviation", "Least", "Most"):
         table.add_column(heading, overflow="fold")

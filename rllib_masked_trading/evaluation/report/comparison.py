@@ -1,6 +1,5 @@
 """Several backtests side by side: their figures, the settings that differ, and a paired test."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
@@ -18,7 +17,6 @@ from rllib_masked_trading.evaluation.statistics import paired
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
 from rllib_masked_trading.evaluation.wording import Summary, count
-from rllib_masked_trading.files import write_file
 
 FORMAT_VERSION = 1
 KIND = "comparison"
@@ -155,5 +153,4 @@ def write_comparison(summary: Summary, records: Records, folder: Path) -> None:
         scope=scope,
         scripts=["plotly", "page.js"],
     )
-    write_file(folder / output.REPORT, page.encode())
-    write_file(folder / output.SUMMARY, json.dumps(summary, indent=2, allow_nan=False).encode())
+    output.write_page(folder, page, summary)

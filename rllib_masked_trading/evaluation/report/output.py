@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
+from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.files import write_file
 
@@ -23,20 +22,6 @@ BOOK, ABOUT, ACTIONS = "book.parquet", "about.json", "corporate_actions.parquet"
 FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT, ACTIONS)
 
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
-
-
-def write_backtest(
-    backtest: Backtest,
-    folder: Path,
-    *,
-    history: History | None = None,
-    look: int | None = None,
-    origin: Origin = UNKNOWN,
-) -> Summary:
-    """Write the files, and return the summary."""
-    analysis = analyse(backtest, look=look)
-    write_analysis(analysis, folder, history=history, origin=origin)
-    return analysis.summary
 
 
 def write_analysis(
@@ -66,11 +51,15 @@ def write_report(
     trials: Sequence[Summary] = (),
     origin: Origin = UNKNOWN,
 ) -> None:
-    """The page, then the summary: a folder that has summary.json is complete."""
     page = render_page(analysis, learning=learning, seeds=seeds, trials=trials, origin=origin)
-    write_file(folder / REPORT, page.encode())
     write_file(folder / ABOUT, json.dumps(describe(analysis.backtest, origin), indent=2).encode())
-    write_file(folder / SUMMARY, json.dumps(analysis.summary, indent=2, allow_nan=False).encode())
+    write_page(folder, page, analysis.summary)
+
+
+def write_page(folder: Path, page: str, summary: Summary) -> None:
+    """The page, then the summary: a folder that has summary.json is complete."""
+    write_file(folder / REPORT, page.encode())
+    write_file(folder / SUMMARY, json.dumps(summary, indent=2, allow_nan=False).encode())
 
 
 def write_parquet(path: Path, table: pa.Table) -> None:

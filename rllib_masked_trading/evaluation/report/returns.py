@@ -1,6 +1,5 @@
 """The short report of an env that is no market: a policy's returns beside random legal play."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ from rllib_masked_trading.evaluation.episodes import Episode, figures, returns_o
 from rllib_masked_trading.evaluation.report import facts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
 from rllib_masked_trading.evaluation.report.console import printable
-from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History
+from rllib_masked_trading.evaluation.report.output import History, write_page
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.wording import Summary, count, setting
-from rllib_masked_trading.files import write_file
 
 COLUMNS = ("Policy", "Random legal play")
 ROWS = {
@@ -64,7 +62,6 @@ def write_returns(
     *,
     origin: Origin = UNKNOWN,
 ) -> None:
-    """The page, then the summary: a folder that has summary.json is complete."""
     page = render(
         "returns.html",
         s=summary,
@@ -78,8 +75,7 @@ def write_returns(
         validations=[line for line in history if "validation_score" in line],
         trials=trials,
     )
-    write_file(folder / REPORT, page.encode())
-    write_file(folder / SUMMARY, json.dumps(summary, indent=2, allow_nan=False).encode())
+    write_page(folder, page, summary)
 
 
 def render_returns(summary: Summary) -> RenderableType:

@@ -1,7 +1,5 @@
 """How each member of an ensemble would have traded alone."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
@@ -11,23 +9,20 @@ from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.policy.saved.ensemble import members
 
 
-def member_backtests(backtest: Backtest) -> Iterator[tuple[int, Backtest]]:
-    """With its seed, over the same bars, rules and costs. In a walk-forward, a seed has a member
-    in every fold. One at a time, as a log is large."""
+def member_figures(backtest: Backtest) -> tuple[dict[int, Curve], list[Summary]]:
+    """Over the same bars, rules and costs. In a walk-forward, a seed has a member in every fold.
+
+    `agreement` is the share of bars on which a member asked for the ensemble's level.
+    """
     scenario, policies = backtest.scenario, backtest.policies
     if not (policies and policies[0].manifest.network.seeds):
-        return
+        return {}, []
     by_seed = [members(policy) for policy in policies]
     features = [features_of(policy, scenario.bars) for policy in policies]
-    for seed in by_seed[0]:
-        traders = (Trader.of(own[seed], seen) for own, seen in zip(by_seed, features, strict=True))
-        yield seed, Backtest(scenario, relay(scenario, policies, traders), "baseline")
-
-
-def member_figures(backtest: Backtest) -> tuple[dict[int, Curve], list[Summary]]:
-    """`agreement` is the share of bars on which a member asked for the ensemble's level."""
     curves, figures = {}, []
-    for seed, own in member_backtests(backtest):
+    for seed in by_seed[0]:
+        traders = (Trader.of(one[seed], seen) for one, seen in zip(by_seed, features, strict=True))
+        own = Backtest(scenario, relay(scenario, policies, traders), "baseline")
         curves[seed] = own.curve
         figures.append(
             {

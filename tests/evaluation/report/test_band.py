@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report.output import write_backtest
+from rllib_masked_trading.evaluation.report.output import write_analysis
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.report.helpers import Page
 from tests.policies import random_policy
@@ -39,7 +40,7 @@ def test_the_report_draws_the_band_that_a_policy_has(source, size, book, truth, 
     account = {"positions": [-size, 0, size], "fee_bps": 12, "slippage_bps": 0}
     data = {"source": f"synthetic:{source}", "features": ["returns"], "window": 1}
     policy, dataset = banded({"data": data, "account": account, "book": book}, 0.5)
-    write_backtest(run_policy(policy, dataset, "test"), tmp_path)
+    write_analysis(analyse(run_policy(policy, dataset, "test")), tmp_path)
     (chart,) = (c for c in Page(tmp_path / "report.html").charts if "Level chosen" in str(c))
     *best, short, long = chart["data"]
     assert chart["layout"]["xaxis"]["title"]["text"] == "signal"

@@ -8,7 +8,8 @@ import pytest
 from pytest import approx
 
 from rllib_masked_trading import Experiment, __version__, backtest
-from rllib_masked_trading.evaluation.report.output import write_backtest
+from rllib_masked_trading.evaluation.report.output import write_analysis
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.compare import compare
 from tests.browser import DESKTOP, PHONE, chromium, facts, fits, opened, settle
 from tests.evaluation.markets import FREE, frame, trade
@@ -117,7 +118,9 @@ def million(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("million"), np.random.default_rng(0)
     source = "synthetic:planted?bars=250000&symbols=4&interval=1m&volatility=0.0003"
     result = trade(source, lambda bars: random.choice([-1, -0.5, 0, 0.5, 1], len(bars)))
-    return folder, write_backtest(result, folder)
+    analysis = analyse(result)
+    write_analysis(analysis, folder)
+    return folder, analysis.summary
 
 
 def test_a_million_bars_with_a_trade_on_most_give_a_small_page(million):

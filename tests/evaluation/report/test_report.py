@@ -10,7 +10,8 @@ from rllib_masked_trading.evaluation.backtest.round_trips import round_trips
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report.charts import scores_by_setting, steps, thin
 from rllib_masked_trading.evaluation.report.console import render
-from rllib_masked_trading.evaluation.report.output import read_history, write_backtest
+from rllib_masked_trading.evaluation.report.output import read_history, write_analysis
+from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.evaluation.markets import FREE, frame, trade
 from tests.evaluation.report.helpers import HOSTILE, Page
 from tests.policies import ensemble_of, random_policy, varied
@@ -24,7 +25,9 @@ def written(tmp_path_factory):
     closes = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 600).cumsum())
     sections = {"data": {"source": frame(closes, HOSTILE)}, "rules": {"min_hold_bars": 5}}
     result = run_policy(*random_policy(sections), "test")
-    return folder, result, write_backtest(result, folder, history=HISTORY)
+    analysis = analyse(result)
+    write_analysis(analysis, folder, history=HISTORY)
+    return folder, result, analysis.summary
 
 
 def test_the_files_hold_what_the_backtest_does(written):
@@ -104,7 +107,9 @@ def test_half_a_line_of_history_is_passed_over(tmp_path):
 
 def shown(result, folder):
     """The summary, and the text of the page and of the console."""
-    summary = write_backtest(result, folder)
+    analysis = analyse(result)
+    write_analysis(analysis, folder)
+    summary = analysis.summary
     console = Console(file=io.StringIO(), width=300)
     console.print(render(summary))
     return summary, "\n".join(Page(folder / "report.html").texts), console.file.getvalue()

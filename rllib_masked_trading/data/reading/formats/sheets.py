@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -120,9 +120,8 @@ def _json_rows(name: str, value: object) -> tuple[list[str], Iterable[Sequence[o
 
 def _content(file: File) -> bytes:
     with file.open() as stream:
-        blocks: Iterator[bytes] = iter(lambda: stream.read(1 << 20), b"")
         content = bytearray()
-        for block in blocks:
+        while block := stream.read(1 << 20):
             content += block
             if len(content) > MAX_BYTES:
                 raise _too_large(file.name)
