@@ -26,7 +26,7 @@ from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.synthetic import Optimum, expected_gain
 from rllib_masked_trading.data.synthetic.markets import SyntheticMarket
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.baselines.ridge import run_ridge
+from rllib_masked_trading.evaluation.baselines.tuned import run_tuned
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.tasks.market import MarketTask
@@ -143,7 +143,8 @@ def measure(market, settings, seed, against_ridge):
     if experiment.book and experiment.book.max_net:
         figures["largest net"] = np.abs(backtest.log.book.closes["net"]).max()
     if against_ridge:  # the fresh accounts are independent, so they pair up for a t-test
-        ridge = gains(run_ridge(backtest, task.dataset.bars)[0], experiment, source)
+        baseline = run_tuned(backtest, task.dataset.bars, ["ridge"])["ridge"]
+        ridge = gains(baseline.backtest, experiment, source)
         figures["ridge's share"] = sum(ridge) / best
         figures["p of the lead"] = ttest_rel(mine, ridge, alternative="greater").pvalue
     return figures

@@ -8,11 +8,14 @@ BASELINES = {
     "long_under_rules": "Long, under the rules",
     "flat": "Flat",
     "ridge": "Ridge regression",
+    "trees": "Boosted trees",
+    "trend": "Trend rule",
     "random_legal": "Random legal play",
 }
 BOOK_BASELINES = {
     "buy_and_hold": "Equal weight, held",
     "equal_weight": "Equal weight, rebalanced",
+    "momentum": "Momentum",
     "random_legal": "Random legal books",
 }
 

@@ -281,7 +281,7 @@ def _are_own(bars: Bars, read_with: DataSettings, trained: DataSpec) -> bool:
 
 
 def _training_bars(result: Backtest) -> Bars | None:
-    """For the ridge baseline on other data, if they are on this machine and have not changed."""
+    """For the tuned baselines on other data, if they are on this machine and have not changed."""
     if not result.policies:
         return None
     (policy,) = result.policies

@@ -167,7 +167,7 @@ def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Ba
     scenario = scenario_of(policies[0], bars, periods)
     log = relay(scenario, policies, (Trader.of(p, features_of(p, bars)) for p in policies))
     times = bars.time[log.row]
-    turn = np.searchsorted(_handovers(policies), times, "right")
+    turn = np.searchsorted(handovers(policies), times, "right")
     held_out = all(_unseen(policy, times[turn == i]) for i, policy in enumerate(policies))
     return Backtest(scenario, log, "walk-forward", "test", held_out, policies=tuple(policies))
 
@@ -190,10 +190,10 @@ def features_of(policy: Policy, bars: Bars, blanked: str | None = None) -> np.nd
 
 def relay(scenario: Scenario, policies: Sequence[Policy], traders: Iterable[Trader]) -> Log:
     """Each trader takes the turn of its policy."""
-    return replay_in_turn(scenario, traders, _handovers(policies))
+    return replay_in_turn(scenario, traders, handovers(policies))
 
 
-def _handovers(policies: Sequence[Policy]) -> list[int]:
+def handovers(policies: Sequence[Policy]) -> list[int]:
     return [data_of(policy).periods["test"][0] for policy in policies[1:]]
 
 

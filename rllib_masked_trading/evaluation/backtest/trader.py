@@ -42,6 +42,9 @@ class Trader(NamedTuple):
     features: np.ndarray = np.zeros((0, 0), np.float32)
     observation_size: int = 0  # 0 without a scorer
     volatility: float = 1.0
+    # Beside `preference`: level × the bar's forecast − hurdle × |level − present level|.
+    forecast: np.ndarray = np.zeros(0)
+    hurdle: float = 0.0
 
     @classmethod
     def of(cls, policy: Policy, features: np.ndarray) -> Self:
@@ -57,7 +60,7 @@ class Trader(NamedTuple):
         scorer = self.scorer
         if not isinstance(scorer, Perceptron):
             scorer = Perceptron(temperature=float(scorer.temperature))
-        return Trader(*self[:3], None, scorer, observation_size=self.observation_size)
+        return self._replace(place=None, scorer=scorer, features=Trader().features, volatility=1.0)
 
 
 class Scratch(NamedTuple):
@@ -125,6 +128,11 @@ def _write_values(
             own[action] = trader.preference[action] if len(trader.preference) else 0.0
         if len(network.sizes) and present:
             write_values(network, scratch.observations[k], scratch.legal[k], scratch.layers, own)
+        elif len(trader.forecast) and present:
+            forecast, held = trader.forecast[book.rows[k]], book.accounts[k].level
+            for action in range(actions):
+                level = market.levels[action].value
+                own[action] += level * forecast - trader.hurdle * abs(level - held)
         elif len(trader.targets):  # or else a hold, or else an exit
             own[joint_mask.flat_action(market.levels)] = 1
             own[joint_mask.own_action(book, k, book.accounts[k].level)] = 2

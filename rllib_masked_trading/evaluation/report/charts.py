@@ -25,7 +25,8 @@ COLOURS = {
     **{"blue": BLUE, "grey": GREY, "green": GREEN, "red": RED, "amber": AMBER},
     **{"pale": PALE, "wash": WASH},
 }
-RUNS = (BLUE, AMBER, GREEN, RED, "#9b6ae0", "#17a2b0", "#d95fa7", GREY)
+PURPLE = "#9b6ae0"
+RUNS = (BLUE, AMBER, GREEN, RED, PURPLE, "#17a2b0", "#d95fa7", GREY)
 BASELINES = {
     "buy_and_hold": {"color": GREY},
     "long_under_rules": {"color": GREY, "dash": "dot"},
@@ -33,6 +34,9 @@ BASELINES = {
     "flat": {"color": FAINT, "dash": "dash"},
     "random_legal": {"color": AMBER},
     "ridge": {"color": GREEN},
+    "trees": {"color": GREEN, "dash": "dot"},
+    "trend": {"color": PURPLE},
+    "momentum": {"color": PURPLE},
 }
 LEARNING = {
     "validation_score": "Validation score",

@@ -134,8 +134,9 @@ def _robustness_lines(summary: Summary) -> list[str]:
 
 
 def _worth_lines(summary: Summary) -> list[str]:
-    """Summaries of the first release have neither."""
-    lines = [summary["ridge"]["verdict"]] if summary.get("ridge") else []
+    """Older summaries compare with the regression alone, and the first have neither part."""
+    lead = summary.get("best_baseline") or summary.get("ridge")
+    lines = [lead["verdict"]] if lead else []
     if use := summary.get("feature_use"):
         used = [(label, row) for label, row in use["features"].items() if row["decisions_changed"]]
         losses = ", ".join(f"{k} {share(row['return_lost'])}" for k, row in used[:MAX_LINES])

@@ -16,6 +16,7 @@ from rllib_masked_trading.evaluation.statistics import (
     collapse,
     evidence,
     feature_importance,
+    lead,
     robustness,
     verdict,
 )
@@ -47,8 +48,8 @@ def analyse(
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
     profitable = bool(found and found.p_profit <= evidence.LEVEL)
-    ridge_curve, ridge = feature_importance.against_ridge(backtest, training_bars)
-    others |= ridge_curve
+    tuned, leads = lead.against_baselines(backtest, training_bars)
+    others |= tuned
     figures = {
         "kind": backtest.kind,
         "split": backtest.split,
@@ -70,7 +71,7 @@ def analyse(
         "evidence": found and {k: v for k, v in asdict(found).items() if k != "sharpe_interval"},
         "suspect_columns": suspect_columns(backtest, profitable),
         "baselines": {name: other.figures() for name, other in others.items()},
-        "ridge": ridge,
+        **leads,
         "feature_use": feature_importance.feature_use(backtest),
         "symbols": _symbol_figures(backtest, trades),
     }

@@ -30,11 +30,9 @@ class Forecast(NamedTuple):
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """float32 `[bars]`, from `features [bars, width]`."""
         values = lagged_sum(features, self.weights) + np.float32(self.intercept)
-        for first in range(0, len(values) if self.trees else 0, BLOCK):
-            rows = np.arange(first, min(first + BLOCK, len(values)))
-            with one_thread():
-                found = self.trees.predict(windows(features, rows, len(self.weights)))
-            values[rows] += self.tree_unit * found
+        if self.trees:
+            rows, lags = np.arange(len(values)), len(self.weights)
+            values += self.tree_unit * tree_forecast(self.trees, features, rows, lags)
         return values
 
 
@@ -141,6 +139,15 @@ def boosted_trees(x: np.ndarray, y: np.ndarray, later_x: np.ndarray, later_y: np
     )
     with one_thread():
         return trees.fit(x, y, X_val=later_x, y_val=later_y)
+
+
+def tree_forecast(trees: Any, features: np.ndarray, rows: np.ndarray, lags: int) -> np.ndarray:
+    """At each of `rows`, from its window."""
+    values = np.empty(len(rows))
+    with one_thread():
+        for block in (slice(first, first + BLOCK) for first in range(0, len(rows), BLOCK)):
+            values[block] = trees.predict(windows(features, rows[block], lags))
+    return values
 
 
 def one_thread() -> Any:

@@ -1,0 +1,143 @@
+"""The forecasts that a sceptic would try before reinforcement learning."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.baselines.equal_weight import membership
+from rllib_masked_trading.market.guide import forecast as fitting
+from rllib_masked_trading.market.guide.forecast import lagged_sum, sample, windows
+
+HORIZONS = (1, 4, 16)  # bars, of the regression
+PENALTIES = tuple(10.0**power for power in range(-4, 3))  # for each row
+LOOKBACKS = (5, 21, 63, 126, 252)  # bars, of the trend
+MIN_ROWS = 30
+# Beyond these, a fit takes a sample of the rows, and the trees take the window's latest bars.
+MAX_NUMBERS, MAX_TREE_NUMBERS, MAX_TREE_INPUTS = 8_000_000, 1_200_000, 16
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What forecasts are made from. In a neutral book, all is relative to the other names."""
+
+    scenario: Scenario
+    own_features: np.ndarray  # [bars, width], as the policy sees them
+    window: int
+    neutral: bool
+
+    @cached_property
+    def features(self) -> np.ndarray:
+        features = self.own_features.copy() if self.neutral else self.own_features
+        for column in features.T if self.neutral else ():
+            column[:] = self.relative(column)
+        return features
+
+    @cached_property
+    def _closes(self) -> np.ndarray:
+        """For each bar, a number that it shares with the others of its time."""
+        return np.unique(self.scenario.bars.time, return_inverse=True)[1]
+
+    def relative(self, values: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+        """The `values` of some `rows`, less their mean over the members at each close."""
+        close, counts = self._closes[rows], membership(self.scenario)[rows] & ~np.isnan(values)
+        total = np.bincount(close, np.where(counts, values, 0))
+        return values - (total / np.maximum(np.bincount(close, counts), 1))[close]
+
+    def returns(self, periods: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rows, and the returns that an order at each would have met. None leaves the period."""
+        spans = [np.arange(first, last - horizon) for first, last in periods if first >= 0]
+        rows, opens = np.concatenate([np.zeros(0, int), *spans]), self.scenario.bars.open
+        return rows, opens[rows + 1 + horizon] / opens[rows + 1] - 1
+
+    def examples(
+        self, periods: np.ndarray, horizon: int, lags: int, numbers: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Windows of about `numbers` in all, and the returns that followed, less their outliers."""
+        (rows, y), inputs = self.returns(periods, horizon), lags * self.features.shape[1]
+        if not len(rows):
+            return np.zeros((0, inputs), np.float32), y
+        y = self.relative(y, rows) if self.neutral else y
+        y = y.clip(y.mean() - fitting.OUTLIER * y.std(), y.mean() + fitting.OUTLIER * y.std())
+        kept = sample(len(rows), numbers // max(inputs, 12))
+        return windows(self.features, rows[kept], lags), y[kept]
+
+    def lags(self, most_inputs: int) -> int:
+        return min(self.window, max(most_inputs // max(self.features.shape[1], 1), 1))
+
+
+class Forecast(NamedTuple):
+    predict: Callable[[Inputs, np.ndarray], np.ndarray]  # at those rows, in any unit
+    settings: dict[str, float]
+
+
+def ridges(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[Forecast]:
+    """For each horizon that both periods have room for: with the penalty that predicts `check`
+    best, on the whole window or on its last bar."""
+    lags, width = inputs.lags(fitting.MAX_INPUTS), inputs.features.shape[1]
+    for horizon in HORIZONS:
+        x, y = inputs.examples(train, horizon, lags, MAX_NUMBERS)
+        later_x, later_y = inputs.examples(check, horizon, lags, MAX_NUMBERS)
+        if len(y) < MIN_ROWS or not len(later_y):
+            return
+        centre = x.mean(0, np.float64).astype(np.float32)
+        gram, moments = _moments(x, y - y.mean(), centre)
+        later_gram, later_moments = _moments(later_x, later_y - y.mean(), centre)
+        weights = np.zeros((len(gram), 2, len(PENALTIES)))
+        for i, used in enumerate((slice(len(gram) - width, None), slice(None))):
+            variances, axes = np.linalg.eigh(gram[used, used])
+            along = axes.T @ moments[used]
+            weights[used, i] = axes @ (along[:, None] / (variances[:, None] + PENALTIES))
+        weights = weights.reshape(len(gram), 2 * len(PENALTIES))
+        best = int(((later_gram @ weights - 2 * later_moments[:, None]) * weights).sum(0).argmin())
+        whole, penalty = divmod(best, len(PENALTIES))
+        own = weights[:, best]
+        yield Forecast(
+            partial(_linear, own.reshape(lags, width), y.mean() - centre @ own),
+            {"horizon": horizon, "penalty": PENALTIES[penalty], "window": lags if whole else 1},
+        )
+
+
+def _moments(x: np.ndarray, y: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """XᵀX / n and Xᵀy / n, once `x` is centred in place."""
+    x -= centre
+    return (x.T @ x).astype(np.float64) / len(y), x.T @ y.astype(np.float32) / len(y)
+
+
+def _linear(weights: np.ndarray, intercept: float, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+    return lagged_sum(inputs.features, weights)[rows] + intercept
+
+
+def trees(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[Forecast]:
+    """Of the next return: as many as predict `check` better. None on few bars."""
+    lags = inputs.lags(MAX_TREE_INPUTS)
+    if len(inputs.returns(train, 1)[0]) < fitting.MIN_TREE_ROWS or not inputs.features.shape[1]:
+        return
+    x, y = inputs.examples(train, 1, lags, MAX_TREE_NUMBERS)
+    later_x, later_y = inputs.examples(check, 1, lags, MAX_TREE_NUMBERS // 2)
+    if len(later_y) and (unit := y.std()):  # the library's tolerances suit a variance of 1
+        model = fitting.boosted_trees(x, y / unit, later_x, later_y / unit)
+        yield Forecast(partial(_boosted, model, lags), {"trees": model.n_iter_, "window": lags})
+
+
+def _boosted(model: Any, lags: int, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+    return fitting.tree_forecast(model, inputs.features, rows, lags)
+
+
+def trends(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[Forecast]:
+    """The past return, over each lookback that some symbol's training period is twice as long as,
+    and over the shortest. In any book it is relative to the other names: momentum."""
+    for lookback in LOOKBACKS:
+        if lookback == LOOKBACKS[0] or 2 * lookback <= np.diff(train).max():
+            yield Forecast(partial(_past_return, lookback), {"lookback": lookback})
+
+
+def _past_return(lookback: int, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+    bars = inputs.scenario.bars
+    first = bars.offsets[np.searchsorted(bars.offsets, rows, "right") - 1]
+    change = np.log(bars.close[rows] / bars.close[np.maximum(rows - lookback, first)])
+    change[rows - lookback < first] = np.nan
+    return np.nan_to_num(inputs.relative(change, rows) if inputs.scenario.book else change)
