@@ -35,6 +35,10 @@ def adjust(rows: Rows, settings: DataSettings, *, seek_jumps: bool = True) -> Ad
         _scale(rows, factor, "the adjusted close; data.adjust turns that off")
         adjusted = np.where(np.isnan(adjusted), traded["close"], adjusted)
     by_adjusted_close = rows["close"]
+    if as_traded is None and (shares := _split_since(rows, traded)) is not None:
+        adjusted = rows["close"] if adjusted is None else adjusted
+        traded = {name: prices * shares for name, prices in traded.items()}
+        rows.fields["volume"] = rows["volume"] / shares
     _adjust_by_columns(rows, settings, traded["close"])
     unsettled = _adjust_jumps(rows, settings, traded["close"]) if seek_jumps else []
     if rows["close"] is not by_adjusted_close:
@@ -63,10 +67,27 @@ def _scale(rows: Rows, factor: np.ndarray, by: str) -> None:
 def _take_steps(rows: Rows, steps: np.ndarray, by: str) -> None:
     """Each symbol's last prices stay as they are. `steps` are at the bars that open after them."""
     if steps.any():
-        factor = np.ones(len(rows))
-        for own in _symbols(rows):
-            factor[own][:-1] = np.exp(-np.cumsum(steps[own][:0:-1])[::-1])
-        _scale(rows, factor, by)
+        _scale(rows, np.exp(-_later(rows, steps)), by)
+
+
+def _later(rows: Rows, steps: np.ndarray) -> np.ndarray:
+    """The sum of each bar's later steps."""
+    sums = np.zeros(len(rows))
+    for own in _symbols(rows):
+        sums[own][:-1] = np.cumsum(steps[own][:0:-1])[::-1]
+    return sums
+
+
+def _split_since(rows: Rows, prices: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """What each bar's share has since become, by the splits that yfinance lists beside prices and
+    volumes which already allow for them. Costs for each share need the shares of the time."""
+    if (ratios := rows.fields.get("stocksplits")) is None:
+        return None
+    steps = np.log(np.where(ratios > 0, ratios, 1))
+    gaps = np.log(np.roll(prices["close"], 1) / prices["open"])
+    later = _later(rows, steps * (np.abs(gaps) < np.abs(gaps - steps)))
+    rows.note(later != 0, "volume and costs count the shares as they were before Stock Splits")
+    return np.exp(later) if later.any() else None
 
 
 def _symbols(rows: Rows) -> Iterator[slice]:

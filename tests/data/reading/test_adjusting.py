@@ -93,6 +93,17 @@ def test_a_split_that_a_column_shows_is_adjusted_once(ratio, column, tmp_path):
     assert same_returns(load_bars(adjusted.assign(**{column: columns[column]})), share())
 
 
+@pytest.mark.parametrize("dividends", [{}, {"Adj Close": share()["close"] * 0.9}])
+@pytest.mark.parametrize("ratio", [4, 1 / 20])
+def test_splits_beside_adjusted_prices_give_the_shares_that_were_traded(ratio, dividends):
+    bars = load_bars(share().assign(**{"Stock Splits": (DAYS == DAY) * ratio}, **dividends))
+    since = np.where(AFTER, 1, ratio)
+    for frame in (bars, load_bars(bars)):
+        assert same_returns(frame, share())
+        assert list(frame["traded_close"]) == pytest.approx(list(share()["close"] * since))
+        assert list(frame["volume"]) == pytest.approx(list(1e6 / since))
+
+
 def test_a_previous_close_shows_a_dividend(load):
     frame = load("trade_date,close,pre_close\n20240102,10,10\n20240103,9.5,9.5\n")
     assert list(frame["close"]) == pytest.approx([9.5, 9.5])
