@@ -28,7 +28,8 @@ def checksum(module):
 
 
 def restore(checkpoint):
-    module = RLModule.from_checkpoint(checkpoint / "learner_group/learner/rl_module/default_policy")
+    folder = checkpoint / "learner_group/learner/rl_module/default_policy"
+    module = RLModule.from_checkpoint(folder, connectors=False)  # as the Algorithm holds it
     algorithm = Algorithm.from_checkpoint(str(checkpoint))
     found = {"module": behaviour(module), "algorithm": behaviour(algorithm.get_module())}
     found["iteration"] = algorithm.train()["training_iteration"]
