@@ -61,18 +61,20 @@ def make_tape(
 
 
 def suspended(bars: Bars) -> np.ndarray:
-    """bool [bars]: those with no volume and a copied price, of symbols that have volume at all."""
-    idle = bars.volume == 0
-    if np.count_nonzero(idle) in (0, len(idle)):
-        return np.zeros(len(bars), bool)
-    idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
+    """bool [bars]: those with no volume and a copied price, of symbols that have volume at all, and
+    whole copies of the bar before, whose open is a price from before the last close."""
 
     def copied(name: str) -> np.ndarray:
         both = getattr(bars, name), bars.traded.get(name, getattr(bars, name))
-        same = np.logical_or(*(prices[1:] == prices[:-1] for prices in both))
+        same = np.logical_or(*(values[1:] == values[:-1] for values in both))
         return np.append(False, same & within_symbol(bars.offsets))
 
-    return idle & copied("close") & ((bars.high == bars.low) | (copied("high") & copied("low")))
+    if not (same_close := copied("close")).any():
+        return same_close
+    same_range, idle = copied("high") & copied("low"), bars.volume == 0
+    idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
+    filled_forward = same_range & copied("open") & copied("volume") & (bars.open != bars.close)
+    return same_close & (filled_forward | (idle & ((bars.high == bars.low) | same_range)))
 
 
 def _mark_windows(

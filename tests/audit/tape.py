@@ -92,9 +92,11 @@ def _suspend(bars):
     """A target is asked for again on each such bar."""
     high, low, close, volume = (bars[name].tolist() for name in ("high", "low", "close", "volume"))
     bars |= {n: bars[n].copy() for n in ("suspended", "target", "open", "high", "low")}
-    for i in range(1, len(close) * any(volume)):
+    whole, traded = list(zip(bars["open"], high, low, close, volume, strict=True)), any(volume)
+    for i in range(1, len(close)):
         copied = high[i] == low[i] or (high[i], low[i]) == (high[i - 1], low[i - 1])
-        if not volume[i] and close[i] == close[i - 1] and copied:
+        idle = traded and not volume[i] and close[i] == close[i - 1] and copied
+        if idle or (whole[i] == whole[i - 1] and whole[i][0] != close[i]):
             bars["suspended"][i] = True
             bars["open"][i] = bars["high"][i] = bars["low"][i] = close[i]
             if np.isnan(bars["target"][i]):

@@ -105,6 +105,12 @@ def test_nothing_fills_on_a_suspended_bar_unless_the_symbol_never_has_volume(vol
     assert account.paper_fills(BARS[1], 1) and account.paper_fills(idle[1] | {"close": 101}, 1)
 
 
+def test_nothing_fills_on_a_bar_that_was_filled_forward():
+    first = BARS[0] | {"open": 99, "low": 99}
+    account = LiveAccount(fixed_policy([0] * 5), first)
+    assert not account.paper_fills(first | {"timestamp": BARS[1]["timestamp"]}, 1)
+
+
 def test_says_when_the_holding_time_runs_out(account):
     account.update(BARS[1], [Fill(-10, 100, target=-0.5)])
     assert not account.exit_at_close

@@ -23,6 +23,13 @@ def test_an_order_waits_through_a_suspension(book, copy):
 
 
 @BOTH
+@pytest.mark.parametrize("volume", [0, 500])
+def test_a_bar_that_was_filled_forward_does_not_sell_at_the_open_before(book, volume):
+    bars = asking(panel(A=[(9, 10.1, 8.9, 10)] * 2 + [10.2]), A=[1])
+    assert filled(trade(bars.assign(volume=volume), book), "price") == [[10.2]]
+
+
+@BOTH
 def test_an_exit_waits_too(book):
     bars = asking(panel(A=[10, 10, 10, 10, 7]), A=[1]).assign(volume=[5, 5, 0, 0, 5])
     traded = trade(bars, book, rules={"max_hold_bars": 2})
