@@ -58,6 +58,7 @@ _CLOCK = re.compile(
     r"(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: utc)?"
 )
 _NUMBER = r"^-?(\d+|\d{1,3}([.,\pZ]\d{3}){2,})([.,]\d+)?([eE]\+?\d+)?$"
+_CALENDARS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}  # by digits
 _FIX = "mend it, or set data.time_format or data.roles.timestamp"
 
 Distinct = tuple[list[str], np.ndarray]  # the different texts, and which of them each row has
@@ -178,7 +179,7 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, np.nda
     if form == "excel" or (not form and values.min() >= 10_000 and values.max() < 80_000):
         return _with_offset(_integers((values - EXCEL_1970) * 86_400, SECOND), zoned=False)
     if not form:
-        for digits, calendar in ((8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
+        for digits, calendar in _CALENDARS.items():
             if 18 <= values.min() / 10 ** (digits - 2) <= values.max() / 10 ** (digits - 2) < 22:
                 whole = replace(column, cells=pa.array(values.astype(np.int64)))
                 texts, which = whole.distinct()
