@@ -29,8 +29,8 @@ def guide_policy(guide: Tensor, mask: Tensor) -> Tensor:
     """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`."""
     if not guide.shape[-1]:
         return guide
-    first = (column.movedim(-1, 0).contiguous() for column in (guide / TEMPERATURE, mask))
-    q = log_probabilities(*first, 0).clamp_(min=-40).exp_()
+    logits, legal = (column.movedim(-1, 0).contiguous() for column in (guide / TEMPERATURE, mask))
+    q = log_probabilities(logits, legal, 0).clamp_(min=-40).exp_()
     return torch.threshold_(q, _TINY, 0).movedim(0, -1).contiguous()
 
 

@@ -17,6 +17,7 @@ from rllib_masked_trading.market.kernel import ledger, records
 from rllib_masked_trading.market.kernel.records import Account, Bar
 from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.market.partial_fills import TOLERANCE
+from rllib_masked_trading.market.risk import History, book_returns
 from rllib_masked_trading.market.rules.limits import Room
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
@@ -55,8 +56,8 @@ class KeptBook:
         """Start at the latest close among `bars`, each symbol's last: flat with `cash` (the
         policy's, if unset), or from a `state` saved then. `policy` may be `GET /v1/policy`'s.
 
-        With `account.impact` or `target_volatility`, give each symbol a list of its last `lookback`
-        bars. `tolerance` is as in `LiveAccount`.
+        With `account.impact`, `target_volatility` or `book.max_volatility`, give each symbol a list
+        of its last `lookback` bars. `tolerance` is as in `LiveAccount`.
         """
         about = self._about = describe(policy)
         if self._needs_book and "book" not in about:
@@ -244,17 +245,29 @@ class KeptBook:
             moves[symbol] = position.order(last, step, target, session)
         _, lasts, steps, levels, accounts, fills, _ = zip(*moves.values(), strict=True)
         closes, terms, groups, *_ = zip(*steps, strict=True)
-        advance_book(accounts, lasts, closes, levels, terms, fills, self._room(groups, sessions))
+        room = self._room(names, groups, sessions)
+        advance_book(accounts, lasts, closes, levels, terms, fills, room)
         return moves
 
-    def _room(self, own_groups: Sequence[str | None], sessions: np.ndarray) -> Room | None:
+    def _room(
+        self, names: Mapping[str, Position], own_groups: Sequence[str | None], sessions: np.ndarray
+    ) -> Room | None:
         if self._limits is None:
             return None
         groups = sorted(set(filter(None, own_groups)))
         claims, caps = np.zeros(len(own_groups), records.CLAIM), group_caps(self._limits, groups)
         claims["group"] = [1 + groups.index(group) if group else 0 for group in own_groups]
         limits, total = make_limits(self._limits, self._account), np.zeros(1, records.TOTAL)
-        return Room(limits, caps, claims, total, np.zeros((len(caps), 2)), sessions)
+        room = Room(limits, caps, claims, total, np.zeros((len(caps), 2)), sessions)
+        if not self._limits.max_volatility:
+            return room
+        times, closes = zip(
+            *((b.time, b.close) for b in map(Position.history, names.values())), strict=True
+        )
+        offsets = np.cumsum([0, *map(len, times)])
+        history = History(list(names), offsets, np.concatenate(times), np.concatenate(closes))
+        claims["row"], (returns, slots) = offsets[1:] - 1, book_returns(history, self._account)
+        return room._replace(returns=returns, past=np.zeros((slots, 2)))
 
 
 class LiveBook(KeptBook):

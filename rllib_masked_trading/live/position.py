@@ -93,8 +93,10 @@ class Position:
             per_share=counts_traded_shares(settings, self._rules),
         )
         own = settings.with_costs(settings.by_symbol.get(self.symbol or ""))
-        self._sized_by = 1 + settings.volatility_bars * own.is_sized
-        self._kept = max(self._sized_by, 1 + settings.impact_bars * bool(own.impact))
+        limited = bool(book and book.max_volatility)
+        self._sized_by = 1 + settings.volatility_bars * (own.is_sized or limited)
+        # One more for the book's risk, while the last is still open.
+        self._kept = max(self._sized_by + limited, 1 + settings.impact_bars * bool(own.impact))
         self._recent = [self._read(each) for each in bars[-self._kept :]]
         self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
         self._group = self._place(self.own_bar, bars[-1])
@@ -144,6 +146,12 @@ class Position:
     @property
     def exit_due(self) -> str | None:
         return exits.EXITS[self.account.exit_due] or None
+
+    def history(self) -> Bars:
+        """Its latest bars, for its book's risk."""
+        if self.account.quantity:
+            self._check_sized()
+        return self._joined(self._recent)
 
     def resume(self, account: Any, state: Mapping[str, Any] | None, session: Any, now: Bar) -> None:
         """From a stored book: its ACCOUNT row, which counts contracts, and its part of `names`
@@ -300,7 +308,7 @@ class Position:
     def _check_sized(self) -> None:
         if len(self._recent) < self._sized_by:
             raise UserError(
-                f"account.target_volatility sizes an order by the last {self._sized_by} bars, and "
+                f"an order needs the volatility of the last {self._sized_by} bars, and "
                 f"{self.symbol or 'this account'} has had {len(self._recent)}. Start it with them: "
                 "as `earlier` in a LiveAccount, or as a list for each name in a LiveBook"
             )

@@ -1,12 +1,13 @@
 """The `book` section of an experiment."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.settings import Section
+from rllib_masked_trading.market.symbol_settings import Volatility
+from rllib_masked_trading.settings import Flat, Section
 
 MAX_NAMES = 5000
 MAX_GROUPS = 255
@@ -24,6 +25,8 @@ class BookSettings(Section):
     """With this section, even an empty one, the symbols share one pool of cash. A weight is a
     position's value over the book's equity, and a limit is off unless set."""
 
+    ADDED: ClassVar[Flat] = {"max_volatility": None}
+
     max_names: Annotated[int, Field(ge=1)] | None = None
     """The most names that are held."""
     max_gross: Weight | None = None
@@ -40,6 +43,8 @@ class BookSettings(Section):
     """The most value that one bar's orders trade, over equity."""
     min_cash: float | None = None
     """The least cash, over equity. A short sale adds to it, and 0 forbids borrowing."""
+    max_volatility: Volatility | None = None
+    """The largest [predicted volatility](book.md#volatility) for a year: 0.15 is 15%."""
 
     @field_validator("groups", "max_group", mode="before")
     @classmethod
@@ -57,7 +62,7 @@ class BookSettings(Section):
         not choose `in_turn` can hedge each other. With no `levels`, nothing is known yet."""
         if not levels:
             return
-        sizes = self.model_dump(exclude={"max_names", "groups", "min_cash"})
+        sizes = self.model_dump(exclude={"max_names", "groups", "min_cash", "max_volatility"})
         sizes["max_net"] = self.max_net if in_turn else None
         if isinstance(self.max_group, dict) and groups:
             sizes["max_group"] = max(float(self.max_group.get(g, "inf")) for g in groups)

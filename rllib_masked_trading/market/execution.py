@@ -29,7 +29,12 @@ from rllib_masked_trading.market.rules.blocking import (
     size_rules,
     too_late,
 )
-from rllib_masked_trading.market.rules.limits import Room, cancel_misfits, drop_order
+from rllib_masked_trading.market.rules.limits import (
+    Room,
+    cancel_misfits,
+    drop_order,
+    hide_open_bars,
+)
 
 SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 
@@ -67,6 +72,7 @@ def advance_book(
         overlap = len(room.sessions) > 1
         if overlap:
             sessions.begin_step(accounts, lasts, bars, terms, fills, room.sessions)
+            hide_open_bars(room, bars, 1)
     # Without an open, orders fill at the close, and so the bar's range comes before them.
     meet_ranges(accounts, bars, False, terms, fills)
     meet_opens(accounts, bars, terms, fills)
@@ -79,6 +85,7 @@ def advance_book(
         if moment != AT_OPEN:
             break
         if room is not None:
+            hide_open_bars(room, bars, -1)
             sessions.pass_open(accounts, bars, fills, room.sessions)
         moment = sessions.AT_CLOSE
     meet_ranges(accounts, bars, True, terms, fills)

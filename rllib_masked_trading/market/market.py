@@ -15,6 +15,7 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
+from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.hooks import Closes, Hook
 from rllib_masked_trading.market.rules.limits import MODULUS
 from rllib_masked_trading.market.settings import MarketSettings
@@ -23,7 +24,12 @@ from rllib_masked_trading.market.sim.observation import account_features, book_f
 from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe
 from rllib_masked_trading.market.sizing import typical_weight, with_bars_per_year
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
-from rllib_masked_trading.market.universe import check_book, make_universe, mark_membership
+from rllib_masked_trading.market.universe import (
+    check_book,
+    make_universe,
+    mark_membership,
+    with_risk_model,
+)
 
 EPISODE_LENGTH = 256
 
@@ -45,6 +51,7 @@ class Market:
     universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
     symbols: tuple[str, ...] = ()  # a book's names
     rates: np.ndarray = field(default_factory=records.no_rates)
+    returns: np.ndarray = field(default_factory=records.no_returns)  # for a lone name's risk
     level_weight: float = 1.0  # that is typical of level 1
     # `guide.building.guided` adds these.
     outlook: np.ndarray = field(default_factory=lambda: np.zeros(0, records.OUTLOOK))
@@ -78,6 +85,11 @@ class Market:
             spans = _one_span(len(universe.times))
         penalty = reward.drawdown_penalty
         terms = records.make_terms(account, rules, dataset.volatility, penalty, len(spans))
+        terms["risk_aversion"], returns = reward.risk_aversion, records.no_returns()
+        if reward.risk_aversion and universe:
+            universe = universe if universe.slots else with_risk_model(universe, bars, account)
+        elif reward.risk_aversion:
+            returns = past_returns(bars, account.volatility_bars)
         rates, weight = make_rates(bars, account, terms), 1.0
         if account.is_sized:
             rows = np.concatenate([np.arange(first, last) for first, last in periods])
@@ -89,6 +101,7 @@ class Market:
             levels=records.make_levels(account, rules),
             terms=terms,
             rates=rates,
+            returns=returns,
             level_weight=weight,
             window=dataset.spec.window,
             episode_length=episode_length,
@@ -197,6 +210,7 @@ class Market:
             claims=np.zeros(names, records.CLAIM),
             total=np.zeros((count, 1), records.TOTAL),
             groups=np.zeros((count, groups, 2)),
+            past=np.zeros((count, universe.slots if universe else 0, 2)),
             moments=np.zeros((count, self.features.shape[1], 2)),
             terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
             levels=np.tile(self.levels, (*names, 1) if self.has_spare_levels else (count, 1, 1)),

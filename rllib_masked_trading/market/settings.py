@@ -316,11 +316,14 @@ class RuleSettings(Section):
 
 
 class RewardSettings(Section):
-    ADDED: ClassVar[Flat] = {"guide": False}
+    ADDED: ClassVar[Flat] = {"guide": False, "risk_aversion": 0}
 
     guide: bool = True
     """Where the features predict returns, learn from [what each action is worth](learning.md) by
     that forecast and the costs. `drawdown_penalty`, `function` and `clamp` each turn it off."""
+    risk_aversion: float = Field(0, ge=0, le=1e6)
+    """A step loses half this × the [predicted variance](size.md#risk-aversion) of the account's or
+    the book's return."""
     drawdown_penalty: float = Field(0, ge=0)
     """Each step adds this rate × min(0, the open position's unrealized return)."""
     function: ImportPath | None = None
@@ -355,7 +358,7 @@ class MarketSettings(Section):
     @property
     def reads_volatility(self) -> bool:
         """Whether a decision needs the last `account.volatility_bars` returns."""
-        return self.account.is_sized
+        return self.account.is_sized or bool(self.book and self.book.max_volatility)
 
     @model_validator(mode="after")
     def _check_rules_against_book(self) -> Self:

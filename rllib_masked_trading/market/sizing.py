@@ -9,18 +9,11 @@ from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.data.years import bars_per_year
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.settings import AccountSettings, MarketSettings
 from rllib_masked_trading.market.symbol_settings import SymbolSettings
 
 SAME_CALENDAR = 0.1  # symbols whose bars a year are within this share of the usual number use it
-
-
-def variances(bars: Bars, count: int) -> np.ndarray:
-    """`[bars]`: the mean square of its symbol's last `count` returns, or 0 if it has fewer. To the
-    last bit, it does not depend on earlier ones."""
-    squares = (bars.close / rolling.earlier(bars.close) - 1) ** 2
-    known = np.arange(len(bars)) - bars.offsets[:-1].repeat(np.diff(bars.offsets))
-    return np.where(known >= count, rolling.total(squares, count) / count, 0.0)
 
 
 def level_weights(
@@ -33,7 +26,8 @@ def level_weights(
     """
     each = [_target_per_bar(account, symbol) for symbol in symbols or bars.symbols]
     target = np.repeat(each, np.diff(bars.offsets))
-    volatility = np.sqrt(variances(bars, account.volatility_bars))
+    returns = past_returns(bars, account.volatility_bars)
+    volatility = np.sqrt(returns["variance"]) * (returns["count"] == account.volatility_bars)
     return np.where(target > 0, rolling.ratio(target, volatility), 1.0)
 
 

@@ -8,6 +8,7 @@ from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, Bars, duration
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.book_settings import MAX_GROUPS, MAX_NAMES, BookSettings
 from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.risk import book_returns
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.market.sim.timeline import Universe
@@ -40,7 +41,7 @@ def make_universe(
     times = np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]]))
     interval, opened = int(intervals[fastest]), bars.columns.get("has_open", np.ones(1)) != 0
     overlap = (np.diff(times) < interval).any() or opened.any() != opened.all()
-    return Universe(
+    universe = Universe(
         times=times,
         names=names,
         group=group,
@@ -49,6 +50,14 @@ def make_universe(
         wait=interval + round(account.delist_after_days * DAY),
         session=interval if overlap else 0,
     )
+    return with_risk_model(universe, bars, account) if book.max_volatility else universe
+
+
+def with_risk_model(universe: Universe, bars: Bars, account: AccountSettings) -> Universe:
+    # A caller's book, at one close, may still hold a name whose bars ended long ago.
+    moves = (universe.names["last"] > universe.names["first"]).any()
+    returns, slots = book_returns(bars, account, universe.wait if moves else None)
+    return universe._replace(returns=returns, slots=slots)
 
 
 def mark_membership(tape: np.ndarray, bars: Bars) -> None:
@@ -108,6 +117,11 @@ def make_limits(book: BookSettings, account: AccountSettings) -> np.ndarray:
     given = book.model_dump(exclude={"groups"}, exclude_none=True)
     values = dict.fromkeys(records.Limits.__annotations__, np.inf) | {"min_cash": -np.inf} | given
     values["maintenance_margin"] = account.maintenance_margin
+    values["volatility_bars"] = account.volatility_bars
+    if book.max_volatility:
+        if not account.bars_per_year:
+            raise UserError("book.max_volatility needs account.bars_per_year here")
+        values["max_variance"] = book.max_volatility**2 / account.bars_per_year
     values["has_limits"] = bool(given or account.maintenance_margin)
     return np.array(
         [tuple(values[name] for name in records.Limits.__annotations__)], records.LIMITS

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from tests.audit.covariance import Covariance
 from tests.audit.tariff import Tariff, in_shares
 from tests.audit.windows import deadlines
 
 ERROR = 1e-8
 YEAR = pd.Timedelta(days=365)
 FREE = ("ruin", "delisted", "cash_in_lieu")
-CUTS = ("max_position", "max_group", "max_gross", "max_net", "min_cash")
+CUTS = ("max_position", "max_group", "max_gross", "max_net", "min_cash", "max_volatility")
 TOLERANCE = 0.02
 
 
@@ -49,7 +50,7 @@ def loosened(book, tolerance):
     return loose
 
 
-def limits_broken(values, equity, traded, book, groups, margin=0):
+def limits_broken(values, equity, traded, book, groups, margin=0, volatility=None):
     """The limits that positions worth `values`, by symbol, are past."""
     weights = {symbol: value / equity for symbol, value in values.items() if value}
     by_group = Counter()
@@ -64,6 +65,7 @@ def limits_broken(values, equity, traded, book, groups, margin=0):
         "max_net": abs(net),
         "max_position": max(map(abs, weights.values()), default=0),
         "max_turnover": traded / equity,
+        "max_volatility": "max_volatility" in book and volatility(weights),
     }
     broken = {name for name in used.keys() & book.keys() if used[name] > book[name] + ERROR}
     if any(by_group[group] > cap + ERROR for group, cap in caps.items()):
@@ -110,6 +112,7 @@ class _Audit:
         self.time, self.frozen, self.stopped_for_today = None, False, False
         self.placed_frozen = {}  # whether the book was frozen at each name's last close
         self.tariffs, self.leaving, self.barred = {}, set(), {}
+        self.covariance = Covariance(account)
         self.running = {}  # for each name, its latest bar as others know it until it ends
 
     def open_account(self, symbol, bars):
@@ -258,7 +261,7 @@ class _Audit:
     def trade(self, orders, bars, opens):
         growing = [row for row in orders if grows(self.shares[row.symbol], row.position)]
         chosen = [row for row in orders if row.reason == "order"]
-        net_before = sum(self.known(opens)[0].values())
+        before = self.known(opens)[0]
         for row in orders:
             self.check_price(row, opens[row.symbol])
             if row.reason != "order" and row.target == row.previous_level:
@@ -286,12 +289,12 @@ class _Audit:
             if abs(row.position - wanted) > error or odd > ERROR * abs(wanted):
                 self.fault("size", f"it should leave {wanted}: {row}")
         if equity > 0:
-            self.check_cuts(orders, bars, uncut, values, equity, net_before)
+            self.check_cuts(orders, bars, uncut, values, equity, before)
         if not growing:
             return
         traded = sum(abs(row.quantity) * opens[row.symbol] for row in orders)
         margin = self.account["maintenance_margin"]
-        broken = limits_broken(values, equity, traded, self.book, self.groups, margin)
+        broken = self.broken(values, equity, self.book, traded, margin)
         first = min(self.running.values(), key=lambda bar: bar.ends, default=None)
         stopped = first.stopped == self.time.date() if first else self.stopped_for_today
         for row in growing:
@@ -302,6 +305,7 @@ class _Audit:
                 "in_universe": outside,
                 "max_drawdown": self.placed_frozen[row.symbol],
                 "daily_loss_limit": stopped,
+                "too_new": "max_volatility" in self.book and self.covariance.is_new(row.symbol),
                 "cut_adds": row.reason != "order",
                 "flat_during": bars[row.symbol].begins_late,
                 "must_exit": bars[row.symbol].must_exit,
@@ -311,15 +315,35 @@ class _Audit:
             for promise in broken | {name for name, holds in causes.items() if holds}:
                 self.fault(promise, row)
 
-    def check_cuts(self, orders, bars, uncut, values, equity, net_before):
+    def volatility(self, weights):
+        return self.covariance.volatility(weights, still_open=self.running)
+
+    def broken(self, values, equity, limits, traded=0, margin=0):
+        return limits_broken(values, equity, traded, limits, self.groups, margin, self.volatility)
+
+    def check_volatility(self, values, equity, before, free):
+        """Where some names cannot trade, it is enough that no smaller share of the rest helps."""
+        now, limit = self.volatility(values), self.book["max_volatility"] * equity
+        limit *= 1 + TOLERANCE * (now <= self.volatility(before) * (1 + ERROR))
+        if now > limit * (1 + ERROR):
+            shares = [
+                {s: v * (n / 20 if s in free else 1) for s, v in values.items()} for n in range(20)
+            ]
+            if min(map(self.volatility, shares)) < max(limit, now / (1 + TOLERANCE)):
+                self.fault("max_volatility", f"{now / equity} was not cut, in {values}")
+
+    def check_cuts(self, orders, bars, uncut, values, equity, before):
         """No limit is left passed while a name that adds to it could have been cut; and a cut goes
         no further than its limit."""
         net, limits = sum(values.values()), loosened(self.book, TOLERANCE)
+        net_before = sum(before.values())
         if (net - net_before) * math.copysign(1, net) > ERROR * equity:
             limits |= {name: self.book[name] for name in self.book.keys() & {"max_net"}}
         if net - net_before > ERROR * equity:
             limits |= {name: self.book[name] for name in self.book.keys() & {"min_cash"}}
         free = {s for s in bars if self.shares[s] and self.may_trade(bars[s], -self.shares[s])}
+        if limits.pop("max_volatility", None):
+            self.check_volatility(values, equity, before, free)
         for name, limit in limits.items():
             for symbol in free:
                 concerned = {
@@ -332,16 +356,16 @@ class _Audit:
                     "max_net": values if values[symbol] * net > 0 else {},
                     "min_cash": values if values[symbol] > 0 else None,
                 }.get(name, values)
-                if concerned and limits_broken(concerned, equity, 0, {name: limit}, self.groups):
+                if concerned and self.broken(concerned, equity, {name: limit}):
                     overshot = self.tariffs[symbol].lot and "max_net" in {r.reason for r in orders}
                     if not overshot:
                         self.fault(name, f"{symbol} was not cut, in {values} of {equity}")
         reasons = {row.reason for row in orders} - {"order"}
-        if reasons and not limits_broken(uncut, equity, 0, loosened(self.book, 0), self.groups):
+        if reasons and not self.broken(uncut, equity, loosened(self.book, 0)):
             self.fault("cut", f"nothing called for {orders}")
         if reasons and not any(self.tariffs[symbol].lot for symbol in values):
             emptied = any(not row.position for row in orders if row.reason != "order")
-            near = limits_broken(values, equity, 0, loosened(self.book, -1e-3), self.groups)
+            near = self.broken(values, equity, loosened(self.book, -1e-3))
             if not (near & reasons or emptied):
                 self.fault("cut", f"it went too far: {orders}")
 
@@ -401,6 +425,7 @@ class _Audit:
         floor = self.day_start * (1 - self.rules.get("daily_loss_limit", 2))
         self.stopped_for_today |= self.equity <= floor
         for symbol, bar in bars.items():
+            self.covariance.note(bar)
             self.age[symbol] = self.age.get(symbol, 0) + 1
             self.outside[symbol] = not getattr(bar, "in_universe", 1)
             self.placed_frozen[symbol] = self.frozen

@@ -62,6 +62,7 @@ LABELS = {
     "max_group": "Limit for one group",
     "max_turnover": "Turnover limit",
     "min_cash": "Least cash",
+    "max_volatility": "Volatility limit",
     "in_universe": "Outside the universe",
     "must_exit": "Forced exit",
     "can_buy": "No buying on that bar",
@@ -118,7 +119,7 @@ _SHARES = (
     *("max_volume_share", "min_confidence", "maintenance_margin", "delist_loss", "min_cash"),
     *("max_gross", "max_net", "max_position", "max_group", "max_turnover", "limit_tolerance"),
 )
-_YEARLY = ("borrow_rate", "interest_rate", "target_volatility")
+_YEARLY = ("max_volatility", "borrow_rate", "interest_rate", "target_volatility")
 _UNSET = {"borrow_rate": "standard", "limit_tolerance": "unlimited"}  # where "none" would mislead
 # What stands between the section and the last part is a user's name, or a subsection.
 _NESTED = ("algorithm.forecaster.", "algorithm.network_options.", "account.by_symbol.", "data.")

@@ -16,13 +16,14 @@ from rllib_masked_trading.market.guide.forecast import (
 )
 from rllib_masked_trading.market.guide.regrets import expected_gain, order_cost
 from rllib_masked_trading.market.guide.values import Chain, later_values, transitions
+from rllib_masked_trading.market.guide.variance import foreseeable, share_risk
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import YEAR
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.blocking import level_rules
 from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_features
-from rllib_masked_trading.market.sizing import variances
 
 MAX_BINS, MIN_BINS, COST_CLASSES = 121, 9, 4
 TAIL = 0.0005  # of the outlooks, on either side, that share the last bin
@@ -42,17 +43,18 @@ def guided(
         return market
     outlook = np.zeros(len(market.tape), records.OUTLOOK)
     outlook["forecast"], outlook["variance"] = forecast(market.features), dataset.volatility**2
-    if bars := dataset.spec.least_bars:
-        outlook["variance"] = variances(dataset.bars, bars - 1)
+    _write_risk(market, dataset, outlook, rows, returns)
     outlook["years"] = (market.tape["time"][rows + 1] - times).mean() / YEAR
 
     levels = market.levels["value"] * market.level_weight
-    size = np.sqrt(np.mean(outlook["forecast"][rows] ** 2.0))
+    aversion = market.terms["risk_aversion"][0]
+    worth = outlook["forecast"] - np.float32(aversion) * outlook["covariance"]
+    size = np.sqrt(np.mean(worth[rows] ** 2.0))
     leverage = np.abs(levels).max()
     unit_cost = _costs(market, np.arange(len(outlook)), np.array([leverage]))[:, 0] / leverage
     # About the bars in which a trade earns its costs back.
     horizon = 1 + 2 * np.median(unit_cost[rows]) / size
-    bins = _bins(_prospects(market.features, forecast, outlook["forecast"], rows, horizon), rows)
+    bins = _bins(_prospects(market.features, forecast, worth, rows, horizon), rows)
     classes = _classes(unit_cost, rows)
     outlook["state"] = classes * (bins.max() + 1) + bins
     values = _values(market, outlook, rows, classes, bins) / market.level_weight
@@ -65,6 +67,24 @@ def guided(
         guide_scale=scale,
         reward_scale=reward_scale or scale,
     )
+
+
+def _write_risk(
+    market: Market, dataset: Dataset, outlook: np.ndarray, rows: np.ndarray, returns: np.ndarray
+) -> None:
+    aversion, times = market.terms["risk_aversion"][0], market.tape["time"]
+    weight = market.rates["level_weight"] if len(market.rates) else np.ones(len(times))
+    if (weight != 1).any():  # the estimate's noise is in the weights too, and cancels
+        outlook["variance"] = past_returns(dataset.bars, dataset.spec.least_bars - 1)["variance"]
+    elif aversion:
+        estimates = (market.universe or market).returns["variance"]
+        outlook["variance"] = foreseeable(estimates, rows, returns, times[rows])
+    if aversion and market.universe:
+        levels = market.levels["value"]
+        bounds = np.outer(
+            [0 if market.terms["long_only"][0] else levels.min(), levels.max()], weight
+        )
+        share_risk(outlook, times, rows, returns, bounds, aversion)
 
 
 def _unread_history(market: Market) -> tuple[int, ...]:
@@ -109,7 +129,8 @@ def _prospects(
 def _bins(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Of equal width, and as many as the training `rows` can fill."""
     count = int(np.clip(np.sqrt(len(rows)) / 3, MIN_BINS, MAX_BINS))
-    edges = np.linspace(*np.quantile(values[rows], [TAIL, 1 - TAIL]), count - 1)
+    low, high = np.quantile(values[rows], [TAIL, 1 - TAIL])
+    edges = np.linspace(low, high, count - 1)
     return np.searchsorted(edges, values).clip(max=np.searchsorted(edges, values[rows].max()))
 
 
@@ -130,7 +151,7 @@ def _values(
     chain = Chain(*(transitions(s[rows], s[rows + 1], s.max() + 1) for s in (classes, bins)))
     counts = np.maximum(np.bincount(bins[rows], minlength=len(chain.outlooks)), 1)
     typical = np.zeros((len(counts), 1), records.OUTLOOK).view(np.recarray)
-    for name in ("forecast", "variance", "years"):
+    for name in ("forecast", "variance", "covariance", "years"):
         typical[name][:, 0] = np.bincount(bins[rows], outlook[name][rows], len(counts)) / counts
     changes, cost = levels - levels[:, None], []
     for own in (rows[classes[rows] == c] for c in range(len(chain.costs))):

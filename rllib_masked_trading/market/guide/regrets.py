@@ -21,14 +21,19 @@ PLANNED_FOR = blocking.MIN_HOLD | blocking.LEVEL_RULES
 
 @inlined
 def expected_gain(level: Any, outlook: Any, terms: Terms) -> Any:
-    """One bar's log growth from holding w = `level`, to second order. It takes arrays too.
+    """One bar's, from holding w = `level`. It takes arrays too.
 
-    w × forecast − w² × variance / 2 − what w pays to borrow, and gives up in interest
+    w × forecast − what w pays to borrow, and gives up in interest
+    − risk_aversion × (w² × variance / 2 + w × covariance) − max(w² − 1, 0) × variance / 2
+
+    The last term is the drag of variance on growth, which counts only beyond a weight of 1.
     """
     short, loan = (abs(level) - level) / 2, (abs(level - 1) + level - 1) / 2
     rate = short * terms.short_rate + loan * terms.borrow_rate
     rate += (level - loan) * terms.interest_rate
-    return level * (outlook.forecast - level * outlook.variance / 2) - rate * outlook.years
+    square, aversion = level * level, terms.risk_aversion
+    risk = (aversion * square + (abs(square - 1) + square - 1) / 2) * outlook.variance / 2
+    return level * (outlook.forecast - aversion * outlook.covariance) - risk - rate * outlook.years
 
 
 @inlined

@@ -98,6 +98,7 @@ class Terms:
     barred_high: int
     volatility: float
     drawdown_penalty: float
+    risk_aversion: float
     has_limits: float  # 0 lets the mask and the fill skip the limits on new exposure
     # From here on, each is the rule of that name.
     min_hold_bars: float
@@ -138,11 +139,21 @@ class Rates:
     adjustment: float  # the adjusted price over that of the tape
 
 
+class Return:
+    """A bar's, from the last close, with the latest before it: see `covariance`."""
+
+    value: float
+    variance: float  # their mean square
+    count: Annotated[int, np.int32]
+    slot: Annotated[int, np.int32]  # that it shares with other names' returns of its time
+
+
 class Outlook:
     """What a guide expects of the position that an order at a bar's close would hold."""
 
     forecast: Annotated[float, np.float32]  # of its return
     variance: Annotated[float, np.float32]
+    covariance: Annotated[float, np.float32]  # with a book; `variance` is then only its own part
     years: Annotated[float, np.float32]  # until the next order can fill
     state: Annotated[int, np.int32]  # indexes the guide's values
 
@@ -185,6 +196,8 @@ class Limits:
     max_position: float
     max_turnover: float
     min_cash: float
+    max_variance: float  # of one bar's return, by `max_volatility`
+    volatility_bars: int
     maintenance_margin: float  # off at 0
     has_limits: bool
 
@@ -204,6 +217,7 @@ class Claim:
     rank: float  # the highest chooses first
     lot: int  # decides between equal ranks
     group: int
+    row: int  # of its last return that is known
     grows: bool
     # The rest is for `cuts.plan_cuts`.
     can_shrink: bool
@@ -237,6 +251,10 @@ class Total:
     net_level: float
     traded_value: float
     traded_level: float
+    # Of `covariance`'s two parts, which for claims are the values and the levels.
+    variance_first: float
+    variance_second: float
+    covariance: float
     largest: float  # no claim's value is larger in size
     oversized: int  # claims whose level is over `max_position`
     names: int
@@ -269,7 +287,7 @@ ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
     _dtype, (Account, Bar, Terms, Level, Fills, Episode, Span)
 )
 LIMITS, CLAIM, TOTAL, RATES, SESSION = map(_dtype, (Limits, Claim, Total, Rates, Session))
-OUTLOOK = _dtype(Outlook)
+OUTLOOK, RETURN = _dtype(Outlook), _dtype(Return)
 ACCOUNT_FIELDS = tuple(Account.__annotations__)[:-1]  # those that users see
 
 WORD = 63  # the bits in each of `Terms.barred_*`
@@ -308,6 +326,7 @@ def make_terms(
         "leverage": account.leverage,
         "volatility": volatility,
         "drawdown_penalty": drawdown_penalty,
+        "risk_aversion": 0,
         "has_limits": bool(limits or account.maintenance_margin),
         "level_weight": 1,
         "limit_tolerance": np.inf if rules.limit_tolerance is None else rules.limit_tolerance,
@@ -371,6 +390,10 @@ def make_levels(account: AccountSettings, rules: RuleSettings, spare: int = 0) -
 
 def no_rates() -> np.ndarray:
     return read_only(np.zeros(0, RATES))
+
+
+def no_returns() -> np.ndarray:
+    return read_only(np.zeros(0, RETURN))
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
 LEAVING = ("in_universe", "flat_during", "must_exit")
 BOOK_LIMITS = (
     *("max_names", "max_gross", "max_net", "max_position", "max_group", "max_turnover"),
-    "min_cash",
+    *("min_cash", "max_volatility"),
 )
 # Bit i of a `blocked_by` result stands for RULES[i]. The last two are applied outside the kernel.
 RULES = (
@@ -36,7 +36,7 @@ RULES = (
     DAILY_LOSS, DRAWDOWN, REAL_LEVERAGE, MARGIN, EXIT_DUE,
     POSITIONS, UNSIZED,
     NO_BAR, NAMES, GROSS, NET, POSITION, GROUP, TURNOVER,
-    CASH, MASK_FUNCTION, CLIENT,
+    CASH, VOLATILITY, MASK_FUNCTION, CLIENT,
 ) = (1 << bit for bit in range(len(RULES)))  # fmt: skip
 LEVEL_RULES = LONG_ONLY | ALLOWED | LEVERAGE | REAL_LEVERAGE | MARGIN | STEP | POSITIONS | UNSIZED
 WANT_FLAT = UNIVERSE | FLAT_DURING | MUST_EXIT

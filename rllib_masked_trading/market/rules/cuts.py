@@ -7,6 +7,11 @@ import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.covariance import (
+    clear_variance,
+    count_variance,
+    variance_of,
+)
 from rllib_masked_trading.market.kernel.ledger import (
     ROUNDING,
     can_fill,
@@ -18,10 +23,13 @@ from rllib_masked_trading.market.kernel.ledger import (
 )
 from rllib_masked_trading.market.kernel.records import Account, Bar, Claim, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import fills_now, is_running
-from rllib_masked_trading.market.rules.limits import Room, drop_order
+from rllib_masked_trading.market.rules.limits import Room, drop_order, limits_risk
 
-CUTS = ("", "max_real_leverage", "max_position", "max_group", "max_gross", "max_net", "min_cash")
-NO_CUT, LEVERAGE, POSITION, GROUP, GROSS, NET, CASH = range(len(CUTS))
+CUTS = (
+    *("", "max_real_leverage", "max_position", "max_group", "max_gross", "max_net", "min_cash"),
+    "max_volatility",
+)
+NO_CUT, LEVERAGE, POSITION, GROUP, GROSS, NET, CASH, VOLATILITY = range(len(CUTS))
 LEAST_CASH_SCALE = 0.1  # of its tolerance, or each day's fees would trade a `min_cash` of 0 back
 ROUNDS = 50  # each divides the error by about 1 / cost
 
@@ -66,7 +74,9 @@ def plan_cuts(
         locked = terms[0].t_plus_one > 0 and account.bought_today > 0
         claim.can_shrink = fills_now(bars[k], moment) and not locked
         claim.can_shrink = claim.can_shrink and can_fill(account, bars[k], 0.0, terms[0])
-        held += _value(room, k, account.quantity, bars[k])
+        claim.value = _value(room, k, account.quantity, bars[k])
+        held += claim.value
+    risked = _tally_variance(room) if limits_risk(room) else 0.0
     for attempt in range(ROUNDS):
         for k in range(len(accounts)):
             quantity = fills[k].order_quantity if fills[k].pending else accounts[k].quantity
@@ -74,6 +84,8 @@ def plan_cuts(
             claims[k].value = _value(room, k, quantity, bars[k])
         if attempt:  # the first only counts the orders' costs
             _shrink_to_limits(bars, terms, room, left, held)
+            if limits_risk(room):
+                _shrink_to_volatility(bars, terms, room, left, held, risked)
         after = equity
         for k in range(len(accounts)):
             if claims[k].quantity != accounts[k].quantity:
@@ -121,6 +133,50 @@ def _shrink_to_limits(
 
 
 @register_jitable
+def _shrink_to_volatility(
+    bars: Sequence[Bar],
+    terms: Sequence[Terms],
+    room: Room,
+    equity: float,
+    held: float,
+    risked: float,
+) -> None:
+    """Every name that can gives up the same share, so that hedges stay. `risked` is the variance
+    before this open's orders. Lots, or names that cannot trade, may unsettle it or the net."""
+    total, most = room.total[0], room.limits[0].max_variance * equity * equity
+    loose = (1 + terms[0].limit_tolerance) ** 2
+    for attempt in range(ROUNDS):
+        now = _tally_variance(room)
+        drifted = not attempt and now <= risked * (1 + ROUNDING)
+        fixed, free, both = total.variance_first, total.variance_second, total.covariance
+        if now <= most * (1 + ROUNDING) * (loose if drifted else 1.0) or free <= 0:
+            return
+        # The largest share that fits; or else the one with the least variance, if it is worth it.
+        root = math.sqrt(max(both * both + free * (most - fixed), 0.0))
+        kept = min(max((root - both) / free, 0.0), 1.0)
+        least = variance_of(total, 1.0, kept)
+        if kept == 1 or (least > most * (1 + ROUNDING) and least * loose >= now):
+            return
+        size = 0.0
+        for k in range(len(room.claims)):
+            size += abs(room.claims[k].value) * room.claims[k].can_shrink
+        _shed(terms, room.claims, (1 - kept) * size, VOLATILITY, 0)
+        _shrink_to_limits(bars, terms, room, equity, held)
+
+
+@register_jitable
+def _tally_variance(room: Room) -> float:
+    """Of the claims' values, with those that can shrink as the second part."""
+    total = room.total[0]
+    clear_variance(total, room.past)
+    for k in range(len(room.claims)):
+        claim = room.claims[k]
+        part = int(claim.can_shrink)
+        count_variance(total, room.past, room.returns, claim.row, claim.value, part, 1)
+    return variance_of(total, 1.0, 1.0)
+
+
+@register_jitable
 def _shed(terms: Sequence[Terms], claims: np.ndarray, excess: float, limit: int, key: int) -> None:
     """Take `excess` from the names that add to `limit`, in proportion. Lots are rounded up, or a
     small cut would close every small position, and the largest then give the rest."""
@@ -152,7 +208,9 @@ def _adds_to(claim: Claim, limit: int, key: int) -> bool:
     """`key` is the group, or the side of the net."""
     if not claim.can_shrink or claim.quantity == 0:
         return False
-    return limit == GROSS or (claim.group == key if limit == GROUP else claim.value * key > 0)
+    if limit in (GROSS, VOLATILITY):
+        return True
+    return claim.group == key if limit == GROUP else claim.value * key > 0
 
 
 @inlined

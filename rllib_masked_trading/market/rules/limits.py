@@ -7,6 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.covariance import (
+    clear_variance,
+    count_variance,
+    covariance_with,
+    variance_of,
+)
 from rllib_masked_trading.market.kernel.ledger import (
     ROUNDING,
     adds_shares,
@@ -15,7 +21,15 @@ from rllib_masked_trading.market.kernel.ledger import (
     terms_of,
     trading_cost,
 )
-from rllib_masked_trading.market.kernel.records import Account, Bar, Claim, Fills, Terms, Total
+from rllib_masked_trading.market.kernel.records import (
+    Account,
+    Bar,
+    Claim,
+    Fills,
+    Terms,
+    Total,
+    no_returns,
+)
 from rllib_masked_trading.market.kernel.sessions import is_running, new_sessions
 from rllib_masked_trading.market.rules import blocking
 
@@ -31,6 +45,8 @@ class Room(NamedTuple):
     total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]: each one's gross value and gross level
     sessions: np.ndarray = new_sessions(1, 0)  # SESSION [K]; or [1], where no bars overlap
+    returns: np.ndarray = no_returns()  # RETURN [bars], or [0]
+    past: np.ndarray = np.zeros((0, 2))  # [slots, 2]: see `covariance`
 
 
 @inlined
@@ -91,6 +107,8 @@ def clear(room: Room, equity: float) -> None:
     total.oversized = total.names = total.growing = 0
     for group in range(len(room.caps)):
         room.groups[group, 0] = room.groups[group, 1] = 0.0
+    if limits_risk(room):
+        clear_variance(total, room.past)
 
 
 @inlined
@@ -110,6 +128,19 @@ def count(room: Room, claim: Claim, times: int) -> None:
     total.growing += times * claim.grows
     room.groups[claim.group, 0] += times * value
     room.groups[claim.group, 1] += times * level
+    if limits_risk(room):  # one of the two is 0
+        amount, part = claim.value + claim.level, int(claim.level != 0)
+        count_variance(total, room.past, room.returns, claim.row, amount, part, times)
+
+
+@inlined
+def limits_risk(room: Room) -> bool:
+    return room.limits[0].max_variance < math.inf
+
+
+@inlined
+def book_variance(total: Total) -> float:
+    return variance_of(total, 1 / (total.equity - total.cost), 1.0)
 
 
 @inlined
@@ -128,6 +159,8 @@ def breaches(room: Room) -> int:
     bits |= blocking.TURNOVER * trades_too_much(room)
     bits |= blocking.CASH * (1 - net < limits.min_cash - ROUNDING)
     bits |= blocking.MARGIN * (gross * limits.maintenance_margin >= 1 - ROUNDING)
+    if limits_risk(room):
+        bits |= blocking.VOLATILITY * (book_variance(total) > limits.max_variance * (1 + ROUNDING))
     cap = (limits.max_position + ROUNDING) * equity
     if total.largest > cap:  # it may be that of a claim that has been taken out
         total.largest = 0.0
@@ -190,6 +223,13 @@ def cancel_misfits(
 
 
 @inlined
+def hide_open_bars(room: Room, bars: Sequence[Bar], times: int) -> None:
+    """The return of a bar that is still open is not known yet. With `times` -1 it is again."""
+    for k in range(len(bars) * limits_risk(room)):
+        room.claims[k].row -= times * (bars[k].absent and is_running(room.sessions, k))
+
+
+@inlined
 def drop_order(fills: Fills, unfilled: bool) -> None:
     fills.pending, fills.unfilled = False, unfilled
     fills.order_quantity = fills.order_fee = 0.0
@@ -202,6 +242,10 @@ def _adds_to(room: Room, claim: Claim, held: float) -> int:
     bits = blocking.TURNOVER | blocking.NAMES * (held == 0) | blocking.CASH * (claim.value > held)
     bits |= blocking.NET * ((claim.value - held) * room.total[0].net_value > 0)
     bits |= blocking.POSITION * (size > (room.limits[0].max_position + ROUNDING) * equity)
+    if limits_risk(room):
+        traded, own = claim.value - held, room.returns[claim.row].variance
+        with_book = covariance_with(room.past, room.returns, claim.row, claim.value)
+        bits |= blocking.VOLATILITY * (traded * (2 * with_book - traded * own) > 0)
     if size > abs(held):
         bits |= (
             blocking.GROSS

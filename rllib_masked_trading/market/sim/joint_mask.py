@@ -12,16 +12,19 @@ import numpy as np
 from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.kernel.covariance import clear_variance, count_variance
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of
 from rllib_masked_trading.market.kernel.records import Claim
 from rllib_masked_trading.market.rules import blocking
 from rllib_masked_trading.market.rules.limits import (
     MODULUS,
     Room,
+    book_variance,
     breaches,
     claim_level,
     clear,
     count,
+    limits_risk,
     lot,
     net_of,
     trades_too_much,
@@ -41,9 +44,8 @@ from rllib_masked_trading.market.sim.timeline import (
 # A held name that may lose its place at any step learns nothing of what holding is worth, and so
 # takes every trade for a round trip. Most steps of training let the held names choose first.
 OPEN_CONTESTS = 0.1
-FREED_BY_OTHERS = (
-    blocking.NET | blocking.CASH | blocking.TURNOVER
-)  # by a hedge, a short sale, a hold
+# By a hedge, a short sale or a hold.
+FREED_BY_OTHERS = blocking.NET | blocking.VOLATILITY | blocking.CASH | blocking.TURNOVER
 
 
 @inlined
@@ -63,9 +65,19 @@ def write_own(
                 bits = blocking.NO_BAR * (level.value != book.targets[k])
             else:
                 bits = blocking.blocked_by(book.accounts[k], bar, level, terms)
+                if universe is not None and level.value != 0 and _too_new(book, universe, k):
+                    bits |= blocking.VOLATILITY * (level.value != book.accounts[k].level)
             book.own[k, action] = bits
             if mask is not None:
                 mask[first + k, action] = bits == 0
+
+
+@inlined
+def _too_new(book: Book, universe: Universe, k: int) -> bool:
+    """For `max_volatility` to know its risk."""
+    limits = universe.limits[0]
+    limited = limits.max_variance < math.inf
+    return limited and universe.returns[book.rows[k]].count < limits.volatility_bars
 
 
 @inlined
@@ -179,8 +191,9 @@ def give_way(
     """After the turns, change the plan if its exits and holds pass a limit. `actions` and
     `book.blocked` show that, unless a learner needs them `as_drawn`.
 
-    Under `max_turnover`, exits wait, but for the most wanted. Under `max_net` and `min_cash` they
-    stand, and the weakest names of the heavy side leave too. `cuts` trims whatever is left over.
+    Under `max_turnover`, exits wait, but for the most wanted. Under `max_net`, `min_cash` and
+    `max_volatility` they stand, and the weakest names of the heavy side leave too. `cuts` trims
+    whatever is left over.
     """
     limits, loose = room.limits[0], 1 + book.terms[0].limit_tolerance
     if not limits.has_limits or loose == math.inf or room.total[0].equity <= room.total[0].cost:
@@ -204,7 +217,7 @@ def give_way(
     for place in range(len(book.turns) - 1, -1, -1):
         # If the levels fit, it is only prices that have drifted, and no name need leave for that.
         if side * asked <= most or side * net_of(room.total[0]) <= most * loose:
-            return
+            break
         k = book.turns[place]
         planned = book.targets[k]
         if side * planned > 0 and not (book.bars[k].absent or book.own[k, flat]):
@@ -216,6 +229,36 @@ def give_way(
                     book, k, flat, blocking.CASH if for_cash else blocking.NET, actions, as_drawn
                 )
                 asked -= planned * terms_of(book.terms, k).level_weight
+    if limits_risk(room) and book_variance(room.total[0]) > limits.max_variance * loose * loose:
+        _give_way_to_volatility(book, market, room, actions, as_drawn)
+
+
+@register_jitable
+def _give_way_to_volatility(
+    book: Book, market: MarketArrays, room: Room, actions: np.ndarray, as_drawn: bool
+) -> None:
+    """No name need leave for a volatility that the book would have had without its exits."""
+    total, limits, flat = room.total[0], room.limits[0], flat_action(market.levels)
+    clear_variance(total, room.past)
+    for k in range(len(book.turns)):
+        weight = book.accounts[k].quantity * book.bars[k].close / total.equity
+        count_variance(total, room.past, room.returns, book.claims[k].row, weight, 0, 1)
+    most = max(total.variance_first, limits.max_variance) * (1 + book.terms[0].limit_tolerance) ** 2
+    reserve(book, market, room)
+    for place in range(len(book.turns) - 1, -1, -1):
+        k, before, net = book.turns[place], book_variance(total), net_of(total)
+        if before <= most:
+            return
+        planned = book.targets[k]
+        if planned != 0 and not (book.bars[k].absent or book.own[k, flat]):
+            take(book, market, room, k, 0.0)
+            after = net_of(total)
+            tilts = abs(after) > max(abs(net), limits.max_net + ROUNDING)
+            tilts |= after > max(net, 1 - limits.min_cash + ROUNDING)
+            if tilts or book_variance(total) >= before or trades_too_much(room):
+                take(book, market, room, k, planned)
+            else:
+                _overrule(book, k, flat, blocking.VOLATILITY, actions, as_drawn)
 
 
 @inlined

@@ -77,6 +77,7 @@ def restore_market(stored: Mapping[str, Any]) -> dict[str, Any]:
         "terms": terms,
         "rates": _upgrade_rates(stored.get("rates", records.no_rates()), terms),
         "universe": universe,
+        "returns": stored.get("returns", records.no_returns()),
         "outlook": _upgrade(stored.get("outlook", np.zeros(0, records.OUTLOOK)), records.OUTLOOK),
         "values": stored.get("values", np.zeros((0, 2, 0))),
     }

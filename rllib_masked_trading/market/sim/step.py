@@ -11,8 +11,14 @@ import numpy as np
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.source import Step
 from rllib_masked_trading.market.guide.regrets import unplanned_cost, write_regrets
+from rllib_masked_trading.market.kernel.covariance import (
+    clear_variance,
+    count_variance,
+    covariance_with,
+)
 from rllib_masked_trading.market.kernel.exits import LIQUIDATION, delisting_price
 from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
+from rllib_masked_trading.market.kernel.records import Bar
 from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.observation import observe_book
 from rllib_masked_trading.market.sim.timeline import (
@@ -131,6 +137,37 @@ def _write_outcome(
             out.reward[first + k] = -unplanned_cost(book.fills[k], before, own)
         out.terminated[first + k] = after <= 0
         out.truncated[first + k] = after > 0 and episode.row == episode.last
+    if terms.risk_aversion > 0 and not len(market.outlook):
+        _charge_for_risk(book, market, universe, out, first)
+
+
+@inlined
+def _charge_for_risk(
+    book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
+) -> None:
+    """Each name pays for its weight × its covariance with the book, as predicted at its last close.
+    Those sum to the book's variance."""
+    rate = market.terms[0].risk_aversion / 2
+    if universe is None:
+        weight, row = _weight_and_row(book, market.tape[book.rows[0]], 0)
+        out.reward[first] -= rate * weight * weight * market.returns[row].variance
+        return
+    clear_variance(book.total[0], book.past)
+    for k in range(len(book.rows)):
+        weight, row = _weight_and_row(book, book.bars[k], k)
+        count_variance(book.total[0], book.past, universe.returns, row, weight, 0, 1)
+    for k in range(len(book.rows)):
+        weight, row = _weight_and_row(book, book.bars[k], k)
+        if weight != 0 and not book.bars[k].absent:  # or its next return will hold this time too
+            with_book = covariance_with(book.past, universe.returns, row, weight)
+            out.reward[first + k] -= rate * weight * with_book
+
+
+@inlined
+def _weight_and_row(book: Book, bar: Bar, k: int) -> tuple[float, int]:
+    """After the orders at this `bar`'s open, and of the close before that."""
+    quantity = book.accounts[k].quantity - book.fills[k].exit_quantity
+    return quantity * bar.open / book.equity[0], book.rows[k] - (not bar.absent)
 
 
 @inlined

@@ -15,7 +15,15 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
-from rllib_masked_trading.market.kernel.records import Account, Bar, Episode, Fills, Level, Terms
+from rllib_masked_trading.market.kernel.records import (
+    Account,
+    Bar,
+    Episode,
+    Fills,
+    Level,
+    Terms,
+    no_returns,
+)
 from rllib_masked_trading.market.kernel.sessions import NEVER
 from rllib_masked_trading.market.rules.limits import MODULUS, Room
 
@@ -29,6 +37,7 @@ class MarketArrays(NamedTuple):
     levels: np.ndarray  # LEVEL [actions]
     terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
     rates: np.ndarray  # RATES [bars], or [0]
+    returns: np.ndarray  # RETURN [bars], for a lone name whose risk is penalised; or [0]
     episode_length: int
     horizon: int
     outlook: np.ndarray  # OUTLOOK [bars], or [0] with no guide
@@ -46,6 +55,8 @@ class Universe(NamedTuple):
     limits: np.ndarray  # LIMITS [1]
     wait: int  # from the start of a name's last bar until it is delisted
     session: int = 0  # how long a bar lasts, if one can be open while another's order fills
+    returns: np.ndarray = no_returns()  # RETURN [bars], if its risk is limited or penalised
+    slots: int = 0  # that they take
 
 
 class Book(NamedTuple):
@@ -72,6 +83,7 @@ class Book(NamedTuple):
     claims: np.ndarray  # CLAIM [K]
     total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]
+    past: np.ndarray  # [slots, 2]: see `covariance`
     moments: np.ndarray  # [width, 2]: sums over the names of each feature, and of its square
     terms: np.ndarray  # TERMS [K], as of each name's latest bar; or [1], where they never vary
     levels: np.ndarray  # LEVEL [1, A]: the market's; or [K, A], if it has spare ones to write in
@@ -98,13 +110,22 @@ def book_at(books: Book, index: int) -> Book:
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
         books.sessions[i], books.bars[i], books.lasts[i], books.equity[i], books.own[i],
         books.blocked[i], books.turns[i], books.claims[i], books.total[i], books.groups[i],
-        books.moments[i], books.terms[i], books.levels[i],
+        books.past[i], books.moments[i], books.terms[i], books.levels[i],
     )  # fmt: skip
 
 
 @inlined
 def room_of(book: Book, universe: Universe) -> Room:
-    return Room(universe.limits, universe.caps, book.claims, book.total, book.groups, book.sessions)
+    return Room(
+        universe.limits,
+        universe.caps,
+        book.claims,
+        book.total,
+        book.groups,
+        book.sessions,
+        universe.returns,
+        book.past,
+    )
 
 
 @inlined
@@ -266,6 +287,9 @@ def _gather(book: Book, market: MarketArrays, universe: Universe) -> None:
 
 @inlined
 def _renew_terms(book: Book, market: MarketArrays, universe: Universe | None) -> None:
+    if universe is not None:
+        for k in range(len(book.rows) * (universe.slots > 0)):
+            book.claims[k].row = max(book.rows[k], universe.names[k].first)
     for k in range(names_in(book, universe) * (len(market.rates) > 0)):
         row = book.rows[k] if universe is None else max(book.rows[k], universe.names[k].first)
         terms_at(market.terms, market.rates, row, book.terms, k)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rllib_masked_trading.market.kernel.covariance import SHRINKAGE
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
 from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.timeline import Universe
 from rllib_masked_trading.policy.decide.decision import Decision
 
 PARTS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of an order, where none fits whole
@@ -50,6 +52,47 @@ class _Reach(NamedTuple):
         return over or bool((self.groups > np.maximum(most.groups, before.groups)).any())
 
 
+class _Risk(NamedTuple):
+    """The covariance of a book's names is `loadings @ loadings.T`, plus `own` on the diagonal."""
+
+    loadings: np.ndarray  # [K, slots]
+    own: np.ndarray  # [K]
+    most: float = math.inf  # of the variance, in cash
+
+    @classmethod
+    def of(cls, universe: Universe, rows: np.ndarray) -> "_Risk":
+        loadings, latest = np.zeros((len(rows), universe.slots)), universe.returns[rows]
+        for own, row, count in zip(loadings, rows, latest["count"], strict=True):
+            past = universe.returns[row + 1 - count : row + 1]
+            own[past["slot"]] = past["value"] * math.sqrt((1 - SHRINKAGE) / max(count, 1))
+        return cls(loadings, SHRINKAGE * latest["variance"])
+
+    def with_book(self, values: np.ndarray) -> np.ndarray:
+        """Each name's covariance with a book of these `values`."""
+        return self.loadings @ (values @ self.loadings) + self.own * values
+
+
+class _RiskReach:
+    """A bound on the variance, whichever orders of a batch fill: each is counted with only those
+    that add to its risk, and only if it then adds to the book's."""
+
+    def __init__(self, risk: _Risk, values: np.ndarray) -> None:
+        self._risk, self._with_book = risk, risk.with_book(values)
+        self._room = max(risk.most - values @ self._with_book, 0)
+        self._moves, self._added = risk.loadings[:0], np.zeros(0)
+
+    def takes(self, k: int, traded: float, forced: bool) -> bool:
+        """Add the order, if it fits or is `forced`."""
+        move = traded * self._risk.loadings[k]
+        together = np.maximum(self._moves @ move, 0)
+        alone = traded * (2 * self._with_book[k] + traded * self._risk.own[k]) + move @ move
+        added = np.append(self._added + together, alone + together.sum())
+        if added.clip(0).sum() > self._room and not forced:
+            return False
+        self._moves, self._added = np.vstack([self._moves, move]), added
+        return True
+
+
 def of_book(
     books: Books, symbols: Sequence[str], decisions: Mapping[str, Decision]
 ) -> list[dict[str, float]]:
@@ -69,8 +112,13 @@ def of_book(
         after[[order.name for order in orders]] += [order.quantity for order in orders]
         costs = sum(trading_cost(q, closes[k], terms[k]) for k, q, _ in orders)
         ends = _Reach.of(after * closes, group, len(universe.caps))
-        most = _most(universe.limits[0], universe.caps, state.equity[0, 1] - costs, ends)
-        batches = _in_turn(orders, held, closes, group, terms, most)
+        equity, risk = state.equity[0, 1] - costs, None
+        most = _most(universe.limits[0], universe.caps, equity, ends)
+        if (limit := universe.limits[0].max_variance) < math.inf:
+            risk = _Risk.of(universe, state.rows[0])
+            end = after * closes @ risk.with_book(after * closes)
+            risk = risk._replace(most=max(limit * equity**2, end) * (1 + 1e3 * ROUNDING))
+        batches = _in_turn(orders, held, closes, group, terms, most, risk)
     return [{symbols[k]: float(q / terms[k].multiplier) for k, q, _ in own} for own in batches]
 
 
@@ -93,13 +141,16 @@ def _in_turn(
     group: np.ndarray,
     terms: Sequence[Any],
     most: _Reach,
+    risk: _Risk | None,
 ) -> list[list[_Order]]:
     def fitting(candidates: Sequence[_Order]) -> list[_Order]:
         reach, batch = _Reach.of(held * closes, group, len(most.groups)), []
+        risked = risk and _RiskReach(risk, held * closes)
         for order in candidates:
             k = order.name
             further = reach.with_order(held[k] * closes[k], order.quantity * closes[k], group[k])
-            if order.forced or (order.quantity and not further.passes(most, reach)):
+            fits = order.forced or (order.quantity and not further.passes(most, reach))
+            if fits and (not risked or risked.takes(k, order.quantity * closes[k], order.forced)):
                 reach = further
                 batch.append(order)
         return batch

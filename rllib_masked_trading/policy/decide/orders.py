@@ -111,7 +111,7 @@ def _resized(
 def _takes_room(room: Room, k: int, account: Account, bar: Bar, terms: Terms) -> bool:
     if not room.limits[0].has_limits:
         return True
-    tally = room.claims, room.total, room.groups
+    tally = room.claims, room.total, room.groups, room.past
     before = [part.copy() for part in tally]
     limits.count(room, room.claims[k], -1)
     limits.claim_order(room.claims[k], account, bar, account.level, True, terms)

@@ -183,9 +183,8 @@ class MarketTask:
         if not self._has("validation"):
             return None
         result = run_policy(policy, self.dataset, "validation")
-        score = result.score(metric := self.experiment.run.metric)
-        if metric == "objective" and self.guided_market.guided and not self.has_rivals:
-            score -= self._luck(result) / result.curve.years
+        metric = self.experiment.run.metric
+        score = self._objective(result) if metric == "objective" else result.score(metric)
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
         return score, pd.Series(result.curve.excess, times, name="return")
 
@@ -205,13 +204,26 @@ class MarketTask:
     def seen_by_a_sweep(self) -> Flat:
         return {"run.tuned_on": after_a_sweep(self.experiment.run.tuned_on, self.dataset.spans)}
 
-    def _luck(self, result: Backtest) -> float:
-        """Σ weight × (return − forecast). It is 0 on average, and most of a result's noise."""
+    def _objective(self, result: Backtest) -> float:
+        """What was trained, for a year. Squared returns stand in for their predicted variance."""
+        curve, risk = result.curve, 0.0
+        if aversion := self.experiment.reward.risk_aversion:
+            curves = [curve] if result.log.book else result.symbol_curves().values()
+            risk = aversion / 2 * float(np.mean([own.returns @ own.returns for own in curves]))
+        if self.guided_market.guided and not self.has_rivals and curve.equity[-1] > 0:
+            return (float(curve.returns.sum()) - self._luck_and_drag(result) - risk) / curve.years
+        return curve.objective - risk / curve.years
+
+    def _luck_and_drag(self, result: Backtest) -> float:
+        """Σ weight × (return − forecast), which is 0 on average and most of a result's noise; and
+        the drag on growth of weights beyond 1, as the guide counts it."""
         log, market = result.log, self.guided_market
         known = ~(np.append(log.first[1:], True) | np.append(log.first[2:], [True, True]))
-        rows, levels = log.row[known], (log.target * result.level_weights)[known]
-        surprises = order_returns(market, self.dataset, rows) - market.outlook["forecast"][rows]
-        return float(levels @ surprises) / (1 if market.universe else log.first.sum())
+        rows, weights = log.row[known], (log.target * result.level_weights)[known]
+        returns = order_returns(market, self.dataset, rows)
+        luck = weights @ (returns - market.outlook["forecast"][rows])
+        drag = np.maximum(weights**2 - 1, 0) @ returns**2 / 2
+        return float(luck + drag) / (1 if market.universe else log.first.sum())
 
     def _warn_of_collapse(self, policy: Policy) -> None:
         """With no test period there is no report to say so. The latest bars tell."""

@@ -37,6 +37,9 @@ def audited_case(seed):
     asked = np.where(
         rng.random(len(bars)) < 0.3, rng.choice(account["positions"], len(bars)), np.nan
     )
+    if seed % 4 == 3:
+        account |= {"volatility_bars": 8, "bars_per_year": 1460}
+        book |= {"max_volatility": 0.5}
     return bars.assign(target=asked), account, rules, book
 
 
