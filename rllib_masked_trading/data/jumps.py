@@ -1,4 +1,4 @@
-"""Jumps from a close to the next open that look like splits for which nothing was adjusted."""
+"""Jumps, overnight or within a bar, that look like splits for which nothing was adjusted."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ USUAL = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 100
 # Prices often move this far on news, so most of these count only if the volume follows.
 RARE = (5 / 4, 4 / 3, 3 / 2, 5 / 3, 5 / 2)
 RATIOS = np.array([*RARE, *USUAL])
+GAP = 1.22  # the least ratio from a close to the next open that may be a split
+BODY = 1.4  # and from an open to its close
 LARGE = 8  # from here up, any ratio is likelier a split or a change of units than a real move
 NEWS_UP_TO = 3.5  # the largest ratio that heavy trading explains
 NEARBY = 30  # bars on each side that show what is usual
@@ -17,17 +19,19 @@ STANDS_OUT = 5  # times the move that nine in ten of those stay within
 
 
 class Jump(NamedTuple):
-    row: int  # the bar that opens at the new price
+    row: int  # the first bar that closes at the new price
     symbol: str
     day: str  # in UTC
     before: float
     after: float
+    within: bool = False  # that bar still opens at the old price
 
     @classmethod
-    def at(cls, bars: Bars, row: int) -> "Jump":
+    def at(cls, bars: Bars, row: int, *, within: bool = False) -> "Jump":
         symbol = bars.symbols[np.searchsorted(bars.offsets, row, "right") - 1]
-        prices = float(bars.close[row - 1]), float(bars.open[row])
-        return cls(row, symbol, iso_time(bars.time[row])[:10], *prices)
+        prices = bars.close[row - 1], bars.open[row], bars.close[row]
+        before, after = map(float, prices[1:] if within else prices[:2])
+        return cls(row, symbol, iso_time(bars.time[row])[:10], before, after, within)
 
     @property
     def name(self) -> str:
@@ -58,19 +62,63 @@ class Jump(NamedTuple):
 
 def find_jumps(bars: Bars) -> list[Jump]:
     """Those that fit a split, and that the bars around them give no other reason for."""
-    change = bars.close[:-1] / bars.open[1:]
-    far = ((change > 1.22) | (change < 1 / 1.22)) & within_symbol(bars.offsets)
+    far = _apart(bars.close[:-1], bars.open[1:], GAP) & within_symbol(bars.offsets)
     jumps = (Jump.at(bars, row) for row in (np.flatnonzero(far) + 1).tolist())
     return [jump for jump in jumps if _is_like_a_split(bars, jump)]
 
 
-def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
+def moves_within(bars: Bars) -> list[Jump]:
+    """The bars that open near the last close and close far from it. So does a week with a split in
+    it, and a split's day in a file whose open copies the last close."""
+    far = _apart(bars.open[1:], bars.close[1:], BODY) & within_symbol(bars.offsets)
+    rows = np.flatnonzero(far) + 1
+    rows = rows[~_apart(bars.close[rows - 1], bars.open[rows], GAP)]
+    return [Jump.at(bars, row, within=True) for row in rows.tolist()]
+
+
+def is_clear(bars: Bars, jump: Jump) -> bool:
+    """The stricter test, for where a real move is likelier: a usual ratio of 2 or more, far beyond
+    the moves around it, and on a bar that is otherwise ordinary."""
+    own, before, after = _around(bars, jump)
+    others, row = np.append(before[1:], after), jump.row
+    if jump.nearest not in USUAL or len(others) < NEARBY // 3:
+        return False
+    usual = _usual_move(bars.open[others], bars.close[others if jump.within else others - 1])
+    size, off = np.log(jump.size), abs(np.log(jump.size / jump.nearest))
+    if size < STANDS_OUT * usual or off > min(max(2.5 * usual, 0.07), size / 7):
+        return False
+    width = np.log(bars.high[row] / bars.low[row]) - size * jump.within
+    if width > max(4 * np.median(np.log(bars.high[others] / bars.low[others])), 0.1):
+        return False
+    # A split takes the volume from one level to another, and news makes a peak above both.
+    earlier = np.median(bars.volume[before])
+    level = max(earlier, np.median(bars.volume[after]) if len(after) else earlier * jump.ratio)
+    if bars.volume[row] > (2 if jump.size < NEWS_UP_TO else 4) * level:
+        return False
+    return not _is_a_tick_or_two(bars.close[own], row - own.start, jump)
+
+
+def _apart(one: np.ndarray, other: np.ndarray, ratio: float) -> np.ndarray:
+    change = one / other
+    return (change > ratio) | (change < 1 / ratio)
+
+
+def _usual_move(one: np.ndarray, other: np.ndarray) -> float:
+    moves = np.sort(np.abs(np.log(one / other)))
+    return float(moves[int(0.9 * (len(moves) - 1))]) if len(moves) else 0.0
+
+
+def _around(bars: Bars, jump: Jump) -> tuple[slice, np.ndarray, np.ndarray]:
+    """The rows of its symbol, and those near it on each side."""
     own = bars.rows(int(np.searchsorted(bars.offsets, jump.row, "right")) - 1)
     before = np.arange(max(own.start, jump.row - NEARBY), jump.row)
-    after = np.arange(jump.row + 1, min(own.stop, jump.row + NEARBY))
+    return own, before, np.arange(jump.row + 1, min(own.stop, jump.row + NEARBY))
+
+
+def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
+    own, before, after = _around(bars, jump)
     others = np.append(before[1:], after)
-    moves = np.sort(np.abs(np.log(bars.open[others] / bars.close[others - 1])))
-    usual = moves[int(0.9 * (len(moves) - 1))] if len(moves) else 0.0
+    usual = _usual_move(bars.open[others], bars.close[others - 1])
     if np.log(jump.size) < STANDS_OUT * usual or _is_a_tick_or_two(
         bars.close[own], jump.row - own.start, jump
     ):

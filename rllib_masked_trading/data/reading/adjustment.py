@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, TRADED, Bars
-from rllib_masked_trading.data.jumps import LARGE, Jump, find_jumps
+from rllib_masked_trading.data.corporate_actions import SMALLEST_SPLIT
+from rllib_masked_trading.data.jumps import BODY, LARGE, Jump, find_jumps, is_clear, moves_within
 from rllib_masked_trading.data.reading import split_factors
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import FACTORS
@@ -40,7 +41,9 @@ def adjust(rows: Rows, settings: DataSettings, *, seek_jumps: bool = True) -> Ad
         traded = {name: prices * shares for name, prices in traded.items()}
         rows.fields["volume"] = rows["volume"] / shares
     _adjust_by_columns(rows, settings, traded["close"])
-    unsettled = _adjust_jumps(rows, settings, traded["close"]) if seek_jumps else []
+    if settings.reader_version > 1 and rows["close"] is not traded["close"]:
+        _restate_shown_splits(rows, traded)
+    unsettled = _adjust_jumps(rows, settings, traded) if seek_jumps else []
     if rows["close"] is not by_adjusted_close:
         adjusted = rows["close"]
     return Adjustment({} if adjusted is None else traded | {ADJUSTED: adjusted}, unsettled)
@@ -116,17 +119,54 @@ def _adjust_by_columns(rows: Rows, settings: DataSettings, traded_close: np.ndar
                     del rows.columns[name]
 
 
-def _adjust_jumps(rows: Rows, settings: DataSettings, traded_close: np.ndarray) -> list[Jump]:
+def _restate(rows: Rows, traded: Mapping[str, np.ndarray], row: int, ratio: float) -> None:
+    """Move a split from within a bar to before its open. Its open and one extreme were still old
+    prices. The other extreme is that of the part after the split, since no more is known."""
+    both = rows.fields, traded  # which may share their arrays
+    bars = [[prices[name][row] for name in PRICES] for prices in both]
+    for prices, (first, high, low, close) in zip(both, bars, strict=True):
+        first /= ratio
+        prices["open"][row] = first
+        prices["high"][row] = max(high / max(ratio, 1), first, close)
+        prices["low"][row] = min(low / min(ratio, 1), first, close)
+
+
+def _restate_shown_splits(rows: Rows, traded: Mapping[str, np.ndarray]) -> None:
+    """A column's factor is that of a bar's close, which is wrong for an open before the split."""
+    steps = np.diff(np.log(rows["close"] / traded["close"]))
+    splits = (np.abs(steps) > np.log(BODY)) & (np.diff(rows["symbol"]) == 0)
+    for last in np.flatnonzero(splits).tolist():
+        moves = np.log(rows["open"][last + 1] / rows["close"][last : last + 2])
+        if (np.abs(moves - steps[last]) < np.abs(moves)).all():
+            _restate(rows, traded, last + 1, np.exp(steps[last]))
+
+
+def _unexplained(bars: Bars, jump: Jump, traded_close: np.ndarray, *, thorough: bool) -> bool:
+    """A column that adjusts for splits vouches for the other moves. One that shows only dividends
+    may have left them out, or stand beside prices that allow for them, as Yahoo's does."""
+    clear = thorough and is_clear(bars, jump)
+    if jump.within and not clear:
+        return False
+    own = bars.rows(bars.symbols.index(jump.symbol))
+    close, traded = bars.close[own], traded_close[own]
+    if not jump.within and (jump.size >= LARGE or not _is_adjusted(close, traded)):
+        return True
+    return clear and np.abs(np.diff(np.log(close / traded))).max() < np.log(SMALLEST_SPLIT)
+
+
+def _adjust_jumps(
+    rows: Rows, settings: DataSettings, traded: Mapping[str, np.ndarray]
+) -> list[Jump]:
     bars, steps, unsettled = bars_of(rows, []), np.zeros(len(rows)), []
-    owners = dict(zip(bars.symbols, _symbols(rows), strict=True))
+    thorough = settings.reader_version > 1
+    within = {jump.row: jump for jump in moves_within(bars)} if thorough else {}
     jumps = {
         jump.row: jump
-        for jump in find_jumps(bars)
-        if jump.size >= LARGE
-        or not _is_adjusted(bars.close[owners[jump.symbol]], traded_close[owners[jump.symbol]])
+        for jump in (*find_jumps(bars), *within.values())
+        if _unexplained(bars, jump, traded["close"], thorough=thorough)
     }
     found = {jump.name for jump in jumps.values()}
-    jumps |= {jump.row: jump for jump in _named(bars, settings) if jump.name not in found}
+    jumps |= {jump.row: jump for jump in _named(bars, settings, within) if jump.name not in found}
     for row, jump in sorted(jumps.items()):
         answer = _answer(jump, settings)
         if answer is None and settings.adjust and settings.reader_version > 1:
@@ -137,7 +177,10 @@ def _adjust_jumps(rows: Rows, settings: DataSettings, traded_close: np.ndarray) 
                 "profit or loss. Set data.jumps to adjust, or to real if the price did move so"
             )
         elif answer != "real":
-            steps[row] = np.log(jump.ratio if isinstance(answer, str) else answer)
+            ratio = jump.ratio if isinstance(answer, str) else answer
+            steps[row] = np.log(ratio)
+            if jump.within:
+                _restate(rows, traded, row, ratio)
     _take_steps(rows, steps, "the splits in data.jumps")
     return unsettled
 
@@ -149,8 +192,8 @@ def _answer(jump: Jump, settings: DataSettings) -> str | float | None:
     return next((given[key] for key in (jump.name, jump.day, jump.symbol) if key in given), None)
 
 
-def _named(bars: Bars, settings: DataSettings) -> Iterator[Jump]:
-    """The largest gap of each day that `data.jumps` names with a symbol, whatever it looks like."""
+def _named(bars: Bars, settings: DataSettings, within: Mapping[int, Jump]) -> Iterator[Jump]:
+    """The largest jump of each day that `data.jumps` names with a symbol, whatever its size."""
     for key in settings.jumps if isinstance(settings.jumps, Mapping) else ():
         symbol, _, day = key.rpartition(" ")
         alone = not symbol and len(bars.symbols) == 1
@@ -159,4 +202,5 @@ def _named(bars: Bars, settings: DataSettings) -> Iterator[Jump]:
             days = bars.time[own][1:] // DAY
             rows = own.start + 1 + np.flatnonzero(days == np.datetime64(day).astype(int))
             if len(rows):
-                yield max((Jump.at(bars, row) for row in rows.tolist()), key=lambda j: j.size)
+                jumps = (within.get(row) or Jump.at(bars, row) for row in rows.tolist())
+                yield max(jumps, key=lambda jump: jump.size)

@@ -11,7 +11,12 @@ from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICE
 from rllib_masked_trading.data.reading import filters, split_factors
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
-from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
+from rllib_masked_trading.data.reading.formats.cells import (
+    Column,
+    decimal_mark,
+    numbers,
+    restore_decimals,
+)
 from rllib_masked_trading.data.reading.formats.tables import Table, check_size
 from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
@@ -231,6 +236,9 @@ def _rows(
     mark = settings.decimal or decimal_mark([*values.values(), *required.values()])
     fields = {role: numbers(column, mark) for role, column in values.items()}
     fields |= {key: split_factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
+    for name, i in (roles | layout.adjustments).items() if settings.reader_version > 1 else ():
+        if name in fields and name != "volume" and columns[i].is_float32:
+            restore_decimals(fields[name])
     own = {name: numbers(column, mark) for name, column in required.items()}
     time, clock = stamps.table_times(table, layout.names, roles, columns, settings, notes)
     for name, i in layout.optional.items():

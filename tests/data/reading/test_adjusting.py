@@ -49,14 +49,60 @@ def test_a_move_that_fits_no_usual_split_is_kept(move):
         assert load_bars(frame)["close"].equals(frame["close"])
 
 
-def test_a_halving_is_real_on_heavy_trading_or_within_a_bar_or_by_one_tick():
+def test_a_halving_is_real_on_heavy_trading_or_by_one_tick():
     heavy, within = share(move=-0.48), share(move=-0.5)
     heavy.loc[AT, "volume"] *= 20
-    within.loc[AT, ["open", "high"]] = within["close"][AT - 1]
+    within.loc[AT, ["open", "high", "volume"]] = *[within["close"][AT - 1]] * 2, 3e6
     cheap = pd.DataFrame({"close": np.where(AFTER, 0.01, 0.02)}, DAYS)
     scaled = pd.DataFrame({"close": 0.00791 * (1 + np.arange(len(DAYS)) // 20 % 2)}, DAYS)
     for frame in (heavy, within, cheap, scaled):
         assert list(load_bars(frame)["close"]) == list(frame["close"])
+
+
+def weekly(frame):
+    parts = {"date": "first", "open": "first", "high": "max", "low": "min", "close": "last"}
+    return frame.groupby(DAYS.to_period("W")).agg(parts | {"volume": "mean"}).reset_index(drop=True)
+
+
+def opening_at_the_last_close(frame):
+    frame = frame.assign(open=frame["close"].shift().bfill())
+    return frame.assign(high=frame[PRICES].max(axis=1), low=frame[PRICES].min(axis=1))
+
+
+def with_a_dividend(frame):
+    return frame.assign(adj_close=frame["close"] * np.where(DAYS < "2020-02", 0.99, 1))
+
+
+@pytest.mark.parametrize("ratio", [2, 4, 1 / 10])
+@pytest.mark.parametrize("saved", [weekly, opening_at_the_last_close, with_a_dividend])
+def test_a_split_within_a_bar_or_beside_dividends_is_asked_about(saved, ratio):
+    frame, true = saved(share(ratio)), load_bars(saved(share()))
+    with pytest.raises(UserError, match=r"data\.jumps to adjust"):
+        load_bars(frame)
+    bars = load_bars(frame, jumps="adjust")
+    ends = ["open", "close"]
+    np.testing.assert_allclose(bars[ends] * ratio, true[ends])
+    assert (bars["high"] * ratio <= true["high"] + 1e-9).all()
+    assert (bars["low"] * ratio >= true["low"] - 1e-9).all()
+    traded = load_bars(frame, jumps="adjust", traded_prices=True)
+    np.testing.assert_allclose(traded["open"] / traded["close"], true["open"] / true["close"])
+    if ratio > 1:
+        stored = load_bars(frame, jumps="adjust", reader_version=1)
+        assert list(stored["close"]) == pytest.approx(list(frame.get("adj_close", frame["close"])))
+
+
+@pytest.mark.parametrize("saved", [weekly, opening_at_the_last_close, with_a_dividend])
+@pytest.mark.parametrize(("move", "volume"), [(-0.34, 1), (-0.6, 1), (-0.5, 10), (-0.75, 30)])
+def test_a_crash_within_a_bar_or_beside_dividends_is_kept(saved, move, volume):
+    frame = share(move=move)
+    frame.loc[AT, "volume"] *= volume
+    assert len(load_bars(saved(frame)))
+
+
+def test_an_adjusted_close_that_shows_a_split_within_a_bar_mends_its_open():
+    true = weekly(share())
+    bars = load_bars(weekly(share(4)).assign(adj_close=true["close"]))
+    np.testing.assert_allclose(bars["open"], true["open"])
 
 
 def test_a_rare_ratio_is_a_split_if_the_volume_follows_it():

@@ -4,6 +4,7 @@ import pytest
 
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
 
 
 def file(second="2024-01-03,10,12,9,11,5,0.2", last_column="rsi"):
@@ -210,3 +211,26 @@ def test_nothing_trades_on_a_bar_that_is_marked_as_suspended(write, heading, cel
     rows = "".join(f"2024-01-0{day},10,5,{cell}\n" for day, cell in enumerate(cells.split(), 1))
     bars = read_bars(DataSettings(source=write(f"date,close,volume,{heading}\n{rows}")))
     assert list(bars.columns["can_buy"]) == list(bars.columns["can_sell"]) == [1, 0, 1]
+
+
+def test_a_float32_price_is_the_shortest_decimal_that_it_stands_for():
+    rng = np.random.default_rng(0)
+    cents = rng.integers(1, 10**6, 20_000) / 100
+    prices = np.append(cents, 10 ** rng.uniform(-9, 10, 2000)).astype(np.float32)
+    prices.sort()
+    frame = pd.DataFrame({"close": prices}, pd.date_range("1960", periods=len(prices)))
+    closes = load_bars(frame, jumps="real")["close"]
+    np.testing.assert_allclose(closes, prices.astype(str).astype(float), rtol=1e-15)
+    assert np.isin(cents, closes).all()
+    assert (load_bars(frame, jumps="real", reader_version=1)["close"] == prices).all()
+
+
+@pytest.mark.parametrize("blank", ["0", ""])
+def test_a_suspended_bar_with_only_the_last_close_is_a_bar_at_that_close(blank, load):
+    def bars(close, volume, **settings):
+        return load(file(f"2024-01-03,{blank},{blank},{blank},{close},{volume},1"), **settings)
+
+    assert list(bars(10, blank).loc[1, "open":"volume"]) == [10, 10, 10, 10, 0]
+    for close, volume, version in ((11, blank, 2), (10, 5, 2), (10, blank, 1)):
+        with pytest.raises(UserError, match="bad_prices"):
+            bars(close, volume, reader_version=version)

@@ -58,6 +58,15 @@ def test_a_closing_bar_or_a_missing_first_one_is_no_sign_of_ends(session):
     assert wall(load_bars(prices(starts([session], 5)))) == list(starts([session], 5))
 
 
+@pytest.mark.parametrize("session", ["09:45-15:45", "09:15-15:45"])
+def test_quarter_hours_that_may_be_ends_stay_and_are_asked_about_beside_a_context(session):
+    true = starts([session], 15)
+    assert wall(load_bars(prices(true))) == list(true)
+    with pytest.raises(UserError, match=r"data\.stamped"):
+        read(prices(true), prices(HOURS))
+    assert read(prices(true), prices(HOURS), stamped="start")
+
+
 @pytest.mark.parametrize("missing", [0, 0.02, 0.1])
 def test_times_with_no_regular_sessions_are_never_moved(missing):
     rng, symbols = np.random.default_rng(0), []

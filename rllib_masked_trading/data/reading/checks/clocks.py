@@ -35,10 +35,13 @@ def _by_sessions(rows: Rows, settings: DataSettings) -> None:
     doubted = np.array([bool(clock.doubt) for clock in rows.clocks])
     time, file, offsets = rows["time"], rows["file"], rows.offsets().tolist()
     found: dict[str | None, list[slice]] = {"start": [], "end": [], None: []}
+    either: list[slice] = []
     for own in map(slice, offsets[:-1], offsets[1:]):
         if unsettled[file[own]].all():
             in_doubt = bool(doubted[file[own]].all())
-            found[stamped_by_sessions(time[own], settings.timezone, in_doubt=in_doubt)].append(own)
+            stamped = stamped_by_sessions(time[own], settings.timezone, in_doubt=in_doubt)
+            found.get(stamped, found[None]).append(own)
+            either += [own] * (stamped == "either")
     for stamped in ("end", "start"):
         if not found[stamped] or not (stamped == "end" or doubted.any()):
             continue
@@ -55,6 +58,10 @@ def _by_sessions(rows: Rows, settings: DataSettings) -> None:
             name, sign = rows.files[file[shown.argmax()]], "they fit the sessions only as ends"
             time = time.copy()
             time[shown] = starts_of(name, time[shown], rows["symbol"][shown], rows.notes, sign)
+    for own in either:
+        for i in np.unique(file[own]).tolist() if own in found[None] else ():
+            doubt = "its times fit the sessions as ends, and as starts too"
+            rows.clocks[i] = rows.clocks[i]._replace(doubt=doubt)
     if found["end"]:
         rows.fields["time"] = time
         validation.select(rows, settings)

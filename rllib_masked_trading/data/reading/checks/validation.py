@@ -101,6 +101,8 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
     fields = rows.fields
     if not settings.adjust:
         fields.pop("adj_close", None)
+    if settings.reader_version > 1 and "volume" in fields:
+        _complete_suspended(rows)
     bad = np.zeros(len(rows), bool)
     for name in ("close", "open", "high", "low", "adj_close"):
         if name not in fields:
@@ -130,6 +132,23 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
     for name, extreme, side in (("high", np.maximum, "short"), ("low", np.minimum, "long")):
         missing = _stand_in(rows, name, extreme(fields["open"], fields["close"]))
         rows.note(missing & ~no_open, f"no real {name}, so a {side}'s stop fills at a close")
+
+
+def _complete_suspended(rows: Rows) -> None:
+    """Some exchanges give a bar with no trades the last close, and no other price."""
+    names = [name for name in ("open", "high", "low") if name in rows.fields]
+    idle = np.append(False, np.diff(rows["symbol"]) == 0)
+    for name in (*names, "volume"):
+        idle &= (rows[name] == 0) | np.isnan(rows[name])
+    if not idle.any():
+        return
+    idle &= (rows["close"] == np.roll(rows["close"], 1)) & rows.whole_symbols(rows["volume"] > 0)
+    filled = np.zeros(len(rows), bool)
+    for name in names:
+        blank = idle & rows.whole_symbols(rows[name] > 0)
+        np.copyto(rows[name], rows["close"], where=blank)
+        filled |= blank
+    rows.note(filled, "suspended, with only the last close, so read as a bar at that price")
 
 
 def _stand_in(rows: Rows, name: str, values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,8 @@ from rllib_masked_trading.errors import UserError
 Cells: TypeAlias = "pa.Array | pa.ChunkedArray"
 
 SAMPLE = 2000  # cells that usually settle the decimal mark
+_BLOCK = 2**14  # numbers that stay in the processor's cache
+_POWERS = np.array([float(f"1e{power}") for power in (*range(60), *range(-40, 0))])  # by exponent
 _MISSING = pa.array(MISSING)
 _LONGEST_MISSING = max(len(text.encode()) for text in MISSING)
 _MULTIPLES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12, "%": 0.01}
@@ -52,6 +54,10 @@ class Column:
     @property
     def is_text(self) -> bool:
         return pa.types.is_string(self.cells.type) or pa.types.is_large_string(self.cells.type)
+
+    @property
+    def is_float32(self) -> bool:
+        return pa.types.is_float32(self.cells.type)
 
     def only(self, kept: np.ndarray) -> Self:
         if kept.all():
@@ -191,3 +197,19 @@ def numbers(column: Column, mark: str) -> np.ndarray:
     negative = as_numpy(pc.not_equal(pc.struct_field(parts, "sign").fill_null(""), ""))
     multiples = np.array([_MULTIPLES[suffix] for suffix in suffixes])
     return np.where(negative, -values, values) * multiples[which]
+
+
+def restore_decimals(values: np.ndarray) -> None:
+    """In place, for numbers that were float32: the shortest decimal that each stands for, so that
+    11.39999962 is 11.4 again. Rounding to 6 digits finds any shorter one too, and 9 always do."""
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
+        left = np.flatnonzero(np.isfinite(block) & (block != 0))
+        for digits in range(6, 10):
+            wide = block[left]
+            scale = _POWERS[digits - 1 - np.floor(np.log10(np.abs(wide))).astype(int)]
+            short = np.rint(wide * scale) / scale
+            with np.errstate(over="ignore"):
+                fits = short.astype(np.float32) == wide
+            block[left] = np.where(fits, short, wide)
+            left = left[~fits]

@@ -20,9 +20,11 @@ KNOWN = (
     ("Asia", ((9.5, 12), (13, 16))),  # Hong Kong
     ("Asia", ((8.75, 13.75),)),  # Taiwan's futures
     (("America", "US", "EST"), ((9.5, 16),)),  # New York
+    ("Europe/London", ((8, 16.5),)),
+    ("Europe", ((9, 17.5),)),  # Xetra and Euronext
 )
 
-Stamped = Literal["start", "end", None]
+Stamped = Literal["start", "end", "either", None]
 
 
 def stamped_by_sessions(time: np.ndarray, timezone: str, *, in_doubt: bool) -> Stamped:
@@ -49,7 +51,12 @@ def stamped_by_sessions(time: np.ndarray, timezone: str, *, in_doubt: bool) -> S
     )
     if abs(as_ends - as_starts) < (0.25 if in_doubt else 0.5):
         return None
-    return "start" if as_starts > as_ends else "end" if in_doubt or as_ends >= 0.75 else None
+    if as_starts > as_ends:
+        return "start"
+    if not in_doubt and as_ends < 0.75:
+        return None
+    # Sessions also begin at a quarter past, as India's does, or are trimmed by a quarter hour.
+    return "either" if step == 15 * MINUTE and not in_doubt else "end"
 
 
 def _most_days_are_regular(
