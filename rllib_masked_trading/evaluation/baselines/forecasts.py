@@ -86,7 +86,7 @@ def ridges(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[For
         centre = x.mean(0, np.float64).astype(np.float32)
         gram, moments = _moments(x, y - y.mean(), centre)
         later_gram, later_moments = _moments(later_x, later_y - y.mean(), centre)
-        weights = np.zeros((len(gram), 2, len(PENALTIES)))
+        weights: np.ndarray = np.zeros((len(gram), 2, len(PENALTIES)))
         for i, used in enumerate((slice(len(gram) - width, None), slice(None))):
             variances, axes = np.linalg.eigh(gram[used, used])
             along = axes.T @ moments[used]

@@ -48,6 +48,7 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
         "Flat",
         "Random legal play",
         "Ridge regression",
+        "Trend rule",
         "Policy",
     ]
     assert lines["Policy"]["y"] == pytest.approx(result.curve.equity)
