@@ -103,17 +103,23 @@ def gains(backtest, experiment, source, optimum=None):
 
 
 def best_gain(backtest, experiment, market):
-    """Exact, except under both `max_net` and costs. There it is an upper bound: each name's own
-    optimum with no drift, and the drift on all the net that is allowed."""
-    positions, source = experiment.account.positions, source_of(market | {"drift": 0})
-    net = experiment.book and experiment.book.max_net
-    if net and not terms(experiment)[0]:
-        model = SyntheticMarket.from_source(source_of(market))
-        returns = np.array([model.expected_returns(own) for own, _ in by_symbol(backtest)])
-        return best_neutral_gain(returns, max(positions), net)
-    optimum = Optimum(source, positions, *terms(experiment), experiment.rules.min_hold_bars)
-    drift = market.get("drift", 0) * (net or 0) * len(backtest.curve.time)
-    return sum(gains(backtest, experiment, source, optimum)) + drift
+    """Exact, except under both `max_net` and costs. There it is an upper bound, by Lagrange: each
+    name's own optimum on its return beyond the names' mean, and that mean on the largest net."""
+    positions, source = experiment.account.positions, source_of(market)
+    cost, aversion = terms(experiment)
+    if not (net := experiment.book and experiment.book.max_net):
+        optimum = Optimum(source, positions, cost, aversion, experiment.rules.min_hold_bars)
+        return sum(gains(backtest, experiment, source, optimum))
+    model, level = SyntheticMarket.from_source(source), max(positions)
+    returns = np.array([model.expected_returns(own) for own, _ in by_symbol(backtest)])
+    if not cost:
+        return best_neutral_gain(returns, level, net)
+    beyond = returns - returns.mean(0)
+    size = model.gains["signal"] * np.sqrt(1 - 1 / len(returns))
+    source = source_of(market | {"drift": 0, "edge": size / model.volatility})
+    optimum = Optimum(source, positions, cost)
+    own = sum(expected_gain(x, optimum.levels(x), cost, source) for x in beyond / size)
+    return own + np.abs(returns.mean(0)).sum() * (net // level * level)
 
 
 def best_neutral_gain(returns, level, max_net):

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import yaml
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, same_interval
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.locations import overridden
+from rllib_masked_trading.data.settings import FIRST_FEATURES
 from rllib_masked_trading.envs.settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
@@ -23,13 +25,19 @@ from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
-from rllib_masked_trading.settings import Section, read_yaml
+from rllib_masked_trading.settings import Flat, Section, read_yaml
 
 _BARE_BOOK = re.compile(rb"^book:[ \t]*(#.*)?\r?$", re.MULTILINE)
 BUNDLED = Path(__file__).parent / "experiments"
 MAX_SAMPLE_VALUES = 10**9  # 4 GB, of which a runner holds about four copies
 MIN_CHECKPOINTS = 4  # in a run that leaves their period unset
 BOOK_NAME_STEPS, MIN_BOOK_STEPS = 2_000_000, 10_000  # a book's default: steps × names, and steps
+# A name's own returns are mostly the market's, from which a neutral book can earn nothing.
+NEUTRAL_FEATURES = [
+    *FIRST_FEATURES,
+    *({"name": "momentum", "bars": bars, "rank": True} for bars in (21, 252)),
+]
+NEUTRAL_BARS = 2000  # daily ones, that the median name needs for those
 ENV_SECTIONS = ("env", "reward", "algorithm", "run")  # all others are for markets
 _MARKET_ONLY = ("reward.drawdown_penalty", "reward.function", "algorithm.forecaster.enabled")
 Settings = TypeVar("Settings", bound=Section)
@@ -153,7 +161,10 @@ class Experiment(MarketSettings):
         if not self.book:
             return self
         steps = max(BOOK_NAME_STEPS // max(len(bars.symbols), 2), MIN_BOOK_STEPS)
-        return self.inheriting({"run.steps": steps})
+        defaults: Flat = {"run.steps": steps}
+        if self.book.max_net and len(bars.symbols) > 1 and _span_years_of_days(bars):
+            defaults["data.features"] = NEUTRAL_FEATURES
+        return self.inheriting(defaults)
 
     @property
     def imports(self) -> dict[str, str]:
@@ -206,6 +217,12 @@ class Experiment(MarketSettings):
         """Write every setting, or only those that were set. A URI loses its credentials."""
         values = self.model_dump(mode="json", exclude_unset=given_only)
         write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
+
+
+def _span_years_of_days(bars: Bars) -> bool:
+    """Enough of them that a feature can spend one on its first value."""
+    long_enough = np.median(np.diff(bars.offsets)) >= NEUTRAL_BARS
+    return bool(long_enough) and same_interval(bar_interval(bars), DAY)
 
 
 def _with_defaults(section: Settings, defaults: Mapping[str, Any]) -> Settings:

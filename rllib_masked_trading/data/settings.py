@@ -138,7 +138,8 @@ class DataSettings(Section):
     `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk`,
     `synthetic:panel` or `synthetic:costly`. From Python, a DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
-    """[Features](features.md), each a name, a name with parameters, or a function. May be empty."""
+    """[Features](features.md), each a name, a name with parameters, or a function. May be empty.
+    A book with `max_net` [may get two more](book.md#defaults)."""
     context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
     """[Series](features.md#context) that are observed and never traded: `{index: spx.csv}`."""
     exchange_timezone: str | None = None

@@ -22,9 +22,8 @@ def load_features(
     """
     experiment = Experiment.load(experiment, overrides)
     experiment.require_market("load_features")
-    settings = experiment.data
-    bars = read_bars(settings)
-    spec = plan_features(settings, bars)
+    bars = read_bars(experiment.data)
+    spec = plan_features(experiment.suited_to(bars).data, bars)
     features = dict(zip(spec.labels, spec.raw(checked_bars(spec, bars)), strict=True))
     frame = pd.DataFrame(row_names(bars) | features, copy=False)
     frame.attrs["notes"] = list(bars.notes)

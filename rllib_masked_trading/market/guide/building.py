@@ -9,13 +9,13 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.market.guide.forecast import (
     MAX_NUMBERS,
     Forecast,
-    fit_forecast,
     lagged_sum,
     sample,
     windows,
 )
+from rllib_masked_trading.market.guide.limits import book_forecast, book_values
 from rllib_masked_trading.market.guide.regrets import expected_gain, order_cost
-from rllib_masked_trading.market.guide.values import Chain, later_values, transitions
+from rllib_masked_trading.market.guide.values import Chain, Problem, transitions
 from rllib_masked_trading.market.guide.variance import foreseeable, share_risk
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.costs import terms_at
@@ -38,11 +38,11 @@ def guided(
     periods = dataset.periods["train"]
     rows = np.concatenate([np.arange(first, last - 1) for first, last in periods if first >= 0])
     times, returns = market.tape["time"][rows], order_returns(market, dataset, rows)
-    forecast = fit_forecast(market.features, lags, rows, returns, times)
-    if not forecast:
+    if not (found := book_forecast(market, lags, rows, returns)):
         return market
+    forecast, features, expected = found
     outlook = np.zeros(len(market.tape), records.OUTLOOK)
-    outlook["forecast"], outlook["variance"] = forecast(market.features), dataset.volatility**2
+    outlook["forecast"], outlook["variance"] = expected, dataset.volatility**2
     _write_risk(market, dataset, outlook, rows, returns)
     outlook["years"] = (market.tape["time"][rows + 1] - times).mean() / YEAR
 
@@ -54,10 +54,11 @@ def guided(
     unit_cost = _costs(market, np.arange(len(outlook)), np.array([leverage]))[:, 0] / leverage
     # About the bars in which a trade earns its costs back.
     horizon = 1 + 2 * np.median(unit_cost[rows]) / size
-    bins = _bins(_prospects(market.features, forecast, worth, rows, horizon), rows)
+    bins = _bins(_prospects(features, forecast, worth, rows, horizon), rows)
     classes = _classes(unit_cost, rows)
     outlook["state"] = classes * (bins.max() + 1) + bins
-    values = _values(market, outlook, rows, classes, bins) / market.level_weight
+    problem = _problem(market, outlook, rows, classes, bins)
+    values = book_values(market, problem, outlook, rows) / market.level_weight
     # In this unit a typical forecast earns a half on each step from one level to the next.
     scale = float((len(levels) - 1) / (2 * size * np.ptp(levels)))
     return replace(
@@ -142,9 +143,9 @@ def _classes(costs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.searchsorted(edges[edges < steps[rows].max()], steps)
 
 
-def _values(
+def _problem(
     market: Market, outlook: np.ndarray, rows: np.ndarray, classes: np.ndarray, bins: np.ndarray
-) -> np.ndarray:
+) -> Problem:
     """At the typical weight of a level. Gains and costs both grow with it, and so do these."""
     terms = market.terms.copy().view(np.recarray)[0]
     terms.level_weight, levels = market.level_weight, market.levels["value"] * market.level_weight
@@ -162,7 +163,7 @@ def _values(
         for held in market.levels["value"]
     ]
     grows = (np.abs(levels) > np.abs(levels[:, None])) | (levels * levels[:, None] < 0)
-    return later_values(
+    return Problem(
         chain,
         gain=np.tile(expected_gain(levels, typical, terms), (len(cost), 1, 1)),
         cost=np.where(grows & forbidden, np.inf, cost),

@@ -22,6 +22,16 @@ class Chain(NamedTuple):
         return DISCOUNT * np.einsum("cd,...dza->...cza", self.costs, self.outlooks @ values)
 
 
+class Problem(NamedTuple):
+    """The arguments of `later_values`."""
+
+    chain: Chain
+    gain: np.ndarray
+    cost: np.ndarray
+    locks: np.ndarray
+    lock_bars: int
+
+
 def transitions(now: np.ndarray, then: np.ndarray, count: int) -> np.ndarray:
     """`[count, count]`: how often each state led to each. One that never occurred stays."""
     counts = np.bincount(now * count + then, minlength=count**2).reshape(count, count)

@@ -86,9 +86,10 @@ class MarketTask:
                 "experiment, and not only in its space; to search limits, add `book: {}` there"
             )
         columns = dict.fromkeys(name for trial in trials for name in trial.data.feature_columns)
-        data = experiment.data.model_copy(update={"columns": list(columns)})
-        dataset = prepare(data)
-        task = cls(experiment.suited_to(dataset.bars), dataset)
+        every = {"columns": list(columns)}
+        bars = read_bars(experiment.data.model_copy(update=every))
+        experiment = experiment.suited_to(bars)
+        task = cls(experiment, prepare(experiment.data.model_copy(update=every), bars))
         for name in ("validation", "test"):
             if not task._has(name):
                 raise UserError(
@@ -96,7 +97,7 @@ class MarketTask:
                     f"data.split.{name} a share above 0"
                 )
         for trial in {_what_is_checked(trial): trial for trial in trials}.values():
-            task.for_trial(trial).check()
+            task.for_trial(trial.suited_to(bars)).check()
         return task
 
     @cached_property

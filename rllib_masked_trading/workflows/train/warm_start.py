@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from rllib_masked_trading.data.settings import FIRST_FEATURES
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.experiment import NEUTRAL_FEATURES, Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.feature_ranges import widest
@@ -108,7 +109,11 @@ def experiment_of(
 ) -> Experiment:
     """The one that was given, or else that of the parent's run."""
     if given is not None:
-        return Experiment.load(given, overrides)
+        experiment, spec = Experiment.load(given, overrides), parent and parent.manifest.features
+        # Whichever default a book's parent had, since these bars might get the other.
+        if experiment.book and spec and spec.features in (list(FIRST_FEATURES), NEUTRAL_FEATURES):
+            return experiment.inheriting({"data.features": spec.features})
+        return experiment
     if not parent:
         raise UserError("give an experiment to train, or a run to start from with --from")
     path = parent.folder.absolute().parent / "experiment.yaml" if parent.folder else None
