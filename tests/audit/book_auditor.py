@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from tests.audit.book_limits import CUTS, ERROR, limits_broken, loosened
 from tests.audit.covariance import Covariance
 from tests.audit.tariff import Tariff, in_shares
 from tests.audit.windows import deadlines
 
-ERROR = 1e-8
 YEAR = pd.Timedelta(days=365)
 FREE = ("ruin", "delisted", "cash_in_lieu")
-CUTS = ("max_position", "max_group", "max_gross", "max_net", "min_cash", "max_volatility")
 TOLERANCE = 0.02
 
 
@@ -35,44 +34,6 @@ class _Running:
     value: float  # at its open
     gain: float  # since then
     stopped: object  # the day for which the book was stopped by then, if any
-
-
-def loosened(book, tolerance):
-    """The limits that are traded back, as far as prices may take them."""
-    loose = {name: book[name] for name in book.keys() & CUTS}
-    for name, limit in loose.items():
-        if name == "min_cash":
-            loose[name] = limit - tolerance * max(abs(limit), 0.1)
-        elif isinstance(limit, dict):
-            loose[name] = {group: cap * (1 + tolerance) for group, cap in limit.items()}
-        else:
-            loose[name] = limit * (1 + tolerance)
-    return loose
-
-
-def limits_broken(values, equity, traded, book, groups, margin=0, volatility=None):
-    """The limits that positions worth `values`, by symbol, are past."""
-    weights = {symbol: value / equity for symbol, value in values.items() if value}
-    by_group = Counter()
-    for symbol, weight in weights.items():
-        by_group[groups.get(symbol)] += abs(weight)
-    caps = book.get("max_group", {})
-    caps = caps if isinstance(caps, dict) else dict.fromkeys(by_group, caps)
-    gross, net = sum(by_group.values()), sum(weights.values())
-    used = {
-        "max_names": len(weights),
-        "max_gross": gross,
-        "max_net": abs(net),
-        "max_position": max(map(abs, weights.values()), default=0),
-        "max_turnover": traded / equity,
-        "max_volatility": "max_volatility" in book and volatility(weights),
-    }
-    broken = {name for name in used.keys() & book.keys() if used[name] > book[name] + ERROR}
-    if any(by_group[group] > cap + ERROR for group, cap in caps.items()):
-        broken.add("max_group")
-    if "min_cash" in book and 1 - net < book["min_cash"] - ERROR:
-        broken.add("min_cash")
-    return broken | ({"maintenance_margin"} if gross * margin > 1 else set())
 
 
 def grows(before, after):
@@ -104,11 +65,8 @@ class _Audit:
         self.cash = self.equity = self.peak = self.day_start = account["cash"]
         self.shares, self.entry, self.marks = defaultdict(float), {}, {}
         self.groups = dict(book.get("groups", {}))
-        self.outside, self.due, self.age = (
-            {},
-            set(),
-            {},
-        )  # `age` counts a name's bars since its last order
+        self.outside, self.due = {}, set()
+        self.age = {}  # a name's bars since its last order
         self.time, self.frozen, self.stopped_for_today = None, False, False
         self.placed_frozen = {}  # whether the book was frozen at each name's last close
         self.tariffs, self.leaving, self.barred = {}, set(), {}

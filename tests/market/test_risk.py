@@ -13,6 +13,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.market.envs import TradingEnv, build_market
 from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.workflows.tasks.market import MarketTask
+from tests.audit.book_auditor import audit_book
 from tests.audit.covariance import Covariance
 from tests.live.books import ACCOUNT, made, ragged, records
 from tests.market.panels import FREE, asking, panel, trade
@@ -157,3 +158,11 @@ def test_a_kept_book_trades_as_its_backtest_does_and_no_batch_passes_the_limit()
     later = {s: bar | {"timestamp": "2025-01-01"} for s, bar in latest.items()}
     with pytest.raises(UserError, match="the last 5 bars"):
         LiveBook(policy, latest).paper_fills(later, {"N0": 0.25})
+
+
+def test_the_auditor_catches_a_book_that_passes_the_limit():
+    bars = asking(swinging(10, A=0.01, B=0.01), A=[None] * 5 + [1]).assign(can_buy=1, can_sell=1)
+    account = FREE | RISK | {"cash": 1e5, "fee_fixed": 0, "maintenance_margin": 0}
+    trades = trade(bars, {}, account).trades
+    found = [audit_book(bars, account, {}, {"max_volatility": v}, trades) for v in (0.21, 0.19)]
+    assert [{name for name, *_ in own.violations} for own in found] == [set(), {"max_volatility"}]

@@ -35,7 +35,7 @@ from rllib_masked_trading.settings import Section
 FORMAT_VERSION = 2
 MAX_MEMBERS = 32  # of an ensemble
 
-# The keys of format 1. Any other counts in a fingerprint only when it changes what was done.
+# Each section's first keys. Any other counts in a fingerprint only when it changes what was done.
 _FIRST_KEYS = {
     "network": "algorithm observation_size actions activation dueling",
     "features": "features columns window mean scale",
@@ -45,6 +45,7 @@ _FIRST_KEYS = {
         cooldown_bars max_trades_per_day daily_loss_limit max_drawdown trading_hours timezone
         t_plus_one mask_function min_confidence confidence_temperature""",
     "reward": "drawdown_penalty function scale clamp clamp_alpha clamp_moving_win_bound",
+    "book": "max_names max_gross max_net max_position groups max_group max_turnover min_cash",
     "data": "settings fingerprint periods interval volatility odd_runs",
 }
 

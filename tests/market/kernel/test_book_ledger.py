@@ -29,7 +29,8 @@ RULES = {
 
 
 def audited_case(seed):
-    rng = np.random.default_rng(seed)
+    """From 40 on, they are the same again under a limit on volatility."""
+    rng = np.random.default_rng(seed % 40)
     bars, scale = random_panel(rng, 8, 160), rng.choice([1, 1, 6])
     account = random_account(rng, [scale * level for level in (-0.5, -0.25, 0, 0.1, 0.25, 0.5)])
     rules = {name: value for name, value in RULES.items() if rng.random() < 0.3}
@@ -37,7 +38,7 @@ def audited_case(seed):
     asked = np.where(
         rng.random(len(bars)) < 0.3, rng.choice(account["positions"], len(bars)), np.nan
     )
-    if seed % 4 == 3:
+    if seed >= 40:
         account |= {"volatility_bars": 8, "bars_per_year": 1460}
         book |= {"max_volatility": 0.5}
     return bars.assign(target=asked), account, rules, book
@@ -46,7 +47,7 @@ def audited_case(seed):
 @pytest.mark.slow
 def test_an_independent_ledger_agrees_and_finds_no_promise_broken():
     fills, blocked, unfilled = Counter(), Counter(), 0
-    for seed in range(40):
+    for seed in (*range(40), *range(43, 80, 4)):
         bars, account, rules, book = audited_case(seed)
         traded = trade(bars, book, account, rules)
         found = audit_book(bars, account, rules, book, traded.trades)

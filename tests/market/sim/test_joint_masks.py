@@ -10,7 +10,8 @@ import pytest
 
 from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.market.sim.cpu import Books
-from tests.audit.book_auditor import grows, limits_broken
+from tests.audit.book_auditor import grows
+from tests.audit.book_limits import limits_broken
 from tests.market.panels import FREE, panel, random_limits
 
 LEVELS = [-0.25, 0, 0.25, 0.5]
