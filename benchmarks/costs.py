@@ -90,7 +90,7 @@ def by_symbol(backtest):
 def terms(experiment):
     """The cost of a trade, and the risk aversion."""
     cost = (experiment.account.fee_bps + experiment.account.slippage_bps) / 1e4
-    return cost, experiment.flat().get("reward.risk_aversion") or 0
+    return cost, experiment.reward.risk_aversion
 
 
 def gains(backtest, experiment, source, optimum=None):

@@ -127,7 +127,7 @@ def fit(
         return shortened(replace(scenario, rules=rules), 2 * TUNING_BARS, steps)
 
     inputs = known if known and known.scenario.bars is bars else _inputs(policy, trial(late))
-    aversion = policy.manifest.reward.model_dump().get("risk_aversion") or 0
+    aversion = policy.manifest.reward.risk_aversion
     rules = {}
     for name in wanted:
         if candidates := list(FITTED.get(name, forecasts.trends)(inputs, train, check)):
