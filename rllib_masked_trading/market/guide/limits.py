@@ -34,9 +34,8 @@ def book_forecast(
             ahead, (least, most) = relative(beyond), longs
             # Added to every name's, these would make those shares of the forecasts positive.
             low, high = -np.quantile(ahead[rows], 1 - np.clip(longs, 0, 1))
-            shared = _means(own, moment).clip(
-                low if least > 0 else None, high if most < 1 else None
-            )
+            low, high = low if least > 0 else -np.inf, high if most < 1 else np.inf
+            shared = _means(own, moment).clip(low, high)
             return relative, beyond, ahead + shared
     return (plain, features, own) if plain else None
 

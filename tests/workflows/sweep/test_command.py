@@ -86,7 +86,7 @@ def swept(tmp_path_factory):
         return bars
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(load, "read_bars", read_once)
+        patch.setattr("rllib_masked_trading.workflows.tasks.market.read_bars", read_once)
         result = tune(path, out=folder / "out")
     (folder / "moved").rename(folder / "bars.parquet")
     seen = {file.name: pd.to_datetime(file.read_text().split()) for file in folder.glob("seen-*")}

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("two_cpus")
 KEYS = {
     "walk_forward": {"folds": 3, "mode": "rolling"},
     "algorithm.forecaster": {"enabled": True, "horizon": 5},
+    "reward.guide": False,  # with one, every seed finds the same policy
 }
 HOOK = """
 import os
