@@ -35,8 +35,7 @@ def book_forecast(
             # Added to every name's, these would make those shares of the forecasts positive.
             low, high = -np.quantile(ahead[rows], 1 - np.clip(longs, 0, 1))
             low, high = low if least > 0 else -np.inf, high if most < 1 else np.inf
-            shared = _means(own, moment).clip(low, high)
-            return relative, beyond, ahead + shared
+            return relative, beyond, ahead + _means(own, moment).clip(low, high)
     return (plain, features, own) if plain else None
 
 
@@ -45,11 +44,17 @@ def _long_shares(market: Market, rows: np.ndarray) -> tuple[float, float] | None
     and must."""
     if not market.universe:
         return None
-    limits, levels = market.universe.limits[0], market.levels["value"] * market.level_weight
+    limits, levels = market.universe.limits[0], _weights(market)
     names = _names(market, rows) * _room(market, rows)[0]
     nets = np.array([-limits["max_net"], min(limits["max_net"], 1 - limits["min_cash"])])
     least, most = (nets / names - levels.min()) / np.ptp(levels)
     return (least, most) if levels.min() < 0 < levels.max() and (least > 0 or most < 1) else None
+
+
+def _weights(market: Market) -> np.ndarray:
+    """That are typical of each level, or 0 for one that may never be held."""
+    lowest = 0 if market.terms["long_only"][0] else -np.inf
+    return market.levels["value"].clip(min=lowest) * market.level_weight
 
 
 def _means(values: np.ndarray, moment: np.ndarray) -> np.ndarray:
@@ -66,7 +71,7 @@ def _room(market: Market, rows: np.ndarray) -> tuple[float, np.ndarray]:
     """The share of its names that the book can hold at full size, and how much of a place each
     level takes."""
     assert market.universe
-    limits, levels = market.universe.limits[0], market.levels["value"] * market.level_weight
+    limits, levels = market.universe.limits[0], _weights(market)
     gross = min(limits["max_gross"], market.universe.caps[1:].sum() or np.inf)
     if levels.min() == 0 or levels.max() == 0:  # with no hedge, the net is the gross
         gross = min(gross, limits["max_net"], 1 - limits["min_cash"] if levels.max() else np.inf)
