@@ -31,10 +31,11 @@ def test_train_and_then_a_backtest_that_vouches(experiment, tmp_path):
     run = train(experiment, tmp_path / "run")
     check_refused(run.summary)
     again = backtest(run.path, overrides={"data.trusted_columns": "day_return"}).summary
-    assert again["edge"] and again["test_looks"] == 2
+    assert again["edge"] and again["test_looks"] == 1  # the same result is the same look
     more = {"run.steps": 5120, "data.trusted_columns": "day_return"}
     resumed = train(experiment, run.path, overrides=more, resume=True).summary
-    assert resumed["edge"] and resumed["test_looks"] == 3
+    is_new = resumed["total_return"] != again["total_return"]
+    assert resumed["edge"] and resumed["test_looks"] == 1 + is_new
 
 
 def test_a_sweep(experiment, tmp_path):
@@ -44,7 +45,7 @@ def test_a_sweep(experiment, tmp_path):
     summary = tune(tmp_path / "s.yaml", out=tmp_path / "sweep").summary
     check_refused(summary)
     assert summary["luck"] and "seen the future" in summary["verdict"]
-    assert backtest(tmp_path / "sweep").summary["test_looks"] == 2
+    assert backtest(tmp_path / "sweep", overrides={"account.fee_bps": 2}).summary["test_looks"] == 2
 
 
 def test_a_walk_forward(experiment, tmp_path):

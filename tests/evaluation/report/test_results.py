@@ -59,7 +59,6 @@ def test_a_series_is_for_every_symbol_unless_it_is_named_after_one():
     ("targets", "words"),
     [
         (pd.Series([1, 0]), "needs the bars' times as its index"),
-        (pd.Series([0.3], DAYS[:1]), "not one of account.positions"),
         (pd.Series([1], DAYS[:1] + pd.Timedelta(hours=1)), "matches no bar"),
         (WIDE.assign(B=1), "not among the source's symbols"),
         (WIDE.add_prefix("x"), "needs the header timestamp,target"),

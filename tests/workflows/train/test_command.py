@@ -143,7 +143,7 @@ class Tracker(Callback):
 def test_callbacks_see_each_iteration_and_each_validation(tmp_path):
     one, other = Tracker(), Tracker()
     noise = {"data.source": "synthetic:random-walk?bars=4000", "algorithm.lr": 0.02}
-    keys = noise | {"run.validations": 16, "run.checkpoint_every": 256}
+    keys = noise | {"run.seed": 1, "run.validations": 16, "run.checkpoint_every": 256}
     run = train(SMALL, tmp_path / "run", overrides=keys, callbacks=[one, other])
     assert one.lines == other.lines == lines(run.path) and len(one.lines) == 32
     scored = [line for line in one.lines if "validation_score" in line]
