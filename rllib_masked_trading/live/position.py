@@ -21,6 +21,7 @@ from rllib_masked_trading.market.kernel import exits, ledger, records
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import new_sessions
+from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.orders import WAITING, WAITING_EXIT, Fill, Order
 from rllib_masked_trading.market.rules.blocking import UNIVERSE, note_leaving
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
@@ -79,8 +80,8 @@ class Position:
         inputs.check_symbol(self.symbol, settings)
         self._about, self._settings, self._book, self._tolerance = about, settings, book, tolerance
         self._rules = RuleSettings.parse(about["rules"])
-        self._levels = records.make_levels(settings, self._rules)
-        self._table = records.make_terms(settings, self._rules, 1.0)
+        self._levels = make_levels(settings, self._rules)
+        self._table = make_terms(settings, self._rules, 1.0)
         self._terms = self._table[rates.own_terms(settings, [self.symbol])[0]]
         self._interval = np.array([interval_of(about, self.symbol)])
         self._reader = WindowReader(

@@ -14,6 +14,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.sessions import new_sessions
+from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
 from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.hooks import Closes, Hook
@@ -84,7 +85,7 @@ class Market:
             universe = make_universe(bars, periods, intervals, book, account)
             spans = _one_span(len(universe.times))
         penalty = reward.drawdown_penalty
-        terms = records.make_terms(account, rules, dataset.volatility, penalty, len(spans))
+        terms = make_terms(account, rules, dataset.volatility, penalty, len(spans))
         terms["risk_aversion"], returns = reward.risk_aversion, records.no_returns()
         if reward.risk_aversion and universe:
             universe = universe if universe.slots else with_risk_model(universe, bars, account)
@@ -98,7 +99,7 @@ class Market:
             tape=tape,
             features=dataset.features,
             spans=spans,
-            levels=records.make_levels(account, rules),
+            levels=make_levels(account, rules),
             terms=terms,
             rates=rates,
             returns=returns,

@@ -378,8 +378,7 @@ class MarketSettings(Section):
 
     @model_validator(mode="after")
     def _check_rules_against_account(self) -> Self:
-        unknown = set(self.rules.allowed_positions or ()) - set(self.account.levels)
-        if unknown:
+        if unknown := set(self.rules.allowed_positions or ()) - set(self.account.levels):
             raise ValueError(
                 f"rules.allowed_positions has {sorted(unknown)}, which account.positions lacks"
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.decide.loading import make_scorer
@@ -26,7 +26,7 @@ class LoadedPolicy:
         self.scorer = make_scorer(manifest, tensors)
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
-        self.terms = records.make_terms(account, rules, volatility)
+        self.terms = make_terms(account, rules, volatility)
         self.costs = account.for_deciding
         self.freshness = Freshness()
         self.checks_requests = True  # for what they lack; see `Policy.replaying`
@@ -38,7 +38,7 @@ class LoadedPolicy:
             if not manifest.data or (size, len(account.levels)) != trained:
                 raise UserError("policy.json is damaged: its features or positions misfit it")
         self._observer = Observer(manifest) if features else None
-        self.levels = records.make_levels(account, rules)
+        self.levels = make_levels(account, rules)
         self.mask_function = None
         if rules.mask_function:
             self.mask_function = import_function(rules.mask_function, "rules.mask_function")

@@ -65,7 +65,8 @@ def test_the_parity_cases_meet_every_rule_and_the_gate():
         *_, decisions = assert_parity(*strict_policy(bars, rules), bars)
         named |= {rule for d in decisions for blocked in d.blocked for rule in blocked.rules}
         gates |= {d.gate for d in decisions}
-    assert named == set(RULES) - {"client", "no_bar", *LEAVING, *BOOK_LIMITS}  # tested apart
+    apart = {"client", "no_bar", "positions", "target_volatility", *LEAVING, *BOOK_LIMITS}
+    assert named == set(RULES) - apart
     assert gates == {"open", "held"}
 
 

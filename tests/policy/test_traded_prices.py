@@ -105,7 +105,7 @@ def test_without_costs_a_split_changes_neither_equity_nor_timing_nor_the_forecas
         sections = {"data": {"source": frame, "features": []}, "account": account}
         settings = MarketSettings.parse(sections | {"rules": {"trailing_stop": 0.05}})
         dataset = prepare(settings.data)
-        targets = np.resize([4, 3, 3, 0, 0, 0, 0], 80)
+        targets = np.resize([1, 0.5, 0.5, -1, -1, -1, -1], 80)
         result = run_targets(targets, dataset.bars, settings.account, settings.rules)
         market = Market.build(settings, dataset, horizon=3).arrays()
         labels = [label(row, 79, market) for row in range(70)]

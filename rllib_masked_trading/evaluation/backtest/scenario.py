@@ -8,7 +8,7 @@ import numpy as np
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.book_settings import BookSettings
-from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import check_volume, make_rates, term
 from rllib_masked_trading.market.rules import hooks
@@ -52,7 +52,7 @@ class Scenario:
 
     @cached_property
     def levels(self) -> np.ndarray:
-        return records.make_levels(self.account, self.rules)
+        return make_levels(self.account, self.rules)
 
     @cached_property
     def symbols(self) -> list[str]:
@@ -79,7 +79,7 @@ class Scenario:
 
     def terms(self, volatility: float) -> np.ndarray:
         accounts = 1 if self.book else len(self.symbols)
-        return records.make_terms(
+        return make_terms(
             self.account, self.rules, volatility, symbols=accounts, times=self.times_costs
         )
 
@@ -127,7 +127,7 @@ class Scenario:
         terms, columns = self.terms(volatility), self.bars.columns
         if targets:
             terms["barred_low"] = terms["barred_high"] = 0
-        levels = records.make_levels(self.account, self.rules, self.spare_levels * targets)
+        levels = make_levels(self.account, self.rules, self.spare_levels * targets)
         arrays = self.tape, features, levels, terms
         return Market.of_book(*arrays, self.universe, self.mask_function, columns, self.rates)
 

@@ -9,6 +9,7 @@ import numpy as np
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS, BAR, TERMS
+from rllib_masked_trading.market.kernel.terms import make_terms
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.sim import timeline
 from rllib_masked_trading.market.universe import make_limits
@@ -102,7 +103,7 @@ def _upgrade_terms(terms: np.ndarray) -> np.ndarray:
     if terms.dtype == TERMS:
         return terms
     first = {"short_rate": terms["borrow_rate"], "least_equity": terms["fee_fixed"]}
-    off = records.make_terms(AccountSettings(), RuleSettings(limit_tolerance=None), 1.0)
+    off = make_terms(AccountSettings(), RuleSettings(limit_tolerance=None), 1.0)
     return _filled(off.repeat(len(terms)), first | _fields(terms))
 
 

@@ -24,7 +24,7 @@ from rllib_masked_trading.data.bars import (
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.checks import costs
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.market.kernel.records import make_terms
+from rllib_masked_trading.market.kernel.terms import make_terms
 from rllib_masked_trading.market.rates import THINNESS, make_rates
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.policy.request.bar_checks import (

@@ -18,7 +18,7 @@ from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.statistics import lead
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.backtest import backtest
-from tests.evaluation.statistics.test_worth import SECTIONS, SOURCE, follower
+from tests.evaluation.statistics.following import SECTIONS, SOURCE, follower
 from tests.policies import random_policy, wired
 
 

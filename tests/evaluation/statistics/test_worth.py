@@ -11,14 +11,8 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.statistics import feature_importance
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.data.features.markets import session_hours, walk
-from tests.policies import random_policy, wired
-
-SOURCE = "synthetic:planted?bars=8000&seed=1"
-SECTIONS = {"data": {"source": SOURCE, "window": 2}, "account": {"positions": [-1, 0, 1]}}
-
-
-def follower(sections=SECTIONS):
-    return wired(sections, [1, -1], [[0, 1, 0], [0, 0, 0.5], [1, 0, 0]])
+from tests.evaluation.statistics.following import SECTIONS, follower
+from tests.policies import random_policy
 
 
 @pytest.fixture(scope="module")

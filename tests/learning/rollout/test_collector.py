@@ -69,7 +69,7 @@ def all_transitions(trainer):
 def assert_n_step_transitions(trainer, envs, n, gamma):
     logs = {env.name: env.log for env in envs}
     rows = list(zip(*(column.tolist() for column in all_transitions(trainer)), strict=True))
-    for state, mask, action, reward, discount, after, after_mask, _ in rows:
+    for state, mask, action, reward, discount, after, after_mask, *_ in rows:
         window = [r for r in logs[state[0]] if r[0][1] == state[1] and r[0][2] >= state[2]][:n]
         assert (state, mask, action) == window[0][:3]
         assert reward == approx(sum(gamma**k * row[3] for k, row in enumerate(window)))
