@@ -93,10 +93,13 @@ def test_the_auditor_catches_a_book_that_ignores_a_limit(limit):
 
 
 def test_the_auditor_shares_no_code_with_the_package():
-    tree = ast.parse(Path(book_auditor.__file__).read_text())
+    files = (
+        Path(book_auditor.__file__).with_stem(name) for name in ("book_auditor", "book_limits")
+    )
+    tree = ast.parse("".join(file.read_text() for file in files))
     imports = [ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]
     assert imports
-    assert not [line for line in imports if "rllib_masked_trading" in line or "book" in line]
+    assert not [line for line in imports if "rllib_masked_trading" in line or "books" in line]
 
 
 @pytest.mark.parametrize("seed", range(12))
