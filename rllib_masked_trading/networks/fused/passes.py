@@ -46,6 +46,12 @@ class Passes(NamedTuple):
 
 
 @shared
+def forward_inputs(passes: Passes, count: int) -> None:
+    """Fill `outputs` from the first `count` rows of `inputs`."""
+    multiply(passes.memory, passes.forward, count)
+
+
+@shared
 def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first: int) -> int:
     """Fill `outputs` from `features[rows[first:][:ROWS]]`, and return how many rows that is."""
     count = ROWS if first + ROWS < len(rows) else len(rows) - first
@@ -55,7 +61,7 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     for r in range(first + ROWS, min(first + 2 * ROWS, len(rows))):  # for the next block
         for place in range(0, min(width, _AHEAD) + _LINE - 1, _LINE):
             prefetch(features, rows[r] * width + place)
-    multiply(passes.memory, passes.forward, count)
+    forward_inputs(passes, count)
     return count
 
 
@@ -102,8 +108,8 @@ def _rounded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _sparse(product: Product, has_zeros: bool) -> Product:
-    depth = ROWS if product.depth == BLOCK else product.depth
+def _sparse(product: Product, has_zeros: bool, rows: int) -> Product:
+    depth = rows if product.depth == BLOCK else product.depth
     return product._replace(sparse=has_zeros and skips_zeros(VECTORS, product.columns, depth))
 
 
@@ -114,16 +120,22 @@ class _Matrix(NamedTuple):
 
 class Workspace:
     """For one thread. Each layer's weights are a matrix whose first row is the bias, and each
-    activation has a 1 before it, so that one product gives the gradient of both."""
+    activation has a 1 before it, so that one product gives the gradient of both.
 
-    def __init__(self, sizes: Sequence[int], tanh: bool) -> None:
-        self._size, layers = 0, list(pairwise(sizes))
+    A block has up to `rows`. With `to_inputs`, the backward pass leaves the gradient of the inputs
+    in their place.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], tanh: bool, rows: int = ROWS, to_inputs: bool = False
+    ) -> None:
+        self._size, self._rows, layers = 0, rows, list(pairwise(sizes))
         zeros = self._matrix(1, max(sizes))
         weights = [self._matrix(1 + m, n) for m, n in layers]
         first = self._size
         gradients = [self._matrix(1 + m, n) for m, n in layers]
         last = self._size
-        transposed = [self._matrix(n, m) for m, n in layers[1:]]
+        transposed = [self._matrix(n, m) for m, n in layers]
         values = [self._activation(size) for size in sizes]
 
         forward, backward = [], []
@@ -134,16 +146,17 @@ class Workspace:
             finish = (products.RELU if relu else products.TANH) if hidden else products.KEEP
             wide, below = _rounded(n, VECTORS.lanes), (w.start + w.stride, w.stride)
             product = Product(BLOCK, wide, m, *x, 1, *below, *y, w.start, 0, finish)
-            forward.append(_sparse(product, relu and index > 0))
-            if index:  # in place of the activation, so after the product that reads it
+            forward.append(_sparse(product, relu and index > 0, rows))
+            if index or to_inputs:  # in place of the activation, so after the product that reads it
                 finish = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
-                t, narrow = transposed[index - 1], _rounded(m, VECTORS.lanes)
+                finish = finish if index else products.KEEP
+                t, narrow = transposed[index], _rounded(m, VECTORS.lanes)
                 product = Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish)
-                backward.append(_sparse(product, relu and hidden))
+                backward.append(_sparse(product, relu and hidden, rows))
                 turn += [(flat + i * n, t.start + i, n, t.stride) for i in range(m)]
             ones_first = (x.start - 1, 1, x.stride)
             product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
-            backward.append(_sparse(product, relu and index > 0))
+            backward.append(_sparse(product, relu and index > 0, rows))
             for row in (*range(1, 1 + m), 0):  # the flat vector has the bias last
                 load.append((flat, w.start + row * w.stride, n, 1))
                 store.append((g.start + row * g.stride, flat, n, 1))
@@ -175,11 +188,12 @@ class Workspace:
         return matrix
 
     def _activation(self, columns: int) -> _Matrix:
-        start, stride = self._matrix(ROWS + 1, VECTORS.lanes + _rounded(columns, VECTORS.lanes))
+        width = VECTORS.lanes + _rounded(columns, VECTORS.lanes)
+        start, stride = self._matrix(self._rows + 1, width)
         return _Matrix(start + VECTORS.lanes, stride)
 
     def _view(self, matrix: _Matrix) -> np.ndarray:
-        return self._memory[matrix.start :][: ROWS * matrix.stride].reshape(ROWS, -1)
+        return self._memory[matrix.start :][: self._rows * matrix.stride].reshape(self._rows, -1)
 
 
 class Fused:
