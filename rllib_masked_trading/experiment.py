@@ -15,7 +15,7 @@ from rllib_masked_trading.data.bars import DAY, Bars, bar_interval, same_interva
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.data.settings import FIRST_FEATURES
-from rllib_masked_trading.envs.settings import ENV_DEFAULTS, ENV_RUN_DEFAULTS, EnvSettings
+from rllib_masked_trading.envs.settings import EnvSettings, env_defaults
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
 from rllib_masked_trading.evaluation.settings import WalkForwardSettings
@@ -75,10 +75,10 @@ class Experiment(MarketSettings):
     def _suit_the_env(self) -> Self:
         if not self.env:
             return self
-        own = ENV_DEFAULTS["all"] | ENV_DEFAULTS[self.algorithm.name]
+        own, run = env_defaults(self.algorithm.name, self.algorithm.network)
         used = {key: value for key, value in own.items() if self.algorithm.uses(key)}
         self.__dict__["algorithm"] = _with_defaults(self.algorithm, used)
-        self.__dict__["run"] = _with_defaults(self.run, ENV_RUN_DEFAULTS)
+        self.__dict__["run"] = _with_defaults(self.run, run)
         values = self.flat()
         if needs_prices := [key for key in _MARKET_ONLY if values[key]]:
             raise ValueError(f"{needs_prices[0]} needs a market, and this experiment has an env")

@@ -15,6 +15,21 @@ ENV_DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": {"lr": 1e-3, "epsilon_end": 0.02, "replay_capacity": 100_000},
 }
 ENV_RUN_DEFAULTS: dict[str, Any] = {"envs": 32, "metric": "total_return"}
+# In their place with `network: set`, whose episodes build one solution, item by item.
+SET_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo": {"gamma": 0.999, "minibatch_size": 512, "epochs": 2, "entropy_coeff": 0.01},
+    "a2c": {"gamma": 0.999},
+    "dqn": {},
+}
+SET_RUN_DEFAULTS: dict[str, Any] = {"envs": 128}
+
+
+def env_defaults(algorithm: str, network: str | type) -> tuple[Flat, Flat]:
+    """Of the `algorithm` section, and of `run`."""
+    own = ENV_DEFAULTS["all"] | ENV_DEFAULTS[algorithm]
+    if network == "set":
+        return own | SET_DEFAULTS[algorithm], ENV_RUN_DEFAULTS | SET_RUN_DEFAULTS
+    return own, ENV_RUN_DEFAULTS
 
 
 class EnvSettings(Section):

@@ -88,7 +88,7 @@ class AlgorithmSettings(Section):
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
     """The algorithm."""
     network: NetworkKind = "mlp"
-    """`mlp`, `gru`, `lstm`, `conv`, `attention`, or a torch module of yours as `module:Class`."""
+    """`mlp`, `gru`, `lstm`, `conv`, `attention`, `set`, or your torch module as `module:Class`."""
     network_options: dict[str, Any] = Field(default={})
     """Keyword arguments of the network's class."""
     hidden: Hidden = (64, 64)

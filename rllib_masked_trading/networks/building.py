@@ -14,6 +14,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.checks import check_restored, try_out
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import (
     RECURRENT,
     Architecture,
@@ -50,6 +51,26 @@ def build_tower(
         if architecture.network in ENCODERS:
             return _built_in(architecture, space, outputs, output_gain)
         return _users_own(architecture, space, outputs)
+
+
+def build_set_towers(
+    architecture: Architecture, space: Box, actions: int | None, generator: torch.Generator
+) -> list[Tower]:
+    """The actor, and any critic. `actions` is None unless they are Discrete."""
+    if len(space.shape) < 2:
+        raise UserError(
+            "the network set reads one Box of shape [items, features], and this observation is "
+            f"{space.shape[0]} values in a row; give each item a row of its own, or use mlp"
+        )
+    items, features, atoms = space.shape[0], math.prod(space.shape[1:]), architecture.atoms
+    if actions is None or actions < items:
+        raise UserError(
+            f"the network set scores each of the observation's {items} rows, so the actions must "
+            f"be Discrete({items}), or Discrete with more for those that are no item"
+        )
+    others = (actions - items + architecture.dueling) * atoms
+    shapes = [(atoms, others, 0.01), (0, 1, 0.1)][: 1 + architecture.critic]
+    return [SetTower(architecture, features, *shape, generator) for shape in shapes]
 
 
 @contextmanager

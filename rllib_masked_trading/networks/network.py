@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.distribution import masked_parameters
-from rllib_masked_trading.networks.building import build_tower
+from rllib_masked_trading.networks.building import build_set_towers, build_tower
 from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
 from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import OPTIONS, Architecture, Window, network_name
 from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
 
@@ -68,7 +69,7 @@ class Network(nn.Module):
             if not parts[1].any():
                 name = network_name(architecture.network)
                 raise UserError(f"noisy acts on nn.Linear layers, and the network {name} has none")
-        if isinstance(self.actor, Perceptron):
+        if isinstance(self.actor, Perceptron | SetTower):
             self.weights = nn.Parameter(torch.cat(parts))
         else:  # its module's own parameters are views of this
             self.register_buffer("weights", torch.cat(parts))
@@ -83,6 +84,9 @@ class Network(nn.Module):
 
     def _build(self, generator: torch.Generator) -> Towers:
         architecture, space = self.architecture, self.space
+        if architecture.network == "set":
+            actions = None if self.layout else self.actions
+            return Towers(*build_set_towers(architecture, space, actions, generator))
         if self.forecasts:
             unbounded = np.float32(np.inf)
             space = Box(np.append(space.low, -unbounded), np.append(space.high, unbounded))
@@ -147,7 +151,7 @@ class Network(nn.Module):
         state: Tensor | None = None,
         target: bool = False,
     ) -> Outputs:
-        """`scores` without noise, and the actor's next state. Only a Q network reads the mask.
+        """`scores` without noise, and the actor's next state. Q and set networks read the mask.
 
         Observations are `[B, D]`, or for a recurrent network also `[L, B, D]`, and the mask and the
         scores have `A` in place of `D`. `state` is the actor's alone, and zeros unless given.
@@ -160,17 +164,22 @@ class Network(nn.Module):
         scores = output if mask is None else self.scores(output, mask.flatten(0, -2).T)
         return Outputs(scores.T.unflatten(0, observations.shape[:-1]), state)
 
-    def values(self, observations: Tensor, state: Tensor | None = None) -> Outputs:
+    def values(
+        self, observations: Tensor, state: Tensor | None = None, mask: Tensor | None = None
+    ) -> Outputs:
         """The critic's values `[B]` or `[L, B]`, and its next state."""
         assert self.critic
         weights = self.weights[self.actor.count :]
-        output, state = self._evaluate(self.critic, weights, Inputs(observations, None, state))
+        output, state = self._evaluate(self.critic, weights, Inputs(observations, mask, state))
         return Outputs(output[0].view(observations.shape[:-1]), state)
 
     def _evaluate(self, tower: Tower, weights: Tensor, inputs: Inputs) -> Outputs:
         features, state = self.features(inputs.features, traceable=True), inputs.state
         if isinstance(tower, Perceptron):
             return Outputs(tower.of(weights, features))
+        if isinstance(tower, SetTower):
+            mask = None if inputs.mask is None else inputs.mask.flatten(0, -2)
+            return Outputs(tower.of(weights, features.flatten(0, -2), mask))
         if tower.state_size and state is None:
             state = features.new_zeros(features.shape[-2], tower.state_size)
         return tower.forward(Inputs(features, inputs.mask, state))

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
@@ -29,11 +29,26 @@ class AttentionOptions(Section):
     size: Width = 32
     heads: int = Field(4, ge=1)
 
+    @property
+    def attends(self) -> bool:
+        return True
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.size % self.heads:
+        if self.attends and self.size % self.heads:
             raise ValueError(f"size {self.size} must be a multiple of heads {self.heads}")
         return self
+
+
+class SetOptions(AttentionOptions):
+    size: Width = 64
+    layers: int = Field(2, ge=1, le=16)
+    attention: int = Field(0, ge=0, le=16)
+    padding: Literal["masked", "zeros"] = "masked"
+
+    @property
+    def attends(self) -> bool:
+        return self.attention > 0
 
 
 # The built-in networks, and what each takes in `network_options`.
@@ -43,6 +58,7 @@ OPTIONS: dict[str, type[Section]] = {
     "lstm": RecurrentOptions,
     "conv": ConvOptions,
     "attention": AttentionOptions,
+    "set": SetOptions,
 }
 RECURRENT = ("gru", "lstm")
 
@@ -57,6 +73,14 @@ class Window(Section):
     def of(cls, shape: tuple[int, ...]) -> Self:
         """For an env that does not say: the first axis, or else each value by itself."""
         return cls(bars=shape[0] if shape else 1, width=math.prod(shape[1:]))
+
+
+class Items(NamedTuple):
+    """What a set network was trained on. Only `count` may be another when it acts."""
+
+    count: int  # rows of the observation, each with an action of its own
+    features: int
+    others: int  # actions after those, such as to wait
 
 
 class Architecture(Section):

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     """What a tower reads: B rows, or for a recurrent one also L steps of B sequences."""
 
     features: Tensor  # [B, D] or [L, B, D]
-    mask: Tensor | None = None  # [B, A]. Only an RLModule reads it
+    mask: Tensor | None = None  # [B, A]. Only a set network and an RLModule read it
     state: Tensor | None = None  # [B, S], before the first step
     positions: Tensor | None = None  # those of the L × B whose outputs are wanted, if not all
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower, blamed
 
@@ -26,19 +27,36 @@ class _Actor(nn.Module):
         return (output,) if after is None else (output, after)
 
 
+class _SetActor(nn.Module):
+    def __init__(self, tower: SetTower) -> None:
+        super().__init__()
+        self.tower, self.weights = tower, nn.Buffer(tower.initial().clone())
+
+    def forward(self, items: Tensor, legal: Tensor) -> Tensor:
+        return self.tower.of_items(self.weights, items, self.tower.present(items, legal)).T
+
+
 def traced_actor(network: Network, opset: int) -> "ModelProto":
-    """From features `[B, D]`, and any state, to the output `[B, outputs]` and the next state."""
-    tower = network.actor
-    assert isinstance(tower, ModuleTower)
-    widths = filter(None, (network.observation_size + network.forecasts, tower.state_size))
-    examples = tuple(torch.zeros(3, width) for width in widths)
+    """From features `[B, D]`, and any state, to the output `[B, outputs]` and the next state.
+
+    A set network takes `[B, items, features]` and the items' mask, with any number of items.
+    """
+    tower, sizes = network.actor, {0: torch.export.Dim("batch")}
+    if isinstance(tower, SetTower):
+        actor: nn.Module = _SetActor(tower)
+        examples: tuple = torch.zeros(3, 7, tower.features), torch.ones(3, 7, dtype=torch.bool)
+        sizes[1] = torch.export.Dim("items")
+    else:
+        assert isinstance(tower, ModuleTower)
+        widths = filter(None, (network.observation_size + network.forecasts, tower.state_size))
+        actor, examples = _Actor(tower), tuple(torch.zeros(3, width) for width in widths)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     name = network_name(network.architecture.network)
     with blamed(name, "cannot be exported to ONNX"), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            _Actor(tower).eval(),
+            actor.eval(),
             examples,
-            dynamic_shapes=[{0: torch.export.Dim("batch")}] * len(examples),
+            dynamic_shapes=[sizes] * len(examples),
             opset_version=opset,
             verbose=False,
         )

@@ -144,7 +144,7 @@ class Annotated(Plain):
         (NoLinear, {"name": "dqn", "noisy": True}, "noisy .* tests.*NoLinear has none"),
         ("no_such_module:Net", {}, "cannot import no_such_module:Net"),
         ("math:pi", {}, "math:pi is not a class"),
-        ("transformer", {}, "give mlp, gru, lstm, conv, attention, or a class"),
+        ("transformer", {}, "give mlp, gru, lstm, conv, attention, set, or a class"),
         ("gru", {"network_options": {"heads": 2}}, "'heads', but gru takes size"),
         ("mlp", {"network_options": {"size": 2}}, "algorithm.hidden"),
         ("attention", {"network_options": {"heads": 5}}, "multiple of heads"),

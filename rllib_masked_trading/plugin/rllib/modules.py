@@ -55,9 +55,10 @@ class ArrayModule(MaskedModule):
         scores, after = self.network(x, legal, state["actor"] if state else None, target)
         return Outputs(_swap_time(scores), after)
 
-    def _values(self, observations: Any, state: State) -> Outputs:
+    def _values(self, observations: Any, state: State, mask: Tensor | None = None) -> Outputs:
         x = _swap_time(flatten(self.inner_space, observations))
-        values, after = self.network.values(x, state["critic"] if state else None)
+        legal = None if mask is None else _swap_time(mask)
+        values, after = self.network.values(x, state["critic"] if state else None, legal)
         return Outputs(_swap_time(values.unsqueeze(-1)).squeeze(-1), after)
 
 
@@ -68,7 +69,12 @@ def _swap_time(tensor: Tensor) -> Tensor:
 
 class ArrayPolicyModule(ArrayModule, MaskedPPOModule):
     def raw_logits(self, observations: Any, state: State) -> tuple[Tensor, dict[str, Any]]:
-        logits, after = self._scores(observations, state)
+        return self._logits(observations, None, state)
+
+    def _logits(
+        self, observations: Any, mask: Tensor | None, state: State
+    ) -> tuple[Tensor, dict[str, Any]]:
+        logits, after = self._scores(observations, state, mask)
         if after is None:
             return logits, {}
         critic = self._values(observations, state).state
@@ -76,6 +82,10 @@ class ArrayPolicyModule(ArrayModule, MaskedPPOModule):
 
     def raw_values(self, observations: Any, state: State, embeddings: Tensor | None) -> Tensor:
         return self._values(observations, state).output
+
+    def compute_values(self, batch: dict[str, Any], embeddings: Tensor | None = None) -> Tensor:
+        observations, mask = self._split(batch)
+        return self._values(observations, batch.get(Columns.STATE_IN), mask).output
 
 
 class ArrayQModule(ArrayModule, MaskedDQNModule):

@@ -24,6 +24,10 @@ class StochasticModule(MaskedModule):
         """Unmasked `[..., layout.output_size]`, and further outputs: the next state, embeddings."""
         raise NotImplementedError
 
+    def _logits(self, observations: Any, mask: Tensor, state: Any) -> tuple[Tensor, dict[str, Any]]:
+        """For a built-in network that reads the mask."""
+        return self.raw_logits(observations, state)
+
     def _complete(self, model_config: dict[str, Any]) -> dict[str, Any]:
         # The catalog has this default too, but RLlib's connectors look for it on the module.
         return {"max_seq_len": DefaultModelConfig.max_seq_len} | model_config
@@ -48,7 +52,7 @@ class StochasticModule(MaskedModule):
             # After each episode RLlib adds a row that repeats the last action under the next mask.
             # V-trace drops it by multiplying with 0, so its log-probability must be finite.
             mask = mask | ~batch[Columns.LOSS_MASK].bool().unsqueeze(-1)
-        outputs, extras = self.raw_logits(observations, batch.get(Columns.STATE_IN))
+        outputs, extras = self._logits(observations, mask, batch.get(Columns.STATE_IN))
         if self.layout.is_flat:
             masked = mask_logits(outputs, mask)
         else:

@@ -1,19 +1,27 @@
 """The `Scorer` of every network but the perceptron. Importing this imports torch."""
 
+import threading
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.network import Network
+from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import Architecture
+from rllib_masked_trading.networks.tower import Inputs
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers
+
+_WORKSPACES = threading.Lock()  # a compiled tower has one, whichever thread calls it
 
 
 def load_network(spec: NetworkSpec, tensors: Tensors) -> Network:
     """The saved part of a network: its critic and its noise are not kept."""
-    unbounded = np.full(spec.observation_size, np.inf, np.float32)
+    shape = spec.items[:2] if spec.items else spec.observation_size
+    unbounded = np.full(shape, np.inf, np.float32)
     low, high = tensors.get("space.low", -unbounded), tensors.get("space.high", unbounded)
     forecaster = [len(bias) for _, bias in layers(tensors, "forecaster")]
     architecture = Architecture(
@@ -35,16 +43,27 @@ class TorchScorer:
 
     @torch.inference_mode()
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        values, network = np.empty(masks.shape), self.network
+        is_set, has_head = isinstance(network.actor, SetTower), network.dueling or network.atoms > 1
+        if is_set and network.actor.fused:
+            return self._pooled_values(torch.tensor(observations), torch.tensor(masks), has_head)
         # A row at a time, each in memory of its own: the last bit of a matrix product depends on
         # the size of its batch, and on how its operands are aligned.
-        values, network = np.empty(masks.shape), self.network
-        has_head = network.dueling or network.atoms > 1
         for i in range(len(masks)):
             row = slice(i, i + 1)
-            mask = torch.tensor(masks[row]) if has_head else None
+            mask = torch.tensor(masks[row]) if has_head or is_set else None
             before = torch.tensor(state[row]) if self.state_size else None
             scores, after = network(torch.tensor(observations[row]), mask, before)
             values[row] = scores.numpy()
             if after is not None:
                 state[row] = after.numpy()
         return values
+
+    def _pooled_values(self, observations: Tensor, masks: Tensor, has_head: bool) -> np.ndarray:
+        """Compiled code gives a row the same bits in any batch."""
+        with _WORKSPACES:
+            output = self.network.actor.forward(Inputs(observations, masks)).output
+        if has_head and len(masks):
+            rows = zip(output.split(1, 1), masks.T.split(1, 1), strict=True)
+            output = torch.cat([self.network.scores(own.clone(), mask) for own, mask in rows], 1)
+        return np.array(output[: masks.shape[1]].T.numpy(), np.float64, order="C")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 PRODUCER = "rllib-masked-trading"
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes that trading terminals embed
 TORCH_OPSET = 18  # the oldest that torch's exporter writes
+END = 2**31 - 1  # of a slice: as far as there is
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -33,6 +34,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str], *, overwrite: bool
     `action` is -1 for a row whose mask is empty. A recurrent policy also takes `state` and gives
     `next_state`. For other actions than Discrete, `action` has a column for each discrete choice,
     there are no `scores`, and any continuous parts are in `amounts`. An ensemble is one graph.
+    A set network's takes any number of items.
     """
     path = output_file(path, overwrite, "an exported policy", _is_exported)
     network, layout = policy.manifest.network, policy.interface.layout
@@ -51,24 +53,26 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str], *, overwrite: bool
 
     graph = _Graph(onnx)
     values, tensor = _mean_values(graph, policy), helper.make_tensor_value_info
+    fixed = network.observation_size, network.actions, layout.mask_size
+    size, actions, flags = ("features", "actions", "actions") if network.items else fixed
     if layout.is_flat:
         _choose(graph, values, policy.scorer.temperature)
         outputs = [
             tensor("action", TensorProto.INT64, ["batch"]),
-            tensor("scores", TensorProto.FLOAT, ["batch", network.actions]),
+            tensor("scores", TensorProto.FLOAT, ["batch", actions]),
         ]
     else:
         amounts = _choose_parts(graph, values, policy)
         outputs = [tensor("action", TensorProto.INT64, ["batch", layout.columns - amounts])]
         outputs += [tensor("amounts", TensorProto.FLOAT, ["batch", amounts])] * bool(amounts)
-    outputs.append(tensor("values", TensorProto.FLOAT, ["batch", network.actions]))
+    outputs.append(tensor("values", TensorProto.FLOAT, ["batch", actions]))
     inputs = [
-        tensor("observations", TensorProto.FLOAT, ["batch", network.observation_size]),
-        tensor("action_mask", TensorProto.BOOL, ["batch", layout.mask_size]),
+        tensor("observations", TensorProto.FLOAT, ["batch", size]),
+        tensor("action_mask", TensorProto.BOOL, ["batch", flags]),
     ]
-    if size := policy.scorer.state_size:
-        inputs.append(tensor("state", TensorProto.FLOAT, ["batch", size]))
-        outputs.append(tensor("next_state", TensorProto.FLOAT, ["batch", size]))
+    if memory := policy.scorer.state_size:
+        inputs.append(tensor("state", TensorProto.FLOAT, ["batch", memory]))
+        outputs.append(tensor("next_state", TensorProto.FLOAT, ["batch", memory]))
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET if network.name == "mlp" else TORCH_OPSET)],
@@ -142,7 +146,11 @@ def _actor(node: _Graph, policy: Policy, x: str, *state: str) -> list[str]:
     from rllib_masked_trading.networks.tracing import traced_actor  # these import torch
     from rllib_masked_trading.policy.decide.torch_scorer import load_network
 
-    return node.splice(traced_actor(load_network(spec, policy.tensors), TORCH_OPSET), x, *state)
+    inputs = (x, *state)
+    if items := spec.items:
+        legal = node("Slice", "action_mask", [0], [-items.others or END], [1])
+        inputs = (node("Reshape", x, [0, -1, items.features]), legal)
+    return node.splice(traced_actor(load_network(spec, policy.tensors), TORCH_OPSET), *inputs)
 
 
 def _network_input(node: _Graph, policy: Policy) -> str:
@@ -175,14 +183,14 @@ def _mean_values(node: _Graph, policy: Policy) -> str:
 def _values(node: _Graph, policy: Policy, *state: str) -> list[str]:
     """Of one network, followed by its next state if it has one."""
     spec, support = policy.manifest.network, policy.tensors.get("support", np.zeros(1))
-    x, actions = _network_input(node, policy), spec.actions
+    x = _network_input(node, policy)
     if layers(policy.tensors, "forecaster"):
         x = node("Concat", x, _perceptron(node, policy, "forecaster", x), axis=1)
     x, *after = _actor(node, policy, x, *state)
-    x = node("Reshape", x, [-1, actions + spec.dueling, len(support)])
+    rows = (0, -1) if spec.items else (-1, spec.actions + spec.dueling)
+    x = node("Reshape", x, [*rows, len(support)])
     if spec.dueling:
-        advantage = node("Slice", x, [0], [actions], [1])
-        value = node("Slice", x, [actions], [actions + 1], [1])
+        advantage, value = node("Slice", x, [0], [-1], [1]), node("Slice", x, [-1], [END], [1])
         legal = node("Unsqueeze", node("Where", "action_mask", 1.0, 0.0), [2])
         total = node("ReduceSum", node("Mul", advantage, legal), [1])
         mean = node("Div", total, node("Max", node("ReduceSum", legal, [1]), 1.0))

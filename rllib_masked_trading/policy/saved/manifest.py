@@ -22,6 +22,7 @@ from rllib_masked_trading.market.sizing import with_bars_per_year
 from rllib_masked_trading.networks.settings import (
     Architecture,
     Hidden,
+    Items,
     NetworkKind,
     Window,
     network_name,
@@ -80,10 +81,21 @@ class NetworkSpec(Section):
             values |= architecture.model_dump(include={"options", "hidden", "window"})
         return cls.parse({"algorithm": algorithm, "name": architecture.network, **sizes, **values})
 
+    @property
+    def items(self) -> Items | None:
+        """Of a set network."""
+        if self.name != "set" or not self.window:
+            return None
+        return Items(self.window.bars, self.window.width, self.actions - self.window.bars)
+
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         if self.window and self.window.bars * self.window.width > self.observation_size:
             raise ValueError("the window is larger than the observation")
+        items = self.items or Items(0, 0, -1)
+        fits = items.count * items.features == self.observation_size and items.others >= 0
+        if self.name == "set" and not fits:
+            raise ValueError("a set network's window is its observation, with an action a row")
         if self.rl_module and ":" not in network_name(self.name):
             raise ValueError("an RLModule's name is its class, as module:Class")
         return self
