@@ -139,6 +139,8 @@ def inspect(
     else:
         data = Experiment.load({"data": {"source": source}}, overrides).data
         data = data.with_sources({"data.source": overrides.get("data.source", source)})  # as typed
+        if not any(key.startswith("account.") for key in overrides):
+            data = data.model_copy(update={"futures": None})
     found = inspection.inspect(data)
     if as_json:
         print(json.dumps(found, indent=2))

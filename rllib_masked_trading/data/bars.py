@@ -15,6 +15,7 @@ FLAGS = ("can_buy", "can_sell", "can_short", *PRICE_FLAGS)
 MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a group's name
 MUST_EXIT = "must_exit"
 ADJUSTED = "adj_close"
+CONTRACT = "contract"  # of a future, at each bar
 TRADED = "traded_close"  # beside prices that are already adjusted
 NO_ZONE = "none"
 FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
@@ -24,6 +25,18 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SAME_INTERVAL = 1.2  # the ratio within which two are one, since months differ in length
 MAX_BARS = 50_000_000
 MAX_SYMBOLS = 20_000
+
+
+class Futures(NamedTuple):
+    """What the bars of futures have beside the prices of the contract that is held."""
+
+    symbols: np.ndarray  # bool [symbols]: which are futures
+    adj_close: np.ndarray  # float64: back-adjusted by differences. A share's is its close
+    contract: np.ndarray  # int32: into `names`
+    names: tuple[str, ...]  # the first is empty, and stands for none
+
+    def take(self, rows: np.ndarray | slice) -> "Futures":
+        return self._replace(adj_close=self.adj_close[rows], contract=self.contract[rows])
 
 
 @dataclass(frozen=True)
@@ -51,12 +64,20 @@ class Bars:
     moved_back: bool = False  # the source's times were found to be ends, with no setting to say so
     # If no setting names a zone: the offset from UTC that the source's times carry, or NO_ZONE.
     unnamed_zone: str = ""
+    futures: Futures | None = None  # if any symbol is one
 
     def __len__(self) -> int:
         return len(self.time)
 
     def rows(self, symbol: int) -> slice:
         return slice(int(self.offsets[symbol]), int(self.offsets[symbol + 1]))
+
+    @property
+    def rolls(self) -> np.ndarray:
+        """bool [rows]: whether a bar's contract is another than that of its symbol's bar before."""
+        if self.futures is None:
+            return np.zeros(len(self), bool)
+        return np.append(False, (np.diff(self.futures.contract) != 0) & within_symbol(self.offsets))
 
     def prices_as_traded(self, setting: str = "account.traded_prices") -> dict[str, np.ndarray]:
         if not self.traded:

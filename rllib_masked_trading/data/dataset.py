@@ -103,6 +103,9 @@ def fingerprint(bars: Bars) -> str:
         digest.update(np.ascontiguousarray(array).data)
     if bars.sector is not None:
         digest.update(repr(bars.sectors).encode() + bars.sector.tobytes())
+    if bars.futures is not None:
+        for array in (bars.futures.symbols, bars.futures.adj_close, bars.rolls):
+            digest.update(np.ascontiguousarray(array).data)
     for name, context in sorted(bars.context.items()):
         timing = context.timing
         digest.update(f"{name} {fingerprint(context.bars)} {timing.wait - timing.step}".encode())

@@ -32,7 +32,9 @@ _LAYOUT = (
 )
 JUMP_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
-Role = Literal["timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume"]
+Role = Literal[
+    "timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume", "contract"
+]
 
 
 def _listed(value: object) -> object:
@@ -172,6 +174,9 @@ class DataSettings(Section):
     """No setting: a copy of `AccountSettings.columns`, for the reader."""
     least_bars: int = Field(default=0, exclude=True, repr=False)
     """No setting: the bars that the account needs for a decision, whatever the features do."""
+    futures: dict[str, bool] | None = Field(default=None, exclude=True, repr=False)
+    """No setting: `account.future` by symbol, and under "" for the rest. With no account, the
+    reader goes by the bars."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
@@ -215,7 +220,7 @@ class DataSettings(Section):
     column_gaps: Literal["error", "fill", "drop"] = "error"
     """What to do with an empty cell in one of `columns`: carry the last value forward, or drop
     the bar."""
-    reader_version: Literal[1, 2] = 2
+    reader_version: Literal[1, 2, 3] = 3
     """Leave it unset. A stored run keeps [its own](data.md#stored-runs), and so gets the bars that
     it was trained with."""
 
@@ -365,11 +370,13 @@ class DataSettings(Section):
         settings.__dict__["exchange_timezone"] = timezone
         return settings
 
-    def for_account(self, columns: dict[str, str], least_bars: int) -> Self:
-        if (columns, least_bars) == (self.cost_columns, self.least_bars):
+    def for_account(
+        self, columns: dict[str, str], least_bars: int, futures: dict[str, bool] | None = None
+    ) -> Self:
+        if (columns, least_bars, futures) == (self.cost_columns, self.least_bars, self.futures):
             return self
         settings = self.model_copy()
-        settings.__dict__.update(cost_columns=columns, least_bars=least_bars)
+        settings.__dict__.update(cost_columns=columns, least_bars=least_bars, futures=futures)
         return settings
 
     @property

@@ -12,7 +12,7 @@ from rllib_masked_trading.data.reading import split_factors
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import FACTORS
 from rllib_masked_trading.data.reading.merging import bars_of
-from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.settings import JUMP_DAY, DataSettings
 
 LISTED = 200  # jumps in one message
@@ -76,7 +76,7 @@ def _take_steps(rows: Rows, steps: np.ndarray, by: str) -> None:
 def _later(rows: Rows, steps: np.ndarray) -> np.ndarray:
     """The sum of each bar's later steps."""
     sums = np.zeros(len(rows))
-    for own in _symbols(rows):
+    for own in _shares(rows):
         sums[own][:-1] = np.cumsum(steps[own][:0:-1])[::-1]
     return sums
 
@@ -93,9 +93,9 @@ def _split_since(rows: Rows, prices: Mapping[str, np.ndarray]) -> np.ndarray | N
     return np.exp(later) if later.any() else None
 
 
-def _symbols(rows: Rows) -> Iterator[slice]:
-    offsets = rows.offsets().tolist()
-    return map(slice, offsets[:-1], offsets[1:])
+def _shares(rows: Rows) -> Iterator[slice]:
+    points = rows.fields.get(IN_POINTS)
+    return (own for own in rows.by_symbol() if points is None or np.isnan(points[own.start]))
 
 
 def _is_adjusted(close: np.ndarray, traded_close: np.ndarray) -> bool:
@@ -106,7 +106,7 @@ def _is_adjusted(close: np.ndarray, traded_close: np.ndarray) -> bool:
 def _adjust_by_columns(rows: Rows, settings: DataSettings, traded_close: np.ndarray) -> None:
     for key in filter(rows.fields.__contains__, split_factors.HEADINGS):
         values, steps = rows.fields.pop(key), np.zeros(len(rows))
-        for own in _symbols(rows):
+        for own in _shares(rows):
             close = rows["close"][own]
             if len(close) > 1 and not _is_adjusted(close, traded_close[own]):
                 opens = rows["open"][own] * traded_close[own] / close
@@ -168,6 +168,8 @@ def _adjust_jumps(
     found = {jump.name for jump in jumps.values()}
     jumps |= {jump.row: jump for jump in _named(bars, settings, within) if jump.name not in found}
     for row, jump in sorted(jumps.items()):
+        if bars.futures and bars.futures.symbols[bars.symbols.index(jump.symbol)]:
+            continue
         answer = _answer(jump, settings)
         if answer is None and settings.adjust and settings.reader_version > 1:
             unsettled.append(jump)

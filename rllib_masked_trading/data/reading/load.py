@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import PRICES, SECTOR, TRADED, Bars
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
 from rllib_masked_trading.data.reading import adjustment
-from rllib_masked_trading.data.reading.checks import anomalies, clocks, costs, validation
+from rllib_masked_trading.data.reading.checks import anomalies, clocks, costs, futures, validation
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
-from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic.markets import synthetic_bars
@@ -53,6 +53,7 @@ def load_bars(
     source's other numeric columns. `.attrs["notes"]` says what was done to the rows.
     Where prices were adjusted, `traded_close` keeps the close as it was, for costs by the share.
     With `traded_prices` the prices stay as they were traded, and `adj_close` follows them.
+    A future's prices always do, beside its `adj_close` and `contract`.
     """
     settings = DataSettings.parse({"source": source, **data_settings}, "data")
     bars = _sound(read_source(settings, every_column=True))
@@ -61,6 +62,10 @@ def load_bars(
         columns |= bars.prices_as_traded("traded_prices")
     elif bars.traded and (bars.traded["close"] != bars.close).any():
         columns[TRADED] = bars.traded["close"]
+    if held := bars.futures:
+        is_future = np.repeat(held.symbols, np.diff(bars.offsets))
+        columns[ADJUSTED] = np.where(is_future, held.adj_close, columns.get(ADJUSTED, np.nan))
+        columns[CONTRACT] = pd.array([None, *held.names[1:]], "str").take(held.contract)
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
     if bars.sector is not None:
         frame[SECTOR] = pd.array([None, *bars.sectors], "str").take(bars.sector)
@@ -92,6 +97,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     validation.sort(rows)
     clocks.settle_stamps(rows, settings)
     validation.drop_duplicates(rows, settings)
+    futures.set_apart(rows, settings, roles["close"])
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
     costs.fill_blanks(rows, settings)
@@ -128,6 +134,9 @@ def _synthetic(settings: DataSettings) -> Reading:
     fields = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
     fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
+    if held := bars.futures:
+        fields[IN_POINTS] = np.where(held.symbols[fields["symbol"]], held.adj_close, np.nan)
+        fields[CONTRACT], rows.texts[CONTRACT] = held.contract, list(held.names)
     validation.select(rows, settings)
     validation.check_selection(settings, set(bars.symbols), len(rows))
     costs.check_costs(rows, settings)

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
-from rllib_masked_trading.data.bars import SECTOR, Bars
+from rllib_masked_trading.data.bars import CONTRACT, SECTOR, Bars, Futures
 from rllib_masked_trading.data.reading.checks import validation
 from rllib_masked_trading.data.reading.formats.opening import open_tables
 from rllib_masked_trading.data.reading.formats.tables import (
@@ -14,7 +15,7 @@ from rllib_masked_trading.data.reading.formats.tables import (
     check_size,
     frame_table,
 )
-from rllib_masked_trading.data.reading.rows import Rows, table_rows
+from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows, table_rows
 from rllib_masked_trading.data.reading.sources import file_symbols, find_files
 from rllib_masked_trading.data.settings import DataSettings
 
@@ -75,8 +76,19 @@ def bars_of(rows: Rows, trusted: list[str]) -> Bars:
         volume=rows["volume"],
         columns=rows.columns,
         trusted=tuple(trusted),
-        sectors=tuple(rows.sectors[1:]),
+        sectors=tuple(rows.texts.get(SECTOR, [])[1:]),
         sector=rows.fields.get(SECTOR),
+        futures=_futures(rows) if IN_POINTS in rows.fields else None,
+    )
+
+
+def _futures(rows: Rows) -> Futures:
+    is_future = ~np.isnan(rows[IN_POINTS])
+    return Futures(
+        symbols=is_future[rows.offsets()[:-1]],
+        adj_close=np.where(is_future, rows[IN_POINTS], rows["close"]),
+        contract=(is_future * rows.fields.get(CONTRACT, 0)).astype(np.int32),
+        names=tuple(rows.texts.get(CONTRACT, [""])),
     )
 
 

@@ -1,16 +1,24 @@
 """From one table to rows of numbers that remember where they came from."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import FLAGS, MAX_SYMBOLS, MEMBERSHIP, PRICES, SECTOR, TRADED
+from rllib_masked_trading.data.bars import (
+    CONTRACT,
+    FLAGS,
+    MAX_SYMBOLS,
+    MEMBERSHIP,
+    PRICES,
+    SECTOR,
+    TRADED,
+)
 from rllib_masked_trading.data.reading import filters, split_factors
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
+from rllib_masked_trading.data.reading.columns.vendors import CONTRACTS, SUSPENDED
 from rllib_masked_trading.data.reading.formats.cells import (
     Column,
     decimal_mark,
@@ -22,6 +30,7 @@ from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
 from rllib_masked_trading.errors import UserError
 
+IN_POINTS = "in_points"  # a field: the adjusted close of a future, and NaN for a share
 _SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|average|mean)\b"
 
 
@@ -36,7 +45,7 @@ class Rows:
     files: list[str]
     notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)  # of `files`, to explain an error
-    sectors: list[str] = field(default_factory=list)  # which the field `sector` indexes, if any
+    texts: dict[str, list[str]] = field(default_factory=dict)  # that the fields of words index
     clocks: list[stamps.Clock] = field(default_factory=list)  # of `files`
 
     def __len__(self) -> int:
@@ -69,6 +78,10 @@ class Rows:
         np.not_equal(symbol[1:], symbol[:-1], out=edges[1:-1])
         return np.flatnonzero(edges)
 
+    def by_symbol(self) -> Iterator[slice]:
+        offsets = self.offsets().tolist()
+        return map(slice, offsets[:-1], offsets[1:])
+
     def whole_symbols(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the symbols that have any of `rows`."""
         return np.isin(self["symbol"], np.unique(self["symbol"][rows]))
@@ -87,10 +100,13 @@ class Rows:
             codes = np.array([numbering[symbol] for symbol in part.symbols], np.int32)
             part.fields["symbol"] = codes[part["symbol"]]
             part.fields["file"] = np.full(len(part), i, np.int32)
-        sectors = sorted({"", *(name for part in parts for name in part.sectors)})
-        for part in parts if any(part.sectors for part in parts) else ():
-            codes = np.searchsorted(sectors, part.sectors or [""]).astype(np.int32)
-            part.fields[SECTOR] = codes[part.fields.get(SECTOR, np.zeros(len(part), np.int32))]
+        texts = {}
+        for key in {key for part in parts for key in part.texts}:
+            texts[key] = sorted({"", *(text for part in parts for text in part.texts.get(key, ()))})
+            numbering = {text: i for i, text in enumerate(texts[key])}
+            for part in parts:
+                codes = np.array([numbering[text] for text in part.texts.get(key, [""])], np.int32)
+                part.fields[key] = codes[part.fields.get(key, np.zeros(len(part), np.int32))]
         sizes = [len(part) for part in parts]
         return cls(
             _joined([part.fields for part in parts], sizes),
@@ -98,7 +114,7 @@ class Rows:
             symbols,
             [part.files[0] for part in parts],
             tables=[part.tables[0] for part in parts],
-            sectors=sectors,
+            texts=texts,
             clocks=[part.clocks[0] for part in parts],
         )
 
@@ -159,6 +175,9 @@ class Layout:
         if settings.book_columns and (position := headings.find_column(names, SECTOR)) is not None:
             roles[SECTOR] = position
         used = {*roles.values(), *required.values()}
+        contracts = [i for i in headings.headed(names, CONTRACTS) if i not in used]
+        if contracts and CONTRACT not in chosen:  # it stays a column too, if these are no futures
+            roles[CONTRACT] = contracts[0]
         optional = {
             name: i
             for i, name in names.items()
@@ -257,11 +276,11 @@ def _rows(
     fields["time"], clock = stamps.as_starts(
         table, clock, heading, time, fields["symbol"], settings, notes
     )
-    sectors: list[str] = []
-    if SECTOR in roles:
-        sectors, fields[SECTOR] = columns[roles[SECTOR]].distinct()
-        sectors = [unicodedata.normalize("NFKC", name).strip() for name in sectors]
-    return Rows(fields, own, symbols, [table.name], tables=[table], sectors=sectors, clocks=[clock])
+    texts = {}
+    for key in roles.keys() & {SECTOR, CONTRACT}:
+        found, fields[key] = columns[roles[key]].distinct()
+        texts[key] = [unicodedata.normalize("NFKC", t).strip().removesuffix(".0") for t in found]
+    return Rows(fields, own, symbols, [table.name], tables=[table], texts=texts, clocks=[clock])
 
 
 def _forbid_trading(

@@ -23,6 +23,7 @@ PAST_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
         "account": {"borrow_rate": 0},
         "rules": {"limit_tolerance": None, "timezone": "UTC"},
     },
+    2: {"data": {"reader_version": 2}},
 }
 DEFAULTS_VERSION = max(PAST_DEFAULTS) + 1
 

@@ -31,6 +31,8 @@ HEADINGS = {
     }.items()
 }
 
+CONTRACTS = ("contract", "contractmonth", "pricecontract", "deliverymonth", "contractcode")
+
 # Columns that show splits and dividends: the last close as the exchange restated it, ...
 PREVIOUS_CLOSES = (
     *(
