@@ -21,6 +21,7 @@ _HOMES = {
     "MaskedBCModule": "plugin.stock.bc",
     "RandomLegalModule": "plugin.stock.opponents",
     "MaskedEnv": "masking.wrapper",
+    "CompiledEnv": "envs.compiled_env.env",
     "check_masked_env": "masking.conformance",
     "record_episodes": "evaluation.recording",
     "record_backtest": "evaluation.recording",
@@ -58,6 +59,7 @@ gymnasium.register(
 
 if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.data.reading.load import load_bars as load_bars
+    from rllib_masked_trading.envs.compiled_env.env import CompiledEnv as CompiledEnv
     from rllib_masked_trading.errors import UserError as UserError
     from rllib_masked_trading.evaluation.recording import record_backtest as record_backtest
     from rllib_masked_trading.evaluation.recording import record_episodes as record_episodes

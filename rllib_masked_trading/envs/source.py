@@ -1,6 +1,7 @@
 """`Source`, the one thing that a rollout steps, and the arrays that it writes."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -110,6 +111,10 @@ class Source(Protocol):
     def compiled_step(self) -> CompiledStep | None:
         """None if a step needs Python."""
         return None
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Goes round any number of steps, and raises what their compiled code could not."""
+        return nullcontext()
 
     def windows(self) -> Windows | None:
         return None

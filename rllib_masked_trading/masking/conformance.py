@@ -11,12 +11,14 @@ from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.agents import AgentsStep, MaskedAgents, blaming, has_agents
 from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
+from rllib_masked_trading.masking.wrapper import MaskedEnv
 
 
 def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
     """Play `steps` random legal actions, and raise `MaskError` at the first broken promise.
 
-    `env` is a `gymnasium.Env`, an env of PettingZoo's or an RLlib `MultiAgentEnv`.
+    `env` is a `gymnasium.Env`, an env of PettingZoo's or an RLlib `MultiAgentEnv`. A
+    `CompiledEnv` is played uncompiled, so that a bad index names its line, and is then compiled.
 
     The spaces must be maskable and each observation must lie in its space. Each mask must have
     the right shape, hold only 0 and 1, allow an action unless the episode is over, and agree
@@ -28,7 +30,18 @@ def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
             "check_masked_env takes one gymnasium.Env, or one env with several agents, not "
             f"{type(env).__name__}."
         )
-    player = _Agents(env) if has_agents(env) else _Agent(env)
+    if has_agents(env):
+        _play(_Agents(env), steps, seed)
+    elif hasattr(env.unwrapped, "uncompiled"):
+        with env.unwrapped.uncompiled():
+            has_mask = isinstance(env.observation_space, gym.spaces.Dict)
+            _play(_Agent(env if has_mask else MaskedEnv(env)), steps, seed)
+        env.reset(seed=seed)  # which compiles it
+    else:
+        _play(_Agent(env), steps, seed)
+
+
+def _play(player: "_Agent | _Agents", steps: int, seed: int) -> None:
     rng = np.random.default_rng(seed)
     episode, step = 0, 0
     try:

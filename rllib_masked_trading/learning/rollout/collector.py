@@ -153,7 +153,8 @@ class Collector:
         self, epsilon: float | None, destination: torch.device | None = None
     ) -> tuple[Rollout, Tensor]:
         """A rollout on `destination`, and its raw rewards. `epsilon=None` acts greedily."""
-        self.roll(epsilon)
+        with self.source.checking():
+            self.roll(epsilon)
         destination, arrays = destination or self.device, self._arrays
         if not arrays and destination.type == self.device.type:
             return self._rollout(_columns(self._block.clone(), self._layout))

@@ -58,9 +58,14 @@ def env_context(config: AlgorithmConfig, worker: int = 0, index: int = 0) -> Env
     )
 
 
-def vector_env(config: AlgorithmConfig, creator: EnvCreator, worker: int, count: int) -> VectorEnv:
-    """`count` of the creator's envs, unless it makes a whole vector env."""
-    first = creator(env_context(config, worker))
+def vector_env(
+    first: gym.Env | VectorEnv,
+    config: AlgorithmConfig,
+    creator: EnvCreator,
+    worker: int,
+    count: int,
+) -> VectorEnv:
+    """`count` of the creator's envs, unless the `first` that it made is a whole vector env."""
     if isinstance(first, VectorEnv):
         return first
     others = [creator(env_context(config, worker, index)) for index in range(1, count)]

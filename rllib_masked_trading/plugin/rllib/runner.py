@@ -15,6 +15,7 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
+from rllib_masked_trading.envs.compiled_env.env import definition_of
 from rllib_masked_trading.envs.gym_source import GymSource
 from rllib_masked_trading.envs.source import Source
 from rllib_masked_trading.learning.optimizer import epsilon
@@ -33,7 +34,12 @@ from rllib_masked_trading.plugin.rllib.callbacks import EpisodeRecorder, runner_
 from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 from rllib_masked_trading.plugin.rllib.envs import EnvCreator, env_context, market_of, vector_env
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
-from rllib_masked_trading.plugin.rllib.sources import WatchedBooks, market_source, pick_device
+from rllib_masked_trading.plugin.rllib.sources import (
+    WatchedBooks,
+    compiled_source,
+    market_source,
+    pick_device,
+)
 
 TRAINING_STREAM, EVALUATION_STREAM = 0, 2  # learners' seeds use 1
 Components = str | Collection[str] | None
@@ -156,9 +162,13 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         env_seed, action_seed = np.random.SeedSequence(entropy).spawn(2)
         source: Source
         if not self.market:
-            env = vector_env(config, self._creator, index, count)
-            source = GymSource(env, env_seed, self._settings.name == "dqn", recorder)
-            count = env.num_envs
+            first = self._creator(env_context(config, index))
+            if not recorder and (definition := definition_of(first)):
+                source = compiled_source(definition, count, env_seed, device)
+            else:
+                env = vector_env(first, config, self._creator, index, count)
+                source = GymSource(env, env_seed, self._settings.name == "dqn", recorder)
+                count = env.num_envs
         elif recorder:
             if device.type != "cpu":
                 warnings.warn(

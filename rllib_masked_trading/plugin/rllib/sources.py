@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_masked_trading.envs.compiled_env.definition import Definition
+from rllib_masked_trading.envs.compiled_env.source import CompiledEnvs
 from rllib_masked_trading.envs.source import Source, Step
 from rllib_masked_trading.envs.step_events import Seen, Watcher, unbatch
 from rllib_masked_trading.errors import UserError
@@ -45,6 +47,16 @@ def market_source(
     from rllib_masked_trading.market.sim.cuda import CudaBooks
 
     return CudaBooks(market, count, seed)
+
+
+def compiled_source(
+    definition: Definition, count: int, seed: np.random.SeedSequence, device: torch.device
+) -> Source:
+    if device.type == "cpu":
+        return CompiledEnvs(definition, count, seed)
+    from rllib_masked_trading.envs.compiled_env.cuda import CudaEnvs
+
+    return CudaEnvs(definition, count, seed)
 
 
 class _View(TradingVectorEnv):

@@ -7,13 +7,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_masked_trading.envs.compiled_env.env import CompiledEnv
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.agents import ALL, AgentsStep, ByAgent, MaskedAgents, has_agents
 from rllib_masked_trading.masking.checks import check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
+from rllib_masked_trading.masking.wrapper import MaskedEnv
 
 
 class MaskFault(BaseException):
@@ -29,6 +32,8 @@ class CheckedEnv(gym.ObservationWrapper):
                 f"{env} has several agents, and the config has one. Name its policies: "
                 'multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared").'
             )
+        if isinstance(env.unwrapped, CompiledEnv) and isinstance(env.observation_space, Box):
+            env = MaskedEnv(env)
         super().__init__(env)
         self._layout = layout_of(env.observation_space, env.action_space)
 

@@ -29,18 +29,19 @@ def test_the_cuda_kernel_equals_the_cpu_one_under_numbas_simulator():
 def test_the_device_code_compiles_for_an_h100(make, monkeypatch):
     from numba import cuda
 
-    from rllib_masked_trading.market.sim.cuda import _advance_all, _choose_all, _locate_all
+    from rllib_masked_trading.envs.cuda import kernel_of
+    from rllib_masked_trading.market.sim import step
 
     # For each function that the kernel calls, Numba asks the driver which GPU to compile for.
     h100 = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: h100)
     market, actions = make(), np.zeros(2, np.int64)
     out = market.new_step(2)._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
-    choosing = _choose_all, (np.zeros((2, 3)), True, actions, out.mask)
-    other = choosing if market.universe else (_locate_all, (actions,))
-    for kernel, own in (other, (_advance_all, (actions, out))):
-        signature = tuple(map(numba.typeof, (market.arguments(market.new_books(2, None)), 2, *own)))
-        ptx, _ = cuda.compile_ptx(kernel.py_func, signature, cc=(9, 0))
+    choosing = step.choose, (np.zeros((2, 3)), True, actions, out.mask)
+    other = choosing if market.universe else (step.locate, (actions,))
+    for function, own in (other, (step.advance, (actions, out))):
+        signature = tuple(map(numba.typeof, (market.arguments(market.new_books(2, None)), 2, own)))
+        ptx, _ = cuda.compile_ptx(kernel_of(function).py_func, signature, cc=(9, 0))
         assert ".target sm_90" in ptx
     assert "div.rn.f64" in ptx  # money stays in double precision
 

@@ -1,0 +1,73 @@
+"""The `rng` that a compiled env draws from. It gives the same numbers in Python, on the CPU and in
+CUDA, and its whole state is four words."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba.core.typing.builtins  # so that a named tuple's own fields come before our methods
+import numpy as np
+from numba.extending import overload_method
+
+WORDS = 4
+_LOW_32_BITS = 0xFFFFFFFF
+
+
+def seed_words(seed: np.random.SeedSequence, count: int) -> np.ndarray:
+    return seed.generate_state(count * WORDS).reshape(count, WORDS)
+
+
+class Random(NamedTuple):
+    """The methods are those of NumPy's `Generator`, for one number at a time."""
+
+    words: np.ndarray  # 32 bits in each, so that no sum overflows
+
+    def bits(self) -> int:
+        """32 of them, by Doty-Humphrey's Small Fast Chaotic generator."""
+        words = self.words
+        a, b, c, count = words[0], words[1], words[2], words[3]
+        result = (a + b + count) & _LOW_32_BITS
+        words[0] = b ^ (b >> 9)
+        words[1] = (c + (c << 3)) & _LOW_32_BITS
+        words[2] = ((c << 21 | c >> 11) + result) & _LOW_32_BITS
+        words[3] = (count + 1) & _LOW_32_BITS
+        return result
+
+    def random(self) -> float:
+        return ((self.bits() >> 5) * 2**26 + (self.bits() >> 6)) / 2.0**53
+
+    def integers(self, low: int, high: int | None = None) -> int:
+        if high is None:
+            return int(self.random() * low)
+        return low + int(self.random() * (high - low))
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return low + self.random() * (high - low)
+
+    def exponential(self, scale: float = 1.0) -> float:
+        return -scale * math.log(1 - self.random())
+
+    def standard_normal(self) -> float:
+        return math.sqrt(self.exponential(2.0)) * math.cos(2 * math.pi * self.random())
+
+    def normal(self, loc: float = 0.0, scale: float = 1.0) -> float:
+        return loc + scale * self.standard_normal()
+
+    def shuffle(self, values: np.ndarray) -> None:
+        """An array of one dimension, in place."""
+        for i in range(len(values) - 1, 0, -1):
+            j = self.integers(i + 1)
+            values[i], values[j] = values[j] + 0, values[i] + 0  # numbers, never views of rows
+
+
+def _compile_method(method: Callable[..., Any]) -> None:
+    @overload_method(numba.types.BaseNamedTuple, method.__name__)
+    @functools.wraps(method)  # Numba reads the defaults from here
+    def _(*types: Any, **named: Any) -> Any:
+        return method if types[0].instance_class is Random else None
+
+
+METHODS = ("random", "integers", "uniform", "exponential", "standard_normal", "normal", "shuffle")
+for _name in ("bits", *METHODS):
+    _compile_method(getattr(Random, _name))

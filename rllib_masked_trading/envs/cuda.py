@@ -1,0 +1,59 @@
+"""Any source's step on a GPU, with a CUDA thread for each env, writing into torch tensors."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import config, cuda
+
+from rllib_masked_trading.envs.source import Source
+
+THREADS = 128  # a block
+
+
+@cache
+def kernel_of(function: Callable[..., None]) -> Any:
+    """Calls `function(arguments, i, *own)` for each `i` below `count`."""
+
+    def kernel(arguments: tuple, count: int, own: tuple) -> None:
+        i = cuda.grid(1)
+        if i < count:
+            function(arguments, i, *own)
+
+    return cuda.jit(kernel)
+
+
+def to_device(value: Any) -> Any:
+    """With each array on the device, however deep in tuples it lies."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(to_device, value))
+    return cuda.to_device(value) if isinstance(value, np.ndarray) else value
+
+
+class CudaSource(Source):
+    """Launches on torch's stream, so the policy and the kernel follow each other with no waiting.
+
+    It cannot afford to check actions against the mask; the collector draws only legal ones.
+    """
+
+    on_device = True
+
+    def _upload(self, arguments: tuple, count: int) -> None:
+        if not config.ENABLE_CUDASIM:  # Numba would take the first
+            cuda.select_device(torch.cuda.current_device())
+        self.arguments, self._count = to_device(arguments), count
+        cuda.synchronize()
+
+    def view(self, tensor: torch.Tensor) -> np.ndarray:
+        return tensor.numpy() if config.ENABLE_CUDASIM else cuda.as_cuda_array(tensor, sync=False)
+
+    def compiled_step(self) -> None:
+        return None
+
+    def _launch(self, function: Callable[..., None], *own: Any) -> None:
+        shape: tuple = -(-self._count // THREADS), min(self._count, THREADS)
+        if not config.ENABLE_CUDASIM:  # ask each time: torch records a graph on another stream
+            shape += (cuda.external_stream(torch.cuda.current_stream().cuda_stream),)
+        kernel_of(function)[shape](self.arguments, self._count, own)
