@@ -29,7 +29,7 @@ def find_actions(bars: Bars) -> tuple[np.ndarray, np.ndarray]:
     ratio = np.ones(len(rows))
     for i in np.flatnonzero(np.maximum(change, 1 / change) >= SMALLEST_SPLIT):
         noise[i] = max(noise[i], NEAR_A_RATIO)
-        ratio[i] = _split(change[i], noise[i])
+        ratio[i] = usual_ratio(change[i], noise[i])
     paid = 1 - ratio / change
     split, dividend = np.ones(len(bars)), np.zeros(len(bars))
     split[rows], dividend[rows] = ratio, np.where(np.abs(paid) > noise, paid * close[rows], 0)
@@ -45,7 +45,7 @@ def _noise(close: np.ndarray, adjusted: np.ndarray, rows: np.ndarray) -> np.ndar
     return NOISE + tick / 2 * (1 / adjusted[pairs] + 1 / close[pairs]).sum(0)
 
 
-def _split(change: float, noise: float) -> float:
+def usual_ratio(change: float, noise: float) -> float:
     """A usual ratio that is `change`, or that leaves a dividend over; or else `change` itself."""
     power = 1 if change > 1 else -1
     plain = (math.floor(change**power), math.ceil(change**power), 3 / 2)

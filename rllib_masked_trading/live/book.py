@@ -113,6 +113,11 @@ class KeptBook:
     def equity(self) -> float:
         return self._positions[0].equity
 
+    @property
+    def symbols(self) -> list[str]:
+        """The names of which it has seen a bar."""
+        return list(self._names)
+
     def __getitem__(self, symbol: str) -> Position:
         """To read a name's `stop_price`, `target_price`, `exit_at_close`, `exit_due`, `owed`."""
         return self._names[symbol]

@@ -121,6 +121,11 @@ class Position:
         return float(ledger.equity_at(self.account, self.own_bar.close))
 
     @property
+    def unit(self) -> float:
+        """The account's money for one share or contract, and one point of its price."""
+        return float(self._terms.multiplier)
+
+    @property
     def target(self) -> float:
         """That of an order that waits, or else its level."""
         return self.waiting_order.target if self.waiting_order else float(self.account.level)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from rllib_masked_trading.errors import UserError
@@ -30,6 +30,8 @@ class Fill:
     fee: float = 0.0
     stop: bool = False
     """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
+    reason: str = field(default="order", compare=False, repr=False, kw_only=True)
+    """Its order's. The ledger does not read it."""
 
     def __post_init__(self) -> None:
         numbers = {name: getattr(self, name) for name in ("quantity", "price", "fee")}
@@ -91,7 +93,7 @@ class Order:
         """The `Fill` that answers it: whole, unless the `quantity` that was traded is given."""
         traded = math.copysign(self.quantity if quantity is None else quantity, self.signed)
         is_stop = self.reason in (EXITS[STOP_LOSS], EXITS[TRAILING_STOP])
-        return Fill(traded, price, self.target, fee, is_stop)
+        return Fill(traded, price, self.target, fee, is_stop, reason=self.reason)
 
 
 def read_owed(position: Mapping[str, Any], symbol: str | None = None) -> Order | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class RejectedError(Exception):
+class RejectedError(UserError):
     """From `send`: the broker has certainly not taken the order. The message says why."""
 
 
