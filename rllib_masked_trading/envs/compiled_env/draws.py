@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba.core.typing.builtins  # so that a named tuple's own fields come before our methods
+import numba.core.typing.collections  # so that a named tuple's own fields come before our methods
 import numpy as np
 from numba.extending import overload_method
 

@@ -13,7 +13,7 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled, source_digest
 from rllib_masked_trading.envs.compiled_env import step
 from rllib_masked_trading.envs.compiled_env.definition import Definition
-from rllib_masked_trading.envs.compiled_env.errors import compile_error
+from rllib_masked_trading.envs.compiled_env.errors import compile_error, is_compile_error
 from rllib_masked_trading.envs.compiled_env.user_code import UserCode
 from rllib_masked_trading.envs.source import CompiledStep, Step
 
@@ -22,7 +22,8 @@ _programs: dict[str, "Program"] = {}
 
 class Program:
     def __init__(self, definition: Definition, compiles: bool) -> None:
-        self._user, self._compiles = UserCode(compiles), compiles
+        self._user = UserCode(compiles, definition.functions[1].__module__)
+        self._compiles = compiles
         self._functions = [self._user.copy(function) for function in definition.functions]
         self.codes = [function.__code__ for function in self._user.copies]
         about = source_digest(__name__), definition.slot.descr, definition.reported
@@ -59,7 +60,7 @@ class Program:
         try:
             yield
         except Exception as error:
-            if not type(error).__module__.startswith("numba"):
+            if not is_compile_error(error):
                 raise
             raise compile_error(error, self.codes, self._functions[1].__code__) from None
 

@@ -16,7 +16,7 @@ from rllib_masked_trading.envs.compiled_env.step import EPISODES, FAULT, START, 
 from rllib_masked_trading.envs.source import CompiledStep, Source, Step, new_step
 from rllib_masked_trading.errors import MaskError, UserError
 
-SEARCH_STEPS = 5000  # of uncompiled random play, for the line of a bad index
+SEARCH_STEPS = 2000  # of uncompiled random play, for the line at which compiled code failed
 
 
 class CompiledEnvs(Source):
@@ -46,7 +46,7 @@ class CompiledEnvs(Source):
         return new_step(len(self.slots), math.prod(slot["observation"].shape), *slot["mask"].shape)
 
     def reset(self, out: Step) -> None:
-        with self._program.compiling(), self.checking():
+        with self.checking(), self._program.compiling():
             self.advance(self._starts, out.mask, out)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
@@ -59,12 +59,14 @@ class CompiledEnvs(Source):
     def checking(self) -> Iterator[None]:
         try:
             yield
+        except UserError:
+            raise
         except Exception as error:
             if not self._compiles:
                 raise run_error(error, self._program.codes) from error
-            if not isinstance(error, IndexError):
+            self._play_uncompiled()  # compiled code knows no lines
+            if str(error) != "index is out of bounds":
                 raise
-            self._play_uncompiled()
             raise UserError(
                 "the env used an index that is out of bounds, in a state that random play seldom "
                 "reaches; run again with NUMBA_DISABLE_JIT=1 to see the line"

@@ -5,6 +5,7 @@ import dis
 import enum
 import random
 import sys
+import sysconfig
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ from numba.core.dispatcher import Dispatcher
 
 from rllib_masked_trading.envs.compiled_env.errors import cannot_compile
 
-LIBRARIES = {"numba", "numpy", "scipy", *sys.stdlib_module_names}  # Numba knows them, or never will
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 
 
 class UserCode:
@@ -24,8 +25,9 @@ class UserCode:
     attributes that the function names.
     """
 
-    def __init__(self, compiles: bool) -> None:
-        self._compiles = compiles
+    def __init__(self, compiles: bool, package: str) -> None:
+        """The user's own `package` may be an installed one."""
+        self._compiles, self._package = compiles, package.partition(".")[0]
         self.copies: dict[FunctionType, FunctionType] = {}
 
     def copy(self, function: Any) -> FunctionType:
@@ -33,7 +35,7 @@ class UserCode:
         if function in self.copies:
             return self.copies[function]
         code, given = function.__code__, _outer_values(function)
-        _refuse_global_randomness(code, given)
+        _check_names(code, given)
         cells = {name: CellType() for name in code.co_freevars}
         space = {"__name__": function.__module__, "__builtins__": builtins}
         copy = FunctionType(code, space, None, function.__defaults__, tuple(cells.values()))
@@ -47,11 +49,12 @@ class UserCode:
         return copy
 
     def _value(self, value: Any, names: list[str], within: tuple[int, ...] = ()) -> Any:
-        if isinstance(value, Dispatcher) or (isinstance(value, FunctionType) and _is_users(value)):
+        is_plain = isinstance(value, FunctionType) and self._is_users(value)
+        if is_plain or isinstance(value, Dispatcher):
             return self.copy(value)
         if type(value) is tuple or (type(value) is list and self._compiles):
             return tuple(self._value(each, names, within) for each in value)
-        if not _holds_names(value) or id(value) in within:
+        if not self._holds_names(value) or id(value) in within:
             return value
         stand_in = ModuleType(getattr(value, "__name__", type(value).__name__))
         for name in names:
@@ -60,17 +63,20 @@ class UserCode:
                 setattr(stand_in, name, part)
         return stand_in
 
+    def _is_users(self, code: Any) -> bool:
+        """Numba knows a library's functions, or could not compile them anyway."""
+        module = code.__name__ if isinstance(code, ModuleType) else code.__module__
+        package = str(module).partition(".")[0]
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        is_library = package in sys.stdlib_module_names or file.startswith(_INSTALLED)
+        return package == self._package or not (is_library or package in ("numpy", "numba"))
 
-def _is_users(code: Any) -> bool:
-    module = code.__name__ if isinstance(code, ModuleType) else code.__module__
-    return str(module).partition(".")[0] not in LIBRARIES
-
-
-def _holds_names(value: Any) -> bool:
-    if isinstance(value, ModuleType):
-        return _is_users(value)
-    kind = value if isinstance(value, type) else type(value)
-    return kind is SimpleNamespace or (_is_users(kind) and not issubclass(kind, tuple | enum.Enum))
+    def _holds_names(self, value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return self._is_users(value)
+        kind = value if isinstance(value, type) else type(value)
+        compiles = issubclass(kind, tuple | enum.Enum)
+        return kind is SimpleNamespace or (self._is_users(kind) and not compiles)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -91,19 +97,26 @@ def _outer_values(function: FunctionType) -> dict[str, Any]:
     return values | dict(zip(code.co_freevars, around, strict=True))
 
 
-def _refuse_global_randomness(code: CodeType, outer: dict[str, Any]) -> None:
-    """Numba would compile it, with a generator that no seed or checkpoint reaches."""
-    generators = random.Random, np.random.RandomState, np.random.Generator
+def _check_names(code: CodeType, outer: dict[str, Any]) -> None:
     for each in _codes(code):
         value = None
         for step in dis.get_instructions(each):
+            name, line = step.argval, getattr(step.positions, "lineno", 0) or each.co_firstlineno
+            if step.opname == "LOAD_GLOBAL" and name not in outer and not hasattr(builtins, name):
+                raise cannot_compile(each.co_filename, line, f"`{name}` is not defined")
+            if step.opname == "BEFORE_WITH":  # which Numba refuses without a line
+                reason = "compiled code has no `with`, and opens no file; use self.constants"
+                raise cannot_compile(each.co_filename, line, reason)
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is np:
-                value = getattr(np, step.argval, None)
+                value = getattr(np, name, None)
             else:
-                reads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-                value = outer.get(step.argval) if reads else None
-            owner = getattr(value, "__self__", value)
-            if value is random or value is np.random or isinstance(owner, generators):
-                line = getattr(step.positions, "lineno", None) or each.co_firstlineno
+                value = outer.get(name) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
+            if _draws(value):  # Numba would compile it
                 reason = "no seed or checkpoint reaches this generator; draw from `rng` instead"
                 raise cannot_compile(each.co_filename, line, reason)
+
+
+def _draws(value: Any) -> bool:
+    generators = random.Random, np.random.RandomState, np.random.Generator
+    owner = getattr(value, "__self__", value)
+    return value is random or value is np.random or isinstance(owner, generators)
