@@ -41,6 +41,7 @@ _HOMES = {
     "Callback": "workflows.train.callbacks",
     "Validation": "workflows.train.callbacks",
     "backtest": "workflows.backtest",
+    "evaluate": "workflows.evaluate",
     "compare": "workflows.compare",
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
@@ -83,6 +84,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
     from rllib_masked_trading.workflows.compare import compare as compare
+    from rllib_masked_trading.workflows.evaluate import evaluate as evaluate
     from rllib_masked_trading.workflows.features import load_features as load_features
     from rllib_masked_trading.workflows.serve.log_replay import replay_log as replay_log
     from rllib_masked_trading.workflows.sweep.command import tune as tune

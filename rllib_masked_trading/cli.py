@@ -201,6 +201,29 @@ def backtest(
 
 
 @app.command()
+def evaluate(
+    policy: PolicyArgument,
+    assignments: Set = None,
+    samples: Annotated[int, typer.Option(help="Keep the best of so many plays of each.")] = 1,
+    seed: Annotated[
+        int | None, typer.Option(help="The first instance's seed. By default, the test's.")
+    ] = None,
+    out: Out = None,
+    allow_imports: AllowImports = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Play an env's policy on other instances or sizes, and write its actions."""
+    from rllib_masked_trading.workflows.evaluate import evaluate
+    from rllib_masked_trading.workflows.train.command import default_out
+
+    announce_compiling()
+    options: dict[str, Any] = {"samples": samples, "seed": seed, "overwrite": overwrite}
+    options |= {"overrides": _overrides(assignments), "allow_imports": _permit(allow_imports)}
+    result = evaluate(policy, out=out or default_out("evaluation"), **options)
+    _show(result.summary, result.report)
+
+
+@app.command()
 def compare(
     runs: Annotated[
         list[str], typer.Argument(help="Runs or backtests. Each is tested against the first.")

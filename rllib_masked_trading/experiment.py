@@ -18,7 +18,7 @@ from rllib_masked_trading.data.settings import FIRST_FEATURES
 from rllib_masked_trading.envs.settings import EnvSettings, env_defaults
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
-from rllib_masked_trading.evaluation.settings import WalkForwardSettings
+from rllib_masked_trading.evaluation.settings import METRICS, WalkForwardSettings
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.learning.settings import GUIDED_LR, AlgorithmSettings
 from rllib_masked_trading.market.book_settings import NO_DQN
@@ -74,6 +74,8 @@ class Experiment(MarketSettings):
     @model_validator(mode="after")
     def _suit_the_env(self) -> Self:
         if not self.env:
+            if self.run.metric not in METRICS:
+                raise ValueError(f"run.metric {self.run.metric} needs an env, and this is a market")
             return self
         own, run = env_defaults(self.algorithm.name, self.algorithm.network)
         used = {key: value for key, value in own.items() if self.algorithm.uses(key)}
@@ -82,8 +84,11 @@ class Experiment(MarketSettings):
         values = self.flat()
         if needs_prices := [key for key in _MARKET_ONLY if values[key]]:
             raise ValueError(f"{needs_prices[0]} needs a market, and this experiment has an env")
-        if self.run.metric != "total_return":
-            raise ValueError("with env, run.metric is total_return: the mean over its episodes")
+        if self.run.metric in METRICS and self.run.metric != "total_return":
+            raise ValueError(
+                "with env, run.metric is total_return, the mean over its episodes, or a number in "
+                "their last info, as min:NAME or max:NAME"
+            )
         return self
 
     @model_validator(mode="after")

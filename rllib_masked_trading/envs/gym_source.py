@@ -6,24 +6,31 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
 
+from rllib_masked_trading.envs.info_numbers import Totals, numbers_in, summed
 from rllib_masked_trading.envs.source import NO_STEP, Source, Step, is_step
 from rllib_masked_trading.envs.step_events import Infos, Seen, Watcher, info_of, unbatch
 from rllib_masked_trading.errors import MaskError
-from rllib_masked_trading.masking.checks import check_mask, check_observation, require_an_action
+from rllib_masked_trading.masking.checks import check_mask, check_observation, make_playable
 from rllib_masked_trading.masking.parts import mask_space_of
-from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of, masked_space
-from rllib_masked_trading.masking.wrapper import MaskedEnv
+from rllib_masked_trading.masking.resets import accept_seeds
+from rllib_masked_trading.masking.spaces import (
+    ACTION_MASK,
+    OBSERVATIONS,
+    flat_rows,
+    holds_mask,
+    is_masked,
+    layout_of,
+    masked_space,
+    with_our_keys,
+    without_mask,
+)
+from rllib_masked_trading.masking.wrapper import MaskedEnv, given_masks
 
 
 class _Inputs(NamedTuple):
     features: np.ndarray  # [N, D], or [D] for one env
     mask: np.ndarray  # [N, A], or [A]
-
-
-def _holds_mask(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Dict) and ACTION_MASK in space.spaces
 
 
 def masked_spaces(env: gym.Env | VectorEnv) -> tuple[gym.spaces.Dict, gym.Space]:
@@ -36,7 +43,11 @@ def masked_spaces(env: gym.Env | VectorEnv) -> tuple[gym.spaces.Dict, gym.Space]
         env = checked(env)
         return env.observation_space, env.action_space  # type: ignore[return-value]
     seen, actions = env.single_observation_space, env.single_action_space
-    if not _holds_mask(seen):
+    for each in getattr(env.unwrapped, "envs", ()):
+        accept_seeds(each)
+    if holds_mask(seen):
+        seen = with_our_keys(seen)
+    else:
         masked = masked_space(seen, actions)
         if not isinstance(actions, gym.spaces.Discrete):
             first = _masks_beside(env, env.reset()[1])[0]
@@ -68,7 +79,8 @@ class _Copied(gym.Wrapper):
 
 def checked(env: gym.Env) -> gym.Env:
     """The env with its mask in the observation, checked at each step."""
-    return _Checked(env) if _holds_mask(env.observation_space) else MaskedEnv(env)
+    accept_seeds(env)
+    return _Checked(env) if is_masked(env.observation_space) else MaskedEnv(env)
 
 
 def vectorise(envs: list[gym.Env]) -> VectorEnv:
@@ -91,7 +103,7 @@ def _masks_beside(env: VectorEnv, infos: Infos) -> Any:
         return _each(infos[ACTION_MASK], count)
     for holder in (env, base):
         if hasattr(holder, "action_masks"):
-            return _each(holder.action_masks(), count)
+            return _each(given_masks(holder.action_masks), count)
     if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
         try:
             return base.call("action_masks")
@@ -118,12 +130,14 @@ class GymSource(Source):
         seed: np.random.SeedSequence,
         needs_final_mask: bool,
         watcher: Watcher | None = None,
+        rescale: bool = True,
     ) -> None:
-        self._watcher = watcher
+        """`rescale` takes an action's continuous columns from [-1, 1] to their bounds."""
+        self._watcher, self._rescale = watcher, rescale
         self.env, self._seed, self._needs_final_mask = env, seed, needs_final_mask
         seen, actions = masked_spaces(env)
-        self._inner, self._layout = seen[OBSERVATIONS], layout_of(seen, actions)
-        self._in_observation = _holds_mask(env.single_observation_space)
+        self.space, self.layout = seen[OBSERVATIONS], layout_of(seen, actions)
+        self._in_observation = holds_mask(env.single_observation_space)
         # Gymnasium's own vector envs share one metadata dict among all instances of an env class.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
@@ -132,9 +146,16 @@ class GymSource(Source):
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_Copied(each) for each in env.unwrapped.envs]
         self._waiting = np.zeros(env.num_envs, bool)
+        self._infos: Infos = {}  # of the latest step
+        self._ended: dict[int, dict[str, float]] = {}  # the numbers of the episodes that it ended
+        self._totals: Totals = {}
 
     def reset(self, out: Step) -> None:
-        observation, info = self.env.reset(seed=int(self._seed.generate_state(1)[0] >> 1))
+        self.restart(out, int(self._seed.generate_state(1)[0] >> 1))
+
+    def restart(self, out: Step, seed: int) -> None:
+        observation, info = self.env.reset(seed=seed)
+        self._waiting[:] = False
         out.observation[:], out.mask[:] = self._read(observation, info, live=True)
         self._show_starts(np.ones(self.env.num_envs, bool), observation, info)
 
@@ -148,8 +169,12 @@ class GymSource(Source):
         actions[self._waiting], out.reward[self._waiting] = NO_STEP, 0
         self._show_steps(actions, observation, info, out)
         self._waiting = ended & (self._mode is AutoresetMode.NEXT_STEP)
+        self._infos, self._ended = info, {}
         if not ended.any():
             return
+        self._ended = {env: self.numbers(env) for env in np.flatnonzero(ended).tolist()}
+        each = ({name: (n, 1) for name, n in own.items()} for own in self._ended.values())
+        self._totals = summed([self._totals, *each])
         if self._mode is AutoresetMode.SAME_STEP:
             for env in np.flatnonzero(ended).tolist():
                 final = self._read_final(env, info, bool(out.terminated[env]))
@@ -164,6 +189,17 @@ class GymSource(Source):
             fresh = self._read(observation, info, live=ended, only_live=True)
             out.observation[ended], out.mask[ended] = fresh.features[ended], fresh.mask[ended]
             self._show_starts(ended, observation, info)
+
+    def numbers(self, env: int) -> dict[str, float]:
+        """Those in that env's info, at the latest step."""
+        if env in self._ended:  # a reset may have written to the info since
+            return self._ended[env]
+        info = info_of(self._infos, env, self.env.num_envs)
+        return numbers_in({**info.get("final_info", info), ACTION_MASK: None, "final_obs": None})
+
+    def episode_numbers(self) -> Totals:
+        totals, self._totals = self._totals, {}
+        return totals
 
     def close(self) -> None:
         self.env.close()
@@ -180,7 +216,7 @@ class GymSource(Source):
         real = is_step(actions, 1)
         for index, seen in enumerate(unbatch(self.env, observation, info)):
             ended, action = out.terminated[index] or out.truncated[index], actions[index]
-            action = int(action) if self._layout.is_flat else self._for_env(action)
+            action = int(action) if self.layout.is_flat else self._for_env(action)
             if not real[index]:
                 self._watcher.start(index, seen)
             elif ended and self._mode is AutoresetMode.SAME_STEP:
@@ -191,27 +227,27 @@ class GymSource(Source):
                 self._watcher.step(index, action, seen, out)
 
     def _for_env(self, actions: np.ndarray) -> Any:
-        if self._layout.is_flat:
+        if self.layout.is_flat:
             return actions.copy()
-        return self._layout.from_columns(actions, rescale=True)
+        return self.layout.from_columns(actions, rescale=self._rescale)
 
     def _read(
         self, observation: Any, info: Infos, live: bool | np.ndarray, only_live: bool = False
     ) -> _Inputs:
         """After a reset of some envs, `only_live` says that the others show no mask."""
-        space, count = self.env.observation_space, self.env.num_envs
+        count = self.env.num_envs
         if self._in_observation:
-            mask = check_observation(observation, self._layout, live=live, rows=count)
-            space, observation = space[OBSERVATIONS], observation[OBSERVATIONS]  # type: ignore[index]
+            mask = check_mask(
+                observation.get(ACTION_MASK), self.layout, live=live, leading=(count,)
+            )
+            observation = without_mask(observation)
         else:
             mask = self._stacked(_masks_beside(self.env, info), live if only_live else True)
-            require_an_action(mask, self._layout, live)
-        if isinstance(self._inner, gym.spaces.Box):
-            return _Inputs(np.reshape(observation, (count, -1)), mask)
-        return _Inputs(np.stack([self._flat(one) for one in iterate(space, observation)]), mask)
+            make_playable(mask, self.layout, live)
+        return _Inputs(flat_rows(self.space, observation, (count,)), mask)
 
     def _stacked(self, masks: Any, shown: bool | np.ndarray) -> np.ndarray:
-        count, layout = self.env.num_envs, self._layout
+        count, layout = self.env.num_envs, self.layout
         if not isinstance(masks, list | tuple) or len(masks) != count:
             return check_mask(masks, layout, live=False, leading=(count,))
         rows = np.zeros((count, layout.mask_size), bool)
@@ -223,17 +259,17 @@ class GymSource(Source):
         info = info_of(infos, env, self.env.num_envs)
         final = info["final_obs"]
         if self._in_observation:
-            mask = check_observation(final, self._layout, live=False)
-            return _Inputs(self._flat(final[OBSERVATIONS]), mask)
+            mask = check_mask(final.get(ACTION_MASK), self.layout, live=False, leading=())
+            return _Inputs(self._flat(without_mask(final)), mask)
         if (mask := info.get("final_info", {}).get(ACTION_MASK)) is not None:
-            return _Inputs(self._flat(final), check_mask(mask, self._layout, live=False))
+            return _Inputs(self._flat(final), check_mask(mask, self.layout, live=False))
         if self._needs_final_mask and not terminated:
             raise MaskError(
                 "DQN needs the mask of a truncated episode's final state, which a same-step vector "
                 f'env has lost by the time action_masks() is called. Give it in info["{ACTION_MASK}'
                 '"], or wrap each sub-env in MaskedEnv.'
             )
-        return _Inputs(self._flat(final), np.zeros(self._layout.mask_size, bool))
+        return _Inputs(self._flat(final), np.zeros(self.layout.mask_size, bool))
 
     def _flat(self, observation: Any) -> np.ndarray:
-        return np.asarray(gym.spaces.flatten(self._inner, observation))
+        return flat_rows(self.space, observation, ())

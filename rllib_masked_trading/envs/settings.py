@@ -41,8 +41,8 @@ class EnvSettings(Section):
     """A Gymnasium id, or a class or function of yours as `module:name`."""
     config: dict[str, Any] = Field(default={})
     """Its keyword arguments, or the one dict that an env written for RLlib takes."""
-    episodes: int = Field(100, ge=2, le=100_000)
-    """Greedy episodes in each validation, and in the test."""
+    episodes: int = Field(100, ge=1, le=100_000)
+    """Greedy episodes in each validation, and in the test. A deterministic env plays one."""
     max_steps: int | None = Field(None, ge=1, le=10**9)
     """Where such an episode is cut short. An env whose episodes never end needs it."""
     whole_episodes: bool = True

@@ -123,6 +123,10 @@ class Source(Protocol):
         """If it has `windows`: write the bar at which each ends."""
         return None
 
+    def episode_numbers(self) -> dict[str, tuple[float, int]]:
+        """Of each number that episodes have ended with since the last call, its sum and count."""
+        return {}
+
     def view(self, tensor: Any) -> Any:
         """The tensor's own memory, as the other methods take it."""
         return tensor.numpy()

@@ -1,13 +1,26 @@
 """The `walk_forward` section of an experiment, and the metrics that rank policies."""
 
-from typing import ClassVar, Literal, get_args
+import re
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rllib_masked_trading.settings import Flat, Section
 
-Metric = Literal["objective", "sharpe", "sortino", "total_return"]
-METRICS: tuple[str, ...] = get_args(Metric)
+METRICS = ("objective", "sharpe", "sortino", "total_return")
+
+
+def _check_metric(metric: str) -> str:
+    if metric in METRICS or re.fullmatch(r"(min|max):\S.{0,199}", metric):
+        return metric
+    name = metric[:40].strip("+- ") or "NAME"
+    raise ValueError(
+        f"give {', '.join(METRICS)}, not {metric!r:.60}. For a number in an env's last info, say "
+        f"which way is better: min:{name} or max:{name}"
+    )
+
+
+Metric = Annotated[str, AfterValidator(_check_metric)]
 
 
 class WalkForwardSettings(Section):

@@ -24,8 +24,8 @@ def check_mask(
     """Return a mask, as the env gives it, as a flat boolean copy. Or raise `MaskError`.
 
     It may have any leading dimensions, unless told which. `live` says which rows will be acted on:
-    only those must allow an action, in every branch. The copy is the caller's to keep, since envs
-    reuse their arrays.
+    only those go through `make_playable`. The copy is the caller's to keep, since envs reuse their
+    arrays.
     """
     layout = size if isinstance(size, ActionLayout) else _layout(*np.atleast_1d(size).tolist())
     if layout.is_flat and type(mask) is np.ndarray and mask.dtype.kind in "biuf":
@@ -45,22 +45,25 @@ def check_mask(
             )
     legal = layout.joined(arrays)
     if live is not False:
-        require_an_action(legal, layout, live)
+        make_playable(legal, layout, live)
     return legal
 
 
-def require_an_action(legal: NDArray[np.bool_], layout: ActionLayout, live: Live = True) -> None:
-    """Raise `MaskError` unless each live row of a flat mask allows an action."""
-    open_branches = np.concatenate([flags.any(-1) for _, flags in layout.flags(legal)], -1)
-    empty = ~open_branches & np.asarray(live)[..., None]
+def make_playable(legal: NDArray[np.bool_], layout: ActionLayout, live: Live = True) -> None:
+    """Raise `MaskError` unless each live row of a flat mask allows an action.
+
+    A branch that allows none, such as a unit that cannot move, is given 0 in place. A forced choice
+    adds nothing to a loss or an entropy.
+    """
+    empty = ~legal.any(-1) & live
     if empty.any():
-        branches = empty.shape[-1]
-        row, branch = divmod(int(empty.argmax()), branches)
+        row = f" (row {empty.argmax()})" * (empty.size > 1)
         raise MaskError(
-            f"The action mask is empty{f' in branch {branch}' * (branches > 1)} on a live step"
-            f"{f' (row {row})' * (empty.size > branches)}. "
+            f"The action mask is empty on a live step{row}. "
             "Keep one action legal, such as a no-op, or end the episode."
         )
+    for _, flags in layout.flags(legal):  # which are views of `legal`
+        flags[..., 0] |= ~flags.any(-1) & np.asarray(live)[..., None]
 
 
 def require_legal(action: Any, legal: NDArray[np.bool_], layout: ActionLayout) -> None:

@@ -11,7 +11,7 @@ from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.agents import AgentsStep, MaskedAgents, blaming, has_agents
 from rllib_masked_trading.masking.checks import check_mask, check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
-from rllib_masked_trading.masking.wrapper import MaskedEnv
+from rllib_masked_trading.masking.wrapper import MaskedEnv, given_masks, renamed
 
 
 def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
@@ -38,7 +38,7 @@ def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
             _play(_Agent(env if has_mask else MaskedEnv(env)), steps, seed)
         env.reset(seed=seed)  # which compiles it
     else:
-        _play(_Agent(env), steps, seed)
+        _play(_Agent(renamed(env)), steps, seed)
 
 
 def _play(player: "_Agent | _Agents", steps: int, seed: int) -> None:
@@ -74,7 +74,7 @@ class _Agent:
         self._legal = check_observation(observation, self._layout, live=live)
         _check_consistency(env.observation_space, self._layout, observation, info)
         if env.has_wrapper_attr("action_masks"):
-            other = env.get_wrapper_attr("action_masks")()
+            other = given_masks(env.get_wrapper_attr("action_masks"))
             _require_same_mask("action_masks()", other, observation, self._layout)
 
 

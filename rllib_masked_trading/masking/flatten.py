@@ -11,7 +11,26 @@ from torch.nn.functional import one_hot
 from rllib_masked_trading.errors import UserError
 
 
-def flat_space(space: spaces.Space) -> spaces.Box:
+class FlatSpace(spaces.Box):
+    """The rows into which the values of `original` are flattened."""
+
+    def __init__(self, original: spaces.Space, size: int) -> None:
+        super().__init__(-torch.inf, torch.inf, (size,))
+        self.original = original
+
+
+class Structured(torch.nn.Module):
+    """Gives `module` its rows in the structure of their space."""
+
+    def __init__(self, module: torch.nn.Module, space: spaces.Space) -> None:
+        super().__init__()
+        self.module, self._space = module, space
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.module(unflatten(self._space, rows))
+
+
+def flat_space(space: spaces.Space) -> FlatSpace:
     """The space of `flatten`'s rows. Raises `UserError` if they would have no fixed size."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.values() if isinstance(space, spaces.Dict) else space
@@ -25,7 +44,7 @@ def flat_space(space: spaces.Space) -> spaces.Box:
             f"A network cannot read the observation space {space}. Use Box, Discrete, "
             "MultiDiscrete or MultiBinary, nested in Dict or Tuple if you wish."
         )
-    return spaces.Box(-torch.inf, torch.inf, (size,))
+    return FlatSpace(space, size)
 
 
 def box_space(space: spaces.Space) -> spaces.Box:
@@ -56,7 +75,7 @@ def unflatten(space: spaces.Space, rows: Tensor) -> Any:
     """The inverse of `flatten`, for `rows [B, D]`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = list(space.values() if isinstance(space, spaces.Dict) else space)
-        columns = rows.split([spaces.flatdim(part) for part in parts], 1)
+        columns = rows.split([int(spaces.flatdim(part)) for part in parts], 1)
         values = tuple(unflatten(*pair) for pair in zip(parts, columns, strict=True))
         return dict(zip(space, values, strict=True)) if isinstance(space, spaces.Dict) else values
     if isinstance(space, spaces.Discrete):
@@ -66,7 +85,7 @@ def unflatten(space: spaces.Space, rows: Tensor) -> Any:
         each = [column.argmax(1) for column in rows.split(space.nvec.flatten().tolist(), 1)]
         rows = torch.stack(each, 1) + torch.tensor(space.start.flatten(), device=rows.device)
     dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
-    return rows.reshape(len(rows), *space.shape).to(
+    return rows.reshape(rows.shape[0], *space.shape).to(
         rows.dtype if dtype.is_floating_point else dtype
     )
 

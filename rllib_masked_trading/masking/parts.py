@@ -93,13 +93,12 @@ def leaves_of(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]
             yield from leaves_of(part, (*path, key))
         return
     if not (
-        isinstance(space, spaces.Discrete | spaces.MultiBinary)
-        or (isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1)
+        isinstance(space, spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete)
         or (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating))
     ):
         raise MaskError(
-            f"The action space {space} cannot be masked. Use Discrete, a one-dimensional "
-            "MultiDiscrete or MultiBinary, alone or beside a Box of floats in a Tuple or Dict."
+            f"The action space {space} cannot be masked. Use Discrete, MultiDiscrete or "
+            "MultiBinary, alone or beside a Box of floats in a Tuple or Dict."
         )
     if np.any(getattr(space, "start", 0) != 0):
         raise MaskError(
@@ -120,8 +119,11 @@ def _independent(space: spaces.Space) -> list[Choices | Continuous]:
             parts.append(Continuous(math.prod(leaf.shape)))
         elif isinstance(leaf, spaces.MultiBinary):
             parts.append(Choices((2,), math.prod(leaf.shape)))
+        elif len(leaf.shape) > 1:  # a grid has many branches, so like ones are computed together
+            runs = itertools.groupby(leaf.nvec.ravel().tolist())
+            parts += [Choices((size,), len(list(run))) for size, run in runs]
         else:
-            sizes = [leaf.n] if isinstance(leaf, spaces.Discrete) else leaf.nvec
+            sizes = [leaf.n] if isinstance(leaf, spaces.Discrete) else np.ravel(leaf.nvec)
             parts += [Choices((int(size),)) for size in sizes]
     return parts
 
@@ -137,10 +139,19 @@ def _forms(space: spaces.Space) -> dict[tuple[int, ...], str]:
     discrete = [leaf for _, leaf in leaves_of(space) if not isinstance(leaf, spaces.Box)]
     forms: dict[tuple[int, ...], str] = {(sum(branches),): "branches"}
     if not any(isinstance(leaf, spaces.MultiBinary) for leaf in discrete):
-        return {branches: "combinations"} | forms
+        rows = _rows(discrete[0]) if len(discrete) == 1 else {}
+        is_grid = any(len(leaf.shape) > 1 for leaf in discrete)
+        return rows | ({} if is_grid else {branches: "combinations"}) | forms
     if len(discrete) == 1:
         return forms | {(*discrete[0].shape, 2): "bits", discrete[0].shape: "may_set"}
     return forms
+
+
+def _rows(space: Any) -> dict[tuple[int, ...], str]:
+    """The flat mask of a MultiDiscrete, folded into a row for each branch or each cell."""
+    sizes = getattr(space, "nvec", np.zeros(1))
+    widths = [sizes, sizes.sum(-1)][: sizes.ndim] if sizes.size > 1 else []
+    return {(*each.shape, int(each.max())): "rows" for each in widths if not np.ptp(each)}
 
 
 def match(
@@ -152,6 +163,7 @@ def match(
     if mask.shape not in forms:
         meanings = {
             "combinations": "which combinations are legal",
+            "rows": "the same, in rows",
             "bits": "whether 0 and whether 1 is legal for each bit",
             "may_set": "which bits may be 1",
         }
@@ -171,7 +183,7 @@ def _match_each(
     space: spaces.Space, mask: spaces.Dict | spaces.Tuple, path: Path
 ) -> tuple[list[Choices | Continuous], list[Slot]]:
     if isinstance(space, spaces.MultiDiscrete):
-        space = spaces.Tuple(spaces.Discrete(size) for size in space.nvec)
+        space = spaces.Tuple(spaces.Discrete(size) for size in space.nvec.flat)
     children, by_name = children_of(space), isinstance(space, spaces.Dict)
     discrete = [key for key, part in children.items() if has_choices(part)]
     keys = {key: key if by_name else place for place, key in enumerate(discrete)}

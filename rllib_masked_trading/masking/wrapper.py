@@ -11,14 +11,36 @@ from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.checks import check_mask
 from rllib_masked_trading.masking.parts import mask_space_of
-from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, masked_space
+from rllib_masked_trading.masking.resets import accept_seeds
+from rllib_masked_trading.masking.spaces import (
+    ACTION_MASK,
+    OBSERVATIONS,
+    holds_mask,
+    is_masked,
+    masked_space,
+    with_our_keys,
+    without_mask,
+)
+
+
+def given_masks(action_masks: Any) -> Any:
+    """An env's `action_masks` may be a method, or the masks themselves."""
+    return action_masks() if callable(action_masks) else action_masks
+
+
+def renamed(env: gym.Env) -> gym.Env:
+    """An env with a mask in its observation, under our keys and with a seeded `reset`."""
+    accept_seeds(env)
+    space = env.observation_space
+    return MaskedEnv(env) if holds_mask(space) and not is_masked(space) else env
 
 
 class MaskedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Give an env the observation `{"observations": ..., "action_mask": ...}`.
 
-    The mask comes from `info["action_mask"]` (Gymnasium's convention) or else from the env's
-    `action_masks()` (sb3-contrib's). Each mask is checked and copied.
+    The mask comes from a Dict observation that has it beside other keys, or from
+    `info["action_mask"]` (Gymnasium's convention), or else from the env's `action_masks`, a method
+    (sb3-contrib's) or an attribute. Each mask is checked and copied.
 
     Only Discrete actions have a single form of mask. For others the env is reset once here, to see
     which it gives, unless `mask_space` says so.
@@ -28,12 +50,17 @@ class MaskedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, mask_space=mask_space)
         gym.Wrapper.__init__(self, env)
         is_flat, inner = ActionLayout(env.action_space).is_flat, env.observation_space
-        if isinstance(inner, gym.spaces.Dict) and ACTION_MASK in inner.spaces:
+        if is_masked(inner):
             raise MaskError(
-                f'The observation of {env} already holds an "{ACTION_MASK}", which MaskedEnv '
-                "would make a network input. Use the env without MaskedEnv."
+                f'The observation of {env} already holds an "{ACTION_MASK}" beside its '
+                f'"{OBSERVATIONS}". Use the env without MaskedEnv.'
             )
-        if mask_space is None and not is_flat:
+        accept_seeds(env)
+        self._in_observation = holds_mask(inner)
+        if self._in_observation:
+            space = with_our_keys(inner)
+            inner, mask_space = space[OBSERVATIONS], space[ACTION_MASK]
+        elif mask_space is None and not is_flat:
             with contextlib.suppress(Exception):  # the caller's own reset meets the same fault
                 mask_space = mask_space_of(self._read_mask(env.reset()[1]), env.action_space)
         self._layout = ActionLayout(env.action_space, mask_space)
@@ -61,16 +88,21 @@ class MaskedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def _attach_mask(
         self, observation: Any, info: dict[str, Any], *, live: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        mask = self._read_mask(info)
+        if self._in_observation:
+            mask, observation = observation.get(ACTION_MASK), without_mask(observation)
+        else:
+            mask = self._read_mask(info)
         self._legal = check_mask(mask, self._layout, live=live, leading=())
         masked = {OBSERVATIONS: observation, ACTION_MASK: self._layout.nested_mask(self._legal)}
+        if self._in_observation:
+            return masked, info
         return masked, {**info, ACTION_MASK: self._layout.nested_mask(self._legal)}
 
     def _read_mask(self, info: dict[str, Any]) -> Any:
         if ACTION_MASK in info:
             return info[ACTION_MASK]
         if self.env.has_wrapper_attr("action_masks"):
-            return self.env.get_wrapper_attr("action_masks")()
+            return given_masks(self.env.get_wrapper_attr("action_masks"))
         raise MaskError(
             f'The action mask is missing: {self.env} gave no info["{ACTION_MASK}"] and has no '
             "action_masks() method. Give one of them, at reset and at every step."

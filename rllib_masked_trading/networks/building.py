@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.masking.flatten import Structured
 from rllib_masked_trading.networks.checks import check_restored, try_out
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
@@ -103,8 +104,10 @@ def _users_own(architecture: Architecture, space: Box, outputs: int) -> Tower:
     kind, name = import_class(architecture.network), network_name(architecture.network)
     if not issubclass(kind, nn.Module):
         raise UserError(f"the network {name} must be a subclass of torch.nn.Module")
+    seen = getattr(space, "original", space) if getattr(kind, "structured", False) else space
     with blamed(name, "cannot be built as Class(observation_space, outputs, **network_options)"):
-        modules = [kind(space, outputs, **copy.deepcopy(architecture.options)) for _ in range(2)]
+        modules = [kind(seen, outputs, **copy.deepcopy(architecture.options)) for _ in range(2)]
+    modules = modules if seen is space else [Structured(module, seen) for module in modules]
     tower, other = (ModuleTower(module, space.shape) for module in modules)
     tower.name = name
     try_out(tower, space, outputs)

@@ -47,7 +47,9 @@ class RunSettings(Section):
     """Threads for the network in each process."""
     metric: Metric = "objective"
     """What picks the best policy on the validation period, after costs. The `objective` is
-    [what was trained](learning.md#choosing-a-checkpoint), for a year."""
+    [what was trained](learning.md#choosing-a-checkpoint), for a year. `sharpe`, `sortino` and
+    `total_return` are the others. An env has `total_return`, or
+    [a number of its own](envs.md#choose-by-your-own-number) as `min:NAME` or `max:NAME`."""
     validations: int = Field(10, ge=1, le=10_000)
     """Times that the policy is scored on the validation period, evenly over the run."""
     checkpoint_every: int = Field(250_000, ge=1)

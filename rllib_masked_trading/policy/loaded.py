@@ -16,6 +16,11 @@ from rllib_masked_trading.policy.request.observer import Observer
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
 
+NO_BARS = (
+    "this policy was not trained on bars; give it a ready observation and mask, through "
+    "act_on_observation or POST /v1/observation"
+)
+
 
 class LoadedPolicy:
     def __init__(self, manifest: Manifest, tensors: store.Tensors) -> None:
@@ -80,9 +85,5 @@ class LoadedPolicy:
     def observer(self) -> Observer:
         """What turns a caller's bars into features."""
         if not self._observer:
-            raise InputError(
-                "bars",
-                "this policy was not trained on bars; give it a ready observation and mask, "
-                "through act_on_observation or POST /v1/observation",
-            )
+            raise InputError("bars", NO_BARS)
         return self._observer

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from rllib_masked_trading.data.bars import DAY
@@ -15,10 +16,10 @@ from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy.decide import acting
 from rllib_masked_trading.policy.decide.decision import BookDecision, Choice, Decision
 from rllib_masked_trading.policy.decide.observations import EnvInterface
-from rllib_masked_trading.policy.loaded import LoadedPolicy
+from rllib_masked_trading.policy.loaded import NO_BARS, LoadedPolicy
 from rllib_masked_trading.policy.request import snapshot
 from rllib_masked_trading.policy.request.freshness import Freshness
-from rllib_masked_trading.policy.request.inputs import InputError
+from rllib_masked_trading.policy.request.inputs import OBSERVATION_REQUEST, InputError, validated
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.timetable import Timetable
@@ -156,14 +157,28 @@ class Policy(LoadedPolicy):
             "state": state,
         }
         request |= {"symbol": symbol, "interval_seconds": interval_seconds, "context": context}
-        (result,) = self.act_many([request | {"complete_context": complete_context}])
+        (result,) = acting.act_many(self, [request | {"complete_context": complete_context}])
         if isinstance(result, InputError):
             raise result
         return result
 
-    def act_many(self, requests: Iterable[Mapping[str, object]]) -> list[Decision | InputError]:
+    def act_many(
+        self,
+        requests: Iterable[Mapping[str, object]],
+        *,
+        sample: bool = False,
+        seed: int | None = None,
+    ) -> list[Any]:
         """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments.
-        A bad one gets an error in its place and harms no other, unless a feature is a rank."""
+        A bad one gets an error in its place and harms no other, unless a feature is a rank.
+
+        An env's policy takes the arguments of `act_on_observation` instead, and can `sample`.
+        """
+        if not self.manifest.features:
+            rng = _generator(sample, seed)
+            return [self._choice(request, rng) for request in requests]
+        if sample:
+            raise InputError("sample", "is for an env's policy; a trading decision is greedy")
         return acting.act_many(self, requests)
 
     def act_book(
@@ -199,3 +214,37 @@ class Policy(LoadedPolicy):
         flat already. One that holds its own mask needs no other.
         """
         return self.interface.choose(observation, action_mask, state, self.fingerprint)
+
+    def act_on_observations(
+        self,
+        observations: Any,
+        masks: Any = None,
+        sample: bool = False,
+        seed: int | np.random.Generator | None = None,
+        *,
+        state: np.ndarray | None = None,
+    ) -> Any:
+        """An array with a legal action for each: the greedy one, or one drawn from its `scores`.
+
+        Give batches as a vector env does, or lists with an entry for each env. Dict and Tuple
+        actions come as a vector env takes them. A recurrent policy moves `state` on in place: give
+        it float32 zeros, `[rows, describe()["state_size"]]`, when the episodes start.
+        """
+        return self.interface.choose_many(observations, masks, state, _generator(sample, seed))
+
+    def _choice(self, request: object, rng: np.random.Generator | None) -> Choice | InputError:
+        try:
+            if isinstance(request, Mapping) and "bars" in request:
+                raise InputError("bars", NO_BARS)
+            given = validated(OBSERVATION_REQUEST, request)
+            mask, state = given.get("action_mask"), given.get("state")
+            return self.interface.choose(given["observation"], mask, state, self.fingerprint, rng)
+        except InputError as error:
+            return error
+
+
+def _generator(sample: bool, seed: Any) -> np.random.Generator | None:
+    try:
+        return np.random.default_rng(seed) if sample else None
+    except (TypeError, ValueError):
+        raise InputError("seed", "must be a whole number, 0 or more") from None

@@ -25,6 +25,11 @@ CASES = {
     "branches": Case(MultiDiscrete([2, 3]), flags(5), lambda m, a: m[a[0]] and m[2 + a[1]]),
     "pairs": Case(MultiDiscrete([3, 4]), flags(3, 4), lambda m, a: m[a[0], a[1]]),
     "triples": Case(MultiDiscrete([2, 3, 2]), flags(2, 3, 2), lambda m, a: m[tuple(a)]),
+    "grid": Case(
+        MultiDiscrete([[2, 3], [2, 3]]),
+        flags(2, 5),
+        lambda m, a: all(row[x] and row[2 + y] for row, (x, y) in zip(m, a, strict=True)),
+    ),
     "may-set": Case(MultiBinary(3), flags(3), lambda m, a: (a <= m).all()),
     "bits": Case(MultiBinary(3), flags(6), lambda m, a: m[a + np.array([0, 2, 4])].all()),
     "bit-rows": Case(MultiBinary(2), flags(2, 2), lambda m, a: m[0, a[0]] and m[1, a[1]]),

@@ -130,7 +130,7 @@ def test_spaces_that_do_not_fit_are_refused_by_name(actions, masks, cause):
         ({"kind": [1, 0], "side": [1, 0], "amount": [1, 0]}, "each discrete part"),
         ({"kind": [1, 0], "side": [1, 2]}, r"at \['side'\] holds 2"),
         ({"kind": [1, 0], "side": [[1, 0]]}, r"must have shape \(2,\)"),
-        ({"kind": [1, 0], "side": [0, 0]}, "empty in branch 1"),
+        ({"kind": [0, 0], "side": [0, 0]}, "empty on a live step"),
     ],
 )
 def test_a_bad_nested_mask_is_refused_by_name(mask, cause):

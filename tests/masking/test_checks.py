@@ -46,10 +46,12 @@ def test_only_live_rows_need_a_legal_action():
         check_mask(masks, 2, live=np.array([False, True]))
 
 
-def test_every_branch_needs_a_legal_action():
-    assert check_mask([0, 1, 0, 0, 1], (2, 3)).sum() == 2
-    with pytest.raises(MaskError, match="empty in branch 1"):
-        check_mask([1, 1, 0, 0, 0], (2, 3))
+def test_a_branch_with_nothing_legal_takes_0_unless_all_have_nothing():
+    masks = [[0, 1, 0, 0, 1], [0, 1, 0, 0, 0], [0, 0, 0, 0, 0]]
+    checked = check_mask(masks, (2, 3), live=np.array([True, True, False]))
+    assert checked.tolist() == [[0, 1, 0, 0, 1], [0, 1, 1, 0, 0], [0, 0, 0, 0, 0]]
+    with pytest.raises(MaskError, match=r"empty on a live step \(row 2\)"):
+        check_mask(masks, (2, 3))
 
 
 def test_a_vector_env_gives_a_mask_for_each_env():

@@ -58,8 +58,8 @@ def for_rllib(env_config):
     assert env_config.worker_index >= 0
     return Echo(env_config["size"])
 
-def vector():
-    return gym.vector.SyncVectorEnv([Echo])
+def listed():
+    return [Echo()]
 
 gym.register("Echo-v0", entry_point=f"{__name__}:Echo", max_episode_steps=7)
 '''
@@ -187,7 +187,9 @@ def test_defaults_are_for_general_envs_and_yield_to_the_users(tmp_path):
         ({"env.config.sise": 2}, "cannot make echoes:Echo.*sise"),
         ({"env": {"name": "CartPole-v1"}}, "mask is missing"),
         ({"env": {"name": "Pendulum-v1"}}, "continuous action space"),
-        ({"env": {"name": "echoes:vector"}}, "SyncVectorEnv, and not one"),
+        ({"env": {"name": "echoes:listed"}}, "gives a list, and not a gymnasium.Env"),
+        ({"run.metric": "makespan"}, "which way is better: min:makespan or max:makespan"),
+        ({"run.metric": "min:makespan"}, "no number 'makespan'; it had none"),
         ({"algorithm.name": "dqn"}, "dqn needs Discrete actions"),
         ({"run.envs": 10**7}, "the limit is"),
     ],

@@ -1,5 +1,7 @@
 """An env gets its config as it asks for it, and is judged on whole episodes."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from rllib_masked_trading import UserError
 from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.evaluation import episodes
+from rllib_masked_trading.evaluation.repeatability import Repeatability
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.workflows.tasks import env as env_task
 from rllib_masked_trading.workflows.tasks.env_arguments import call_with_config
@@ -37,8 +40,8 @@ class Wait(gym.Env):
 def small(monkeypatch):
     monkeypatch.setattr(episodes, "ENDLESS", 5000)
     monkeypatch.setattr(env_task, "SCALING_EPISODES", 2)
-    monkeypatch.setattr(env_task, "_source", lambda name: Wait)
-    monkeypatch.setattr(episodes, "greedy_player", lambda policy: lambda seed: lambda seen: 0)
+    monkeypatch.setattr(env_task, "find_source", lambda name: Wait)
+    monkeypatch.setattr(episodes, "policy_player", lambda *_: lambda plays: lambda *shown: 0)
 
 
 def task_of(config, **settings):
@@ -66,7 +69,8 @@ def test_a_policy_that_gains_for_ever_has_no_score():
 
 @pytest.mark.parametrize("wage", [0, -1])
 def test_a_policy_that_is_stuck_is_cut_short_and_does_not_stop_the_run(wage):
-    played = task_of({"wage": wage, "can_leave": True}).play("waits", range(3))
+    task = replace(task_of({"wage": wage, "can_leave": True}), repeats=Repeatability(by_seed=True))
+    played = task.play("waits", range(3))
     assert [(each.rewards.sum(), each.cut_short) for each in played] == [(1000 * wage, True)] * 3
 
 

@@ -58,6 +58,8 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
 
 def env_facts(summary: Summary, origin: Origin) -> dict[str, str]:
     lines = {"Env": summary["env"], "Shown here": count(summary["episodes"], "test episode")}
+    if config := summary.get("env_config"):
+        lines["Its config"] = ", ".join(f"{key}={value}" for key, value in config.items())
     if origin.settings:
         lines |= training(origin.settings, [row["seed"] for row in summary.get("members", ())])
     return lines | {"Version": f"rllib-masked-trading {__version__}"}

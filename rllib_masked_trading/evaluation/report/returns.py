@@ -9,14 +9,18 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rllib_masked_trading.evaluation.episodes import Episode, figures, returns_of
+from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
+from rllib_masked_trading.evaluation.episodes import Episode, figures
 from rllib_masked_trading.evaluation.report import facts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
 from rllib_masked_trading.evaluation.report.console import printable
-from rllib_masked_trading.evaluation.report.output import History, write_page
+from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History, write_page
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.wording import Summary, count, setting
+from rllib_masked_trading.evaluation.wording import Summary, amount, count, setting
 
+# Of what `evaluate` writes.
+FORMAT_VERSION, KIND, ACTIONS = 1, "episodes", "actions.json"
+FILES = (REPORT, SUMMARY, ACTIONS)
 COLUMNS = ("Policy", "Random legal play")
 ROWS = {
     "Mean return": "mean_return",
@@ -27,30 +31,55 @@ ROWS = {
 }
 
 
-def summarise(name: str, greedy: list[Episode], random: list[Episode]) -> dict[str, Any]:
-    """Both played the same seeds, so their returns are compared in pairs."""
+def summarise(
+    name: str,
+    played: list[Episode],
+    random: list[Episode],
+    metric: EpisodeMetric,
+    samples: int,
+    deterministic: bool,
+) -> dict[str, Any]:
+    """Both played the same instances, so their scores are compared in pairs."""
     from scipy.special import stdtrit  # which a run on a market should not wait for
 
-    gains = returns_of(greedy) - returns_of(random)
-    gain = float(gains.mean())
-    margin = float(stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / np.sqrt(len(gains)))
+    scores = metric.scores([*played, *random])
+    gains = scores[: len(played)] - scores[len(played) :]
+    gain, margin, pairs = float(gains.mean()), np.inf, len(gains)
+    reason = f"The policy's mean {metric.name or 'return'} differs by {metric.sign * gain:+.4g}"
+    if pairs > 1:
+        margin = float(stdtrit(pairs - 1, 0.975) * gains.std(ddof=1) / np.sqrt(pairs))
+    reason += f" ± {margin:.3g} (95%)." if pairs > 1 else ", and one episode shows little."
     verdict = "No clear difference from" if abs(gain) <= margin else "Better than"
-    own, warnings = figures(greedy), []
+    own, warnings, notes = figures(played), [], []
     if own["cut_short"]:
         warnings.append(
             f"{count(own['cut_short'], 'episode')} of the policy had not ended at env.max_steps or "
             "had got stuck, and count with their return up to there."
         )
+    if metric.name and (lacking := sum(metric.name not in each.numbers for each in played)):
+        warnings.append(
+            f"{count(lacking, 'episode')} of the policy gave no {metric.name}. The table leaves "
+            "them out, and the verdict counts each as the worst that was seen."
+        )
+    if deterministic:
+        notes.append("Every seed gives this env the same episode, so the policy played only one.")
+    if samples > 1:
+        notes.append(
+            f"Each side kept the best of {samples:,} plays of an instance. That counts only where "
+            "you can try the plays before you act, and so know all that the env will draw."
+        )
     return {
         "env": name,
-        "episodes": len(greedy),
+        "episodes": len(played),
+        "samples": samples,
+        "metric": str(metric),
         "verdict": f"{'Worse than' if gain < -margin else verdict} random legal play.",
-        "reason": f"The policy's mean return differs by {gain:+.4g} ± {margin:.3g} (95%).",
+        "reason": reason,
         "edge": gain > margin,
         **own,
         "baselines": {"random": figures(random)},
         "warnings": warnings,
-        "notes": [],
+        "notes": notes,
     }
 
 
@@ -65,7 +94,9 @@ def write_returns(
     page = render(
         "returns.html",
         s=summary,
-        title="Sweep" if "sweep" in summary else "Run",
+        title="Sweep" if "sweep" in summary else "Evaluation" if "kind" in summary else "Run",
+        measure=summary["metric"].partition(":")[2] or "return",
+        sign=-1 if summary["metric"].startswith("min:") else 1,
         run=origin.name,
         facts=facts.env_facts(summary, origin),
         winner=facts.winner(origin),
@@ -83,7 +114,7 @@ def render_returns(summary: Summary) -> RenderableType:
     for column in table.columns[1:]:
         column.justify = "right"
     for row in _rows(summary):
-        table.add_row(*row)
+        table.add_row(*(Text(printable(cell)) for cell in row))
     style = "bold green" if summary["edge"] else "bold yellow"
     return Group(
         *(Text(printable(line)) for line in _lines(summary)),
@@ -91,16 +122,23 @@ def render_returns(summary: Summary) -> RenderableType:
         Text(),
         Text.assemble((summary["verdict"], style), " ", summary["reason"]),
         *(Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]),
+        *(Text(note) for note in summary["notes"]),
     )
 
 
 def _rows(summary: Summary) -> list[tuple[str, ...]]:
     sides = (summary, summary["baselines"]["random"])
-    return [(label, *(f"{side[key]:,.5g}" for side in sides)) for label, key in ROWS.items()]
+    rows = [(label, [side[key] for side in sides]) for label, key in ROWS.items()]
+    for name in summary.get("info", ()):
+        chooses = summary["metric"].partition(":")[2] == name
+        for key in ("mean", "lowest", "highest") if chooses else ("mean",):
+            own = [side["info"].get(name, {}).get(key) for side in sides]
+            rows.append((f"{key.capitalize()} {name:.80}", own))
+    return [(label, *("" if n is None else amount(n, 5) for n in own)) for label, own in rows]
 
 
 def _lines(summary: Summary) -> list[str]:
-    lines = [f"{summary['env']}: {summary['episodes']:,} test episodes"]
+    lines = [f"{summary['env']}: {count(summary['episodes'], 'test episode')}"]
     if sweep := summary.get("sweep"):
         chosen = ", ".join(f"{k}={setting(v)}" for k, v in sweep["best_settings"].items())
         lines.insert(0, f"Best of {count(sweep['trials'], 'trial')}: {chosen}")

@@ -20,6 +20,7 @@ from ray.rllib.utils.metrics import (
 from ray.tune import PlacementGroupFactory
 from ray.tune.result import TRAINING_ITERATION
 
+from rllib_masked_trading.envs.info_numbers import Totals, logged_means, summed
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.dqn.resharding import dealt
 from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
@@ -33,7 +34,12 @@ from rllib_masked_trading.plugin.rllib.learner import ArrayLearner
 from rllib_masked_trading.plugin.rllib.learner_group import ArrayLearnerGroup
 from rllib_masked_trading.plugin.rllib.overrides import refuse_bypassed_overrides
 from rllib_masked_trading.plugin.rllib.preflight import complete
-from rllib_masked_trading.plugin.rllib.runner import ArrayEnvRunner, Components, SampleRequest
+from rllib_masked_trading.plugin.rllib.runner import (
+    ArrayEnvRunner,
+    Components,
+    Sample,
+    SampleRequest,
+)
 from rllib_masked_trading.plugin.rllib.sampling import Sampler
 from rllib_masked_trading.plugin.rllib.seeding import quick_seeding
 from rllib_masked_trading.plugin.rllib.unused_settings import idle_hooks
@@ -132,7 +138,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
             self._log(self._learner.learn(rollouts, steps))
         self.steps = steps
         for sample in samples:
-            self._count(sample.episodes, sample.rollout.steps, sample.node)
+            self._count(sample, sample.rollout.steps)
 
     def _leave_to_workers(self, goal: float) -> None:
         assert self.learner_group.remote
@@ -140,7 +146,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self.steps = self.learner_group.remote.progress.steps
         self._take_in(reports)
         for report in reports:
-            self._count(report.episodes, report.steps_of_its_own, report.node)
+            self._count(report, report.steps_of_its_own)
         if logged := [each for report in reports for each in report.logged]:
             self.metrics.aggregate(logged, key=ENV_RUNNER_RESULTS)
 
@@ -154,15 +160,17 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         for name, value in metrics.items():
             self._logged[name].append(value)
 
-    def _count(self, episodes: np.ndarray, steps: int, node: str) -> None:
-        self._episodes.append(episodes)
-        self._nodes.add(node)
-        self._remote_node_steps += steps * (node != self.env_runner.node)
+    def _count(self, sampled: Sample | Report, steps: int) -> None:
+        self._episodes.append(sampled.episodes)
+        self._numbers.append(sampled.numbers)
+        self._nodes.add(sampled.node)
+        self._remote_node_steps += steps * (sampled.node != self.env_runner.node)
 
     def step(self) -> dict[str, Any]:
         """RLlib's result, in which each metric is finite or absent."""
         result = super().step()
         sampling = result[ENV_RUNNER_RESULTS] | self._episode_metrics()
+        sampling |= logged_means(summed(self._numbers))
         sampling |= {"runner_nodes": len(self._nodes), "remote_node_steps": self._remote_node_steps}
         if self.config.workers and (group := self.learner_group.remote):
             sampling["workers"] = len(group.members)
@@ -182,6 +190,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     def _start_window(self) -> None:
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._episodes: list[np.ndarray] = []
+        self._numbers: list[Totals] = []
         self._nodes: set[str] = set()
 
     @property

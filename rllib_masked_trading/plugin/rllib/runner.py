@@ -17,6 +17,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_masked_trading.envs.compiled_env.env import definition_of
 from rllib_masked_trading.envs.gym_source import GymSource
+from rllib_masked_trading.envs.info_numbers import Totals
 from rllib_masked_trading.envs.source import Source
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.batch import Rollout
@@ -57,6 +58,7 @@ class Sample(NamedTuple):
     rollout: Rollout
     episodes: np.ndarray  # FINISHED records
     node: str
+    numbers: Totals
 
 
 class ArrayEnvRunner(EnvRunner, Checkpointable):
@@ -98,7 +100,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         episodes = self._tally(rollout, raw_reward)
         if self._recorder:
             self._recorder.end_sample()
-        return Sample(rollout if beside_learner else rollout.numpy(), episodes, self.node)
+        numbers = collector.source.episode_numbers()
+        return Sample(rollout if beside_learner else rollout.numpy(), episodes, self.node, numbers)
 
     def start(self, request: SampleRequest) -> Collector:
         if not self.collector:

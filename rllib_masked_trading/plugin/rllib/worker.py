@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from rllib_masked_trading.envs.info_numbers import Totals, summed
 from rllib_masked_trading.learning.dqn.resharding import State
 from rllib_masked_trading.learning.peers import PeersLost
 from rllib_masked_trading.learning.rollout.batch import Rollout
@@ -38,6 +39,7 @@ class Report(NamedTuple):
     node: str
     metrics: dict[str, float]
     episodes: np.ndarray  # FINISHED records
+    numbers: Totals
     logged: list[dict[str, Any]]  # by callbacks
     warnings: list[str]
     shared: State  # empty, but for the first worker's
@@ -108,6 +110,7 @@ class Worker:
         runner, learner, peers = self.runner, self.learner, self.learner.peers
         metrics: dict[str, list[float]] = defaultdict(list)
         samples: list[tuple[int, np.ndarray]] = []  # the steps and the episodes of each
+        numbers: Totals = {}
         broken = None
         with warnings.catch_warnings(record=True) as caught:
             try:
@@ -117,6 +120,7 @@ class Worker:
                     else:
                         sample = runner.fill(self._request(self._steps))
                         own, sampled = [sample.rollout], peers.total(sample.rollout.steps)
+                        numbers = summed([numbers, sample.numbers])
                     for name, value in learner.learn(own, self._steps + sampled, sampled).items():
                         metrics[name].append(value)
                     self._steps += sampled
@@ -130,6 +134,7 @@ class Worker:
             node=ray.get_runtime_context().get_node_id(),
             metrics={name: sum(values) / len(values) for name, values in metrics.items()},
             episodes=np.concatenate([np.empty(0, FINISHED), *(ended for _, ended in samples)]),
+            numbers=numbers,
             logged=[runner.get_metrics()] if runner and runner.hooks else [],
             warnings=[str(each.message) for each in caught if each.category is UserWarning],
             shared={} if peers.rank else learner.trainer.shared_state(),

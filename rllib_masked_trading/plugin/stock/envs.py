@@ -16,7 +16,7 @@ from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.agents import ALL, AgentsStep, ByAgent, MaskedAgents, has_agents
 from rllib_masked_trading.masking.checks import check_observation
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, layout_of
-from rllib_masked_trading.masking.wrapper import MaskedEnv
+from rllib_masked_trading.masking.wrapper import MaskedEnv, renamed
 
 
 class MaskFault(BaseException):
@@ -34,8 +34,8 @@ class CheckedEnv(gym.ObservationWrapper):
             )
         if isinstance(env.unwrapped, CompiledEnv) and isinstance(env.observation_space, Box):
             env = MaskedEnv(env)
-        super().__init__(env)
-        self._layout = layout_of(env.observation_space, env.action_space)
+        super().__init__(renamed(env))
+        self._layout = layout_of(self.observation_space, env.action_space)
 
     def observation(self, observation: Any) -> dict[str, Any]:
         legal = check_observation(observation, self._layout, live=False)

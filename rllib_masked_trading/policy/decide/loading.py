@@ -29,7 +29,7 @@ def _torch_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
         return ModuleScorer(load_module(manifest, tensors), is_q, manifest.temperature)
     from rllib_masked_trading.policy.decide.torch_scorer import TorchScorer, load_network
 
-    return TorchScorer(load_network(manifest.network, tensors), manifest.temperature)
+    return TorchScorer(load_network(manifest.network, tensors, manifest.env), manifest.temperature)
 
 
 def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:

@@ -8,17 +8,19 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.masking.flatten import FlatSpace, box_space
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import Architecture
 from rllib_masked_trading.networks.tower import Inputs
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec
+from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers
 
 _WORKSPACES = threading.Lock()  # a compiled tower has one, whichever thread calls it
 
 
-def load_network(spec: NetworkSpec, tensors: Tensors) -> Network:
+def load_network(spec: NetworkSpec, tensors: Tensors, env: EnvSpec | None = None) -> Network:
     """The saved part of a network: its critic and its noise are not kept."""
     shape = spec.items[:2] if spec.items else spec.observation_size
     unbounded = np.full(shape, np.inf, np.float32)
@@ -30,7 +32,10 @@ def load_network(spec: NetworkSpec, tensors: Tensors) -> Network:
         forecaster=tuple(forecaster[:-1]) if forecaster else None,
         atoms=len(tensors.get("support", [0])),
     )
-    network = Network(Box(low, high), spec.actions, architecture)
+    space = Box(low, high)
+    if env and isinstance(flat := box_space(env.observation.build()), FlatSpace):
+        space = flat  # whose structure a user's class may read
+    network = Network(space, spec.actions, architecture)
     network.load_tensors(tensors)
     if not (network.weights.isfinite().all() and network.forecaster.isfinite().all()):
         raise UserError("the policy's weights are not finite")

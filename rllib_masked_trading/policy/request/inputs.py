@@ -62,6 +62,14 @@ class BookRequest(_Request, total=False):
     book: Any  # a `BookState`, or a broker's snapshot
 
 
+@with_config(_STRICT)
+class ObservationRequest(TypedDict, total=False):
+    observation: Required[Any]
+    action_mask: Any  # unless the observation holds it
+    state: Any
+
+
+OBSERVATION_REQUEST = TypeAdapter(ObservationRequest)
 ACT_REQUEST, BOOK_REQUEST = TypeAdapter(ActRequest), TypeAdapter(BookRequest)
 BY_SYMBOL = TypeAdapter(dict[Symbol, Any], config=ConfigDict(coerce_numbers_to_str=True))
 

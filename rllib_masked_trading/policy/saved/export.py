@@ -150,7 +150,8 @@ def _actor(node: _Graph, policy: Policy, x: str, *state: str) -> list[str]:
     if items := spec.items:
         legal = node("Slice", "action_mask", [0], [-items.others or END], [1])
         inputs = (node("Reshape", x, [0, -1, items.features]), legal)
-    return node.splice(traced_actor(load_network(spec, policy.tensors), TORCH_OPSET), *inputs)
+    network = load_network(spec, policy.tensors, policy.manifest.env)
+    return node.splice(traced_actor(network, TORCH_OPSET), *inputs)
 
 
 def _network_input(node: _Graph, policy: Policy) -> str:

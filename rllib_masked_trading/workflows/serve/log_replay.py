@@ -141,8 +141,11 @@ def _kept_policy(log: Path, record: Record, allow_imports: bool) -> Policy:
 
 
 def _differences(policy: Policy, record: Record) -> Iterator[str]:
+    request = record.request
+    if (seed := record.answer.get("seed")) is not None:  # which the server may have chosen
+        request = request | {"seed": seed}
     try:
-        made = answers.ANSWERS[record.route](policy.replaying(), record.request)
+        made = answers.ANSWERS[record.route](policy.replaying(), request)
         answer = from_json(answers.as_json(made))
     except InputError as error:
         answer = {"detail": str(error)}

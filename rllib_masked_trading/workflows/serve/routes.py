@@ -21,7 +21,7 @@ from rllib_masked_trading.workflows.serve import answers, schema
 from rllib_masked_trading.workflows.serve.access import TOKEN
 from rllib_masked_trading.workflows.serve.answers import Answer, Result
 from rllib_masked_trading.workflows.serve.log import DecisionLog
-from rllib_masked_trading.workflows.serve.schema import BatchAnswer, Health, Problem
+from rllib_masked_trading.workflows.serve.schema import BatchAnswer, ChoiceBatch, Health, Problem
 from rllib_masked_trading.workflows.serve.settings import (
     ACT,
     BATCH,
@@ -98,8 +98,8 @@ def make_api(
 
     post(ACT, "act", Decision, "Decide for one symbol at the close of its last bar.")
     post(
-        *(BATCH, "act_for_many", BatchAnswer),
-        "Decide for many symbols. A bad request gets a problem in its place and harms no other.",
+        *(BATCH, "act_for_many", BatchAnswer if policy.manifest.features else ChoiceBatch),
+        "Decide for many at once. A bad request gets a problem in its place and harms no other.",
     )
     post(
         *(BOOK, "act_for_book", BookDecision),

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.market.book_settings import MAX_NAMES
-from rllib_masked_trading.policy.decide.decision import Decision
+from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
+from rllib_masked_trading.policy.decide.observations import MAX_ITEMS
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import inputs, recurrent_state, snapshot
 from rllib_masked_trading.workflows.serve.example import example_bodies
@@ -32,13 +33,8 @@ class BatchRequest(TypedDict):
     requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
     context: NotRequired[Any]  # for each request that has none of its own
     complete_context: NotRequired[Any]  # likewise
-
-
-@with_config(ConfigDict(extra="forbid"))
-class ObservationRequest(TypedDict):
-    observation: Any
-    action_mask: NotRequired[Any]  # if the observation holds it
-    state: NotRequired[Any]
+    sample: NotRequired[bool]  # for an env's policy
+    seed: NotRequired[Annotated[int, Field(ge=0, lt=2**64)] | None]
 
 
 @dataclass(frozen=True)
@@ -59,12 +55,20 @@ class BatchAnswer:
 
 
 @dataclass(frozen=True)
+class ChoiceBatch(BatchAnswer):
+    """That of an env's policy. `seed` gives the same draws again, and is null if none was made."""
+
+    results: list[CompositeChoice | Choice | Problem]  # type: ignore[assignment]
+    seed: int | None
+
+
+@dataclass(frozen=True)
 class Health:
     status: str
     fingerprint: str
 
 
-BATCH_REQUEST, OBSERVATION_REQUEST = TypeAdapter(BatchRequest), TypeAdapter(ObservationRequest)
+BATCH_REQUEST = TypeAdapter(BatchRequest)
 
 
 def request_schemas(policy: Policy) -> dict[str, Schema]:
@@ -72,15 +76,26 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     interface = policy.interface
     flag = {"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}]}
     mask, size = _of_space(interface.layout.mask_space, flag), interface.size
-    ready = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
+    ready: Schema = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
     if (own := _of_space(interface.space, {"type": "number"})) != ready["observation"]:
         ready["observation"] = {"anyOf": [own, ready["observation"]]}
+    if interface.for_mask(interface.layout.mask_size + 1) is not interface:  # any number of items
+        item = ready["observation"]["anyOf"][0]["items"]
+        ready = {
+            "observation": _array(item, 1, MAX_ITEMS),
+            "action_mask": _array(flag, 1, MAX_ROWS),
+        }
     state = NULL
     if kept := policy.scorer.state_size:
         state = {"anyOf": [_array({"type": "number"}, kept, kept), state]}
     schemas = {OBSERVATION: _object(ready | {"state": state}, list(ready))}
     if not policy.manifest.features:
-        return schemas
+        draws: Schema = {
+            "sample": {"type": "boolean"},
+            "seed": {"type": ["integer", "null"], "minimum": 0},
+        }
+        requests = {"requests": _array(schemas[OBSERVATION], 0, MAX_REQUESTS)}
+        return schemas | {BATCH: _object(requests | draws, ["requests"])}
 
     afresh = {"const": recurrent_state.NEW}
     if kept:

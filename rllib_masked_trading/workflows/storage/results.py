@@ -1,4 +1,4 @@
-"""The folder of a backtest or a comparison, which may also hold the user's own files."""
+"""The folder of a backtest, an evaluation or a comparison, which may hold the user's files too."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.report import comparison, output
+from rllib_masked_trading.evaluation.report import comparison, output, returns
 from rllib_masked_trading.files import explaining_a_full_disk, new_files, read_object
 from rllib_masked_trading.outputs import OVERWRITE, refuse_part_of_a_run
 from rllib_masked_trading.workflows.storage.folders import display, output_folder, resolved
@@ -25,7 +25,7 @@ def result_folder(
         return
     path, is_file = resolved(out)
     refuse_part_of_a_run(path, display(out), is_file)
-    with output_folder(out, resume=True, only=output.FILES) as folder:
+    with output_folder(out, resume=True, only={*output.FILES, *returns.FILES}) as folder:
         earlier = _earlier_result(folder.path)
         for name in names:
             if name not in earlier and os.path.lexists(folder.path / name):
@@ -52,6 +52,8 @@ def _earlier_result(folder: Path) -> list[str]:
         return []
     if summary.get("kind") == comparison.KIND:
         return list(comparison.FILES)
+    if summary.get("kind") == returns.KIND:
+        return list(returns.FILES)
     if summary.get("kind") not in ("policy", "targets"):
         return []
     settings = read_object(folder / output.ABOUT).get("settings", {})

@@ -185,7 +185,9 @@ def _search(
 
 def _describe(sweep: Sweep, outcome: Outcome) -> str:
     values = ", ".join(f"{k}={setting(v)}" for k, v in sweep.shown(outcome.point).items())
-    result = outcome.error or f"validation {sweep.experiment.run.metric} {number(outcome.score)}"
+    metric = sweep.experiment.run.metric
+    score = outcome.score and outcome.score * (-1 if metric.startswith("min:") else 1)
+    result = outcome.error or f"validation {metric} {number(score)}"
     return f"Trial {outcome.trial} {outcome.status}: {result} ({values})"
 
 

@@ -1,40 +1,36 @@
 """The task of an experiment with `env`: play its episodes."""
 
-import copy
 import hashlib
-import importlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
-from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.envs.registration import load_env_creator
 
-from rllib_masked_trading.envs.settings import EnvSettings
+from rllib_masked_trading.envs.side_by_side import SideBySide, side_by_side
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.evaluation import episodes
+from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
+from rllib_masked_trading.evaluation.episodes import Episode, Play
+from rllib_masked_trading.evaluation.repeatability import Repeatability, repeatability
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import History
 from rllib_masked_trading.evaluation.report.returns import summarise, write_returns
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
-from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.masking.agents import has_agents
-from rllib_masked_trading.masking.spaces import OBSERVATIONS, layout_of
+from rllib_masked_trading.masking.parts import children_of
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.ensemble import members
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.settings import Flat
-from rllib_masked_trading.workflows.tasks.env_arguments import call_with_config
+from rllib_masked_trading.workflows.tasks.env_maker import MadeEnv, Maker, find_source
 from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
 
 if TYPE_CHECKING:
@@ -44,47 +40,7 @@ if TYPE_CHECKING:
 SCALING, VALIDATION, TEST = 1_000_000, 2_000_000, 3_000_000
 SCALING_EPISODES, SCALING_DISCOUNT = 10, 0.99
 CUT_STEPS = 1000  # without `env.whole_episodes`
-
-
-class _Config(dict):
-    """RLlib's `EnvContext`, as far as envs read it."""
-
-    worker_index = vector_index = num_workers = 0
-
-
-@dataclass(frozen=True)
-class Maker:
-    """Holds the env's class and not its name, so that workers need no registry or file."""
-
-    settings: EnvSettings
-    source: Callable[..., Any] | Registration
-
-    def __call__(self, context: Any = None) -> gym.Env:
-        name, config = self.settings.name, _Config(copy.deepcopy(self.settings.config))
-        for key in ("worker_index", "vector_index", "num_workers"):
-            setattr(config, key, getattr(context, key, 0))
-        try:
-            if isinstance(self.source, Registration):
-                # The passive checker would fail first on a bad mask, with an assertion.
-                env = gym.make(self.source, **{"disable_env_checker": True, **config})
-            else:
-                env = call_with_config(self.source, config)
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"env: cannot make {name} from env.config: {error!r:.500}") from error
-        if has_agents(env):
-            raise UserError(f"env: {name} has several agents; train it with add_masking")
-        if not isinstance(env, gym.Env):
-            raise UserError(f"env: {name} gives a {type(env).__name__}, and not one gymnasium.Env")
-        return env
-
-
-class MadeEnv:
-    """RLlib takes an env as a class. This one gives the env of its config's `maker`."""
-
-    def __new__(cls, context: Any) -> Any:
-        return context["maker"](context)
+RANDOM_PLAYS = 20  # for the baseline of a deterministic env
 
 
 @dataclass(frozen=True)
@@ -112,20 +68,22 @@ class EnvTask:
     max_steps: int | None  # with none, episodes are played to their end
     reward_scale: float = 1.0
     usual_steps: int | None = None  # the longest episode of random play
+    metric: EpisodeMetric = EpisodeMetric()  # noqa: RUF009
+    repeats: Repeatability = Repeatability()  # noqa: RUF009
 
     @classmethod
     def load(cls, experiment: Experiment) -> Self:
         """Make the env and play it at random, so that a mistake in it shows before Ray starts."""
         settings = experiment.env
         assert settings
-        maker = Maker(settings, _source(settings.name))
-        with closing(_masked(maker())) as env:
-            layout = layout_of(env.observation_space, env.action_space)
-            spaces = EnvSpec.of(env.observation_space[OBSERVATIONS], layout)  # type: ignore[index]
-            limit = settings.max_steps or (env.spec.max_episode_steps if env.spec else None)
-        limit = limit or (None if settings.whole_episodes else CUT_STEPS)
-        task = cls(experiment, maker, spaces, limit)
-        played = task.play(None, range(SCALING, SCALING + SCALING_EPISODES))
+        maker = Maker(settings, find_source(settings.name))
+        with side_by_side(maker) as envs:
+            limit = settings.max_steps or envs.time_limit
+            limit = limit or (None if settings.whole_episodes else CUT_STEPS)
+            task = cls(experiment, maker, EnvSpec.of(envs.space, envs.layout), limit)
+            played = [*task._play(envs, None, range(SCALING, SCALING + SCALING_EPISODES))]
+        metric = EpisodeMetric.of(experiment.run.metric, played)
+        task = replace(task, metric=metric, repeats=repeatability(maker, played))
         rewards = [episode.rewards for episode in played]
         scale, longest = _reward_scale(rewards), max(map(len, rewards))
         # So that a resumed run keeps the scale, even if the env's seeds do not repeat.
@@ -181,7 +139,7 @@ class EnvTask:
         Network(box_space(self.spaces.observation.build()), layout, algorithm.architecture())
 
     def share(self) -> None:
-        send_by_value(getattr(self.maker.source, "entry_point", self.maker.source))
+        send_by_value(self.maker.code)
 
     def configure(self, config: "ArrayConfig") -> None:
         self.share()
@@ -189,18 +147,38 @@ class EnvTask:
         config.training(reward_scale=self.experiment.reward.scale or self.reward_scale)
 
     def validate(self, policy: Policy) -> tuple[float, pd.Series]:
-        played = episodes.returns_of(self.play(policy, self._seeds(VALIDATION)))
-        returns = pd.Series(played, name="return").rename_axis("episode")
-        return float(returns.mean()), returns
+        played = self.play(policy, self._seeds(VALIDATION))
+        scores = np.resize(self.metric.scores(played), self.maker.settings.episodes)
+        return float(scores.mean()), pd.Series(scores, name="return").rename_axis("episode")
 
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestEpisodes:
-        played = (self.play(player, self._seeds(TEST)) for player in (policy, None))
-        summary = summarise(self.maker.settings.name, *played)
         own = [
             {"seed": seed, **episodes.figures(self.play(member, self._seeds(TEST)))}
             for seed, member in members(policy).items()
         ]
-        return TestEpisodes(summary | ({"members": own} if own else {}))
+        return TestEpisodes(self.judge(policy, TEST)[1] | ({"members": own} if own else {}))
+
+    def judge(self, policy: Policy, seed: int, samples: int = 1) -> tuple[list[Episode], Summary]:
+        """Its episodes from that seed on, and their summary beside as many tries at random."""
+        seeds = self._seeds(seed)
+        played = self.play(policy, seeds, samples)
+        if once := self.repeats.deterministic and len(played) == 1:
+            seeds = range(seed, seed + max(RANDOM_PLAYS // samples, 2))
+        at_random = self.play(None, seeds, samples)
+        name = self.maker.settings.name
+        return played, summarise(name, played, at_random, self.metric, samples, deterministic=once)
+
+    def require_fit(self, policy: Policy) -> None:
+        layout, space = self.spaces.layout(), self.spaces.observation.build()
+        own, stored = policy.interface.for_mask(layout.mask_size), policy.manifest.env
+        if (own.size, own.layout.parts) != (gym.spaces.flatdim(space), layout.parts) or (
+            stored and _shapes(own.space) != _shapes(space)
+        ):
+            raise UserError(
+                f"the policy reads {own.space!s:.200} and chooses from {own.layout.action_space}, "
+                f"but this env has {space!s:.200} and {layout.action_space}. Only a policy with "
+                "algorithm.network: set plays other sizes, with as many features for each item"
+            )
 
     def describe(self, network: NetworkSpec) -> Manifest:
         return Manifest(network=network, env=self.spaces)
@@ -208,22 +186,39 @@ class EnvTask:
     def seen_by_a_sweep(self) -> Flat:
         return {}
 
-    def play(self, policy: Policy | None, seeds: Iterable[int]) -> list[episodes.Episode]:
-        """Without a policy, at random among the legal actions."""
-        with closing(_masked(self.maker())) as env:
-            player = episodes.greedy_player(policy) if policy else episodes.random_player(env)
-            if self.max_steps:
-                return episodes.play(env, player, seeds, self.max_steps)
-            return episodes.play_to_the_end(env, player, seeds, self.usual_steps)
+    def play(self, policy: Policy | None, seeds: Sequence[int], samples: int = 1) -> list[Episode]:
+        """The best of so many plays for each seed, or for the first if all would be the same.
+        Without a policy, at random among the legal actions."""
+        once = policy and self.repeats.deterministic
+        most = min(samples * (1 if once else len(seeds)), self.experiment.run.envs)
+        with side_by_side(self.maker, most if self.repeats.by_seed else 1) as envs:
+            if once:  # unless the policy goes where random play did not
+                first, *second = self._play(envs, policy, seeds[:2])
+                if all(map(first.repeats, second)):
+                    seeds = seeds[:1]
+                if len(seeds) == samples == 1:
+                    return [first]
+            return self.metric.best_of_each(self._play(envs, policy, seeds, samples))
+
+    def _play(
+        self, envs: SideBySide, policy: Policy | None, seeds: Iterable[int], samples: int = 1
+    ) -> Iterator[Episode]:
+        layout = envs.layout
+        player = (
+            episodes.policy_player(policy, layout) if policy else episodes.random_player(layout)
+        )
+        plays = [Play(seed, sample) for sample in range(samples) for seed in seeds]
+        if self.max_steps:
+            return episodes.play(envs, player, plays, self.max_steps)
+        return episodes.play_to_the_end(envs, player, plays, self.usual_steps)
 
     def _seeds(self, first: int) -> range:
         return range(first, first + self.maker.settings.episodes)
 
 
-def _masked(env: gym.Env) -> gym.Env:
-    from rllib_masked_trading.envs.gym_source import checked  # it imports torch
-
-    return checked(env)
+def _shapes(space: gym.Space) -> object:
+    """Without the bounds, which may differ between instances."""
+    return [(key, _shapes(part)) for key, part in children_of(space).items()] or space.shape
 
 
 def _reward_scale(rewards: list[np.ndarray]) -> float:
@@ -236,22 +231,3 @@ def _reward_scale(rewards: list[np.ndarray]) -> float:
     ]
     size = max(np.std(running), np.abs(np.concatenate(rewards)).max())
     return float(f"{1 / size:.2g}") if size else 1.0
-
-
-def _source(name: str) -> Callable[..., Any] | Registration:
-    module, _, rest = name.rpartition(":")
-    if module and rest.isidentifier():
-        return import_function(name, "env.name")
-    try:
-        if module:  # Gymnasium's way to name the module that registers an id
-            importlib.import_module(module)
-        found = gym.spec(rest)
-        if isinstance(found.entry_point, str):
-            creator: Any = load_env_creator(found.entry_point)
-            found = replace(found, entry_point=creator)
-    except (gym.error.Error, ImportError, AttributeError) as error:
-        raise UserError(
-            f"env.name: cannot find {name} ({error}); give a Gymnasium id with its version, such "
-            "as Taxi-v3, or a class of yours as module:Class"
-        ) from None
-    return found

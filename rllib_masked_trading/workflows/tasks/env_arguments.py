@@ -1,5 +1,6 @@
 """Whether an env takes `env.config` as keyword arguments, or as the one dict that RLlib gives."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -30,6 +31,10 @@ def call_with_config(source: Callable[..., Any], config: dict[str, Any]) -> Any:
 
     if not is_required and named == config and (config or not is_rllibs):
         return source(**config)
+    if is_rllibs and not (is_required or config):
+        with contextlib.suppress(KeyError):  # its defaults are for None, and an empty dict has none
+            return _call(source, first, config, named)
+        return source()
     if is_rllibs or (is_required and not named):
         return _call(source, first, config, named)
     if not _looks_like_a_dict(first) and (takes_any or named):

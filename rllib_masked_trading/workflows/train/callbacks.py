@@ -17,7 +17,7 @@ class Validation:
 
     steps: int
     score: float
-    """By `run.metric`, after costs."""
+    """By `run.metric`, after costs. Higher is better, so a `min:` number has its sign turned."""
     is_best: bool
     """Whether it beat every earlier score of the run."""
     policy: Policy = field(repr=False)
