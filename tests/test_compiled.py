@@ -1,17 +1,25 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 
+import numba
+import numpy as np
 import pytest
+from numba.extending import overload
+
+from rllib_masked_trading.compiled.fingerprint import fingerprint
 
 SOURCES = {
     "__init__": "",
     "fees": "RATE = 2\n",
     "ledger": (
-        "from rllib_masked_trading.compiled import inlined\n"
-        "from desk.fees import RATE\n"
+        "from rllib_masked_trading.compiled import inlined, shared\n"
+        "from desk import fees\n"
+        "@shared\n"
+        "def charge(value): return fees.RATE * value\n"
         "@inlined\n"
-        "def fee(value): return RATE * value\n"
+        "def fee(value): return charge(value)\n"
     ),
     "loop": (
         "from rllib_masked_trading.compiled import compiled\n"
@@ -23,20 +31,46 @@ SOURCES = {
 
 
 @pytest.mark.slowest
-def test_the_cache_is_used_until_a_module_two_imports_away_changes(tmp_path):
+def test_one_process_compiles_for_all_until_a_constant_two_calls_away_changes(tmp_path):
     (tmp_path / "desk").mkdir()
     for name, source in SOURCES.items():
         (tmp_path / f"desk/{name}.py").write_text(source)
 
-    def run():
+    def run(processes=1):
         script = "from desk.loop import total; print(total(10), len(total.stats.cache_hits))"
-        path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
         command = [sys.executable, "-B", "-c", script]
-        return subprocess.check_output(command, env=os.environ | path, text=True).split()
+        runs = [subprocess.Popen(command, env=env, stdout=-1, text=True) for _ in range(processes)]
+        return sorted(run.communicate()[0].strip() for run in runs)
 
-    assert [run(), run()] == [["20", "0"], ["20", "1"]]
+    assert run(2) == ["20 0", "20 1"]
+    (tmp_path / "desk/ledger.py").write_text("# A comment is no change.\n" + SOURCES["ledger"])
+    assert run() == ["20 1"]
     (tmp_path / "desk/fees.py").write_text("RATE = 3\n")
-    assert run() == ["30", "0"]
+    assert run() == ["30 0"]
+
+
+@pytest.mark.parametrize(
+    ("source", "one", "other"),
+    [
+        ("TABLE = np.arange(5000); TABLE[2500] = {}\ndef f(i): return TABLE[i]", 0, 1),
+        ("def g(x, rate={}): return x * rate\ndef f(x): return g(x)", 1, 1.0),
+        ("def make(rate): return lambda x: x * rate\nf = make({})", 2, 3),
+        ("def f(x): return [np.{}(y) for y in x]", "sin", "cos"),
+        ("from math import {} as g\ndef f(x): return g(x)", "sin", "cos"),
+        ("g = numba.njit(lambda x: x + {})\ndef f(x): return g(x)", 1, 2),
+        ("Pair = namedtuple('Pair', '{}')\ndef f(x): return Pair(x, 0).a", "a b", "b a"),
+        ("class Rules: MOST = {}\ndef f(x): return f(x - Rules.MOST)", 1, 2),
+        ("def g(): pass\noverload(g)(lambda: lambda: {})\ndef f(): return g()", 1, 2),
+    ],
+)
+def test_a_fingerprint_follows_all_that_a_function_reads(source, one, other):
+    def of(value):
+        names = {"__name__": "desk", "np": np, "numba": numba, "namedtuple": namedtuple}
+        exec(source.format(value), names := names | {"overload": overload})
+        return fingerprint(names["f"])
+
+    assert of(one) == of(one) != of(other)
 
 
 @pytest.mark.slowest

@@ -80,7 +80,6 @@ class CompiledStep(NamedTuple):
     envs may be stepped at once, on different threads.
     """
 
-    key: str  # names the compiled rollout on disk, so it must change whenever their code does
     advance: Callable[..., None]  # (arguments, env, actions, out)
     choose: Callable[..., None] | None = None  # (arguments, env, preference, greedy, actions, mask)
     locate: Callable[..., None] | None = None  # (arguments, env, rows)

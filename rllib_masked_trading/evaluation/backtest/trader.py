@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.records import SPARE
@@ -145,7 +144,7 @@ def _write_values(
                 own[action] = trader.draws[(book.episode[0].row * names + k) * actions + action]
 
 
-@register_jitable
+@inlined
 def _pick(legal: np.ndarray, draw: float) -> int:
     count = 0
     for allowed in legal:

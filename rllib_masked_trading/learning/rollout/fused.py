@@ -47,7 +47,7 @@ def _perturbed(
 def _compile(step: CompiledStep) -> Callable[..., None]:
     """A source's functions are constants here, so Numba takes them in, and drops the branches for
     those that are None."""
-    _, advance, choose, locate = step
+    advance, choose, locate = step
 
     def play(
         given: tuple, envs: np.ndarray, arguments: tuple, steps: tuple, own: tuple, room: tuple
@@ -91,7 +91,6 @@ def _compile(step: CompiledStep) -> Callable[..., None]:
                     locate(arguments, env, places[t])
                 advance(arguments, env, action[t], out)
 
-    play.__qualname__ += f"_{step.key}"
     return compiled(allocates=False)(play)
 
 

@@ -2,14 +2,13 @@
 
 import math
 
-from numba.extending import register_jitable
-
+from rllib_masked_trading.compiled import shared
 from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, write_off
 from rllib_masked_trading.market.kernel.ledger import ROUNDING
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 
 
-@register_jitable  # rare, and so not inlined
+@shared
 def restate(account: Account, last: Bar, terms: Terms, fills: Fills) -> None:
     """Pay the dividend, split the shares, and move the stops as the last close moves. At that
     restated close the equity is what it was."""

@@ -7,7 +7,6 @@ form; what is here is compiled out of line, and runs only if `Terms.tiered`.
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.records import Terms
@@ -34,7 +33,7 @@ def terms_at(terms: np.ndarray, rates: np.ndarray, row: int, spare: np.ndarray, 
     return own
 
 
-@register_jitable
+@inlined
 def tiered_price_and_fee(traded: float, quote: float, terms: Terms) -> tuple[float, float]:
     """The fee includes any tax."""
     size = abs(traded)
@@ -49,7 +48,7 @@ def tiered_price_and_fee(traded: float, quote: float, terms: Terms) -> tuple[flo
     return price, fee + value * (terms.buy_tax if traded > 0 else terms.sell_tax)
 
 
-@register_jitable
+@inlined
 def tiered_quantity(held: float, quote: float, target: float, equity: float, terms: Terms) -> float:
     """The q for which q × quote = target × (equity − the cost of trading q − held), or 0 if costs
     leave nothing. By false position, with the Illinois rule of Dowell and Jarratt (1971)."""
@@ -76,7 +75,7 @@ def tiered_quantity(held: float, quote: float, target: float, equity: float, ter
     return side * min(near, far)
 
 
-@register_jitable
+@inlined
 def _excess(
     size: float, held: float, quote: float, target: float, equity: float, terms: Terms
 ) -> float:

@@ -13,7 +13,6 @@ column holds one of two parts of the book.
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.records import Total
@@ -28,7 +27,7 @@ def clear_variance(total: Total, past: np.ndarray) -> None:
         past[slot, 0] = past[slot, 1] = 0.0
 
 
-@register_jitable
+@inlined
 def count_variance(
     total: Total,
     past: np.ndarray,
@@ -61,7 +60,7 @@ def variance_of(total: Total, first: float, second: float) -> float:
     return own + 2 * first * second * total.covariance
 
 
-@register_jitable
+@inlined
 def covariance_with(past: np.ndarray, returns: np.ndarray, row: int, amount: float) -> float:
     """Of a unit of that name with the first part, which holds `amount` of it."""
     count, together = returns[row].count, 0.0

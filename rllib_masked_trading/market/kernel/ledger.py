@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.data.bars import DAY
@@ -185,7 +184,7 @@ def open_bar(account: Account, last: Bar, bar: Bar) -> None:
         account.cooldown = max(account.cooldown - 1, 0)
 
 
-@register_jitable
+@inlined
 def accrue(
     account: Account, last: Bar, bar: Bar, longs: float, names: int, terms: Terms, fills: Fills
 ) -> None:

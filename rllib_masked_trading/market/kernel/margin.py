@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from numba.extending import register_jitable
-
-from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled import inlined, shared
 from rllib_masked_trading.market.kernel.exits import (
     LIQUIDATION,
     NO_EXIT,
@@ -75,7 +73,7 @@ def meet_ranges(
     pool(accounts, cash, bars, False)
 
 
-@register_jitable  # rare, and so not inlined
+@shared
 def _meet_in_distress(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
@@ -119,7 +117,7 @@ def _meet_in_distress(
             accounts[k].cash = min(accounts[k].cash, 0.0) if gapped else 0.0  # not 1e-11
 
 
-@register_jitable
+@inlined
 def _exit(account: Account, bar: Bar, call: float, terms: Terms) -> tuple[float, int, float]:
     """`exit_in_range`, where the book's margin is called at that share of the way."""
     stop, kind = reached_stop(account, bar, terms)
@@ -131,7 +129,7 @@ def _exit(account: Account, bar: Bar, call: float, terms: Terms) -> tuple[float,
     return exit_in_range(account, bar, stop, kind, terms)
 
 
-@register_jitable
+@inlined
 def _crossing(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
@@ -168,7 +166,7 @@ def _start(account: Account, bar: Bar) -> float:
     return bar.open if bar.has_open else bar.high if account.quantity > 0 else bar.low
 
 
-@register_jitable
+@inlined
 def _reach(account: Account, bar: Bar, opened: bool, terms: Terms) -> float:
     if not _moves(account, bar, opened):
         return bar.open

@@ -8,7 +8,6 @@ own open; or at its last close, if its bars have no open.
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.ledger import terms_of
@@ -36,7 +35,7 @@ def is_running(sessions: np.ndarray, k: int) -> bool:
     return len(sessions) > 1 and sessions[k].running
 
 
-@register_jitable
+@inlined
 def begin_step(
     accounts: Sequence[Account],
     lasts: Sequence[Bar],
@@ -59,7 +58,7 @@ def begin_step(
         sessions[latest].gain += accrued
 
 
-@register_jitable
+@inlined
 def known_at_open(
     accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], sessions: np.ndarray
 ) -> tuple[float, float, float]:
@@ -77,7 +76,7 @@ def known_at_open(
     return unknown, drawdown, day_loss
 
 
-@register_jitable
+@inlined
 def pass_open(
     accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], sessions: np.ndarray
 ) -> None:
@@ -88,7 +87,7 @@ def pass_open(
             _note(sessions[k], accounts[k], bars[k], fills[k], bars[k].open)
 
 
-@register_jitable
+@inlined
 def end_step(
     accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], sessions: np.ndarray
 ) -> None:

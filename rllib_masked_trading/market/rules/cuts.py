@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel.covariance import (
@@ -52,7 +51,7 @@ def plan_leverage_cut(account: Account, bar: Bar, terms: Terms, fills: Fills) ->
         fills.order_quantity, fills.cut = quantity, LEVERAGE
 
 
-@register_jitable
+@inlined
 def plan_cuts(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
@@ -101,7 +100,7 @@ def plan_cuts(
             fills[k].order_quantity, fills[k].cut = claims[k].quantity, claims[k].cut
 
 
-@register_jitable
+@inlined
 def _shrink_to_limits(
     bars: Sequence[Bar], terms: Sequence[Terms], room: Room, equity: float, held: float
 ) -> None:
@@ -132,7 +131,7 @@ def _shrink_to_limits(
             _shed(terms, claims, side * net - most * equity, limit, side)
 
 
-@register_jitable
+@inlined
 def _shrink_to_volatility(
     bars: Sequence[Bar],
     terms: Sequence[Terms],
@@ -164,7 +163,7 @@ def _shrink_to_volatility(
         _shrink_to_limits(bars, terms, room, equity, held)
 
 
-@register_jitable
+@inlined
 def _tally_variance(room: Room) -> float:
     """Of the claims' values, with those that can shrink as the second part."""
     total = room.total[0]
@@ -176,7 +175,7 @@ def _tally_variance(room: Room) -> float:
     return variance_of(total, 1.0, 1.0)
 
 
-@register_jitable
+@inlined
 def _shed(terms: Sequence[Terms], claims: np.ndarray, excess: float, limit: int, key: int) -> None:
     """Take `excess` from the names that add to `limit`, in proportion. Lots are rounded up, or a
     small cut would close every small position, and the largest then give the rest."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.compiled import compiled, source_digest
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.envs.source import CompiledStep, Source, Step, Windows
 from rllib_masked_trading.errors import IllegalActionError
 from rllib_masked_trading.market.kernel.records import LEVEL
@@ -169,7 +169,7 @@ class Books(Source):
         if self._calls_python:
             return None
         choose, locate = (step.choose, None) if self.joint else (None, step.locate)
-        return CompiledStep(source_digest(step.__name__), step.advance, choose, locate)
+        return CompiledStep(step.advance, choose, locate)
 
     def windows(self) -> Windows | None:
         return self.market.windows()

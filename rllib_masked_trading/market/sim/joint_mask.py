@@ -9,12 +9,11 @@ which no limit masks unless a name grows, can pass one together: `give_way` then
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
-from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled import inlined, shared
 from rllib_masked_trading.market.kernel.covariance import clear_variance, count_variance
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of
-from rllib_masked_trading.market.kernel.records import Claim
+from rllib_masked_trading.market.kernel.records import Account, Bar, Claim, Terms
 from rllib_masked_trading.market.rules import blocking
 from rllib_masked_trading.market.rules.limits import (
     MODULUS,
@@ -110,7 +109,7 @@ def plan_exits(book: Book, market: MarketArrays) -> None:
             book.targets[k] = book.accounts[k].level if book.own[k, flat] else 0.0
 
 
-@inlined
+@shared
 def reserve(book: Book, market: MarketArrays, room: Room) -> None:
     """Tally the plan."""
     clear(room, book.equity[1])
@@ -141,13 +140,18 @@ def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
 @inlined
 def take(book: Book, market: MarketArrays, room: Room, k: int, level: float) -> None:
     if room.limits[0].has_limits and level != book.targets[k]:
-        count(room, room.claims[k], -1)
-        claim_level(room.claims[k], book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
-        count(room, room.claims[k], 1)
+        _reclaim(room, k, book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
     book.targets[k] = level
 
 
-@inlined
+@shared
+def _reclaim(room: Room, k: int, account: Account, bar: Bar, level: float, terms: Terms) -> None:
+    count(room, room.claims[k], -1)
+    claim_level(room.claims[k], account, bar, level, terms)
+    count(room, room.claims[k], 1)
+
+
+@shared
 def take_turns(
     book: Book,
     market: MarketArrays,
@@ -184,7 +188,7 @@ def take_turns(
             position, waiting, makes_do = 0, False, False
 
 
-@register_jitable
+@shared
 def give_way(
     book: Book, market: MarketArrays, room: Room, actions: np.ndarray, as_drawn: bool
 ) -> None:
@@ -233,7 +237,7 @@ def give_way(
         _give_way_to_volatility(book, market, room, actions, as_drawn)
 
 
-@register_jitable
+@inlined
 def _give_way_to_volatility(
     book: Book, market: MarketArrays, room: Room, actions: np.ndarray, as_drawn: bool
 ) -> None:
@@ -320,7 +324,7 @@ def sort_turns(book: Book) -> None:
         gap //= 3
 
 
-@inlined
+@shared
 def line_up(
     book: Book, market: MarketArrays, room: Room, preference: np.ndarray, greedy: bool
 ) -> None:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import overload
 
-from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled import inlined, inlined_for, shared
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
@@ -218,10 +217,10 @@ def move(book: Book, market: MarketArrays, universe: Any) -> None:
     (_move_alone if universe is None else _move_together)(book, market, universe)
 
 
-@overload(move, jit_options={"forceinline": True}, strict=False)
+@inlined_for(move)
 def _compiled_move(book: Any, market: Any, universe: Any) -> Callable[..., None]:
     """Numba drops no branch for an argument that is not None, and would compile both."""
-    return _move_alone if universe == types.none else _move_together
+    return _move_alone if universe == types.none else lambda *given: _move_together(*given)
 
 
 def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
@@ -239,6 +238,7 @@ def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
     _renew_terms(book, market, universe)
 
 
+@shared
 def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
     book.episode[0].row += 1
     now, tape = universe.times[book.episode[0].row], market.tape

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numba.extending import register_jitable
 
-from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.compiled import compiled, inlined
 
 
 class Scorer(Protocol):
@@ -93,7 +92,7 @@ def score_batch(
     return _choose_all(scorer.values(observations, masks, state), masks, scorer.temperature)
 
 
-@register_jitable
+@inlined
 def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, space: np.ndarray) -> slice:
     """`space` begins with the input, and each layer follows the one before. Returns the last."""
     x, start, used = space[: sizes[0]], 0, sizes[0]
@@ -115,7 +114,7 @@ def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, space: np.ndarr
     return slice(used - len(x), used)
 
 
-@register_jitable
+@inlined
 def write_values(
     scorer: Perceptron,
     observation: np.ndarray,
@@ -132,13 +131,13 @@ def write_values(
         values[action] /= scorer.members
 
 
-@register_jitable
+@inlined
 def _part(flat: np.ndarray, member: int, members: int) -> slice:
     size = len(flat) // members
     return slice(member * size, (member + 1) * size)
 
 
-@register_jitable
+@inlined
 def _add_values(
     scorer: Perceptron,
     member: int,
@@ -183,7 +182,7 @@ def _add_values(
             values[action] += moment / mass
 
 
-@register_jitable
+@inlined
 def choose(values: np.ndarray, mask: np.ndarray, temperature: float, scores: np.ndarray) -> int:
     """The best legal action. Writes the softmax over legal actions to `scores`."""
     best = -1

@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import compiled, inlined
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
@@ -109,7 +108,7 @@ def gate(
                 preference[action] = values[action]
 
 
-@register_jitable
+@inlined
 def _strike_out(
     account: Account,
     bar: Bar,

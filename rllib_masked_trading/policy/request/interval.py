@@ -8,10 +8,9 @@ length is refused. Every window of the data itself therefore passes.
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 from pydantic import Field
 
-from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.compiled import compiled, inlined
 from rllib_masked_trading.data.bars import DAY, Bars, duration, symbol_intervals
 from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.settings import Section
@@ -92,7 +91,7 @@ def _fits(time: np.ndarray, spacing: Spacing, interval: int = 0) -> bool:
     return not _wrong_interval(time, interval or spacing.interval, *spacing.odd_runs)
 
 
-@register_jitable
+@inlined
 def _runs(time: np.ndarray, interval: int) -> tuple[int, int]:
     short = long = most_short = most_long = 0
     for t in range(1, len(time)):

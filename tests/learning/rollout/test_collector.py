@@ -1,6 +1,3 @@
-import inspect
-import zlib
-
 import numpy as np
 import pytest
 import torch
@@ -177,7 +174,7 @@ class Counter(Source):
         self.arguments, out.mask[:, 2] = (np.zeros(len(out.mask)),), True
 
     def compiled_step(self):
-        return CompiledStep(str(zlib.crc32(inspect.getsource(count_up).encode())), count_up)
+        return CompiledStep(count_up)
 
 
 def test_any_source_with_a_compiled_step_is_played_in_one_call():

@@ -1,0 +1,73 @@
+"""Compiled functions on disk: never stale, and made once however many processes want them."""
+
+import os
+import stat
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from filelock import FileLock
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+from rllib_masked_trading.compiled.fingerprint import fingerprint
+
+
+class Cached(CPUDispatcher):
+    """Finds its cache at its first call, when all that it names is defined."""
+
+    def compile(self, sig: Any) -> Any:
+        with global_compiler_lock:
+            if not isinstance(self._cache, _Files):  # type: ignore[has-type]
+                if not (files := _open(self.py_func, self.targetoptions)):
+                    return super().compile(sig)
+                self._cache = files
+            # Without the lock, two processes could also file different signatures as one.
+            with self._cache.lock:
+                return super().compile(sig)
+
+
+class _Files(FunctionCache):
+    """Named by a fingerprint, and so free of the file times that copying an install changes."""
+
+    def __init__(self, function: Any, options: dict[str, Any]) -> None:
+        super().__init__(function)
+        name = f"{function.__name__}-{fingerprint(function, sorted(options.items()))}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, None)
+        self.lock = FileLock(Path(self.cache_path, f"{name}.lock"))
+
+    def _index_key(self, sig: Any, codegen: Any) -> tuple:
+        return sig, codegen.magic_tuple()
+
+
+def _open(function: Any, options: dict[str, Any]) -> _Files | None:
+    try:
+        return _Files(function, options)
+    except RuntimeError:  # Numba can write neither beside the source nor in the home folder
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _private_folder()
+    try:
+        return _Files(function, options)
+    except RuntimeError:  # nor there; or the function has no file
+        return None
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+@cache
+def _private_folder() -> str:
+    """One among the temporary files that only this user can write to, or "" if there is none.
+
+    The cache holds code, so a folder or a link that someone else has put there is never read.
+    """
+    try:
+        folder = Path(tempfile.gettempdir(), f"masked-trading-compiled-{os.geteuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError:
+        return ""
+    own = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+    shut = not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return str(folder) if own and shut and os.access(folder, os.W_OK) else ""
