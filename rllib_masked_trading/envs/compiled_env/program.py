@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.compiled import compiled, source_digest
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.envs.compiled_env import step
 from rllib_masked_trading.envs.compiled_env.definition import Definition
 from rllib_masked_trading.envs.compiled_env.errors import compile_error, is_compile_error
@@ -26,7 +26,7 @@ class Program:
         self._compiles = compiles
         self._functions = [self._user.copy(function) for function in definition.functions]
         self.codes = [function.__code__ for function in self._user.copies]
-        about = source_digest(__name__), definition.slot.descr, definition.reported
+        about = definition.slot.descr, definition.reported
         text = repr((about, _described((*self._functions, *self._user.copies.values()))))
         self.key = hashlib.sha256(text.encode()).hexdigest()[:16]
         self._definition = definition
@@ -40,7 +40,7 @@ class Program:
         # Numba's cache pickles the functions that a loop closes over. This one goes by its name.
         advance.__qualname__ = f"step_{self.key}"
         setattr(sys.modules[advance.__module__], advance.__qualname__, advance)
-        return CompiledStep(self.key, advance)
+        return CompiledStep(advance)
 
     @cached_property
     def run(self) -> Callable[[tuple, np.ndarray, tuple], None]:
