@@ -83,6 +83,7 @@ class AlgorithmSettings(Section):
         "network_options": {},
         "sequence_length": 16,
         "burn_in": 8,
+        "bfloat16": False,
     }
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
@@ -117,6 +118,9 @@ class AlgorithmSettings(Section):
     """How far each input's weights shrink at a step, in learning rates (a group lasso). Most of a
     market's features are noise, and this drops those that do not keep earning their place.
     For `gru` and `lstm` the default is a third as large. A guide takes a third of it."""
+    bfloat16: bool = True
+    """Train with products of bfloat16 and sums of float32, on a CPU that is faster at that.
+    Weights, validations and saved policies are float32 either way."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
     forecaster: ForecasterSettings = ForecasterSettings()

@@ -107,6 +107,13 @@ class Network(nn.Module):
         if self.forecasts:
             self.predictor.attach(self.forecaster.data, d_forecaster)
 
+    def train_in_bfloat16(self) -> None:
+        """For sampling and learning alike, so that PPO's ratio starts at 1. `forward`, `values` and
+        a saved policy stay in float32. Call it before a trainer attaches."""
+        for tower in filter(None, (self.actor, self.critic)):
+            tower.rounds = True
+        self.attach()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.weights.data_ptr()
         super()._apply(fn, recurse)

@@ -39,7 +39,7 @@ class Perceptron(Tower):
         self._gradient, self.fused = gradient, None
         if devices.compiles(weights) and self.count <= MAX_FUSED_WEIGHTS:
             into = None if gradient is None else gradient.numpy()
-            self.fused = Fused(self.sizes, self._tanh, self._weights.numpy(), into)
+            self.fused = Fused(self.sizes, self._tanh, self._weights.numpy(), into, self.rounds)
 
     def twin(self, weights: Tensor, gradient: Tensor | None = None) -> Self:
         twin = copy.copy(self)

@@ -53,6 +53,7 @@ def blamed(name: str, problem: str) -> Iterator[None]:
 class Tower(nn.Module, ABC):
     count: int  # of its weights
     state_size = 0
+    rounds = False  # whether compiled products may be of bfloat16, from the next `attach` on
 
     @abstractmethod
     def initial(self) -> Tensor:

@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import functools
+import re
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -56,7 +58,7 @@ def test_skipping_zeros_changes_no_bit(sizes, monkeypatch):
     for rows in (1, 47, 150):
         tower, x, d_output, expected = case(sizes, False, rows)
         tables = fused.Workspace(sizes, False).passes[1:3]
-        assert any(table[:, -1].any() for table in tables) == (products.VECTORS.lanes == 8)
+        assert any(products.SPARSE in t[:, -1] for t in tables) == (products.VECTORS.lanes == 8)
         assert_close(sparse := passes(tower, x, d_output), expected)
         with monkeypatch.context() as patch:
             patch.setattr(fused, "skips_zeros", lambda *_: False)
@@ -102,11 +104,75 @@ def test_threads_split_the_rows_and_repeat_to_the_bit(monkeypatch):
     assert all(torch.equal(gradient, first[1]) for _, gradient in others)
 
 
+# AVX-512's two instructions for bfloat16, as Intel's manual defines them, for any CPU to run.
+EMULATED = """
+define <32 x i16> @emulated.cvtne2ps2bf16.512(<16 x float> %high, <16 x float> %low) {
+  %both = shufflevector <16 x float> %low, <16 x float> %high, <32 x i32> <ORDER>
+  %bits = bitcast <32 x float> %both to <32 x i32>
+  %kept = lshr <32 x i32> %bits, splat (i32 16)
+  %odd = and <32 x i32> %kept, splat (i32 1)
+  %half = add <32 x i32> %odd, splat (i32 32767)
+  %sum = add <32 x i32> %bits, %half
+  %top = lshr <32 x i32> %sum, splat (i32 16)
+  %rounded = trunc <32 x i32> %top to <32 x i16>
+  ret <32 x i16> %rounded
+}
+define <16 x float> @emulated.dpbf16ps.512(<16 x float> %sum, <16 x i32> %a, <16 x i32> %b) {
+  %a0 = shl <16 x i32> %a, splat (i32 16)
+  %b0 = shl <16 x i32> %b, splat (i32 16)
+  %a1 = and <16 x i32> %a, splat (i32 -65536)
+  %b1 = and <16 x i32> %b, splat (i32 -65536)
+  %x0 = bitcast <16 x i32> %a0 to <16 x float>
+  %y0 = bitcast <16 x i32> %b0 to <16 x float>
+  %x1 = bitcast <16 x i32> %a1 to <16 x float>
+  %y1 = bitcast <16 x i32> %b1 to <16 x float>
+  %p0 = fmul <16 x float> %x0, %y0
+  %p1 = fmul <16 x float> %x1, %y1
+  %part = fadd <16 x float> %sum, %p1
+  %total = fadd <16 x float> %part, %p0
+  ret <16 x float> %total
+}
+""".replace("ORDER", ", ".join(f"i32 {i}" for i in range(32)))
+ZEN = Vectors(16, (4, 2, 1), pairs=True)
+
+
+@functools.cache
+def portable(vectors):
+    """`multiply(memory, table, block)` for these vectors, in instructions that any CPU has."""
+    module = ir.Module()
+    products.define(module, vectors).linkage = ""
+    text = str(module).replace("llvm.x86.avx512bf16", "emulated")
+    text = re.sub(r"(?m)^declare.*emulated.*$", "", text) + EMULATED
+    plain = llvm.Target.from_default_triple().create_target_machine(opt=0)  # with no features
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), plain)
+    kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+    def multiply(memory, table, block=0):
+        for product in table:
+            function = kind(engine.get_function_address("multiply"))
+            function(memory.ctypes.data, product.ctypes.data, block)
+
+    return multiply
+
+
+def through(workspace, multiply, tower, x, d_output):
+    """The output and the gradient, of one block."""
+    (count, width), gradient = x.shape, np.empty(tower.count, np.float32)
+    own = fused.Passes(*workspace.load(tower.initial().numpy(), learning=True))
+    own.inputs[:count, 1 : 1 + width] = x
+    multiply(own.memory, own.forward, count)
+    outputs = own.outputs[:count, : len(d_output)]
+    output, outputs[:] = outputs.T.copy(), d_output.T
+    multiply(own.memory, own.backward, count)
+    workspace.store(gradient)
+    return output, gradient
+
+
 @pytest.mark.parametrize("tanh", [False, True])
 @pytest.mark.parametrize(
     ("triple", "features", "vectors"),
     [
-        ("x86_64-unknown-linux-gnu", "+avx,+avx2,+avx512f", Vectors(16, (4, 2, 1))),
+        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bf16,-sse4a", Vectors(16, (4, 2, 1))),
         ("x86_64-unknown-linux-gnu", "+avx,+avx2,-avx512f", Vectors(8, (2, 1))),
         ("arm64-apple-darwin", "", Vectors(4, (4, 2, 1))),
         ("riscv64-unknown-linux-gnu", "", Vectors(4, (2, 1))),
@@ -116,23 +182,50 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
     triple, features, vectors, tanh, monkeypatch
 ):
     assert vectors_of(triple, features) == vectors
-    module = ir.Module()
-    products.define(module, vectors).linkage = ""
-    plain = llvm.Target.from_default_triple().create_target_machine(opt=0)  # with no features
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), plain)
-    kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-    multiply = kind(engine.get_function_address("multiply"))
-
     monkeypatch.setattr(fused, "VECTORS", vectors)
     sizes = (9, 110, 64, 64, 27, 5)  # which takes tiles of every width, and sparse ones
     tower, x, d_output, expected = case(sizes, tanh, 40)
-    workspace, gradient = fused.Workspace(sizes, tanh), np.empty(tower.count, np.float32)
-    own = fused.Passes(*workspace.load(tower.initial().numpy(), learning=True))
-    own.inputs[:40, 1:10] = x
-    for product in own.forward:
-        multiply(own.memory.ctypes.data, product.ctypes.data, 40)
-    output, own.outputs[:40, :5] = own.outputs[:40, :5].T.copy(), d_output.T
-    for product in own.backward:
-        multiply(own.memory.ctypes.data, product.ctypes.data, 40)
-    workspace.store(gradient)
-    assert_close((output, gradient), expected)
+    workspace = fused.Workspace(sizes, tanh, bfloat16=True)  # which none of these is faster at
+    assert_close(through(workspace, portable(vectors), tower, x, d_output), expected)
+
+
+def in_bfloat16(tower, x, d_output):
+    """A ReLU network's output and gradient, with each long product's factors rounded by torch."""
+
+    def product(a, b, always=False):
+        rounds = always or len(b) >= fused.MIN_PAIRED
+        return torch.mm(*((m.bfloat16() if rounds else m).double() for m in (a, b))).float()
+
+    layers, values, gradient = tower.layers(tower.initial()), [x], []
+    for weight, bias in layers:
+        output = product(values[-1], weight) + bias
+        values.append(output.relu())
+    d = d_output.T
+    for (weight, _), value in zip(layers[::-1], values[-2::-1], strict=True):
+        gradient[:0] = product(value.T, d, True).flatten(), d.bfloat16().double().sum(0)
+        d = product(d, weight.T) * (value > 0)
+    return output.T.double(), torch.cat(gradient)
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_bfloat16_rounds_the_factors_and_nothing_else(emulated, monkeypatch):
+    assert vectors_of("x86_64", "+avx512f,+avx512bf16,+sse4a") == ZEN
+    if emulated:
+        monkeypatch.setattr(fused, "VECTORS", ZEN)
+        monkeypatch.setattr(fused, "_multiply", portable(ZEN))
+    elif not products.VECTORS.pairs:
+        pytest.skip("this CPU trains in float32")
+    multiply = portable(ZEN) if emulated else fused._multiply
+    random = np.random.default_rng(0)
+    for seed, rows in enumerate([1, 2, 7, 13, 47, 48] * 3):
+        sizes = random.choice([1, 5, 16, 17, 33, 35, 64, 113], 2 + seed % 3).tolist()
+        tower, x, d_output, _ = case(sizes, False, rows, seed)
+        # On this grid a sum is exact in any order, so both sides round the same numbers.
+        for values in (tower.initial(), x, d_output):
+            values.mul_(16).round_().div_(16)
+        workspace = fused.Workspace(sizes, False, bfloat16=True)
+        nans = torch.full((48, sizes[0]), torch.nan), torch.full((sizes[-1], 48), torch.nan)
+        assert np.isnan(through(workspace, multiply, tower, *nans)[0]).all()  # and none stays
+        assert_close(
+            through(workspace, multiply, tower, x, d_output), in_bfloat16(tower, x, d_output)
+        )

@@ -43,8 +43,10 @@ class Coefficients(NamedTuple):
 
 @inlined
 def _exp(x: np.float32) -> np.float32:
-    """Of x ≤ 0, as 2ⁿ × a Taylor series. Unlike the library's, a loop of it runs in vectors."""
-    n = np.int32(x * np.float32(1 / _LN2) - np.float32(0.5)) if x > _UNDERFLOW else np.int32(0)
+    """2ⁿ × a Taylor series, up to x = 60. Unlike the library's, a loop of it runs in vectors."""
+    x = -_UNDERFLOW if x > -_UNDERFLOW else x
+    above = x * np.float32(1 / _LN2) + np.float32(127.5) if x > _UNDERFLOW else np.float32(127)
+    n = np.int32(np.int32(above) - 127)
     f = x - np.float32(n) * np.float32(_LN2)
     series = _ONE + f * np.float32(1 / 7)
     for k in (6, 5, 4, 3, 2, 1):
@@ -115,61 +117,67 @@ def _choices(
 def _policy_gradient(
     given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, measure: bool, room: tuple
 ) -> tuple[float, float, float, float]:
-    """Returns the sums of `POLICY_METRICS`. The KL counts only if told to `measure` it."""
+    """Returns the sums of `POLICY_METRICS`, if told to `measure` them. What reads a row's own
+    memory is kept apart from the arithmetic, whose loops then run in vectors."""
     passes, drawn, coeff = Passes(*given), Drawn(*columns), Coefficients(*numbers)
-    softmax, (log_total, old, d_taken) = Softmax(*room[0]), room[1]
+    softmax, own = Softmax(*room[0]), room[2]
+    log_total, old, ratio, advantage, d_taken, kl = room[1]
     (z, e, total, mean), outputs = softmax, passes.outputs
-    losses = entropies = kl = clipped = 0.0
+    losses = entropies = divergence = clipped = 0.0
     guided = drawn.guide.shape[1] > 0
     pull = coeff.kl + (_ONE if guided else _ZERO)
+    low, high = _ONE - coeff.clip, _ONE + coeff.clip
     for first in range(0, len(rows), ROWS):
-        for r in range(first, min(first + ROWS, len(rows))):  # they arrive during the pass
-            prefetch(drawn.mask, rows[r] * len(z))
-            prefetch(drawn.log_p, rows[r] * len(z))
-            prefetch(drawn.guide, rows[r] * drawn.guide.shape[1])
-            prefetch(drawn.action, rows[r])
-            prefetch(drawn.advantage, rows[r])
+        for r in range(min(ROWS, len(rows) - first)):  # they arrive during the pass
+            own[r] = row = rows[first + r]
+            prefetch(drawn.mask, row * len(z))
+            prefetch(drawn.log_p, row * len(z))
+            prefetch(drawn.guide, row * drawn.guide.shape[1])
+            prefetch(drawn.action, row)
+            prefetch(drawn.advantage, row)
         count = forward_block(passes, drawn.features, rows, first)
         masked_softmax(outputs, drawn.mask, rows, first, count, softmax)
         for r in range(count):
-            row = np.uint64(rows[first + r])
-            action = np.uint64(drawn.action[row])
-            d_taken[r] = drawn.advantage[row]
-            old[r] = z[action, r] - (drawn.log_p[row, action] if coeff.clip else _ZERO)
-        for r in range(count):
-            log_total[r] = math.log(total[r])
+            action = np.uint64(drawn.action[own[r]])
+            d_taken[r] = advantage[r] = drawn.advantage[own[r]]
+            old[r] = z[action, r] - (drawn.log_p[own[r], action] if coeff.clip else _ZERO)
+        for r in range(count if coeff.clip else 0):
+            ratio[r] = _exp(old[r]) / total[r]
+        for r in range(count if coeff.clip else 0):
+            free = ratio[r] * advantage[r]
+            d_taken[r] = _ZERO if min(max(ratio[r], low), high) * advantage[r] < free else free
+        for r in range(count * measure):
+            log_total[r], kl[r] = math.log(total[r]), 0
             entropies += log_total[r] - mean[r]
-            if coeff.clip == 0:
-                losses -= d_taken[r] * (old[r] - log_total[r])
-                continue
-            ratio = math.exp(old[r] - log_total[r])
-            near = min(max(ratio, _ONE - coeff.clip), _ONE + coeff.clip)
-            free, held = ratio * d_taken[r], near * d_taken[r]
-            clipped += near != ratio
-            losses -= held if held < free else free
-            d_taken[r] = _ZERO if held < free else free
+            if coeff.clip:
+                near = min(max(ratio[r], low), high)
+                losses -= min(ratio[r] * advantage[r], near * advantage[r])
+                clipped += near != ratio[r]
+            else:
+                losses -= advantage[r] * (old[r] - log_total[r])
 
         for a in range(len(z)):  # the formulas are in `policy_loss`
             for r in range(count):
                 e[a, r] *= (d_taken[r] + pull + coeff.entropy * (z[a, r] - mean[r])) / total[r]
-            for r in range(count * guided):
-                e[a, r] -= drawn.guide[np.uint64(rows[first + r]), a]
-            if measure:
+            if measure and coeff.clip:
                 for r in range(count):
-                    old[r] = drawn.log_p[np.uint64(rows[first + r]), a]
-                part = _ZERO
+                    old[r] = drawn.log_p[own[r], a]
                 for r in range(count):
-                    log_p = ILLEGAL if old[r] < ILLEGAL else old[r]
-                    old[r] = _exp(log_p)
-                    part += old[r] * (log_p - z[a, r] + log_total[r])
-                    e[a, r] -= coeff.kl * old[r]
-                kl += float(part)
+                    old[r] = log_p = ILLEGAL if old[r] < ILLEGAL else old[r]
+                    ratio[r] = _exp(log_p)
+                for r in range(count):
+                    kl[r] += ratio[r] * (old[r] - z[a, r] + log_total[r])
+                for r in range(count):
+                    e[a, r] -= coeff.kl * ratio[r]
             for r in range(count):
-                outputs[r, a] = e[a, r] * coeff.share
+                outputs[r, a] = (
+                    e[a, r] - (drawn.guide[own[r], a] if guided else _ZERO)
+                ) * coeff.share
         for r in range(count):
-            outputs[r, drawn.action[rows[first + r]]] -= d_taken[r] * coeff.share
+            outputs[r, np.uint64(drawn.action[own[r]])] -= d_taken[r] * coeff.share
+            divergence += kl[r]
         backward_block(passes, count)
-    return losses, entropies, kl, clipped
+    return losses, entropies, divergence, clipped
 
 
 @compiled(allocates=False)
@@ -195,20 +203,22 @@ def policy_gradient(
     coefficients: tuple[float | None, float, float],
     measure: bool,
 ) -> dict[str, float]:
-    """`coefficients` are `policy_loss`'s last three arguments. Returns its metrics."""
+    """`coefficients` are `policy_loss`'s last three arguments. Returns its metrics, if told to
+    `measure` them."""
     clip, entropy, kl = coefficients
     share = 1 / max(len(rows), 1)
     numbers = tuple(map(np.float32, (clip or 0, entropy, kl, share)))
 
     def loss(_: int, passes: tuple, own: np.ndarray) -> tuple[float, ...]:
-        room = softmax_room(drawn.mask.shape[1]), tuple(np.empty((3, ROWS), np.float32))
+        each = tuple(np.zeros((6, ROWS), np.float32))
+        room = softmax_room(drawn.mask.shape[1]), each, np.empty(ROWS, np.uint64)
         return _policy_gradient(passes, tuple(drawn), own, numbers, measure or bool(kl), room)
 
     # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
     count, forced = _choices(drawn.mask, drawn.advantage, rows, free := np.empty_like(rows))
     unmoved = (-forced if clip else 0, 0, 0, 0)
     sums = zip(*actor.differentiate(free[:count], loss), unmoved, strict=True)
-    names = POLICY_METRICS if clip else POLICY_METRICS[:2]
+    names = POLICY_METRICS[: 4 if clip else 2] if measure else ()
     return {name: sum(parts) * share for name, parts in zip(names, sums, strict=False)}
 
 

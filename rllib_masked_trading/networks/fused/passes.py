@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from rllib_masked_trading.compiled import compiled, copy, shared
+from rllib_masked_trading.compiled import compiled, copy, inlined, shared
 from rllib_masked_trading.networks.fused import products
 from rllib_masked_trading.networks.fused.prefetch import LINE_BYTES, aligned_zeros, prefetch
 from rllib_masked_trading.networks.fused.products import (
@@ -29,6 +29,7 @@ from rllib_masked_trading.networks.fused.products import (
 
 ROWS = 48  # in a block
 MIN_WORK = 2_000_000  # rows × weights for a thread; less is over before it has woken
+MIN_PAIRED = 16  # terms of a sum. Fewer would not repay their rounding to bfloat16
 _LINE = LINE_BYTES // 4  # floats
 _AHEAD = 4 * _LINE  # of a longer row, the CPU fetches the rest by itself
 
@@ -45,7 +46,7 @@ class Passes(NamedTuple):
     outputs: np.ndarray  # [ROWS, at least outputs]. A loss puts its gradient in their place
 
 
-@shared
+@inlined
 def forward_inputs(passes: Passes, count: int) -> None:
     """Fill `outputs` from the first `count` rows of `inputs`."""
     multiply(passes.memory, passes.forward, count)
@@ -65,7 +66,7 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     return count
 
 
-@shared
+@inlined
 def backward_block(passes: Passes, count: int) -> None:
     """Add to the gradient that of the `count` rows of the last `forward_block`."""
     multiply(passes.memory, passes.backward, count)
@@ -104,13 +105,19 @@ def _copy(source: np.ndarray, target: np.ndarray, runs: np.ndarray) -> None:
                 copy(source, start + i, target, place + i * step, 1)
 
 
+@compiled(allocates=False)
+def _multiply(memory: np.ndarray, table: np.ndarray, block: int) -> None:
+    multiply(memory, table, block)
+
+
 def _rounded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
 def _sparse(product: Product, has_zeros: bool, rows: int) -> Product:
     depth = rows if product.depth == BLOCK else product.depth
-    return product._replace(sparse=has_zeros and skips_zeros(VECTORS, product.columns, depth))
+    sparse = has_zeros and skips_zeros(VECTORS, product.columns, depth)
+    return product._replace(kind=products.SPARSE) if sparse else product
 
 
 class _Matrix(NamedTuple):
@@ -118,16 +125,26 @@ class _Matrix(NamedTuple):
     stride: int
 
 
+def _pairing(kind: int, rows: int, columns: int, source: _Matrix, target: _Matrix) -> Product:
+    return Product(rows, columns, 0, *source, 1, 0, 0, *target, 0, 0, products.KEEP, kind)
+
+
 class Workspace:
     """For one thread. Each layer's weights are a matrix whose first row is the bias, and each
     activation has a 1 before it, so that one product gives the gradient of both.
 
     A block has up to `rows`. With `to_inputs`, the backward pass leaves the gradient of the inputs
-    in their place.
+    in their place. With `bfloat16`, a CPU that is faster at it rounds the factors of the products
+    to that. All sums stay float32, as does all that a caller sees.
     """
 
     def __init__(
-        self, sizes: Sequence[int], tanh: bool, rows: int = ROWS, to_inputs: bool = False
+        self,
+        sizes: Sequence[int],
+        tanh: bool,
+        rows: int = ROWS,
+        to_inputs: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         self._size, self._rows, layers = 0, rows, list(pairwise(sizes))
         zeros = self._matrix(1, max(sizes))
@@ -162,24 +179,59 @@ class Workspace:
                 store.append((g.start + row * g.stride, flat, n, 1))
                 flat += n
 
-        self._memory = memory = aligned_zeros(self._size + _LINE, np.float32)
+        backward.reverse()
+        pairing: list[list[Product]] = [[], []]
+        if bfloat16 and VECTORS.pairs:
+            spare = [self._matrix(rows, 2 * _LINE + max(sizes)) for _ in range(2)]
+            forward, pairing[0] = self._in_pairs(forward, *spare)
+            backward, pairing[1] = self._in_pairs(backward, *spare)
+        self._pair, self._pair_both = np.array(pairing[0]), np.array(pairing[0] + pairing[1])
+
+        self._memory = memory = aligned_zeros(self._size + 2 * _LINE, np.float32)
         self._gradients = memory[first:last]
         self._load, self._load_both, self._store = map(np.array, (load, load + turn, store))
         for value in values[:-1]:
             self._view(value._replace(start=value.start - 1))[:, 0] = 1
         inputs = self._view(values[0]._replace(start=values[0].start - 1))
-        tables = np.array(forward), np.array(backward[::-1])
+        tables = np.array(forward), np.array(backward)
         self.passes = tuple(Passes(memory, *tables, inputs, self._view(values[-1])))
 
     def load(self, weights: np.ndarray, learning: bool = False) -> tuple:
         """The passes, ready to compute with `weights`; if `learning`, from a gradient of 0."""
         _copy(weights, self._memory, self._load_both if learning else self._load)
+        if len(pairing := self._pair_both if learning else self._pair):
+            _multiply(self._memory, pairing, 0)
         if learning:
             self._gradients.fill(0)
         return self.passes
 
     def store(self, gradient: np.ndarray) -> None:
         _copy(self._memory, gradient, self._store)
+
+    def _in_pairs(
+        self, table: list[Product], left: _Matrix, right: _Matrix
+    ) -> tuple[list[Product], list[Product]]:
+        """The same products in bfloat16, and what rounds their weights after a load. Activations
+        are rounded into `left` and `right`, just before they are read."""
+        steps, loading = [], []
+        for p in table:
+            b = _Matrix(p.b, p.b_row)
+            if p.depth == BLOCK:  # A is stored by columns, and begins one before a vector
+                early = p.a % VECTORS.lanes
+                a = _Matrix(p.a - early, p.a_column)
+                steps.append(_pairing(products.PAIR_ROWS, BLOCK, early + p.rows, a, left))
+                steps.append(_pairing(products.PAIR_ROWS, BLOCK, p.columns, b, b := right))
+                p = p._replace(a=left.start + early, a_column=left.stride)
+            elif p.depth >= MIN_PAIRED:
+                a, paired = _Matrix(p.a, p.a_row), self._matrix(-(-p.depth // 2), p.columns)
+                steps.append(_pairing(products.PAIR_COLUMNS, BLOCK, p.depth, a, left))
+                loading.append(_pairing(products.PAIR_ROWS, p.depth, p.columns, b, b := paired))
+                p = p._replace(a=left.start, a_row=left.stride)
+            else:
+                steps.append(p)
+                continue
+            steps.append(p._replace(b=b.start, b_row=b.stride, kind=products.PAIRED))
+        return steps, loading
 
     def _matrix(self, rows: int, columns: int) -> _Matrix:
         # An odd count of lines, so that a column's lines spread over all the cache's sets.
@@ -201,9 +253,15 @@ class Fused:
     and for a given count their results repeat to the bit."""
 
     def __init__(
-        self, sizes: Sequence[int], tanh: bool, weights: np.ndarray, gradient: np.ndarray | None
+        self,
+        sizes: Sequence[int],
+        tanh: bool,
+        weights: np.ndarray,
+        gradient: np.ndarray | None,
+        bfloat16: bool = False,
     ) -> None:
         self._sizes, self._tanh, self._weights, self._gradient = sizes, tanh, weights, gradient
+        self._bfloat16 = bfloat16
         self._workspaces: dict[int, Workspace] = {}
 
     def passes(self, thread: int = 0) -> tuple:
@@ -266,7 +324,7 @@ class Fused:
 
     def _workspace(self, thread: int) -> Workspace:
         if thread not in self._workspaces:
-            self._workspaces[thread] = Workspace(self._sizes, self._tanh)
+            self._workspaces[thread] = Workspace(self._sizes, self._tanh, bfloat16=self._bfloat16)
         return self._workspaces[thread]
 
 

@@ -83,7 +83,11 @@ def build_module(config: ArrayConfig) -> tuple[MultiRLModule, Network]:
     with seeded(torch.Generator().manual_seed(config.seed or 0)):
         with blamed(name, "cannot be built") if config.has_own_module else nullcontext():
             modules = spec.build()
-        return modules, _network_of(modules[DEFAULT_MODULE_ID], config.algorithm_settings())
+        network = _network_of(modules[DEFAULT_MODULE_ID], settings := config.algorithm_settings())
+    gpus = config.num_gpus_per_learner or config.num_gpus_per_env_runner or config.gpus_per_worker
+    if settings.bfloat16 and not gpus:  # the side that has a GPU would not round as the other does
+        network.train_in_bfloat16()
+    return modules, network
 
 
 def _network_of(module: MaskedModule, settings: AlgorithmSettings) -> Network:

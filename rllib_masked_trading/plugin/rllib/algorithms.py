@@ -63,7 +63,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
     ) -> None:
         self._editable = True
         if isinstance(config, dict) and "class" in config:  # a checkpoint's, which nobody can edit
-            self._editable, config = False, with_its_own_defaults(config)
+            self._editable, config = False, {"bfloat16": False} | with_its_own_defaults(config)
         super().__init__(config, *args, **kwargs)
 
     def setup(self, config: ArrayConfig) -> None:

@@ -38,6 +38,7 @@ MODEL_KEYS = {"fcnet_hiddens": "hidden", "fcnet_activation": "activation"}
 
 class ArrayConfig(AlgorithmConfig):
     algorithm_name: ClassVar[str]
+    bfloat16 = False  # for a config that was pickled before it had this
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)

@@ -15,7 +15,9 @@ from rllib_masked_trading.learning.on_policy.trainer import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
-from tests.learning.helpers import logged_collector, make_trainer, run
+from rllib_masked_trading.networks.fused.products import VECTORS
+from rllib_masked_trading.networks.tower import Inputs
+from tests.learning.helpers import logged_collector, make_trainer, market_collector, market_of, run
 
 
 def column(*values):
@@ -134,6 +136,22 @@ def test_the_ratio_is_1_for_every_row_before_the_first_step():
     batch = PolicyBatch(rows.mask.T, rows.action, rows.log_p.T, rows.advantage)
     loss = policy_loss(trainer.network(rows.features[:, :-1]).output.T, batch, 0.2, 0, 0)
     assert loss.ratio.tolist() == approx([1] * 180, abs=1e-5)
+
+
+def test_in_bfloat16_too_the_ratio_is_1_and_the_module_stays_in_float32():
+    market = market_of("planted")
+    trainer = make_trainer(
+        market.observation_size, 5, scrambled=True, hidden=[64, 64], epochs=1, clip_param=1e-5
+    )
+    network, rows = trainer.network, torch.randn(9, market.observation_size)
+    exact = network(rows).output
+    network.train_in_bfloat16()
+    trainer = type(trainer)(network, trainer.plan)
+    rounded = network.actor.forward(Inputs(rows)).output.T
+    assert torch.equal(network(rows).output, exact)
+    assert torch.allclose(rounded, exact, atol=1e-4) != VECTORS.pairs
+    (metrics,) = run(trainer, market_collector(market, network, 37, 20), 1)
+    assert trainer.adam.steps == 1 and metrics["clip_fraction"] == 0
 
 
 @torch.no_grad()

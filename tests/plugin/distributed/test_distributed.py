@@ -11,6 +11,7 @@ import torch
 
 from rllib_masked_trading import MaskedA2CConfig, MaskedDQNConfig, MaskedPPOConfig
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.logged_env import LoggedEnv, mask_of, stored_rows
 from tests.plugin.arrays import built, recorded, small
 
@@ -44,7 +45,7 @@ def test_two_runners_store_their_envs_logs_never_sample_stale_and_survive_a_kill
         for rollouts, weights in rounds:  # so PPO's ratio starts at 1
             algorithm.network.load_acting_weights(weights)
             for rollout in (r.to("cpu") for r in rollouts):
-                logits = algorithm.network(rollout.observation[0]).output
+                logits = algorithm.network.actor.forward(Inputs(rollout.observation[0])).output.T
                 log_p = logits.masked_fill(~rollout.mask[0], -torch.inf).log_softmax(1)
                 torch.testing.assert_close(log_p, rollout.log_p[0], atol=1e-4, rtol=1e-4)
 

@@ -48,6 +48,7 @@ def assert_in_step(algorithm):
 def test_three_workers_make_the_updates_of_one_learner_that_is_given_their_rows():
     """Runner i has the random streams of worker i, so it samples the same rows."""
     config = small(MaskedPPOConfig, LoggedEnv).training(
+        bfloat16=False,  # a mean over a third of the rows would round otherwise
         minibatch_size=3 * ROLLOUT,
         iteration_steps=9 * ROLLOUT,
         reward_scale=3,
