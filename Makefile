@@ -29,7 +29,7 @@ quick: lint  ## The same for the inner layers, without the slow tests
 	$(PYTEST) --no-ray -m "not slow and not slowest" $(OUTER:%=--ignore=tests/%)
 
 test: setup
-	$(BIN)/python -m tests.warm
+	$(BIN)/masked-trading compile
 	$(PYTEST)
 
 # Its own cache of compiled code, since each release of Numba overwrites that of another.

@@ -146,6 +146,10 @@ def measure(market, settings, seed, against_ridge):
     backtest = run_policy(policy, prepare(data, spec=task.dataset.spec), "all")
     mine, best = gains(backtest, experiment, source), best_gain(backtest, experiment, market)
     figures = {"share": sum(mine) / best}
+    if not (experiment.rules.min_hold_bars or (experiment.book and experiment.book.max_net)):
+        optimum = Optimum(source, experiment.account.positions, *terms(experiment))
+        regret = sum(optimum.regret(own, levels) for own, levels in by_symbol(backtest))
+        figures["share by regret"] = 1 - regret / best
     if experiment.book and experiment.book.max_net:
         figures["largest net"] = np.abs(backtest.log.book.closes["net"]).max()
     if against_ridge:  # the fresh accounts are independent, so they pair up for a t-test

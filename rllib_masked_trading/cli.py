@@ -165,7 +165,7 @@ def train(
     """Train a policy, then test it: on the test period, or on new episodes of an env."""
     from rllib_masked_trading.workflows.train.command import train
 
-    announce_compiling()
+    announce_compiling([experiment, *(assignments or ())])
     options: dict[str, Any] = {"resume": resume, "start_from": start_from, "progress": True}
     _show_run(train(experiment, out, overrides=_overrides(assignments), **options))
 
@@ -379,6 +379,14 @@ def replay(
     if out:
         write_file(out, result.fills.to_parquet())
     raise typer.Exit(bool(result.differences))
+
+
+@app.command("compile")
+def compile_ahead() -> None:
+    """Compile the simulator and the learners now, as for an image, so that no run waits for it."""
+    from rllib_masked_trading.workflows.precompile import compile_all
+
+    compile_all()
 
 
 @app.command()

@@ -31,10 +31,13 @@ class Cached(CPUDispatcher):
 
 
 class _Files(FunctionCache):
-    """Named by a fingerprint, and so free of the file times that copying an install changes."""
+    """Named by a fingerprint, and so free of the paths and times that copying code changes."""
 
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
         super().__init__(function)
+        if numba.config.CACHE_DIR:  # the copy that `submit` ships then finds the image's
+            self._cache_path = os.path.join(numba.config.CACHE_DIR, function.__module__)
+            os.makedirs(self._cache_path, exist_ok=True)
         name = f"{function.__name__}-{fingerprint(function, sorted(options.items()))}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, None)
         self.lock = FileLock(Path(self.cache_path, f"{name}.lock"))

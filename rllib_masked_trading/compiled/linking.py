@@ -23,6 +23,15 @@ OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 class _Unbuilt(JITCodeLibrary):
     """Code that waits for its caller to optimise it."""
 
+    def _optimize_functions(self, module: Any) -> None:
+        """Only as much as makes it small: Numba keeps each variable in memory."""
+        module.data_layout = self._codegen._data_layout
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, self._codegen._pass_builder())
+
     def _optimize_final_module(self) -> None:
         pass
 

@@ -7,7 +7,7 @@ account of its own passes tuples of one, whose length the compiler knows, so it 
 import math
 from collections.abc import Sequence
 
-from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled import inlined, shared
 from rllib_masked_trading.market.kernel import exits, ledger, sessions
 from rllib_masked_trading.market.kernel.corporate_actions import restate
 from rllib_masked_trading.market.kernel.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
@@ -47,7 +47,7 @@ def advance(
     return advance_book((account,), (last,), (bar,), (target,), (terms,), (fills,), None)
 
 
-@inlined
+@shared
 def advance_book(
     accounts: Sequence[Account],
     lasts: Sequence[Bar],

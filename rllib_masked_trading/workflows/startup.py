@@ -2,11 +2,14 @@
 
 import atexit
 import gc
+import os
+import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 COMPILING = (
-    "Compiling for this CPU. It takes a minute or two, once after an install; later runs start "
+    "Compiling for this CPU. It takes up to a minute, once after an install; later runs start "
     "in seconds."
 )
 
@@ -21,8 +24,11 @@ def prepare_process() -> None:
     atexit.register(gc.freeze)
 
 
-def announce_compiling() -> None:
-    """Say so, once, when Numba does not find a function in its cache."""
+def announce_compiling(training: Sequence[str] = ()) -> None:
+    """Say so, once, when Numba does not find a function in its cache.
+
+    For `training`, an experiment and its `--set`s, another core then compiles the backtest.
+    """
     from numba.core import event
 
     class Announcer(event.Listener):
@@ -33,8 +39,17 @@ def announce_compiling() -> None:
             if not self.said and module.startswith("rllib_masked_trading."):
                 self.said = True
                 print(COMPILING, file=sys.stderr, flush=True)
+                if training and (os.cpu_count() or 1) > 1:
+                    _compile_aside(training)
 
         def on_end(self, compiling: Any) -> None:
             pass
 
     event.register("numba:compile", Announcer())
+
+
+def _compile_aside(training: Sequence[str]) -> None:
+    """Silent, since this process meets and reports whatever would fail there."""
+    command = [sys.executable, "-m", "rllib_masked_trading.workflows.precompile", *training]
+    nowhere = subprocess.DEVNULL
+    atexit.register(subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere).kill)

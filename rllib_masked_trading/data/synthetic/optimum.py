@@ -4,7 +4,7 @@ It judges what is learned, so it shares no code with learning. A `signal` is one
 of that name; or, if the market has further columns, a table of that symbol's bars.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,18 +86,30 @@ class Optimum:
 
     def choices(self, signal: Any) -> np.ndarray:
         """`[bars, levels]`: which of the sorted `positions` it takes from each, when free to."""
+        return np.stack([worth.argmax(1) for worth in self._worths(signal)], 1)
+
+    def regret(self, signal: Any, levels: np.ndarray) -> float:
+        """What choosing `levels` gives up, with no minimum hold. On average that is the gap between
+        the two `expected_gain`s, but it holds no luck in where the signal went next."""
+        chosen = np.abs(np.subtract.outer(levels, self.positions)).argmin(1)
+        held, total = np.append(self.flat, chosen[:-1]), 0.0
+        for i, worth in enumerate(self._worths(signal)):
+            total += (worth.max(1) - worth[np.arange(len(chosen)), chosen])[held == i].sum()
+        return total
+
+    def _worths(self, signal: Any) -> Iterator[np.ndarray]:
+        """For each level held, `[bars, levels]`: the worth of each choice, after its cost."""
         from scipy.interpolate import interpn
 
         columns = _columns(self.market, signal)
         places = [c.locate(x) for c, x in zip(self.chains, columns.values(), strict=True)]
         states = [np.arange(len(chain.costs)) for chain in self.chains]
         keep, enter = interpn(states, self.worth, np.stack(places, 1)).swapaxes(0, 1)
-        costs, actions = _costs(columns, self.cost) + TIE, np.empty(keep.shape, np.int8)
+        costs = _costs(columns, self.cost) + TIE
         for i, level in enumerate(self.positions):
             worth = enter - np.outer(costs, np.abs(self.positions - level))
             worth[:, i] = keep[:, i]
-            actions[:, i] = worth.argmax(1)
-        return actions
+            yield worth
 
     def levels(self, signal: Any) -> np.ndarray:
         """The level that it chooses at each close, starting flat."""

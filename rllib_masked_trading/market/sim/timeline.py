@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from rllib_masked_trading.compiled import inlined, inlined_for, shared
+from rllib_masked_trading.compiled import inlined, inlined_for
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
@@ -220,7 +220,7 @@ def move(book: Book, market: MarketArrays, universe: Any) -> None:
 @inlined_for(move)
 def _compiled_move(book: Any, market: Any, universe: Any) -> Callable[..., None]:
     """Numba drops no branch for an argument that is not None, and would compile both."""
-    return _move_alone if universe == types.none else lambda *given: _move_together(*given)
+    return _move_alone if universe == types.none else _move_together
 
 
 def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
@@ -238,7 +238,6 @@ def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
     _renew_terms(book, market, universe)
 
 
-@shared
 def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
     book.episode[0].row += 1
     now, tape = universe.times[book.episode[0].row], market.tape
