@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 OUTER := audit cluster evaluation/report evaluation/statistics formats plugin workflows
 LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
-	tests/market/sim/test_cuda.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
+	tests/gpu/test_without_one.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
 .PHONY: demo setup lint check quick test lowest lowest-setup bench-setup
 

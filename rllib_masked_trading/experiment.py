@@ -99,7 +99,9 @@ class Experiment(MarketSettings):
             lr = GUIDED_LR[self.algorithm.name]
             self.__dict__["algorithm"] = _with_defaults(self.algorithm, {"lr": lr})
         if "checkpoint_every" not in self.run.model_fields_set:
-            default = RunSettings.model_fields["checkpoint_every"].default * self.run.stride
+            usual = RunSettings.model_fields
+            default = usual["checkpoint_every"].default * self.run.stride
+            default *= max(self.run.envs * max(self.run.runners, 1) // usual["envs"].default, 1)
             period = min(default, -(-self.run.steps // MIN_CHECKPOINTS))
             self.__dict__["run"] = _with_defaults(self.run, {"checkpoint_every": period})
         return self

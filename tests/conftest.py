@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import sys
 import tempfile
@@ -25,6 +26,8 @@ def pytest_configure(config):
     stack = ExitStack()
     config.add_cleanup(stack.close)
     patch = stack.enter_context(pytest.MonkeyPatch.context())
+    if not importlib.util.find_spec("ray"):  # the GPU's tests need none
+        return
     if config.getoption("no_ray"):  # for those that nothing marks
         patch.setattr("ray._private.node.Node.__init__", lambda *_, **__: pytest.skip("needs Ray"))
     elif sys.platform == "linux" and not config.getoption("cold_workers"):

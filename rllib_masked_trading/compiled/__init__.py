@@ -41,12 +41,19 @@ def shared(function: Function) -> Function:
     return function
 
 
+def bounds_checked(function: Function) -> Function:
+    """As `inlined`, for a user's code. On the CPU a bad index raises, and it may make arrays."""
+    _anywhere(function, forceinline=True)(lambda *_, **__: function)
+    _on_cpu(function, boundscheck=True, _nrt=True)(lambda *_, **__: function)
+    return function
+
+
 def _anywhere(function: Callable[..., Any], **options: Any) -> Any:
     return extending.overload(function, options, strict=False)
 
 
-def _on_cpu(function: Callable[..., Any]) -> Any:
-    options = {"forceinline": True, "pipeline_class": Inlining}
+def _on_cpu(function: Callable[..., Any], **options: Any) -> Any:
+    options |= {"forceinline": True, "pipeline_class": Inlining}
     return extending.overload(function, options, strict=False, target="cpu")
 
 

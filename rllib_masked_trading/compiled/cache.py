@@ -16,29 +16,37 @@ from numba.core.registry import CPUDispatcher
 from rllib_masked_trading.compiled.fingerprint import fingerprint
 
 
-class Cached(CPUDispatcher):
+class Caching:
     """Finds its cache at its first call, when all that it names is defined."""
+
+    files: type["Files"]
+    py_func: Any
+    targetoptions: dict[str, Any]
 
     def compile(self, sig: Any) -> Any:
         with global_compiler_lock:
-            if not isinstance(self._cache, _Files):  # type: ignore[has-type]
-                if not (files := _open(self.py_func, self.targetoptions)):
-                    return super().compile(sig)
+            if not isinstance(self._cache, Files):  # type: ignore[has-type]
+                if not (files := _open(self.files, self.py_func, self.targetoptions)):
+                    return super().compile(sig)  # type: ignore[misc]
                 self._cache = files
             # Without the lock, two processes could also file different signatures as one.
             with self._cache.lock:
-                return super().compile(sig)
+                return super().compile(sig)  # type: ignore[misc]
 
 
-class _Files(FunctionCache):
+class Files:
     """Named by a fingerprint, and so free of the paths and times that copying code changes."""
 
+    cache_path: str
+
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
-        super().__init__(function)
+        super().__init__(function)  # type: ignore[call-arg]
         if numba.config.CACHE_DIR:  # the copy that `submit` ships then finds the image's
             self._cache_path = os.path.join(numba.config.CACHE_DIR, function.__module__)
             os.makedirs(self._cache_path, exist_ok=True)
         name = f"{function.__name__}-{fingerprint(function, sorted(options.items()))}"
+        if function.__closure__:  # or two from one factory could be loaded under the same symbol
+            function.__qualname__ = name.replace("-", "_")
         self._cache_file = IndexDataCacheFile(self.cache_path, name, None)
         self.lock = FileLock(Path(self.cache_path, f"{name}.lock"))
 
@@ -46,13 +54,21 @@ class _Files(FunctionCache):
         return sig, codegen.magic_tuple()
 
 
-def _open(function: Any, options: dict[str, Any]) -> _Files | None:
+class _FunctionFiles(Files, FunctionCache):
+    pass
+
+
+class Cached(Caching, CPUDispatcher):
+    files = _FunctionFiles
+
+
+def _open(kind: type[Files], function: Any, options: dict[str, Any]) -> Files | None:
     try:
-        return _Files(function, options)
+        return kind(function, options)
     except RuntimeError:  # Numba can write neither beside the source nor in the home folder
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _private_folder()
     try:
-        return _Files(function, options)
+        return kind(function, options)
     except RuntimeError:  # nor there; or the function has no file
         return None
     finally:

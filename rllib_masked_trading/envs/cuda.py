@@ -10,7 +10,11 @@ from numba import config, cuda
 
 from rllib_masked_trading.envs.source import Source
 
-THREADS = 128  # a block
+# A block runs on one multiprocessor, so a few thousand books need small blocks to reach them all.
+MIN_BLOCKS, MAX_THREADS = 1024, 128
+
+if not hasattr(np, "row_stack"):  # gone from NumPy 2.5, and numba-cuda 0.30 still declares it
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
 
 
 @cache
@@ -22,7 +26,11 @@ def kernel_of(function: Callable[..., None]) -> Any:
         if i < count:
             function(arguments, i, *own)
 
-    return cuda.jit(kernel)
+    if config.ENABLE_CUDASIM:
+        return cuda.jit(kernel)
+    from rllib_masked_trading.compiled.kernels import cached_kernel  # the simulator lacks its parts
+
+    return cached_kernel(kernel)
 
 
 def to_device(value: Any) -> Any:
@@ -52,8 +60,11 @@ class CudaSource(Source):
     def compiled_step(self) -> None:
         return None
 
-    def _launch(self, function: Callable[..., None], *own: Any) -> None:
-        shape: tuple = -(-self._count // THREADS), min(self._count, THREADS)
+    def _launch(self, function: Callable[..., None], *own: Any, each: int = 1) -> None:
+        """With so many threads for `each` env."""
+        count = self._count * each
+        threads = min(max(count // MIN_BLOCKS, 1), MAX_THREADS)
+        shape: tuple = -(-count // threads), threads
         if not config.ENABLE_CUDASIM:  # ask each time: torch records a graph on another stream
             shape += (cuda.external_stream(torch.cuda.current_stream().cuda_stream),)
-        kernel_of(function)[shape](self.arguments, self._count, own)
+        kernel_of(function)[shape](self.arguments, count, own)

@@ -11,6 +11,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rllib_masked_trading.envs.compiled_env.definition import Definition
+from rllib_masked_trading.envs.compiled_env.draws import seed_words
+from rllib_masked_trading.envs.compiled_env.env import CompiledEnv, definition_of
+from rllib_masked_trading.envs.compiled_env.source import CompiledEnvs
+from rllib_masked_trading.envs.compiled_env.step import SKIP, START
 from rllib_masked_trading.envs.gym_source import GymSource, checked
 from rllib_masked_trading.envs.info_numbers import numbers_in
 from rllib_masked_trading.envs.source import new_step
@@ -18,6 +23,7 @@ from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS, flat_rows, layout_of
 
 MOST_ENVS, MAKING_SECONDS = 16, 0.25  # more would gain less than they cost to make
+COMPILED_BYTES = 1 << 20  # of compiled envs, which cost nothing to make; more would leave the cache
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -67,7 +73,11 @@ def side_by_side(make: Callable[[], Any], most: int = 1) -> Iterator[SideBySide]
 
     try:
         first = seeded()
-        envs = _Vector(first) if isinstance(first, VectorEnv) else _Singles(first, seeded, most)
+        envs: SideBySide
+        if definition := definition_of(first):
+            envs = _Compiled(first.unwrapped, definition, most)
+        else:
+            envs = _Vector(first) if isinstance(first, VectorEnv) else _Singles(first, seeded, most)
         with contextlib.closing(envs):
             yield envs
     finally:
@@ -86,7 +96,8 @@ def _seed_globally(seed: int) -> None:
 
 def _random_state(envs: Sequence[Any]) -> bytes:
     held = (value for env in envs for value in vars(env.unwrapped).values())
-    return pickle.dumps([value for value in held if isinstance(value, _GENERATORS)])
+    own = [env.unwrapped.read_rng() for env in envs if isinstance(env.unwrapped, CompiledEnv)]
+    return pickle.dumps([*own, *(value for value in held if isinstance(value, _GENERATORS))])
 
 
 class _Singles:
@@ -137,6 +148,42 @@ class _Singles:
     def _show(self, index: int, seen: dict[str, Any]) -> None:
         self._shown.observation[index] = flat_rows(self.space, seen[OBSERVATIONS], ())
         self._shown.mask[index] = self.layout.flat_mask(seen[ACTION_MASK])
+
+
+class _Compiled:
+    """Each plays the episode that one instance would, after a reset with the same seed."""
+
+    def __init__(self, env: CompiledEnv, definition: Definition, most: int) -> None:
+        count = min(most, max(COMPILED_BYTES // definition.slot.itemsize, MOST_ENVS))
+        self._env = env
+        self._envs = CompiledEnvs(definition, count, np.random.SeedSequence(0), restarts=False)
+        self.space, self.layout = env.observation_space, ActionLayout(env.action_space)
+        self.time_limit = definition.max_steps or None
+        self._out = self._envs.new_step()
+
+    def fits(self, seeds: Sequence[int]) -> int:
+        return min(len(seeds), len(self._envs.slots))
+
+    def reset(self, seeds: Sequence[int]) -> Shown:
+        for index, seed in enumerate(seeds):
+            self._envs.slots["random"][index] = seed_words(np.random.SeedSequence(seed), 1)
+        return self.step(np.full(len(seeds), START), np.arange(len(seeds)))
+
+    def step(self, actions: np.ndarray, live: np.ndarray) -> Shown:
+        every, out = np.full(len(self._envs.slots), SKIP), self._out
+        every[live] = actions[live]
+        with self._envs.checking():
+            self._envs.advance(every, out.mask, out)
+        return Shown(out.observation, out.mask, out.reward, out.terminated | out.truncated)
+
+    def numbers(self, index: int) -> dict[str, float]:
+        return numbers_in(self._envs.numbers(index))
+
+    def random_state(self) -> bytes:
+        return self._envs.slots["random"].tobytes()
+
+    def close(self) -> None:
+        self._env.close()
 
 
 class _Vector:

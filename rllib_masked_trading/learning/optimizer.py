@@ -75,6 +75,10 @@ class Adam:
         self._steps = count
         self._steps_on_device.fill_(count)
 
+    def counted(self, steps: int) -> None:
+        """Tell the host how many steps the device has taken."""
+        self._steps = steps
+
     def step(self, lr: float) -> float | Tensor:
         """Returns `lr`, in the form that other work on the same device should take it."""
         self._steps += 1

@@ -84,6 +84,7 @@ class AlgorithmSettings(Section):
         "sequence_length": 16,
         "burn_in": 8,
         "bfloat16": False,
+        "cuda_graphs": True,
     }
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
@@ -123,6 +124,8 @@ class AlgorithmSettings(Section):
     Weights, validations and saved policies are float32 either way."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
+    cuda_graphs: bool = True
+    """On a GPU, replay the rollout and the update of `mlp` and `set` as CUDA graphs."""
     forecaster: ForecasterSettings = ForecasterSettings()
     """A return forecaster beside the policy."""
 

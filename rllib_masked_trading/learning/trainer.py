@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
+from rllib_masked_trading.learning.graphs import graphs_for
 from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
@@ -79,6 +80,8 @@ class Trainer(ABC):
         self._unused_inputs: tuple[int, ...] = ()
         self._schedule_lr()
         self._logged: dict[str, list[Any]] = {}
+        records = self.settings.cuda_graphs and plan.learners == 1 and not self.settings.compile
+        self.graphs = graphs_for(network, self.generator) if records else None
 
     @abstractmethod
     def learn(self, shards: list[Rollout], sampled: int) -> None:
@@ -116,13 +119,39 @@ class Trainer(ABC):
             self._forecaster_adam.lr.set(self.settings.forecaster.lr * self._lr_share)
 
     def train_on(self, rollouts: Sequence[Rollout], sampled: int) -> None:
-        """For a perceptron alone on a GPU, a CUDA graph can record this."""
+        """On a GPU, with a perceptron, the host never waits in here."""
         draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
         shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
         self.guided = any(shard.guide.shape[-1] for shard in shards)
         self._unused_inputs = shards[0].unused_inputs if shards else ()
         with seeded(self.generator) if draws else nullcontext():
             self.learn(shards, sampled)
+
+    def in_a_graph(
+        self, key: Hashable, work: Callable[[], Sequence[Tensor] | None]
+    ) -> list[Tensor]:
+        """`work()` as a CUDA graph. What Python does in it is done here, since a replay skips
+        that: counting Adam's steps, and logging."""
+        assert self.graphs
+        adams = self.adam, self._forecaster_adam
+        before = [adam.steps for adam in adams]
+
+        def recorded() -> tuple:
+            earlier, self._logged = self._logged, {}
+            results = work() or ()
+            logged, self._logged = self._logged, earlier
+            names = [name for name, values in logged.items() for _ in values]
+            values = torch.stack([value for values in logged.values() for value in values])
+            taken = [adam.steps - steps for adam, steps in zip(adams, before, strict=True)]
+            return results, names, values, taken
+
+        turn = before[0] % self.settings.forecaster.every if self.network.forecasts else 0
+        results, names, values, taken = self.graphs.run((key, turn), recorded)
+        for name, value in zip(names, values.clone(), strict=True):
+            self.log({name: value})
+        for adam, steps, more in zip(adams, before, taken, strict=True):
+            adam.counted(steps + more)
+        return [result.clone() for result in results]
 
     def _schedule_lr(self) -> None:
         lr = self.settings.lr
@@ -165,7 +194,7 @@ class Trainer(ABC):
                     shrink_inputs(weight, rate * decay)
         for tower in towers:
             for index in self._unused_inputs if isinstance(tower, Perceptron) else ():
-                tower.input_weights()[0][index] = 0
+                tower.input_weights()[0][index].zero_()
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the values of all learners, however many each has."""

@@ -212,7 +212,7 @@ class Market:
             total=np.zeros((count, 1), records.TOTAL),
             groups=np.zeros((count, groups, 2)),
             past=np.zeros((count, universe.slots if universe else 0, 2)),
-            moments=np.zeros((count, self.features.shape[1], 2)),
+            moments=np.zeros((count, self.features.shape[1] + 1, 2)),
             terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
             levels=np.tile(self.levels, (*names, 1) if self.has_spare_levels else (count, 1, 1)),
         )

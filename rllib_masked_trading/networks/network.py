@@ -101,6 +101,7 @@ class Network(nn.Module):
     def attach(self, gradient: Tensor | None = None, d_forecaster: Tensor | None = None) -> None:
         """Point the towers at the weights, and at where a trainer wants their gradients."""
         weights, count = self.weights.data, self.actor.count
+        self._gradients = gradient, d_forecaster
         self.actor.attach(weights[:count], None if gradient is None else gradient[:count])
         if self.critic:
             self.critic.attach(weights[count:], None if gradient is None else gradient[count:])
@@ -117,8 +118,8 @@ class Network(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.weights.data_ptr()
         super()._apply(fn, recurse)
-        if self.weights.data_ptr() != before:  # moved to another device
-            self.attach()
+        # Even where nothing moves, a GRU or an LSTM on a GPU packs its weights into new memory.
+        self.attach(*self._gradients if self.weights.data_ptr() == before else ())
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ class RunSettings(Section):
     """Times that the policy is scored on the validation period, evenly over the run."""
     checkpoint_every: int = Field(250_000, ge=1)
     """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. Unset,
-    it grows with `workers`, and is at most a quarter of the run."""
+    it grows with `workers`, `runners` and `envs`, and is at most a quarter of the run."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept."""
     tuned_on: tuple[tuple[datetime, datetime], ...] = ()

@@ -30,7 +30,8 @@ def seed(number=0):
 def make_trainer(size=3, actions=ACTIONS, plan=None, scrambled=False, **settings):
     """`scrambled` gives weights large enough that every output differs."""
     algorithm = AlgorithmSettings.parse({"hidden": [16, 8], "input_decay": 0} | settings)
-    network = Network(Box(-np.inf, np.inf, (size,)), actions, algorithm.architecture())
+    space = Box(-np.inf, np.inf, size if isinstance(size, tuple) else (size,))
+    network = Network(space, actions, algorithm.architecture())
     if scrambled:
         generator = torch.Generator().manual_seed(1)
         for tensor in (network.weights.data, network.target, network.forecaster.data):

@@ -1,53 +1,22 @@
-"""A GPU's rollout and update, recorded and replayed on the CPU as a CUDA graph would be.
-
-A replay runs the recorded operations on the recorded memory, and no Python. So it differs from
-eager training if a shape, a buffer or a scheduled number was frozen into the recording.
-"""
+"""Training with the rollout and the update replayed as graphs, beside the same without."""
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.graphs import Round
 from rllib_masked_trading.envs.source import Source
+from rllib_masked_trading.learning import graphs
+from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import make_trainer, seed
-
-READS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "lift_fresh"}
-
-
-class Graph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        assert name not in READS, f"{name} moves data between the host and the device"
-        if name in ("index", "index_put", "index_put_"):
-            assert all(i is None or i.dtype != torch.bool for i in args[1]), "a shape varies"
-        result = function(*args, **kwargs or {})
-        if torch.Tag.inplace_view not in function.tags:  # a tensor may be reshaped later
-            call = (function, args, kwargs or {}, result)
-            self.calls.append(tree_map_only(torch.Tensor, torch.Tensor.detach, call))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for function, args, kwargs, recorded in self.calls:
-            results = tree_leaves(function(*args, **kwargs))
-            for old, new in zip(tree_leaves(recorded), results, strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.data.copy_(new)
+from tests.learning.recorder import Graph, Recorder
 
 
 class Walk(Source):
     """Envs in torch alone, as the CUDA kernel's are on the device. Episodes end unevenly."""
 
-    on_device = True
+    on_device, unused_inputs = True, (1,)
 
     def view(self, tensor):
         return tensor
@@ -79,34 +48,30 @@ FALLING = [[0, 0.5], [300, 0]]
     "settings",
     [
         {"minibatch_size": 16, "epochs": 2, "entropy_coeff": FALLING, "kl_coeff": 0.1},
-        {"name": "a2c", "forecaster": {"enabled": True}},
+        {"name": "a2c", "forecaster": {"enabled": True, "every": 2}},
+        {"name": "a2c", "network": "set"},
         DQN | {"epsilon_steps": 200, "priority_decay": 0.5, "priority_decay_after": 3},
         DQN | {"replay": "rank", "dueling": True, "noisy": True, "atoms": 5},
-        DQN | {"replay": "uniform", "atoms": 5, "moving_support": True},
+        DQN | {"replay": "uniform", "atoms": 5, "moving_support": True, "warmup_steps": 100},
     ],
 )
 @pytest.mark.slow
-def test_a_replayed_round_trains_as_eager_ones_do(settings, torch_code):
-    def start():
-        plan = {"total_steps": 400, "reward": RewardSettings(clamp=True)}
-        trainer = make_trainer(plan=plan, input_decay=0.3, **settings)
-        return Round(Collector(Walk(), trainer.network, 8, 5, seed()), trainer)
+def test_graphs_train_as_plain_calls_do(settings, torch_code, monkeypatch):
+    def trained(graphed):
+        plan = {"total_steps": 600, "reward": RewardSettings(clamp=True)}
+        size = (3, 1) if settings.get("network") == "set" else 3
+        trainer = make_trainer(size, plan=plan, input_decay=0.3, cuda_graphs=graphed, **settings)
+        collector, history = Collector(Walk(), trainer.network, 8, 5, seed(), graphs=graphed), []
+        for steps in range(0, 400, 40):
+            rollout, _ = collector.collect(epsilon(trainer.settings, steps))
+            history.append(trainer.update([rollout], steps + 40))
+            if steps == 200:  # as a sweep does to a trial, and a fault to a worker
+                trainer.set_state(trainer.get_state())
+        return history, trainer.get_state(), collector.get_state()
 
-    eager, graphed, graph = start(), start(), Graph()
-    for steps in range(40, 280, 40):  # as `train` goes about it
-        eager.prepare()
-        eager.trainer.update([eager.collector.collect(eager.epsilon)[0]], steps)
-
-    graphed.prepare()
-    graphed.run()
-    graphed.prepare()
-    with graph:
-        graphed.run()
-    recorded = graphed.trainer.adam.weights.clone()
-    for _ in range(4):
-        graphed.prepare()
-        graph.replay()
-    assert not torch.equal(graphed.trainer.adam.weights, recorded)
-    got, expected = (each.trainer.shared_state() for each in (graphed, eager))
-    for part in ("network", "clamp"):
-        np.testing.assert_equal(got[part], expected[part])
+    monkeypatch.setattr(graphs, "Recorder", Recorder)
+    monkeypatch.setattr(Graph, "replays", 0)
+    expected = trained(graphed=False)
+    assert Graph.replays == 0
+    np.testing.assert_equal(trained(graphed=True), expected)
+    assert Graph.replays > 7 + 3  # those of the rollout, and more

@@ -1,13 +1,20 @@
 """Many copies of a `CompiledEnv` on a GPU."""
 
 import numpy as np
-from numba import cuda
+from numba import config, cuda
 
 from rllib_masked_trading.envs.compiled_env.definition import Definition
+from rllib_masked_trading.envs.compiled_env.draws import declare_methods
 from rllib_masked_trading.envs.compiled_env.source import CompiledEnvs
 from rllib_masked_trading.envs.compiled_env.step import Arguments
 from rllib_masked_trading.envs.cuda import CudaSource, to_device
 from rllib_masked_trading.envs.source import Step
+
+if not config.ENABLE_CUDASIM:
+    from numba.cuda import extending
+    from numba.cuda.typing import collections  # noqa: F401  (a named tuple's fields come first)
+
+    declare_methods(extending)
 
 
 class CudaEnvs(CudaSource, CompiledEnvs):

@@ -4,11 +4,12 @@ CUDA, and its whole state is four words."""
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numba.core.typing.collections  # so that a named tuple's own fields come before our methods
+import numba.extending
 import numpy as np
-from numba.extending import overload_method
 
 WORDS = 4
 _LOW_32_BITS = 0xFFFFFFFF
@@ -61,13 +62,21 @@ class Random(NamedTuple):
             values[i], values[j] = values[j] + 0, values[i] + 0  # numbers, never views of rows
 
 
-def _compile_method(method: Callable[..., Any]) -> None:
-    @overload_method(numba.types.BaseNamedTuple, method.__name__)
-    @functools.wraps(method)  # Numba reads the defaults from here
-    def _(*types: Any, **named: Any) -> Any:
-        return method if types[0].instance_class is Random else None
-
-
 METHODS = ("random", "integers", "uniform", "exponential", "standard_normal", "normal", "shuffle")
-for _name in ("bits", *METHODS):
-    _compile_method(getattr(Random, _name))
+
+
+def declare_methods(extending: ModuleType) -> None:
+    """To a target's `extending` module. CUDA does not read the CPU's."""
+    for name in ("bits", *METHODS):
+        extending.overload_method(numba.types.BaseNamedTuple, name)(_of_random(name))
+
+
+def _of_random(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(Random, name))  # Numba reads the defaults from here
+    def pick(*types: Any, **named: Any) -> Any:
+        return getattr(Random, name) if types[0].instance_class is Random else None
+
+    return pick
+
+
+declare_methods(numba.extending)

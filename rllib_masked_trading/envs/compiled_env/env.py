@@ -68,6 +68,10 @@ class CompiledEnv(gym.Env):
         """A copy of the record as it is now, to draw or to look into."""
         return self.__started().envs.slots["state"][0].copy()[0]
 
+    def read_rng(self) -> np.ndarray:
+        """The state of its `rng`, or nothing before a reset."""
+        return self.__game.envs.slots["random"].copy() if self.__game else np.zeros(0)
+
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
         """In here it runs as plain Python, in which a debugger can stop. It begins with a reset."""
@@ -146,9 +150,7 @@ class _Game:
         terminated, truncated = bool(out.terminated[0]), bool(out.truncated[0])
         observation, info = self._shown()
         self._over = terminated or truncated
-        if self._over:
-            state = envs.slots["state"][0, 0]
-            info |= {name: state[name].item() for name in envs.definition.reported}
+        info |= envs.numbers(0) if self._over else {}
         return observation, float(out.reward[0]), terminated, truncated, info
 
     def _shown(self) -> tuple[np.ndarray, dict[str, Any]]:

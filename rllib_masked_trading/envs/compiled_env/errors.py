@@ -11,18 +11,19 @@ from rllib_masked_trading.envs.compiled_env.draws import METHODS
 from rllib_masked_trading.errors import MaskError, UserError
 
 _ALLOWED = "Compiled code takes numbers, arrays, tuples, `math` and functions of yours"
+_UNKNOWN = "`{0}` cannot be used here. " + _ALLOWED
 _CONSTANT = "constants and globals cannot be changed; keep what changes in the state"
 # What Numba says, and what that means. The first that fits is given.
 _REASONS = {
     r"KeyError: '(\w+)'": "the state has no field `{0}`; declare it in self.state",
-    r"(?:Untyped global name|AttributeError: module) '(\w+)'": "`{0}` cannot be used here. " + _ALLOWED,
+    r"(?:Untyped global name|AttributeError: module) '(?:user\.)?(\w+)'": _UNKNOWN,
     r"Cannot resolve (?:static_)?set(?:attr|item): \(?Record|setitem[^\n]*\n\s*>>> \w+\(Record": (
         "the state has no such field, or this value does not fit it; fill an array with [:]"
     ),
     r"attribute '(\w+)' of type Random|Random\.(\w+)|'(\w+)'\) for Random": (
         f"`rng` draws one number at a time, by {', '.join(METHODS)}"
     ),
-    r"Unknown attribute '(\w+)' of type Module": "`{0}` cannot be used here. " + _ALLOWED,
+    r"Unknown attribute '(\w+)' of type Module": _UNKNOWN,
     r"attribute '(?:append|pop|extend)' of type \w*Tuple": _CONSTANT,
     r"Unknown attribute '(\w+)' of type (\S+)": "a {1} has no `{0}` in compiled code",
     r"setitem\((?:readonly|UniTuple|Tuple)|Cannot modify readonly|STORE_GLOBAL": _CONSTANT,
@@ -36,7 +37,7 @@ _REASONS = {
     r"NRT required": "a GPU cannot make a new array, list or string; keep room in the state",
     r">>> (?:static_)?(\w+)\((.*)\)": "there is no compiled `{0}` of ({1}). " + _ALLOWED,
 }
-_RETURN = "it must return (reward, terminated): a number and a flag"
+_RETURN = "`advance` must return (reward, terminated): a number and a flag"
 _NOISE = re.compile(r"Failed in |Internal error|During:|Rejected as")
 
 
@@ -61,7 +62,8 @@ def compile_error(error: Exception, codes: Sequence[CodeType], advance: CodeType
     if found := re.search(rf'(?<![\w.-])({names})(?:", line | \(|:)(\d+)', text):
         return cannot_compile(files[found[1]], int(found[2]), _reason(text[: found.start()]))
     if "terminated" in text:  # a word of the lines that take its result
-        return cannot_compile(advance.co_filename, advance.co_firstlineno, _RETURN)
+        last = max(line or 0 for _, _, line in advance.co_lines())
+        return cannot_compile(advance.co_filename, last, _RETURN)
     return UserError(f"the env does not compile: {advance.co_filename}\n{_reason(text)}")
 
 
@@ -69,7 +71,7 @@ def run_error(error: Exception, codes: Sequence[CodeType]) -> MaskError:
     """Of an exception in the uncompiled functions."""
     calls = [call for call in traceback.walk_tb(error.__traceback__) if call[0].f_code in codes]
     if not calls:
-        return MaskError(f"the env failed after `advance` ({error}): {_RETURN}")
+        return MaskError(f"the env failed ({error}): {_RETURN}")
     where = _place(calls[-1][0].f_code.co_filename, calls[-1][1])
     return MaskError(f"the env failed: {where}\n{type(error).__name__}: {error}")
 

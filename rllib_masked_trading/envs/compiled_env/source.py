@@ -41,12 +41,17 @@ class CompiledEnvs(Source):
     def seed(self, seed: np.random.SeedSequence) -> None:
         self.slots["random"][:, 0] = seed_words(seed, len(self.slots))
 
+    def numbers(self, index: int) -> dict[str, Any]:
+        """The reported fields of that env, as they are now."""
+        state = self.slots["state"][index, 0]
+        return {name: state[name].item() for name in self.definition.reported}
+
     def new_step(self) -> Step:
         slot = self.definition.slot
         return new_step(len(self.slots), math.prod(slot["observation"].shape), *slot["mask"].shape)
 
     def reset(self, out: Step) -> None:
-        with self.checking(), self._program.compiling():
+        with self.checking():
             self.advance(self._starts, out.mask, out)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
@@ -58,7 +63,8 @@ class CompiledEnvs(Source):
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         try:
-            yield
+            with self._program.compiling():
+                yield
         except UserError:
             raise
         except Exception as error:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.compiled_env.definition import Definition
@@ -14,7 +13,7 @@ from rllib_masked_trading.envs.compiled_env.draws import Random
 from rllib_masked_trading.envs.compiled_env.uncompiled import as_compiled
 from rllib_masked_trading.envs.source import Step
 
-START = -2  # as an action: begin an episode
+SKIP, START = -1, -2  # as actions: stand still, and begin an episode
 FAULT, EPISODES, SUMS = 0, 1, 2  # an env's tally, which ends with a sum for each reported number
 EMPTY_MASK, BAD_REWARD, BAD_OBSERVATION = 1, 2, 3  # faults. An env with one stands still
 
@@ -28,11 +27,6 @@ class Arguments(NamedTuple):
     constants: tuple
     max_steps: int
     restarts: bool  # an env whose episode ends begins the next at once
-
-
-def checked(function: Callable[..., Any]) -> None:
-    """Lets compiled code call a user's function. On the CPU, a bad index in it raises."""
-    register_jitable(forceinline=True, boundscheck=True, _nrt=True)(function)
 
 
 def build(definition: Definition, functions: Sequence[Callable[..., Any]]) -> Callable[..., None]:
@@ -50,7 +44,7 @@ def build(definition: Definition, functions: Sequence[Callable[..., Any]]) -> Ca
         anew, ended = action == START, False
         if anew:
             tally[i, FAULT] = 0
-        elif tally[i, FAULT]:
+        elif action == SKIP or tally[i, FAULT]:
             return
         else:
             reward, terminated = advance(state, constants, action, rng)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
+
+from rllib_masked_trading.compiled import inlined_for
 
 
 def as_compiled(value: Any) -> Any:
@@ -16,11 +17,12 @@ def as_compiled(value: Any) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(as_compiled, value))
     is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
-    return np.asarray(value).view(_Array) if is_array else value
+    # `np.asarray` would lose the fields of an array of the CUDA simulator's.
+    return value.__array__().view(_Array) if is_array else value
 
 
-@overload(as_compiled, inline="always")
-def _unchanged(value):  # type: ignore[no-untyped-def]
+@inlined_for(as_compiled)
+def _unchanged(value: Any) -> Any:
     return lambda value: value
 
 

@@ -37,7 +37,8 @@ class UserCode:
         code, given = function.__code__, _outer_values(function)
         _check_names(code, given)
         cells = {name: CellType() for name in code.co_freevars}
-        space = {"__name__": function.__module__, "__builtins__": builtins}
+        # Loading it from the cache imports its module, and a worker may not have the user's.
+        space: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}
         copy = FunctionType(code, space, None, function.__defaults__, tuple(cells.values()))
         self.copies[function] = copy  # before what it uses, which may use it
         names = sorted({name for each in _codes(code) for name in each.co_names})
@@ -56,7 +57,7 @@ class UserCode:
             return tuple(self._value(each, names, within) for each in value)
         if not self._holds_names(value) or id(value) in within:
             return value
-        stand_in = ModuleType(getattr(value, "__name__", type(value).__name__))
+        stand_in = ModuleType(f"user.{getattr(value, '__name__', type(value).__name__)}")
         for name in names:
             if hasattr(value, name):
                 part = self._value(getattr(value, name), names, (*within, id(value)))

@@ -95,15 +95,23 @@ class DQNTrainer(Trainer):
         if network.state_size:
             sample, count = replay.sample_sequences, -(-count // settings.sequence_length)
         self._steps_due += sampled * settings.replay_ratio / settings.batch_size
-        while self._steps_due >= 1:
-            self._steps_due -= 1
+
+        def step() -> tuple[Column, ...]:
+            """Returns the rows whose priorities it replaced, and what those were."""
             draw = sample(count, self.beta)
             td_errors = self.gradient_step(
                 draw.transitions, draw.weights, draw.unrolled, draw.scale
             )
-            if replay.priorities:
-                self._replaced.append((draw.rows, replay.priorities.values[draw.rows]))
-                replay.priorities.update(draw.rows, td_errors)
+            if not replay.priorities:
+                return ()
+            replaced = replay.priorities.values[draw.rows]
+            replay.priorities.update(draw.rows, td_errors)
+            return draw.rows, replaced
+
+        while self._steps_due >= 1:
+            self._steps_due -= 1
+            replaced = self.in_a_graph(replay.table is None, step) if self.graphs else step()
+            self._replaced += [(replaced[0], replaced[1])] if replaced else []
 
     def gradient_step(
         self, batch: Transitions, weight: Column, unrolled: Unrolled | None = None, scale: Any = 1
@@ -217,6 +225,8 @@ class DQNTrainer(Trainer):
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
+        if self.graphs:  # replay gets new arrays
+            self.graphs.forget()
         if "transitions" in state:
             self.replay.set_state_of_format_1(state["replay"], state["transitions"])
         else:

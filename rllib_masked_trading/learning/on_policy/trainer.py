@@ -58,6 +58,7 @@ class OnPolicyTrainer(Trainer):
         loss = partial(layout_loss, network) if network.layout else policy_loss
         self._loss = self.loss_function(loss)
         self._entropy = Dial(self.device)
+        self._places: dict[tuple, list[Rollout]] = {}  # where a graph reads its rollouts
 
     def schedule(self, steps: int, sampled: int) -> None:
         super().schedule(steps, sampled)
@@ -66,6 +67,19 @@ class OnPolicyTrainer(Trainer):
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         if not sampled:  # every env spent a short rollout on its reset
             return
+        if not (self.graphs and all(shard.has_fixed_shapes for shard in shards)):
+            self._learn(shards, sampled)
+            return
+        key = sampled, *(shard.reward.shape for shard in shards)
+        if key not in self._places:  # as when a runner is lost
+            self.graphs.forget()
+            self._places = {key: [shard.map(torch.empty_like) for shard in shards]}
+        for place, shard in zip(self._places[key], shards, strict=True):
+            for mine, column in zip(place.columns(), shard.columns(), strict=True):
+                mine.copy_(column)
+        self.in_a_graph(None, lambda: self._learn(self._places[key], sampled))
+
+    def _learn(self, shards: list[Rollout], sampled: int) -> None:
         rows = Rows._make(map(join, zip(*map(self.rows, shards), strict=True)))
         sequences = None
         if self.network.state_size:

@@ -60,6 +60,9 @@ class Rollout:
         names = self._per_step + FINAL
         return type(self)(**vars(self) | {name: function(getattr(self, name)) for name in names})
 
+    def columns(self) -> list[Column]:
+        return [getattr(self, name) for name in self._per_step + FINAL]
+
     @property
     def _per_step(self) -> tuple[str, ...]:
         return (*_PER_STEP, "row") if self.windows else _PER_STEP

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.envs.source import Source, Step, is_step, new_step, step_at
+from rllib_masked_trading.learning.graphs import graphs_for
 from rllib_masked_trading.learning.guidance import guided_reward
 from rllib_masked_trading.learning.rollout.actor import Actor
 from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout
@@ -72,6 +73,7 @@ class Collector:
         seed: np.random.SeedSequence,
         reward_scale: float = 1,
         stream: int = 0,
+        graphs: bool = True,
     ) -> None:
         self.source, self.network, self.envs, self.length = source, network, envs, length
         self.device, self._names = network.weights.device, source.names
@@ -79,6 +81,7 @@ class Collector:
         self._reward_scale, self._stream, self._index = reward_scale, stream, 0
         self.generator = new_generator(seed, self.device)
         self.actor = Actor(network, self.generator)
+        self._graphs = graphs_for(network, self.generator) if graphs and source.on_device else None
         step = source.compiled_step() if network.atoms == 1 and not network.forecasts else None
         self._fused = FusedRollout(source, step) if step else None
         self._windows = source.windows() if network.is_q else None
@@ -99,6 +102,14 @@ class Collector:
     @torch.no_grad()
     def roll(self, epsilon: float | None) -> None:
         """Fill the buffers. With a source on the device, the host never waits in here."""
+        if self._graphs:
+            self.actor.epsilon.set(epsilon or 0)
+            self._graphs.run(epsilon is None, lambda: self._roll(epsilon))
+        else:
+            self._roll(epsilon)
+        self._index += 1
+
+    def _roll(self, epsilon: float | None) -> None:
         columns: dict[str, Any] = self._arrays or self._columns
         actor = self.actor
         for name in CARRIED:
@@ -114,7 +125,6 @@ class Collector:
         if self.source.guided:
             own = self._columns
             own["reward"] += guided_reward(own["guide"][:-1], own["action"])
-        self._index += 1
 
     def _play(self, greedy: bool) -> None:
         device, scores = self.device, []
@@ -167,10 +177,6 @@ class Collector:
         }
         rollout, raw_reward = self._rollout(columns, np.count_nonzero(is_step(arrays["action"])))
         return rollout.to(destination), raw_reward
-
-    def buffers(self) -> Rollout:
-        """The last `roll` of a source on the device, not copied: what a CUDA graph learns from."""
-        return self._rollout(dict(self._columns))[0]
 
     def _rollout(self, columns: dict[str, Any], steps: Any = None) -> tuple[Rollout, Tensor]:
         raw_reward = columns.pop("raw_reward")

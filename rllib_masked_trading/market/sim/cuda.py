@@ -1,4 +1,9 @@
-"""The same step as in `cpu.py`, on a GPU."""
+"""The same step as in `cpu.py`, on a GPU.
+
+An account has a thread. A book has one for what its names must do in order, since they share cash
+and limits: taking turns, and the ledger. Then each name has a thread of its own for all that it
+shows.
+"""
 
 from typing import Any
 
@@ -10,7 +15,10 @@ from rllib_masked_trading.envs.cuda import CudaSource
 from rllib_masked_trading.envs.source import Step, Windows
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.sim import joint_mask, saved_state, step, timeline
+from rllib_masked_trading.market.sim.observation import sum_book
 from rllib_masked_trading.market.sim.timeline import Book, book_at, unpack
+
+ALL, ENDED = 0, 1  # which books a kernel is for
 
 
 @inlined
@@ -18,6 +26,40 @@ def _resume(arguments: tuple, i: int) -> None:
     market, universe, books = unpack(arguments)
     timeline.resume(book_at(books, i), market, universe)
     joint_mask.write_own(book_at(books, i), market, universe)
+
+
+@inlined
+def move_book(arguments: tuple, i: int, out: Step) -> None:
+    market, universe, books = unpack(arguments)
+    book = book_at(books, i)
+    timeline.move(book, market, universe)
+    step.write_outcome(book, market, universe, out, i * len(book.rows))
+    sum_book(book, market, universe)
+
+
+@inlined
+def start_book(arguments: tuple, i: int, which: int, out: Step) -> None:
+    market, universe, books = unpack(arguments)
+    book = book_at(books, i)
+    if _is_among(which, out, i * len(book.rows)):
+        timeline.draw_episode(book.episode[0], market.spans, market.episode_length)
+        timeline.start(book, market, universe)
+        sum_book(book, market, universe)
+
+
+@inlined
+def show_name(arguments: tuple, row: int, which: int, out: Step) -> None:
+    market, universe, books = unpack(arguments)
+    i, k = divmod(row, books.rows.shape[1])
+    if _is_among(which, out, row):
+        if which == ENDED:
+            step.keep_as_final(out, row)
+        step.show_names(book_at(books, i), market, universe, range(k, k + 1), out, row - k)
+
+
+@inlined
+def _is_among(which: int, out: Step, row: int) -> bool:
+    return which == ALL or out.terminated[row] or out.truncated[row]
 
 
 class CudaBooks(CudaSource):
@@ -28,7 +70,10 @@ class CudaBooks(CudaSource):
         self._upload(market.arguments(self._host), count)
 
     def reset(self, out: Step) -> None:
-        self._launch(step.restart, out)
+        if self.joint:
+            self._start(ALL, out)
+        else:
+            self._launch(step.restart, out)
 
     def choose(
         self, preference: np.ndarray, greedy: bool, actions: np.ndarray, mask: np.ndarray
@@ -36,7 +81,16 @@ class CudaBooks(CudaSource):
         self._launch(step.choose, preference, greedy, actions, mask)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
-        self._launch(step.advance, actions, out)
+        if self.joint:
+            self._launch(move_book, out)
+            self._launch(show_name, ALL, out, each=self.names)
+            self._start(ENDED, out)
+        else:
+            self._launch(step.advance, actions, out)
+
+    def _start(self, which: int, out: Step) -> None:
+        self._launch(start_book, which, out)
+        self._launch(show_name, which, out, each=self.names)
 
     def windows(self) -> Windows | None:
         return self.market.windows()

@@ -56,7 +56,19 @@ def write_own(
     first: int = 0,
 ) -> None:
     """What each name's own rules block, and what they allow in the rows of `mask` from `first`."""
-    for k in range(names_in(book, universe)):
+    write_own_of(book, market, universe, range(names_in(book, universe)), mask, first)
+
+
+@inlined
+def write_own_of(
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    names: range,
+    mask: np.ndarray | None,
+    first: int,
+) -> None:
+    for k in names:
         bar, terms = bar_of(book, market, universe, k), terms_in(book, market, k)
         for action in range(len(market.levels)):
             level = level_of(book, k, action)

@@ -13,7 +13,7 @@ from rllib_masked_trading.market.kernel.ledger import equity_at, terms_of, unrea
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.rules.limits import claim_quantity, clear, count
-from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe, room_of
+from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe, names_in, room_of
 
 ACCOUNT_FEATURES = 3
 LIMIT_FEATURES = 11  # with `rules.observe_limits`; docs/rules.md lists them
@@ -36,12 +36,38 @@ def observe_book(
     book: Book, market: MarketArrays, universe: Universe | None, out: np.ndarray, first: int
 ) -> None:
     """Write a row of `out [rows, D]` for each name, from `first`."""
+    sum_book(book, market, universe)
+    observe_names(book, market, universe, range(names_in(book, universe)), out, first)
+
+
+@inlined
+def sum_book(book: Book, market: MarketArrays, universe: Universe | None) -> None:
+    """What each name sees of all. After it, names can be observed in any order, or at once."""
+    if universe is not None:
+        room, terms = room_of(book, universe), market.terms[0]
+        clear(room, max(book.equity[1], 1e-100))
+        for k in range(len(book.accounts)):
+            account = book.accounts[k]
+            claim_quantity(room.claims[k], account, account.quantity, book.bars[k].close, terms)
+            count(room, room.claims[k], 1)
+        _sum_features(book, market.features)
+
+
+@inlined
+def observe_names(
+    book: Book,
+    market: MarketArrays,
+    universe: Universe | None,
+    names: range,
+    out: np.ndarray,
+    first: int,
+) -> None:
     if universe is None:
         row = book.rows[0]
         account, bar = book.accounts[0], market.tape[row]
         observe(account, bar, market.features, row, market.terms[0], out[first])
     else:
-        _observe_together(book, market, universe, out, first)
+        _observe_together(book, market, universe, names, out, first)
 
 
 @inlined
@@ -95,25 +121,19 @@ def _observe_limits(account: Account, bar: Bar, terms: Terms, out: np.ndarray, a
 
 @inlined
 def _observe_together(
-    book: Book, market: MarketArrays, universe: Universe, out: np.ndarray, first: int
+    book: Book, market: MarketArrays, universe: Universe, names: range, out: np.ndarray, first: int
 ) -> None:
     """Each name's own observation, the book's state, and a summary of the others.
 
     Nothing in it depends on the order of the names, or grows with their number.
     """
     room, terms, width = room_of(book, universe), market.terms[0], market.features.shape[1]
-    equity = max(book.equity[1], 1e-100)
-    clear(room, equity)
-    for k in range(len(book.accounts)):
-        account = book.accounts[k]
-        claim_quantity(room.claims[k], account, account.quantity, book.bars[k].close, terms)
-        count(room, room.claims[k], 1)
-    members = _sum_features(book, market.features)
+    equity, members = max(book.equity[1], 1e-100), int(book.moments[width, 0])
     total, limits = room.total[0], room.limits[0]
     slots = min(limits.max_names, max(members, total.names, 1))
     most = min(limits.max_gross, slots * terms.leverage)
     at = out.shape[1] - book_features(width)
-    for k in range(len(book.accounts)):
+    for k in names:
         seen, row, claim = out[first + k], book.rows[k], room.claims[k]
         if row < universe.names[k].first:
             for i in range(len(seen)):
@@ -139,8 +159,8 @@ def _observe_together(
 
 
 @inlined
-def _sum_features(book: Book, features: np.ndarray) -> int:
-    """Over the names that have a bar and may be held. Returns how many they are."""
+def _sum_features(book: Book, features: np.ndarray) -> None:
+    """Over the names that have a bar and may be held."""
     members = 0
     for i in range(features.shape[1]):
         book.moments[i, 0] = book.moments[i, 1] = 0.0
@@ -151,7 +171,7 @@ def _sum_features(book: Book, features: np.ndarray) -> int:
                 value = np.float64(features[book.rows[k], i])
                 book.moments[i, 0] += value
                 book.moments[i, 1] += value * value
-    return members
+    book.moments[features.shape[1], 0] = members
 
 
 @inlined

@@ -20,7 +20,7 @@ from rllib_masked_trading.market.kernel.exits import LIQUIDATION, delisting_pric
 from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
 from rllib_masked_trading.market.kernel.records import Bar
 from rllib_masked_trading.market.sim import joint_mask
-from rllib_masked_trading.market.sim.observation import observe_book
+from rllib_masked_trading.market.sim.observation import observe_names, sum_book
 from rllib_masked_trading.market.sim.timeline import (
     Book,
     MarketArrays,
@@ -67,7 +67,7 @@ def advance(
     first = i * names_in(book, universe)
     _place_order(book, market, universe, actions[first])
     move(book, market, universe)
-    _write_outcome(book, market, universe, out, first)
+    write_outcome(book, market, universe, out, first)
     anew = restarts and (out.terminated[first] or out.truncated[first])
     while True:  # so that the view is compiled once
         _write_view(book, market, universe, out, first)
@@ -96,12 +96,17 @@ def _start_episode(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
     for row in range(first, first + names_in(book, universe)):
-        for column in range(out.observation.shape[1]):
-            out.final_observation[row, column] = out.observation[row, column]
-        for action in range(out.mask.shape[1]):
-            out.final_mask[row, action] = out.mask[row, action]
+        keep_as_final(out, row)
     draw_episode(book.episode[0], market.spans, market.episode_length)
     start(book, market, universe)
+
+
+@inlined
+def keep_as_final(out: Step, row: int) -> None:
+    for column in range(out.observation.shape[1]):
+        out.final_observation[row, column] = out.observation[row, column]
+    for action in range(out.mask.shape[1]):
+        out.final_mask[row, action] = out.mask[row, action]
 
 
 @inlined
@@ -111,7 +116,7 @@ def _place_order(book: Book, market: MarketArrays, universe: Universe | None, ac
 
 
 @inlined
-def _write_outcome(
+def write_outcome(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
     """Rewards and ends. Each name is credited with its own profit, scaled so that all sum to the
@@ -174,15 +179,24 @@ def _weight_and_row(book: Book, bar: Bar, k: int) -> tuple[float, int]:
 def _write_view(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
-    """The observation, the mask of each name's own rules, the label and the guide."""
-    observe_book(book, market, universe, out.observation, first)
-    joint_mask.write_own(book, market, universe, out.mask, first)
-    for k in range(names_in(book, universe) * (market.horizon > 0)):
+    sum_book(book, market, universe)
+    show_names(book, market, universe, range(names_in(book, universe)), out, first)
+
+
+@inlined
+def show_names(
+    book: Book, market: MarketArrays, universe: Universe | None, names: range, out: Step, first: int
+) -> None:
+    """The observation, the mask of each name's own rules, the label and the guide. After
+    `sum_book`, no name writes what another reads, and a GPU shows them all at once."""
+    observe_names(book, market, universe, names, out.observation, first)
+    joint_mask.write_own_of(book, market, universe, names, out.mask, first)
+    for k in names if market.horizon > 0 else range(0):
         end = book.episode[0].end
         if universe is not None:
             end = -1 if book.bars[k].absent else universe.names[k].last
         out.label[first + k] = label(book.rows[k], end, market)
-    for k in range(names_in(book, universe) * (len(market.outlook) > 0)):
+    for k in names if len(market.outlook) else range(0):
         bar, terms = bar_of(book, market, universe, k), terms_in(book, market, k)
         write_regrets(
             book.accounts[k], bar, market.levels, terms, market.outlook[max(book.rows[k], 0)],

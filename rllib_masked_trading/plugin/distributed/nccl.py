@@ -25,6 +25,9 @@ def nccl_group(
         if any(each.address == address for each in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
+    # Or torch's watchdog would end this process when another member is lost.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+
     def make(store: distributed.Store) -> Any:
         torch.cuda.set_device(device)
         group: Any = distributed.ProcessGroupNCCL(store, rank, count, timeout)  # type: ignore[attr-defined, arg-type]

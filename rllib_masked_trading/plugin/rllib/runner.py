@@ -187,7 +187,8 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
             recorder.attach(env, env_context(config, index))
         scale = config.reward_scale or (self.market.reward_scale if self.market else 1)
         network, length = self.network.to(device), config.rollout_length(count)
-        return Collector(source, network, count, length, action_seed, scale, index)
+        graphs = self._settings.cuda_graphs
+        return Collector(source, network, count, length, action_seed, scale, index, graphs)
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return guarded(func, self, *args, **kwargs)

@@ -32,7 +32,14 @@ HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
 
 # A resume may change the keys under FREE, but for these.
 FIXED_RUN = ("run.seed", "run.seeds", "run.envs", "run.metric")
-FREE = ("run.", "walk_forward.", "algorithm.compile", "env.episodes", "env.max_steps")
+FREE = (
+    "run.",
+    "walk_forward.",
+    "algorithm.compile",
+    "algorithm.cuda_graphs",
+    "env.episodes",
+    "env.max_steps",
+)
 
 
 def _arrays(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

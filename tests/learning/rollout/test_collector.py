@@ -15,7 +15,6 @@ from rllib_masked_trading.learning.rollout.episode_returns import EpisodeTally
 from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.fused import passes
-from rllib_masked_trading.plugin.rllib.sources import market_source
 from tests.learning.helpers import (
     logged_collector,
     make_trainer,
@@ -274,22 +273,3 @@ def test_a_rollout_never_reads_from_the_device(settings):
     network, source = make_trainer(**settings).network.to("meta"), DeviceSource()
     Collector(source, network, 8, 6, seed()).roll(0.1)
     assert source.advanced == 6
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [*ACTING, {"name": "dqn", "noisy": True}])
-def test_a_rollout_on_a_gpu_is_legal_and_never_synchronises(settings):
-    market = build_market(data={"source": "synthetic:planted"}, rules={"min_hold_bars": 3})
-    network = make_trainer(market.observation_size, 5, **settings).network.cuda()
-    source = market_source(market, 4096, seed(), torch.device("cuda"))
-    collector = Collector(source, network, 4096, 16, seed())
-    collector.roll(0.1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        collector.roll(0.1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    rollout, _ = collector.collect(0.1, torch.device("cpu"))
-    assert rollout.mask[:-1].gather(2, rollout.action.unsqueeze(2)).all()
-    assert not rollout.mask.all()

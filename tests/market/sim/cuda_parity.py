@@ -1,4 +1,4 @@
-"""Compares the CUDA simulator with the CPU one. As a script, for Numba's simulator."""
+"""Compares the CUDA simulator with the CPU one."""
 
 from dataclasses import replace
 
@@ -63,6 +63,7 @@ def check_parity(device, envs, steps, market=None):
     cpu, gpu = Books(market, envs, seed), CudaBooks(market, envs, seed)
     expected, actions = market.new_step(envs * market.names), np.zeros(envs * market.names, int)
     *tensors, on_device = (torch.tensor(array, device=device) for array in (*expected, actions))
+    tensors = [each.float() if each.is_floating_point() else each for each in tensors]
     out, traded = Step(*map(gpu.view, tensors)), 0
     cpu.reset(expected)
     gpu.reset(out)
@@ -88,9 +89,3 @@ def check_parity(device, envs, steps, market=None):
             gpu.set_state(cpu.get_state())
             cpu.set_state(gpu.get_state())
     assert traded > envs * market.names * steps / 5
-
-
-if __name__ == "__main__":
-    check_parity("cpu", envs=12, steps=40)
-    check_parity("cpu", envs=3, steps=30, market=small_book())
-    print("equal")
