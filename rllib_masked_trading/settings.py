@@ -34,7 +34,7 @@ _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 # Settings that hold tickers or headings. YAML would take ON, TRUE, 0x1 or 1.10 for something else.
 _NAMES = re.compile(
     r"((set|space)\.)?data\.(context\.[^.]+\.)?"
-    r"(symbols?|(trusted_)?columns|header|roles|where|features\.([^.]+\.)?(of|label))(\..*)?"
+    r"(symbols?|(trusted_)?columns|header|roles|where|renames|features\.([^.]+\.)?(of|label))(\..*)?"
 )
 
 

@@ -64,6 +64,9 @@ class Bars:
     moved_back: bool = False  # the source's times were found to be ends, with no setting to say so
     # If no setting names a zone: the offset from UTC that the source's times carry, or NO_ZONE.
     unnamed_zone: str = ""
+    aliases: dict[str, str] = field(default_factory=dict)  # former tickers, and their symbols
+    # Where a column says whether a small adjustment is in shares: the new ones for one old, or NaN.
+    splits: np.ndarray | None = None
     futures: Futures | None = None  # if any symbol is one
 
     def __len__(self) -> int:

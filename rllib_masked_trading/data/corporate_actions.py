@@ -1,6 +1,7 @@
 """Splits and dividends, from how the adjusted close moves against the traded one.
 
-Each follows from two neighbouring bars alone, so a live account finds what a backtest does.
+Each follows from two neighbouring bars alone, so a live account finds what a backtest does,
+unless a column of the source says otherwise.
 """
 
 import math
@@ -9,7 +10,8 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, Bars, within_symbol
 
-SMALLEST_SPLIT = 1.19  # 6-for-5. A smaller change is paid in cash
+SMALLEST_SPLIT = 1.19  # 6-for-5. A smaller change is paid in cash, unless it is
+BONUSES = (11 / 10, 23 / 20)  # exactly one of these, which few dividends are as large as
 FRACTIONS = tuple(new / old for old in range(2, 6) for new in range(old + 1, 13))
 SAME_DAY_DIVIDEND = 0.03  # the largest, as a share of the price
 NOISE = 1e-5  # of vendors' factors, which are kept in 32 bits
@@ -30,6 +32,11 @@ def find_actions(bars: Bars) -> tuple[np.ndarray, np.ndarray]:
     for i in np.flatnonzero(np.maximum(change, 1 / change) >= SMALLEST_SPLIT):
         noise[i] = max(noise[i], NEAR_A_RATIO)
         ratio[i] = usual_ratio(change[i], noise[i])
+    for bonus in BONUSES:
+        ratio[np.abs(change / bonus - 1) <= noise] = bonus
+    if bars.splits is not None:
+        stated = bars.splits[rows + 1]
+        ratio = np.where(np.isnan(stated), ratio, stated)
     paid = 1 - ratio / change
     split, dividend = np.ones(len(bars)), np.zeros(len(bars))
     split[rows], dividend[rows] = ratio, np.where(np.abs(paid) > noise, paid * close[rows], 0)

@@ -118,6 +118,7 @@ def trading_fingerprints(bars: Bars) -> dict[str, str]:
     flags = {name: bars.columns[name] for name in FLAG_DEFAULTS if name in bars.columns}
     parts = {
         "prices as traded": {"close": bars.traded.get("close", bars.close)},
+        **({} if bars.splits is None else {"splits": {"splits": bars.splits}}),
         "0/1 columns": flags,
         **{f"values of {name!r}": {name: bars.costs[name]} for name in sorted(bars.costs)},
     }

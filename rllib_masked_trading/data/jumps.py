@@ -60,11 +60,11 @@ class Jump(NamedTuple):
         return f"from {self.before:.6g} to {self.after:.6g}, like a {'-for-'.join(terms)} split"
 
 
-def find_jumps(bars: Bars) -> list[Jump]:
+def find_jumps(bars: Bars, version: int = 3) -> list[Jump]:
     """Those that fit a split, and that the bars around them give no other reason for."""
     far = _apart(bars.close[:-1], bars.open[1:], GAP) & within_symbol(bars.offsets)
     jumps = (Jump.at(bars, row) for row in (np.flatnonzero(far) + 1).tolist())
-    return [jump for jump in jumps if _is_like_a_split(bars, jump)]
+    return [jump for jump in jumps if _is_like_a_split(bars, jump, version)]
 
 
 def moves_within(bars: Bars) -> list[Jump]:
@@ -115,7 +115,7 @@ def _around(bars: Bars, jump: Jump) -> tuple[slice, np.ndarray, np.ndarray]:
     return own, before, np.arange(jump.row + 1, min(own.stop, jump.row + NEARBY))
 
 
-def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
+def _is_like_a_split(bars: Bars, jump: Jump, version: int) -> bool:
     own, before, after = _around(bars, jump)
     others = np.append(before[1:], after)
     usual = _usual_move(bars.open[others], bars.close[others - 1])
@@ -125,14 +125,16 @@ def _is_like_a_split(bars: Bars, jump: Jump) -> bool:
         return False
     if jump.size >= LARGE:
         return True
-    if jump.size < NEWS_UP_TO and _is_news(bars, jump, before, 4):
+    volumes = bars.volume[before], bars.volume[after]
+    # News leaves the volume higher. A reverse split may bring a peak too, and then leaves it lower.
+    fewer = version > 2 and jump.ratio < 1 and _volume_follows(*volumes, jump.ratio)
+    if jump.size < NEWS_UP_TO and not fewer and _is_news(bars, jump, before, 4):
         return False
     off = abs(np.log(jump.size / jump.nearest))  # the price's own move, if it was that split
     if jump.nearest in USUAL:
         return bool(off < np.clip(2.5 * usual, 0.07, 0.12))
     if jump.ratio == 3 / 2:
         return bool(off < 0.045)
-    volumes = bars.volume[before], bars.volume[after]
     calm = off < 0.02 and not _is_news(bars, jump, before, 1)
     return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from rllib_masked_trading.credentials import without_secrets
-from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP
+from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MAX_BARS, MEMBERSHIP
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.data.locations import absolute
@@ -28,12 +28,22 @@ _TIMING = ("delay", "max_age", "stamped")
 _LAYOUT = (
     *("source", "symbols", "separator", "encoding", "skip_rows", "header", "roles", "decimal"),
     *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
-    *("outside_range", "where", "jumps"),
+    *("outside_range", "where", "jumps", "returns", "wide"),
 )
 JUMP_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 Role = Literal[
-    "timestamp", "time", "symbol", "open", "high", "low", "close", "adj_close", "volume", "contract"
+    "timestamp",
+    "time",
+    "symbol",
+    "open",
+    "high",
+    "low",
+    "close",
+    "adj_close",
+    "volume",
+    "contract",
+    "id",
 ]
 
 
@@ -133,6 +143,9 @@ class DataSettings(Section):
         "book_columns": False,
         "reader_version": 1,
         "jumps": None,
+        "returns": None,
+        "wide": None,
+        "renames": {},
     }
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
@@ -182,13 +195,21 @@ class DataSettings(Section):
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
     encoding: str = "utf-8"
     """The encoding of a text file, such as `utf-16` or `cp1252`."""
-    skip_rows: int | None = Field(default=None, ge=0, le=1000)
+    skip_rows: int | None = Field(default=None, ge=0, le=MAX_BARS)
     """Lines above the header (or above the first bar, without one). Unset, they are found."""
     header: Names | None = None
     """The names of the columns, in order, for a file that has no header."""
     roles: dict[Role, str | None] = Field(default={})
     """Which column holds what, such as `{close: Last, timestamp: Day}`. `time` is a separate
-    column for the time of day. `null` ignores a column that was recognised."""
+    column for the time of day, and `id` stays the same when a ticker is renamed. `null` ignores a
+    column that was recognised."""
+    wide: bool | None = None
+    """Whether each column is one symbol's closes or returns. Unset, the headings say."""
+    returns: Literal["percent", "fraction", None] = None
+    """The table holds [returns](data.md#returns) in this unit, which are compounded from 100."""
+    renames: dict[str, str | None] = Field(default={})
+    """Tickers that were [renamed](data.md#renamed-tickers), as `{FB: META}`. `null` says that one
+    really ended."""
     symbol: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The symbol of files without a symbol column. Unset, it comes from each file's name."""
     decimal: Literal[".", ",", None] = None
@@ -213,7 +234,7 @@ class DataSettings(Section):
     duplicates: Literal["error", "first", "last"] = "error"
     """Which to keep of rows that share a symbol and a time but differ."""
     bad_prices: Literal["error", "drop"] = "error"
-    """What to do with a bar that has a zero, negative or partly missing price."""
+    """What to do with a bar that has a zero or negative price, or with no close."""
     outside_range: Literal["error", "widen", "close-only", "drop"] = "error"
     """What to do when an open or close lies outside low..high: stretch the bar to hold it, use
     nothing but the closes of that symbol, or drop the bar."""
@@ -266,12 +287,12 @@ class DataSettings(Section):
             raise ValueError(f"{value!r} cannot separate fields")
         return value
 
-    @field_validator("roles", mode="before")
+    @field_validator("roles", "renames", mode="before")
     @classmethod
     def _names_are_text(cls, value: object) -> object:
         if not isinstance(value, Mapping):
             return value
-        return {role: str(name) if type(name) is int else name for role, name in value.items()}
+        return {str(key): str(name) if type(name) is int else name for key, name in value.items()}
 
     @field_validator("encoding")
     @classmethod

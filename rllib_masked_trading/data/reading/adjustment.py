@@ -10,7 +10,8 @@ from rllib_masked_trading.data.corporate_actions import SMALLEST_SPLIT
 from rllib_masked_trading.data.jumps import BODY, LARGE, Jump, find_jumps, is_clear, moves_within
 from rllib_masked_trading.data.reading import split_factors
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.columns.vendors import FACTORS
+from rllib_masked_trading.data.reading.columns.layout import RETURN
+from rllib_masked_trading.data.reading.columns.vendors import DIVIDENDS, FACTORS
 from rllib_masked_trading.data.reading.merging import bars_of
 from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.settings import JUMP_DAY, DataSettings
@@ -20,6 +21,7 @@ LISTED = 200  # jumps in one message
 
 class Adjustment(NamedTuple):
     traded: dict[str, np.ndarray]  # `Bars.traded`
+    splits: np.ndarray | None  # `Bars.splits`
     unsettled: list[Jump]
 
 
@@ -35,18 +37,22 @@ def adjust(rows: Rows, settings: DataSettings, *, seek_jumps: bool = True) -> Ad
         factor = np.nan_to_num(adjusted / rows["close"], nan=1)
         _scale(rows, factor, "the adjusted close; data.adjust turns that off")
         adjusted = np.where(np.isnan(adjusted), traded["close"], adjusted)
-    by_adjusted_close = rows["close"]
+    by_adjusted_close, as_given = rows["close"], traded["close"]
     if as_traded is None and (shares := _split_since(rows, traded)) is not None:
         adjusted = rows["close"] if adjusted is None else adjusted
         traded = {name: prices * shares for name, prices in traded.items()}
         rows.fields["volume"] = rows["volume"] / shares
-    _adjust_by_columns(rows, settings, traded["close"])
+    splits = None
+    if settings.adjust:
+        steps = _adjust_by_columns(rows, settings, traded["close"])
+        _adjust_by_dividends(rows, settings, as_given, steps)
+        splits = _stated_splits(rows, traded["close"]) if settings.reader_version > 2 else None
     if settings.reader_version > 1 and rows["close"] is not traded["close"]:
         _restate_shown_splits(rows, traded)
     unsettled = _adjust_jumps(rows, settings, traded) if seek_jumps else []
     if rows["close"] is not by_adjusted_close:
         adjusted = rows["close"]
-    return Adjustment({} if adjusted is None else traded | {ADJUSTED: adjusted}, unsettled)
+    return Adjustment({} if adjusted is None else traded | {ADJUSTED: adjusted}, splits, unsettled)
 
 
 def refusal(source: str, jumps: list[Jump]) -> str | None:
@@ -103,20 +109,67 @@ def _is_adjusted(close: np.ndarray, traded_close: np.ndarray) -> bool:
     return bool(np.ptp(np.log(close / traded_close)) > split_factors.ROUNDING)
 
 
-def _adjust_by_columns(rows: Rows, settings: DataSettings, traded_close: np.ndarray) -> None:
+def _adjust_by_columns(
+    rows: Rows, settings: DataSettings, traded_close: np.ndarray
+) -> np.ndarray | None:
+    """Returns the steps that columns of splits have made, if any."""
+    splits = None
     for key in filter(rows.fields.__contains__, split_factors.HEADINGS):
-        values, steps = rows.fields.pop(key), np.zeros(len(rows))
+        steps = np.zeros(len(rows))
         for own in _shares(rows):
             close = rows["close"][own]
             if len(close) > 1 and not _is_adjusted(close, traded_close[own]):
                 opens = rows["open"][own] * traded_close[own] / close
-                bars = rows["time"][own], opens, traded_close[own]
-                steps[own][1:] = split_factors.shown_steps(key, values[own], *bars)
-        _take_steps(rows, steps, f"the {key} column; data.adjust turns that off")
-        if key in FACTORS and steps.any():  # or what `load_bars` returns would be adjusted again
-            for name in rows.columns.keys() - settings.needed_columns.keys():
-                if headings.plain(name) == key:
-                    del rows.columns[name]
+                bars = rows["time"][own], opens, traded_close[own], settings.reader_version
+                steps[own][1:] = split_factors.shown_steps(key, rows[key][own], *bars)
+        _take_column(rows, settings, key, steps)
+        if FACTORS.get(key, "multiplier") != "multiplier":
+            splits = steps if splits is None else splits + steps
+    return splits
+
+
+def _adjust_by_dividends(
+    rows: Rows, settings: DataSettings, given: np.ndarray, splits: np.ndarray | None
+) -> None:
+    """For the symbols whose closes, as `given`, nothing but `splits` has adjusted."""
+    if not (key := next(filter(rows.fields.__contains__, DIVIDENDS), None)):
+        return
+    steps = np.zeros(len(rows))
+    unsplit = given if splits is None else given * np.exp(-_later(rows, splits))
+    for own in _shares(rows):
+        close = rows["close"][own]
+        if len(close) > 1 and not _is_adjusted(close, unsplit[own]):
+            share = (rows[key][own] * close / given[own])[1:] / close[:-1]
+            # yfinance lists dividends beside prices that allow for them, and so are not in cents.
+            in_cents = np.mean(np.abs(given[own].round(2) / given[own] - 1) < 2e-7) > 0.9
+            paid = bool(in_cents) or not (key == "dividends" and "stocksplits" in rows.fields)
+            gaps = np.log(close[:-1] / rows["open"][own][1:])
+            steps[own][1:] = split_factors.dividend_steps(share, gaps, paid=paid)
+    _take_column(rows, settings, key, steps)
+
+
+def _take_column(rows: Rows, settings: DataSettings, key: str, steps: np.ndarray) -> None:
+    _take_steps(rows, steps, f"the {key} column; data.adjust turns that off")
+    if key in (*FACTORS, *DIVIDENDS) and steps.any():  # or `load_bars` would adjust them again
+        for name in rows.columns.keys() - settings.needed_columns.keys():
+            if headings.plain(name) == key:
+                del rows.columns[name]
+
+
+def _stated_splits(rows: Rows, traded_close: np.ndarray) -> np.ndarray | None:
+    """A small adjustment is paid in shares if a column of splits has it, or one of dividends does
+    not; and else in cash."""
+    splits = (key for key in FACTORS if "split" in key)
+    if not (key := next(filter(rows.fields.__contains__, (*splits, *DIVIDENDS)), None)):
+        return None
+    factor, listed = rows["close"] / traded_close, rows[key] > 0
+    change = np.where(np.diff(rows["symbol"], prepend=-1) == 0, factor / np.roll(factor, 1), 1)
+    stated = (
+        np.where(listed, rows[key], 1) if key in FACTORS else np.where(listed, 1, change.round(3))
+    )
+    small = (change > 1.01) & (change < SMALLEST_SPLIT)
+    small &= (stated >= 1) & (stated < change + split_factors.ROUNDING)
+    return np.where(small, stated, np.nan) if small.any() else None
 
 
 def _restate(rows: Rows, traded: Mapping[str, np.ndarray], row: int, ratio: float) -> None:
@@ -160,16 +213,17 @@ def _adjust_jumps(
     bars, steps, unsettled = bars_of(rows, []), np.zeros(len(rows)), []
     thorough = settings.reader_version > 1
     within = {jump.row: jump for jump in moves_within(bars)} if thorough else {}
+    # A future's close jumps at its rolls, and a return that is given needs no guess.
+    vouched = [rows[key] for key in (IN_POINTS, RETURN) if key in rows.fields]
     jumps = {
         jump.row: jump
-        for jump in (*find_jumps(bars), *within.values())
-        if _unexplained(bars, jump, traded["close"], thorough=thorough)
+        for jump in (*find_jumps(bars, settings.reader_version), *within.values())
+        if all(np.isnan(values[jump.row]) for values in vouched)
+        and _unexplained(bars, jump, traded["close"], thorough=thorough)
     }
     found = {jump.name for jump in jumps.values()}
     jumps |= {jump.row: jump for jump in _named(bars, settings, within) if jump.name not in found}
     for row, jump in sorted(jumps.items()):
-        if bars.futures and bars.futures.symbols[bars.symbols.index(jump.symbol)]:
-            continue
         answer = _answer(jump, settings)
         if answer is None and settings.adjust and settings.reader_version > 1:
             unsettled.append(jump)

@@ -8,7 +8,7 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
 from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading import adjustment
+from rllib_masked_trading.data.reading import adjustment, returns
 from rllib_masked_trading.data.reading.checks import clocks, validation
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather, tables
@@ -89,6 +89,7 @@ def _rows(settings: DataSettings) -> Rows:
     if problem := clocks.mismatch(rows.clocks, settings):
         raise UserError(problem)
     validation.drop_duplicates(rows, settings)
+    returns.settle(rows, settings)
     notes = len(rows.notes)
     if rows.fields.keys() & {"open", "high", "low", "adj_close"} or settings.bad_prices == "drop":
         validation.complete_prices(rows, settings)

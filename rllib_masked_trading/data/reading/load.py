@@ -9,7 +9,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
-from rllib_masked_trading.data.reading import adjustment
+from rllib_masked_trading.data.reading import adjustment, renames, returns
 from rllib_masked_trading.data.reading.checks import anomalies, clocks, costs, futures, validation
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
@@ -64,7 +64,9 @@ def load_bars(
         columns[TRADED] = bars.traded["close"]
     if held := bars.futures:
         is_future = np.repeat(held.symbols, np.diff(bars.offsets))
-        columns[ADJUSTED] = np.where(is_future, held.adj_close, columns.get(ADJUSTED, np.nan))
+        columns[ADJUSTED] = np.where(
+            is_future, held.adj_close, np.asarray(columns.get(ADJUSTED, np.nan))
+        )
         columns[CONTRACT] = pd.array([None, *held.names[1:]], "str").take(held.contract)
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
     if bars.sector is not None:
@@ -97,6 +99,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     validation.sort(rows)
     clocks.settle_stamps(rows, settings)
     validation.drop_duplicates(rows, settings)
+    returns.settle(rows, settings)
     futures.set_apart(rows, settings, roles["close"])
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
@@ -107,14 +110,18 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     validation.complete_volume(rows)
     closes = _end_closes(rows)
+    renamed = renames.unsettled(rows, settings)
     # An open that does not belong to its bar shows no jump.
-    traded, jumps = adjustment.adjust(rows, settings, seek_jumps=not problem)
+    traded, splits, jumps = adjustment.adjust(rows, settings, seek_jumps=not problem)
     problem = problem or adjustment.refusal(settings.source_name, jumps)
     problem = problem or clocks.mismatch(rows.clocks, settings)
     if "symbol" not in roles:
         problem = problem or anomalies.pieces_as_symbols(rows, settings)
+    problem = problem or renamed
     cost_columns = costs.set_apart(rows, settings)
-    bars = replace(bars_of(rows, settings.trusted_columns), costs=cost_columns, traded=traded)
+    bars = replace(
+        bars_of(rows, settings.trusted_columns), costs=cost_columns, traded=traded, splits=splits
+    )
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
     bars = clocks.with_clocks(bars, rows.clocks, settings)
     rows.notes += anomalies.look_ahead(bars, settings)

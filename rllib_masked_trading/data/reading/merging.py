@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from rllib_masked_trading.data.bars import CONTRACT, SECTOR, Bars, Futures
+from rllib_masked_trading.data.reading import renames
 from rllib_masked_trading.data.reading.checks import validation
+from rllib_masked_trading.data.reading.columns.layout import ALIAS, ID
+from rllib_masked_trading.data.reading.extraction import table_rows
 from rllib_masked_trading.data.reading.formats.opening import open_tables
 from rllib_masked_trading.data.reading.formats.tables import (
     EmptyFileError,
@@ -15,7 +19,7 @@ from rllib_masked_trading.data.reading.formats.tables import (
     check_size,
     frame_table,
 )
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows, table_rows
+from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.sources import file_symbols, find_files
 from rllib_masked_trading.data.settings import DataSettings
 
@@ -27,7 +31,7 @@ def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, 
     parts: list[Rows] = []
     symbols: set[str] = set()
     roles: dict[str, str] = {}
-    count = 0
+    count, dates_only = 0, settings.model_copy(update={"symbols": None})
     for table, symbol in tables(settings, notes):
         found, described = table_rows(table, symbol, settings, notes, every_column=every_column)
         roles = roles or described
@@ -35,15 +39,35 @@ def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, 
             notes.append(f"{table.name}: no bars")
         for part in found:
             symbols.update(part.symbols)
-            validation.select(part, settings)
+            renamed = ID in part.fields or settings.renames  # and so known only when all are read
+            validation.select(part, dates_only if renamed else settings)
             count += len(part)
             check_size(settings.source_name, count)
             parts += [part] if len(part) else []
     pa.default_memory_pool().release_unused()  # the text, several times the size of its numbers
+    if _share_a_heading(parts):
+        for part in parts:
+            part.symbols = [part.otherwise]
+    symbols.update(filter(None, settings.renames.values()))
     validation.check_selection(settings, symbols, count, notes)
     rows = Rows.join(parts)
     rows.notes = notes
+    if settings.renames or rows.fields.keys() & {ID, ALIAS}:
+        renames.join(rows, settings)
+        validation.select(rows, settings)
+        validation.check_selection(settings, set(rows.symbols), len(rows))
     return rows, roles
+
+
+def _share_a_heading(parts: list[Rows]) -> bool:
+    """Files whose one column has the same name and other values are not pieces of that ticker."""
+    if len(parts) < 2 or not all(p.otherwise and p.symbols == parts[0].symbols for p in parts):
+        return False
+    for one, other in pairwise(parts):
+        _, i, j = np.intersect1d(one["time"], other["time"], return_indices=True)
+        if 2 * np.count_nonzero(one["close"][i] != other["close"][j]) > len(i):
+            return True
+    return False
 
 
 def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, str]]:
@@ -78,6 +102,7 @@ def bars_of(rows: Rows, trusted: list[str]) -> Bars:
         trusted=tuple(trusted),
         sectors=tuple(rows.texts.get(SECTOR, [])[1:]),
         sector=rows.fields.get(SECTOR),
+        aliases=rows.aliases,
         futures=_futures(rows) if IN_POINTS in rows.fields else None,
     )
 

@@ -170,6 +170,7 @@ def _rows_of_symbols(column: Column | None, bars: Bars, count: int) -> list[np.n
     names, which = read_symbols(column)
     known = {symbol.casefold(): i for i, symbol in enumerate(bars.symbols)}
     known |= {symbol: i for i, symbol in enumerate(bars.symbols)}
+    known = {old: known[new] for old, new in bars.aliases.items() if new in known} | known
     owners = np.array([known.get(name, known.get(name.casefold(), -1)) for name in names], int)
     owners = owners[which]
     column.refuse(

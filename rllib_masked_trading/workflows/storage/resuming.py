@@ -28,7 +28,16 @@ _FILE_LAYOUT = [
     f"data.{key}"
     for key in (
         *("separator", "encoding", "skip_rows", "header", "roles", "symbol", "symbols"),
-        *("decimal", "date_order", "time_format", "timezone", "where", "stamped"),
+        *(
+            "decimal",
+            "date_order",
+            "time_format",
+            "timezone",
+            "where",
+            "stamped",
+            "wide",
+            "returns",
+        ),
     )
 ]
 

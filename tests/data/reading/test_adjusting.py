@@ -221,3 +221,15 @@ def test_a_fall_by_a_fifth_on_heavy_trading_is_no_split():
     volume = np.where(AFTER, 1.3e6, 1e6)
     volume[AT] = 3.5e6
     assert len(load_bars(share(1.25).assign(volume=volume)))
+
+
+def test_a_reverse_split_on_heavy_trading_shows_in_the_volume_after():
+    volume = np.where(AFTER, 1e6 / 3, 1e6)
+    volume[AT] = 9e6
+    with pytest.raises(UserError, match="like a 1-for-3 split"):
+        load_bars(share(1 / 3).assign(volume=volume))
+
+
+def test_a_previous_close_shows_a_dividend_in_weekly_bars():
+    close = pd.Series([10, 10, 10, 10, 9.8, 9.8], pd.date_range("2024-01-05", periods=6, freq="7D"))
+    assert load_bars(pd.DataFrame({"close": close, "pre_close": close}))["close"].std() < 1e-9

@@ -33,6 +33,18 @@ def utc(*times):
         ("20240116 143000250", "2024-01-16 14:30:00.25"),
         ("20240116143005", "2024-01-16 14:30:05"),
         ("20240116143005000", "2024-01-16 14:30:05"),
+        ("20240116143059999", "2024-01-16 14:30:59.999"),
+        ("20240116143005000250", "2024-01-16 14:30:05.00025"),
+        ("2024011614", "2024-01-16 14:00"),
+        ("1801011200", "2027-01-27 00:53:20"),
+        ("192607", "1926-07-01"),
+        ("20240116 09:30:00 US/Eastern", "2024-01-16 14:30"),
+        ("2024-07-16 09:30:00 America/New_York", "2024-07-16 13:30"),
+        ("2024-01-16T15:30:00+01:00[Europe/Paris]", "2024-01-16 14:30"),
+        ("1/16/2024 9:30 AM ET", "2024-01-16 14:30"),
+        ("2024-07-16 16:30 CEST", "2024-07-16 14:30"),
+        ("Tue Jan 16 09:30:00 EST 2024", "2024-01-16 14:30"),
+        ("Tue Jan 16 2024 09:30:00 GMT-0500 (Eastern Standard Time)", "2024-01-16 14:30"),
         ("45307,604166667", "2024-01-16 14:30"),
         ("1705415400.5", "2024-01-16 14:30:00.5"),
         ("1.7054154e+12", "2024-01-16 14:30"),
@@ -43,6 +55,18 @@ def utc(*times):
 )
 def test_spellings(load, text, expected):
     assert list(load(file(text))["timestamp"]) == utc(expected)
+
+
+def test_a_zone_is_named_in_the_heading_or_settled_by_the_setting(load):
+    headed = load(file("2024-07-16 09:30").replace("time", "Time (ET)"))
+    settled = load(file("2024-07-16 21:30 CST"), timezone="Asia/Shanghai")
+    assert [*headed["timestamp"], *settled["timestamp"]] == utc("2024-07-16 13:30") * 2
+
+
+def test_baostock_stamps_a_bar_with_its_end(load):
+    rows = "".join(f"2024-01-02,2024010209{minute}00000,10,3\n" for minute in (35, 40, 45))
+    times = load(f"date,time,close,adjustflag\n{rows}", timezone="Asia/Shanghai")["timestamp"]
+    assert list(times[:2]) == utc("2024-01-02 01:30", "2024-01-02 01:35")
 
 
 def test_milliseconds_keep_their_unit_through_1970(load):
@@ -101,7 +125,10 @@ def test_a_repeated_hour_is_told_apart_by_its_order(load, step):
         (("2024-01-16", "yesterday"), {}, ["row 3", "'yesterday'"]),
         (("2024-01-16", ""), {}, ["row 3", "no time"]),
         (("1705415400", "1705415460", "17054x"), {}, ["row 4", "'17054x'"]),
-        (("2024-01-16 09:30 EST",), {}, ["row 2", "data.timezone"]),
+        (("2024-01-16 09:30 EST", "2024-07-16 09:30 EST"), {}, ["row 3", "data.timezone"]),
+        (("2024-01-16 09:30 CST",), {}, ["row 2", "data.timezone"]),
+        (("2024-01-16 09:30 Mars/Olympus",), {}, ["row 2", "data.timezone"]),
+        (("20241316093500000",), {}, ["row 2", "far off"]),
         (("2024-01-16 25:00",), {}, ["row 2", "time of day"]),
         (("1.70542E+12",), {}, ["row 2", "spreadsheet has rounded"]),
         ((0, 1, 2), {}, ["row 2", "too small"]),

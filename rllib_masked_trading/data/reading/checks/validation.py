@@ -6,8 +6,9 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import PRICES, iso_time
 from rllib_masked_trading.data.reading import filters
+from rllib_masked_trading.data.reading.checks.futures import NEEDS
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.data.reading.rows import Rows, and_more
+from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows, and_more
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -111,20 +112,18 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
         wrong = ~((values > PRICE_RANGE[0]) & (values < PRICE_RANGE[1]))
         if name != "close" and wrong.any():
             wrong &= rows.whole_symbols(~np.isnan(values))
+            if name in PRICES and settings.reader_version > 2 and settings.bad_prices == "error":
+                wrong &= ~np.isnan(values)
         if wrong.any() and settings.bad_prices == "error":
-            i = int(wrong.argmax())
-            value = "empty" if np.isnan(values[i]) else f"{values[i]:.10g}"
-            other = "" if name == "close" else f", or data.roles.{name} to null to ignore it"
-            raise UserError(
-                f"{rows.where(i)}{and_more(wrong)}: {name} is {value} for {_bar(rows, i)}, but "
-                f"prices must be positive. Set data.bad_prices to drop to leave the bar out{other}"
-            )
+            raise UserError(_not_a_price(rows, name, wrong))
         bad |= wrong
     rows.drop(bad, "having a missing or non-positive price")
     for name in ("open", "high", "low", "volume"):
         fields.setdefault(name, np.full(len(rows), np.nan))
     no_open = _stand_in(rows, "open", fields["close"])
-    if no_open.any():
+    if no_open.any() and (no_open & rows.whole_symbols(~no_open)).any():
+        rows.note(no_open, "no open, so orders fill at the close")
+    elif no_open.any():
         rows.notes.append(
             f"{rows.files[rows['file'][no_open.argmax()]]}: close-only data, with no open, so "
             "orders fill at the next close"
@@ -132,6 +131,33 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
     for name, extreme, side in (("high", np.maximum, "short"), ("low", np.minimum, "long")):
         missing = _stand_in(rows, name, extreme(fields["open"], fields["close"]))
         rows.note(missing & ~no_open, f"no real {name}, so a {side}'s stop fills at a close")
+
+
+def _not_a_price(rows: Rows, name: str, wrong: np.ndarray) -> str:
+    """Only stray errors may be dropped. What is often negative is valid, and no price."""
+    negative = wrong & (rows[name] < 0)
+    if name == "close" and "low" in rows.fields:
+        negative &= ~(rows["low"] > 0)
+    i = int((negative if negative.any() else wrong).argmax())
+    value = "empty" if np.isnan(rows[name][i]) else f"{rows[name][i]:.10g}"
+    other = "" if name == "close" else f", or data.roles.{name} to null to ignore it"
+    advice = f"Set data.bad_prices to drop to leave the bar out{other}"
+    if (
+        name == "close"
+        and "low" in rows.fields
+        and rows["low"][i] <= -rows[name][i] <= rows["high"][i]
+    ):
+        advice = "If a minus marks a quote, as in CRSP, head it PRC. If not, see data.bad_prices"
+    if negative.any() or (IN_POINTS in rows.fields and not np.isnan(rows[IN_POINTS][i])):
+        advice = f"If it is back-adjusted, set account.future: {NEEDS}. "
+        if name == "close" and IN_POINTS not in rows.fields:
+            advice += "If these are returns, set data.returns to percent or fraction. If a minus "
+            advice += "marks a quote, as in CRSP, head the column PRC. "
+        advice += "Otherwise mend the row"
+    return (
+        f"{rows.where(i)}{and_more(wrong)}: {name} is {value} for {_bar(rows, i)}, but prices must "
+        f"be positive. {advice}"
+    )
 
 
 def _complete_suspended(rows: Rows) -> None:

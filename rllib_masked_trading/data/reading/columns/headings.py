@@ -9,8 +9,10 @@ from functools import lru_cache
 
 from rllib_masked_trading.data.reading.columns.vendors import (
     BAR_ENDS,
+    FIRST_HEADINGS,
     HEADINGS,
     LANGUAGES,
+    PERIODS,
     VENDORS,
     Vendor,
 )
@@ -19,6 +21,7 @@ from rllib_masked_trading.errors import UserError
 Headings = Mapping[str, tuple[str, ...]]  # by role, best first
 
 VALUES = ("open", "high", "low", "close", "adj_close", "volume")
+UNNAMED = ("", "index", "unnamed0")
 _ROLES = {heading: role for role in reversed(HEADINGS) for heading in HEADINGS[role]}
 
 
@@ -33,17 +36,32 @@ def role_of(name: str) -> str | None:
     return _ROLES.get(plain(name))
 
 
-def _unaccented(key: str) -> str:
-    return re.sub(r"\W", "", unicodedata.normalize("NFKD", key))
+def words(name: str) -> list[str]:
+    """`OpenPx_1` has `open`, `px` and `1`."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
-_WORLD = {
-    role: (
-        *english,
-        *(_unaccented(plain(h)) for row in LANGUAGES.values() for h in row.get(role, "").split()),
-    )
-    for role, english in HEADINGS.items()
-}
+@lru_cache(maxsize=4096)
+def _unaccented(text: str) -> str:
+    return re.sub(r"\W", "", unicodedata.normalize("NFKD", text))
+
+
+def _in_every_language(known: Headings) -> dict[str, tuple[str, ...]]:
+    world = {
+        role: (
+            *english,
+            *(
+                _unaccented(plain(h))
+                for row in LANGUAGES.values()
+                for h in row.get(role, "").split()
+            ),
+        )
+        for role, english in known.items()
+    }
+    return world | {"timestamp": (*world["timestamp"], *PERIODS)}
+
+
+_WORLD, _FIRST_WORLD = _in_every_language(HEADINGS), _in_every_language(FIRST_HEADINGS)
 _WORLD_ROLES = {heading: role for role in reversed(_WORLD) for heading in _WORLD[role]}
 
 
@@ -97,32 +115,37 @@ def vendor_of(names: list[str]) -> Vendor | None:
 def time_columns(names: Mapping[int, str], known: Headings = HEADINGS) -> list[int]:
     """Every column whose heading suggests the time, best first; failing that, an unnamed one."""
     found = _candidates(names, "timestamp", known)
-    return found or [i for i, name in names.items() if plain(name) in ("", "index", "unnamed0")]
+    return found or [i for i, name in names.items() if plain(name) in UNNAMED]
 
 
 def headed(names: Mapping[int, str], headings: Iterable[str]) -> list[int]:
     """The columns that have one of `headings`, in the order of those."""
-    keys = {i: _unaccented(_key(name)) for i, name in names.items()}
-    return [i for heading in dict.fromkeys(headings) for i, key in keys.items() if key == heading]
+    keys = {i: _unaccented(key(name)) for i, name in names.items()}
+    present = set(keys.values())
+    wanted = [heading for heading in dict.fromkeys(headings) if heading in present]
+    return [i for heading in wanted for i in keys if keys[i] == heading]
 
 
 def by_heading(names: Mapping[int, str], headings: Iterable[str]) -> dict[str, int]:
     """The first column of each of `headings` that there is."""
-    return {_unaccented(_key(names[i])): i for i in reversed(headed(names, headings))}
+    return {_unaccented(key(names[i])): i for i in reversed(headed(names, headings))}
 
 
 def find_roles(
-    file: str, names: Mapping[int, str], chosen: Mapping[str, str | None]
+    file: str, names: Mapping[int, str], chosen: Mapping[str, str | None], version: int = 3
 ) -> dict[str, int]:
     """The position of each role that is present. `chosen` is `data.roles`.
 
     Other languages count only where English is not enough: beside `close`, a column `max` or
     `data` is the user's own.
     """
-    roles = _roles_by(HEADINGS, file, names, chosen)
-    if "timestamp" in roles and roles.keys() & {"close", "adj_close", "target"}:
+    english, world = (HEADINGS, _WORLD) if version > 2 else (FIRST_HEADINGS, _FIRST_WORLD)
+    roles = _roles_by(english, file, names, chosen)
+    lacking = {"open", "volume"} - roles.keys() - chosen.keys() if version > 2 else set()
+    foreign = any(role_in_any_language(n) in lacking and not role_of(n) for n in names.values())
+    if "timestamp" in roles and roles.keys() & {"close", "adj_close", "target"} and not foreign:
         return roles
-    return _roles_by(_WORLD | {"timestamp": _WORLD["timestamp"] + BAR_ENDS}, file, names, chosen)
+    return _roles_by({**world, "timestamp": world["timestamp"] + BAR_ENDS}, file, names, chosen)
 
 
 def _roles_by(
@@ -146,7 +169,7 @@ def _roles_by(
             found = [i for i in found if len(plain(names[i]).encode()) > 1]
         if not found:
             continue
-        twins = [names[i] for i in found if _key(names[i]) == _key(names[found[0]])]
+        twins = [names[i] for i in found if key(names[i]) == key(names[found[0]])]
         if len(twins) > 1 and role not in ("timestamp", "volume"):
             raise UserError(
                 f"{file}: {listing(twins)} could each be the {role}; "
@@ -156,7 +179,8 @@ def _roles_by(
     return roles
 
 
-def _key(name: str) -> str:
+def key(name: str) -> str:
+    """`plain`, and without the number that `unique` gave it."""
     return plain(re.sub(r"\.\d+$", "", name))
 
 
@@ -164,44 +188,5 @@ def _candidates(names: Mapping[int, str], role: str, known: Headings) -> list[in
     found = headed(names, known[role])
     if role == "volume":  # CryptoDataDownload: Volume BTC, Volume USD
         units = [i for i, name in names.items() if re.fullmatch(r"(?i)volume[ _][a-z]{3,5}", name)]
-        found += sorted(units, key=lambda i: "usd" in _key(names[i]))
+        found += sorted(units, key=lambda i: "usd" in key(names[i]))
     return found
-
-
-def by_ticker(header: list[str], tickers: list[str] | None) -> dict[str, dict[int, str]]:
-    """Each symbol's columns, for a table that has symbols side by side; else all under ''."""
-    pairs = list(zip(header, tickers, strict=False)) if tickers else _field_and_ticker(header)
-    priced = {ticker for field, ticker in pairs if role_of(field)}
-    pairs = [(field, ticker if ticker in priced else "") for field, ticker in pairs]
-    shared = {i: field for i, (field, ticker) in enumerate(pairs) if not ticker}
-    groups: dict[str, dict[int, str]] = {}
-    for i, (field, ticker) in enumerate(pairs):
-        if ticker:
-            groups.setdefault(ticker, dict(shared))[i] = field
-    return groups or {"": shared}
-
-
-def _field_and_ticker(header: list[str]) -> list[tuple[str, str]]:
-    """Undo how pandas and R flatten two levels: `('Close', 'A')`, `Close_A`, `A.Close`."""
-    flat = [(name, "") for name in header]
-    # Nothing but tickers is a table of closes. C, T and V are tickers too, unless among O, H, L, C.
-    rest = [name for name in header if name == "T" or (name and role_of(name) != "timestamp")]
-    fields = any(role_of(name) and len(name) > 1 for name in rest) or set("OHLC") <= set(rest)
-    fields = fields or {"timestamp", "close"} <= set(map(role_in_any_language, rest))
-    if not fields and all(re.fullmatch(r"[A-Z0-9^][A-Z0-9.=/-]{0,14}", name) for name in rest):
-        return [("close", name) if name in rest else (name, "") for name in header]
-    if any(role_of(name) in ("close", "adj_close") for name in header):
-        return flat
-    field = r"(?P<field>(?i:adj[ _.]?close|open|high|low|close|volume))"
-    for forms in (
-        [r"\('(?P<field>.*)', '(?P<ticker>.*)'\)", r"\('(?P<ticker>.*)', '(?P<field>.*)'\)"],
-        [rf"{field}[_. ](?P<ticker>.+)", rf"(?P<ticker>.+?)[_. ]{field}"],
-    ):
-        for form in forms:
-            matches = [re.fullmatch(form, name) for name in header]
-            if any(m and m["ticker"] and role_of(m["field"]) == "close" for m in matches):
-                return [
-                    (m["field"], m["ticker"]) if m else (name, "")
-                    for m, name in zip(matches, header, strict=True)
-                ]
-    return flat

@@ -13,7 +13,7 @@ BAR_ENDS = (
 )
 
 # The headings that mark each role, best first, in lower case without spaces or punctuation.
-HEADINGS = {
+FIRST_HEADINGS = {
     role: tuple(headings.split())
     for role, headings in {
         "timestamp": "timestamp datetime opentime unix unixtimestamp windowstart tsevent date "
@@ -31,20 +31,50 @@ HEADINGS = {
     }.items()
 }
 
+# Those that only version 3 of the reader knows, so that stored runs keep their bars.
+_LATER = {
+    "timestamp": "dates pricedate pricingdate quotedate businessdate asofdate datadate tradetime "
+    "tradedatetime caldt dlycaldt mthcaldt trddt traddt yyyymmdd exchangedate",
+    "symbol": "security securityname ric tckrsymb stkcd stockcode",
+    "open": "openingprice pxopen openpx priceopen opnpric openprc dlyopen prcod opnprc firstprice "
+    "dayopen",
+    "high": "highestprice pxhigh highpx pricehigh hghpric askhi dlyhigh prchd hiprc dayhigh",
+    "low": "lowestprice pxlow lowpx pricelow lwpric bidlo dlylow prcld loprc daylow",
+    "close": "pxlast pxclose closepx lastpx priceclose clspric prc dlyprc mthprc dlyclose prccd "
+    "prccm clsprc trdprc1 settle settlement settleprice settlementprice pxsettle",
+    "adj_close": "adj adjusted adjprice adjustedprice adjustedcloseprice adjustedclosingprice "
+    "backadjusted totreturnindexgrossdvds",
+    "volume": "totalvolume tradedvolume volumetraded tradingvolume tradevolume sharevolume "
+    "sharestraded noofshares totaltradedquantity tottrdqty ttltradgvol pxvolume dlyvol mthvol "
+    "cshtrd dnshrtrd basevolume",
+}
+HEADINGS = {role: (*first, *_LATER.get(role, "").split()) for role, first in FIRST_HEADINGS.items()}
+PERIODS = ("month", "period", "yyyymm", "week")  # times, where no other column is
+SOME_VALUE = ("value", "rate", "level", "nav", "px")  # the close, where there is no other column
+
 CONTRACTS = ("contract", "contractmonth", "pricecontract", "deliverymonth", "contractcode")
+# What stays the same when a ticker is renamed.
+IDS = (
+    *("permno", "permanentid", "permid", "permaticker", "compositefigi", "figi", "securityid"),
+    *("assetid", "secid", "sid", "conid", "isin", "id"),
+)
+CRSP_PRICES, CRSP_RETURNS = ("prc", "dlyprc", "mthprc"), ("ret", "dlyret", "mthret")
+HOLDING_RETURNS = (*CRSP_RETURNS, "return", "returns", "totalreturn", "dailyreturn", "pctchg")
+DELISTING_RETURNS = ("dlret", "delistingreturn")
+# Words of headings that may hold what looks like a price or a volume, and is neither role.
+NOT_PRICES = (
+    *("bid", "ask", "offer", "mid", "midpoint", "vwap", "twap", "wap", "vw", "average", "avg"),
+    *("mean", "median", "typical", "hl2", "hlc3", "ohlc4", "ma", "sma", "ema", "upper", "lower"),
+    *("prev", "previous", "next", "lag", "last", "settle", "settlement", "close", "mark", "ltp"),
+    *("interest", "openint", "oi", "turnover", "amount", "value", "trades", "count", "spread"),
+    *("outstanding", "shrout", "cap", "marketcap", "ratio", "change", "forecast", "signal"),
+)
 
 # Columns that show splits and dividends: the last close as the exchange restated it, ...
 PREVIOUS_CLOSES = (
-    *(
-        "preclose",
-        "prevclose",
-        "previousclose",
-        "priorclose",
-        "前收盘",
-        "前收盘价",
-        "昨收",
-        "昨收价",
-    ),
+    *("preclose", "prevclose", "previousclose", "priorclose"),
+    *("前收盘", "前收盘价", "昨收", "昨收价"),
+    *(_PREVIOUS := ("precloseprice", "prevcloseprice", "previouscloseprice", "prvsclsgpric")),
 )
 # ... a factor, with how it is usually meant (see `split_factors.py`), ...
 FACTORS = {
@@ -54,11 +84,17 @@ FACTORS = {
     **dict.fromkeys(("split", "splits", "splitratio", "splitfactor", "splitcoefficient"), "ratio"),
     **dict.fromkeys(("stocksplits", "stocksplit", "factor", "ratio"), "applied"),
 }
+# ... the cash for a share, on the first bar that trades without it, ...
+DIVIDENDS = (
+    *("dividends", "dividend", "divcash", "cashdividend", "dividendamount", "exdividend", "div"),
+    *("divamt", "dividendpershare"),
+)
 # ... or the bar's return to its holder.
 RETURNS = (
     *("ret", "return", "returns", "totalreturn", "dailyreturn", "dlyret", "pctchg", "pctchange"),
     *("changepercent", "changepct", "percentchange", "涨跌幅", "change", "chg", "涨跌额"),
 )
+LATER_COLUMNS = (*_PREVIOUS, *DIVIDENDS)  # since version 3 of the reader
 
 # Columns that mark a suspension, each with the cells that do, in lower case.
 _YES = ("1", "1.0", "true", "yes", "y")
@@ -99,6 +135,13 @@ LANGUAGES = {
         "Dutch": "datum|tijd||openingskoers|hoog|laag|slot slotkoers laatste|volume",
         "Turkish": "tarih|saat|sembol|açılış|yüksek en_yüksek|düşük en_düşük|"
         "kapanış şimdi|hacim hac.",
+        "Swedish": "datum|tid||öppningskurs öppning öppen|högsta högsta_kurs högst|"
+        "lägsta lägsta_kurs lägst|stängningskurs stängning slutkurs senaste|volym total_volym",
+        "Danish and Norwegian": "dato|tid||åbningskurs åbning åpningskurs åpning|"
+        "højeste højeste_kurs høj høyeste høy|laveste laveste_kurs lav|"
+        "lukkekurs slutkurs sluttkurs sidste siste|volum antal antall",
+        "Finnish": "päivämäärä päivä pvm|aika||avaus avauskurssi|ylin|alin|"
+        "päätös päätöskurssi viimeisin|volyymi määrä",
     }.items()
 }
 
@@ -107,6 +150,9 @@ MISSING = ("", "-", "--", "—", "–", ".", "na", "n/a", "#n/a", "nan", "nat", 
 
 # The first cell of the rows that pandas writes above yfinance's two levels of columns.
 TICKER_ROW = ("ticker", "tickers", "symbol", "symbols")
+
+# How Bloomberg names a security.
+SECURITY = r".+ (Equity|Index|Comdty|Curncy|Govt|Corp|Pfd|EQUITY|INDEX|COMDTY|CURNCY)"
 
 
 class Vendor(NamedTuple):
@@ -123,6 +169,7 @@ class Vendor(NamedTuple):
     line: str = ""
     stamps: str = ""  # what to know of a vendor whose intraday bars may carry their end
     always_ends: bool = False
+    since: int = 1  # the version of the reader
 
 
 _NUMBER = r"\|[^|:]*"
@@ -142,6 +189,14 @@ VENDORS = (
         headings=("时间", "开盘", "收盘"),
         zone="AkShare writes the exchange's time, such as Asia/Shanghai",
         stamps="China's minute bars, as AkShare has them, are usually stamped with their end",
+    ),
+    Vendor(
+        "Baostock",
+        headings=("time", "adjustflag"),
+        zone="Baostock writes Asia/Shanghai",
+        stamps="Baostock stamps a bar with its end",
+        always_ends=True,
+        since=3,
     ),
     Vendor(
         "Binance",

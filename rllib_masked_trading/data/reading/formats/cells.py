@@ -72,6 +72,8 @@ class Column:
         absent = pc.is_null(self.cells, nan_is_null=True)
         if self.is_text and (pc.min(pc.binary_length(self.cells)).as_py() or 0) <= _LONGEST_MISSING:
             absent = pc.or_(absent, pc.is_in(pc.ascii_lower(self.cells), _MISSING))
+        if self.is_text and self.may_have_words:  # Bloomberg goes on to say why
+            absent = pc.or_(absent, pc.starts_with(self.cells, "#N/A").fill_null(False))
         return as_numpy(absent)
 
     def matches(self, pattern: str) -> np.ndarray:
@@ -197,6 +199,24 @@ def numbers(column: Column, mark: str) -> np.ndarray:
     negative = as_numpy(pc.not_equal(pc.struct_field(parts, "sign").fill_null(""), ""))
     multiples = np.array([_MULTIPLES[suffix] for suffix in suffixes])
     return np.where(negative, -values, values) * multiples[which]
+
+
+def returns(column: Column, mark: str, *, percent: bool = False) -> np.ndarray:
+    """As fractions. French marks a missing one with -99.99 or -999, and CRSP with a letter or with
+    one of -44 to -99."""
+    if (letters := column.matches("^[A-Z]$")).any():
+        column = replace(column, cells=pc.if_else(letters, None, column.cells))
+    values = numbers(column, mark)
+    codes = (-99.99, -999, *(() if percent else range(-99, -43, 11)))
+    values[np.isin(values.round(4), codes)] = np.nan
+    if percent:
+        values /= np.where(column.matches("%"), 1, 100)
+    column.refuse(
+        (values < -1) | np.isinf(values),
+        "is a loss of more than everything"
+        + "; if these are percent, say so in data.returns" * (not percent),
+    )
+    return values
 
 
 def restore_decimals(values: np.ndarray) -> None:

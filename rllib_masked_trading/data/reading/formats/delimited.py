@@ -1,6 +1,7 @@
 """Delimited text, however untidy. Its first lines settle the layout, and Arrow parses the rest."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -16,7 +17,12 @@ from pyarrow import csv as arrow_csv
 
 from rllib_masked_trading.data.reading.formats import tables
 from rllib_masked_trading.data.reading.formats.cells import Cells
-from rllib_masked_trading.data.reading.formats.header import HEAD, find_header, is_header
+from rllib_masked_trading.data.reading.formats.header import (
+    HEAD,
+    find_header,
+    is_header,
+    table_length,
+)
 from rllib_masked_trading.data.reading.formats.tables import EmptyFileError, Table, check_size
 from rllib_masked_trading.data.reading.sources import MAX_LINE_BYTES, File, not_text
 from rllib_masked_trading.data.settings import DataSettings
@@ -50,12 +56,19 @@ def text_table(file: File, settings: DataSettings) -> Table:
     above = skipped + starts[header.body]
     if len(lines) == HEAD and file.is_local:  # counting is quick, and parsing is not
         check_size(file.name, file.count_lines(tables.MAX_BARS + above) - above)
+    length = None
+    if header.may_end:
+        if separator == ";" and not settings.decimal and settings.reader_version > 2:
+            _refuse_points(file.name, [cell for row in rows[header.body :] for cell in row[1:]])
+        with file.open_text(settings.encoding) as text:
+            body = (line.strip(" ").split(separator, 2) for line in islice(text, above, None))
+            length = table_length(header, ([c.strip(' "\n') for c in row] for row in body))
 
     def fetch(positions: list[int], numeric: Collection[int]) -> list[Cells]:
         def read(text: TextIO, floats: Collection[int]) -> list[Cells]:
             types = {str(i): pa.float64() if i in floats else pa.string() for i in positions}
             parser = _Parser(file.name, separator, len(header.names), types)
-            return parser.table(text, above).columns
+            return parser.table(text, above, length).columns
 
         if numeric and settings.decimal != ",":  # most files have plain numbers, and no $1,200
             with file.open_text(settings.encoding) as text, suppress(pa.ArrowInvalid):
@@ -63,7 +76,18 @@ def text_table(file: File, settings: DataSettings) -> Table:
         with file.open_text(settings.encoding) as text:
             return read(text, ())
 
-    return Table.headed(file.name, header, fetch, above + 1)
+    return Table.headed(file.name, header, fetch, above + 1, length)
+
+
+def _refuse_points(name: str, cells: list[str]) -> None:
+    """Where semicolons part the cells, 4.000 beside whole numbers may be four thousand."""
+    marked = [cell for cell in cells if re.search(r"\d[.,]\d", cell)]
+    thousands = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in marked)
+    if marked and thousands and any(map(str.isdigit, cells)):
+        raise UserError(
+            f"{name}: {marked[0]!r} could have a decimal point or a thousands point; set "
+            "data.decimal to point or comma"
+        )
 
 
 def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
@@ -77,7 +101,8 @@ def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
                 starts.append(reader.line_num)
         except csv.Error:  # a field of over 128 KiB: not this separator
             continue
-        widths = Counter(len(row) for row in rows if any(row))
+        dated = [row for row in rows if row and row[0][:1].isdigit()]  # titles may outnumber them
+        widths = Counter(len(row) for row in (dated if len(dated) > 1 else rows) if any(row))
         split = 2 * widths[1] <= widths.total()
         headed = separator != " " and any(is_header(row, settings) for row in rows)
         candidates.append(((headed, split), _Head(separator, rows, starts)))
@@ -108,8 +133,10 @@ class _Parser:
     width: int
     types: dict[str, pa.DataType]  # of the columns to read, by position
 
-    def table(self, text: TextIO, above: int) -> pa.Table:
-        """All below the first `above` lines."""
+    def table(self, text: TextIO, above: int, length: int | None) -> pa.Table:
+        """All below the first `above` lines, or `length` of them."""
+        if length is not None:
+            text = io.StringIO("".join(islice(text, above + length)))
         parts, row, unclosed = [pa.schema(self.types).empty_table()], above, ""
         blocks = _whole_lines(text, above)
         with ThreadPoolExecutor(pa.cpu_count()) as pool:

@@ -12,7 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from rllib_masked_trading.data.reading.formats.cells import Cells
-from rllib_masked_trading.data.reading.formats.header import HEAD, Header, find_header, is_header
+from rllib_masked_trading.data.reading.formats.header import (
+    HEAD,
+    Header,
+    find_header,
+    is_header,
+    table_length,
+)
 from rllib_masked_trading.data.reading.formats.tables import EmptyFileError, Table, check_size
 from rllib_masked_trading.data.reading.sources import File, not_text, without_period
 from rllib_masked_trading.data.settings import DataSettings
@@ -42,7 +48,10 @@ def sheet_tables(file: File, settings: DataSettings, notes: list[str]) -> list[T
         return tables
     # A year or `Sheet2` is a piece of the file's one history.
     symbols = (without_period(re.sub(r"^Sheet ?\d+$", "", name)) for name in taken)
-    return [replace(table, symbol=symbol) for table, symbol in zip(tables, symbols, strict=True)]
+    return [
+        replace(table, symbol=table.symbol or symbol)
+        for table, symbol in zip(tables, symbols, strict=True)
+    ]
 
 
 def _sheets(file: File) -> dict[str, Grid]:
@@ -170,7 +179,8 @@ def _table(name: str, grid: Grid, settings: DataSettings, header: Header | None 
         header = find_header(name, _head(grid, settings), settings)
         above = (settings.skip_rows or 0) + header.body
     check_size(name, 0, len(header.names))
-    body = grid[above:]
+    length = table_length(header, grid[above:]) if header.may_end else None
+    body = grid[above:][:length]
     width = len(header.names)
     columns = [
         pa.array([r[i] if i < len(r) else "" for r in body], pa.string()) for i in range(width)
@@ -179,4 +189,4 @@ def _table(name: str, grid: Grid, settings: DataSettings, header: Header | None 
     def fetch(positions: list[int], _: Collection[int]) -> list[Cells]:
         return [columns[i] for i in positions]
 
-    return Table.headed(name, header, fetch, above + 1)
+    return Table.headed(name, header, fetch, above + 1, length)

@@ -35,12 +35,17 @@ class Table:
     tickers: list[str] | None = None  # the second level of a two-level header
     first_row: int = 1  # the number that the user's editor gives the first row of values
     guessed: Vendor | None = None  # where the header came from, if the file has none
-    symbol: str = ""  # of one sheet among several
+    symbol: str = ""  # of one sheet among several, or from a title
+    length: int | None = None  # if further tables follow, which are not read
 
     @classmethod
-    def headed(cls, name: str, header: Header, fetch: Fetch, first_row: int) -> Self:
+    def headed(
+        cls, name: str, header: Header, fetch: Fetch, first_row: int, length: int | None
+    ) -> Self:
         names = header.names if header.tickers else unique(header.names)
-        return cls(name, names, fetch, header.tickers, first_row, header.guessed)
+        return cls(
+            name, names, fetch, header.tickers, first_row, header.guessed, header.symbol, length
+        )
 
     def read(self, positions: Sequence[int], numeric: Collection[int] = ()) -> dict[int, Column]:
         wanted = sorted(set(positions))

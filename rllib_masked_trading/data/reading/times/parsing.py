@@ -7,6 +7,8 @@ million minute bars have 7,000 days and 1,440 times.
 import re
 from dataclasses import replace
 from datetime import date, timedelta
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,14 +25,15 @@ from rllib_masked_trading.data.reading.formats.cells import (
     distinct,
     numbers,
 )
+from rllib_masked_trading.data.reading.times import zones
+from rllib_masked_trading.data.reading.times.zones import NONE
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 SECOND = 1_000_000
-NONE = np.iinfo(np.int64).min  # also NumPy's NaT
 UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}  # in microseconds
 EXCEL_1970 = 25569
-EARLIEST, LATEST = np.array(["1700", "9999"], "datetime64[us]").view(np.int64)
+EARLIEST, FAR_OFF, LATEST = np.array(["1700", "2100", "9999"], "datetime64[us]").view(np.int64)
 
 # Formats apply to a day's words and numbers with single spaces between them.
 ANY_ORDER = (
@@ -58,10 +61,15 @@ _CLOCK = re.compile(
     r"(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: utc)?"
 )
 _NUMBER = r"^-?(\d+|\d{1,3}([.,\pZ]\d{3}){2,})([.,]\d+)?([eE]\+?\d+)?$"
-_CALENDARS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}  # by digits
+_YEAR_LAST = r"^(.*) (\d\d?:\d\S*(?: [A-Z]+)?) (\d{4})$"  # as C and Java print a time
 _FIX = "mend it, or set data.time_format or data.roles.timestamp"
 
 Distinct = tuple[list[str], np.ndarray]  # the different texts, and which of them each row has
+
+
+class _Zones(NamedTuple):
+    offset: np.ndarray  # from UTC, or `NONE`
+    named: Distinct | None = None
 
 
 class RoundedTimesError(UserError):
@@ -74,22 +82,30 @@ def read_times(
     """The times, and whether any had no zone. `clock` is a separate time of day; `usual_order` is
     the vendor's, for dates that could be read either way."""
     column.refuse(column.missing(), "is empty, so the row has no time; mend or delete the row")
-    wall, offset = _wall_times(column, settings, usual_order)
+    wall, zone = _wall_times(column, settings, usual_order)
     column.refuse((wall < EARLIEST) | (wall > LATEST), f"is not a time after 1700; {_FIX}")
     if clock is not None and not (wall % DAY).any():
-        since, offset = _clock_column(clock)
+        since, zone = _clock_column(clock)
         wall = wall + since
-    naive = offset == NONE
-    times = wall - np.where(naive, 0, offset)
+    naive = zone.offset == NONE
+    times = wall - np.where(naive, 0, zone.offset)
+    names, which = zone.named or ([], None)
+    unsaid = settings.reader_version > 2 and "timezone" not in settings.model_fields_set
+    if not names and unsaid and (name := zones.in_heading((clock or column).name)):
+        names, which = [name] * bool((wall % DAY).any()), np.zeros(len(wall), int)
+    for i, name in enumerate(names):
+        if name and (rows := naive & (which == i)).any():
+            times[rows] = zones.from_named(column.only(rows), wall[rows], name, names, settings)
+            naive &= ~rows
     if settings.timezone != "UTC" and naive.any():
-        times[naive] = _localise(column.only(naive), wall[naive], settings.timezone)
+        times[naive] = zones.localise(column.only(naive), wall[naive], settings.timezone)
     return times, bool(naive.any())
 
 
 def _wall_times(
     column: Column, settings: DataSettings, usual_order: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The time on the clock, and its offset from UTC (`NONE` without a zone)."""
+) -> tuple[np.ndarray, _Zones]:
+    """The time on the clock, and which clock that is."""
     kind, form = column.cells.type, settings.time_format
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         zone = getattr(kind, "tz", None)
@@ -106,15 +122,18 @@ def _wall_times(
             return _with_offset(as_numpy(pc.cast(cells, pa.int64())), zoned=bool(zone))
         except pa.ArrowInvalid:
             continue
-    day, clock = _cut_at_a_space(column.cells) or _cut(column.cells)
+    cells = column.cells
+    if _mostly(column, _YEAR_LAST):
+        cells = pc.replace_substring_regex(cells, _YEAR_LAST, r"\1 \3 \2")
+    day, clock = _cut_at_a_space(cells) or _cut(cells)
     days = _days(column, *day, settings, usual_order)
-    since, offset = _clocks(*clock)
+    since, zone = _clocks(*clock)
     column.refuse(
         since == NONE,
-        "has a time of day or a zone that is not understood. Write zones like +01:00, or give "
-        "data.time_format and data.timezone",
+        "has a time of day or a zone that is not understood. Write zones like +01:00 or "
+        "Europe/Paris, or give data.time_format and data.timezone",
     )
-    return days + since, offset
+    return days + since, zone
 
 
 def _cut(cells: Cells) -> tuple[Distinct, Distinct]:
@@ -146,11 +165,11 @@ def _mostly(column: Column, pattern: str) -> bool:
     return bool(replace(column, cells=column.cells[:SAMPLE]).matches(pattern).mean() > 0.5)
 
 
-def _with_offset(wall: np.ndarray, *, zoned: bool) -> tuple[np.ndarray, np.ndarray]:
-    return wall, np.broadcast_to(np.int64(0 if zoned else NONE), wall.shape)
+def _with_offset(wall: np.ndarray, *, zoned: bool) -> tuple[np.ndarray, _Zones]:
+    return wall, _Zones(np.broadcast_to(np.int64(0 if zoned else NONE), wall.shape))
 
 
-def _formatted(column: Column, form: str) -> tuple[np.ndarray, np.ndarray]:
+def _formatted(column: Column, form: str) -> tuple[np.ndarray, _Zones]:
     texts, which = column.distinct()
     try:
         wall = _parse(texts, form)[which]
@@ -166,7 +185,7 @@ def _parse(texts: list[str], form: str) -> np.ndarray:
     )
 
 
-def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, np.ndarray]:
+def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, _Zones]:
     exponent = column.matches("[eE]")
     if exponent.any() and not column.matches(r"\d{6}[eE]").any():
         first = int(exponent.argmax())
@@ -179,17 +198,36 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, np.nda
     if form == "excel" or (not form and values.min() >= 10_000 and values.max() < 80_000):
         return _with_offset(_integers((values - EXCEL_1970) * 86_400, SECOND), zoned=False)
     if not form:
-        for digits, calendar in _CALENDARS.items():
-            if 18 <= values.min() / 10 ** (digits - 2) <= values.max() / 10 ** (digits - 2) < 22:
-                whole = replace(column, cells=pa.array(values.astype(np.int64)))
-                texts, which = whole.distinct()
-                wall = _parse(texts, calendar)[which]
-                if digits == 8 or (wall != NONE).mean() > 0.9:  # else milliseconds of 1976
-                    column.refuse(wall == NONE, f"is not a date; {_FIX}")
-                    return _with_offset(wall, zoned=False)
+        if (wall := _as_calendar(column, values, settings.reader_version)) is not None:
+            return _with_offset(wall, zoned=False)
         column.refuse(np.full(len(size), size.max() < 1e8), f"is too small to be a time; {_FIX}")
-    scale = UNITS[form] if form else _epoch_scale(size)
-    return _with_offset(_integers(values * scale), zoned=True)
+    wall = _integers(values * (UNITS[form] if form else _epoch_scale(size)))
+    if not form and settings.reader_version > 2 and wall.min() > FAR_OFF:
+        column.refuse(wall > FAR_OFF, f"is no date, and as a count since 1970 is far off; {_FIX}")
+    return _with_offset(wall, zoned=True)
+
+
+def _as_calendar(column: Column, values: np.ndarray, version: int) -> np.ndarray | None:
+    """Figures such as 202401 or 20240102093500000, if that is what they are."""
+    digits = len(str(int(min(abs(values.min()), 1e30))))
+    centuries = values.min() / 10 ** (digits - 2), values.max() / 10 ** (digits - 2)
+    # From 2027 a count since 1970 also begins with 18.
+    first = 18 if digits in (6, 8, 12, 14, 17) else 19 if version > 2 else 22
+    if not first <= centuries[0] <= centuries[1] < 22 or (
+        digits < 14 and digits not in (6, 8, 10, 12)
+    ):
+        return None
+    exact = digits > 14 and not column.matches(r"\D").any()  # a float holds 15 figures
+    if not exact or pa.types.is_floating(column.cells.type):
+        column = replace(column, cells=pa.array(values.clip(max=9e18).astype(np.int64)))
+    texts, which = column.distinct()
+    cuts = [*range(4, min(digits, 15), 2), digits]  # strptime would take 1 of 13 for a month
+    form = " ".join(("%Y", "%m", "%d", "%H", "%M", "%S", "%f")[: len(cuts)])
+    wall = _parse([" ".join(t[a:b] for a, b in pairwise([0, *cuts])) for t in texts], form)[which]
+    if digits != 8 and (wall != NONE).mean() <= 0.9:
+        return None
+    column.refuse(wall == NONE, f"is not a date; {_FIX}")
+    return wall
 
 
 def _epoch_scale(size: np.ndarray) -> np.ndarray:
@@ -273,20 +311,23 @@ def _first_match(words: list[str], forms: tuple[str, ...]) -> np.ndarray:
     return days
 
 
-def _clock_column(column: Column) -> tuple[np.ndarray, np.ndarray]:
+def _clock_column(column: Column) -> tuple[np.ndarray, _Zones]:
     texts, which = column.distinct()
     if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's share of a day
         texts = [str(timedelta(seconds=round(float(t.replace(",", ".")) * 86_400))) for t in texts]
     digits = 4 if max(map(len, texts)) <= 4 else 6  # a spreadsheet drops leading zeros
     texts = [text.zfill(digits) if text.isdigit() else text for text in texts]
-    since, offset = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
+    since, zone = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
     column.refuse(since == NONE, "is not a time of day; mend it, or set data.roles.time")
-    return since, offset
+    return since, zone
 
 
-def _clocks(texts: list[str], which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    parsed = np.array([_clock(text) for text in texts], np.int64)
-    return parsed[which, 0], parsed[which, 1]
+def _clocks(texts: list[str], which: np.ndarray) -> tuple[np.ndarray, _Zones]:
+    clocks, names = zip(*map(zones.split, texts), strict=True)
+    parsed = np.array([_clock(text) for text in clocks], np.int64)
+    kinds, kind = np.unique(names, return_inverse=True)
+    named = (kinds.tolist(), kind[which]) if any(names) else None
+    return parsed[which, 0], _Zones(parsed[which, 1], named)
 
 
 def _clock(text: str) -> tuple[int, int]:
@@ -303,19 +344,3 @@ def _clock(text: str) -> tuple[int, int]:
         return since, 0 if match["utc"] else NONE
     offset = (int(match["hours"]) * 3600 + int(match["minutes"] or 0) * 60) * SECOND
     return since, -offset if match["sign"] == "-" else offset
-
-
-def _localise(column: Column, wall: np.ndarray, zone: str) -> np.ndarray:
-    step = -1 if wall[0] > wall[-1] else 1  # a repeated hour is told apart by its order
-    moments = pd.DatetimeIndex(wall[::step].view("datetime64[us]"))
-    try:
-        local = moments.tz_localize(zone, ambiguous="infer", nonexistent="NaT")
-    except ValueError:
-        local = moments.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
-    times = local.asi8[::step]
-    column.refuse(
-        times == NONE,
-        f"is skipped or repeated when the clocks change in {zone}. If the file ignores summer "
-        "time, set data.timezone to a fixed zone, such as Etc/GMT+5 for EST",
-    )
-    return times

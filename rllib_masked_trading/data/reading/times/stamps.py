@@ -13,6 +13,7 @@ from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.vendors import BAR_ENDS, BAR_STARTS, Vendor
 from rllib_masked_trading.data.reading.formats.cells import SAMPLE, Column
 from rllib_masked_trading.data.reading.formats.tables import Table
+from rllib_masked_trading.data.reading.times import zones
 from rllib_masked_trading.data.reading.times.parsing import SECOND, RoundedTimesError, read_times
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
@@ -52,7 +53,7 @@ def table_times(
     if clock is not None and _is_whole_time(clock):
         only_day = headings.plain(column.name) == "date" and "timestamp" not in settings.roles
         column, clock = clock if only_day else column, None
-    vendor = _vendor(table)
+    vendor = _vendor(table, settings)
     order = vendor.date_order if vendor else None
     try:
         times, naive = read_times(column, clock, settings, order)
@@ -94,7 +95,8 @@ def _offset(column: Column) -> str:
         return "" if re.fullmatch(r"(?i)(etc/)?(utc|gmt)|z|[-+]00:?00", zone) else zone
     rows = range(0, len(column.cells), len(column.cells) // 50 + 1) if column.is_text else ()
     found = (_OFFSET.search(str(column.cells[row])) for row in rows)
-    return next((f"UTC{each[1]}" for each in found if each and each[1].strip("-+0:")), "")
+    name = zones.split(str(column.cells[0]))[1] or zones.in_heading(column.name)
+    return next((f"UTC{each[1]}" for each in found if each and each[1].strip("-+0:")), name)
 
 
 def _is_whole_time(column: Column) -> bool:
@@ -105,8 +107,9 @@ def _is_whole_time(column: Column) -> bool:
     )
 
 
-def _vendor(table: Table) -> Vendor | None:
-    return table.guessed or headings.vendor_of(table.header)
+def _vendor(table: Table, settings: DataSettings) -> Vendor | None:
+    vendor = table.guessed or headings.vendor_of(table.header)
+    return vendor if vendor and vendor.since <= settings.reader_version else None
 
 
 def _earlier_start(
@@ -134,17 +137,19 @@ def as_starts(
     """The times, moved back if the settings or the table's layout say that they are ends."""
     sign, sure = "", True
     if not settings.stamped:
-        sign, sure = _sign_of_ends(table, heading, times[:SAMPLE], settings.timezone)
+        sign, sure = _sign_of_ends(table, heading, times[:SAMPLE], settings)
     if settings.stamped == "end" or (sign and sure and settings.reader_version > 1):
         return starts_of(table.name, times, symbol, notes, sign), clock._replace(moved=bool(sign))
     return times, clock._replace(settled=sure and not sign, doubt=sign)
 
 
-def _sign_of_ends(table: Table, heading: str, some: np.ndarray, timezone: str) -> tuple[str, bool]:
+def _sign_of_ends(
+    table: Table, heading: str, some: np.ndarray, settings: DataSettings
+) -> tuple[str, bool]:
     """What suggests that the times are the bars' ends, if anything, and whether that is sure."""
-    vendor, moments = _vendor(table), len(np.unique(some % DAY))
+    vendor, moments = _vendor(table, settings), len(np.unique(some % DAY))
     if headings.plain(heading) in BAR_ENDS:  # but a date may be the bar's last day
-        timed = (wall_clock(some, timezone) % DAY).any()
+        timed = (wall_clock(some, settings.timezone) % DAY).any()
         return f"{heading} sounds like a bar's end", bool(timed) and len(some) > 1
     if _in_last_second(some):
         return "each time is in the last second of a minute, like a bar's end", len(some) > 1
