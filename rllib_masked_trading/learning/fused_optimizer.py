@@ -29,6 +29,12 @@ def adam_step(
         weights[i] -= np.float32(size) * mean / (math.sqrt(square) + np.float32(floor))
 
 
+@compiled(allocates=False)
+def blend(target: np.ndarray, weights: np.ndarray, share: float) -> None:
+    for i in range(len(target)):
+        target[i] += np.float32(share) * (weights[i] - target[i])
+
+
 @compiled(allocates=False, reorders=True)
 def shrink(weight: np.ndarray, step: float) -> None:
     for i in range(weight.shape[0]):

@@ -6,9 +6,14 @@ policy is drawn toward the guide's softmax, as in kickstarting (Schmitt et al. 2
 loss corrects that where the guide is wrong.
 """
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.learning.rollout.batch import Column
 from rllib_masked_trading.masking.categorical import log_probabilities
 
 # These four are in the units of the guide, which are also those of the reward.
@@ -20,18 +25,42 @@ DECAY_SHARE = 1 / 3  # of `input_decay`, which is there for noise that a guide d
 _TINY = 1e-12  # smaller probabilities are 0, or gradients would be subnormal
 
 
-def guided_reward(guide: Tensor, action: Tensor) -> Tensor:
+def guided_reward(guide: Column, action: Column) -> Column:
     """`[...]`, from `guide [..., A]` and the `action [...]` taken."""
+    if isinstance(guide, np.ndarray):
+        places = np.arange(0, guide.size, guide.shape[-1]).reshape(action.shape) + action
+        return np.maximum(guide.take(places), -MAX_REGRET)
     return guide.gather(-1, action.unsqueeze(-1)).squeeze(-1).clamp(min=-MAX_REGRET)
 
 
-def guide_policy(guide: Tensor, mask: Tensor) -> Tensor:
-    """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`."""
+def guide_policy(guide: Column, mask: Column) -> Column:
+    """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`.
+
+    For a short rollout on the CPU, give arrays: torch's calls would take longer than the work.
+    """
     if not guide.shape[-1]:
         return guide
+    if isinstance(guide, np.ndarray):
+        q = guide.copy()
+        _softmax(q.reshape(-1, q.shape[-1]), np.ascontiguousarray(mask).reshape(-1, q.shape[-1]))
+        return q
     logits, legal = (column.movedim(-1, 0).contiguous() for column in (guide / TEMPERATURE, mask))
-    q = log_probabilities(logits, legal, 0).clamp_(min=-40).exp_()
-    return torch.threshold_(q, _TINY, 0).movedim(0, -1).contiguous()
+    p = log_probabilities(logits, legal, 0).clamp_(min=-40).exp_()
+    return torch.threshold_(p, _TINY, 0).movedim(0, -1).contiguous()
+
+
+@compiled(allocates=False)
+def _softmax(guide: np.ndarray, mask: np.ndarray) -> None:
+    for i in range(len(guide)):
+        top, total = np.float32(-np.inf), np.float32(0)
+        for a in range(guide.shape[1]):
+            top = max(top, guide[i, a]) if mask[i, a] else top
+        for a in range(guide.shape[1]):
+            below = max((guide[i, a] - top) / np.float32(TEMPERATURE), np.float32(-40))
+            guide[i, a] = math.exp(below) if mask[i, a] else 0
+            total += guide[i, a]
+        for a in range(guide.shape[1]):
+            guide[i, a] = guide[i, a] / total if guide[i, a] > _TINY * total else 0
 
 
 def q_guidance(values: Tensor, mask: Tensor, q: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Adam (Kingma and Ba 2015) on one flat vector, and the schedules."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.fused_optimizer import BETAS, TINY, adam_step, shrink
+from rllib_masked_trading.learning.fused_optimizer import BETAS, TINY, adam_step, blend, shrink
 from rllib_masked_trading.learning.settings import AlgorithmSettings, Schedule
 from rllib_masked_trading.networks import devices
 
@@ -41,12 +42,17 @@ def epsilon(settings: AlgorithmSettings, steps: int) -> float:
     return 1 - (1 - settings.epsilon_end) * min(steps / settings.epsilon_steps, 1)
 
 
-def shrink_inputs(weight: Tensor, amount: float | Tensor) -> None:
-    """A group-lasso step on a first layer `[inputs, outputs]`: each row's RMS falls by `amount`."""
+def shrink_inputs(weight: Tensor, amount: float | Tensor, unused: Sequence[int] = ()) -> None:
+    """A group-lasso step on a first layer `[inputs, outputs]`: each row's RMS falls by `amount`,
+    and the `unused` rows' to 0."""
     step = amount * math.sqrt(weight.shape[1])
     if devices.compiles(weight):
-        shrink(weight.numpy(), float(step))
+        shrink(array := weight.numpy(), float(step))
+        for index in unused:
+            array[index] = 0
         return
+    for index in unused:
+        weight[index].zero_()
     norms = torch.linalg.vector_norm(weight, dim=1, keepdim=True)
     weight.mul_(1 - step / norms.clamp_(min=step).clamp_(min=TINY))
 
@@ -89,6 +95,18 @@ class Adam:
         size = lr * root / (1 - BETAS[0] ** self._steps)
         adam_step(*self._arrays, float(self._clip or math.inf), size, EPSILON * root)
         return lr
+
+    def norm(self) -> float | Tensor:
+        if not self._arrays:
+            return torch.linalg.vector_norm(self.weights)
+        return math.sqrt(np.vdot(self._arrays[0], self._arrays[0]))
+
+    def pull(self, target: Tensor, share: float) -> None:
+        """Move `target` that share of the way to the weights."""
+        if self._arrays:
+            blend(target.numpy(), self._arrays[0], float(share))
+        else:
+            target.lerp_(self.weights, share)
 
     def _step_on_device(self, lr: Tensor) -> None:
         gradient, steps = self.gradient, self._steps_on_device.add_(1)

@@ -17,13 +17,13 @@ from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
 from rllib_masked_trading.learning.reward_clamp import RewardClamp
-from rllib_masked_trading.learning.rollout.batch import Rollout, join
+from rllib_masked_trading.learning.rollout.batch import Column, Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.building import seeded
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.perceptron import Perceptron, fused_of
 from rllib_masked_trading.networks.tower import Inputs, Tower
 
 LEARNER_STREAM = 1  # runners' seeds use 0
@@ -60,6 +60,10 @@ def not_finite(steps: int, what: str) -> NonFiniteError:
     )
 
 
+def _copy(column: Column) -> Column:
+    return column.clone() if isinstance(column, Tensor) else column.copy()
+
+
 class Trainer(ABC):
     """Each learner has rows of its own. All hold the same weights, optimizer and clamp."""
 
@@ -78,6 +82,7 @@ class Trainer(ABC):
             )
         self.steps, self.progress, self.guided = 0, 0.0, False
         self._unused_inputs: tuple[int, ...] = ()
+        self._kept: list[Column] = []  # `_live`, where it never changes
         self._schedule_lr()
         self._logged: dict[str, list[Any]] = {}
         records = self.settings.cuda_graphs and plan.learners == 1 and not self.settings.compile
@@ -165,22 +170,27 @@ class Trainer(ABC):
     def _undo(self) -> Callable[[], None]:
         """A call that takes back all that gradient steps change. Nothing leaves the device."""
         adams = (self.adam, self._forecaster_adam)
-
-        def live() -> list[Tensor]:  # asked for again, as a module may replace a buffer
-            moments = (moment for adam in adams for moment in adam.moments)
-            clamp = self.clamp.get_state().values() if self.clamp else ()
-            return [*self.network.parameters(False), *self.network.buffers(), *moments, *clamp]
-
-        saved, counts = [tensor.clone() for tensor in live()], [adam.steps for adam in adams]
+        saved, counts = [_copy(column) for column in self._live()], [adam.steps for adam in adams]
 
         def undo() -> None:
-            for tensor, value in zip(live(), saved, strict=True):
-                tensor.copy_(value)
+            for column, value in zip(self._live(), saved, strict=True):
+                column[...] = value
             for adam, count in zip(adams, counts, strict=True):
                 adam.steps = count
             self._logged = {}
 
         return undo
+
+    def _live(self) -> list[Column]:
+        """All that gradient steps change. A module may replace a buffer, so it is asked again."""
+        if self._kept:
+            return self._kept
+        moments = (moment for adam in (self.adam, self._forecaster_adam) for moment in adam.moments)
+        clamp = self.clamp.get_state().values() if self.clamp else ()
+        live = [*self.network.parameters(False), *self.network.buffers(), *moments, *clamp]
+        if fused_of(self.network.actor):
+            self._kept = [tensor.detach().numpy() for tensor in live if tensor.numel()]
+        return self._kept or live
 
     def descend(
         self, adam: Adam, lr: float, *towers: Tower, rows: int | Tensor, scale: float = 1
@@ -188,13 +198,11 @@ class Trainer(ABC):
         """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
         self.peers.average(adam.gradient, rows, scale)
         rate = adam.step(lr)
-        if decay := self.settings.input_decay * (DECAY_SHARE if self.guided else 1):
-            for tower in towers:
-                for weight in tower.input_weights():
-                    shrink_inputs(weight, rate * decay)
+        decay = self.settings.input_decay * (DECAY_SHARE if self.guided else 1)
         for tower in towers:
-            for index in self._unused_inputs if isinstance(tower, Perceptron) else ():
-                tower.input_weights()[0][index].zero_()
+            unused = self._unused_inputs if isinstance(tower, Perceptron) else ()
+            for weight in tower.input_weights() if decay or unused else ():
+                shrink_inputs(weight, rate * decay, unused)
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the values of all learners, however many each has."""
@@ -240,12 +248,12 @@ class Trainer(ABC):
 
     def _drain(self) -> dict[str, float]:
         """The mean of each logged value, in one read from the device."""
-        self.log({"weight_norm": torch.linalg.vector_norm(self.adam.weights)})
+        self.log({"weight_norm": self.adam.norm()})
         if self.network.forecasts:
-            self.log({"forecaster_norm": torch.linalg.vector_norm(self.network.forecaster)})
+            self.log({"forecaster_norm": self._forecaster_adam.norm()})
         logged, self._logged = self._logged, {}
         tensors = [v for values in logged.values() for v in values if isinstance(v, Tensor)]
-        read = iter(torch.stack(tensors).tolist())
+        read = iter(torch.stack(tensors).tolist() if tensors else ())
         means = [
             sum(next(read) if isinstance(v, Tensor) else v for v in values) / len(values)
             for values in logged.values()

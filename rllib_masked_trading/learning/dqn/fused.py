@@ -1,14 +1,15 @@
-"""The fast case of DQN on the CPU: a batch from replay in one compiled call, and in another the
-targets, `q_loss.scalar_loss` and the gradient of a perceptron's weights."""
+"""The fast case of DQN on the CPU, each in one compiled call: linking new steps in replay,
+gathering a batch, and its targets, `q_loss.scalar_loss` and the gradient of a perceptron."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.compiled import compiled, copy, shared
+from rllib_masked_trading.compiled import compiled, copy, inlined
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions
 from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
+from rllib_masked_trading.learning.on_policy.fused import Softmax, masked_softmax, softmax_room
 from rllib_masked_trading.networks.fused.passes import (
     ROWS,
     Fused,
@@ -18,6 +19,8 @@ from rllib_masked_trading.networks.fused.passes import (
 )
 from rllib_masked_trading.networks.fused.prefetch import prefetch
 
+_LOWEST = np.float32(-np.inf)
+
 
 class Switches(NamedTuple):
     double: bool
@@ -26,7 +29,36 @@ class Switches(NamedTuple):
     cap: float  # infinity for none
 
 
-@shared
+@compiled(allocates=False)
+def link(
+    real: np.ndarray,
+    ended: np.ndarray,
+    ends: np.ndarray,
+    counts: tuple,
+    ring: tuple,
+    rows: np.ndarray,
+) -> None:
+    """`Replay._link_on_device`, for `[T, N]` steps, whose `rows` it writes. `counts` are of the
+    steps ever added, before these and after."""
+    (onward, back), (added, total) = ring, counts
+    capacity = len(onward) - 1
+    oldest = max(total - capacity, 0)
+    for serial in range(max(added, oldest, capacity), total):  # the rows that are overwritten
+        back[onward[serial % capacity]] = NO_ROW
+    serial, row = added, added % capacity
+    for t in range(len(real)):
+        for n in range(len(ends)):
+            rows[t * len(ends) + n] = NO_ROW
+            if real[t, n] and serial >= oldest:
+                before = ends[n] % capacity if ends[n] >= oldest else NO_ROW
+                rows[t * len(ends) + n], onward[row], back[row] = row, NO_ROW, before
+                onward[before] = row
+            ends[n] = serial if real[t, n] and not ended[t, n] else NO_ROW
+            serial, row = serial + real[t, n], row + real[t, n]
+            row = 0 if row == capacity else row
+
+
+@inlined
 def _observation(
     kept: np.ndarray, row: int, bars: np.ndarray, end: int, out: np.ndarray, i: int
 ) -> None:
@@ -73,7 +105,7 @@ def gather(
         _observation(steps.next_observation, last, bars, then * width, out.next_observation, i)
 
 
-@shared
+@inlined
 def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: int, action: int, duel: bool) -> float:
     """As `heads.q_head`."""
     if not duel:
@@ -85,62 +117,75 @@ def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: int, action: int, due
     return outputs[r, action] + outputs[r, mask.shape[1]] - (total / legal if legal else 0.0)
 
 
-@shared
-def _pull(outputs: np.ndarray, r: int, batch: Transitions, row: int, size: float) -> None:
-    """Turn the row's Q-values into their part of `guidance.q_guidance`, or else into zeros."""
-    actions, top, total = batch.mask.shape[1], -math.inf, 0.0
-    for a in range(batch.guide.shape[1]):
-        top = outputs[r, a] if batch.mask[row, a] and outputs[r, a] > top else top
-    for a in range(actions):
-        below = (outputs[r, a] - top) / TEMPERATURE
-        matters = batch.guide.shape[1] and batch.mask[row, a] and below > -20
-        outputs[r, a] = math.exp(below) if matters else 0.0
-        total += outputs[r, a]
-    for a in range(batch.guide.shape[1] * (total > 0)):
-        outputs[r, a] = size * (outputs[r, a] / total - batch.guide[row, a])
+@inlined
+def _best(values: np.ndarray, r: int, mask: np.ndarray, row: int) -> int:
+    """The legal action of the highest value. A branch would be mispredicted."""
+    best, top = 0, _LOWEST
+    for a in range(mask.shape[1]):
+        value = values[r, a] if mask[row, a] else _LOWEST
+        best += (a - best) * (value > top)
+        top = value if value > top else top
+    return best
 
 
 @compiled(allocates=False)
 def _gradient(
-    towers: tuple, columns: tuple, weight: np.ndarray, rows: np.ndarray, on: tuple, td: np.ndarray
+    towers: tuple, columns: tuple, weight: np.ndarray, rows: np.ndarray, on: tuple, room: tuple
 ) -> tuple[float, float]:
-    """Writes the TD errors, and returns the sums of the loss and of Q."""
+    """Writes the TD errors, first in `room`, and returns the sums of the loss and of Q."""
     online, target = Passes(*towers[0]), Passes(*towers[1])
     batch, (double, dueling, huber, cap) = Transitions(*columns), on
+    td, slopes, softmax = room[0], room[1], Softmax(*room[2])
     chooser, out = online.outputs if double else target.outputs, online.outputs
-    actions, losses, values = batch.mask.shape[1], 0.0, 0.0
+    actions, guided, losses, values = batch.mask.shape[1], batch.guide.shape[1] > 0, 0.0, 0.0
+    limit, share = 1.0 if huber else math.inf, np.float32(1 / len(weight))
     for first in range(0, len(rows), ROWS):
         count = forward_block(target, batch.next_observation, rows, first)
         if double:
             forward_block(online, batch.next_observation, rows, first)
         for r in range(count):
-            row, best, top = rows[first + r], 0, -math.inf
-            for a in range(actions):
-                if batch.next_mask[row, a] and chooser[r, a] > top:
-                    best, top = a, chooser[r, a]
+            row = np.uint64(rows[first + r])
+            best = _best(chooser, r, batch.next_mask, row)
             following = _q(target.outputs, r, batch.next_mask, row, best, dueling)
             td[row] = batch.reward[row] + batch.discount[row] * following
 
         forward_block(online, batch.observation, rows, first)
         for r in range(count):
-            row = rows[first + r]
+            row = np.uint64(rows[first + r])
             q = _q(out, r, batch.mask, row, batch.action[row], dueling)
-            error = q - td[row]
-            td[row] = error = math.copysign(cap, error) if abs(error) > cap else error
-            slope = math.copysign(1.0, error) if huber and abs(error) > 1 else error
+            td[row] = error = _within(q - td[row], cap)
+            slope = _within(error, limit)
             losses += weight[row] * slope * (error - slope / 2)
             values += q
-            d, legal = weight[row] * slope / len(weight), 0
+            slopes[r] = weight[row] * slope * share
+        for a in range(actions):
+            for r in range(count):
+                out[r, a] = out[r, a] * np.float32(1 / TEMPERATURE) if guided else 0
+        if guided:  # as `guidance.q_guidance`
+            masked_softmax(out, batch.mask, rows, first, count, softmax)
             for a in range(actions):
-                legal += batch.mask[row, a]
-            _pull(out, r, batch, row, Q_WEIGHT * weight[row] / len(weight))
-            for a in range(actions):
-                out[r, a] -= d / legal if dueling and batch.mask[row, a] else 0.0
-            out[r, batch.action[row]] += d
+                for r in range(count):
+                    row = np.uint64(rows[first + r])
+                    pull = softmax.e[a, r] / softmax.total[r] - batch.guide[row, a]
+                    out[r, a] = np.float32(Q_WEIGHT) * share * weight[row] * pull
+        for r in range(count):
+            row = np.uint64(rows[first + r])
+            out[r, np.uint64(batch.action[row])] += slopes[r]
             if dueling:
-                out[r, actions] = d
+                out[r, actions], legal = slopes[r], 0
+                for a in range(actions):
+                    legal += batch.mask[row, a]
+                for a in range(actions):
+                    out[r, a] -= slopes[r] / legal if batch.mask[row, a] else 0.0
         backward_block(online, count)
     return losses, values
+
+
+@inlined
+def _within(x: float, limit: float) -> float:
+    """A NaN passes through."""
+    x = limit if x > limit else x
+    return -limit if x < -limit else x
 
 
 def q_gradient(
@@ -151,7 +196,8 @@ def q_gradient(
 
     def loss(thread: int, passes: tuple, rows: np.ndarray) -> tuple[float, float]:
         towers = (passes, target.passes(thread))
-        return _gradient(towers, columns, weight, rows, tuple(switches), td)
+        room = td, np.empty(ROWS, np.float32), softmax_room(batch.mask.shape[1])
+        return _gradient(towers, columns, weight, rows, tuple(switches), room)
 
     losses, values = zip(*online.differentiate(online.rows_of(columns[0]), loss), strict=True)
     return td, {"q_loss": sum(losses) / len(td), "q_mean": sum(values) / len(td)}

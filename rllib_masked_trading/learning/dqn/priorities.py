@@ -31,11 +31,14 @@ def _write(
     for node in nodes:
         prefetch(sums, node)
         prefetch(maxima, node)
+    mass = 0.0
     for i in range(len(nodes)):
-        sums[nodes[i]], maxima[nodes[i]] = bases[i] ** alpha, values[i]
+        if not i or bases[i] != bases[i - 1]:  # new rows all have the same
+            mass = bases[i] ** alpha
+        sums[nodes[i]], maxima[nodes[i]] = mass, values[i]
     while len(nodes) and nodes[0] > _ROOT:  # a level at a time, so that cache misses overlap
         for i in range(len(nodes)):
-            nodes[i] = node = nodes[i] // 8 + 6
+            nodes[i] = node = (nodes[i] >> 3) + 6
             if i and node == nodes[i - 1]:
                 continue
             total, top = 0.0, np.float32(0)
@@ -55,13 +58,15 @@ def _draw(
         rows[i], points[i] = _ROOT, points[i] * sums[_ROOT]
     while rows[0] < leaves:
         for i in range(len(rows)):
-            first, before, chosen, passed = _children(rows[i]), 0.0, 0, 0.0
-            for j in range(8):
+            first, point, through, chosen, passed = _children(rows[i]), points[i], 0.0, 0, 0.0
+            for j in range(7):  # counted, as a branch would be mispredicted
                 mass = sums[np.uint64(first + j)]
-                reached = (before <= points[i]) & (mass > 0)
-                chosen, passed = (j, before) if reached else (chosen, passed)
-                before += mass
-            rows[i], points[i] = first + chosen, points[i] - passed
+                through += mass
+                chosen, passed = chosen + (through <= point), passed + mass * (through <= point)
+            while chosen and sums[np.uint64(first + chosen)] == 0:
+                chosen -= 1
+                passed -= sums[np.uint64(first + chosen)]
+            rows[i], points[i] = first + chosen, point - passed
             prefetch(sums, _children(rows[i]))
     for row in rows:
         least = sums[row] if sums[row] < least else least

@@ -12,7 +12,7 @@ from rllib_masked_trading.learning.dqn.feature_store import (
     saves_memory,
     with_whole_observations,
 )
-from rllib_masked_trading.learning.dqn.fused import gather
+from rllib_masked_trading.learning.dqn.fused import gather, link
 from rllib_masked_trading.learning.dqn.memory_limit import check_room
 from rllib_masked_trading.learning.dqn.priorities import Priorities
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions, follow, n_step
@@ -114,33 +114,48 @@ class Replay:
         windows: Windows | None = None,
     ) -> None:
         """Add `[T, N]` steps: the rollout with this `index`, of the collector named `stream`."""
-        xp, capacity, steps = self._xp, self.capacity, self._as_stored(steps, windows)
-        real = steps.action != NO_STEP
-        serial = self._added - 1 + real.reshape(-1).cumsum(0).reshape(real.shape)  # among all ever
-        open_ends = xp.where(real & ~ended, serial, NO_ROW)
+        steps, real = self._as_stored(steps, windows), steps.action != NO_STEP
         last = self._open.get(str(stream))
         if not (last and last["index"] + 1 == index and len(last["ends"]) == real.shape[1]):
-            last = {"ends": xp.full_like(open_ends[0], NO_ROW)}  # one was lost, or a runner was
-        before = xp.concatenate([last["ends"][None], open_ends[:-1]]).reshape(-1)
-        last["ends"][:], last["index"] = open_ends[-1], index
-        self._open[str(stream)] = last
-
-        self._added += real.sum()
-        size = xp.where(self._added < capacity, self._added, capacity)
-        oldest, serial = self._added - size, serial.reshape(-1)
-        kept = real.reshape(-1) & (serial >= oldest)
-        rows = xp.where(kept, serial % capacity, NO_ROW)
-        before = xp.where(kept & (before >= oldest), before % capacity, NO_ROW)
-        orphans = xp.where(serial >= capacity, self._next[rows], NO_ROW)  # of overwritten rows
-        nowhere = xp.full_like(orphans, NO_ROW)
-        self._previous[orphans], self._next[rows] = nowhere, nowhere
-        self._previous[rows] = xp.asarray(before, dtype=xp.int32)
-        self._next[before] = xp.asarray(rows, dtype=xp.int32)
+            last = {"ends": self._zeros(real.shape[1], self._xp.int64) + NO_ROW}  # one was lost
+        last["index"], self._open[str(stream)] = index, last
+        linked = self._link_on_device if self.on_device else self._link
+        rows, place, size = linked(real, ended, last["ends"])
         for mine, column in zip(self._columns_for(steps, 2), steps, strict=True):
             if column is not None:
-                mine[rows] = column.reshape(len(rows), *column.shape[2:])
+                mine[place] = column.reshape(len(rows), *column.shape[2:])
         if self.priorities:
             self.priorities.add(rows, size)
+
+    def _link(self, real: Column, ended: Column, ends: Column) -> tuple[Column, Any, Any]:
+        """Give each `real` step a row, after its env's last step in `ends`, and move those on.
+        Returns the rows, the same as an index, and how many are then held."""
+        added, count = self.added, int(np.count_nonzero(real))
+        rows, ring = np.empty(real.size, np.int64), (self._next, self._previous)
+        real, ended = np.ascontiguousarray(real), np.ascontiguousarray(ended)
+        link(real, ended, ends, (added, added + count), ring, rows)
+        self._added[...], start = added + count, added % self.capacity
+        in_a_run = count == len(rows) <= self.capacity - start  # which is far faster to write
+        return rows, slice(start, start + count) if in_a_run else rows, len(self)
+
+    def _link_on_device(self, real: Column, ended: Column, ends: Column) -> tuple[Column, Any, Any]:
+        capacity = self.capacity
+        serial = self._added - 1 + real.reshape(-1).cumsum(0).reshape(real.shape)  # among all ever
+        open_ends = torch.where(real & ~ended, serial, NO_ROW)
+        before = torch.cat([ends[None], open_ends[:-1]]).reshape(-1)
+        ends[:] = open_ends[-1]
+
+        self._added += real.sum()
+        size = self._added.clamp(max=capacity)
+        oldest, serial = self._added - size, serial.reshape(-1)
+        kept = real.reshape(-1) & (serial >= oldest)
+        rows = torch.where(kept, serial % capacity, NO_ROW)
+        before = torch.where(kept & (before >= oldest), before % capacity, NO_ROW)
+        orphans = torch.where(serial >= capacity, self._next[rows], NO_ROW)  # of overwritten rows
+        nowhere = torch.full_like(orphans, NO_ROW)
+        self._previous[orphans], self._next[rows] = nowhere, nowhere
+        self._previous[rows], self._next[before] = before.int(), rows.int()
+        return rows, rows, size
 
     def sample(self, count: int, beta: float) -> Draw:
         rows, weights, scale = self._draw(count, beta)

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +28,12 @@ from rllib_masked_trading.networks.tower import Inputs, Tower
 # The target mass on the two end atoms that shows a support to be too narrow, and the gradient
 # steps to wait before judging: an untrained network spreads its mass evenly.
 MAX_EDGE_MASS, EDGE_PATIENCE = 0.1, 500
+
+
+def _is_finite(column: Column) -> bool:
+    if isinstance(column, Tensor) and not column.is_cpu:
+        return math.isfinite(column.sum())
+    return bool(np.isfinite(column.numpy() if isinstance(column, Tensor) else column).all())
 
 
 class DQNTrainer(Trainer):
@@ -70,7 +76,7 @@ class DQNTrainer(Trainer):
     ) -> dict[str, float]:
         for rollout in rollouts:  # before they reach replay
             values = (rollout.reward, rollout.observation, rollout.final_observation)
-            if not all(math.isfinite(column.sum()) for column in values):
+            if not all(map(_is_finite, values)):
                 raise not_finite(steps, "a reward or an observation, and so the loss,")
         metrics = super().update(rollouts, steps, sampled)
         if metrics.get("edge_mass", 0) > MAX_EDGE_MASS and self.adam.steps > EDGE_PATIENCE:
@@ -84,9 +90,10 @@ class DQNTrainer(Trainer):
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         settings, network, replay = self.settings, self.network, self.replay
-        shards = [replace(s, guide=guide_policy(s.guide, s.mask)) for s in shards]
         for shard in shards if replay.on_device else map(Rollout.numpy, shards):
-            replay.add(single_steps(shard), shard.ended, shard.stream, shard.index, shard.windows)
+            steps = single_steps(shard)
+            steps = steps._replace(guide=guide_policy(steps.guide, steps.mask))
+            replay.add(steps, shard.ended, shard.stream, shard.index, shard.windows)
         if settings.moving_support and self.clamp:
             network.support.copy_(self.clamp.atoms(network.atoms, settings.support_scale))
         if self.steps < settings.warmup_steps or not self._all_have_rows():
@@ -129,7 +136,7 @@ class DQNTrainer(Trainer):
         if self._noisy:
             self._noisy[0].backward()
         self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
-        network.target.lerp_(adam.weights, self.settings.tau)
+        adam.pull(network.target, self.settings.tau)
 
         self.log(metrics)
         if self.forecaster_is_due():

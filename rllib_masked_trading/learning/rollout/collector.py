@@ -123,8 +123,7 @@ class Collector:
             self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale
         if self.source.guided:
-            own = self._columns
-            own["reward"] += guided_reward(own["guide"][:-1], own["action"])
+            columns["reward"] += guided_reward(columns["guide"][:-1], columns["action"])
 
     def _play(self, greedy: bool) -> None:
         device, scores = self.device, []

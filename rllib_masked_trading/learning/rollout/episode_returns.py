@@ -37,12 +37,13 @@ class EpisodeTally:
 
     def __call__(self, rollout: Rollout, raw_reward: Tensor) -> np.ndarray:
         """A FINISHED record for each episode that ended, in order of time."""
-        columns = (raw_reward, rollout.ended, is_step(rollout.action))
-        reward, ended, real = (column.cpu().numpy() for column in columns)
+        columns = (raw_reward, rollout.terminated, rollout.truncated, rollout.action)
+        reward, terminated, truncated, action = (column.cpu().numpy() for column in columns)
+        ended, real = terminated | truncated, is_step(action)
         if (names := rollout.names) > 1:  # a book's episode is that of all its names
             reward = reward.reshape(len(reward), -1, names).sum(2)
             ended, real = ended[:, ::names].copy(), real[:, ::names].copy()
-        finished = np.empty(ended.sum(), FINISHED)
+        finished = np.empty(np.count_nonzero(ended), FINISHED)
         _tally(reward, ended, real, self.running, finished)
         return finished
 
