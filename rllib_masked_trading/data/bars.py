@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.data.calendars import MarketCalendar
 
 PRICES = ("open", "high", "low", "close")
 # Optional 0/1 columns that the rules read. Where one of the last three is 0, a price is a stand-in.
@@ -68,6 +71,7 @@ class Bars:
     # Where a column says whether a small adjustment is in shares: the new ones for one old, or NaN.
     splits: np.ndarray | None = None
     futures: Futures | None = None  # if any symbol is one
+    calendars: "tuple[MarketCalendar, ...]" = ()  # each symbol's, with `data.calendar`
 
     def __len__(self) -> int:
         return len(self.time)

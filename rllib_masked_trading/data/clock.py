@@ -10,6 +10,7 @@ from rllib_masked_trading.errors import UserError
 
 WEEK = 7 * DAY
 LONGEST = 36_600 * DAY
+MONTHS = {31 * DAY: 1, 92 * DAY: 3, 366 * DAY: 12}  # by their longest
 TO_MONDAY = 3 * DAY  # 1970 began on a Thursday
 _UNITS = UNITS | {"min": UNITS["m"], "w": WEEK, "H": UNITS["h"], "D": DAY, "W": WEEK}
 _PART = re.compile(rf"(\d{{1,9}}) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))}) ?")
@@ -58,8 +59,7 @@ def read_duration(text: object) -> int:
 
 def whole_step(step: int) -> int:
     """Months, quarters and years differ in length, and count as their longest."""
-    longest = [days * DAY for days in (31, 92, 366)]
-    return next((length for length in longest if 0.9 * length <= step <= length), step)
+    return next((length for length in MONTHS if 0.9 * length <= step <= length), step)
 
 
 class Interval(NamedTuple):

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_serializer, field_validator, 
 
 from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MAX_BARS, MEMBERSHIP
+from rllib_masked_trading.data.calendars import read_setting
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import Entries, read_features
 from rllib_masked_trading.data.locations import absolute
@@ -146,6 +147,8 @@ class DataSettings(Section):
         "returns": None,
         "wide": None,
         "renames": {},
+        "calendar": None,
+        "off_calendar": "error",
     }
 
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
@@ -157,6 +160,9 @@ class DataSettings(Section):
     A book with `max_net` [may get two more](book.md#defaults)."""
     context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
     """[Series](features.md#context) that are observed and never traded: `{index: spx.csv}`."""
+    calendar: Annotated[str | dict[str, str] | None, BeforeValidator(read_setting)] = None
+    """The exchange's [calendar](calendars.md), such as `XNYS`, or one for each symbol:
+    `{SONY: XTKS, default: XNYS}`. It gives each bar its true open and close."""
     exchange_timezone: str | None = None
     """Where days begin, for slower bars and the clock's features. Unset: `rules.timezone` if that
     is not UTC, else `data.timezone`."""
@@ -238,6 +244,9 @@ class DataSettings(Section):
     outside_range: Literal["error", "widen", "close-only", "drop"] = "error"
     """What to do when an open or close lies outside low..high: stretch the bar to hold it, use
     nothing but the closes of that symbol, or drop the bar."""
+    off_calendar: Literal["error", "drop", "keep"] = "error"
+    """What to do with bars outside the sessions of `calendar`, such as extended hours. `error`
+    lets up to 1% of a symbol's pass, with a note."""
     column_gaps: Literal["error", "fill", "drop"] = "error"
     """What to do with an empty cell in one of `columns`: carry the last value forward, or drop
     the bar."""

@@ -3,20 +3,23 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.calendars import MarketCalendar
 from rllib_masked_trading.data.clock import WEEK
 
 YEAR = 365.25 * DAY
 TRADING_DAYS = 252  # a year, of a market that opens on five days a week
 
 
-def bars_per_year(time: np.ndarray) -> float:
+def bars_per_year(time: np.ndarray, calendar: MarketCalendar | None = None) -> float:
     """T / years of `[T + 1]` times. Counted, so that holidays and trading hours need no setting.
 
-    A short sample lacks the night and the weekend that follow it, so it is counted in whole weeks,
-    and a very short one in whole days.
+    A short sample lacks the night and the weekend that follow it. A calendar tells what share of a
+    year's trading it holds. Without one it is counted in whole weeks, or else in whole days.
     """
     if len(time) < 2:
         return 0.0
+    if calendar and (counted := _by_calendar(time, calendar)):
+        return counted
     time, gaps = time - time[0], np.diff(time)
     span = int(time[-1])
     step, usual = np.quantile(gaps, [0.25, 0.5], method="lower").tolist()
@@ -31,6 +34,18 @@ def bars_per_year(time: np.ndarray) -> float:
         return plain
     days = 7 - int(_days_shut(np.diff(np.unique(time % WEEK), append=WEEK), step).sum())
     return daily * (days * YEAR / WEEK if days > 5 else TRADING_DAYS)
+
+
+def _by_calendar(time: np.ndarray, calendar: MarketCalendar) -> float | None:
+    """The year is the mean of the calendar years that the sample touches."""
+    step = int(np.quantile(np.diff(time), 0.5, method="lower"))
+    hours = calendar.hours(time, step)
+    if step > DAY or hours.in_session.mean() < 0.9:
+        return None
+    years = time[[0, -1]].view("M8[us]").astype("M8[Y]") + np.arange(2)
+    edges = np.append(hours.opens[[0, -1]], years.astype("M8[us]").view(np.int64))
+    sample, whole = np.diff(calendar.trading_time(edges, step).reshape(2, 2))[:, 0].tolist()
+    return sample and (len(time) - 1) * whole / int(np.diff(years.view(np.int64))[0]) / sample
 
 
 def _days_shut(gaps: np.ndarray, step: int) -> np.ndarray:

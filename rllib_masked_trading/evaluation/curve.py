@@ -18,6 +18,7 @@ class Curve:
     time: np.ndarray  # int64 [T + 1], in microseconds and rising
     equity: np.ndarray  # [T + 1]
     interest_rate: float = 0.0  # what cash earns in 365 days
+    yearly: float = 0.0  # its bars a year, where more is known of that than its times tell
 
     @classmethod
     def of_cash(cls, time: np.ndarray, cash: float, interest_rate: float) -> Self:
@@ -50,7 +51,7 @@ class Curve:
 
     @cached_property
     def bars_per_year(self) -> float:
-        return bars_per_year(self.time)
+        return self.yearly or bars_per_year(self.time)
 
     @property
     def objective(self) -> float:

@@ -1,6 +1,6 @@
 """The last bar of a kept account or book, so that none is booked twice, late or never.
 
-A skip is known in two ways: at once, where the policy's data had no such gap, and otherwise when
+A skip is known in two ways: at once, by the calendar or the policy's data, and otherwise when
 the bars of a later request show one that lies in the gap.
 """
 
@@ -8,8 +8,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from rllib_masked_trading.data.bars import DAY, iso_time
+from rllib_masked_trading.data.calendars import (
+    MarketCalendar,
+    calendars_of,
+    next_step,
+    skips_a_step,
+    step_closes,
+)
 from rllib_masked_trading.data.clock import TO_MONDAY, WEEK
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.policy.request.freshness import closing_time
 from rllib_masked_trading.policy.request.holdings import KEPT_GAPS, STATE_VERSION
 from rllib_masked_trading.policy.request.interval import LONG
 from rllib_masked_trading.policy.request.last_bar import check_state, read_gaps, read_time
@@ -26,16 +34,42 @@ class Clock(NamedTuple):
     interval: int
     timezone: str  # of times that carry none
     timetable: Timetable | None
+    calendars: tuple[MarketCalendar, ...] = ()  # its own, or those of a book's names
+    bell: tuple[str | None, str] = (None, "UTC")  # without one: when trading hours end, and where
 
     @classmethod
     def of(cls, about: Mapping[str, Any], symbol: str | None = None) -> Self:
         """From `Policy.describe`."""
         timetable = about.get("timetable") and Timetable.parse(about["timetable"])
-        return cls(interval_of(about, symbol), about["timezone"], timetable)
+        calendar, zone, rules = about.get("calendar"), about["timezone"], about["rules"]
+        if symbol is None and isinstance(calendar, Mapping):  # those of all the names that it has
+            symbols = about.get("universe") or list(calendar)
+        else:
+            symbols = [symbol]
+        calendars = tuple(sorted(set(calendars_of(calendar, zone, symbols))))
+        bell = (rules["trading_hours"] or [None])[-1], rules["timezone"]
+        return cls(interval_of(about, symbol), zone, timetable, calendars, bell)
+
+    def closes(self, time: int) -> int:
+        """When the bar of `time` has closed; in a book, every bar that has begun by then."""
+        if self.calendars:
+            return step_closes(self.calendars, time, self.interval)
+        return closing_time(time, self.interval, *self.bell)
+
+    def next_close(self, time: int) -> int:
+        """When the bar after that of `time` closes. From then on, it is missing."""
+        if self.calendars:
+            return self.closes(next_step(self.calendars, time, self.interval))
+        return self.closes(self.timetable.due(time) if self.timetable else time + self.interval)
 
     def skips(self, last: int, time: int) -> bool:
-        """Whether the policy's data says that a bar lies between these two."""
+        """Whether the calendar or the policy's data says that a bar lies between these two."""
         table = self.timetable
+        if self.calendars:
+            # A gap of the data itself passes, and so do the quiet minutes of a thin market.
+            thin = table and table.slack and self.interval < DAY and time <= table.due(last)
+            known = thin or (table and table.gaps.get(last) == time)
+            return not known and skips_a_step(self.calendars, last, time, self.interval)
         if not table or time <= table.due(last) or table.may_be_closed(last, time):
             return False
         friday = last - (last + TO_MONDAY) % WEEK + 4 * DAY
@@ -70,11 +104,12 @@ class Progress(NamedTuple):
                     f"{bar} follows that of {iso_time(before)}, but the last that was booked is "
                     f"of {last}; give each bar once and in order, with its fills"
                 )
-        elif time - self.time > LONG * self.clock.interval:
+        elif (long := time - self.time > LONG * self.clock.interval) or self.clock.calendars:
             if self.clock.skips(self.time, time):
                 raise UserError(
                     f"{bar} would skip a bar, since the last that was booked is of {last}; give "
                     f"those between first. If the market had none, pass previous={last!r}"
                 )
-            return self._replace(time=time, gaps=(*self.gaps, (self.time, time))[-KEPT_GAPS:])
+            if long:
+                return self._replace(time=time, gaps=(*self.gaps, (self.time, time))[-KEPT_GAPS:])
         return self._replace(time=time)

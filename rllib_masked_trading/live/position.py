@@ -89,6 +89,7 @@ class Position:
             needed=("close", "volume") if self._terms.impact else ("close",),
             own=tuple(dict.fromkeys(settings.columns.values())),
             outside_range=about["outside_range"],
+            calendar=about.get("calendar"),
             costs=tuple(settings.columns.items()),
             traded=settings.traded_prices,
             per_share=counts_traded_shares(settings, self._rules),
@@ -336,12 +337,14 @@ class Position:
 
     def _read(self, bar: Mapping[str, Any]) -> Window:
         funding = self._settings.funding_column or ""
+        interval = int(self._interval[0])
         blank = funding in bar and pd.isna(bar[funding]) is True
-        return self._reader.read([{**bar, funding: 0} if blank else bar])
+        return self._reader.read([{**bar, funding: 0} if blank else bar], self.symbol, interval)
 
     def _joined(self, recent: list[Window]) -> Bars:
         whole = np.array([0, len(recent)])
-        return replace(self._reader.join(recent), symbols=(self.symbol or "",), offsets=whole)
+        bars = replace(self._reader.join(recent), calendars=recent[-1].calendars)
+        return replace(bars, symbols=(self.symbol or "",), offsets=whole)
 
     def _last_of(self, bars: Bars) -> Bar:
         return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)[-1]

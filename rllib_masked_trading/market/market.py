@@ -74,7 +74,7 @@ class Market:
         rules, reward = settings.rules, settings.reward
         intervals = symbol_intervals(bars)
         tape = make_tape(bars, rules, intervals, account.traded_prices)
-        check_tape(tape, rules, intervals)
+        check_tape(bars, tape, rules, intervals)
         check_volume(bars, account)
         check_symbols(bars, account, settings.data.symbols)
         tape["delisted"][find_delistings(bars, intervals, dataset.periods[split], account).row] = 1

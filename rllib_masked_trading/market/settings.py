@@ -7,6 +7,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from rllib_masked_trading.data.calendars import names_in
+from rllib_masked_trading.data.sessions import zone_of
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.rules.schedule import minute_of_day, read_window
@@ -267,7 +269,7 @@ class RuleSettings(Section):
     """Exit this many bars before the last chance, in case that many are missing."""
     timezone: str = "UTC"
     """The exchange's time zone, for trading hours, `flat_during` and where a day ends. Unset:
-    `data.exchange_timezone`, or else `data.timezone`."""
+    `data.exchange_timezone`, that of the one `data.calendar`, or else `data.timezone`."""
     t_plus_one: bool = False
     """Never sell on the day of purchase."""
     mask_function: ImportPath | None = None
@@ -392,6 +394,8 @@ class MarketSettings(Section):
         if "timezone" not in self.rules.model_fields_set:
             own = "exchange_timezone" in self.data.model_fields_set and self.data.exchange_timezone
             self.__dict__["rules"] = self.rules.model_copy()
+            names = names_in(self.data.calendar)
+            own = own or (len(names) == 1 and zone_of(names.pop()))
             self.rules.__dict__["timezone"] = own or self.data.timezone
         data = self.data.on_exchange(self.rules.timezone)
         data = data.for_book() if self.book else data

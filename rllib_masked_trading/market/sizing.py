@@ -51,7 +51,8 @@ def with_bars_per_year(settings: MarketSettings, bars: Bars, training: Span) -> 
         trained = time[slice(*np.searchsorted(time, training))]
         if len(time) > account.volatility_bars:
             enough = len(trained) > account.volatility_bars
-            counts[symbol] = max(float(bars_per_year(trained if enough else time)), 1.0)
+            calendar = bars.calendars[i] if bars.calendars else None
+            counts[symbol] = max(float(bars_per_year(trained if enough else time, calendar)), 1.0)
     if not counts:
         raise UserError(
             f"account.volatility_bars is {account.volatility_bars}, and no symbol has that many "

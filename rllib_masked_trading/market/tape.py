@@ -14,11 +14,17 @@ from rllib_masked_trading.data.bars import (
     duration,
     within_symbol,
 )
+from rllib_masked_trading.data.calendars import MarketCalendar, bar_hours, by_calendar
 from rllib_masked_trading.data.clock import check_zone, wall_clock
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel.records import BAR
 from rllib_masked_trading.market.rules import blocking as bits
-from rllib_masked_trading.market.rules.schedule import minute_of_day, next_start, read_window
+from rllib_masked_trading.market.rules.schedule import (
+    Window,
+    minute_of_day,
+    next_start,
+    read_window,
+)
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
 WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident
@@ -44,8 +50,12 @@ def make_tape(
     for name in FLAGS:
         tape[name] = bars.columns.get(name, True)
     np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
-    begins = wall_clock(bars.time, rules.timezone)
-    ends = begins + intervals.repeat(bars.offsets[1:] - bars.offsets[:-1])
+    opens, closes = bar_hours(bars, intervals)
+    begins, lasts = wall_clock(opens, rules.timezone), closes - opens
+    if bars.calendars:  # the order after a daily bar is for another day, however soon that closes
+        whole = intervals.repeat(np.diff(bars.offsets))
+        lasts = np.where(whole < DAY, lasts, whole)
+    ends = begins + lasts
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
     tape["can_trade"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
@@ -55,8 +65,11 @@ def make_tape(
             tape[name][idle] = tape["close"][idle]
     if MUST_EXIT in bars.columns:
         tape["leave"][bars.columns[MUST_EXIT] != 0] = bits.MUST_EXIT
-    if rules.flat_during:
+    if rules.flat_during and not bars.calendars:
         _mark_windows(tape["leave"], begins, ends, rules)
+    for calendar, interval, rows in by_calendar(bars, intervals) if rules.flat_during else ():
+        times, at = np.unique(bars.time[rows], return_inverse=True)
+        tape["leave"][rows] |= _late_by_calendar(calendar, times, interval, rules)[at]
     return tape
 
 
@@ -82,8 +95,7 @@ def _mark_windows(
 ) -> None:
     """A position that is held from some moment can next be closed one interval later, or under T+1
     on the next day. That must come before the window, with bars to spare."""
-    windows = [read_window(*times).within(rules.trading_hours) for times in rules.flat_during]
-    interval = ends - begins
+    windows, interval = _windows(rules), ends - begins
     for moment, late, locked in (
         (ends, bits.FLAT_DURING, bits.NO_BUY_AFTER),
         (begins, bits.BEGAN_LATE, bits.NO_BUY_DURING),
@@ -94,7 +106,36 @@ def _mark_windows(
             leave[(moment // DAY + 1) * DAY >= deadline] |= locked
 
 
-def check_tape(tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> None:
+def _late_by_calendar(
+    calendar: MarketCalendar, time: np.ndarray, interval: int, rules: RuleSettings
+) -> np.ndarray:
+    """The bits of `_mark_windows`, where the bars to come are known and need not be guessed."""
+
+    def opens(stamps: np.ndarray, bars_later: int) -> np.ndarray:
+        for _ in range(bars_later):
+            stamps = calendar.following(stamps, interval)
+        return wall_clock(calendar.hours(stamps, interval).opens, rules.timezone)
+
+    windows, leave = _windows(rules), np.zeros(len(time), BAR["leave"])
+    begins, ends, _ = calendar.hours(time, interval)
+    for moment, fills, late, locked in (
+        (ends, calendar.following(time, interval), bits.FLAT_DURING, bits.NO_BUY_AFTER),
+        (begins, time, bits.BEGAN_LATE, bits.NO_BUY_DURING),
+    ):
+        deadline = next_start(windows, wall_clock(moment, rules.timezone))
+        leave[opens(fills, 1 + rules.flat_spare_bars) >= deadline] |= late
+        if rules.t_plus_one:
+            bought = calendar.hours(fills, interval).opens
+            midnight = bought + DAY - wall_clock(bought, rules.timezone) % DAY
+            leave[opens(calendar.resumes(midnight), rules.flat_spare_bars) >= deadline] |= locked
+    return leave
+
+
+def _windows(rules: RuleSettings) -> list[Window]:
+    return [read_window(*times).within(rules.trading_hours) for times in rules.flat_during]
+
+
+def check_tape(bars: Bars, tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> None:
     """Refuse a rule that would forbid every order on these bars, or could never be kept."""
     finest = int(intervals.min())
     if rules.trading_hours and (finest >= DAY or not tape["can_order"].any()):
@@ -105,10 +146,12 @@ def check_tape(tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> 
     if rules.max_volume_share and not tape["volume"].any():
         raise UserError("rules.max_volume_share needs volume, and these bars have none")
     if rules.flat_during:
-        _check_windows(tape, rules, finest)
+        _check_windows(tape, rules, finest, knows_closes=bool(bars.calendars))
 
 
-def _check_windows(tape: np.ndarray, rules: RuleSettings, interval: int) -> None:
+def _check_windows(
+    tape: np.ndarray, rules: RuleSettings, interval: int, knows_closes: bool
+) -> None:
     free = tape["leave"] & bits.FLAT_DURING == 0
     if not free.any():
         raise UserError(
@@ -117,7 +160,7 @@ def _check_windows(tape: np.ndarray, rules: RuleSettings, interval: int) -> None
             "the windows, use finer bars, or lower rules.flat_spare_bars"
         )
     clock = wall_clock(tape["time"][tape["can_trade"]], rules.timezone)
-    for start, end in rules.flat_during:
+    for start, end in () if knows_closes else rules.flat_during:
         coming = read_window(start, end).within(rules.trading_hours).next_start(clock)
         waits = (coming - clock)[(clock < coming) & (coming < clock.max())]
         many = len(np.unique(coming)) > WINDOWS_TO_TELL
@@ -125,7 +168,8 @@ def _check_windows(tape: np.ndarray, rules: RuleSettings, interval: int) -> None
             raise UserError(
                 f"rules.flat_during: no bar begins in the last {duration(waits.min())} before "
                 f"{start} in {rules.timezone}, so no exit could fill in time. Start the window "
-                "when the market closes, or set rules.trading_hours or rules.timezone"
+                "when the market closes, or set data.calendar, rules.trading_hours or "
+                "rules.timezone"
             )
 
 

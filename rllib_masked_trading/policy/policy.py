@@ -109,6 +109,8 @@ class Policy(LoadedPolicy):
         stand_in = Timetable(step=whole_step(manifest.data.interval)) if unbroken else None
         if timetable := manifest.data.timetables.bars or stand_in:
             description["timetable"] = timetable.model_dump(mode="json")
+        if calendar := self.observer.reader.calendar:
+            description["calendar"] = calendar
         reader, intraday = self.observer.reader, manifest.data.known_spacings[0].interval < DAY
         return description | {
             "lookback": self.lookback,

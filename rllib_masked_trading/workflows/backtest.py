@@ -58,6 +58,7 @@ _FIXED = (
 _CARRIED_TO_OTHER_DATA = (
     *("features", "trusted_columns", "window", "timezone", "adjust"),
     *("duplicates", "bad_prices", "outside_range", "column_gaps", "context"),
+    *("calendar", "off_calendar"),
 )
 
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars, Context, duration, iso_time, within_symbol
+from rllib_masked_trading.data.bars import DAY, Bars, Context, duration, iso_time, within_symbol
+from rllib_masked_trading.data.calendars import bar_hours
 from rllib_masked_trading.data.features.entries import FeatureError
 
 
@@ -70,5 +71,7 @@ def join(name: str, bars: Bars, step: int) -> Join:
     if name not in bars.context:
         raise FeatureError(f"the features need the context {name}; add it to data.context", name)
     context, closes = bars.context[name], bars.time + step
+    if bars.calendars and context.timing.step < DAY:  # rows with dates say nothing of the hour
+        closes = bar_hours(bars, np.full(len(bars.symbols), step))[1]
     rows = np.searchsorted(context.bars.time + context.timing.wait, closes, "right") - 1
     return Join(name, context, bars, closes, rows)

@@ -19,7 +19,7 @@ from rllib_masked_trading.data.bars import (
 from rllib_masked_trading.data.features.planning import checked_bars, plan_features
 from rllib_masked_trading.data.periods import check_periods, split_times
 from rllib_masked_trading.data.reading.context import with_context
-from rllib_masked_trading.data.reading.load import read_source
+from rllib_masked_trading.data.reading.load import Reading, read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -28,9 +28,9 @@ SHOWN_SYMBOLS = 30
 Facts = dict[str, Any]  # what `inspect --json` prints, or a part of it
 
 
-def inspect(settings: DataSettings) -> Facts:
+def inspect(settings: DataSettings, reading: Reading | None = None) -> Facts:
     """A JSON-ready account of the source. `problems` would stop training; they are also notes."""
-    reading = read_source(settings, every_column=True)
+    reading = reading or read_source(settings, every_column=True)
     bars = reading.bars
     problems = [reading.problem] if reading.problem else []
     features, lookback = {}, None

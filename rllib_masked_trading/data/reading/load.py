@@ -10,7 +10,14 @@ import pandas as pd
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.jumps import Jump
 from rllib_masked_trading.data.reading import adjustment, renames, returns
-from rllib_masked_trading.data.reading.checks import anomalies, clocks, costs, futures, validation
+from rllib_masked_trading.data.reading.checks import (
+    anomalies,
+    calendars,
+    clocks,
+    costs,
+    futures,
+    validation,
+)
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
@@ -100,6 +107,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     clocks.settle_stamps(rows, settings)
     validation.drop_duplicates(rows, settings)
     returns.settle(rows, settings)
+    misfit = calendars.hold_to_calendars(rows, settings)
     futures.set_apart(rows, settings, roles["close"])
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
@@ -114,7 +122,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     # An open that does not belong to its bar shows no jump.
     traded, splits, jumps = adjustment.adjust(rows, settings, seek_jumps=not problem)
     problem = problem or adjustment.refusal(settings.source_name, jumps)
-    problem = problem or clocks.mismatch(rows.clocks, settings)
+    problem = problem or misfit or clocks.mismatch(rows.clocks, settings)
     if "symbol" not in roles:
         problem = problem or anomalies.pieces_as_symbols(rows, settings)
     problem = problem or renamed
@@ -123,7 +131,7 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
         bars_of(rows, settings.trusted_columns), costs=cost_columns, traded=traded, splits=splits
     )
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
-    bars = clocks.with_clocks(bars, rows.clocks, settings)
+    bars = calendars.with_calendars(clocks.with_clocks(bars, rows.clocks, settings), settings)
     rows.notes += anomalies.look_ahead(bars, settings)
     rows.notes += anomalies.survivors(rows, settings.source_name)
     rows.notes += anomalies.respelled_symbols(rows, settings.source_name)
@@ -134,6 +142,8 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
 
 def _synthetic(settings: DataSettings) -> Reading:
     """Sound by construction, and its signal is meant to predict, so nothing is checked."""
+    if settings.calendar:
+        raise UserError(f"{settings.source} keeps no exchange's hours; leave data.calendar unset")
     bars = synthetic_bars(settings.source, settings.reader_version)
     for name, setting in settings.needed_columns.items():
         if name not in bars.columns:

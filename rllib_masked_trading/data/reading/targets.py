@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import Bars, iso_time, symbol_intervals
+from rllib_masked_trading.data.bars import DAY, Bars, iso_time, symbol_intervals
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.formats.opening import open_tables
@@ -65,11 +65,13 @@ def read_targets(
     nearest_levels = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, levels)]
     wanted = nearest_levels if (np.abs(levels - nearest_levels) <= TOLERANCE).all() else levels
     matched = np.zeros(len(times), bool)
+    daily = symbol_intervals(bars) == DAY if bars.calendars else np.zeros(len(bars.symbols), bool)
     for owner, rows in enumerate(_rows_of_symbols(symbol, bars, len(times))):
         span = bars.rows(owner)
-        at = np.searchsorted(bars.time[span], times[rows]).clip(max=span.stop - span.start - 1)
+        stamps = bars.calendars[owner].stamps(times[rows], DAY) if daily[owner] else times[rows]
+        at = np.searchsorted(bars.time[span], stamps).clip(max=span.stop - span.start - 1)
         at += span.start
-        found = bars.time[at] == times[rows]
+        found = bars.time[at] == stamps
         rows, at = rows[found], at[found]
         matched[rows] = True
         asked[at] = wanted[rows]

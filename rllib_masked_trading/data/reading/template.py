@@ -10,7 +10,9 @@ import yaml
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS
 from rllib_masked_trading.data.locations import is_local
+from rllib_masked_trading.data.reading.checks.calendars import Proposal, propose
 from rllib_masked_trading.data.reading.inspection import inspect
+from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -21,7 +23,7 @@ TEMPLATE = Template("""\
 $found
 data:
   source: $source  # a path counts from this file
-  features: [returns, volatility, range, volume]
+${calendar}  features: [returns, volatility, range, volume]
   # Your own columns, as further features. Each must be known at its bar's close.
   # columns: $columns
   window: 8  # bars of features in one observation
@@ -74,9 +76,10 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     """
     settings = DataSettings.parse({"source": source}, "data")
     columns: list[str] = []
-    book = jumps = ""
+    book = jumps = calendar = ""
     try:
-        summary = inspect(settings)
+        reading = read_source(settings, every_column=True)
+        summary = inspect(settings, reading)
     except UserError as error:
         if not os.path.exists(os.path.expanduser(source)):
             raise
@@ -87,6 +90,8 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         if len(symbols) > 1:
             names = max(n for n in (1, 2, 4, 5, 10, 20, 50) if n <= max(len(symbols) / 4, 1))
             book = BOOK.substitute(names=names, level=f"{1 / names:g}")
+        if not source.startswith("synthetic:") and (proposal := propose(reading.bars)):
+            calendar = _calendar(proposal)
         problems = summary["problems"]
         if summary["jumps"]:
             lines = (f"    {_quoted(k)}: adjust  # {v}\n" for k, v in summary["jumps"].items())
@@ -107,8 +112,20 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         source=_quoted(source),
         book=book,
         jumps=jumps,
+        calendar=calendar,
         columns=f"[{', '.join(map(_quoted, columns or ['my_signal']))}]",
     )
+
+
+def _calendar(proposal: Proposal) -> str:
+    lines = ["# The bars fit these sessions. Check the exchange, since several may keep the same."]
+    if isinstance(proposal.calendar, str):
+        lines.append(f"calendar: {proposal.calendar}")
+    else:
+        lines += ["calendar:", *(f"  {_quoted(s)}: {c}" for s, c in proposal.calendar.items())]
+    if proposal.timezone:
+        lines.append(f"timezone: {proposal.timezone}  # the times carry none, and fit only in this")
+    return "".join(f"  {line}\n" for line in lines)
 
 
 def _quoted(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.calendars import bar_hours
 from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.evaluation.backtest.log import Log
@@ -20,7 +21,7 @@ def warnings(scenario: Scenario, log: Log) -> Iterator[str]:
         yield (
             f"A position was held into a window of rules.flat_during {len(rows):,} time(s), first "
             f"after the bar of {iso_time(scenario.bars.time[rows].min())}: the exit was halted, or "
-            "its bars were missing. Give an early close a dated window, or raise "
+            "its bars were missing. Set data.calendar for early closes, or raise "
             "rules.flat_spare_bars."
         )
     if _overrides_a_ban(scenario, log):
@@ -33,7 +34,8 @@ def _held_into_windows(scenario: Scenario, log: Log) -> np.ndarray:
     """The first row of each time."""
     held = (log.account["quantity"][:-1] != 0) & ~log.first[1:]
     rows, rules = log.row[:-1][held], scenario.rules
-    begins, until = (wall_clock(scenario.bars.time[r], rules.timezone) for r in (rows, rows + 1))
+    opens = bar_hours(scenario.bars, scenario.intervals)[0]
+    begins, until = (wall_clock(opens[r], rules.timezone) for r in (rows, rows + 1))
     rows = rows[next_start([read_window(*times) for times in rules.flat_during], begins) < until]
     return rows[np.diff(rows, prepend=-2) > 1]
 

@@ -58,14 +58,14 @@ class Backtest:
     def curve(self) -> Curve:
         (time, place), rate = self.timeline, self.scenario.interest_rate
         if self.log.book:
-            return Curve(time, self.log.book.closes["equity"].copy(), rate)
+            return self.scenario.curve(time, self.log.book.closes["equity"].copy(), rate)
         equity, closed = self.total(self.log.equity), ends.closures(self.scenario, self.log)
         if closed.loss.any():  # each counts from when it is declared until the log shows it
             changes = np.zeros(len(time))
             np.add.at(changes, np.searchsorted(time, closed.time), -closed.loss)
             np.add.at(changes, place[closed.entry[closed.resumed] + 1], closed.loss[closed.resumed])
             equity = equity + np.cumsum(changes)
-        return Curve(time, equity, rate)
+        return self.scenario.curve(time, equity, rate)
 
     def symbol_curves(self) -> dict[str, Curve]:
         """Each account's equity at its own closes, and at the delisting that ends it.
@@ -84,7 +84,7 @@ class Backtest:
             elif (i := final.get(stop - 1)) is not None:
                 time = np.append(time, closed.time[i])
                 equity = np.append(equity, equity[-1] - closed.loss[i])
-            curves[name] = Curve(time, equity, rate)
+            curves[name] = self.scenario.curve(time, equity, rate)
         return curves
 
     @cached_property

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.years import bars_per_year
+from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
@@ -40,7 +42,7 @@ class Scenario:
     @cached_property
     def tape(self) -> np.ndarray:
         tape = make_tape(self.bars, self.rules, self.intervals, self.account.traded_prices)
-        check_tape(tape, self.rules, self.intervals)
+        check_tape(self.bars, tape, self.rules, self.intervals)
         tape["delisted"][self.delistings.row] = True
         if self.book:
             mark_membership(tape, self.bars)
@@ -92,6 +94,12 @@ class Scenario:
     def interest_rate(self) -> float:
         """What the cash would earn if it were never traded."""
         return float(self.term("interest_rate", self.spans[:, 0]).mean())
+
+    def curve(self, time: np.ndarray, equity: np.ndarray, interest_rate: float) -> Curve:
+        """Its year is that of the bars' calendar, if they have just one."""
+        calendars = set(self.bars.calendars)
+        yearly = bars_per_year(time, *calendars) if len(calendars) == 1 else 0.0
+        return Curve(time, equity, interest_rate, yearly)
 
     def term(self, name: str, rows: np.ndarray) -> np.ndarray:
         """That field of the terms, from the close of each row."""

@@ -67,4 +67,4 @@ def _trade(scenario: Scenario, order: Callable[[Book], None]) -> Curve:
         order(book)
 
     replay(scenario, Trader(place=place))
-    return Curve(scenario.times, np.array(equity), scenario.interest_rate)
+    return scenario.curve(scenario.times, np.array(equity), scenario.interest_rate)

@@ -52,11 +52,12 @@ def _read(own: Path) -> Record | None:
 def _read_curve(folder: Path, summary: Summary) -> Curve:
     """`Backtest.curve`, from the tables."""
     rate, is_book = summary.get("interest_rate", 0.0), "book" in summary
+    yearly = summary.get("bars_per_year", 0.0)
     columns = ["timestamp", "equity", *["symbol"] * (not is_book)]
     rows = pd.read_parquet(folder / (BOOK if is_book else STEPS), columns=columns)
     times, equity = _microseconds(rows["timestamp"]), rows["equity"].to_numpy()
     if is_book or len(summary["symbols"]) == 1:
-        return Curve(times, equity, rate)
+        return Curve(times, equity, rate, yearly)
     first = (rows["symbol"] != rows["symbol"].shift()).to_numpy()
     time, place = np.unique(times, return_inverse=True)
     changes = np.bincount(place, np.where(first, 0, np.diff(equity, prepend=0)))
@@ -66,7 +67,7 @@ def _read_curve(folder: Path, summary: Summary) -> Curve:
             later = place[(rows["symbol"] == row["symbol"]).to_numpy() & (times > last)]
             changes[np.searchsorted(time, declared)] -= row["loss"]
             changes[later[:1]] += row["loss"]
-    return Curve(time, equity[first].sum() + np.cumsum(changes), rate)
+    return Curve(time, equity[first].sum() + np.cumsum(changes), rate, yearly)
 
 
 def _microseconds(times: pd.Series | list[str]) -> np.ndarray:

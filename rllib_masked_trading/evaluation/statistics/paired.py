@@ -22,6 +22,8 @@ class Difference(NamedTuple):
 
 def on_times(curve: Curve, times: np.ndarray) -> Curve:
     """At some of its own times, so that a return spans any bars that lie between two of them."""
+    if len(times) == len(curve.time):
+        return curve
     return Curve(times, curve.equity[np.searchsorted(curve.time, times)], curve.interest_rate)
 
 

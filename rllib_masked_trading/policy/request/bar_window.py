@@ -14,6 +14,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import (
     ADJUSTED,
+    DAY,
     FLAG_DEFAULTS,
     MEMBERSHIP,
     PRICE_FLAGS,
@@ -21,9 +22,12 @@ from rllib_masked_trading.data.bars import (
     TRADED,
     Bars,
 )
+from rllib_masked_trading.data.calendars import MarketCalendar, Setting, calendars_of
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.reading.checks import costs
+from rllib_masked_trading.data.sessions import sessions_around
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel.terms import make_terms
 from rllib_masked_trading.market.rates import THINNESS, make_rates
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
@@ -42,7 +46,7 @@ from rllib_masked_trading.policy.request.interval import Intervals
 from rllib_masked_trading.policy.saved.manifest import Manifest
 
 MAX_BARS = 2000  # in a request, unless twice the lookback is more
-READING = ("timezone", "outside_range")  # the data settings that apply to live bars too
+READING = ("timezone", "outside_range", "calendar")  # the data settings that live bars keep to
 
 
 class Window(NamedTuple):
@@ -53,6 +57,7 @@ class Window(NamedTuple):
     features: np.ndarray | None = None  # float32 [bars, width], if an `Observer` has added them
     warnings: tuple[str, ...] = ()  # about those
     sent: np.ndarray = np.zeros(0, np.int64)  # the times of all the bars that were read
+    calendars: tuple[MarketCalendar, ...] = ()  # its own, if the policy has any
 
     @property
     def close(self) -> float:
@@ -81,6 +86,7 @@ class WindowReader:
     impact_bars: int = 0
     traded: bool = False  # the prices are as traded, and an adjusted close comes with them
     per_share: bool = False  # they are adjusted, and costs or limits count the traded shares
+    calendar: Setting = None  # as `data.calendar`
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -110,6 +116,7 @@ class WindowReader:
             impact_bars=account.impact_bars * account.uses("impact"),
             traded=manifest.account.traded_prices,
             per_share=counts_traded_shares(manifest.account, manifest.rules),
+            calendar=reading.calendar,
         )
 
     @classmethod
@@ -188,6 +195,12 @@ class WindowReader:
                 problem = costs.describe(setting, own[wrong.argmax()])
                 raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
+        try:
+            calendars = calendars_of(self.calendar, self.timezone, [symbol])
+        except UserError as error:
+            raise InputError("symbol", f"the policy's {error}") from None
+        if calendars:
+            time = self._stamps(time, calendars[0], own_interval or interval or DAY)
         if not all(map(is_, flags, FLAG_DEFAULTS.values())):
             flags = _checked_flags(flags, len(time) + skipped - 1)
         if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
@@ -200,7 +213,15 @@ class WindowReader:
             recent = self.join([Window(time, values, flags, 0).last(self.impact_bars + 1)])
             flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
         start = 0 if self.keeps_all else -self.lookback
-        return Window(time[start:], values[:, start:], flags, own_interval, sent=time)
+        window = Window(time[start:], values[:, start:], flags, own_interval, sent=time)
+        return window._replace(calendars=calendars) if calendars else window
+
+    def _stamps(self, time: np.ndarray, calendar: MarketCalendar, interval: int) -> np.ndarray:
+        try:
+            sessions_around(calendar.name, time)
+        except UserError as error:
+            raise InputError("bars.timestamp", str(error)) from None
+        return calendar.stamps(time, interval)
 
     def too_short(self, count: int) -> InputError:
         return TooFewBarsError(
@@ -219,6 +240,7 @@ class WindowReader:
             offsets=np.array([0, *accumulate(lengths)]),
             time=np.concatenate([window.time for window in windows]),
             columns=dict(columns),
+            calendars=tuple(own for window in windows for own in window.calendars),
             **dict(zip(FIELDS, values, strict=False)),
         )
         if self.per_share and (values[-1] != bars.close).any():

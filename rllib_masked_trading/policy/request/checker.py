@@ -93,7 +93,8 @@ def check_book(policy: LoadedPolicy, given: object) -> tuple[list[Name], dict[st
         check_state(stated, "book", now, booked, policy.observer.reader.timezone)
         check_names(times, stated, data.timetables.names, request.get("universe"), policy.lookback)
     latest = max(windows, key=lambda symbol: windows[symbol].time[-1])  # no older one is decided
-    if error := _staleness(policy, "book", latest, windows[latest]):
+    calendars = tuple({own for window in windows.values() for own in window.calendars})
+    if error := _staleness(policy, "book", latest, windows[latest]._replace(calendars=calendars)):
         raise error
     masks = request.get("action_mask")
     masks = {} if masks is None else validated(inputs.BY_SYMBOL, masks, "action_mask")

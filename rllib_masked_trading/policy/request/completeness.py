@@ -30,9 +30,10 @@ class ContextRows:
         self._before_gaps = np.flatnonzero(self._following > time + spec.timing.step)
         self._due: dict[int, int] = {}  # which a book's names share
 
-    def lacking(self, first: int, bars: np.ndarray, step: int) -> InputError | None:
-        """A row after row `first` that the last of these traded bars should have seen."""
-        close, timing = int(bars[-1]) + step, self._timing
+    def lacking(self, first: int, bars: np.ndarray, step: int, close: int) -> InputError | None:
+        """A row after row `first` that the last of these traded bars should have seen by its
+        `close`."""
+        timing = self._timing
         for row in self._before_gaps[self._before_gaps >= first].tolist():
             time, following = int(self._time[row]), int(self._following[row])
             if time + timing.step + timing.wait > close:

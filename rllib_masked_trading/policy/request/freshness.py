@@ -5,18 +5,19 @@ from datetime import datetime, timedelta
 from typing import Self
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import pandas as pd
 from pydantic import field_validator, model_validator
 
 from rllib_masked_trading.data.bars import DAY, EPOCH, duration, iso_time
-from rllib_masked_trading.data.clock import read_duration, whole_step
+from rllib_masked_trading.data.calendars import next_step, step_closes
+from rllib_masked_trading.data.clock import MONTHS, read_duration, whole_step
 from rllib_masked_trading.market.rules.schedule import minute_of_day
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.request.bar_window import Window
 from rllib_masked_trading.policy.request.cells import MICROSECOND
 from rllib_masked_trading.settings import Section
 
-_MONTHS = {31 * DAY: 1, 92 * DAY: 3, 366 * DAY: 12}  # by `whole_step`
 CLOCK_ERROR = 1_000_000  # how far this machine's clock may be behind the exchange's
 
 
@@ -26,9 +27,11 @@ class Freshness(Section):
     closed_bars: bool = True
     """Refuse a last bar that is still open, or in the future."""
     max_bar_age: str | None = None
-    """Refuse a last bar that closed longer ago than this, such as `5m`."""
+    """Refuse a last bar that closed longer ago than this, such as `5m`. With a calendar, the
+    wait for the market to open again does not count, and no later bar may have closed."""
     session_close: str | None = None
-    """When a day's last bar closes, in `rules.timezone`. Unset: as in `rules.trading_hours`."""
+    """When a day's last bar closes, in `rules.timezone`. Unset: by `data.calendar`, or else as in
+    `rules.trading_hours`."""
 
     @field_validator("max_bar_age")
     @classmethod
@@ -52,7 +55,11 @@ class Freshness(Section):
         if not (may_be_open or self.max_bar_age):
             return None
         session = self.session_close or (rules.trading_hours[1] if rules.trading_hours else None)
-        closes = closing_time(begins, window.interval, session, rules.timezone)
+        calendars = () if self.session_close else window.calendars
+        if calendars:
+            closes = step_closes(calendars, begins, window.interval)
+        else:
+            closes = closing_time(begins, window.interval, session, rules.timezone)
         bar = f"the last bar, of {iso_time(begins)},"
         if self.closed_bars and now + min(CLOCK_ERROR, window.interval // 100) < closes:
             if now < begins - DAY * (window.interval >= DAY):  # a date begins earlier in the east
@@ -62,7 +69,7 @@ class Freshness(Section):
                 )
             settles = (
                 "If it has closed all the same, set closed_bars=False (serve --no-closed-bars)"
-                if session
+                if session or calendars
                 else f"If its session ended sooner, set session_close (serve --session-close) to "
                 f"that time in {rules.timezone}, such as 16:00"
             )
@@ -70,7 +77,15 @@ class Freshness(Section):
                 f"{bar} does not close until {iso_time(closes)}, in {duration(closes - now)}; "
                 f"leave it out until then. A timestamp is the bar's start. {settles}"
             )
-        if self.max_bar_age and now - closes > read_duration(self.max_bar_age):
+        if not self.max_bar_age:
+            return None
+        fills = closes
+        if calendars:
+            due = next_step(calendars, begins, window.interval)
+            if now >= (due := step_closes(calendars, due, window.interval)):
+                return f"{bar} is not the latest, since another closed at {iso_time(due)}; add it"
+            fills = min(int(own.resumes(np.array([closes]))[0]) for own in calendars)
+        if now - fills > read_duration(self.max_bar_age):
             return (
                 f"{bar} closed {duration(now - closes)} ago, and max_bar_age is "
                 f"{self.max_bar_age}; check that your feed is current"
@@ -81,7 +96,7 @@ class Freshness(Section):
 def closing_time(begins: int, interval: int, session_close: str | None, timezone: str) -> int:
     """A bar closes after its interval, or with the last session that closes within it."""
     start, zone = EPOCH + begins * MICROSECOND, ZoneInfo(timezone)
-    if months := _MONTHS.get(whole_step(interval)):
+    if months := MONTHS.get(whole_step(interval)):
         end = (start.astimezone(zone) + pd.DateOffset(months=months)).to_pydatetime()
     else:  # a day is 23 or 25 hours long when the clocks change
         end = (start.astimezone(zone) if interval >= DAY else start) + interval * MICROSECOND

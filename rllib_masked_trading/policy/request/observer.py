@@ -166,7 +166,8 @@ class Observer:
                     )
                 elif name not in sent[i].complete:
                     assert spec.calendar
-                    lacking = rows[name].lacking(first, window.sent, spec.calendar.step)
+                    close = int(joined.closes[end - 1])
+                    lacking = rows[name].lacking(first, window.sent, spec.calendar.step, close)
                     results[i] = lacking or results[i]
             if starts[i] <= blind:
                 results[i] = InputError(

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
+from rllib_masked_trading.data.calendars import OTHERS
 from rllib_masked_trading.data.clock import Interval, wall_clock
 from rllib_masked_trading.data.features.series import Calendar
 from rllib_masked_trading.policy.policy import Policy
@@ -27,13 +28,16 @@ def example_bodies(policy: Policy) -> dict[str, dict[str, Any]]:
         rows = _rows(_times(count, timing.step, context.calendar), columns)
         request.setdefault("context", {})[name] = rows
         request.setdefault("complete_context", []).append(name)
+    calendar = policy.observer.reader.calendar
+    named = [] if isinstance(calendar, str | None) or OTHERS in calendar else sorted(calendar)
     if book := policy.manifest.book:
-        symbol = min(book.groups or ["ABC"])
+        symbol = min(book.groups or named or ["ABC"])
         bars = [bar | {"sector": "Example"} for bar in request["bars"]]
         return {BOOK: request | {"bars": {symbol: bars}, "universe": [symbol]}}
     if policy.observer.ranks:
-        return {BATCH: {"requests": [{"symbol": f"EXAMPLE-{i}", **request} for i in (1, 2)]}}
-    request = {"symbol": "ABC", **request}
+        symbols = named or ["EXAMPLE-1", "EXAMPLE-2"]
+        return {BATCH: {"requests": [{"symbol": symbol, **request} for symbol in symbols]}}
+    request = {"symbol": min(named or ["ABC"]), **request}
     return {BATCH: {"requests": [request]}, ACT: request}
 
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, NO_ZONE, Bars, Context, bar_interval
+from rllib_masked_trading.data.calendars import calendars_of
 from rllib_masked_trading.data.clock import TO_MONDAY, WEEK, wall_clock
 from rllib_masked_trading.data.reading.checks import validation
+from rllib_masked_trading.data.reading.checks.calendars import stamped_by_calendar
 from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.reading.times.sessions import HOUR, stamped_by_sessions
 from rllib_masked_trading.data.reading.times.stamps import DATES, KNOWN_ZONE, Clock, starts_of
@@ -39,7 +41,15 @@ def _by_sessions(rows: Rows, settings: DataSettings) -> None:
     for own in map(slice, offsets[:-1], offsets[1:]):
         if unsettled[file[own]].all():
             in_doubt = bool(doubted[file[own]].all())
-            stamped = stamped_by_sessions(time[own], settings.timezone, in_doubt=in_doubt)
+            stamped: str | None = None
+            # Times in the wrong zone could fit a calendar as ends by chance.
+            if settings.calendar and rows.clocks[file[own.start]].zone == KNOWN_ZONE:
+                symbols = [rows.symbols[rows["symbol"][own.start]]]
+                (calendar,) = calendars_of(settings.calendar, settings.timezone, symbols)
+                stamped = stamped_by_calendar(time[own], calendar)
+            stamped = stamped or stamped_by_sessions(
+                time[own], settings.timezone, in_doubt=in_doubt
+            )
             found.get(stamped, found[None]).append(own)
             either += [own] * (stamped == "either")
     for stamped in ("end", "start"):
