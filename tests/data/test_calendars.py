@@ -7,11 +7,16 @@ import pandas as pd
 import pytest
 import yaml
 
-from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError, backtest, load_bars
+from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError, load_bars
 from rllib_masked_trading.data.calendars import MarketCalendar
+from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.reading.template import starter_experiment
-from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
 from rllib_masked_trading.live.last_bar import Clock
+from rllib_masked_trading.market.settings import MarketSettings
 from tests.policies import random_policy
 
 NY, HOUR, DAY = "America/New_York", 3_600_000_000, 86_400_000_000
@@ -53,6 +58,11 @@ def policy_on(frame, calendar, **sections):
     return random_policy(sections | {"data": data | sections.get("data", {})})[0]
 
 
+def traded(policy, frame):
+    reading = DataSettings.parse(policy.manifest.data.reading | {"source": frame})
+    return run_policy(policy, prepare(reading, spec=policy.manifest.features), "all")
+
+
 @pytest.mark.parametrize(
     ("name", "stamp", "interval", "closes", "next_closes"),
     [
@@ -77,9 +87,9 @@ def test_when_a_bar_and_the_next_close(name, stamp, interval, closes, next_close
 
 def held(frame, rules, calendar="XNYS"):
     """The New York times of the bars at whose close a target of always long has a position."""
-    experiment = Experiment.parse({"data": {"source": frame, "calendar": calendar}, "rules": rules})
-    steps = backtest(experiment, targets=frame[["timestamp"]].assign(target=1)).steps
-    return set(steps["timestamp"][steps["position"] != 0].dt.tz_convert(NY).dt.strftime("%d %H:%M"))
+    own = MarketSettings.parse({"data": {"source": frame, "calendar": calendar}, "rules": rules})
+    log = run_targets(np.ones(len(frame)), read_bars(own.data), own.account, own.rules).log
+    return set(frame["timestamp"][log.account["quantity"] != 0].dt.strftime("%d %H:%M"))
 
 
 @pytest.mark.slow
@@ -133,14 +143,15 @@ def test_a_world_book_of_dates_trades_as_one_that_is_stamped_by_hand(tmp_path):
     sections = {"book": {}, "account": {"positions": [-0.5, 0, 0.5]}}
     policy_on(dated, WORLD, **sections).save(tmp_path / "policy")
     policy = Policy.load(tmp_path / "policy")
-    ours = backtest(policy, data=dated, split="all").steps
-    theirs = backtest(policy_on(by_hand, None, **sections), data=by_hand, split="all").steps
-    pd.testing.assert_frame_equal(ours, theirs)
-    assert ours["position"].nunique() > 10
+    ours, theirs = traded(policy, dated), traded(policy_on(by_hand, None, **sections), by_hand)
+    assert ours.curve.time.tolist() == theirs.curve.time.tolist()
+    assert ours.curve.equity.tolist() == theirs.curve.equity.tolist()
+    assert len(set(ours.log.account["quantity"])) > 10
 
-    experiment = Experiment.parse({"data": {"source": dated, "calendar": WORLD}, **sections})
-    steps = backtest(experiment, targets=dated[["timestamp", "symbol"]].assign(target=0.5)).steps
-    assert (steps["position"] > 0).sum() == len(dated) - 2
+    targets = dated[["timestamp", "symbol"]].assign(target=np.linspace(0, 0.4, len(dated)))
+    reading = DataSettings.parse({"source": dated, "calendar": WORLD})
+    asked = read_targets(targets, ours.scenario.bars, [0, 1], reading, 1)
+    assert asked.tolist() == targets["target"].tolist()
 
     rows = {s: own.to_dict("records") for s, own in dated.groupby("symbol")}
     book = LiveBook(policy, {symbol: own[:5] for symbol, own in rows.items()})
@@ -150,6 +161,7 @@ def test_a_world_book_of_dates_trades_as_one_that_is_stamped_by_hand(tmp_path):
         book.update({"IBM": rows["IBM"][5]}, {})
     book.update({"BP": rows["BP"][5]}, {})
     clock = Clock.of(json.loads(json.dumps(policy.describe())))
+    assert policy.describe()["universe"] == ["BP", "IBM"]
     assert clock.closes(us("2024-01-09 08:00")) == us("2024-01-09 16:30")
     assert clock.next_close(us("2024-01-12 14:30")) == us("2024-01-15 16:30")
     assert clock.next_close(us("2024-01-15 08:00")) == us("2024-01-16 16:30")
@@ -190,7 +202,7 @@ def test_a_short_sample_gets_the_calendars_year():
     sized = {"target_volatility": 0.1, "volatility_bars": 20}
     policy = policy_on(frame, "XNYS", account=sized)
     assert policy.manifest.account.bars_per_year == pytest.approx(year)
-    assert backtest(policy, data=frame, split="all").summary["bars_per_year"] == pytest.approx(year)
+    assert traded(policy, frame).curve.bars_per_year == pytest.approx(year)
 
 
 def test_a_short_last_bar_sees_no_context_from_after_the_bell():

@@ -12,7 +12,14 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from rllib_masked_trading.data.bars import DAY, EPOCH, MEMBERSHIP, Bars, within_symbol
+from rllib_masked_trading.data.bars import (
+    DAY,
+    EPOCH,
+    MEMBERSHIP,
+    SAME_INTERVAL,
+    Bars,
+    within_symbol,
+)
 from rllib_masked_trading.data.clock import TO_MONDAY, WEEK, wall_clock, whole_step
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.settings import Section
@@ -142,18 +149,22 @@ def find_timetables(dataset: Dataset, book: bool, one_interval: bool) -> Timetab
     }
     own = Timetable.of(*steps, step) if one_interval else None
     with_volume = tuple(s for i, s in enumerate(bars.symbols) if bars.volume[bars.rows(i)].any())
-    names = _listings(bars) if book else {}
+    names = _listings(bars, dataset.interval) if book else {}
     return Timetables(bars=own, context=context, names=names, with_volume=with_volume)
 
 
-def _listings(bars: Bars) -> dict[str, Listing]:
+def _listings(bars: Bars, interval: int) -> dict[str, Listing]:
     listings, end = {}, bars.time.max()
     for i, symbol in enumerate(bars.symbols):
         time = bars.time[bars.rows(i)]
         if MEMBERSHIP in bars.columns:
             time = time[bars.columns[MEMBERSHIP][bars.rows(i)] != 0]
         if len(time):
-            listings[symbol] = Listing(int(time[0]), None if time[-1] == end else int(time[-1]))
+            # A market that opens earlier in the day, or had a holiday, has not missed a bar.
+            ended = time[-1] + interval / SAME_INTERVAL <= end
+            if ended and bars.calendars and bars.calendars[i].among_others:
+                ended = bars.calendars[i].following(time[-1:], interval)[0] <= end
+            listings[symbol] = Listing(int(time[0]), int(time[-1]) if ended else None)
     return listings
 
 
