@@ -12,14 +12,14 @@ OWN_NETWORK = "examples.network:Plain"
 RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "n_step": 3, "atoms": 51}
 
 
-def rates(runs, repeats=5):
+def rates(runs, repeats=5, clock=time.perf_counter):
     """Median steps a second of each `run() -> steps`, taken in turns after one to warm up."""
     measured = {name: [] for name in runs}
     for _ in range(repeats + 1):
         for name, run in runs.items():
-            start = time.perf_counter()
+            start = clock()
             steps = run()
-            measured[name].append(steps / (time.perf_counter() - start))
+            measured[name].append(steps / (clock() - start))
     return {name: statistics.median(values[1:]) for name, values in measured.items()}
 
 
