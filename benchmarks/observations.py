@@ -2,7 +2,7 @@
 
 python -m benchmarks.observations
 
-Each has the defaults of an `env` experiment. The sides take turns, and are timed by the CPU's clock.
+Each has the defaults of an `env` experiment. The sides take turns, timed by the CPU's clock.
 """
 
 import time

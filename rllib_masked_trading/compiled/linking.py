@@ -83,6 +83,11 @@ def by_address(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: call(arguments)
 
 
+def address(function: Any, given: tuple) -> int:
+    """Of that one copy, for arguments of those types."""
+    return llvm.address_of_symbol(_load(function, given)[0])
+
+
 @cache
 def _load(function: Any, given: tuple) -> tuple[str, Any]:
     """Its symbol, which is the same in every process, and the type that it returns."""

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor, nn
+from torch import nn
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.flatten import Structured
 from rllib_masked_trading.networks.checks import check_restored, try_out
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.recurrent import RecurrentTower
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import (
     RECURRENT,
@@ -23,18 +24,9 @@ from rllib_masked_trading.networks.settings import (
     import_class,
     network_name,
 )
-from rllib_masked_trading.networks.tower import Inputs, ModuleTower, Tower, blamed
+from rllib_masked_trading.networks.tower import ModuleTower, Tower, blamed
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
-
-
-class RecurrentTower(ModuleTower):
-    def call(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        encoder, head = self.module.children()
-        encode = encoder if inputs.features.ndim == 3 else encoder.step
-        encoded, state = encode(inputs.features, inputs.state)  # type: ignore[operator]
-        rows, wanted = encoded.flatten(0, -2), inputs.positions
-        return head(rows if wanted is None else rows.index_select(0, wanted)), state
 
 
 def build_tower(

@@ -14,11 +14,11 @@ EXAMPLES = 5
 
 def try_out(tower: ModuleTower, space: Box, outputs: int, actions: int = 0) -> None:
     """Refuse a module that cannot be trained or served, and give the tower its `input_names`."""
-    module, name, inputs = tower.module, tower.name, _examples(space, actions)
+    module, name, inputs = tower.module, tower.name, examples(space, actions)
     module.eval()
     with torch.enable_grad():
         many = _output(tower, inputs, outputs)
-        one = _output(tower, _examples(space, actions, 1), outputs)
+        one = _output(tower, examples(space, actions, 1), outputs)
     trained = [weight for weight in module.parameters() if weight.requires_grad]
     if not (many.requires_grad and trained):
         raise UserError(f"the network {name} has no weights that its output depends on")
@@ -43,7 +43,7 @@ def try_out(tower: ModuleTower, space: Box, outputs: int, actions: int = 0) -> N
 @torch.no_grad()
 def check_restored(tower: ModuleTower, other: ModuleTower, space: Box) -> None:
     """A saved policy is a new instance with the old one's `state_dict`, as `other` becomes."""
-    inputs = _examples(space)
+    inputs = examples(space)
     with blamed(tower.name, "cannot load the state_dict of another of its instances"):
         other.module.load_state_dict(tower.module.state_dict())
     if not torch.allclose(tower.forward(inputs).output, other.forward(inputs).output, atol=1e-6):
@@ -53,9 +53,11 @@ def check_restored(tower: ModuleTower, other: ModuleTower, space: Box) -> None:
         )
 
 
-def _examples(space: Box, actions: int = 0, count: int = EXAMPLES) -> Inputs:
+def examples(space: Box, actions: int = 0, count: int = EXAMPLES) -> Inputs:
     """Rows that differ from each other, and lie inside the bounds and not on them."""
-    noise = torch.randn(EXAMPLES, *space.shape, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(
+        max(count, EXAMPLES), *space.shape, generator=torch.Generator().manual_seed(0)
+    )
     low, high = torch.tensor(space.low), torch.tensor(space.high)
     inward = noise.sigmoid() * (high - low).clamp(max=1)
     rows = torch.where(noise <= low, low + inward, torch.where(noise >= high, high - inward, noise))

@@ -16,6 +16,7 @@ from rllib_masked_trading.networks.building import build_set_towers, build_tower
 from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
 from rllib_masked_trading.networks.perceptron import Perceptron
+from rllib_masked_trading.networks.recurrent import RecurrentTower
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import OPTIONS, Architecture, Window, network_name
 from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
@@ -190,7 +191,8 @@ class Network(nn.Module):
             return Outputs(tower.of(weights, features.flatten(0, -2), mask))
         if tower.state_size and state is None:
             state = features.new_zeros(features.shape[-2], tower.state_size)
-        return tower.forward(Inputs(features, inputs.mask, state))
+        forward = tower.by_torch if isinstance(tower, RecurrentTower) else tower.forward
+        return forward(Inputs(features, inputs.mask, state))
 
     def acting_weights(self) -> dict[str, Tensor]:
         """All that a runner needs, not copied. It steps a recurrent critic too, for its state."""

@@ -31,7 +31,8 @@ GivenBars: TypeAlias = "pd.DataFrame | Sequence[Mapping[str, object]] | Mapping[
 
 
 class Policy(LoadedPolicy):
-    """Decides as its backtest does, to the last bit. It needs no Ray, and an `mlp` no torch.
+    """Decides as its backtest does, to the last bit. It needs no Ray. Only `set` and a user's
+    network need torch.
 
     It keeps no state: a recurrent network's goes out with each answer, for the caller to send back.
     """

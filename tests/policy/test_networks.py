@@ -136,3 +136,43 @@ def test_a_network_that_gives_nan_on_real_bars_is_never_traded():
         run_policy(policy, dataset, "test")
     with pytest.raises(InputError, match="NaN"):
         policy.act(bars[:191])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gru", {"size": 7}),
+        ("lstm", {"size": 70}),
+        ("conv", {"channels": 1, "kernel": 20, "layers": 1}),
+        ("conv", {"channels": 9, "kernel": 2, "layers": 3}),
+        ("attention", {"size": 6, "heads": 2}),
+        ("examples.network:Plain", {}),
+    ],
+)
+@pytest.mark.parametrize("settings", [{"activation": "tanh", "hidden": []}, RAINBOW])
+def test_a_row_scores_as_in_torch_and_to_the_same_bits_in_any_batch(
+    kind, options, settings, strict
+):
+    policy, network = with_network(strict[0], kind, network_options=options, **settings)
+    rng, scorer = np.random.default_rng(0), policy.scorer
+    x = rng.normal(size=(37, network.observation_size)).astype(np.float32)
+    mask = (rng.random((37, network.actions)) < 0.5) | (np.arange(network.actions) == 2)
+    state = rng.normal(size=(37, scorer.state_size)).astype(np.float32)
+    with torch.no_grad():
+        expected, after = network(*map(torch.tensor, (x, mask, state)))
+    alone = state.copy()
+    values = scorer.values(x, mask, state)
+    np.testing.assert_allclose(values[mask], expected[mask], rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(state, state if after is None else after, atol=1e-4)
+    each = [scorer.values(x[i : i + 1], mask[i : i + 1], alone[i : i + 1]) for i in range(37)]
+    assert (np.concatenate(each) == values).all() and (alone == state).all()
+
+
+@pytest.mark.parametrize("kind", ["gru", "conv", "attention"])
+def test_an_encoders_weights_must_be_whole_and_of_its_sizes(kind, strict):
+    policy, _ = with_network(strict[0], kind)
+    for name, array in policy.tensors.items():
+        others = {key: value for key, value in policy.tensors.items() if key != name}
+        for tensors in (others, others | {name: array[1:]}):
+            with pytest.raises(UserError, match="do not fit"):
+                Policy(policy.manifest, tensors)

@@ -71,13 +71,14 @@ def _trade(scenario: Scenario, trader: Trader, books: Books, log: Log, closes: n
     part, scorer, size = trader.compiled_part(), trader.scorer, trader.observation_size
     rows, actions = books.state.rows.size, len(books.market.levels)
     made = Decisions(*np.zeros((2, rows), np.int64), *np.zeros((2, rows, actions)))
+    state, now = np.zeros((rows, scorer.state_size), np.float32), books.state.episode["row"][:, 0]
     scratch = Scratch(
         np.empty((books.names, size), np.float32),
         np.empty((books.names, actions), bool),
         part.scorer.new_space(),  # type: ignore[attr-defined]
+        state,
     )
     to_entry = (np.flatnonzero(log.first) - scenario.spans[:, 0]).reshape(books.state.rows.shape)
-    state, now = np.zeros((rows, scorer.state_size), np.float32), books.state.episode["row"][:, 0]
     scores_in_python, first = part.scorer is not scorer, book_at(books.state, 0)
     stride = 1 if scores_in_python or trader.place or scenario.mask_function else closes.max()
     while closes.any():
@@ -111,9 +112,11 @@ def _walk(
         book, offsets = book_at(books, i), to_entry[i]
         names, episode = names_in(book, universe), book.episode[0]
         made = step.rows_of(decisions, i, names)
+        state = scratch.state[i * names : (i + 1) * names]
+        own = Scratch(scratch.observations, scratch.legal, scratch.space, state)
         for _ in range(closes[i]):
             if decides:
-                decide(trader, book, market, universe, offsets[0] + book.rows[0], scratch, made)
+                decide(trader, book, market, universe, offsets[0] + book.rows[0], own, made)
                 for k in range(names if trader.observation_size else 0):
                     for action in range(len(market.levels)):
                         if not math.isfinite(made.values[k, action]):

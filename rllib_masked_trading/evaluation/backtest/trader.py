@@ -21,7 +21,7 @@ from rllib_masked_trading.market.sim.timeline import (
     room_of,
 )
 from rllib_masked_trading.policy.decide import step
-from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer, write_values
+from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer, Space, write_values
 from rllib_masked_trading.policy.decide.step import Decisions
 from rllib_masked_trading.policy.policy import Policy
 
@@ -67,7 +67,8 @@ class Scratch(NamedTuple):
 
     observations: np.ndarray  # float32 [K, D]
     legal: np.ndarray  # [K, A]
-    layers: np.ndarray  # see `Perceptron.new_space`
+    space: Space
+    state: np.ndarray  # float32 [K, S]: a recurrent scorer's
 
 
 @inlined
@@ -125,8 +126,12 @@ def _write_values(
         own, present = values[k], universe is None or not book.bars[k].absent
         for action in range(actions):
             own[action] = trader.preference[action] if len(trader.preference) else 0.0
-        if len(network.sizes) and present:
-            write_values(network, scratch.observations[k], scratch.legal[k], scratch.layers, own)
+        seen = present
+        if universe is not None:  # as in `step.score`
+            seen = book.rows[k] >= universe.names[k].first if network.state_size else present
+        if len(network.sizes) and seen:
+            row, legal = scratch.observations[k], scratch.legal[k]
+            write_values(network, row, legal, scratch.state[k], scratch.space, own)
         elif len(trader.forecast) and present:
             forecast, held = trader.forecast[book.rows[k]], book.accounts[k].level
             for action in range(actions):

@@ -12,6 +12,7 @@ from rllib_masked_trading.policy.decide.scoring import Perceptron
 
 # Decisions for all the features together: of compiled code, and of Python.
 BUDGET, SLOW_BUDGET = 5_000_000, 50_000
+ENCODER_COST = 20  # a decision behind an encoder is slower, by up to so many times
 BOOK_STEPS = 30_000  # for all the features together, too
 FEWEST_BARS, FEWEST_STEPS = 1000, 250  # for each feature, whatever the budget
 
@@ -23,7 +24,8 @@ def feature_use(backtest: Backtest) -> Summary | None:
     if not (policies and (spec := policies[0].manifest.features) and spec.width):
         return None
     quick = isinstance(policies[0].scorer, Perceptron) and not backtest.scenario.rules.mask_function
-    most = max((BUDGET if quick else SLOW_BUDGET) // spec.width, FEWEST_BARS)
+    budget = BUDGET if policies[0].manifest.network.name == "mlp" else BUDGET // ENCODER_COST
+    most = max((budget if quick else SLOW_BUDGET) // spec.width, FEWEST_BARS)
     scenario = shortened(backtest.scenario, most, max(BOOK_STEPS // spec.width, FEWEST_STEPS))
     seen = [features_of(policy, scenario.bars) for policy in policies]
 

@@ -1,22 +1,26 @@
-"""A policy's stored tensors as a `Scorer`. Only a network that is no perceptron imports torch."""
+"""A policy's stored tensors as a `Scorer`. Only `set` and a user's network import torch."""
 
 from typing import Any
 
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.networks.settings import Window, complete_options
+from rllib_masked_trading.policy.decide.encoders import ENCODERS
 from rllib_masked_trading.policy.decide.scoring import Ensemble, Perceptron, Scorer
-from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers, member_tensors, misfit
 
 
 def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     members = member_tensors(manifest, tensors)
-    if manifest.network.name == "mlp":  # still a perceptron, so that compiled loops can call it
+    if manifest.network.name in ("mlp", *ENCODERS):  # one scorer, which compiled loops can call
         each = [make_perceptron(manifest, own) for own in members]
-        flat = ("weights", "forecaster_weights", "support")
+        flat = ("weights", "forecaster_weights", "encoder_weights", "support")
         arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in each]) for n in flat}
-        return each[0]._replace(members=len(each), **arrays)
+        return each[0]._replace(
+            members=len(each), state_size=len(each) * each[0].state_size, **arrays
+        )
     scorers = [_torch_scorer(manifest, own) for own in members]
     return Ensemble(scorers) if len(scorers) > 1 else scorers[0]
 
@@ -39,7 +43,10 @@ def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
     forecaster = layers(tensors, "forecaster")
     inputs = spec.observation_size + bool(forecaster)
     outputs = (spec.actions + spec.dueling) * max(len(support), 1)
-    weights, sizes = _flatten(layers(tensors, "policy"), inputs, outputs)
+    head, encoder = layers(tensors, "policy") if spec.name == "mlp" else _head(tensors), {}
+    if spec.name != "mlp":
+        inputs, encoder = _encoder(spec, tensors, inputs)
+    weights, sizes = _flatten(head, inputs, outputs)
     perceptron = Perceptron(
         weights,
         sizes,
@@ -47,11 +54,48 @@ def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
         dueling=spec.dueling,
         support=support,
         temperature=manifest.temperature,
+        **encoder,
     )
     if not forecaster:
         return perceptron
     weights, sizes = _flatten(forecaster, spec.observation_size, 1)
     return perceptron._replace(forecaster_weights=weights, forecaster_sizes=sizes)
+
+
+def _head(tensors: Tensors) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Its layers have even numbers, as the activations between them count too."""
+    count = sum(name.startswith("policy.head.") for name in tensors)
+    names = [[f"policy.head.{i}.{part}" for part in ("weight", "bias")] for i in range(0, count, 2)]
+    if not all(name in tensors for pair in names for name in pair):
+        raise misfit()
+    return [(tensors[weight], tensors[bias]) for weight, bias in names]
+
+
+def _encoder(spec: NetworkSpec, tensors: Tensors, inputs: int) -> tuple[int, dict[str, Any]]:
+    """How many outputs it has, and its fields of a `Perceptron`."""
+    name, window = str(spec.name), spec.window or Window.of((inputs,))
+    plan = ENCODERS[name].plan(inputs, window, **complete_options(name, spec.options))
+    prefix = "policy.encoder."
+    own = {key.removeprefix(prefix): v for key, v in tensors.items() if key.startswith(prefix)}
+    if {
+        key: v.shape for key, v in own.items()
+    } != plan.shapes or window.bars * window.width > inputs:
+        raise misfit()
+    return plan.outputs, {
+        "encoder": [*ENCODERS].index(name),
+        "encoder_weights": _finite([own[k].T if "weight" in k else own[k] for k in plan.shapes]),
+        "encoder_sizes": np.array(plan.sizes, np.int64),
+        "encoder_room": plan.room,
+        "state_size": ENCODERS[name].states * plan.outputs,
+    }
+
+
+def _finite(arrays: list[np.ndarray]) -> np.ndarray:
+    """End to end."""
+    flat = np.concatenate([array.ravel() for array in arrays])
+    if not np.isfinite(flat).all():
+        raise UserError("the policy's weights are not finite")
+    return flat.astype(np.float32)
 
 
 def _flatten(
@@ -61,7 +105,5 @@ def _flatten(
     shapes = [weight.shape for weight, _ in network]
     if not network or sizes[-1] != outputs or shapes != list(zip(sizes[1:], sizes, strict=False)):
         raise misfit()
-    flat = np.concatenate([part for weight, bias in network for part in (weight.T.ravel(), bias)])
-    if not np.isfinite(flat).all():
-        raise UserError("the policy's weights are not finite")
-    return flat.astype(np.float32), np.array(sizes, np.int64)
+    flat = _finite([part for weight, bias in network for part in (weight.T, bias)])
+    return flat, np.array(sizes, np.int64)

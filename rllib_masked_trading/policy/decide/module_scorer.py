@@ -51,7 +51,7 @@ class ModuleScorer:
     @torch.inference_mode()
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
         values, module = np.empty(masks.shape), self._module
-        for i in range(len(masks)):  # a row at a time, as in `TorchScorer`
+        for i in range(len(masks)):  # so that no row's last bit depends on its batch
             seen = unflatten(module.inner_space, torch.tensor(observations[i : i + 1]))
             if self._is_q:
                 mask = torch.tensor(masks[i : i + 1])

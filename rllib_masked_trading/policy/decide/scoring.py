@@ -1,7 +1,7 @@
 """The scoring part of a decision: a network's values, and the greedy choice among them.
 
 One row at a time and in a fixed order of additions, so that a backtest, `Policy.act` and a server
-agree to the last bit whatever their batch sizes. A perceptron needs no torch.
+agree to the last bit whatever their batch sizes. A built-in network needs no torch, but for `set`.
 """
 
 import math
@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.compiled.pointers import address_of, call_at
+from rllib_masked_trading.policy.decide.encoders import ENCODERS, activate, affine
 
 
 class Scorer(Protocol):
@@ -32,8 +34,15 @@ class Scorer(Protocol):
         """
 
 
+class Space(NamedTuple):
+    """What `write_values` works in, so that a compiled loop need allocate nothing."""
+
+    layers: np.ndarray
+    encode: int  # the address of the encoder's code, or 0
+
+
 class Perceptron(NamedTuple):
-    """A `Scorer` that compiled loops can call, through `write_values`.
+    """A `Scorer` that compiled loops can call, through `write_values`. It may follow an encoder.
 
     Its weights are flat: each layer's `[inputs, outputs]` matrix, then its biases. An ensemble's
     members have the same sizes, and their weights and supports follow one another.
@@ -48,19 +57,28 @@ class Perceptron(NamedTuple):
     support: np.ndarray = np.zeros(0, np.float32)  # of C51; empty otherwise
     temperature: float = 1.0
     members: int = 1
-
-    @property
-    def state_size(self) -> int:
-        return 0
+    encoder: int = -1  # its place in `ENCODERS`
+    encoder_weights: np.ndarray = np.zeros(0, np.float32)
+    encoder_sizes: np.ndarray = np.zeros(0, np.int64)
+    encoder_room: int = 0
+    state_size: int = 0  # the members' states, side by side
 
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
-        values = np.empty(masks.shape)
-        _write_all_values(self, observations, masks, self.new_space(), values)
+        if state.shape != (len(masks), self.state_size):  # compiled code checks no bounds
+            raise ValueError(f"a state of shape {state.shape} misfits the network")
+        values, moved = np.empty(masks.shape), np.array(state, np.float32, order="C")
+        _write_all_values(self, observations, masks, moved, self.new_space(), values)
+        state[:] = moved
         return values
 
-    def new_space(self) -> np.ndarray:
-        """Room for every layer's output, so that a compiled loop need allocate nothing."""
-        return np.empty(sum(self.sizes.tolist() + self.forecaster_sizes.tolist()), np.float32)
+    def new_space(self) -> Space:
+        room = self.encoder_room + sum(self.sizes.tolist() + self.forecaster_sizes.tolist())
+        layers = np.empty(room, np.float32)
+        if self.encoder < 0:
+            return Space(layers, 0)
+        encode = [*ENCODERS.values()][self.encoder].encode
+        kinds = self.encoder_weights, self.encoder_sizes, self.tanh, layers, layers
+        return Space(layers, address_of(encode, *kinds))
 
 
 class Ensemble:
@@ -97,20 +115,11 @@ def _forward(weights: np.ndarray, sizes: np.ndarray, tanh: bool, space: np.ndarr
     """`space` begins with the input, and each layer follows the one before. Returns the last."""
     x, start, used = space[: sizes[0]], 0, sizes[0]
     for layer in range(1, len(sizes)):
-        inputs, outputs = sizes[layer - 1], sizes[layer]
-        stop = start + inputs * outputs
-        matrix, biases = weights[start:stop].reshape(inputs, outputs), weights[stop:]
-        y = space[used : used + outputs]
-        for j in range(outputs):
-            y[j] = biases[j]
-        for i in range(inputs):
-            value, row = x[i], matrix[i]
-            for j in range(outputs):
-                y[j] += value * row[j]
+        y = space[used : used + sizes[layer]]
+        start = affine(weights, start, x, y)
         if layer < len(sizes) - 1:
-            for j in range(outputs):
-                y[j] = math.tanh(y[j]) if tanh else max(y[j], 0)
-        x, start, used = y, stop + outputs, used + outputs
+            activate(y, tanh)
+        x, used = y, used + len(y)
     return slice(used - len(x), used)
 
 
@@ -119,14 +128,15 @@ def write_values(
     scorer: Perceptron,
     observation: np.ndarray,
     mask: np.ndarray,
-    space: np.ndarray,
+    state: np.ndarray,
+    space: Space,
     values: np.ndarray,
 ) -> None:
-    """Logits or Q-values of every action: the mean over the members. `space` is `new_space`'s."""
+    """Logits or Q-values of every action: the mean over the members. Moves `state` on."""
     for action in range(len(mask)):
         values[action] = 0
     for member in range(scorer.members):
-        _add_values(scorer, member, observation, mask, space, values)
+        _add_values(scorer, member, observation, mask, state, space, values)
     for action in range(len(mask)):
         values[action] /= scorer.members
 
@@ -143,11 +153,12 @@ def _add_values(
     member: int,
     observation: np.ndarray,
     mask: np.ndarray,
-    space: np.ndarray,
+    state: np.ndarray,
+    room: Space,
     values: np.ndarray,
 ) -> None:
     """The mask enters the dueling mean only."""
-    members = scorer.members
+    members, space = scorer.members, room.layers
     for i in range(len(observation)):
         space[i] = observation[i]
     if len(scorer.forecaster_sizes):
@@ -155,6 +166,10 @@ def _add_values(
         forecast = space[_forward(weights, scorer.forecaster_sizes, scorer.tanh, space)]
         for i in range(len(forecast)):
             space[len(observation) + i] = forecast[i]
+    if room.encode:
+        weights = scorer.encoder_weights[_part(scorer.encoder_weights, member, members)]
+        own = state[_part(state, member, members)]
+        call_at(room.encode, (weights, scorer.encoder_sizes, scorer.tanh, own, space))
     weights = scorer.weights[_part(scorer.weights, member, members)]
     output = space[_forward(weights, scorer.sizes, scorer.tanh, space)]
     support = scorer.support[_part(scorer.support, member, members)]
@@ -204,11 +219,12 @@ def _write_all_values(
     scorer: Perceptron,
     observations: np.ndarray,
     masks: np.ndarray,
-    space: np.ndarray,
+    states: np.ndarray,
+    space: Space,
     values: np.ndarray,
 ) -> None:
     for i in range(len(masks)):
-        write_values(scorer, observations[i], masks[i], space, values[i])
+        write_values(scorer, observations[i], masks[i], states[i], space, values[i])
 
 
 @compiled

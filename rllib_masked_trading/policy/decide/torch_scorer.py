@@ -1,6 +1,7 @@
-"""The `Scorer` of every network but the perceptron. Importing this imports torch."""
+"""The `Scorer` of `set` and of a user's network. Importing this imports torch."""
 
 import threading
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.flatten import FlatSpace, box_space
+from rllib_masked_trading.networks.checks import examples
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import Architecture
@@ -18,6 +20,8 @@ from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers
 
 _WORKSPACES = threading.Lock()  # a compiled tower has one, whichever thread calls it
+BATCH = 32
+MAX_BATCHED = 100_000  # weights and inputs. With more, one decision would wait for the padding
 
 
 def load_network(spec: NetworkSpec, tensors: Tensors, env: EnvSpec | None = None) -> Network:
@@ -44,7 +48,7 @@ def load_network(spec: NetworkSpec, tensors: Tensors, env: EnvSpec | None = None
 
 class TorchScorer:
     def __init__(self, network: Network, temperature: float) -> None:
-        self.network, self.temperature, self.state_size = network, temperature, network.state_size
+        self.network, self.temperature, self.state_size = network, temperature, 0
 
     @torch.inference_mode()
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
@@ -52,17 +56,26 @@ class TorchScorer:
         is_set, has_head = isinstance(network.actor, SetTower), network.dueling or network.atoms > 1
         if is_set and network.actor.fused:
             return self._pooled_values(torch.tensor(observations), torch.tensor(masks), has_head)
-        # A row at a time, each in memory of its own: the last bit of a matrix product depends on
-        # the size of its batch, and on how its operands are aligned.
-        for i in range(len(masks)):
-            row = slice(i, i + 1)
-            mask = torch.tensor(masks[row]) if has_head or is_set else None
-            before = torch.tensor(state[row]) if self.state_size else None
-            scores, after = network(torch.tensor(observations[row]), mask, before)
-            values[row] = scores.numpy()
-            if after is not None:
-                state[row] = after.numpy()
+        # The last bit of a matrix product depends on the size of its batch, and on how its operands
+        # are aligned. So every batch is as large, and in memory of its own.
+        size = 1 if is_set else self._batch_size
+        for first in range(0, len(masks), size):
+            rows = np.arange(first, first + size).clip(max=len(masks) - 1)
+            mask = torch.tensor(masks[rows]) if has_head or is_set else None
+            scores = network(torch.tensor(observations[rows]), mask).output
+            values[first : first + size] = scores.numpy()[: len(masks) - first]
         return values
+
+    @cached_property
+    def _batch_size(self) -> int:
+        """`BATCH` if a row is seen to get the same bits at every place in one, and else 1."""
+        network = self.network
+        if len(network.weights) + BATCH * network.observation_size > MAX_BATCHED:
+            return 1
+        x, mask = examples(network.space, network.actions, BATCH)[:2]
+        mask = mask if network.dueling or network.atoms > 1 else None
+        first, moved = (network(x.roll(by, 0), mask).output for by in (0, 1))
+        return BATCH if torch.equal(first.roll(1, 0), moved) else 1
 
     def _pooled_values(self, observations: Tensor, masks: Tensor, has_head: bool) -> np.ndarray:
         """Compiled code gives a row the same bits in any batch."""
