@@ -37,7 +37,9 @@ NEUTRAL_FEATURES = [
     *FIRST_FEATURES,
     *({"name": "momentum", "bars": bars, "rank": True} for bars in (21, 252)),
 ]
-NEUTRAL_BARS = 2000  # daily ones, that the median name needs for those
+# Futures are held for months, on the trends of a month, a quarter and a year.
+FUTURES_FEATURES = [{"name": "trend", "bars": bars} for bars in (21, 63, 252)]
+NEUTRAL_BARS = 2000  # daily ones, that the median name needs for either
 ENV_SECTIONS = ("env", "reward", "algorithm", "run")  # all others are for markets
 _MARKET_ONLY = ("reward.drawdown_penalty", "reward.function", "algorithm.forecaster.enabled")
 Settings = TypeVar("Settings", bound=Section)
@@ -156,22 +158,22 @@ class Experiment(MarketSettings):
         experiment = cls.parse(overridden(values, overrides), where)
         if experiment.imports:
             allow_imports_from(folder, Path.cwd())
-        return experiment.model_copy(
-            update={"data": experiment.data.relative_to(folder, overrides)}
-        )
+        return experiment.with_data(experiment.data.relative_to(folder, overrides))
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return self.load(self, overrides)
 
     def suited_to(self, bars: Bars) -> Self:
-        """With the defaults of a book that depend on its bars. They then count as set."""
-        if not self.book:
-            return self
-        steps = max(BOOK_NAME_STEPS // max(len(bars.symbols), 2), MIN_BOOK_STEPS)
-        defaults: Flat = {"run.steps": steps}
-        if self.book.max_net and len(bars.symbols) > 1 and _span_years_of_days(bars):
-            defaults["data.features"] = NEUTRAL_FEATURES
-        return self.inheriting(defaults)
+        """With the defaults that depend on its bars. They then count as set."""
+        defaults: Flat = {}
+        if self.book:
+            steps = BOOK_NAME_STEPS // max(len(bars.symbols), 2)
+            defaults["run.steps"] = max(steps, MIN_BOOK_STEPS)
+            if self.book.max_net and len(bars.symbols) > 1 and _span_years_of_days(bars):
+                defaults["data.features"] = NEUTRAL_FEATURES
+        if bars.futures and bars.futures.symbols.mean() > 0.5 and _span_years_of_days(bars):
+            defaults["data.features"] = FUTURES_FEATURES
+        return self.inheriting(defaults) if defaults else self
 
     @property
     def imports(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ MEMBERSHIP, SECTOR = "in_universe", "sector"  # a book's columns: a flag, and a 
 MUST_EXIT = "must_exit"
 ADJUSTED = "adj_close"
 CONTRACT = "contract"  # of a future, at each bar
+FX_RATE = "fx_rate"  # the account's money for one unit of a bar's currency, as known at its close
 TRADED = "traded_close"  # beside prices that are already adjusted
 NO_ZONE = "none"
 FLAG_DEFAULTS = dict.fromkeys(FLAGS, 1) | {MUST_EXIT: 0}  # where the column is missing
@@ -71,6 +72,8 @@ class Bars:
     # Where a column says whether a small adjustment is in shares: the new ones for one old, or NaN.
     splits: np.ndarray | None = None
     futures: Futures | None = None  # if any symbol is one
+    # Once futures' PRICES have been made `continuous`: those of the contracts that were held.
+    held: dict[str, np.ndarray] = field(default_factory=dict)
     calendars: "tuple[MarketCalendar, ...]" = ()  # each symbol's, with `data.calendar`
 
     def __len__(self) -> int:
@@ -85,6 +88,29 @@ class Bars:
         if self.futures is None:
             return np.zeros(len(self), bool)
         return np.append(False, (np.diff(self.futures.contract) != 0) & within_symbol(self.offsets))
+
+    @property
+    def is_future(self) -> np.ndarray:
+        """bool [rows]."""
+        symbols = self.futures.symbols if self.futures else np.zeros(len(self.symbols), bool)
+        return symbols.repeat(np.diff(self.offsets))
+
+    @property
+    def unrolled(self) -> "Bars":
+        """With each future at the prices of its contracts."""
+        return replace(self, **self.held, held={}) if self.held else self  # type: ignore[arg-type]
+
+    @property
+    def fx_rate(self) -> np.ndarray:
+        return self.costs[FX_RATE] if FX_RATE in self.costs else np.ones(len(self))
+
+    @property
+    def worth(self) -> np.ndarray:
+        """Closes whose returns are a holder's, in the account's money. A future has spent nothing
+        that an exchange rate could move."""
+        if FX_RATE not in self.costs:
+            return self.close
+        return self.close * np.where(self.is_future, 1, self.fx_rate)
 
     def prices_as_traded(self, setting: str = "account.traded_prices") -> dict[str, np.ndarray]:
         if not self.traded:

@@ -9,16 +9,19 @@ from typing import Any
 
 from rllib_masked_trading.settings import apply_overrides
 
-_SOURCE_KEY = r"data(\.context\.[^.]+)?\.source"
+_SERIES_KEY = r"(data\.context|account\.fx)\.[^.]+"
+_SOURCE_KEY = rf"(data|{_SERIES_KEY})\.source"
 
 
 def overridden(sections: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`apply_overrides`, for which a context that is a bare source stands for `{source: ...}`.
     So its delay can be set, and another file keeps the delay that it had."""
-    data = sections.get("data")
-    context = data.get("context") if isinstance(data, Mapping) else None
-    entries = context.items() if isinstance(context, Mapping) else ()
-    bare = {f"data.context.{k}": {"source": v} for k, v in entries if not isinstance(v, Mapping)}
+    bare = {}
+    for section, key in (("data", "context"), ("account", "fx")):
+        series = own.get(key) if isinstance(own := sections.get(section), Mapping) else None
+        for name, entry in series.items() if isinstance(series, Mapping) else ():
+            if not isinstance(entry, Mapping):
+                bare[f"{section}.{key}.{name}"] = {"source": entry}
     return apply_overrides(apply_overrides(sections, bare), _by_source(overrides))
 
 
@@ -31,7 +34,7 @@ def counted_from(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _by_source(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    bare = (key for key in overrides if re.fullmatch(r"data\.context\.[^.]+", key))
+    bare = (key for key in overrides if re.fullmatch(_SERIES_KEY, key))
     longer = {key: f"{key}.source" for key in bare if not isinstance(overrides[key], Mapping)}
     return {longer.get(key, key): value for key, value in overrides.items()}
 

@@ -9,7 +9,14 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MAX_BARS, MEMBERSHIP
@@ -109,7 +116,17 @@ def _context(value: object) -> object:
     return given | layout.model_dump(exclude_unset=True)
 
 
-ContextEntry = Annotated[dict[str, Any], BeforeValidator(_context)]
+def _names_of_sources(series: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {
+        name: entry if isinstance(entry["source"], str) else entry | {"source": "DataFrame"}
+        for name, entry in series.items()
+    }
+
+
+Series = Annotated[
+    dict[str, Annotated[dict[str, Any], BeforeValidator(_context)]],
+    PlainSerializer(_names_of_sources, when_used="json"),
+]
 Jumps = Annotated[str | dict[str, str | float] | None, BeforeValidator(_jumps)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Moment = Annotated[datetime | None, BeforeValidator(_moment)]
@@ -154,11 +171,11 @@ class DataSettings(Section):
     source: Any  # str or DataFrame; naming the latter would import pandas with the settings
     """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,
     `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk`,
-    `synthetic:panel` or `synthetic:costly`. From Python, a DataFrame."""
+    `synthetic:panel`, `synthetic:costly` or `synthetic:futures`. From Python, a DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
     """[Features](features.md), each a name, a name with parameters, or a function. May be empty.
     A book with `max_net` [may get two more](book.md#defaults)."""
-    context: dict[str, ContextEntry] = Field(default={}, max_length=MAX_CONTEXTS)
+    context: Series = Field(default={}, max_length=MAX_CONTEXTS)
     """[Series](features.md#context) that are observed and never traded: `{index: spx.csv}`."""
     calendar: Annotated[str | dict[str, str] | None, BeforeValidator(read_setting)] = None
     """The exchange's [calendar](calendars.md), such as `XNYS`, or one for each symbol:
@@ -196,6 +213,10 @@ class DataSettings(Section):
     futures: dict[str, bool] | None = Field(default=None, exclude=True, repr=False)
     """No setting: `account.future` by symbol, and under "" for the rest. With no account, the
     reader goes by the bars."""
+    fx: dict[str, dict[str, Any]] = Field(default={}, exclude=True, repr=False)
+    """No setting: a copy of `account.fx`."""
+    currencies: dict[str, str | None] = Field(default={}, exclude=True, repr=False)
+    """No setting: `account.currency`, in the form of `futures`."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
@@ -265,13 +286,6 @@ class DataSettings(Section):
     @field_serializer("source", when_used="json")
     def _name_of_source(self, value: object) -> str:
         return value if isinstance(value, str) else self.source_name
-
-    @field_serializer("context", when_used="json")
-    def _names_of_sources(self, value: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        return {
-            name: entry if isinstance(entry["source"], str) else entry | {"source": "DataFrame"}
-            for name, entry in value.items()
-        }
 
     @model_validator(mode="after")
     def _contexts_exist(self) -> Self:
@@ -351,9 +365,10 @@ class DataSettings(Section):
 
     @property
     def sources(self) -> dict[str, Any]:
-        """The bars' and each context's, by dotted key."""
+        """The bars', each context's and each exchange rate's, by dotted key."""
+        rates = {f"account.fx.{name}.source": own["source"] for name, own in self.fx.items()}
         contexts = {f"data.context.{name}.source": c["source"] for name, c in self.context.items()}
-        return {"data.source": self.source, **contexts}
+        return {"data.source": self.source, **contexts, **rates}
 
     def makes_the_bars_of(self, stored: Mapping[str, Any]) -> bool:
         """Whether both are the same synthetic market. Its fingerprint cannot say so, since the
@@ -369,11 +384,12 @@ class DataSettings(Section):
         """A copy in which some of `sources` are replaced."""
         every = self.sources | dict(sources)
         update = {"source": every["data.source"]}
-        if self.context:
-            update["context"] = {
-                name: entry | {"source": every[f"data.context.{name}.source"]}
-                for name, entry in self.context.items()
-            }
+        for field, key in (("context", "data.context"), ("fx", "account.fx")):
+            if series := getattr(self, field):
+                update[field] = {
+                    name: entry | {"source": every[f"{key}.{name}.source"]}
+                    for name, entry in series.items()
+                }
         return self.model_copy(update=update)
 
     def context_reading(self, name: str) -> "DataSettings":
@@ -400,13 +416,10 @@ class DataSettings(Section):
         settings.__dict__["exchange_timezone"] = timezone
         return settings
 
-    def for_account(
-        self, columns: dict[str, str], least_bars: int, futures: dict[str, bool] | None = None
-    ) -> Self:
-        if (columns, least_bars, futures) == (self.cost_columns, self.least_bars, self.futures):
-            return self
+    def for_account(self, **copies: Any) -> Self:
+        """With those of the fields that are no settings."""
         settings = self.model_copy()
-        settings.__dict__.update(cost_columns=columns, least_bars=least_bars, futures=futures)
+        settings.__dict__.update(copies)
         return settings
 
     @property

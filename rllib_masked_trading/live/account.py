@@ -104,9 +104,10 @@ class LiveAccount:
         payment for a part of a share, only whole shares are kept.
         """
         name, fills = self._name, list(fills)
+        own = [fill for fill in fills if not fill.roll]
         self._book.update(
             {name: bar},
-            {name: fills[0].target} if fills else {},
+            {name: own[0].target} if own else {},
             {name: fills},
             previous=previous,
             cash=cash,

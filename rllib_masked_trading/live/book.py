@@ -87,7 +87,10 @@ class KeptBook:
             session = state.get("sessions", {}).get(symbol)
             position.resume(account, state["names"].get(symbol), session, now)
         accounts, closes = zip(*((p.account, p.bar) for p in self._positions), strict=True)
-        ledger.pool(accounts, state["cash"], closes, True)
+        cash = state["cash"] - self._futures(accounts, closes, self._positions)
+        for account in accounts:
+            account.cash = cash
+        ledger.pool(accounts, cash, closes, True)
         for position in self._positions:
             position.catch_up()
         ledger.mark_book([each.account for each in self._positions], closes)
@@ -107,7 +110,8 @@ class KeptBook:
         """The fields of `state` that all names share."""
         account = self._positions[-1].account
         tolerance = {} if self._tolerance == TOLERANCE else {"tolerance": self._tolerance}
-        return {key: account[key].item() for key in SHARED} | tolerance | self._progress.state
+        shared = {key: account[key].item() for key in SHARED} | {"cash": self._financing()[0]}
+        return shared | tolerance | self._progress.state
 
     @property
     def equity(self) -> float:
@@ -157,14 +161,14 @@ class KeptBook:
         closes = [move.next.bar for move in moves.values()]
         progress = self._progress.to(int(closes[0].time), previous)
         _check_known(fills, moves, "fills")
-        longs = sum(max(m.position.account.quantity * m.last.close, 0) for m in moves.values())
+        funds, positions = self._financing(), [move.position for move in moves.values()]
         booked = [
-            move.position.after_fills(move, list(fills.get(symbol, ())), longs, len(moves))
+            move.position.after_fills(move, list(fills.get(symbol, ())), funds, len(moves))
             for symbol, move in moves.items()
         ]
-        solvent = self._mark([account for account, _ in booked], closes, cash) > 0
-        for (symbol, move), (account, owed) in zip(moves.items(), booked, strict=True):
-            move.position.make(move, account, owed, solvent)
+        solvent = self._mark([each.account for each in booked], closes, positions, cash) > 0
+        for (symbol, move), own in zip(moves.items(), booked, strict=True):
+            move.position.make(move, own, solvent)
             self._names[symbol] = move.position
         self._progress, self._is_new = progress, False
 
@@ -181,9 +185,10 @@ class KeptBook:
         _check_known({s: q for s, q in quantities.items() if q}, self._names, "quantities")
         before, opening = self._quantities(), self.funds["cash"]
         found = [own.at_quantity(quantities.get(s, 0)) for s, own in self._names.items()]
-        self._mark([account for account, _ in found], [p.bar for p in self._positions], cash)
-        for position, (account, owed) in zip(self._positions, found, strict=True):
-            position.settle(account, owed)
+        closes = [position.bar for position in self._positions]
+        self._mark([each.account for each in found], closes, self._positions, cash)
+        for position, booked in zip(self._positions, found, strict=True):
+            position.settle(*booked)
         moved = {s: q - before[s] for s, q in self._quantities().items() if q != before[s]}
         return Difference(moved, self.funds["cash"] - opening)
 
@@ -208,15 +213,29 @@ class KeptBook:
     def _transfer(self, amount: float, sign: int) -> None:
         broker.book_transfer([each.account for each in self._positions], self.equity, amount, sign)
         for position in self._positions:
-            position.settle(position.account, position.owed_order)
+            position.settle(position.account, position.owed_order, position.contract)
 
-    def _mark(self, accounts: list[Account], closes: list[Bar], cash: float | None) -> float:
+    def _financing(self) -> tuple[float, float]:
+        each = ((own.account, own.bar, own.terms) for own in self._positions)
+        cash, longs = ledger.financing(*zip(*each, strict=True))
+        return float(cash), longs
+
+    @staticmethod
+    def _futures(accounts: Sequence[Account], closes: Sequence[Bar], of: list[Position]) -> float:
+        """Their value, which the ledger takes out of its cash and a broker does not."""
+        each = zip(accounts, closes, of, strict=True)
+        return sum(own.quantity * bar.close * name.terms.future for own, bar, name in each)
+
+    def _mark(
+        self, accounts: list[Account], closes: list[Bar], of: list[Position], cash: float | None
+    ) -> float:
         """Pool what each name did to the book's cash, unless the broker's `cash` replaces that."""
         broker.check_number("cash", cash)
         opening = self._positions[0].account.cash
         if cash is not None:
+            opening = float(cash) - self._futures(accounts, closes, of)
             for account in accounts:
-                account.cash = opening = float(cash)
+                account.cash = opening
         ledger.pool(accounts, opening, closes, True)
         return ledger.mark_book(accounts, closes)
 
@@ -248,8 +267,8 @@ class KeptBook:
                 stand_in(step.bar, now)
             target = position.target if last.absent else targets.get(symbol, position.target)
             moves[symbol] = position.order(last, step, target, session)
-        _, lasts, steps, levels, accounts, fills, _ = zip(*moves.values(), strict=True)
-        closes, terms, groups, *_ = zip(*steps, strict=True)
+        _, lasts, steps, levels, accounts, fills, _, terms = zip(*moves.values(), strict=True)
+        closes, _, groups, *_ = zip(*steps, strict=True)
         room = self._room(names, groups, sessions)
         advance_book(accounts, lasts, closes, levels, terms, fills, room)
         return moves
@@ -267,7 +286,7 @@ class KeptBook:
         if not self._limits.max_volatility:
             return room
         times, closes = zip(
-            *((b.time, b.close) for b in map(Position.history, names.values())), strict=True
+            *((b.time, b.worth) for b in map(Position.history, names.values())), strict=True
         )
         offsets = np.cumsum([0, *map(len, times)])
         history = History(list(names), offsets, np.concatenate(times), np.concatenate(closes))

@@ -74,6 +74,20 @@ def book_action(account: Account, last: Bar, terms: Terms, cash_in_lieu: float |
         account.cash += float(cash_in_lieu) - estimate
 
 
+def has_rolled(fills: Sequence[Fill], contracts: float) -> bool:
+    """Whether the fills of a roll moved all of so many. Its cost is already booked."""
+    closed, opened = (
+        sum(fill.quantity for fill in fills if side * fill.quantity * contracts > 0)
+        for side in (-1, 1)
+    )
+    if (closed or opened) and not np.allclose([-closed, opened], contracts, ledger.ROUNDING, 0):
+        raise UserError(
+            f"the roll of {abs(contracts):g} contracts closed {abs(closed):g} and opened "
+            f"{abs(opened):g}; finish it at the broker, and give the fills of both its sides"
+        )
+    return bool(opened)
+
+
 def book_order(
     account: Account,
     parts: Sequence[Fill],

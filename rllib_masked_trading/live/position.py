@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from rllib_masked_trading.live.last_bar import interval_of
 from rllib_masked_trading.market import orders, partial_fills, rates
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import exits, ledger, records
-from rllib_masked_trading.market.kernel.costs import terms_at
+from rllib_masked_trading.market.kernel.carry import pay_roll, revalue
+from rllib_masked_trading.market.kernel.costs import set_rate, terms_at
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
@@ -34,10 +36,15 @@ from rllib_masked_trading.policy.request.bar_window import (
     WindowReader,
     counts_traded_shares,
 )
+from rllib_masked_trading.policy.request.extras import Extras
 from rllib_masked_trading.policy.request.holdings import SHARED
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
-Booked = tuple[Account, Order | None]  # an account that is not yet marked, and what it is owed
+
+class Booked(NamedTuple):
+    account: Account  # not yet marked
+    owed: Order | None
+    contract: str  # in which a future is held
 
 
 class NextBar(NamedTuple):
@@ -50,7 +57,7 @@ class NextBar(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A name from its book's last close to the next. The kernel writes in the last three what a
+    """A name from its book's last close to the next. The kernel writes in the last four what a
     backtest would make of it."""
 
     position: "Position"
@@ -60,6 +67,7 @@ class Move(NamedTuple):
     account: Account
     fills: Fills
     session: Any
+    terms: Terms
 
 
 class Position:
@@ -82,24 +90,27 @@ class Position:
         self._rules = RuleSettings.parse(about["rules"])
         self._levels = make_levels(settings, self._rules)
         self._table = make_terms(settings, self._rules, 1.0)
-        self._terms = self._table[rates.own_terms(settings, [self.symbol])[0]]
+        self._own_terms = self._table[rates.own_terms(settings, [self.symbol])[0]]
         self._interval = np.array([interval_of(about, self.symbol)])
         self._reader = WindowReader(
             timezone=about["timezone"],
-            needed=("close", "volume") if self._terms.impact else ("close",),
+            needed=("close", "volume") if self._own_terms.impact else ("close",),
             own=tuple(dict.fromkeys(settings.columns.values())),
             outside_range=about["outside_range"],
             calendar=about.get("calendar"),
             costs=tuple(settings.columns.items()),
             traded=settings.traded_prices,
             per_share=counts_traded_shares(settings, self._rules),
+            extras=Extras.of(settings, about.get("futures_columns", {})),
         )
-        own = settings.with_costs(settings.by_symbol.get(self.symbol or ""))
+        own = settings.of(self.symbol)
         limited = bool(book and book.max_volatility)
         self._sized_by = 1 + settings.volatility_bars * (own.is_sized or limited)
         # One more for the book's risk, while the last is still open.
         self._kept = max(self._sized_by + limited, 1 + settings.impact_bars * bool(own.impact))
         self._recent = [self._read(each) for each in bars[-self._kept :]]
+        self.terms = self._at_rate(self._recent[-1])
+        self.contract = ""  # in which a future is held
         self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
         self._group = self._place(self.own_bar, bars[-1])
         # At its book's latest close: a stand-in, if it had none.
@@ -113,8 +124,9 @@ class Position:
 
     @property
     def state(self) -> dict[str, Any]:
-        shown = rates.in_contracts(np.array([self.account]), self._terms.multiplier)[0]
+        shown = rates.as_shown(np.array([self.account]), self.terms.multiplier, 0)[0]
         own = {name: shown[name].item() for name in records.ACCOUNT_FIELDS if name not in SHARED}
+        own |= {"contract": self.contract} if self.contract else {}
         return own | orders.as_state(self.owed_order) | orders.as_state(self.waiting_order)
 
     @property
@@ -124,7 +136,7 @@ class Position:
     @property
     def unit(self) -> float:
         """The account's money for one share or contract, and one point of its price."""
-        return float(self._terms.multiplier)
+        return float(self.terms.multiplier)
 
     @property
     def target(self) -> float:
@@ -137,17 +149,17 @@ class Position:
 
     @property
     def stop_price(self) -> float | None:
-        price, kind = exits.stop_price(self.account, self._terms)
+        price, kind = exits.stop_price(self.account, self.terms)
         return float(price) if self.account.quantity and kind != exits.NO_EXIT else None
 
     @property
     def target_price(self) -> float | None:
-        price = float(exits.target_price(self.account, self._terms))
+        price = float(exits.target_price(self.account, self.terms))
         return price if self._rules.take_profit and price > 0 else None
 
     @property
     def exit_at_close(self) -> bool:
-        due = self.account.bars_in_position + 1 >= self._terms.max_hold_bars
+        due = self.account.bars_in_position + 1 >= self.terms.max_hold_bars
         return bool(self.account.quantity and due)
 
     @property
@@ -163,12 +175,14 @@ class Position:
     def resume(self, account: Any, state: Mapping[str, Any] | None, session: Any, now: Bar) -> None:
         """From a stored book: its ACCOUNT row, which counts contracts, and its part of `names`
         and of `sessions`."""
-        accounts, terms = np.array([account], records.ACCOUNT), np.array([self._terms])
+        accounts, terms = np.array([account], records.ACCOUNT), np.array([self.terms])
         rates.take_in_units(accounts, terms, records.no_rates(), np.zeros(1, np.int64))
         self.account = accounts[0]
         if state:
             self.owed_order = orders.read_owed(state, self.symbol)
             self.waiting_order = orders.read_waiting(state, self.symbol)
+            if state["quantity"]:
+                self.contract = state.get("contract", self._recent[-1].contract)
         if session:
             self.session.ends, self.session.day = self.bar.time + self.session.length, self.bar.day
             for field, value in session.items():
@@ -203,7 +217,7 @@ class Position:
             )
         terms = action.applied_to(self._terms_after(recent, len(recent) - 2), last.close)
         told = action.split is not None or action.dividend or self._about.get("real_jumps")
-        jumps = find_jumps(pair) if self.account.quantity and not told else []
+        jumps = find_jumps(pair) if self.account.quantity and not (told or terms.future) else []
         if self._sized_by > 1 and (action.split is not None or action.dividend):
             restated = (last.close - terms.dividend) / terms.split
             factor = restated / record.close * pair.close[1] / pair.close[0]
@@ -226,26 +240,32 @@ class Position:
         fills.rebalance = partial_fills.resizes(
             self.account, last, level, step.terms, self.owed_order, self._tolerance
         )
-        return Move(self, last, step, target, self.account.copy(), fills, session)
+        return Move(self, last, step, target, self.account.copy(), fills, session, copy(step.terms))
 
     def paper_fills(self, move: Move) -> list[Fill]:
         """What a broker would report of the backtest's."""
         made, bar, target, level = move.fills, move.next.bar, move.target, float(self.account.level)
         stands = not (made.unfilled or bar.absent) and self.equity > 0
-        fills, size = [], self._terms.multiplier
+        size, contract = move.terms.multiplier, move.next.recent[-1].contract or None
+        rolled = () if bar.absent or move.last.delisted else self._roll()
+        fills = [order.fill(move.last.close) for order in rolled]
         if made.order_quantity or (stands and target not in (level, 0)):  # or the lots already fit
             level = level if made.unfilled else target
-            order = Order.of(self.symbol, made.order_quantity / size, level)
+            order = Order.of(self.symbol, rates.contracts(made.order_quantity, size), level)
             fills.append(order.fill(made.order_price or bar.open, made.order_fee))
         if made.exit not in (exits.NO_EXIT, exits.CASH_IN_LIEU):
-            order = Order.of(self.symbol, made.exit_quantity / size, 0.0, exits.EXITS[made.exit])
+            quantity = rates.contracts(made.exit_quantity, size)
+            order = Order.of(self.symbol, quantity, 0.0, exits.EXITS[made.exit])
             fills.append(order.fill(made.exit_price, made.exit_fee))
-        return fills
+        return [fill if fill.roll else replace(fill, contract=contract) for fill in fills]
 
-    def after_fills(self, move: Move, fills: list[Fill], longs: float, names: int) -> Booked:
+    def after_fills(
+        self, move: Move, fills: list[Fill], funds: tuple[float, float], names: int
+    ) -> Booked:
         """With the broker's `fills` in place of the backtest's. See `accrue` for the rest."""
         account, owed, last, made = self.account.copy(), self.owed_order, move.last, move.fills
         bar, terms, _, _, cash_in_lieu, jump = move.next
+        terms = copy(terms)
         if jump:
             raise UserError(
                 f"{jump.symbol or 'the price'} jumps {jump} at {iso_time(bar.time)}, which would "
@@ -253,24 +273,34 @@ class Position:
                 "the price did move so"
             )
         ledger.open_bar(account, last, bar)
-        ledger.accrue(account, last, bar, longs, names, terms, broker.no_fills())
+        ledger.accrue(account, last, bar, funds, names, terms, broker.no_fills())
+        revalue(account, last, terms, broker.no_fills())
+        if terms.rolls and not last.delisted:
+            pay_roll(account, last, terms, broker.no_fills())
         if terms.split != 1 or terms.dividend:
             broker.book_action(account, last, terms, cash_in_lieu)
         close = (last.close - terms.dividend) / terms.split
         landed = made.order_quantity or not (made.unfilled or move.target == account.level)
         on_paper = self.account.quantity + made.split_quantity + made.order_quantity
+        ordered_in, contract = self._recent[-1].contract, self.contract
+        if broker.has_rolled([fill for fill in fills if fill.roll], self.state["quantity"]):
+            contract = ordered_in
+        fills = [_restated(fill, ordered_in, terms) for fill in fills if not fill.roll]
         # The partial fills of one order are one trade.
-        for key, parts in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
+        for key, group in itertools.groupby(fills, lambda f: (f.target, f.stop, f.quantity > 0)):
             self._action(target := key[0])
+            parts, before = list(group), account.quantity
             size = on_paper if landed and target and target == move.target else math.nan
-            owed = broker.book_order(account, [*parts], close, size, terms, owed, self._tolerance)
+            owed = broker.book_order(account, parts, close, size, terms, owed, self._tolerance)
+            if before * account.quantity <= 0:
+                contract = parts[-1].contract or ordered_in
         # An exit falls due when the exchange would have refused it to a backtest.
         if move.account.quantity * account.quantity > 0:
             account.exit_due = account.exit_due or move.account.exit_due
         if not bar.absent:
             ledger.count_close(account, bar)
             note_leaving(account, bar.leave)
-        return account, owed
+        return Booked(account, owed, contract)
 
     def at_quantity(self, quantity: float) -> Booked:
         """With the broker's `quantity`."""
@@ -280,13 +310,15 @@ class Position:
         account, close, owed = self.account.copy(), self.own_bar.close, self.owed_order
         terms, tolerance = self.staying(self.own_bar).terms, self._tolerance
         levels = self._settings.positions_of(self.symbol)
-        return account, broker.book_difference(
+        owed = broker.book_difference(
             account, float(quantity), close, levels, self._rules, terms, owed, tolerance
         )
+        return Booked(account, owed, self.contract or self._recent[-1].contract)
 
-    def make(self, move: Move, account: Account, owed: Order | None, solvent: bool) -> None:
-        """Go to the end of the `move`, where it has this marked `account`."""
+    def make(self, move: Move, booked: Booked, solvent: bool) -> None:
+        """Go to the end of the `move`, with an account that has now been marked."""
         self.bar, _, self._group, self._recent, *_ = move.next
+        self.terms = self._at_rate(self._recent[-1])
         self.session, self.waiting_order = move.session, None
         if not self.bar.absent:
             self.own_bar = self.bar
@@ -294,9 +326,9 @@ class Position:
         elif solvent and not move.last.delisted:
             reason = WAITING_EXIT if move.fills.reduce_only else WAITING
             self.waiting_order = Order.of(self.symbol, 0.0, float(move.target), reason)
-        self.settle(account, owed)
+        self.settle(*booked)
 
-    def settle(self, account: Account, owed: Order | None) -> None:
+    def settle(self, account: Account, owed: Order | None, contract: str) -> None:
         """Take an account that is marked at its last close, with the orders that still stand."""
         if owed:
             owed, terms = replace(owed, symbol=self.symbol), self.staying(self.own_bar).terms
@@ -306,6 +338,18 @@ class Position:
         if self.waiting_order and self.waiting_order.target == account.level:
             self.waiting_order = None
         self.account, self.owed_order = account, owed
+        self.contract = contract if account.quantity else ""
+
+    def _roll(self) -> tuple[Order, ...]:
+        """That a decision at its last close ordered."""
+        held, hold = self.state["quantity"], Order.of(self.symbol, 0.0, 0.0)
+        latest, level = self._recent[-1].contract, float(self.account.level)
+        return hold.in_contract(latest, held, self.contract or latest, level).roll
+
+    def _at_rate(self, bar: Window) -> Terms:
+        terms = self._own_terms.copy()
+        set_rate(terms, bar.fx_rate)
+        return terms
 
     def _action(self, target: float) -> int:
         if target not in (positions := self._settings.positions_of(self.symbol)):
@@ -342,9 +386,7 @@ class Position:
         return self._reader.read([{**bar, funding: 0} if blank else bar], self.symbol, interval)
 
     def _joined(self, recent: list[Window]) -> Bars:
-        whole = np.array([0, len(recent)])
-        bars = replace(self._reader.join(recent), calendars=recent[-1].calendars)
-        return replace(bars, symbols=(self.symbol or "",), offsets=whole)
+        return self._reader.join(recent, as_one=self.symbol or "")
 
     def _last_of(self, bars: Bars) -> Bar:
         return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)[-1]
@@ -352,3 +394,9 @@ class Position:
     def _terms_after(self, recent: list[Window], row: int) -> Terms:
         varying = rates.make_rates(self._joined(recent), self._settings, self._table)
         return terms_at(self._table, varying, row, np.empty(1, records.TERMS), 0)
+
+
+def _restated(fill: Fill, ordered_in: str, terms: Terms) -> Fill:
+    """A fill in the contract that its bar has just left, at the same price of the new one."""
+    left = terms.rolls and ordered_in and fill.contract in (None, ordered_in)
+    return replace(fill, price=fill.price - terms.dividend) if left and fill.quantity else fill

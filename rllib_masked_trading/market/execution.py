@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined, shared
 from rllib_masked_trading.market.kernel import exits, ledger, sessions
-from rllib_masked_trading.market.kernel.corporate_actions import restate
+from rllib_masked_trading.market.kernel.carry import carry
 from rllib_masked_trading.market.kernel.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
 from rllib_masked_trading.market.kernel.ledger import (
     can_fill,
@@ -98,7 +98,7 @@ def advance_book(
 @inlined
 def _clear(fills: Fills, last: Bar) -> None:
     fills.order_quantity = fills.exit_quantity = 0.0
-    fills.borrow_cost = fills.funding = fills.interest = 0.0
+    fills.borrow_cost = fills.funding = fills.roll = fills.interest = 0.0
     fills.dividend = fills.cash_in_lieu = fills.split_quantity = 0.0
     fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
     fills.pending = fills.unfilled = False
@@ -115,10 +115,8 @@ def _open(
     terms: Sequence[Terms],
     fills: Sequence[Fills],
 ) -> None:
-    """Between the bars: the orders as they were placed, a new day, accruals, splits, delisting."""
-    cash, longs = accounts[0].cash, 0.0
-    for k in range(len(accounts)):
-        longs += max(accounts[k].quantity * lasts[k].close, 0.0)
+    """Between the bars: the orders as they were placed, a new day, accruals, rolls, delisting."""
+    cash, funds = accounts[0].cash, ledger.financing(accounts, lasts, terms)
     for k in range(len(accounts)):
         account, last, made, own = accounts[k], lasts[k], fills[k], terms_of(terms, k)
         made.pending = (targets[k] != account.level) | made.rebalance
@@ -126,10 +124,10 @@ def _open(
             at_close = sized_quantity(account, last.close, targets[k], own)
             made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
         ledger.open_bar(account, last, bars[k])
-        if own.accrues > 0 or account.quantity < 0 or account.cash < 0:
-            ledger.accrue(account, last, bars[k], longs, len(accounts), own, made)
-            if (own.split != 1 or own.dividend != 0) and not bars[k].absent:
-                restate(account, last, own, made)
+        if own.accrues > 0 or account.quantity < 0 or funds[0] < 0:
+            ledger.accrue(account, last, bars[k], funds, len(accounts), own, made)
+            if own.accrues > 0 and not bars[k].absent:
+                carry(account, last, own, made)
         note_leaving(account, bars[k].leave & BEGAN_LATE)  # if the bars of its exit were missing
         if last.delisted and account.quantity != 0:  # in the new day, whose rules must see the loss
             exits.write_off(account, exits.delisting_price(last, own), DELISTED, made)

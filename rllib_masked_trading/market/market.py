@@ -15,7 +15,7 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
-from rllib_masked_trading.market.rates import check_symbols, check_volume, make_rates
+from rllib_masked_trading.market.rates import check_symbols, check_volume, futures_held, make_rates
 from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.hooks import Closes, Hook
 from rllib_masked_trading.market.rules.limits import MODULUS
@@ -217,8 +217,12 @@ class Market:
             levels=np.tile(self.levels, (*names, 1) if self.has_spare_levels else (count, 1, 1)),
         )
 
-    def closes(self, accounts: np.ndarray, rows: np.ndarray) -> Closes:
-        return Closes(accounts, rows, self.tape, self.columns, self.terms, self.rates)
+    def closes(self, books: Book, chosen: np.ndarray) -> Closes:
+        """Of the names that are `chosen [N, K]`."""
+        held = futures_held(books.accounts, self.tape, self.terms, self.rates, books.rows)
+        futures = np.broadcast_to(held.sum(1, keepdims=True), chosen.shape)[chosen]
+        arrays = self.tape, self.columns, self.terms, self.rates
+        return Closes(books.accounts[chosen], books.rows[chosen], *arrays, futures)
 
     def new_episodes(self, count: int, seed: np.random.SeedSequence | None) -> np.ndarray:
         episodes = np.zeros(count, records.EPISODE)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from rllib_masked_trading.errors import UserError
@@ -15,6 +15,7 @@ REASONS = ("order", *EXITS[1:], *CUTS[1:], "max_leverage")
 # Of an order that is still open at a close: the rest of one that was filled in part, and one that
 # waits for its name's next bar. If that was an exit when placed, it may only give up shares.
 OWED, WAITING, WAITING_EXIT = "owed", "waiting", "waiting_exit"
+ROLL = "roll"  # of the two orders that move a position to its next contract
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Fill:
     stop: bool = False
     """Whether a stop-loss or trailing stop sent the order, which starts the cooldown."""
     reason: str = field(default="order", compare=False, repr=False, kw_only=True)
-    """Its order's. The ledger does not read it."""
+    """Its order's. The ledger only asks whether it is `roll`, which changes no position."""
+    contract: str | None = field(default=None, repr=False, kw_only=True)
+    """Of a future. Unset, it is that of the bar at whose close the order was made."""
 
     def __post_init__(self) -> None:
         numbers = {name: getattr(self, name) for name in ("quantity", "price", "fee")}
@@ -41,6 +44,10 @@ class Fill:
         for name, value in numbers.items():
             if not isinstance(value, int):  # a Decimal, or 32 bits
                 object.__setattr__(self, name, float(value))
+
+    @property
+    def roll(self) -> bool:
+        return self.reason == ROLL
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +60,9 @@ class Order:
 
     `stop_price` and `target_price` are those of the position after the order, or after a hold.
     They are null when it is flat, or the policy has no such rule.
+
+    A future's order is for its `contract`. While the position is in an earlier one, `roll` has the
+    two orders that close it there and open it in this. Send them first, even beside a hold.
     """
 
     side: Literal["buy", "sell", "hold"]
@@ -62,6 +72,8 @@ class Order:
     symbol: str | None = None
     target: float = 0.0
     reason: str = "order"
+    contract: str | None = None
+    roll: "tuple[Order, ...]" = ()
 
     @classmethod
     def of(
@@ -89,11 +101,24 @@ class Order:
         """Its quantity, negative for a sale."""
         return -self.quantity if self.side == "sell" else self.quantity
 
+    @property
+    def legs(self) -> "tuple[Order, ...]":
+        """All that there is to send, in turn: any roll, and itself unless it is a hold."""
+        return (*self.roll, *[replace(self, roll=())] * (self.side != "hold"))
+
+    def in_contract(self, contract: str, held: float, held_in: str, level: float) -> Self:
+        """For that `contract`, of a position that is so much `held_in` this or another."""
+        sides = ((held_in, -held), (contract, held)) if held and held_in != contract else ()
+        roll = (replace(self.of(self.symbol, q, level, ROLL), contract=name) for name, q in sides)
+        return replace(self, contract=contract, roll=tuple(roll))
+
     def fill(self, price: float, fee: float = 0.0, quantity: float | None = None) -> Fill:
         """The `Fill` that answers it: whole, unless the `quantity` that was traded is given."""
         traded = math.copysign(self.quantity if quantity is None else quantity, self.signed)
         is_stop = self.reason in (EXITS[STOP_LOSS], EXITS[TRAILING_STOP])
-        return Fill(traded, price, self.target, fee, is_stop, reason=self.reason)
+        return Fill(
+            traded, price, self.target, fee, is_stop, reason=self.reason, contract=self.contract
+        )
 
 
 def read_owed(position: Mapping[str, Any], symbol: str | None = None) -> Order | None:

@@ -13,6 +13,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel import ledger
 from rllib_masked_trading.market.kernel.records import Account, Bar, Level, Terms
 from rllib_masked_trading.market.orders import OWED, Order
+from rllib_masked_trading.market.rates import contracts
 from rllib_masked_trading.market.rules import blocking
 from rllib_masked_trading.market.settings import RuleSettings
 
@@ -62,7 +63,7 @@ def still_owed(
     too_small = rest * account.quantity > 0 and abs(rest) * price < terms.min_order_value
     if not rest or overtaken or too_small:
         return None
-    return Order.of(owed.symbol, float(rest / terms.multiplier), float(level), OWED)
+    return Order.of(owed.symbol, float(contracts(rest, terms.multiplier)), float(level), OWED)
 
 
 def resizes(

@@ -2,12 +2,14 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, iso_time, within_symbol
 from rllib_masked_trading.data.corporate_actions import find_actions
 from rllib_masked_trading.data.features import rolling
+from rllib_masked_trading.data.futures import find_rolls, roll_gaps
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.ledger import ROUNDING
@@ -16,6 +18,7 @@ from rllib_masked_trading.market.sizing import level_weights
 
 THINNESS = "volatility / √volume"  # a column, where it was worked out from more bars than are kept
 PER_SHARE = ("spread", "fee_per_share", "max_volume_share")
+WHOLE = 1e-12  # a count this near to a whole one, as a share of it, only differs by rounding
 NO_VOLUME = 1e30  # the thinness at which any order has the largest impact
 
 
@@ -28,10 +31,11 @@ def make_rates(
 ) -> np.ndarray:
     """RATES for each bar, or none if `terms[0]` holds for all. `times` is that of the terms, and
     `symbols` stands in for the bars' own."""
+    rolled, bars = bars, bars.unrolled
     _check_lots(bars, account, terms)
     per_share = account.uses("impact") or (bars.traded and any(terms[n].any() for n in PER_SHARE))
     by_bar = account.columns or per_share or account.traded_prices or account.is_sized
-    if not (account.by_symbol or by_bar):
+    if not (account.by_symbol or by_bar or account.future or account.is_foreign):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
     rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
@@ -41,16 +45,20 @@ def make_rates(
         rates["short_rate"] = times * columns[account.borrow_column]
     if account.funding_column:
         rates["funding"][:-1] = columns[account.funding_column][1:]
-    rates["level_weight"] = level_weights(bars, account, symbols) if account.is_sized else 1
-    rates["split"] = rates["adjustment"] = 1
+    rates["level_weight"] = level_weights(rolled, account, symbols) if account.is_sized else 1
+    rates["split"], rates["adjustment"] = 1, rolled.close / bars.close
+    rates["rate"], rates["next_rate"] = bars.fx_rate, _at_next_bar(bars.fx_rate, bars)
     if account.traded_prices:
-        rates["adjustment"] = bars.close / bars.prices_as_traded()["close"]
+        rates["adjustment"] = rolled.close / bars.prices_as_traded()["close"]
         rates["split"], rates["dividend"] = find_actions(bars)
     elif bars.traded:  # an adjusted share stands for this many that were traded
         shares = bars.close / bars.traded["close"]
         rates["max_volume_share"] /= shares
         for name in ("spread", "fee_per_share"):
             rates[name] *= _at_next_bar(shares, bars)
+    if bars.futures:
+        rates["dividend"] += roll_gaps(bars)
+        rates["rolls"][:-1] = find_rolls(bars)[1:]
     for rows in map(bars.rows, range(len(bars.symbols))):
         shares, at_fill = _shares_per_unit(bars, rows, rates["split"], account.traded_prices)
         if account.spread_column:
@@ -58,7 +66,7 @@ def make_rates(
         if THINNESS in columns:
             rates["impact"][rows] *= columns[THINNESS][rows]
         elif account.uses("impact"):
-            own = thinness(bars.close[rows], bars.volume[rows] / shares, account.impact_bars)
+            own = thinness(rolled.close[rows], bars.volume[rows] / shares, account.impact_bars)
             rates["impact"][rows] *= own / np.sqrt(at_fill)
     return records.read_only(rates)
 
@@ -110,41 +118,66 @@ def thinness(close: np.ndarray, volume: np.ndarray, bars: int) -> np.ndarray:
 
 
 def term(name: str, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """That field of `costs.terms_at`, for each of `rows`."""
-    if len(rates) and name in records.Rates.__annotations__:
+    """That field of `costs.terms_at`, for each of `rows`. Of those that `set_rate` converts, only
+    the sizes are converted here."""
+    if not len(rates):
+        return terms[name][np.zeros_like(rows)]
+    if name in records.Rates.__annotations__:
         return rates[name][rows]
-    return terms[name][rates["terms"][rows] if len(rates) else np.zeros_like(rows)]
+    values = terms[name][rates["terms"][rows]]
+    return values * rates["rate"][rows] if name in ("multiplier", "lot_size") else values
 
 
-def in_contracts(accounts: np.ndarray, multiplier: np.ndarray | float) -> np.ndarray:
-    """ACCOUNT records as users see them."""
+def contracts(units: Any, multiplier: np.ndarray | float) -> Any:
+    """A quantity as users count it. A whole number comes out whole."""
     if np.all(multiplier == 1):
+        return units
+    return np.where(multiplier == 1, units, whole_if_near(units / multiplier, 1.0, WHOLE))[()]
+
+
+def as_shown(
+    accounts: np.ndarray, multiplier: np.ndarray | float, futures: np.ndarray | float
+) -> np.ndarray:
+    """ACCOUNT records as users see them, given the value of the `futures` in each one's book."""
+    if np.all(multiplier == 1) and not np.any(futures):
         return accounts
     accounts = accounts.copy()
+    accounts["cash"] += futures
     for name in ("quantity", "bought_today"):
-        accounts[name] /= multiplier
+        accounts[name] = contracts(accounts[name], multiplier)
     return accounts
+
+
+def futures_held(
+    accounts: np.ndarray, tape: np.ndarray, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """The value of each account's position at its row's close, or 0 if that is no future."""
+    if not terms["future"].any():
+        return np.zeros(rows.shape)
+    return accounts["quantity"] * tape["close"][rows] * term("future", terms, rates, rows)
 
 
 def take_in_units(
     accounts: np.ndarray, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray
 ) -> None:
-    """The reverse, in place, for accounts at those rows."""
-    if (terms["multiplier"] != 1).any():
+    """The reverse of `contracts`, in place, for accounts at those rows."""
+    if (terms["multiplier"] != 1).any() or (len(rates) and (rates["rate"][rows] != 1).any()):
         multiplier, lot = (term(name, terms, rates, rows) for name in ("multiplier", "lot_size"))
         for name in ("quantity", "bought_today"):
             accounts[name] = whole_if_near(accounts[name] * multiplier, lot * (multiplier != 1))
 
 
-def whole_if_near(units: np.ndarray | float, lot: np.ndarray | float) -> np.ndarray:
+def whole_if_near(
+    units: np.ndarray | float, lot: np.ndarray | float, near: float = ROUNDING
+) -> np.ndarray:
     """So that whole lots are the kernel's to the last bit, and not an order of 1e-13."""
     whole = np.round(units / np.where(lot > 0, lot, 1)) * lot
-    return np.where(np.isclose(units, whole, ROUNDING, 0), whole, units)
+    return np.where(np.abs(units - whole) <= near * np.abs(whole), whole, units)
 
 
 def check_volume(bars: Bars, account: AccountSettings) -> None:
     for i, symbol in enumerate(bars.symbols if account.uses("impact") else ()):
-        impact = account.with_costs(account.by_symbol.get(symbol)).impact
+        impact = account.of(symbol).impact
         if impact and not bars.volume[bars.rows(i)].any():
             raise UserError(
                 f"account.impact needs volume, and the bars of {symbol} have none; to exempt it, "

@@ -17,16 +17,16 @@ class History(NamedTuple):
     symbols: Sequence[str]
     offsets: np.ndarray
     time: np.ndarray
-    close: np.ndarray
+    worth: np.ndarray
 
 
 def past_returns(bars: Bars | History, most: int) -> np.ndarray:
     """RETURN `[bars]`, over its symbol's last `most` returns, or those that it has. To the last
     bit, none depends on earlier ones."""
-    rows, lengths = np.arange(len(bars.close)), np.diff(bars.offsets)
+    worth, rows, lengths = bars.worth, np.arange(len(bars.time)), np.diff(bars.offsets)
     returns = np.zeros(len(rows), records.RETURN)
     returns["count"] = count = np.minimum(rows - bars.offsets[:-1].repeat(lengths), most)
-    returns["value"] = np.where(count, bars.close / rolling.earlier(bars.close) - 1, 0)
+    returns["value"] = np.where(count, worth / rolling.earlier(worth) - 1, 0)
     rows += most * np.arange(1, len(lengths) + 1).repeat(lengths)  # with zeros before each symbol
     squares = np.zeros(rows[-1] + 1)
     squares[rows] = returns["value"] ** 2

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rllib_masked_trading.data.calendars import names_in
 from rllib_masked_trading.data.sessions import zone_of
-from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.settings import MAX_CONTEXTS, DataSettings, Series
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.rules.schedule import minute_of_day, read_window
 from rllib_masked_trading.market.symbol_settings import (
@@ -17,7 +17,9 @@ from rllib_masked_trading.market.symbol_settings import (
     BarsPerYear,
     Bps,
     Cash,
+    Currency,
     Interest,
+    Margin,
     Multiplier,
     Positions,
     Positive,
@@ -30,6 +32,7 @@ from rllib_masked_trading.settings import Flat, Section
 MAX_WINDOWS = 1000
 # Yearly, where `borrow_rate` is unset: about what brokers ask for liquid shares, and for a loan.
 SHORT_RATE, LOAN_RATE, LOAN_MARKUP = 0.005, 0.05, 0.015
+HOME = "USD"  # the account's money, where `currency` does not say
 
 
 def _check_import_path(path: str) -> str:
@@ -59,6 +62,7 @@ class AccountSettings(Section):
         "traded_prices": False,
         **dict.fromkeys(("target_volatility", "bars_per_year")),
         "volatility_bars": 60,
+        **{"future": False, "currency": None, "fx": {}},
     }
 
     cash: float = Field(100_000, gt=0, le=1e15)
@@ -108,11 +112,20 @@ class AccountSettings(Section):
     """Yearly rate earned on cash. Sharpe ratios are then in excess of it."""
     multiplier: Multiplier = 1
     """A contract is worth this × the price. Quantities, lots and volume then count contracts."""
+    future: bool = False
+    """Trade [futures](futures.md): profit in points, rolls that cost, and no cash spent."""
+    currency: Currency | None = None
+    """That of the prices, and of costs in cash. It is the account's money, unless `fx` has a rate
+    for it. Unset, the account's money is USD."""
+    fx: Series = Field(default={}, max_length=MAX_CONTEXTS)
+    """The account's money for one unit of [each other currency](futures.md#currencies), read like
+    a context: `{EUR: eurusd.csv}`."""
     by_symbol: dict[str, SymbolSettings] = Field(default={})
-    """A symbol's own costs, lot or [levels](size.md): `{ES: {multiplier: 50, lot_size: 1}}`."""
+    """A symbol's own costs, contract, currency, margin, lot or [levels](size.md):
+    `{ES: {multiplier: 50, lot_size: 1}}`."""
     traded_prices: bool = False
     """Trade at [unadjusted prices](live.md#traded-prices), through splits and dividends."""
-    maintenance_margin: float = Field(0, ge=0, lt=1)
+    maintenance_margin: Margin = 0
     """Liquidate a position when equity falls to this share of its value."""
     delist_after_days: float = Field(14, gt=0, le=100_000)
     """Close a symbol that has had no bar for this many calendar days while others had."""
@@ -144,6 +157,32 @@ class AccountSettings(Section):
             if own and own.borrow_rate is not None and self.borrow_column:
                 raise ValueError(f"{whose}borrow_column already gives each symbol's borrow_rate")
         return self
+
+    @model_validator(mode="after")
+    def _check_currencies(self) -> Self:
+        home = HOME if self.currency is None or self.currency in self.fx else self.currency
+        for symbol, own in self.by_symbol.items():
+            if own.currency not in (None, home, *self.fx):
+                raise ValueError(
+                    f"by_symbol.{symbol} is in {own.currency}, and the account in {home}. Give "
+                    f"account.fx.{own.currency} a file of rates, or set account.currency to "
+                    f"{own.currency} if that is the account's money"
+                )
+        return self
+
+    def of(self, symbol: str | None) -> Self:
+        """With that symbol's own settings in place."""
+        return self.with_costs(self.by_symbol.get(symbol or ""))
+
+    def by_name(self, setting: str) -> dict[str, Any]:
+        """Its value for any symbol, under "", and for each that has its own."""
+        own = {symbol: getattr(each, setting) for symbol, each in self.by_symbol.items()}
+        return {"": getattr(self, setting)} | {s: v for s, v in own.items() if v is not None}
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether its prices are in another currency than the account's."""
+        return self.currency in self.fx
 
     def with_costs(self, own: SymbolSettings | None) -> Self:
         if own is None:
@@ -399,6 +438,16 @@ class MarketSettings(Section):
             self.rules.__dict__["timezone"] = own or self.data.timezone
         data = self.data.on_exchange(self.rules.timezone)
         data = data.for_book() if self.book else data
-        least_bars = (self.account.volatility_bars + 1) * self.reads_volatility
-        self.__dict__["data"] = data.for_account(self.account.columns, least_bars)
+        self.__dict__["data"] = data.for_account(
+            cost_columns=self.account.columns,
+            least_bars=(self.account.volatility_bars + 1) * self.reads_volatility,
+            futures=self.account.by_name("future"),
+            fx=self.account.fx,
+            currencies=self.account.by_name("currency"),
+        )
         return self
+
+    def with_data(self, data: DataSettings) -> Self:
+        """With its own `data` at other `sources`, of which the exchange rates are the account's."""
+        rates = {"account": self.account.model_copy(update={"fx": data.fx})} if data.fx else {}
+        return self.model_copy(update={"data": data, **rates})

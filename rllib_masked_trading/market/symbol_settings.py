@@ -29,6 +29,8 @@ Multiplier = Annotated[float, Field(ge=1e-9, le=1e9)]
 Positions = Annotated[tuple[float, ...], AfterValidator(_check_positions)]
 Volatility = Annotated[float, Field(gt=0, le=10)]
 BarsPerYear = Annotated[float, Field(ge=1, le=1e12)]
+Margin = Annotated[float, Field(ge=0, lt=1)]
+Currency = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,16}$")]
 # Stored only if set, so that a policy from before the key came keeps its fingerprint.
 IF_SET = Field(exclude_if=lambda value: value is None)
 
@@ -54,3 +56,6 @@ class SymbolSettings(Section):
     positions: Annotated[Positions | None, IF_SET] = None
     target_volatility: Annotated[Volatility | None, IF_SET] = None
     bars_per_year: Annotated[BarsPerYear | None, IF_SET] = None
+    future: Annotated[bool | None, IF_SET] = None
+    currency: Annotated[Currency | None, IF_SET] = None
+    maintenance_margin: Annotated[Margin | None, IF_SET] = None

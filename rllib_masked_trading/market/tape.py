@@ -42,7 +42,7 @@ def make_tape(
     zone = rules.timezone if "timezone" in rules.model_fields_set else None
     by_hour = bool(rules.trading_hours or rules.flat_during)
     check_zone(bars, zone, by_hour=by_hour, by_day=rules.need_clock)
-    tape = np.zeros(len(bars), BAR)
+    tape, bars = np.zeros(len(bars), BAR), bars.unrolled
     for name in ("time", *PRICES, "volume"):
         tape[name] = getattr(bars, name)
     for name in PRICES if traded_prices else ():

@@ -115,14 +115,15 @@ def group_caps(book: BookSettings, groups: list[str]) -> np.ndarray:
 
 def make_limits(book: BookSettings, account: AccountSettings) -> np.ndarray:
     given = book.model_dump(exclude={"groups"}, exclude_none=True)
+    if all(account.by_name("future").values()):  # the cash is then the equity
+        given.pop("min_cash", None)
     values = dict.fromkeys(records.Limits.__annotations__, np.inf) | {"min_cash": -np.inf} | given
-    values["maintenance_margin"] = account.maintenance_margin
     values["volatility_bars"] = account.volatility_bars
     if book.max_volatility:
         if not account.bars_per_year:
             raise UserError("book.max_volatility needs account.bars_per_year here")
         values["max_variance"] = book.max_volatility**2 / account.bars_per_year
-    values["has_limits"] = bool(given or account.maintenance_margin)
+    values["has_limits"] = bool(given or account.uses("maintenance_margin"))
     return np.array(
         [tuple(values[name] for name in records.Limits.__annotations__)], records.LIMITS
     )

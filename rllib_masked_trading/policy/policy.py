@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.bars import DAY, FX_RATE
 from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.settings import network_name
@@ -106,12 +106,15 @@ class Policy(LoadedPolicy):
             description["symbol_intervals"] = seconds
         if names := manifest.data.timetables.names:
             description["universe"] = [name for name, (_, last) in names.items() if last is None]
+        if columns := manifest.data.futures_columns:
+            description["futures_columns"] = {name: list(own) for name, own in columns.items()}
         unbroken = not (spacings or manifest.data.odd_runs[1])  # all that an older policy knows
         stand_in = Timetable(step=whole_step(manifest.data.interval)) if unbroken else None
         if timetable := manifest.data.timetables.bars or stand_in:
             description["timetable"] = timetable.model_dump(mode="json")
         if calendar := self.observer.reader.calendar:
             description["calendar"] = calendar
+        rates = dict.fromkeys(manifest.account.fx, FX_RATE)  # where a client puts them
         reader, intraday = self.observer.reader, manifest.data.known_spacings[0].interval < DAY
         return description | {
             "lookback": self.lookback,
@@ -125,7 +128,7 @@ class Policy(LoadedPolicy):
             "symbols_with_volume": list(manifest.data.timetables.with_volume),
             "snapshot_fields": ["cash", "quantity", *snapshot.needed(manifest.rules, intraday)],
             "positions": list(self.positions),
-            "account": manifest.account.model_dump(mode="json"),
+            "account": manifest.account.model_dump(mode="json") | {"fx": rates},
             "rules": manifest.rules.model_dump(mode="json"),
         }
 

@@ -8,6 +8,7 @@ import pandas as pd
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest import fill_costs, tables
+from rllib_masked_trading.evaluation.backtest.currencies import currency_effects
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.market.sizing import with_bars_per_year
 
@@ -21,6 +22,8 @@ class Traded(NamedTuple):
     book: pd.DataFrame
     costs: dict
     actions: pd.DataFrame
+    rolls: pd.DataFrame
+    currencies: dict
 
 
 def panel(**prices):
@@ -61,7 +64,9 @@ def trade(bars, book, account=FREE, rules=None):
     trades, interest = result.trades_frame(), fill_costs.interest(result.log)
     costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}
     paid = tables.actions_table(result.scenario, result.log).to_pandas()
-    return Traded(trades, result.steps_frame(), closes and closes.to_pandas(), costs, paid)
+    rolls = read.futures and tables.rolls_table(result.scenario, result.log).to_pandas()
+    closes, effects = closes and closes.to_pandas(), currency_effects(result.scenario, result.log)
+    return Traded(trades, result.steps_frame(), closes, costs, paid, rolls, effects)
 
 
 def random_panel(rng, names, length, hours=6):

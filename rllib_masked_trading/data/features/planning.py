@@ -80,7 +80,23 @@ def checked_bars(spec: FeatureSpec, bars: Bars) -> Bars:
         if feature.rank:
             _universe(feature.label, bars, whole_step(int(symbol_intervals(bars).min())))
     spec.check_functions(bars)
+    if bars.held and any(feature.is_function for feature in spec.declared):
+        _check_scale(spec, bars)
     return bars
+
+
+def _check_scale(spec: FeatureSpec, bars: Bars) -> None:
+    """A future's continuous prices have no scale of their own, and a server would see another."""
+    doubled = replace(bars, **{name: 2 * getattr(bars, name) for name in PRICES})
+    both = [Series(each, spec.calendar, spec.columns) for each in (bars, doubled)]
+    for feature in spec.declared:
+        if feature.is_function and not feature.of:
+            usual, other = (series.values(feature)[bars.is_future] for series in both)
+            if not np.allclose(usual, other, 1e-6, 1e-9, equal_nan=True):
+                raise UserError(
+                    f"the feature {feature.label} depends on the level of the price, which for a "
+                    "future that is rolled has no meaning; make it of ratios, as `returns` is"
+                )
 
 
 def needs_positive_closes(feature: Feature) -> bool:

@@ -92,6 +92,13 @@ def realised_volatility(close: Array, *, bars: int = 20) -> Array:
     return np.sqrt(total(returns * returns, bars) / bars)
 
 
+@feature("trend", history=_changes, fewest=2)
+def trend(close: Array, *, bars: int = 252) -> Array:
+    """The return in its own standard deviations, and so alike for calm and wild markets."""
+    returns = log_return(close)
+    return ratio(log_return(close, bars=bars), np.sqrt(total(returns * returns, bars)))
+
+
 @feature("range", history=0)
 def log_range(high: Array, low: Array) -> Array:
     return log(high / low)

@@ -30,7 +30,7 @@ def with_context(bars: Bars, their_clocks: Sequence[Clock], settings: DataSettin
     context, notes = {}, list(bars.notes)
     for name in settings.context:
         try:
-            context[name], own = _read(name, settings, bar_interval(bars) < DAY)
+            context[name], own = read_context(name, settings, bar_interval(bars) < DAY)
         except UserError as error:
             # The reader names settings of `data`, and this series has its own.
             problem = settings.in_context_terms(name, str(error))
@@ -42,7 +42,7 @@ def with_context(bars: Bars, their_clocks: Sequence[Clock], settings: DataSettin
     return replace(bars, context=context, notes=tuple(notes))
 
 
-def _read(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, list[Clock]]:
+def read_context(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, list[Clock]]:
     reading, given = settings.context_reading(name), settings.context[name]
     files: list[str] = []
     own = [Clock(reading.source_name)]

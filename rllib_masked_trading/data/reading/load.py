@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
+from rllib_masked_trading.data.futures import continuous
 from rllib_masked_trading.data.jumps import Jump
 from rllib_masked_trading.data.reading import adjustment, renames, returns
 from rllib_masked_trading.data.reading.checks import (
@@ -20,6 +21,7 @@ from rllib_masked_trading.data.reading.checks import (
 )
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
+from rllib_masked_trading.data.reading.currencies import with_rates
 from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
 from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.times.stamps import Clock
@@ -43,9 +45,10 @@ class Reading:
 
 
 def read_bars(settings: DataSettings) -> Bars:
-    """The bars of `settings.source`, with its feature columns, flags and context."""
+    """The bars of `settings.source`, with its feature columns, flags, context and rates."""
     reading = read_source(settings, every_column=False)
-    return with_context(_sound(reading), reading.clocks, settings)
+    bars = with_rates(continuous(_sound(reading)), reading.clocks, settings)
+    return with_context(bars, reading.clocks, settings)
 
 
 def load_bars(
@@ -152,6 +155,8 @@ def _synthetic(settings: DataSettings) -> Reading:
     fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
     if held := bars.futures:
+        if not all((settings.futures or {}).values()):
+            raise UserError(f"{settings.source} has only futures; set account.future to true")
         fields[IN_POINTS] = np.where(held.symbols[fields["symbol"]], held.adj_close, np.nan)
         fields[CONTRACT], rows.texts[CONTRACT] = held.contract, list(held.names)
     validation.select(rows, settings)

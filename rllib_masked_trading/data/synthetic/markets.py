@@ -1,14 +1,15 @@
-"""Markets whose truth is known: with a planted signal, with nothing to find, or costly."""
+"""Markets whose truth is known: with a planted signal or trend, with nothing to find, or costly."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal, Self
 from urllib.parse import parse_qsl
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from rllib_masked_trading.data.bars import DAY, MAX_BARS, MAX_SYMBOLS, Bars
+from rllib_masked_trading.data.bars import DAY, MAX_BARS, MAX_SYMBOLS, PRICES, Bars, Futures
 from rllib_masked_trading.data.clock import WEEK
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
@@ -120,6 +121,10 @@ class SyntheticMarket(Section):
         """The deviation of a bar's log return, that included."""
         return self.volatility
 
+    def as_sold(self, bars: Bars) -> Bars:
+        """As a vendor would give them."""
+        return bars
+
 
 class Panel(SyntheticMarket):
     """Names that move with one market. Their signals have any strength, so a book must rank."""
@@ -189,11 +194,50 @@ class Costly(Panel):
     market: float = Field(default=0, ge=0, le=10)
 
 
+class Trending(Panel):
+    """Daily futures, calm and wild. Their signal is slow and hidden, and so shows as a trend."""
+
+    bars: int = Field(default=8000, ge=2)
+    symbols: int = Field(default=12, ge=1, le=MAX_SYMBOLS)
+    interval: str = "1d"
+    volatility: float = Field(default=0.008, gt=0, le=0.05)
+    edge: float = Field(default=0.08, ge=0, le=2)
+    persistence: float = Field(default=0.995, ge=0, le=1)
+    market: float = Field(default=0.3, ge=0, le=10)
+    roll_bars: int = Field(default=91, ge=2)
+    """The bars for which each contract is held."""
+
+    @property
+    def features(self) -> list[str]:
+        return []
+
+    def as_sold(self, bars: Bars) -> Bars:
+        """Each contract starts a fifth of the way back to 100, so the adjusted closes stray far."""
+        shape, number = (self.symbols, self.bars), np.arange(self.bars) // self.roll_bars
+        wildness = np.geomspace(0.5, 2, self.symbols)[:, None]
+        prices = {name: getattr(bars, name).reshape(shape) / 100 for name in PRICES}
+        prices = {name: 100 * own**wildness for name, own in prices.items()}
+        scale = np.ones((self.symbols, number[-1] + 1))
+        for i, last in enumerate(prices["close"].T[self.roll_bars - 1 : -1 : self.roll_bars]):
+            scale[:, i + 1] = scale[:, i] * (100 / (scale[:, i] * last)) ** 0.2
+        gains = np.diff(prices["close"]) * scale[:, number[1:]]
+        prices = {name: own * scale[:, number] for name, own in prices.items()}
+        later = np.cumsum(np.pad(gains, ((0, 0), (0, 1)))[:, ::-1], 1)[:, ::-1]
+        futures = Futures(
+            np.ones(self.symbols, bool),
+            (prices["close"][:, -1:] - later).ravel(),
+            np.tile(number + 1, self.symbols).astype(np.int32),
+            ("", *(f"C{n + 1}" for n in range(number[-1] + 1))),
+        )
+        return replace(bars, **{name: own.ravel() for name, own in prices.items()}, futures=futures)
+
+
 KINDS: dict[str, type[SyntheticMarket]] = {
     "planted": SyntheticMarket,
     "random-walk": SyntheticMarket,
     "panel": Panel,
     "costly": Costly,
+    "futures": Trending,
 }
 
 
@@ -202,14 +246,16 @@ def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
     market = SyntheticMarket.from_source(source, reader_version)
     arrays = np.empty((5 + len(market.features), market.symbols, market.bars))
     for symbol in range(market.symbols):
-        arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))
+        arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))[
+            : len(arrays)
+        ]
     opens, high, low, close, volume, *features = arrays.reshape(len(arrays), -1)
     columns = dict(zip(market.features, features, strict=True))
     if SPREAD in columns:
         columns["spread"] = columns[SPREAD] / 1e4 * close
     digits = len(str(market.symbols - 1))
     start = market.start if reader_version > 1 else START
-    return Bars(
+    bars = Bars(
         symbols=tuple(f"SYN{i:0{digits}}" for i in range(market.symbols)),
         offsets=np.arange(market.symbols + 1) * market.bars,
         time=np.tile(start + np.arange(market.bars) * market.step, market.symbols),
@@ -221,6 +267,7 @@ def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
         columns=columns,
         loose_wicks=market.wicks == "loose",
     )
+    return market.as_sold(bars)
 
 
 def _one_symbol(market: SyntheticMarket, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -40,7 +40,7 @@ def delistings_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
             "symbol": pd.array(_symbols(scenario, log.row[closed.entry]), "str"),
             "last_bar": timestamps(scenario.bars.time[log.row[closed.entry]]),
             "timestamp": timestamps(closed.time),
-            "quantity": closed.quantity / scenario.term("multiplier", log.row[closed.entry]),
+            "quantity": scenario.contracts(closed.quantity, log.row[closed.entry]),
             "price": closed.price,
             "loss": closed.loss,
             "resumed": closed.resumed,

@@ -15,7 +15,8 @@ def parts(
     `impact` and `tax` that the account has."""
     account, side, size = scenario.account, np.sign(quantity), np.abs(quantity)
     slippage, half = scenario.term("slippage", rows), scenario.term("spread", rows) / 2
-    impact = np.minimum(scenario.term("impact", rows) * np.sqrt(size), MAX_IMPACT)
+    impact = scenario.term("impact", rows) * np.sqrt(size / scenario.term("next_rate", rows))
+    impact = np.minimum(impact, MAX_IMPACT)
     moved = 1 + side * (slippage + impact)
     half = np.minimum(half, MAX_HALF_SPREAD * price / (moved + side * MAX_HALF_SPREAD))
     quote = (price - side * half) / moved
@@ -36,7 +37,9 @@ def totals(scenario: Scenario, log: Log, trades: pd.DataFrame) -> dict[str, floa
     found |= {n: trades[n].sum() for n in ("tax", "slippage", "spread", "impact") if n in trades}
     funding = (log.book.closes if log.book else log.fills)["funding"].sum()
     found["fees"] -= found.get("tax", 0)
-    found["borrowing"] = log.fills["borrow_cost"].sum() - funding
+    rolls = log.fills["roll"].sum()
+    found["borrowing"] = (log.fills["borrow_cost"] - log.fills["roll"]).sum() - funding
+    found |= {"rolls": rolls} if scenario.bars.futures else {}
     return found | ({"funding": funding} if scenario.account.funding_column else {})
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.ledger import terms_of
+from rllib_masked_trading.market.rates import futures_held
 from rllib_masked_trading.market.sim.timeline import Book, Universe, level_of, names_in, profit
 from rllib_masked_trading.policy.decide.step import HELD, Decisions
 
-_SUMS = ("equity", "cash", "gross", "net", "borrowing", "funding", "interest")
+_SUMS = ("equity", "cash", "futures", "gross", "net", "borrowing", "funding", "interest")
 CLOSE = np.dtype((np.record, [*((name, "f8") for name in _SUMS), ("names", "i8")]))
 
 
@@ -79,8 +81,18 @@ def new_log(scenario: Scenario) -> Log:
     return log
 
 
+def futures_value(scenario: Scenario, log: Log) -> np.ndarray:
+    """For each entry, that of all the futures in its account or book, which `log.account` has taken
+    out of its cash."""
+    if log.book:
+        steps = np.searchsorted(scenario.times, scenario.bars.time[log.row])
+        return log.book.closes["futures"][steps]
+    return futures_held(log.account, scenario.tape, scenario.terms(1.0), scenario.rates, log.row)
+
+
 def paid_out(fills: np.ndarray) -> np.ndarray:
-    """The cash that dividends and splits brought before each bar."""
+    """The cash that dividends and splits brought before each bar; or, for a future, what the ledger
+    made good of its value."""
     return fills["dividend"] + fills["cash_in_lieu"]
 
 
@@ -124,6 +136,7 @@ def _record_whole(
             weight = account.quantity * bar.close / close.equity
             close.gross, close.net = close.gross + abs(weight), close.net + weight
             close.names += 1
+            close.futures += account.quantity * bar.close * terms_of(book.terms, k).future
         close.borrowing += fills.borrow_cost
         close.funding += fills.funding
         close.interest += fills.interest
@@ -136,3 +149,4 @@ def _record_whole(
                     absences.entry[free], absences.step[free] = to_entry[k] + row, step
                     absences.fills[free] = fills
                     break
+    close.cash += close.futures

@@ -1,4 +1,4 @@
-"""Warnings about what was asked for and did not happen: being flat, and a symbol's own costs."""
+"""Warnings about what was asked for and did not happen: being flat, and a symbol's own terms."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.calendars import bar_hours
 from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.evaluation.backtest.log import Log
+from rllib_masked_trading.evaluation.backtest.log import Log, futures_value
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.rules.schedule import next_start, read_window
@@ -28,6 +28,11 @@ def warnings(scenario: Scenario, log: Log) -> Iterator[str]:
         yield f"{hooks.BAN_OVERRIDDEN}."
     if unknown := sorted(scenario.account.by_symbol.keys() - set(scenario.bars.symbols)):
         yield f"account.by_symbol names {listing(unknown)}, which these bars lack."
+    if unused := sorted(scenario.account.fx.keys() - scenario.account.by_name("currency").values()):
+        yield f"account.fx has rates for {listing(unused)}, but no symbol has that `currency`."
+    first = scenario.spans[:, 0]
+    if scenario.term("future", first)[scenario.term("lot_size", first) == 0].any():
+        yield "Futures were traded in parts of a contract; for whole ones, set rules.lot_size to 1."
 
 
 def _held_into_windows(scenario: Scenario, log: Log) -> np.ndarray:
@@ -45,6 +50,8 @@ def _overrides_a_ban(scenario: Scenario, log: Log) -> bool:
     if not (scenario.mask_function and len(held)):
         return False
     arrays = scenario.tape, scenario.bars.columns, scenario.terms(1.0), scenario.rates
-    closes = hooks.Closes(log.account[held], log.row[held], *arrays)
+    closes = hooks.Closes(
+        log.account[held], log.row[held], *arrays, futures_value(scenario, log)[held]
+    )
     banned = hooks.bans(scenario.mask_function, closes, scenario.levels)
     return bool(hooks.overridden_holds(banned, closes, scenario.levels).any())

@@ -12,7 +12,7 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.rates import check_volume, make_rates, term
+from rllib_masked_trading.market.rates import check_volume, contracts, make_rates, term
 from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.sim.timeline import Universe
@@ -104,6 +104,10 @@ class Scenario:
     def term(self, name: str, rows: np.ndarray) -> np.ndarray:
         """That field of the terms, from the close of each row."""
         return term(name, self.terms(1.0), self.rates, rows)
+
+    def contracts(self, units: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Quantities that were held at those closes, or traded in those bars, as users count."""
+        return contracts(units, self.term("multiplier", rows))
 
     def adjusted_open(self, rows: np.ndarray) -> np.ndarray:
         """The tape's, on the scale of `bars.close`."""

@@ -1,4 +1,4 @@
-"""The Parquet files of a backtest, from its log: steps, book, corporate_actions and trades."""
+"""A backtest's Parquet files, from its log: steps, book, corporate_actions, rolls, trades."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from rllib_masked_trading.evaluation.backtest import delistings as ends
 from rllib_masked_trading.evaluation.backtest import fill_costs
-from rllib_masked_trading.evaluation.backtest.log import Log, paid_out
+from rllib_masked_trading.evaluation.backtest.log import Log, futures_value, paid_out
 from rllib_masked_trading.evaluation.backtest.round_trips import trip_worths
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, DELISTED, EXITS, WRITE_OFFS
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.orders import REASONS
-from rllib_masked_trading.market.rates import in_contracts
+from rllib_masked_trading.market.rates import as_shown
 from rllib_masked_trading.market.rules.blocking import rule_names
 from rllib_masked_trading.market.rules.cuts import CUTS
 
@@ -42,7 +42,8 @@ def steps_table(scenario: Scenario, log: Log) -> pa.Table:
     fields, actions = ACCOUNT_FIELDS, len(scenario.levels)
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
-    account = in_contracts(log.account, scenario.term("multiplier", log.row))
+    multiplier = scenario.term("multiplier", log.row)
+    account = as_shown(log.account, multiplier, futures_value(scenario, log))
     starts = np.arange(0, len(log.mask) * actions + 1, actions)
     masks = pa.ListArray if log.mask.size < 2**31 else pa.LargeListArray
     return pa.table(
@@ -71,17 +72,39 @@ def book_table(scenario: Scenario, log: Log) -> pa.Table:
 def actions_table(scenario: Scenario, log: Log) -> pa.Table:
     """A row for each split or dividend, whether or not anything was held."""
     split, dividend = (scenario.term(name, log.row - 1) for name in ("split", "dividend"))
-    entry = np.flatnonzero(~log.first & ((split != 1) | (dividend != 0)))
-    fills, multiplier = log.fills[entry], scenario.term("multiplier", log.row[entry])
+    of_shares = ~log.first & (scenario.term("future", log.row) == 0)
+    entry = np.flatnonzero(of_shares & ((split != 1) | (dividend != 0)))
+    fills, rows = log.fills[entry], log.row[entry]
+    change = scenario.term("rate", rows) / scenario.term("rate", rows - 1) - 1
+    added = fills["split_quantity"] - log.account["quantity"][entry - 1] * change
     return pa.table(
         {
             "timestamp": pa.array(scenario.bars.time[log.row[entry]], pa.timestamp("us", "UTC")),
             "symbol": pa.array(scenario.symbols).take(owners(log)[entry]),
             "split": split[entry],
             "dividend_per_share": dividend[entry],
-            "quantity": fills["split_quantity"] / multiplier,
+            "quantity": scenario.contracts(added * (split[entry] != 1), rows),
             "dividend": fills["dividend"],
             "cash_in_lieu": fills["cash_in_lieu"],
+        }
+    )
+
+
+def rolls_table(scenario: Scenario, log: Log) -> pa.Table:
+    """A row for each time that a position went on to another contract."""
+    futures, held = scenario.bars.futures, np.roll(log.account["quantity"], 1)
+    assert futures
+    kept = ~(log.first | scenario.tape["delisted"][log.row - 1]) & (held != 0)
+    entry = np.flatnonzero(kept & (scenario.term("rolls", log.row - 1) > 0))
+    rows, names = log.row[entry], pa.array(futures.names)
+    return pa.table(
+        {
+            "timestamp": pa.array(scenario.bars.time[rows], pa.timestamp("us", "UTC")),
+            "symbol": pa.array(scenario.symbols).take(owners(log)[entry]),
+            "from_contract": names.take(futures.contract[rows - 1]),
+            "to_contract": names.take(futures.contract[rows]),
+            "quantity": scenario.contracts(held[entry], rows - 1),
+            "cost": log.fills["roll"][entry],
         }
     )
 
@@ -117,7 +140,7 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
     )
     charged = np.where(np.isin(reason, WRITE_OFFS), 0, quantity)
     costs = fill_costs.parts(scenario, log.row[rows["entry"]] - 1, charged, price)
-    multiplier = scenario.term("multiplier", log.row[rows["entry"]])
+    bar = log.row[rows["entry"]]
     # The side of an unfilled order is the one that it had at the last close.
     held = log.account["quantity"][rows["entry"] - 1]
     wanted = np.where(rows["reduce_only"], -held, rows["target"])
@@ -126,6 +149,8 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
         profit, gain = _trips_in_book(scenario, log, owner, rows)
     else:
         profit, gain = _trips_in_account(owner, rows, log)
+        marks = np.where(quantity != 0, price, scenario.restated_close(bar - 1))
+        rows["cash"] += position * marks * scenario.term("future", bar)
     buys = np.where(quantity != 0, quantity, wanted) > 0
     return pd.DataFrame(
         {
@@ -135,11 +160,11 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
             "filled": quantity != 0,
             "side": pd.array(["sell", "buy"], "str").take(buys.astype(int)),
             "target": rows["target"],
-            "quantity": quantity / multiplier,
+            "quantity": scenario.contracts(quantity, bar),
             "price": price,
             "fee": rows["fee"],
             "slippage": costs.pop("slippage"),
-            "position": position / multiplier,
+            "position": scenario.contracts(position, bar),
             "profit": profit,
             "return": gain,
             **{name: rows[name] for name in ("previous_level", "reduce_only", "cash")},
@@ -277,7 +302,8 @@ def _trips_in_book(
 
 def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     """The book's cash after each row. In a bar, exits that precede the orders come first, then
-    sales, then the purchases that they fund, then the exits of the bar's range."""
+    sales, then the purchases that they fund, then the exits of the bar's range. A future's fill
+    takes only its fee: its points are settled at the close."""
     assert log.book
     closes, entry, quantity = log.book.closes, rows["entry"], rows["quantity"]
     step = np.searchsorted(scenario.times, rows["time"])
@@ -288,9 +314,11 @@ def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     phase = np.where(~is_exit, 1 + (quantity != 0) + (quantity > 0), 4 * ~early)
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
-    spent[order] = pd.Series(_spent(rows)[order]).groupby(step[order]).cumsum()
+    shares = scenario.term("future", log.row) == 0
+    each = np.where(shares[entry], _spent(rows), rows["fee"])
+    spent[order] = pd.Series(each[order]).groupby(step[order]).cumsum()
     steps = np.searchsorted(scenario.times, scenario.bars.time[log.row])
-    spent -= np.bincount(steps, paid_out(log.fills), len(closes))[step]
+    spent -= np.bincount(steps, paid_out(log.fills) * shares, len(closes))[step]
     return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
 
 

@@ -32,6 +32,8 @@ LABELS = {
     "borrow_column": "Borrowing rate column",
     "interest_rate": "Interest on cash",
     "multiplier": "Contract multiplier",
+    "future": "Futures",
+    "fx": "Exchange rates",
     "by_symbol": "Terms by symbol",
     "delist_after_days": "Days to a delisting",
     "delist_loss": "Loss at a delisting",

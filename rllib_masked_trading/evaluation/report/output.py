@@ -19,7 +19,8 @@ from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"
 BOOK, ABOUT, ACTIONS = "book.parquet", "about.json", "corporate_actions.parquet"
-FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT, ACTIONS)
+ROLLS = "rolls.parquet"
+FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT, ACTIONS, ROLLS)
 
 History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
@@ -40,6 +41,8 @@ def write_tables(analysis: Analysis, folder: Path) -> None:
         write_parquet(folder / BOOK, tables.book_table(backtest.scenario, backtest.log))
     if backtest.scenario.account.traded_prices:
         write_parquet(folder / ACTIONS, tables.actions_table(backtest.scenario, backtest.log))
+    if backtest.scenario.bars.futures:
+        write_parquet(folder / ROLLS, tables.rolls_table(backtest.scenario, backtest.log))
 
 
 def write_report(

@@ -68,7 +68,7 @@ def sources(backtest: Backtest) -> Sources:
 
 def _moves(backtest: Backtest) -> _Moves:
     scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
-    close, closed = scenario.bars.close[log.row], delistings.closures(scenario, log)
+    close, closed = scenario.bars.worth[log.row], delistings.closures(scenario, log)
     # Funding is part of what a name gives its holder: being short to collect it is no pick.
     funding = scenario.term("funding", log.row) * np.roll(scenario.adjusted_open(log.row), -1)
     end, change = np.roll(step, -1), (np.roll(close, -1) - funding) / close - 1

@@ -58,7 +58,7 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     log, scenario = backtest.log, backtest.scenario
     now = np.flatnonzero(~log.first)
     before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
-    rows, close, equity = log.row[before], scenario.bars.close, log.equity[before]
+    rows, close, equity = log.row[before], scenario.bars.worth, log.equity[before]
     # Funding is part of what the market gives a holder, and interest is no one's skill.
     funding = scenario.term("funding", rows) * scenario.adjusted_open(rows + 1)
     market, price = (close[rows + 1] - funding) / close[rows] - 1, scenario.tape["close"][rows]

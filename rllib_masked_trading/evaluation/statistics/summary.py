@@ -9,6 +9,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.evaluation.backtest import fill_costs
+from rllib_masked_trading.evaluation.backtest.currencies import currency_effects
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.passive import baselines
 from rllib_masked_trading.evaluation.curve import Curve
@@ -122,6 +123,8 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     log, curve, fills = backtest.log, backtest.curve, backtest.log.fills
     traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
     held = np.abs(log.account["quantity"]) * backtest.scenario.tape["close"][log.row]
+    if backtest.scenario.bars.futures:  # a roll sells the position, and buys it again
+        traded += 2 * np.roll(held, 1) * backtest.scenario.term("rolls", log.row - 1) * ~log.first
     solvent = np.where(curve.equity > 0, curve.equity, np.inf)
     gross = log.book.closes["gross"] if log.book else backtest.total(held) / solvent
     # Each basis point of fee takes that share of the traded value out of a compounding equity.
@@ -135,7 +138,8 @@ def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
         "exposure": np.mean(gross[1:]) if curve.years else 0.0,
         "costs": {**costs, "total": sum(costs.values())},
         "interest": fill_costs.interest(log),
-        "dividends": fills["dividend"].sum(),
+        "dividends": fills["dividend"][backtest.scenario.term("future", log.row) == 0].sum(),
+        "currency_effects": currency_effects(backtest.scenario, log),
         "interest_rate": curve.interest_rate,
         "cost_sensitivity": cost_sensitivity(backtest),
         "fee_bps": backtest.scenario.account.fee_bps,

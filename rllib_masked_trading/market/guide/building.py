@@ -6,6 +6,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.dataset import Dataset
+from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.market.guide.forecast import (
     MAX_NUMBERS,
     Forecast,
@@ -21,6 +22,7 @@ from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import YEAR
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.rates import term
 from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.blocking import level_rules
 from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_features
@@ -38,20 +40,23 @@ def guided(
     periods = dataset.periods["train"]
     rows = np.concatenate([np.arange(first, last - 1) for first, last in periods if first >= 0])
     times, returns = market.tape["time"][rows], order_returns(market, dataset, rows)
-    if not (found := book_forecast(market, lags, rows, returns)):
+    scales = _scales(market)
+    if not (found := book_forecast(market, lags, rows, returns / scales[rows])):
         return market
     forecast, features, expected = found
     outlook = np.zeros(len(market.tape), records.OUTLOOK)
-    outlook["forecast"], outlook["variance"] = expected, dataset.volatility**2
+    outlook["forecast"], outlook["variance"] = expected * scales, dataset.volatility**2
+    outlook["scale"] = scales
     _write_risk(market, dataset, outlook, rows, returns)
     outlook["years"] = (market.tape["time"][rows + 1] - times).mean() / YEAR
 
     levels = market.levels["value"] * market.level_weight
     aversion = market.terms["risk_aversion"][0]
-    worth = outlook["forecast"] - np.float32(aversion) * outlook["covariance"]
+    worth = (outlook["forecast"] - np.float32(aversion) * outlook["covariance"]) / scales
     size = np.sqrt(np.mean(worth[rows] ** 2.0))
     leverage = np.abs(levels).max()
-    unit_cost = _costs(market, np.arange(len(outlook)), np.array([leverage]))[:, 0] / leverage
+    every = np.arange(len(outlook))
+    unit_cost = _costs(market, every, scales, np.array([leverage]))[:, 0] / leverage
     # About the bars in which a trade earns its costs back.
     horizon = 1 + 2 * np.median(unit_cost[rows]) / size
     bins = _bins(_prospects(features, forecast, worth, rows, horizon), rows)
@@ -68,6 +73,15 @@ def guided(
         guide_scale=scale,
         reward_scale=reward_scale or scale,
     )
+
+
+def _scales(market: Market) -> np.ndarray:
+    """float32 `[bars]`: how large each one's returns are beside a typical name's. Futures differ a
+    hundredfold, and where they are sized to one risk, they are forecast and valued as if alike."""
+    if not market.terms["future"].any():
+        return np.ones(len(market.tape), np.float32)
+    weight = market.rates["level_weight"]
+    return rolling.ratio(np.full(len(weight), market.level_weight), weight, 1.0).astype(np.float32)
 
 
 def _write_risk(
@@ -148,15 +162,19 @@ def _problem(
 ) -> Problem:
     """At the typical weight of a level. Gains and costs both grow with it, and so do these."""
     terms = market.terms.copy().view(np.recarray)[0]
+    terms.future = term("future", market.terms, market.rates, rows).mean()
     terms.level_weight, levels = market.level_weight, market.levels["value"] * market.level_weight
     chain = Chain(*(transitions(s[rows], s[rows + 1], s.max() + 1) for s in (classes, bins)))
     counts = np.maximum(np.bincount(bins[rows], minlength=len(chain.outlooks)), 1)
     typical = np.zeros((len(counts), 1), records.OUTLOOK).view(np.recarray)
-    for name in ("forecast", "variance", "covariance", "years"):
-        typical[name][:, 0] = np.bincount(bins[rows], outlook[name][rows], len(counts)) / counts
+    for name, power in (("forecast", 1), ("variance", 2), ("covariance", 1), ("years", 0)):
+        alike = outlook[name][rows] / outlook["scale"][rows] ** power
+        typical[name][:, 0] = np.bincount(bins[rows], alike, len(counts)) / counts
     changes, cost = levels - levels[:, None], []
     for own in (rows[classes[rows] == c] for c in range(len(chain.costs))):
-        each = _costs(market, own[sample(len(own), TYPICAL_BARS)], changes.ravel())
+        each = _costs(
+            market, own[sample(len(own), TYPICAL_BARS)], outlook["scale"], changes.ravel()
+        )
         cost.append(each.mean(0).reshape(changes.shape))
     forbidden = [
         [level_rules(held, level, terms) != 0 for level in market.levels.view(np.recarray)]
@@ -172,10 +190,10 @@ def _problem(
     )
 
 
-def _costs(market: Market, rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """`[rows, changes]`: of each change of weight, with the starting cash."""
-    arrays, out = market.arrays(), np.empty((len(rows), len(changes)))
-    _write_costs(arrays.tape, arrays.terms, arrays.rates, market.terms.copy(), rows, changes, out)
+def _costs(market: Market, rows: np.ndarray, scales: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """`[rows, changes]`: of each change of a typical name's weight, with the starting cash."""
+    arrays, out = market.arrays(), changes / scales[rows, None]
+    _write_costs(arrays.tape, arrays.terms, arrays.rates, market.terms.copy(), rows, out)
     return out
 
 
@@ -186,10 +204,10 @@ def _write_costs(
     rates: np.ndarray,
     spare: np.ndarray,
     rows: np.ndarray,
-    changes: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """In place of the changes in `out`."""
     for i, row in enumerate(rows):
         own = terms_at(terms, rates, row, spare, 0)
-        for j, change in enumerate(changes):
-            out[i, j] = order_cost(change, own.cash, tape[row].close, own)
+        for j in range(out.shape[1]):
+            out[i, j] = order_cost(out[i, j], own.cash, tape[row].close, own)

@@ -26,11 +26,12 @@ def expected_gain(level: Any, outlook: Any, terms: Terms) -> Any:
     w × forecast − what w pays to borrow, and gives up in interest
     − risk_aversion × (w² × variance / 2 + w × covariance) − max(w² − 1, 0) × variance / 2
 
-    The last term is the drag of variance on growth, which counts only beyond a weight of 1.
+    The last term is the drag of variance on growth, which counts only beyond a weight of 1. A
+    future borrows nothing, and gives up no interest.
     """
     short, loan = (abs(level) - level) / 2, (abs(level - 1) + level - 1) / 2
     rate = short * terms.short_rate + loan * terms.borrow_rate
-    rate += (level - loan) * terms.interest_rate
+    rate = (rate + (level - loan) * terms.interest_rate) * (1 - terms.future)
     square, aversion = level * level, terms.risk_aversion
     risk = (aversion * square + (abs(square - 1) + square - 1) / 2) * outlook.variance / 2
     return level * (outlook.forecast - aversion * outlook.covariance) - risk - rate * outlook.years
@@ -61,7 +62,7 @@ def write_regrets(
     for a in range(len(levels)):
         level = levels[a].value
         worth = expected_gain(level * unit, outlook, terms)
-        worth += values[outlook.state, int(level != account.level), a] * unit
+        worth += values[outlook.state, int(level != account.level), a] * unit * outlook.scale
         worth -= min(order_cost((level - account.level) * unit, equity, bar.close, terms), 1.0)
         out[a] = scale * worth
         if out[a] > best and (level == account.level or not blocked[a] & PLANNED_FOR):
@@ -72,7 +73,7 @@ def write_regrets(
 
 @inlined
 def unplanned_cost(fills: Fills, equity: float, terms: Terms) -> float:
-    """What a forced exit paid, as a share of the `equity` before it. No regret holds that."""
+    """What a roll and a forced exit paid, as a share of the `equity` before. No regret holds it."""
     if fills.exit_quantity == 0:
-        return 0.0
-    return trading_cost(fills.exit_quantity, fills.exit_price, terms) / equity
+        return fills.roll / equity
+    return (fills.roll + trading_cost(fills.exit_quantity, fills.exit_price, terms)) / equity

@@ -24,8 +24,9 @@ def restate(account: Account, last: Bar, terms: Terms, fills: Fills) -> None:
         kept = math.copysign(float(math.floor(abs(shares) / unit + ROUNDING)) * unit, held)
     account.quantity = kept if kept != 0 else shares
     account.bought_today = min(account.bought_today * terms.split, max(kept, 0.0))
-    fills.dividend, fills.split_quantity = held * terms.dividend, account.quantity - held
+    fills.dividend += held * terms.dividend
+    fills.split_quantity += account.quantity - held
     fills.cash_in_lieu = (shares - account.quantity) * price
-    account.cash += fills.dividend + fills.cash_in_lieu
+    account.cash += held * terms.dividend + fills.cash_in_lieu
     if kept == 0:
         write_off(account, price, CASH_IN_LIEU, fills)

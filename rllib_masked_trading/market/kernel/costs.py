@@ -29,8 +29,23 @@ def terms_at(terms: np.ndarray, rates: np.ndarray, row: int, spare: np.ndarray, 
     own.fee_per_share, own.max_volume_share = given.fee_per_share, given.max_volume_share
     own.funding, own.short_rate = given.funding, given.short_rate
     own.split, own.dividend = given.split, given.dividend
-    own.level_weight = given.level_weight
+    own.level_weight, own.rolls, own.next_rate = given.level_weight, given.rolls, given.next_rate
+    if given.rate != 1:
+        set_rate(own, given.rate)
     return own
+
+
+@inlined
+def set_rate(terms: Terms, rate: float) -> None:
+    """Costs by value or by unit follow the quantity. These others are converted here."""
+    change, terms.rate = rate / terms.rate, rate
+    terms.multiplier, terms.lot_size = terms.own_multiplier * rate, terms.own_lot * rate
+    terms.fee_fixed *= change
+    terms.fee_min *= change
+    terms.fee_max *= change
+    terms.least_equity *= change
+    terms.max_volume_share *= change
+    terms.impact /= math.sqrt(change)
 
 
 @inlined

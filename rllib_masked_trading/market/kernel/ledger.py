@@ -185,20 +185,42 @@ def open_bar(account: Account, last: Bar, bar: Bar) -> None:
 
 
 @inlined
+def financing(
+    accounts: Sequence[Account], closes: Sequence[Bar], terms: Sequence[Terms]
+) -> tuple[float, float]:
+    """A book's cash as its broker counts it, and the value of the shares that it is long."""
+    cash, longs = accounts[0].cash, 0.0
+    for k in range(len(accounts)):
+        value = accounts[k].quantity * closes[k].close
+        if terms_of(terms, k).future > 0:
+            cash += value
+        else:
+            longs += max(value, 0.0)
+    return cash, longs
+
+
+@inlined
 def accrue(
-    account: Account, last: Bar, bar: Bar, longs: float, names: int, terms: Terms, fills: Fills
+    account: Account,
+    last: Bar,
+    bar: Bar,
+    funds: tuple[float, float],
+    names: int,
+    terms: Terms,
+    fills: Fills,
 ) -> None:
     """Pay borrowing and funding, and earn interest, for the time between two bars.
 
-    The book's long positions, worth `longs` together, share the cost of its negative cash. Each of
-    its `names` earns on an equal share of the equity, less what it has spent on its position.
+    `funds` is the book's `financing`. Its long shares share the cost of negative cash. Each of its
+    `names` earns on an equal share of the equity, less what it has spent on its position.
     """
-    value, elapsed = account.quantity * last.close, bar.time - last.time
-    if account.cash > 0:
-        idle = equity_at(account, last.close) / names - value if names > 1 else account.cash
+    (cash, longs), elapsed = funds, bar.time - last.time
+    value = 0.0 if terms.future > 0 else account.quantity * last.close
+    if cash > 0:
+        idle = equity_at(account, last.close) / names - value if names > 1 else cash
         fills.interest = idle * terms.interest_rate * elapsed / YEAR
     if not last.delisted:
-        borrowed = max(-account.cash, 0.0) * (value / longs) if value > 0 else abs(value)
+        borrowed = max(-cash, 0.0) * (value / longs) if value > 0 else abs(value)
         rate = terms.borrow_rate if value > 0 else terms.short_rate
         shares = 0.0 if bar.absent else account.quantity * terms.split
         fills.funding = shares * bar.open * terms.funding

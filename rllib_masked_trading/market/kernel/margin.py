@@ -24,11 +24,11 @@ def meet_opens(
     accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
 ) -> None:
     """What comes before the bar's orders: ruin, exits that are due, or a want of margin."""
-    cash, net, gross = accounts[0].cash, 0.0, 0.0
+    cash, net, margin = accounts[0].cash, 0.0, 0.0
     for k in range(len(accounts)):
         value = accounts[k].quantity * bars[k].open
-        net, gross = net + value, gross + abs(value)
-    called = cash + net <= terms[0].maintenance_margin * gross
+        net, margin = net + value, margin + abs(value) * terms_of(terms, k).maintenance_margin
+    called = cash + net <= margin
     for k in range(len(accounts)):
         account, bar = accounts[k], bars[k]
         if account.quantity == 0 or not (called or account.exit_due):
@@ -56,7 +56,7 @@ def meet_ranges(
         account, bar = accounts[k], bars[k]
         moves = _moves(account, bar, opened)
         price = worst_price(account, bar) if moves else bar.open
-        slack += _free(account, price, terms[0].maintenance_margin)
+        slack += _free(account, price, terms_of(terms, k).maintenance_margin)
         exposed |= moves
     if not exposed:
         return
@@ -83,17 +83,17 @@ def _meet_in_distress(
 ) -> None:
     """The order of prices is unknown, so all names move together, each toward its worst or its
     stop. The book is liquidated, or ruined, where on that way its equity gives out."""
-    cash, count = accounts[0].cash, len(accounts)
+    cash, count, margined = accounts[0].cash, len(accounts), False
     # Until an exit fills, `exit_price` holds where a name's way ends.
     for k in range(count):
         if accounts[k].quantity != 0:
             fills[k].exit_price = _reach(accounts[k], bars[k], opened, terms[0])
-    margin = terms[0].maintenance_margin
-    call = _crossing(accounts, bars, opened, margin, fills) if margin > 0 else math.inf
+            margined |= terms_of(terms, k).maintenance_margin > 0
+    call = _crossing(accounts, bars, opened, terms, 1.0, fills) if margined else math.inf
     for k in range(count):
         if _moves(accounts[k], bars[k], opened):
             fills[k].exit_price = _exit(accounts[k], bars[k], call, terms[0])[2]
-    ruin = _crossing(accounts, bars, opened, 0.0, fills)
+    ruin = _crossing(accounts, bars, opened, terms, 0.0, fills)
     gapped = False
     for k in range(count):
         account, bar, made = accounts[k], bars[k], fills[k]
@@ -134,13 +134,14 @@ def _crossing(
     accounts: Sequence[Account],
     bars: Sequence[Bar],
     opened: bool,
-    margin: float,
+    terms: Sequence[Terms],
+    times: float,
     fills: Sequence[Fills],
 ) -> float:
-    """The share of the way at which equity falls to `margin` × the gross value, or infinity."""
+    """The share of the way at which equity falls to `times` × the margin, or infinity."""
     first = last = accounts[0].cash
     for k in range(len(accounts)):
-        account, bar = accounts[k], bars[k]
+        account, bar, margin = accounts[k], bars[k], times * terms_of(terms, k).maintenance_margin
         first += _free(
             account, _start(account, bar) if _moves(account, bar, opened) else bar.open, margin
         )

@@ -62,7 +62,8 @@ class Bar:
 class Terms:
     """Costs and rules. A rule that is off has the value that never binds: 0, or infinity.
 
-    Quantities are in units of the price: a contract is `multiplier` of them.
+    Quantities are in units of the price: a contract is `multiplier` of them. That includes the
+    exchange `rate`, so a price stays in its own currency and quantity × price is the account's.
     """
 
     cash: float
@@ -79,14 +80,20 @@ class Terms:
     spread: float  # in price
     impact: float  # on the price, as a share of it, of trading one unit
     multiplier: float
+    own_multiplier: float  # with the next: in its own currency, at a rate of 1
+    own_lot: float
+    rate: float  # the account's money for one unit of that currency
+    future: float  # 1 if a position spends no cash: see `carry`
     least_equity: float  # that no entry is affordable with
-    accrues: float  # 0 if nothing but borrowing happens between bars: the next six
+    accrues: float  # 0 if nothing but borrowing happens between bars: the next eight
     borrow_rate: float  # on negative cash
     short_rate: float
     funding: float  # at the next bar's open. Not known at the close: no mask may read it
     interest_rate: float
     split: float  # new shares for one old, at that open. As with `funding`, no mask may read it
-    dividend: float  # for one old share, then
+    dividend: float  # for one old share, then; or a future's price less its next contract's
+    rolls: float  # 1 if that bar is of another contract
+    next_rate: float
     maintenance_margin: float
     delist_loss: float
     leverage: float  # the largest level
@@ -132,6 +139,9 @@ class Rates:
     short_rate: float
     split: float
     dividend: float
+    rolls: float
+    rate: float
+    next_rate: float
     level_weight: float
     adjustment: float  # the adjusted price over that of the tape
 
@@ -153,6 +163,7 @@ class Outlook:
     covariance: Annotated[float, np.float32]  # with a book; `variance` is then only its own part
     years: Annotated[float, np.float32]  # until the next order can fill
     state: Annotated[int, np.int32]  # indexes the guide's values
+    scale: Annotated[float, np.float32]  # its returns, over those of the name that they hold for
 
 
 class Level:
@@ -170,10 +181,11 @@ class Fills:
     exit_quantity: float
     exit_price: float
     exit_fee: float
-    borrow_cost: float  # with `funding`: all that it cost to carry the position into the bar
+    borrow_cost: float  # with the next two: all that it cost to carry the position into the bar
     funding: float
+    roll: float
     interest: float
-    dividend: float  # with the next two: what `corporate.restate` did, before the bar's fills
+    dividend: float  # with the next two: what else `carry` did, before the bar's fills
     cash_in_lieu: float
     split_quantity: float
     pending: bool  # it is still being sized: `order_*` hold the quantity to go to, and its cost
@@ -195,7 +207,6 @@ class Limits:
     min_cash: float
     max_variance: float  # of one bar's return, by `max_volatility`
     volatility_bars: int
-    maintenance_margin: float  # off at 0
     has_limits: bool
 
 
@@ -211,6 +222,8 @@ class Claim:
     traded_value: float
     traded_level: float
     cost: float
+    margin: float  # the share of its size that it needs of the equity
+    paid: float  # the share of it that is paid in cash: 1, or 0 for a future
     rank: float  # the highest chooses first
     lot: int  # decides between equal ranks
     group: int
@@ -246,6 +259,10 @@ class Total:
     gross_level: float
     net_value: float
     net_level: float
+    paid_value: float
+    paid_level: float
+    margin_value: float
+    margin_level: float
     traded_value: float
     traded_level: float
     # Of `covariance`'s two parts, which for claims are the values and the levels.

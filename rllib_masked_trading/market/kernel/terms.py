@@ -42,7 +42,7 @@ def make_terms(
         "volatility": volatility,
         "drawdown_penalty": drawdown_penalty,
         "risk_aversion": 0,
-        "has_limits": bool(limits or account.maintenance_margin),
+        "has_limits": bool(limits),
         "level_weight": 1,
         "limit_tolerance": np.inf if rules.limit_tolerance is None else rules.limit_tolerance,
     }
@@ -52,15 +52,17 @@ def make_terms(
         values[name] -= TOUCH
     rows, levels = [], account.levels
     for own in (None, *account.by_symbol.values()):
-        row: dict[str, Any] = values | _costs(account.with_costs(own), times)
+        costs = account.with_costs(own)
+        row: dict[str, Any] = values | _costs(costs, times)
         row["lot_size"] = (own and own.lot_size) or values["lot_size"]
         offered = (own and own.positions) or account.positions
         barred = sum(1 << bit for bit, level in enumerate(levels) if level not in offered)
         row["barred_high"], row["barred_low"] = divmod(barred, 1 << WORD)
-        row["has_limits"] |= row["lot_size"] > 0
+        row["has_limits"] |= row["lot_size"] > 0 or costs.maintenance_margin > 0
         row["borrow_rate"] = times * account.loan_rate(row["interest_rate"])
         for name in ("lot_size", "max_volume_share"):
             row[name] *= row["multiplier"]
+        row["own_multiplier"], row["own_lot"] = row["multiplier"], row["lot_size"]
         rows.append(tuple(row[name] for name in Terms.__annotations__))
     return np.array(rows, TERMS)
 
@@ -84,14 +86,16 @@ def _costs(account: AccountSettings, times: float) -> dict[str, float]:
         "impact": account.impact / math.sqrt(account.multiplier),
     }
     costs = {name: times * value for name, value in (flat | tiers).items()}
+    carried = account.traded_prices or account.future or account.is_foreign
     return costs | {
-        "accrues": bool(account.interest_rate or account.funding_column or account.traded_prices),
+        "accrues": bool(account.interest_rate or account.funding_column or carried),
         "fee_max": costs["fee_max"] or np.inf,
         "tiered": any(tiers.values()) or bool(account.spread_column),
         "multiplier": account.multiplier,
-        "funding": 0,
-        "split": 1,
-        "dividend": 0,
+        "future": account.future,
+        "maintenance_margin": account.maintenance_margin,
+        **dict.fromkeys(("funding", "dividend", "rolls"), 0),
+        **dict.fromkeys(("split", "rate", "next_rate"), 1),
         "interest_rate": account.interest_rate,
     }
 

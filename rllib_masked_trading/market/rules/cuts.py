@@ -31,6 +31,7 @@ CUTS = (
 NO_CUT, LEVERAGE, POSITION, GROUP, GROSS, NET, CASH, VOLATILITY = range(len(CUTS))
 LEAST_CASH_SCALE = 0.1  # of its tolerance, or each day's fees would trade a `min_cash` of 0 back
 ROUNDS = 50  # each divides the error by about 1 / cost
+Held = tuple[float, float]  # the `_total` for NET and for CASH, before an open's orders
 
 
 @inlined
@@ -67,14 +68,15 @@ def plan_cuts(
     Cuts have costs, which lower the equity and so call for a little more: hence the rounds.
     """
     claims, equity = room.claims, equity_at(accounts[0], bars[0].open) - unknown
-    left, held = equity, 0.0
+    left = equity
     for k in range(len(accounts)):
         account, claim = accounts[k], claims[k]
         locked = terms[0].t_plus_one > 0 and account.bought_today > 0
         claim.can_shrink = fills_now(bars[k], moment) and not locked
         claim.can_shrink = claim.can_shrink and can_fill(account, bars[k], 0.0, terms[0])
         claim.value = _value(room, k, account.quantity, bars[k])
-        held += claim.value
+        claim.paid = 1 - terms_of(terms, k).future
+    held = _total(claims, NET), _total(claims, CASH)
     risked = _tally_variance(room) if limits_risk(room) else 0.0
     for attempt in range(ROUNDS):
         for k in range(len(accounts)):
@@ -102,9 +104,9 @@ def plan_cuts(
 
 @inlined
 def _shrink_to_limits(
-    bars: Sequence[Bar], terms: Sequence[Terms], room: Room, equity: float, held: float
+    bars: Sequence[Bar], terms: Sequence[Terms], room: Room, equity: float, held: Held
 ) -> None:
-    """`held` is the net value before this open's orders. No step undoes an earlier one."""
+    """No step undoes an earlier one."""
     limits, claims, tolerance = room.limits[0], room.claims, terms[0].limit_tolerance
     loose = (1 + tolerance) * (1 + ROUNDING)
     for group in range(len(room.caps)):
@@ -118,15 +120,15 @@ def _shrink_to_limits(
         used, most = room.groups[group, 0], room.caps[group] * equity
         if used > loose * most:
             _shed(terms, claims, used - most, GROUP, group)
-    gross = _total(claims, True)
+    gross = _total(claims, GROSS)
     if gross > loose * limits.max_gross * equity:
         _shed(terms, claims, gross - limits.max_gross * equity, GROSS, 0)
-    for limit in range(NET, CASH + 1):  # the cash is 1 less the net
-        net = _total(claims, False)
+    for limit in range(NET, CASH + 1):  # the cash is 1 less the net that is paid for
+        net, before = _total(claims, limit), held[limit - NET]
         side = -1 if net < 0 and limit == NET else 1
         most = limits.max_net if limit == NET else 1 - limits.min_cash
         scale = most if limit == NET else max(abs(limits.min_cash), LEAST_CASH_SCALE)
-        traded_past = side * (net - held) > ROUNDING * equity  # only prices get the tolerance
+        traded_past = side * (net - before) > ROUNDING * equity  # only prices get the tolerance
         if side * net > (most + ROUNDING + (0.0 if traded_past else tolerance * scale)) * equity:
             _shed(terms, claims, side * net - most * equity, limit, side)
 
@@ -137,7 +139,7 @@ def _shrink_to_volatility(
     terms: Sequence[Terms],
     room: Room,
     equity: float,
-    held: float,
+    held: Held,
     risked: float,
 ) -> None:
     """Every name that can gives up the same share, so that hedges stay. `risked` is the variance
@@ -209,7 +211,7 @@ def _adds_to(claim: Claim, limit: int, key: int) -> bool:
         return False
     if limit in (GROSS, VOLATILITY):
         return True
-    return claim.group == key if limit == GROUP else claim.value * key > 0
+    return claim.group == key if limit == GROUP else _counted(claim, limit) * key > 0
 
 
 @inlined
@@ -228,8 +230,16 @@ def _value(room: Room, k: int, quantity: float, bar: Bar) -> float:
 
 
 @inlined
-def _total(claims: np.ndarray, gross: bool) -> float:
+def _counted(claim: Claim, limit: int) -> float:
+    """Toward GROSS, NET or CASH."""
+    return (
+        abs(claim.value) if limit == GROSS else claim.value * (claim.paid if limit == CASH else 1)
+    )
+
+
+@inlined
+def _total(claims: np.ndarray, limit: int) -> float:
     total = 0.0
     for k in range(len(claims)):
-        total += abs(claims[k].value) if gross else claims[k].value
+        total += _counted(claims[k], limit)
     return total

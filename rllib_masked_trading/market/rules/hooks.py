@@ -11,7 +11,7 @@ from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.errors import MaskError, UserError
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS, TERMS, read_only
-from rllib_masked_trading.market.rates import in_contracts, term
+from rllib_masked_trading.market.rates import as_shown, term
 from rllib_masked_trading.market.rules.blocking import WANT_FLAT, adds_exposure
 from rllib_masked_trading.masking.checks import check_mask
 
@@ -38,6 +38,7 @@ class Closes(NamedTuple):
     columns: Mapping[str, np.ndarray]  # the user's own, a value for each row of the tape
     terms: np.ndarray
     rates: np.ndarray
+    futures: np.ndarray | float = 0.0  # their value, in each account's book
 
     def arguments(self) -> tuple[Columns, Columns]:
         """The `account` and `bar` that a hook receives: copies, with an entry for each account."""
@@ -46,7 +47,7 @@ class Closes(NamedTuple):
         bar |= {name: values[self.rows] for name, values in self.columns.items()}
         bar["timestamp"] = bars["time"].astype("M8[us]")
         kept = self.accounts
-        shown = in_contracts(kept, term("multiplier", self.terms, self.rates, self.rows))
+        shown = as_shown(kept, term("multiplier", self.terms, self.rates, self.rows), self.futures)
         account = {name: shown[name].copy() for name in ACCOUNT_FIELDS}
         account["equity"] = kept["cash"] + kept["others"] + kept["quantity"] * bar["close"]
         return _Fields(account), _Fields(bar)
@@ -71,7 +72,7 @@ def _entries(
 
 def vetoes(function: Hook, closes: Closes, levels: np.ndarray) -> np.ndarray:
     """`[N, A]`: what the user's mask function blocks. Like any risk rule, it spares exits."""
-    accounts, rows, tape, _, terms, rates = closes
+    accounts, rows, tape, _, terms, rates, _ = closes
     banned = bans(function, closes, levels)
     if overridden_holds(banned, closes, levels).any():
         warnings.warn(BAN_OVERRIDDEN, stacklevel=1)

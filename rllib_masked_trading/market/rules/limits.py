@@ -68,6 +68,7 @@ def claim_quantity(
     claim.level = claim.traded_level = 0.0
     claim.cost = trading_cost(traded, price, terms) if traded != 0 else 0.0
     claim.grows = adds_shares(account, quantity)
+    claim.margin, claim.paid = terms.maintenance_margin, 1 - terms.future
 
 
 @inlined
@@ -103,6 +104,7 @@ def clear(room: Room, equity: float) -> None:
     total = room.total[0]
     total.equity = equity
     total.cost = total.gross_value = total.gross_level = total.net_value = total.net_level = 0.0
+    total.paid_value = total.paid_level = total.margin_value = total.margin_level = 0.0
     total.traded_value = total.traded_level = total.largest = 0.0
     total.oversized = total.names = total.growing = 0
     for group in range(len(room.caps)):
@@ -120,6 +122,10 @@ def count(room: Room, claim: Claim, times: int) -> None:
     total.gross_level += times * level
     total.net_value += times * claim.value
     total.net_level += times * claim.level
+    total.paid_value += times * claim.value * claim.paid
+    total.paid_level += times * claim.level * claim.paid
+    total.margin_value += times * value * claim.margin
+    total.margin_level += times * level * claim.margin
     total.traded_value += times * claim.traded_value
     total.traded_level += times * claim.traded_level
     total.largest = max(total.largest, value)
@@ -157,8 +163,8 @@ def breaches(room: Room) -> int:
     bits |= blocking.GROSS * (gross > limits.max_gross + ROUNDING)
     bits |= blocking.NET * (abs(net) > limits.max_net + ROUNDING)
     bits |= blocking.TURNOVER * trades_too_much(room)
-    bits |= blocking.CASH * (1 - net < limits.min_cash - ROUNDING)
-    bits |= blocking.MARGIN * (gross * limits.maintenance_margin >= 1 - ROUNDING)
+    bits |= blocking.CASH * (1 - paid_of(total) < limits.min_cash - ROUNDING)
+    bits |= blocking.MARGIN * (total.margin_value >= (1 - ROUNDING - total.margin_level) * equity)
     if limits_risk(room):
         bits |= blocking.VOLATILITY * (book_variance(total) > limits.max_variance * (1 + ROUNDING))
     cap = (limits.max_position + ROUNDING) * equity
@@ -175,6 +181,12 @@ def breaches(room: Room) -> int:
 @inlined
 def net_of(total: Total) -> float:
     return total.net_value / (total.equity - total.cost) + total.net_level
+
+
+@inlined
+def paid_of(total: Total) -> float:
+    """The net weight of all but futures. The cash is 1 less that."""
+    return total.paid_value / (total.equity - total.cost) + total.paid_level
 
 
 @inlined
@@ -239,7 +251,8 @@ def drop_order(fills: Fills, unfilled: bool) -> None:
 def _adds_to(room: Room, claim: Claim, held: float) -> int:
     """The limits that this order, from a position worth `held`, takes the book further past."""
     equity, size = room.total[0].equity - room.total[0].cost, abs(claim.value)
-    bits = blocking.TURNOVER | blocking.NAMES * (held == 0) | blocking.CASH * (claim.value > held)
+    bits = blocking.TURNOVER | blocking.NAMES * (held == 0)
+    bits |= blocking.CASH * ((claim.value - held) * claim.paid > 0)
     bits |= blocking.NET * ((claim.value - held) * room.total[0].net_value > 0)
     bits |= blocking.POSITION * (size > (room.limits[0].max_position + ROUNDING) * equity)
     if limits_risk(room):

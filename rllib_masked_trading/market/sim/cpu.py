@@ -244,7 +244,7 @@ class Books(Source):
     def _present(self, chosen: np.ndarray) -> tuple[np.ndarray, hooks.Closes]:
         """Which names of these books have a bar now, and what the user's functions see of them."""
         present = chosen[:, None] & ~self.state.bars["absent"]
-        return present, self.market.closes(self.state.accounts[present], self.state.rows[present])
+        return present, self.market.closes(self.state, present)
 
 
 def illegal_action(

@@ -26,6 +26,7 @@ from rllib_masked_trading.market.rules.limits import (
     limits_risk,
     lot,
     net_of,
+    paid_of,
     trades_too_much,
 )
 from rllib_masked_trading.market.sim.timeline import (
@@ -214,7 +215,7 @@ def give_way(
     limits, loose = room.limits[0], 1 + book.terms[0].limit_tolerance
     if not limits.has_limits or loose == math.inf or room.total[0].equity <= room.total[0].cost:
         return
-    orders, asked = 0, 0.0
+    orders = 0
     for k in range(len(book.turns)):
         orders += _trades(book.claims[k])
     for k in book.turns:
@@ -225,28 +226,51 @@ def give_way(
             take(book, market, room, k, book.accounts[k].level)
             _overrule(book, k, hold, blocking.TURNOVER, actions, as_drawn)
             orders -= 1
-    for k in range(len(book.turns)):
-        asked += book.targets[k] * terms_of(book.terms, k).level_weight
-    flat, side = flat_action(market.levels), math.copysign(1.0, net_of(room.total[0]))
-    for_cash = side > 0 and 1 - limits.min_cash < limits.max_net
-    most = (1 - limits.min_cash if for_cash else limits.max_net) + ROUNDING
-    for place in range(len(book.turns) - 1, -1, -1):
-        # If the levels fit, it is only prices that have drifted, and no name need leave for that.
-        if side * asked <= most or side * net_of(room.total[0]) <= most * loose:
-            break
-        k = book.turns[place]
-        planned = book.targets[k]
-        if side * planned > 0 and not (book.bars[k].absent or book.own[k, flat]):
-            take(book, market, room, k, 0.0)
-            if -side * net_of(room.total[0]) > limits.max_net + ROUNDING or trades_too_much(room):
-                take(book, market, room, k, planned)
-            else:
-                _overrule(
-                    book, k, flat, blocking.CASH if for_cash else blocking.NET, actions, as_drawn
-                )
-                asked -= planned * terms_of(book.terms, k).level_weight
+    cash_first = 1 - limits.min_cash < limits.max_net
+    for turn in range(2):  # the tighter first
+        _give_way_to_net(book, market, room, cash_first == (turn == 0), actions, as_drawn)
     if limits_risk(room) and book_variance(room.total[0]) > limits.max_variance * loose * loose:
         _give_way_to_volatility(book, market, room, actions, as_drawn)
+
+
+@inlined
+def _give_way_to_net(
+    book: Book,
+    market: MarketArrays,
+    room: Room,
+    for_cash: bool,
+    actions: np.ndarray,
+    as_drawn: bool,
+) -> None:
+    """That of `max_net`, or `for_cash` the net long that is paid for."""
+    total, limits, flat = room.total[0], room.limits[0], flat_action(market.levels)
+    most = (1 - limits.min_cash if for_cash else limits.max_net) + ROUNDING
+    side, asked = math.copysign(1.0, paid_of(total) if for_cash else net_of(total)), 0.0
+    if most == math.inf or (for_cash and side < 0):
+        return
+    for k in range(len(book.turns)):
+        asked += side * _asked(book, k, for_cash)
+    for place in range(len(book.turns) - 1, -1, -1):
+        net = side * (paid_of(total) if for_cash else net_of(total))
+        # If the levels fit, it is only prices that have drifted, and no name need leave for that.
+        if asked <= most or net <= most * (1 + book.terms[0].limit_tolerance):
+            return
+        k = book.turns[place]
+        planned, own = book.targets[k], side * _asked(book, k, for_cash)
+        if own > 0 and not (book.bars[k].absent or book.own[k, flat]):
+            take(book, market, room, k, 0.0)
+            if -side * net_of(total) > limits.max_net + ROUNDING or trades_too_much(room):
+                take(book, market, room, k, planned)
+            else:
+                bits = blocking.CASH if for_cash else blocking.NET
+                _overrule(book, k, flat, bits, actions, as_drawn)
+                asked -= own
+
+
+@inlined
+def _asked(book: Book, k: int, for_cash: bool) -> float:
+    terms = terms_of(book.terms, k)
+    return book.targets[k] * terms.level_weight * (1 - for_cash * terms.future)
 
 
 @inlined
@@ -263,14 +287,14 @@ def _give_way_to_volatility(
     reserve(book, market, room)
     for place in range(len(book.turns) - 1, -1, -1):
         k, before, net = book.turns[place], book_variance(total), net_of(total)
+        paid = paid_of(total)
         if before <= most:
             return
         planned = book.targets[k]
         if planned != 0 and not (book.bars[k].absent or book.own[k, flat]):
             take(book, market, room, k, 0.0)
-            after = net_of(total)
-            tilts = abs(after) > max(abs(net), limits.max_net + ROUNDING)
-            tilts |= after > max(net, 1 - limits.min_cash + ROUNDING)
+            tilts = abs(net_of(total)) > max(abs(net), limits.max_net + ROUNDING)
+            tilts |= paid_of(total) > max(paid, 1 - limits.min_cash + ROUNDING)
             if tilts or book_variance(total) >= before or trades_too_much(room):
                 take(book, market, room, k, planned)
             else:

@@ -79,7 +79,7 @@ def restore_market(stored: Mapping[str, Any]) -> dict[str, Any]:
         "rates": _upgrade_rates(stored.get("rates", records.no_rates()), terms),
         "universe": universe,
         "returns": stored.get("returns", records.no_returns()),
-        "outlook": _upgrade(stored.get("outlook", np.zeros(0, records.OUTLOOK)), records.OUTLOOK),
+        "outlook": _upgrade_outlook(stored.get("outlook", np.zeros(0, records.OUTLOOK))),
         "values": stored.get("values", np.zeros((0, 2, 0))),
     }
 
@@ -97,6 +97,13 @@ def _upgrade_tape(tape: np.ndarray) -> np.ndarray:
     if "order_day" in fields:
         fields["ends_today"] = tape["order_day"] == tape["day"]
     return _filled(np.zeros(len(tape), BAR), fields)
+
+
+def _upgrade_outlook(outlook: np.ndarray) -> np.ndarray:
+    if outlook.dtype == records.OUTLOOK:
+        return outlook
+    fields = {"scale": np.ones(1)} | _fields(outlook)
+    return _filled(np.zeros(len(outlook), records.OUTLOOK), fields)
 
 
 def _upgrade_terms(terms: np.ndarray) -> np.ndarray:

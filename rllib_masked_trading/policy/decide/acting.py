@@ -14,7 +14,8 @@ import numpy as np
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.market.kernel.records import ACCOUNT, Bar
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.rates import make_rates, take_in_units
+from rllib_masked_trading.market.orders import Order
+from rllib_masked_trading.market.rates import futures_held, make_rates, take_in_units
 from rllib_masked_trading.market.rules.blocking import CLIENT, UNIVERSE, WANT_FLAT, rule_names
 from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.tape import make_tape
@@ -92,6 +93,7 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
         time, target, guess = int(name.window.time[-1]), float(positions[action]), name.guess
         if guess and (guess.tolerance or guess.dust):
             order = _from_held(order, target, guess, books.market.tape[bars.offsets[k + 1] - 1])
+        placed = orders.as_order(order, name.symbol, target, policy.rules)
         result = faults.get(k) or Decision(
             action=action,
             action_mask=[not row for row in bits],
@@ -102,7 +104,7 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
             target=target,
             gate=step.GATES[gate],  # type: ignore[arg-type]
             blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
-            order=orders.as_order(order, name.symbol, target, policy.rules),
+            order=_in_contract(placed, name) if name.window.contract else placed,
             symbol=name.symbol,
             timestamp=_timestamp(time),
             state=recurrent_state.stamped(policy, kept, time, 1) if where == "account" else None,
@@ -122,6 +124,9 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     rates = make_rates(bars, policy.costs, policy.terms, symbols=symbols)
     accounts = np.array([name.held.account for name in names], ACCOUNT)
     take_in_units(accounts, policy.terms, rates, rows)
+    if bars.futures:
+        futures = futures_held(accounts, tape, policy.terms, rates, rows)
+        accounts["cash"] -= futures.sum() if manifest.book else futures
     if book := manifest.book:
         if book.max_group is not None:
             book = book.model_copy(update={"groups": {name.symbol: name.group for name in names}})
@@ -198,6 +203,15 @@ def _doubts(
     # Its own guess, or else one that took its room.
     other = next(filter(None, [*(unknown[k] for k in doubted), *unknown]))
     return {k: snapshot_gaps.refusal(unknown[k] or other, where) for k in doubted.tolist()}
+
+
+def _in_contract(order: Order, name: Name) -> Order:
+    """A position that names no contract is taken to be in that of the bar before the last."""
+    window, (account,) = name.window, np.array([name.held.account], ACCOUNT).view(np.recarray)
+    held_in = name.held.contract or window.earlier_contract or window.contract
+    return order.in_contract(
+        window.contract, float(account.quantity), held_in, float(account.level)
+    )
 
 
 def _from_held(order: Planned, target: float, guess: snapshot.Guess, bar: Bar) -> Planned:

@@ -12,6 +12,7 @@ import numpy as np
 
 from rllib_masked_trading.market.kernel.covariance import SHRINKAGE
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
+from rllib_masked_trading.market.rates import contracts
 from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.market.sim.timeline import Universe
 from rllib_masked_trading.policy.decide.decision import Decision
@@ -31,19 +32,24 @@ class _Reach(NamedTuple):
     gross: float
     longest: float  # its net
     shortest: float  # less its net
+    paid: float  # its net, but for futures
+    margin: float
     names: float
     groups: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, group: np.ndarray, groups: int) -> "_Reach":
+    def of(cls, values: np.ndarray, claims: np.ndarray, groups: int) -> "_Reach":
         sizes, net = np.abs(values), values.sum()
-        return cls(sizes.sum(), net, -net, (sizes > 0).sum(), np.bincount(group, sizes, groups))
+        needs = values @ claims["paid"], sizes @ claims["margin"]
+        by_group = np.bincount(claims["group"], sizes, groups)
+        return cls(sizes.sum(), net, -net, *needs, (sizes > 0).sum(), by_group)
 
-    def with_order(self, held: float, traded: float, group: int) -> "_Reach":
+    def with_order(self, held: float, traded: float, claim: Any) -> "_Reach":
         growth, groups = max(abs(held + traded) - abs(held), 0), self.groups.copy()
-        groups[group] += growth
+        groups[claim.group] += growth
         nets = self.longest + max(traded, 0), self.shortest - min(traded, 0)
-        return _Reach(self.gross + growth, *nets, self.names + (held == 0), groups)
+        needs = self.paid + max(traded, 0) * claim.paid, self.margin + growth * claim.margin
+        return _Reach(self.gross + growth, *nets, *needs, self.names + (held == 0), groups)
 
     def passes(self, most: "_Reach", before: "_Reach") -> bool:
         """A limit, by more than it did `before`."""
@@ -106,49 +112,48 @@ def of_book(
     ]
     batches = [orders] if orders else []
     if orders and universe.limits[0].has_limits:
-        closes, group = state.bars["close"][0], state.claims["group"][0]
+        closes, claims = state.bars["close"][0], state.claims[0]
         held = accounts["quantity"].copy()
         after = held.copy()
         after[[order.name for order in orders]] += [order.quantity for order in orders]
         costs = sum(trading_cost(q, closes[k], terms[k]) for k, q, _ in orders)
-        ends = _Reach.of(after * closes, group, len(universe.caps))
+        ends = _Reach.of(after * closes, claims, len(universe.caps))
         equity, risk = state.equity[0, 1] - costs, None
         most = _most(universe.limits[0], universe.caps, equity, ends)
         if (limit := universe.limits[0].max_variance) < math.inf:
             risk = _Risk.of(universe, state.rows[0])
             end = after * closes @ risk.with_book(after * closes)
             risk = risk._replace(most=max(limit * equity**2, end) * (1 + 1e3 * ROUNDING))
-        batches = _in_turn(orders, held, closes, group, terms, most, risk)
-    return [{symbols[k]: float(q / terms[k].multiplier) for k, q, _ in own} for own in batches]
+        batches = _in_turn(orders, held, closes, claims, terms, most, risk)
+    sizes = [own.multiplier for own in terms]
+    return [{symbols[k]: float(contracts(q, sizes[k])) for k, q, _ in own} for own in batches]
 
 
 def _most(limits: Any, caps: np.ndarray, equity: float, ends: _Reach) -> _Reach:
     """The limits in cash, or where the book `ends` if that is past them."""
     equity = max(equity, 1e-100)
-    margin = 1 / limits.maintenance_margin if limits.maintenance_margin else math.inf
-    shares = min(limits.max_gross, margin), min(limits.max_net, 1 - limits.min_cash), limits.max_net
+    shares = limits.max_gross, limits.max_net, limits.max_net, 1 - limits.min_cash, 1.0
     slack = 1e3 * ROUNDING * equity
-    sizes = (max(share * equity, end) + slack for share, end in zip(shares, ends[:3], strict=True))
-    gross, longest, shortest = sizes
+    sizes = (max(share * equity, end) + slack for share, end in zip(shares, ends[:5], strict=True))
     groups = np.maximum(caps * equity, ends.groups) + slack
-    return _Reach(gross, longest, shortest, max(limits.max_names, ends.names), groups)
+    return _Reach._make((*sizes, max(limits.max_names, ends.names), groups))
 
 
 def _in_turn(
     orders: list[_Order],
     held: np.ndarray,
     closes: np.ndarray,
-    group: np.ndarray,
+    claims: np.ndarray,
     terms: Sequence[Any],
     most: _Reach,
     risk: _Risk | None,
 ) -> list[list[_Order]]:
     def fitting(candidates: Sequence[_Order]) -> list[_Order]:
-        reach, batch = _Reach.of(held * closes, group, len(most.groups)), []
+        reach, batch = _Reach.of(held * closes, claims, len(most.groups)), []
         risked = risk and _RiskReach(risk, held * closes)
         for order in candidates:
             k = order.name
-            further = reach.with_order(held[k] * closes[k], order.quantity * closes[k], group[k])
+            further = reach.with_order(held[k] * closes[k], order.quantity * closes[k], claims[k])
             fits = order.forced or (order.quantity and not further.passes(most, reach))
             if fits and (not risked or risked.takes(k, order.quantity * closes[k], order.forced)):
                 reach = further

@@ -12,6 +12,7 @@ from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.records import TERMS, Account, Bar, Terms
 from rllib_masked_trading.market.orders import OWED, REASONS, Order
 from rllib_masked_trading.market.partial_fills import resizes
+from rllib_masked_trading.market.rates import WHOLE
 from rllib_masked_trading.market.rules import cuts, hooks, limits
 from rllib_masked_trading.market.rules.blocking import NAMES, exchange_rules
 from rllib_masked_trading.market.rules.limits import Room
@@ -95,8 +96,9 @@ def _resized(
     market, accounts, rows = books.market, books.state.accounts.ravel(), books.state.rows.ravel()
     banned = np.zeros((len(rows), len(market.levels)), bool)
     if market.mask_function:
-        banned = hooks.bans(market.mask_function, market.closes(accounts, rows), market.levels)
-    for k, (_, _, owed, tolerance) in enumerate(held):
+        every = np.ones(books.state.rows.shape, bool)
+        banned = hooks.bans(market.mask_function, market.closes(books.state, every), market.levels)
+    for k, (_, _, owed, tolerance, _) in enumerate(held):
         account, level = accounts[k], market.levels[actions[k]]
         bar = books.state.bars[0, k] if room else market.tape[rows[k]]
         terms = terms_at(market.terms, market.rates, rows[k], np.empty(1, TERMS), 0)
@@ -178,7 +180,9 @@ def _orders(
             quantity = sized[i]
         if quantity != account.quantity:
             traded = ledger.trade(account, quantity, bar.close, level, terms)[0]
-            order["traded"] = traded / terms.multiplier
+            order["traded"] = count = traded / terms.multiplier
+            if terms.multiplier != 1 and abs(count - round(count)) <= WHOLE * abs(count):
+                order["traded"] = round(count)
         if account.quantity != 0:
             order["stop"] = exits.stop_price(account, terms)[0]
             order["profit"] = exits.target_price(account, terms) if terms.take_profit > 0 else 0.0

@@ -14,16 +14,20 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import (
     ADJUSTED,
+    CONTRACT,
     DAY,
     FLAG_DEFAULTS,
+    FX_RATE,
     MEMBERSHIP,
     PRICE_FLAGS,
     PRICES,
     TRADED,
     Bars,
+    Futures,
 )
 from rllib_masked_trading.data.calendars import MarketCalendar, Setting, calendars_of
 from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.futures import continuous
 from rllib_masked_trading.data.reading.checks import costs
 from rllib_masked_trading.data.sessions import sessions_around
 from rllib_masked_trading.data.settings import DataSettings
@@ -41,6 +45,7 @@ from rllib_masked_trading.policy.request.bar_checks import (
     describe_fault,
 )
 from rllib_masked_trading.policy.request.cells import read_cells, read_numbers, read_times
+from rllib_masked_trading.policy.request.extras import NUMBERS, Extras
 from rllib_masked_trading.policy.request.inputs import NUMBER, InputError, TooFewBarsError, brief
 from rllib_masked_trading.policy.request.interval import Intervals
 from rllib_masked_trading.policy.saved.manifest import Manifest
@@ -58,6 +63,10 @@ class Window(NamedTuple):
     warnings: tuple[str, ...] = ()  # about those
     sent: np.ndarray = np.zeros(0, np.int64)  # the times of all the bars that were read
     calendars: tuple[MarketCalendar, ...] = ()  # its own, if the policy has any
+    is_future: bool = False
+    contract: str = ""  # the last bar's, as is the rate
+    earlier_contract: str = ""  # of the bar before
+    fx_rate: float = 1.0
 
     @property
     def close(self) -> float:
@@ -87,6 +96,7 @@ class WindowReader:
     traded: bool = False  # the prices are as traded, and an adjusted close comes with them
     per_share: bool = False  # they are adjusted, and costs or limits count the traded shares
     calendar: Setting = None  # as `data.calendar`
+    extras: Extras | None = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -117,6 +127,7 @@ class WindowReader:
             traded=manifest.account.traded_prices,
             per_share=counts_traded_shares(manifest.account, manifest.rules),
             calendar=reading.calendar,
+            extras=Extras.of(manifest.account, data.futures_columns),
         )
 
     @classmethod
@@ -135,11 +146,13 @@ class WindowReader:
     def columns(self) -> list[str]:
         """What every bar must have."""
         names = ("timestamp", *self.needed, *self.own, *[ADJUSTED] * self.traded)
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys((*names, *(self.extras.always_needed if self.extras else ()))))
 
     @property
     def optional_columns(self) -> list[str]:
-        return [name for name in (*self._names, *FLAG_DEFAULTS) if name not in self.columns]
+        names = [name for name in self._names if name not in NUMBERS or name in self.own]
+        names += [*(self.extras.ever_needed if self.extras else ()), *FLAG_DEFAULTS]
+        return [name for name in names if name not in self.columns]
 
     @property
     def fewest(self) -> int:
@@ -148,7 +161,12 @@ class WindowReader:
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
-        return (*FIELDS, *self.own, *[ADJUSTED] * self.traded, *[TRADED] * self.per_share)
+        last = *[ADJUSTED] * self.traded, *[TRADED] * self.per_share
+        return (*FIELDS, *self.own, *(NUMBERS if self.extras else ()), *last)
+
+    @cached_property
+    def _extra_rows(self) -> slice:
+        return slice(len(FIELDS) + len(self.own), len(FIELDS) + len(self.own) + len(NUMBERS))
 
     @cached_property
     def _optional(self) -> np.ndarray:
@@ -162,13 +180,22 @@ class WindowReader:
 
     def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
-        (stamps, *cells), flags, skipped = read_cells(bars, ("timestamp", *self._names), self.most)
+        names = ("timestamp", *self._names, *[CONTRACT] * bool(self.extras))
+        (stamps, *cells), flags, skipped = read_cells(bars, names, self.most)
+        contracts = cells.pop() if self.extras else ()
         if len(stamps) < self.fewest and not self.takes_short:
             raise self.too_short(len(stamps))
         if not len(stamps):
             return Window(np.zeros(0, np.int64), np.zeros((len(self._names), 0)), flags, 0)
         time = read_times(stamps, self.timezone, skipped)
         values = read_numbers(cells, self._names, skipped)
+        extra: tuple[Any, ...] = ()
+        if self.extras:
+            self.extras.complete(symbol, values[self._extra_rows], values[CLOSE], skipped)
+            named = self.extras.contracts(symbol, contracts, len(time) + skipped - 1)
+            extra = self.extras.is_future(symbol), *named, float(values[self._extra_rows][1, -1])
+            if extra[0] and (self.traded or self.per_share):  # its prices are as traded
+                values[-1] = values[CLOSE]
         if self.per_share:
             np.copyto(values[-1], values[CLOSE], where=np.isnan(values[-1]))
         closes_only = self.outside_range == "close-only"
@@ -207,14 +234,19 @@ class WindowReader:
             given = [False] * len(given)
         if not all(given):
             real = dict(zip(PRICE_FLAGS, given, strict=True))
-            named = zip(FLAG_DEFAULTS, flags, strict=True)
-            flags = tuple(flag * real.get(name, True) for name, flag in named)
+            each = zip(FLAG_DEFAULTS, flags, strict=True)
+            flags = tuple(flag * real.get(name, True) for name, flag in each)
+        window = Window(time, values, flags, own_interval, None, (), time, calendars, *extra)
+        if window.is_future:
+            try:
+                self.join([window])
+            except UserError as error:
+                raise InputError(f"bars.{ADJUSTED}", str(error)) from None
         if self.impact_bars:
-            recent = self.join([Window(time, values, flags, 0).last(self.impact_bars + 1)])
+            recent = self.join([window.last(self.impact_bars + 1)])
             flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
         start = 0 if self.keeps_all else -self.lookback
-        window = Window(time[start:], values[:, start:], flags, own_interval, sent=time)
-        return window._replace(calendars=calendars) if calendars else window
+        return Window(time[start:], values[:, start:], flags, *window[3:])
 
     def _stamps(self, time: np.ndarray, calendar: MarketCalendar, interval: int) -> np.ndarray:
         try:
@@ -228,25 +260,42 @@ class WindowReader:
             "bars", f"the policy needs the last {self.fewest} bars, and got {count}"
         )
 
-    def join(self, windows: Sequence[Window]) -> Bars:
-        """Each window as a symbol of its own, with its last bar's flags on every row."""
+    def join(self, windows: Sequence[Window], as_one: str | None = None) -> Bars:
+        """Each window as a symbol of its own, or all `as_one` of that name. Every row has the flags
+        and the contract of its window's last bar."""
         values = np.concatenate([window.values for window in windows], axis=1)
         lengths = [len(window.time) for window in windows]
+        symbols = windows if as_one is None else windows[-1:]
         flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
         names = (*(*FLAG_DEFAULTS, THINNESS)[: len(flags)], *self.own)
         columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=False)
         bars = Bars(
-            symbols=("",) * len(windows),
-            offsets=np.array([0, *accumulate(lengths)]),
+            symbols=(as_one or "",) * len(symbols),
+            offsets=np.array([0, *accumulate(lengths if as_one is None else [sum(lengths)])]),
             time=np.concatenate([window.time for window in windows]),
             columns=dict(columns),
-            calendars=tuple(own for window in windows for own in window.calendars),
+            calendars=tuple(own for window in symbols for own in window.calendars),
             **dict(zip(FIELDS, values, strict=False)),
         )
         if self.per_share and (values[-1] != bars.close).any():
             traded = {name: getattr(bars, name) / bars.close * values[-1] for name in PRICES}
-            return replace(bars, traded=traded | {ADJUSTED: bars.close})
-        return bars.adjusted(values[-1]) if self.traded else bars
+            bars = replace(bars, traded=traded | {ADJUSTED: bars.close})
+        elif self.traded:
+            bars = bars.adjusted(values[-1])
+        return _with_extras(bars, windows, *values[self._extra_rows]) if self.extras else bars
+
+
+def _with_extras(
+    bars: Bars, windows: Sequence[Window], adjusted: np.ndarray, rates: np.ndarray
+) -> Bars:
+    bars = replace(bars, costs={FX_RATE: rates})
+    are_futures = np.array([window.is_future for window in windows[: len(bars.symbols)]])
+    if not are_futures.any():
+        return bars
+    names = tuple(dict.fromkeys(("", *(window.contract for window in windows))))
+    each = [names.index(window.contract) for window in windows]
+    contract = np.repeat(each, [len(window.time) for window in windows])
+    return continuous(replace(bars, futures=Futures(are_futures, adjusted, contract, names)))
 
 
 def _checked_flags(flags: tuple[Any, ...], row: int) -> tuple[float, ...]:

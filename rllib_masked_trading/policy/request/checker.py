@@ -126,9 +126,8 @@ def _names(
     is_new = not book or book.get("new", False)
     memories = recurrent_state.read(policy, where, state, is_new, times)
     if book:
-        closes = {symbol: window.close for symbol, window in windows.items()}
         intraday = next(iter(windows.values())).interval < DAY
-        whole = snapshot.complete(policy, where, book, closes, intraday, windows)
+        whole = snapshot.complete(policy, where, book, intraday, windows)
     else:
         whole = snapshot.omitted(policy, windows)
     held = holdings.read_holdings(whole.state, windows, policy.manifest.account, where)

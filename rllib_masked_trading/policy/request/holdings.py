@@ -47,6 +47,7 @@ class Holding(TypedDict):
     exit_due: NotRequired[Count]
     owed: NotRequired[Amount]
     owed_level: NotRequired[Amount]
+    contract: NotRequired[Symbol]
 
 
 class Funds(TypedDict):
@@ -68,6 +69,7 @@ class Account(Funds, Holding):
     """The account at the close of the last bar, as in steps.parquet. `LiveAccount` keeps one.
 
     `owed` is what an order for `owed_level` lacks, beyond `tolerance` × that level's quantity.
+    `contract` is the one in which a future is held.
     `last_bar` is the timestamp of the last bar that was booked, and `gaps` has the latest steps
     that may have skipped one.
     """
@@ -107,6 +109,7 @@ class Held(NamedTuple):
     target: float  # the level of an order that waits, or else the present one
     owed: Order | None  # the rest of an order that was filled in part
     tolerance: float  # the share of a level's quantity that may stay unfilled
+    contract: str = ""  # in which a future is held, if that was said
 
 
 def flat_book(cash: float) -> dict[str, Any]:
@@ -137,9 +140,8 @@ def read_holdings(
         if name := book["names"].get(symbol, {}):
             _check_position(name, account.positions_of(symbol), position_field(where, symbol))
         own = {**_FLAT, **book, **name}
-        made.append(
-            Held(_ROW(own), own.get("waiting", own["level"]), read_owed(own, symbol), tolerance)
-        )
+        target, owed = own.get("waiting", own["level"]), read_owed(own, symbol)
+        made.append(Held(_ROW(own), target, owed, tolerance, own.get("contract", "")))
     holds = any(name["quantity"] for name in book["names"].values())
     for field in ("day_start_equity",) if holds else ("cash", "day_start_equity"):
         if book[field] <= 0 and book["max_drawdown"] < 1:

@@ -113,33 +113,33 @@ def needed(rules: RuleSettings, intraday: bool) -> dict[str, str]:
     return {field: rule for rule in on for field in READ_BY[rule]}
 
 
-def multiplier(policy: LoadedPolicy, symbol: str | None) -> float:
-    return float(policy.terms["multiplier"][own_terms(policy.manifest.account, [symbol])[0]])
+def multiplier(policy: LoadedPolicy, symbol: str | None, window: Window) -> float:
+    """The account's money for a point of its price, at the last close."""
+    own = own_terms(policy.manifest.account, [symbol])[0]
+    return float(policy.terms["multiplier"][own]) * window.fx_rate
 
 
 def complete(
     policy: LoadedPolicy,
     where: Where,
     given: dict[str, Any],
-    closes: Mapping[Any, float],
     intraday: bool,
     windows: Mapping[Any, Window],
 ) -> Whole:
-    """What `read_account` or `read_book` gave. `closes` has the latest of each name in it. Only a
-    policy with a target volatility needs their `windows`."""
+    """What `read_account` or `read_book` gave, with the `windows` of the names in it."""
     names, fields = given["names"], holdings.Position.__required_keys__
     if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
         return Whole(given, {}, {})
-    sizes = {symbol: multiplier(policy, symbol) for symbol in closes}
-    held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in closes}
-    value = sum(own["quantity"] * sizes[s] * closes[s] for s, own in held.items())
+    held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in windows}
+    shares = {symbol: window for symbol, window in windows.items() if not window.is_future}
+    value = sum(held[s]["quantity"] * multiplier(policy, s, w) * w.close for s, w in shares.items())
     made = _Completion(policy, given, value, where, intraday)
     whole, units = Whole({"names": {}}, {}, made.lacking), _level_weights(policy, windows)
     sees_peak = where == "book" and "peak_equity" not in given  # only a book's names observe it
     observed = {"peak_equity": made.shared()["peak_equity"]} if sees_peak else {}
     for symbol, own in held.items():
         at = holdings.position_field(where, symbol)
-        state, guess = made.position(own, symbol, closes[symbol], units.get(symbol, 1.0), at)
+        state, guess = made.position(own, symbol, windows[symbol], units.get(symbol, 1.0), at)
         whole.state["names"][symbol] = state
         peak = {field: f"book.{field}" for field in observed if state["quantity"]}
         assumed, unknown = guess.assumed | observed, guess.unknown | peak
@@ -178,15 +178,16 @@ class _Completion:
         return {field: self._given.get(field, marks[field]) for field in SHARED}
 
     def position(
-        self, given: dict[str, Any], symbol: Any, close: float, unit: float, where: str
+        self, given: dict[str, Any], symbol: Any, window: Window, unit: float, where: str
     ) -> tuple[dict[str, Any], Guess]:
         """`unit` is the weight of level 1."""
         policy, quantity, dust = self._policy, given["quantity"], 0.0
-        size, positions = multiplier(policy, symbol), policy.manifest.account.positions_of(symbol)
+        size, close = multiplier(policy, symbol, window), window.close
+        positions = policy.manifest.account.positions_of(symbol)
         weight = quantity * size * close / self._equity
         least = unit * min(abs(level) for level in positions if level)
         if quantity and abs(weight) <= self._tolerance * least and not given.get("level"):
-            self.cash += quantity * size * close
+            self.cash += 0 if window.is_future else quantity * size * close
             given = {k: v for k, v in given.items() if k not in (*WHEN_OPEN, "exit_due", "owed")}
             quantity, dust = 0.0, quantity
         known = () if quantity > 0 else ("bought_today",) if quantity else WHEN_OPEN

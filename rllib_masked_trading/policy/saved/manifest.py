@@ -27,6 +27,7 @@ from rllib_masked_trading.networks.settings import (
     Window,
     network_name,
 )
+from rllib_masked_trading.policy.request.extras import futures_columns
 from rllib_masked_trading.policy.request.interval import Spacing, find_spacings
 from rllib_masked_trading.policy.saved.feature_ranges import Range, find_ranges
 from rllib_masked_trading.policy.saved.spaces import EnvSpec, ModuleSpec
@@ -112,6 +113,7 @@ class DataSpec(Section):
     odd_runs: tuple[int, int] = (0, 0)  # as in `Spacing`, when every symbol has that interval
     spacings: tuple[Spacing, ...] = ()  # when they differ
     membership: bool = False  # whether a book's bars had `in_universe`
+    futures_columns: dict[str, tuple[str, ...]] = Field(default={})  # that each future's bars had
     inherited: tuple[Span, ...] = ()  # on which the policy's ancestors were trained or chosen
     trading_fingerprints: dict[str, str] = Field(default={})
 
@@ -229,6 +231,7 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             odd_runs=spacings[0].odd_runs if alike else (0, 0),
             spacings=() if alike else spacings,
             membership=bool(settings.book) and MEMBERSHIP in dataset.bars.columns,
+            futures_columns=futures_columns(dataset.bars),
             feature_ranges=find_ranges(dataset),
             timetables=find_timetables(dataset, bool(settings.book), alike),
         ),

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
+from rllib_masked_trading.data.bars import CONTRACT, FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
 from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.decide.observations import MAX_ITEMS
@@ -106,6 +106,9 @@ def request_schemas(policy: Policy) -> dict[str, Schema]:
     fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
     fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}
     fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAG_DEFAULTS, flag)}
+    if extras := policy.observer.reader.extras:
+        fields |= {name: {"type": ["number", "null"]} for name in extras.ever_needed}
+        fields |= {CONTRACT: {"type": ["string", "number", "null"]}}
     fields["timestamp"] = {
         "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
         "type": ["string", "number"],

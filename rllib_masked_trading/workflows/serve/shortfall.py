@@ -107,18 +107,21 @@ class FillComparison:
         if any(((before.now < time) & (time < now)).any() for time in after.times.values()):
             raise UserError("a bar between them has no decision")
         bars = {s: own[-1] for s, own in after.bars.items() if after.times[s][-1] == now}
-        split, dividend = _restatements(before, after, bars)
+        windows = policy.observer.read_symbols({s: after.bars[s] for s in bars})
+        sizes = {s: snapshot.multiplier(policy, s, window) for s, window in windows.items()}
+        shares = [symbol for symbol in bars if not windows[symbol].is_future]
+        split, dividend = _restatements(before, after, shares)
         paper = _paper_fills(before, bars, split, dividend)
         moved = {s: after.quantity(s) - before.quantity(s) * split.get(s, 1) for s in bars}
         moved = {s: q * (abs(q) > NOISE * abs(after.quantity(s))) for s, q in moved.items()}
         if policy.rules.lot_size:  # part of a share is paid out in cash
             moved |= {s: 0.0 for s in split if abs(moved[s]) < min(policy.rules.lot_size, 1)}
         paid = before.held["cash"] - after.held["cash"]
-        paid += sum(
-            before.quantity(s) * snapshot.multiplier(policy, s) * d for s, d in dividend.items()
-        )
+        paid += sum(before.quantity(s) * sizes[s] * d for s, d in dividend.items())
+        if policy.manifest.account.uses("future"):  # whose points move the cash too
+            paid = np.nan
         for symbol, bar in bars.items():
-            size = snapshot.multiplier(policy, symbol)
+            size = sizes[symbol]
             theirs = _net(paper.get(symbol, ()), size)
             if self._reported is not None:
                 ours = _net(self._fills_in(policy, symbol, now), size)
@@ -180,11 +183,11 @@ def _paper_fills(
     close: _Close, bars: dict[str, Bar], split: dict[str, float], dividend: dict[str, float]
 ) -> dict[str, list[Fill]]:
     policy = close.policy
-    prices = {symbol: float(own[-1]["close"]) for symbol, own in close.bars.items()}
-    windows = policy.observer.read_symbols(close.bars) if policy.manifest.account.is_sized else {}
-    book = snapshot.complete(policy, "book", close.held, prices, False, windows).state
+    windows = policy.observer.read_symbols(close.bars)
+    book = snapshot.complete(policy, "book", close.held, False, windows).state
     kept = KeptBook(policy, close.bars, book)
-    return kept.paper_fills(bars, close.targets, split=split, dividend=dividend)
+    fills = kept.paper_fills(bars, close.targets, split=split, dividend=dividend)
+    return {symbol: [fill for fill in own if not fill.roll] for symbol, own in fills.items()}
 
 
 def _closes(policy: Policy, record: Record) -> Iterator[tuple[str | None, _Close]]:

@@ -60,5 +60,6 @@ def _earlier_result(folder: Path) -> list[str]:
     optional = {
         output.BOOK: "book" in summary,
         output.ACTIONS: settings.get("account.traded_prices"),
+        output.ROLLS: "rolls" in summary.get("costs", ()),
     }
     return [name for name in output.FILES if optional.get(name, True)]

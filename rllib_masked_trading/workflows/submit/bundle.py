@@ -109,7 +109,7 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
     files |= _user_modules([experiment, *(sweep.extremes() if sweep else ())])
     if local := {key: DATA + source for key, source in sources.items() if is_local(source)}:
         # Relative to the job's folder. An override would be made absolute on this machine.
-        experiment = experiment.model_copy(update={"data": experiment.data.with_sources(local)})
+        experiment = experiment.with_data(experiment.data.with_sources(local))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if sweep:

@@ -20,7 +20,7 @@ GRAIN = pd.DataFrame(
 
 
 def read(frame, futures):
-    return read_bars(DataSettings(source=frame).for_account({}, 0, futures))
+    return read_bars(DataSettings(source=frame).for_account(futures=futures))
 
 
 def test_a_future_keeps_its_prices_beside_a_share_that_is_scaled():
