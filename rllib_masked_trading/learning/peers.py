@@ -60,7 +60,7 @@ class Peers:
         """
         if self.count == 1:
             return
-        size = len(gradient)
+        size = gradient.numel()
         if devices.compiles(gradient):  # torch's calls would take longer than the exchange
             own, parts = gradient.numpy(), np.empty(size + 1 + self.count, np.float32)
             _pack(own, parts, float(rows), float(scale), self.rank)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, distributed
 
 from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
-from rllib_masked_trading.plugin.distributed.links import Link
+from rllib_masked_trading.plugin.distributed.links import Link, link_over
 from rllib_masked_trading.plugin.distributed.nccl import nccl_group
 from rllib_masked_trading.plugin.distributed.rendezvous import Door, Host, Meeting, Place
 
@@ -51,7 +51,7 @@ class Exchange(Peers):
         self.rank, self.count = meeting.places.index(place), count
         try:
             connections = self._door.meet(meeting, self.rank, self._partners())
-            self.links = {other: Link(each, self.timeout) for other, each in connections.items()}
+            self.links = {i: link_over(connections[i], self.timeout) for i in sorted(connections)}
             self._given_up = False
             if self._wants_nccl and count > 1:
                 own = self.rank, count, self.device, place.host.address, self.timeout

@@ -1,19 +1,24 @@
-"""How two members of a group pass arrays, over a socket that is polled for a moment.
+"""How two members of a group pass arrays, through shared memory on one host, and else a socket.
 
-A thread that sleeps takes longer to wake than a small network's gradient step.
+Both are polled for a moment, as a thread that sleeps takes longer to wake than a small network's
+gradient step.
 """
 
 import os
 import select
 import socket
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
 
 import numpy as np
 
+from rllib_masked_trading.plugin.distributed.rings import move, ring_pair
+
 POLL_SECONDS = 0.002  # before a member that waits goes to sleep
-_NOTHING = memoryview(b"")
+MAX_NAP_SECONDS = 0.01
+_NOTHING = np.zeros(0, np.uint8)
 
 
 class Link:
@@ -27,12 +32,12 @@ class Link:
     def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
         """Both at once, since each end may have more to send than the socket holds."""
         out, into, awake_until = _bytes(send), _bytes(receive), time.monotonic() + POLL_SECONDS
-        while out or into:
-            wanted = select.POLLOUT * bool(out) | select.POLLIN * bool(into)
-            if (ready := self._wait(wanted, awake_until)) & ~select.POLLIN and out:
-                out = out[self._socket.send(out) :]
-            if ready & ~select.POLLOUT and into:
-                if not (count := self._socket.recv_into(into)):
+        while len(out) or len(into):
+            wanted = select.POLLOUT * bool(len(out)) | select.POLLIN * bool(len(into))
+            if (ready := self._wait(wanted, awake_until)) & ~select.POLLIN and len(out):
+                out = out[self._socket.send(out.data) :]
+            if ready & ~select.POLLOUT and len(into):
+                if not (count := self._socket.recv_into(into.data)):
                     raise ConnectionError("the other end closed the connection")
                 into = into[count:]
 
@@ -54,5 +59,35 @@ class Link:
         self._socket.close()  # not in `give_up`, when a swap may still be using its number
 
 
-def _bytes(values: np.ndarray | None) -> memoryview:
-    return values.data.cast("B") if values is not None and values.size else _NOTHING
+class MemoryLink(Link):
+    """Its socket carries nothing more, and only tells that an end has gone."""
+
+    def __init__(self, connection: socket.socket, timeout: timedelta) -> None:
+        super().__init__(connection, timeout)
+        connection.settimeout(timeout.total_seconds())
+        self._rings = ring_pair(connection)
+        self._poll.register(connection, select.POLLIN)
+
+    def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
+        out, into, since, closed = _bytes(send), _bytes(receive), 0.0, False
+        while (moved := move(*self._rings, out, into)) != (len(out), len(into)):
+            if moved != (0, 0) or not since:
+                out, into, since = out[moved[0] :], into[moved[1] :], time.monotonic()
+            elif closed:  # and all that it wrote before has been read
+                raise ConnectionError("the other end closed the connection")
+            elif (waited := time.monotonic() - since) < POLL_SECONDS:
+                os.sched_yield()
+            elif waited > self._timeout_ms / 1000:
+                raise TimeoutError(f"no answer in {self._timeout_ms / 1000:g} s")
+            elif not (closed := bool(self._poll.poll(0))):
+                time.sleep(min(waited / 16, MAX_NAP_SECONDS))  # nothing would wake it sooner
+
+
+def link_over(connection: socket.socket, timeout: timedelta) -> Link:
+    """It may wait for the other end, so each member makes its links in the order of their ranks."""
+    shares = connection.family == socket.AF_UNIX and sys.platform == "linux"
+    return (MemoryLink if shares else Link)(connection, timeout)
+
+
+def _bytes(values: np.ndarray | None) -> np.ndarray:
+    return np.frombuffer(values.data, np.uint8) if values is not None and values.size else _NOTHING

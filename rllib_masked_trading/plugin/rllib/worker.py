@@ -119,7 +119,9 @@ class Worker:
                         own, sampled = self._share_of(given), sum(each.steps for each in given)
                     else:
                         sample = runner.fill(self._request(self._steps))
-                        own, sampled = [sample.rollout], peers.total(sample.rollout.steps)
+                        own, steps = [sample.rollout], sample.rollout.steps
+                        # A market spends no step on a reset, so every worker has as many.
+                        sampled = steps * peers.count if runner.market else peers.total(steps)
                         numbers = summed([numbers, sample.numbers])
                     for name, value in learner.learn(own, self._steps + sampled, sampled).items():
                         metrics[name].append(value)

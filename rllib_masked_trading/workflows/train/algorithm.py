@@ -42,6 +42,8 @@ def _config(task: Task, seed: int) -> "ArrayConfig":
     idle += [] if algorithm.forecaster.enabled else ["forecaster"]
     config = CONFIGS[algorithm.name]()
     task.configure(config)
+    # A market's steps are so quick that even two workers would wait a tenth of their time.
+    stride = run.stride if experiment.env else max(run.stride, 8 * run.workers)
 
     def gpus(share: float, remote: int) -> float:
         """The members take turns in the driver, so they reserve its share of a GPU together."""
@@ -65,7 +67,7 @@ def _config(task: Task, seed: int) -> "ArrayConfig":
             torch_threads=run.threads,
             workers=run.workers,
             gpus_per_worker=run.gpus_per_worker,
-            iteration_steps=-(-ITERATION_STEPS * run.stride // task.names),
+            iteration_steps=-(-ITERATION_STEPS * stride // task.names),
         )
         .debugging(seed=seed)
     )

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import distributed
@@ -17,6 +18,7 @@ from rllib_masked_trading.plugin.distributed import rendezvous
 from rllib_masked_trading.plugin.distributed.exchange import SHORT_BYTES, Exchange
 from rllib_masked_trading.plugin.distributed.nccl import with_shared_store
 from rllib_masked_trading.plugin.distributed.rendezvous import Host, Meeting
+from rllib_masked_trading.plugin.distributed.rings import CAPACITY
 from tests.processes import psutil
 
 
@@ -60,6 +62,26 @@ def test_all_get_the_same_sum_and_maximum_to_the_bit(count, size, pool, host_of)
     torch.testing.assert_close(sums[0], values.sum(0))
     assert all(each.equal(sums[0]) for each in sums)
     assert all(each.equal(values.amax(0)) for each in pool.map(Exchange.max, members, values))
+
+
+def test_messages_of_any_length_arrive_whole_one_after_another(pool, host_of):
+    """Their ends fall all over a ring, and one member runs ahead where it only sends."""
+    first, second = (each.links[1 - each.rank] for each in group_of(2, pool, host_of))
+    random = np.random.default_rng(0)
+    messages = [
+        random.integers(256, size=n, dtype="u1") for n in random.integers(CAPACITY, size=40)
+    ]
+    sending = pool.submit(lambda: [first.swap(send=message) for message in messages])
+    for message in messages[:-1]:
+        second.swap(receive=(heard := np.empty_like(message)))
+        assert np.array_equal(heard, message)
+    second.swap(receive=(heard := np.empty(len(messages[-1]) - 9, "u1")))
+    sending.result(60)
+    first.give_up()  # what it has sent can still be read, and no more
+    second.swap(receive=heard[:9])
+    assert np.array_equal(heard[:9], messages[-1][-9:])
+    with pytest.raises(ConnectionError):
+        second.swap(receive=heard[:1])
 
 
 def test_a_networks_buffers_of_any_type_and_layout_are_passed_on(pool, host_of):
