@@ -79,7 +79,7 @@ class Experiment(MarketSettings):
             if self.run.metric not in METRICS:
                 raise ValueError(f"run.metric {self.run.metric} needs an env, and this is a market")
             return self
-        own, run = env_defaults(self.algorithm.name, self.algorithm.network)
+        own, run = env_defaults(self.algorithm.name, self.algorithm.network, self.run.steps)
         used = {key: value for key, value in own.items() if self.algorithm.uses(key)}
         self.__dict__["algorithm"] = _with_defaults(self.algorithm, used)
         self.__dict__["run"] = _with_defaults(self.run, run)

@@ -16,20 +16,25 @@ ENV_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 ENV_RUN_DEFAULTS: dict[str, Any] = {"envs": 32, "metric": "total_return"}
 # In their place with `network: set`, whose episodes build one solution, item by item.
+_SET_POLICY = {"gamma": 0.999, "lr": 8e-3, "muon": True, "entropy_coeff": 0.01}
 SET_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo": {"gamma": 0.999, "minibatch_size": 512, "epochs": 2, "entropy_coeff": 0.01},
-    "a2c": {"gamma": 0.999},
+    "all": {"hidden": (64,)},
+    "ppo": _SET_POLICY | {"epochs": 1, "rollout_length": 64},
+    "a2c": _SET_POLICY | {"rollout_length": 8},
     "dqn": {},
 }
 SET_RUN_DEFAULTS: dict[str, Any] = {"envs": 128}
 
 
-def env_defaults(algorithm: str, network: str | type) -> tuple[Flat, Flat]:
-    """Of the `algorithm` section, and of `run`."""
+def env_defaults(algorithm: str, network: str | type, steps: int) -> tuple[Flat, Flat]:
+    """Of the `algorithm` section, and of `run`, for a run of so many `steps`."""
     own = ENV_DEFAULTS["all"] | ENV_DEFAULTS[algorithm]
-    if network == "set":
-        return own | SET_DEFAULTS[algorithm], ENV_RUN_DEFAULTS | SET_RUN_DEFAULTS
-    return own, ENV_RUN_DEFAULTS
+    if network != "set":
+        return own, ENV_RUN_DEFAULTS
+    own |= SET_DEFAULTS["all"] | SET_DEFAULTS[algorithm]
+    own["entropy_floor"] = ((0.0, 0.5), (float(steps), 0.25))
+    own["minibatch_size"] = min(max(steps // 1000, 256), 1024)  # a short run needs enough of them
+    return own, ENV_RUN_DEFAULTS | SET_RUN_DEFAULTS
 
 
 class EnvSettings(Section):

@@ -1,7 +1,7 @@
-"""Adam (Kingma and Ba 2015) on one flat vector, and the schedules."""
+"""Adam (Kingma and Ba 2015) on one flat vector, Muon for its matrices, and the schedules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from rllib_masked_trading.learning.settings import AlgorithmSettings, Schedule
 from rllib_masked_trading.networks import devices
 
 EPSILON = 1e-8
+MUON_SIZE = 0.3  # of a step, in learning rates for each weight: about what Adam's come to
+MUON_MIN_WIDTH = 16  # a narrower layer, such as a head, is left to Adam
+_NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 
 
 def scheduled(value: float | Schedule, steps: int) -> float:
@@ -57,6 +60,17 @@ def shrink_inputs(weight: Tensor, amount: float | Tensor, unused: Sequence[int] 
     weight.mul_(1 - step / norms.clamp_(min=step).clamp_(min=TINY))
 
 
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """With the same singular vectors, and all but its tiny singular values near 1."""
+    tall = len(matrix) > matrix.shape[1]
+    x, (a, b, c) = matrix.T if tall else matrix, _NEWTON_SCHULZ
+    x = x / (torch.linalg.vector_norm(x) + 1e-12)
+    for _ in range(_ROUNDS):
+        square = x @ x.T
+        x = torch.addmm(x, torch.addmm(square, square, square, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
+
+
 class Adam:
     """The caller fills `gradient`. The state holds no learning rate, so a restore keeps its own.
 
@@ -69,6 +83,7 @@ class Adam:
         self.gradient, self._mean, self._square = state
         self.moments = (self._mean, self._square)
         self._arrays = (weights.numpy(), state.numpy()) if devices.compiles(weights) else None
+        self._matrices: list[tuple[Tensor, Tensor]] = []  # Muon's: weights, and their momentum
         self.lr = devices.Dial(weights.device)
         self._steps, self._steps_on_device = 0, weights.new_zeros((), dtype=torch.float64)
 
@@ -85,8 +100,22 @@ class Adam:
         """Tell the host how many steps the device has taken."""
         self._steps = steps
 
+    def use_muon(self, matrices: Callable[[Tensor], list[Tensor]]) -> None:
+        """Move these views of a flat vector along their orthogonalised momentum (Jordan et al.
+        2024), so that a layer's weak directions learn as fast as its strong ones."""
+        pairs = zip(matrices(self.weights), matrices(self._mean), strict=True)
+        self._matrices = [pair for pair in pairs if min(pair[0].shape) >= MUON_MIN_WIDTH]
+
     def step(self, lr: float) -> float | Tensor:
         """Returns `lr`, in the form that other work on the same device should take it."""
+        before = [weight.clone() for weight, _ in self._matrices]
+        rate = self._adam_step(lr)
+        for (weight, momentum), old in zip(self._matrices, before, strict=True):
+            size = MUON_SIZE * math.sqrt(max(weight.shape)) * rate
+            weight.copy_(old - orthogonalised(momentum) * size)
+        return rate
+
+    def _adam_step(self, lr: float) -> float | Tensor:
         self._steps += 1
         if not self._arrays:
             self._step_on_device(self.lr.set(lr))

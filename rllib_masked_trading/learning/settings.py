@@ -85,6 +85,8 @@ class AlgorithmSettings(Section):
         "burn_in": 8,
         "bfloat16": False,
         "cuda_graphs": True,
+        "muon": False,
+        "entropy_floor": 0,
     }
 
     name: Literal["ppo", "a2c", "dqn"] = "ppo"
@@ -113,6 +115,9 @@ class AlgorithmSettings(Section):
     """How the learning rate falls over `run.steps`, unless `lr` is a schedule itself."""
     lr_final_share: float = Field(0.05, ge=0, le=1)
     """Where the schedule ends, as a share of `lr`."""
+    muon: bool = False
+    """Move each linear layer of at least 16 × 16 by Muon, and only the other weights by Adam. A
+    step costs more, and may teach more."""
     grad_clip: float | None = Field(1.0, gt=0)
     """Largest norm of a gradient."""
     input_decay: float = Field(0.3, ge=0, le=10)
@@ -133,6 +138,9 @@ class AlgorithmSettings(Section):
     """ppo, a2c: λ of generalised advantage estimation."""
     entropy_coeff: Annotated[float | Schedule, _number_or_schedule(ge=0), _AS_IT_IS] = 0.01
     """ppo, a2c: weight of the entropy bonus, over legal actions. It may be a schedule, as `lr`."""
+    entropy_floor: Annotated[float | Schedule, _number_or_schedule(ge=0), _AS_IT_IS] = 0
+    """ppo, a2c: while the mean entropy of a sample's real choices is under this, in nats,
+    `entropy_coeff` is raised by the shortfall. It may be a schedule."""
     vf_loss_coeff: float = Field(0.5, ge=0)
     """ppo, a2c: weight of the critic's squared error."""
     epochs: int = Field(4, ge=1, le=1000)

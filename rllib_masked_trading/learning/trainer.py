@@ -73,6 +73,8 @@ class Trainer(ABC):
         self.seed = np.random.SeedSequence([plan.seed, LEARNER_STREAM, plan.rank])
         self.generator = new_generator(self.seed, self.device)
         self.adam = Adam(network.weights.data, self.settings.grad_clip)
+        if self.settings.muon:
+            self.adam.use_muon(network.matrices)
         self._forecaster_adam = Adam(network.forecaster.data, None)
         network.attach(self.adam.gradient, self._forecaster_adam.gradient)
         self.clamp = None

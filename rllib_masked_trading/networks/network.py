@@ -109,6 +109,13 @@ class Network(nn.Module):
         if self.forecasts:
             self.predictor.attach(self.forecaster.data, d_forecaster)
 
+    def matrices(self, flat: Tensor) -> list[Tensor]:
+        """Where the towers' linear layers lie in a vector that is laid out as `weights` is."""
+        count = self.actor.count
+        layers = self.actor.layers(flat[:count])
+        layers += self.critic.layers(flat[count:]) if self.critic else []
+        return [layer.weight for layer in layers]
+
     def train_in_bfloat16(self) -> None:
         """For sampling and learning alike, so that PPO's ratio starts at 1. `forward`, `values` and
         a saved policy stay in float32. Call it before a trainer attaches."""
@@ -188,7 +195,7 @@ class Network(nn.Module):
             return Outputs(tower.of(weights, features))
         if isinstance(tower, SetTower):
             mask = None if inputs.mask is None else inputs.mask.flatten(0, -2)
-            return Outputs(tower.of(weights, features.flatten(0, -2), mask))
+            return Outputs(tower.of(weights, Inputs(features.flatten(0, -2), mask)))
         if tower.state_size and state is None:
             state = features.new_zeros(features.shape[-2], tower.state_size)
         forward = tower.by_torch if isinstance(tower, RecurrentTower) else tower.forward

@@ -49,6 +49,9 @@ class Perceptron(Tower):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"fused": None}  # a copy's views would share no memory
 
+    def fused_over(self, inputs: Inputs) -> Fused | None:
+        return self.fused
+
     def forward(self, inputs: Inputs) -> Outputs:
         if self.fused:
             return Outputs(torch.from_numpy(self.fused.forward(floats(inputs.features))))

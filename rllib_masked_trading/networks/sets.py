@@ -2,7 +2,7 @@
 
     e[i] = encoder(x[i]), and then any layers of attention among them (Vaswani et al. 2017)
     context, others = summary(mean of e, maximum of e, their count)      (Zaheer et al. 2017)
-    score[i] = scorer(activation(e[i] + context))
+    score[i] = scorer(activation(e[i] − mean of e + context))
 
 The output is each item's scores, and then `others`: those of the actions that are no item, and
 the state's value. Padding takes no part in any of it, and scores 0.
@@ -66,62 +66,67 @@ class SetTower(Tower):
             part.attach(own)
         if all(part.fused for part in parts) and not self.options.attention:
             into = None if gradient is None else gradient.numpy()
-            sizes = [part.sizes for part in parts]
-            self.fused = FusedSet(sizes, self._tanh, [own.numpy() for own in pieces], into)
+            sizes, arrays = [part.sizes for part in parts], [own.numpy() for own in pieces]
+            sees_illegal = self.options.padding == "zeros"
+            self.fused = FusedSet(sizes, self._tanh, sees_illegal, arrays, into, self.rounds)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"fused": None}  # a copy's views would share no memory
 
+    def fused_over(self, inputs: Inputs) -> FusedSet | None:
+        items = inputs.features.shape[1] // self.features
+        return self.fused and self.fused.over(self._mask(inputs).contiguous().numpy(), items)
+
     def forward(self, inputs: Inputs) -> Outputs:
-        if self.fused:
-            return Outputs(torch.from_numpy(self.fused.forward(*self._arrays(inputs))))
-        return Outputs(self.of(self._weights, inputs.features, inputs.mask))
+        if fused := self.fused_over(inputs):
+            return Outputs(torch.from_numpy(fused.forward(floats(inputs.features))))
+        return Outputs(self.of(self._weights, inputs))
 
     def record(self, inputs: Inputs) -> Tensor:
         if self.fused:
-            self._recorded = self._arrays(inputs)
-            return torch.from_numpy(self.fused.forward(*self._recorded))
+            self._recorded = (inputs,)
+            return self.forward(inputs).output
         with torch.enable_grad():
             leaf = self._weights.detach().requires_grad_()
-            self._recorded = (self.of(leaf, inputs.features, inputs.mask), leaf)
+            self._recorded = (self.of(leaf, inputs), leaf)
         return self._recorded[0].detach()
 
     def backward(self, d_output: Tensor) -> None:
         assert self._gradient is not None
-        (first, second), self._recorded = self._recorded, ()
-        if self.fused:
-            self.fused.backward(first, second, floats(d_output))
+        recorded, self._recorded = self._recorded, ()
+        if self.fused and (fused := self.fused_over(recorded[0])):
+            fused.backward(floats(recorded[0].features), floats(d_output))
         else:
-            self._gradient.copy_(torch.autograd.grad(first, second, d_output)[0])
+            self._gradient.copy_(torch.autograd.grad(recorded[0], recorded[1], d_output)[0])
 
-    def of(self, weights: Tensor, features: Tensor, mask: Tensor | None) -> Tensor:
+    def of(self, weights: Tensor, inputs: Inputs) -> Tensor:
         """The output as a function of `weights` that autograd can follow."""
-        return self.of_items(weights, *self._items(features, mask))
+        items = inputs.features.shape[1] // self.features
+        x = inputs.features.unflatten(1, (items, self.features))
+        return self.of_items(weights, x, self._mask(inputs)[:, :items])
 
-    def of_items(self, weights: Tensor, x: Tensor, present: Tensor) -> Tensor:
-        """The same from `x [B, items, features]` and `present [B, items]`. ONNX follows this."""
+    def of_items(self, weights: Tensor, x: Tensor, legal: Tensor) -> Tensor:
+        """The same from `x [B, items, features]` and `legal [B, items]`. ONNX follows this."""
         own = self._split(weights)
 
         def run(name: str, rows: Tensor) -> Tensor:
             output = self._parts[name].of(own[name], rows.flatten(0, -2)).T
             return output.reshape(*rows.shape[:-1], output.shape[1])
 
+        present = legal | (x != 0).any(2) if self.options.padding == "zeros" else legal
         real = present.unsqueeze(2)
         e = run("encoder", torch.where(real, x, 0.0))
         for layer in range(self.options.attention):
             heard = _attend(run(f"attend_{layer}", _normed(e)), present, self.options.heads)
             e = e + run(f"merge_{layer}", _normed(e) + heard)
-        summary = run("summary", _pooled(e, real))
+        pooled = _pooled(e, real)
+        summary = run("summary", pooled)
         others = summary[:, self._context :]
         if not self._context:
             return others.T
-        joined = e + summary[:, : self._context].unsqueeze(1)
+        joined = e + (summary[:, : self._context] - pooled[:, : self._context]).unsqueeze(1)
         scores = run("scorer", joined.tanh() if self._tanh else joined.relu())
         return torch.cat([torch.where(real, scores, 0.0).flatten(1), others], 1).T
-
-    def present(self, x: Tensor, legal: Tensor) -> Tensor:
-        """`[B, items]`: false for padding."""
-        return legal | (x != 0).any(2) if self.options.padding == "zeros" else legal
 
     def layers(self, flat: Tensor) -> list[Layer]:
         pieces = self._split(flat).items()
@@ -141,15 +146,11 @@ class SetTower(Tower):
         pieces = flat[: self.count].split([part.count for part in self._parts.values()])
         return dict(zip(self._parts, pieces, strict=True))
 
-    def _items(self, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        x = features.unflatten(1, (features.shape[1] // self.features, self.features))
-        if mask is None:
-            return x, x.new_ones(x.shape[:2], dtype=torch.bool)
-        return x, self.present(x, mask[:, : x.shape[1]])
-
-    def _arrays(self, inputs: Inputs) -> tuple[Any, Any]:
-        x, present = self._items(inputs.features, inputs.mask)
-        return floats(x), present.contiguous().numpy()
+    def _mask(self, inputs: Inputs) -> Tensor:
+        """Without one, no item is padding."""
+        if inputs.mask is None:
+            return torch.ones_like(inputs.features, dtype=torch.bool)
+        return inputs.mask
 
 
 def _pooled(e: Tensor, real: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +86,10 @@ class Tower(nn.Module, ABC):
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
         """What a saved policy holds, not copied."""
+
+    def fused_over(self, inputs: Inputs) -> Any:
+        """Its compiled passes over these rows, if it has any, for a compiled loss to take."""
+        return None
 
     def twin(self, weights: Tensor, gradient: Tensor | None = None) -> Self:
         """The same function of other weights. Buffers, such as batch statistics, are shared."""

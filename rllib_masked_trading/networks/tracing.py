@@ -33,7 +33,7 @@ class _SetActor(nn.Module):
         self.tower, self.weights = tower, nn.Buffer(tower.initial().clone())
 
     def forward(self, items: Tensor, legal: Tensor) -> Tensor:
-        return self.tower.of_items(self.weights, items, self.tower.present(items, legal)).T
+        return self.tower.of_items(self.weights, items, legal).T
 
 
 def traced_actor(network: Network, opset: int) -> "ModelProto":

@@ -49,7 +49,7 @@ FALLING = [[0, 0.5], [300, 0]]
     [
         {"minibatch_size": 16, "epochs": 2, "entropy_coeff": FALLING, "kl_coeff": 0.1},
         {"name": "a2c", "forecaster": {"enabled": True, "every": 2}},
-        {"name": "a2c", "network": "set"},
+        {"name": "a2c", "network": "set", "muon": True, "entropy_floor": [[0, 2], [300, 1]]},
         DQN | {"epsilon_steps": 200, "priority_decay": 0.5, "priority_decay_after": 3},
         DQN | {"replay": "rank", "dueling": True, "noisy": True, "atoms": 5},
         DQN | {"replay": "uniform", "atoms": 5, "moving_support": True, "warmup_steps": 100},

@@ -46,7 +46,7 @@ def test_the_compiled_passes_equal_autograd(settings, items):
     x[2] = x[2, 0]  # items that tie for every maximum
     for tower in filter(None, (network.actor, network.critic)):
         weights, gradient = tower.initial().clone().requires_grad_(), torch.ones(tower.count)
-        expected = tower.of(weights, x.flatten(1), mask)
+        expected = tower.of(weights, Inputs(x.flatten(1), mask))
         d_output = torch.randn(expected.shape, generator=torch.Generator().manual_seed(2))
         expected.backward(d_output)
         tower.attach(tower.initial(), gradient)

@@ -1,5 +1,5 @@
 """The fast case of `policy_loss` and of the critic's loss: each is one compiled call, from the
-rows' observations to the gradient of a perceptron's weights."""
+rows' observations to the gradient of the weights of a perceptron or a set network."""
 
 import math
 from typing import NamedTuple
@@ -7,14 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined, shared
-from rllib_masked_trading.networks.fused.passes import (
-    ROWS,
-    Fused,
-    Passes,
-    backward_block,
-    forward_block,
-)
+from rllib_masked_trading.networks.fused import blocks
+from rllib_masked_trading.networks.fused.passes import ROWS, Fused
 from rllib_masked_trading.networks.fused.prefetch import prefetch
+from rllib_masked_trading.networks.fused.sets import FusedSet
 
 POLICY_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction")
 ILLEGAL = np.float32(-1e37)  # as a logit. Unlike -inf, it can be multiplied by 0
@@ -119,7 +115,7 @@ def _policy_gradient(
 ) -> tuple[float, float, float, float]:
     """Returns the sums of `POLICY_METRICS`, if told to `measure` them. What reads a row's own
     memory is kept apart from the arithmetic, whose loops then run in vectors."""
-    passes, drawn, coeff = Passes(*given), Drawn(*columns), Coefficients(*numbers)
+    passes, drawn, coeff = blocks.passes_of(given), Drawn(*columns), Coefficients(*numbers)
     softmax, own = Softmax(*room[0]), room[2]
     log_total, old, ratio, advantage, d_taken, kl = room[1]
     (z, e, total, mean), outputs = softmax, passes.outputs
@@ -127,7 +123,8 @@ def _policy_gradient(
     guided = drawn.guide.shape[1] > 0
     pull = coeff.kl + (_ONE if guided else _ZERO)
     low, high = _ONE - coeff.clip, _ONE + coeff.clip
-    for first in range(0, len(rows), ROWS):
+    first = 0
+    while first < len(rows):
         for r in range(min(ROWS, len(rows) - first)):  # they arrive during the pass
             own[r] = row = rows[first + r]
             prefetch(drawn.mask, row * len(z))
@@ -135,7 +132,7 @@ def _policy_gradient(
             prefetch(drawn.guide, row * drawn.guide.shape[1])
             prefetch(drawn.action, row)
             prefetch(drawn.advantage, row)
-        count = forward_block(passes, drawn.features, rows, first)
+        count = blocks.forward(passes, drawn.features, rows, first)
         masked_softmax(outputs, drawn.mask, rows, first, count, softmax)
         for r in range(count):
             action = np.uint64(drawn.action[own[r]])
@@ -176,7 +173,8 @@ def _policy_gradient(
         for r in range(count):
             outputs[r, np.uint64(drawn.action[own[r]])] -= d_taken[r] * coeff.share
             divergence += kl[r]
-        backward_block(passes, count)
+        blocks.backward(passes, count)
+        first += count
     return losses, entropies, divergence, clipped
 
 
@@ -185,19 +183,20 @@ def _value_gradient(
     given: tuple, features: np.ndarray, target: np.ndarray, rows: np.ndarray, slope: float
 ) -> float:
     """Returns the sum of the squared errors."""
-    passes, squares = Passes(*given), 0.0
-    for first in range(0, len(rows), ROWS):
-        count = forward_block(passes, features, rows, first)
+    passes, squares, first = blocks.passes_of(given), 0.0, 0
+    while first < len(rows):
+        count = blocks.forward(passes, features, rows, first)
         for r in range(count):
             error = passes.outputs[r, 0] - target[rows[first + r]]
             passes.outputs[r, 0] = error * slope
             squares += error * error
-        backward_block(passes, count)
+        blocks.backward(passes, count)
+        first += count
     return squares
 
 
 def policy_gradient(
-    actor: Fused,
+    actor: Fused | FusedSet,
     drawn: Drawn,
     rows: np.ndarray,
     coefficients: tuple[float | None, float, float],
@@ -223,7 +222,11 @@ def policy_gradient(
 
 
 def value_gradient(
-    critic: Fused, features: np.ndarray, target: np.ndarray, rows: np.ndarray, coefficient: float
+    critic: Fused | FusedSet,
+    features: np.ndarray,
+    target: np.ndarray,
+    rows: np.ndarray,
+    coefficient: float,
 ) -> float:
     """Of `coefficient` times the mean squared error. Returns that mean."""
     share = 1 / max(len(rows), 1)

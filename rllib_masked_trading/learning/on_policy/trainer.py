@@ -22,6 +22,7 @@ from rllib_masked_trading.learning.on_policy.sequences import Sequences, cut, pa
 from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.trainer import Plan, Trainer
+from rllib_masked_trading.masking.distribution import MaskedDistribution
 from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import fused_of
@@ -57,12 +58,15 @@ class OnPolicyTrainer(Trainer):
         self._is_ppo = self.settings.name == "ppo"
         loss = partial(layout_loss, network) if network.layout else policy_loss
         self._loss = self.loss_function(loss)
-        self._entropy = Dial(self.device)
         self._places: dict[tuple, list[Rollout]] = {}  # where a graph reads its rollouts
+        self._entropy, self._floor = Dial(self.device), Dial(self.device)
+        self._entropy.set(scheduled(self.settings.entropy_coeff, 0))
+        self._entropy_coeff = self._entropy.tensor  # with what the floor adds for this sample
 
     def schedule(self, steps: int, sampled: int) -> None:
         super().schedule(steps, sampled)
-        self._entropy.set(self._coefficients()[1])
+        self._entropy.set(scheduled(self.settings.entropy_coeff, steps))
+        self._floor.set(scheduled(self.settings.entropy_floor, steps))
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         if not sampled:  # every env spent a short rollout on its reset
@@ -87,6 +91,9 @@ class OnPolicyTrainer(Trainer):
             sequences = Sequences._make(map(join, zip(*each, strict=True)))
         if self._is_ppo or self.guided:
             rows = rows._replace(advantage=self.standardised(rows.advantage))
+        if self.settings.entropy_floor:
+            shortfall = (self._floor.tensor - self._entropy_of(rows)).clamp(min=0)
+            self._entropy_coeff = self._entropy.tensor + shortfall
         if not self._is_ppo:
             self.step_on(rows, sequences, None, log=True)
             return
@@ -136,7 +143,8 @@ class OnPolicyTrainer(Trainer):
         self, rows: Rows, sequences: Sequences | None, chosen: Tensor | None, log: bool
     ) -> None:
         """`gradient_step` on a `minibatch`. Compiled code reads its rows where they lie."""
-        actor, critic = fused_of(self._actor), fused_of(self._critic)
+        inputs = Inputs(rows.features, rows.mask)
+        actor, critic = self._actor.fused_over(inputs), self._critic.fused_over(inputs)
         if not (actor and critic) or self.network.layout or self.settings.compile:
             self.gradient_step(minibatch(rows, sequences, chosen), log)
             return
@@ -144,7 +152,8 @@ class OnPolicyTrainer(Trainer):
         drawn = Drawn(*columns)
         # In order, the rows come from memory sooner.
         taken = actor.rows_of(drawn.features) if chosen is None else np.sort(chosen.numpy())
-        metrics = policy_gradient(actor, drawn, taken, self._coefficients(), log)
+        clip, entropy, kl = self._coefficients()
+        metrics = policy_gradient(actor, drawn, taken, (clip, float(entropy), kl), log)
         metrics["value_loss"] = value_gradient(
             critic, drawn.features, target, taken, self.settings.vf_loss_coeff
         )
@@ -154,12 +163,18 @@ class OnPolicyTrainer(Trainer):
         if self.forecaster_is_due():
             self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
 
-    def _coefficients(self) -> tuple[float | None, float, float]:
+    def _coefficients(self) -> tuple[float | None, Tensor, float]:
         """The clip, and the weights of the entropy and of the KL."""
-        settings, entropy = self.settings, scheduled(self.settings.entropy_coeff, self.steps)
         if self._is_ppo:
-            return settings.clip_param, entropy, settings.kl_coeff
-        return None, entropy, 0
+            return self.settings.clip_param, self._entropy_coeff, self.settings.kl_coeff
+        return None, self._entropy_coeff, 0
+
+    def _entropy_of(self, rows: Rows) -> Tensor:
+        """The mean −log p of the actions that were drawn, and not forced, over all learners."""
+        if layout := self.network.layout:
+            return -self.mean(MaskedDistribution(layout, rows.log_p).log_prob(rows.action))
+        taken = rows.log_p.gather(1, rows.action.unsqueeze(1))[:, 0]
+        return -self.mean(taken) / self.mean((rows.mask.sum(1) > 1).float()).clamp(min=1e-9)
 
     def gradient_step(self, batch: Minibatch, log: bool) -> None:
         settings, network, (rows, inputs) = self.settings, self.network, batch
@@ -169,7 +184,7 @@ class OnPolicyTrainer(Trainer):
 
         # One tower after the other, so that each one's activations stay in the cache.
         logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
-        loss = self._loss(logits, drawn, clip, self._entropy.set(entropy_coeff), kl_coeff)
+        loss = self._loss(logits, drawn, clip, entropy_coeff, kl_coeff)
         self._actor.backward(loss.d_logits)
         value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
         error = value - rows.value_target

@@ -53,15 +53,15 @@ class EnvInterface:
 
     def for_mask(self, flags: int) -> Self:
         """For so many actions, if the network reads any number of items. Or else itself."""
-        if not (self._reads_items and len(self.space.shape or ()) == 2):
+        if not (self._reads_items and self.space.shape):
             return self
-        items, features = self.space.shape  # type: ignore[misc]
+        items, *features = self.space.shape
         count = items + flags - self.layout.mask_size
         if count == items or not 1 <= count <= MAX_ITEMS:
             return self
         other = copy.copy(self)
-        other.space = spaces.Box(-np.inf, np.inf, (count, features))
-        other.size, other.layout = count * features, ActionLayout(spaces.Discrete(flags))
+        other.space = spaces.Box(-np.inf, np.inf, (count, *features))
+        other.size, other.layout = spaces.flatdim(other.space), ActionLayout(spaces.Discrete(flags))
         return other
 
     def choose(

@@ -1,0 +1,3 @@
+env: {name: "tours:Tour", config: {cities: 20}}
+algorithm: {network: set}
+run: {steps: 6_000_000}
