@@ -46,6 +46,9 @@ _HOMES = {
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
     "replay_log": "workflows.serve.log_replay",
+    "trade": "workflows.trade.command",
+    "trade_report": "workflows.trade.report",
+    "Broker": "live.brokers.interface",
     "UserError": "errors",
 }
 
@@ -67,6 +70,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.experiment import Experiment as Experiment
     from rllib_masked_trading.live.account import LiveAccount as LiveAccount
     from rllib_masked_trading.live.book import LiveBook as LiveBook
+    from rllib_masked_trading.live.brokers.interface import Broker as Broker
     from rllib_masked_trading.market.envs import TradingEnv as TradingEnv
     from rllib_masked_trading.market.envs import TradingVectorEnv as TradingVectorEnv
     from rllib_masked_trading.market.orders import Fill as Fill
@@ -89,6 +93,8 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.workflows.serve.log_replay import replay_log as replay_log
     from rllib_masked_trading.workflows.sweep.command import tune as tune
     from rllib_masked_trading.workflows.sweep.walk_forward import walk_forward as walk_forward
+    from rllib_masked_trading.workflows.trade.command import trade as trade
+    from rllib_masked_trading.workflows.trade.report import trade_report as trade_report
     from rllib_masked_trading.workflows.train.callbacks import Callback as Callback
     from rllib_masked_trading.workflows.train.callbacks import Validation as Validation
     from rllib_masked_trading.workflows.train.command import train as train

@@ -349,6 +349,72 @@ def swap(
     print(f"Now serving {request_swap(policy, host, port, allow_imports=allow_imports)}")
 
 
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+@app.command()
+def trade(
+    policy: Annotated[str, typer.Argument(help="A run or policy, or the http:// URL of a serve.")],
+    state: Annotated[str, typer.Option(help="The folder that keeps the book and its orders.")],
+    broker: Annotated[
+        str | None, typer.Option(help="paper, files[:FOLDER], alpaca, ccxt:NAME or module:Class.")
+    ] = None,
+    bars: Annotated[
+        str | None, typer.Option(help="The latest bars. By default the broker's, or the run's own.")
+    ] = None,
+    symbols: Annotated[str | None, typer.Option(help="Trade only these: AAPL,MSFT.")] = None,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SOURCE", help="A context's latest rows.")
+    ] = None,
+    cash: Annotated[
+        float | None,
+        typer.Option(help="All that is paid in. A later change deposits or withdraws."),
+    ] = None,
+    now: Annotated[str | None, typer.Option(help="A time to go by, in place of the clock.")] = None,
+    as_json: Annotated[bool, _flag("--json", "Print one JSON object for each step.")] = False,
+    follow: Annotated[bool, _flag("--follow", "Keep running, and step after each close.")] = False,
+    live: Annotated[bool, _flag("--live", "Trade real money.")] = False,
+    dry_run: Annotated[bool, _flag("--dry-run", "Show the orders; send and store none.")] = False,
+    flatten: Annotated[bool, _flag("--flatten", "Close the book, and stay flat.")] = False,
+    resume: Annotated[bool, _flag("--resume", "Trade again after --flatten.")] = False,
+    report: Annotated[bool, _flag("--report", "Compare with the backtest; trade nothing.")] = False,
+    accept_positions: Annotated[
+        bool, _flag("--accept-positions", "Take the broker's positions where they differ.")
+    ] = False,
+    allow_gaps: Annotated[bool, _flag("--allow-gaps", "Go on past a missing bar.")] = False,
+    max_order: Annotated[float | None, typer.Option(help="Cap an order's value.")] = None,
+    max_turnover: Annotated[float | None, typer.Option(help="Cap a day's orders' value.")] = None,
+    max_bar_age: Annotated[
+        str | None, typer.Option(help="When a bar is stale, such as 5m. By default, at the next.")
+    ] = None,
+    session_close: Annotated[
+        str | None, typer.Option(help="When a daily bar closes, such as 16:00, in rules.timezone.")
+    ] = None,
+    wait: Annotated[float, typer.Option(help="Seconds to wait for fills that others follow.")] = 30,
+    assignments: Set = None,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Book what has closed since the last call, decide, and send the orders to a broker."""
+    from rllib_masked_trading.workflows.trade import console
+
+    if report:
+        return console.show_report(policy, state, as_json)
+    if not broker:
+        raise UserError("say where to trade with --broker, such as --broker paper")
+    _permit(allow_imports or ":" in broker)  # the user's own broker may lie in this folder
+    settings: dict[str, Any] = {
+        **{"bars": bars, "symbols": symbols and [s.strip() for s in symbols.split(",")]},
+        **{"context": dict(own.partition("=")[::2] for own in context or ()), "now": now},
+        **{"cash": cash, "live": live, "dry_run": dry_run, "flatten": flatten, "resume": resume},
+        **{"accept_positions": accept_positions, "allow_gaps": allow_gaps, "wait": wait},
+        **{"max_order": max_order, "max_turnover": max_turnover, "max_bar_age": max_bar_age},
+        **{"session_close": session_close, "allow_imports": allow_imports},
+    }
+    settings |= {"broker": broker, "state": state, "overrides": _overrides(assignments)}
+    return console.show_steps(policy, settings, follow, as_json)
+
+
 @app.command()
 def replay(
     log: Annotated[str, typer.Argument(help="The folder of serve --log, or one of its files.")],

@@ -1,8 +1,10 @@
 """Keeping the credentials in a URI out of all that is printed or stored."""
 
+import os
 import re
 from typing import Any
 
+SHORTEST_KEY = 6  # a shorter value is a switch, such as `true`
 # `Path` leaves one slash of the two. A secret may hold `/` and `@` that nobody escaped.
 _LOGIN = r'(?<=\w\w:/)(/?)[^/@:\s"]*:[^@\s"]*@(?:[^/?\s"]*@)?'
 _TOKEN_AS_USER = r"(?:(?<=http://)|(?<=https://))[^/@?\s]+@"
@@ -20,6 +22,15 @@ def without_credentials(value: Any) -> Any:
     if isinstance(value, str) and ":/" in value:
         return _CREDENTIALS.sub(lambda match: match[1] or "", value)
     return value
+
+
+def without_keys(text: str) -> str:
+    """Less the value of each variable of the environment that is named like a secret."""
+    named = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL", re.IGNORECASE)
+    keys = {value.strip() for name, value in os.environ.items() if named.search(name)}
+    for key in sorted(keys, key=len, reverse=True):
+        text = text.replace(key, "***") if len(key) >= SHORTEST_KEY else text
+    return without_credentials(text)
 
 
 def without_secrets(source: str) -> str:

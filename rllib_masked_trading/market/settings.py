@@ -124,7 +124,7 @@ class AccountSettings(Section):
     """A symbol's own costs, contract, currency, margin, lot or [levels](size.md):
     `{ES: {multiplier: 50, lot_size: 1}}`."""
     traded_prices: bool = False
-    """Trade at [unadjusted prices](live.md#traded-prices), through splits and dividends."""
+    """Trade at [unadjusted prices](live-accounts.md#traded-prices), with splits and dividends."""
     maintenance_margin: Margin = 0
     """Liquidate a position when equity falls to this share of its value."""
     delist_after_days: float = Field(14, gt=0, le=100_000)

@@ -13,7 +13,6 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint, prepare
-from rllib_masked_trading.data.locations import overridden
 from rllib_masked_trading.data.periods import PERIODS, split_times
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
@@ -34,6 +33,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import DataSpec
 from rllib_masked_trading.policy.saved.store import find_policy
 from rllib_masked_trading.settings import Flat, read_yaml
+from rllib_masked_trading.workflows.policy_settings import settings_of
 from rllib_masked_trading.workflows.storage.backtest_count import count_look
 from rllib_masked_trading.workflows.storage.folders import (
     display,
@@ -48,18 +48,6 @@ if TYPE_CHECKING:
     from rllib_masked_trading.experiment import Experiment
 
 SPLITS = (*PERIODS, "all")
-# The weights depend on these.
-_FIXED = (
-    *("data.features", "data.columns", "data.window", "data.split"),
-    "data.exchange_timezone",
-    *("account.positions", "rules.observe_limits"),
-)
-# How to treat bars, as opposed to how one file is laid out or which of its rows to keep.
-_CARRIED_TO_OTHER_DATA = (
-    *("features", "trusted_columns", "window", "timezone", "adjust"),
-    *("duplicates", "bad_prices", "outside_range", "column_gaps", "context"),
-    *("calendar", "off_calendar"),
-)
 
 
 @dataclass(frozen=True)
@@ -267,10 +255,10 @@ def _of_policy(
 def _read(policy: Policy, overrides: dict[str, object]) -> tuple[MarketSettings, Bars]:
     """A policy's own bars, wherever they are, are read as they were in training. What it was told
     of their jumps says nothing of any others."""
-    trained, settings = data_of(policy), _settings(policy, overrides)
+    trained, settings = data_of(policy), settings_of(policy, overrides)
     then = {key: trained.reading[key] for key in ("reader_version", "jumps")}
     if any(value != getattr(settings.data, key) for key, value in then.items()):
-        own = _settings(policy, {f"data.{key}": value for key, value in then.items()} | overrides)
+        own = settings_of(policy, {f"data.{key}": value for key, value in then.items()} | overrides)
         with contextlib.suppress(UserError):
             if _are_own(bars := read_bars(own.data), own.data, trained):
                 return own, bars
@@ -289,37 +277,11 @@ def _training_bars(result: Backtest) -> Bars | None:
     if fingerprint(result.scenario.bars) == data_of(policy).fingerprint:
         return None
     with contextlib.suppress(UserError, OSError):
-        data = _settings(policy, {}).data
+        data = settings_of(policy, {}).data
         if not any("://" in source for source in data.sources.values()):
             bars = read_bars(data)
             return bars if _are_own(bars, data, data_of(policy)) else None
     return None
-
-
-def _settings(policy: Policy, overrides: dict[str, object]) -> MarketSettings:
-    manifest, data = policy.manifest, data_of(policy).reading
-    assert manifest.features
-    changeable = {"account", "rules", "book"} if manifest.book else {"account", "rules"}
-    for key in overrides:
-        section, _, name = key.partition(".")
-        if section not in ("data", *changeable) or not name or key.startswith(_FIXED):
-            raise UserError(
-                f"{key} cannot change once a policy is trained. A backtest can --set costs "
-                "(account.fee_bps), rules (rules.stop_loss) and how data is read (data.separator)"
-            )
-    if "data.source" in overrides:
-        data = {key: data[key] for key in _CARRIED_TO_OTHER_DATA if key in data}
-    elif data["source"] == "DataFrame":
-        raise UserError("this policy was trained on a DataFrame; pass its bars again with --data")
-    sections = {
-        "data": {**data, "columns": manifest.features.columns},
-        **manifest.model_dump(include=changeable),
-    }
-    settings = MarketSettings.parse(overridden(sections, overrides))
-    for key, source in settings.data.sources.items():
-        if isinstance(source, str) and source == "DataFrame":
-            raise UserError(f"this policy's {key} was a DataFrame; set that key to its rows again")
-    return settings
 
 
 def _check_interval(bars: Bars, trained: DataSpec, source: str) -> None:

@@ -1,4 +1,4 @@
-"""A broker's fills, as given to `replay --fills`."""
+"""A broker's fills, as given to `replay --fills` or by a desk."""
 
 import os
 import re
@@ -21,6 +21,7 @@ OWN = {
     "price": ("price", "fillprice", "tradeprice"),
     "fee": ("fee", "fees", "commission"),
     "side": ("side", "buysell", "action"),
+    "order": ("clientid", "clientorderid", "clordid"),
 }
 SIDES = {
     **dict.fromkeys(("buy", "b", "bot", "bought", "buytocover"), 1),
@@ -28,9 +29,12 @@ SIDES = {
 }
 
 
-def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> pd.DataFrame:
+def read_fills(
+    source: str | os.PathLike[str] | pd.DataFrame, timezone: str, *, by_order: bool = False
+) -> pd.DataFrame:
     """Oldest first: `time` in microseconds, `symbol` (empty if the file has none), `quantity`
-    (negative for a sale), `price` and `fee`. `timezone` is that of times that carry none."""
+    (negative for a sale), `price` and `fee`. `timezone` is that of times that carry none.
+    `by_order`, each also has the client id of its `order`."""
     settings = DataSettings(source="fills", timezone=timezone)
     table = frame_table(source) if isinstance(source, pd.DataFrame) else _open(source, settings)
     names = dict(enumerate(table.header))
@@ -42,10 +46,12 @@ def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> 
             f"{table.name} needs the header timestamp,quantity,price (and optionally symbol, side "
             f"and fee), but has {headings.listing(table.header)}"
         )
+    if by_order and "order" not in roles:
+        raise UserError(f"{table.name} needs a column client_id, for the order of each fill")
     columns = table.read([*roles.values(), *headings.time_columns(names)])
     kept = rows_with_values([columns[roles["timestamp"]]], [columns[roles["quantity"]]], [])
     if not kept.any():
-        return pd.DataFrame(columns=["time", "symbol", "quantity", "price", "fee"])
+        return pd.DataFrame(columns=["time", "symbol", "quantity", "price", "fee", "order"])
     columns = {position: column.only(kept) for position, column in columns.items()}
     of = {role: columns[position] for role, position in roles.items()}
     mark = decimal_mark([of["price"], of["quantity"]])
@@ -60,6 +66,9 @@ def read_fills(source: str | os.PathLike[str] | pd.DataFrame, timezone: str) -> 
     fills["symbol"] = np.array(symbols)[which]
     fills["quantity"] = abs(quantity) * _signs(of["side"]) if "side" in of else quantity
     fills["price"] = price
+    if by_order:
+        ids, which = of["order"].distinct()
+        fills["order"] = np.array(ids)[which]
     fee = np.nan_to_num(numbers(of["fee"], mark)) if "fee" in of else np.zeros(len(fills))
     fills["fee"] = -fee if (fee <= 0).all() else fee  # some brokers write it as a debit
     return fills.sort_values("time", kind="stable", ignore_index=True)

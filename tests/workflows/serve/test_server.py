@@ -4,7 +4,6 @@ import json
 import os
 import random
 import re
-import runpy
 import secrets
 import selectors
 import signal
@@ -12,6 +11,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,8 +22,8 @@ from hypothesis_jsonschema import from_schema
 from jsonschema import Draft202012Validator, validate
 from pydantic_core import to_jsonable_python
 
+from rllib_masked_trading import trade
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.request.bar_window import MAX_BARS
 from rllib_masked_trading.workflows.serve.server import APPLICATION, running_server
 from rllib_masked_trading.workflows.serve.settings import (
@@ -232,20 +232,14 @@ def test_stalled_uploads_keep_nobody_waiting_and_time_out(client, server, servin
             assert answer.startswith("HTTP/1.1 408") and "too slowly" in answer
 
 
-def test_paper_trading_ends_on_the_backtests_equity(
-    server, saved, serving, tmp_path, monkeypatch, capsys
-):
-    steps, _ = serving("ppo")
-    BARS.to_parquet(tmp_path / "bars.parquet")
-    run_policy(*saved["ppo"][1:], "test").steps_frame().to_parquet(tmp_path / "steps.parquet")
-    arguments = ["", tmp_path / "bars.parquet", tmp_path, "--url", server.url]
-    monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    runpy.run_path(ROOT / "examples/paper_trading.py", run_name="__main__")
-    *fills, last = capsys.readouterr().out.splitlines()
-    equity = steps["equity"].iloc[-1]
-    assert last == f"equity {equity:,.2f}; the backtest's {equity:,.2f}"
-    assert len(fills) > 5
+def test_trading_through_the_server_ends_on_the_backtests_equity(server, serving, tmp_path):
+    steps = serving("ppo")[0].set_index("timestamp")["equity"]
+    settings = {"broker": "paper", "bars": BARS, "state": tmp_path}
+    for time in steps.index[[0, 1, 60]]:
+        done = trade(server.url, now=time + timedelta(hours=1), **settings)
+        assert done.equity == pytest.approx(steps[time], rel=1e-9)
+    assert steps[:61].nunique() > 10 and done.policy == server.policy.fingerprint
+    assert TOKEN.encode() not in (tmp_path / "state.sqlite").read_bytes()
 
 
 def test_exports_metrics_and_batches_what_waits(client, server, serving, metrics_port):
@@ -381,25 +375,6 @@ def test_no_input_gives_a_500_or_an_illegal_action(client, serving, route):
     check_on(from_schema(schema), 10, check)
     check_on(damaged(sound), 120, check)
     assert set(decided) == {True, False}
-
-
-def test_the_examples_account_follows_its_broker_through_a_restart_and_a_swap(
-    server, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    example, days = runpy.run_path(ROOT / "examples/paper_trading.py"), 42
-    monkeypatch.setattr("simulated_broker.DAYS_BETWEEN_DIVIDENDS", 3)  # so that some meet shares
-    broker = example["open_account"](days, seed=3)
-    first = example["train_on_history"](broker, tmp_path, 100_000)
-    server.swap(first, log=tmp_path / "log", max_replicas=None)
-    assert example["trade_days"](server, broker, tmp_path, days, 2000)
-    output = capsys.readouterr().out
-    counts = re.search(
-        r"(\d+) filled in part, (\d+) rejected.*Dividends (.*); withdrawn (.*)\.", output
-    )
-    assert all(float(count.replace(",", "")) for count in counts.groups()), output
-    assert "41 decision(s) of 2 policy(ies): all are the same" in output
-    assert TOKEN not in "".join(file.read_text() for file in tmp_path.glob("log/*.jsonl"))
 
 
 def test_the_serve_config_deploys_another_envs_policy_and_survives_a_bad_folder(

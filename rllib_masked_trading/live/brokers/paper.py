@@ -1,0 +1,62 @@
+"""Brokers that send nothing anywhere: `paper`, and the stand-in of a dry run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from rllib_masked_trading.live.brokers.interface import Action, Broker, Setup, Status, Ticket
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Paper(Broker):
+    """It only takes the tickets. When the next bar has closed, the step gives them the fills that
+    a backtest would make, so the state's own book is its ledger."""
+
+    real_money, keeps_batches = False, True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._orders: dict[str, Status] = {}
+
+    def send(self, ticket: Ticket) -> None:
+        self._orders[ticket.client_id] = Status("open")
+
+    def status(self, ticket: Ticket) -> Status | None:
+        return self._orders.get(ticket.client_id)
+
+    def cancel(self, ticket: Ticket) -> None:
+        status = self.status(ticket) or Status("open")
+        if status.state == "open":
+            self._orders[ticket.client_id] = replace(status, state="cancelled")
+
+    def positions(self) -> Mapping[str, float] | None:
+        return None
+
+
+class Rehearsal(Paper):
+    """Reads from another broker, and keeps to itself what it would send or cancel there."""
+
+    def __init__(self, broker: Broker) -> None:
+        super().__init__(broker.setup)
+        self._broker, self.has_stops = broker, broker.has_stops
+
+    def status(self, ticket: Ticket) -> Status | None:
+        return super().status(ticket) or self._broker.status(ticket)
+
+    def positions(self) -> Mapping[str, float] | None:
+        return self._broker.positions()
+
+    def cash(self) -> float | None:
+        return self._broker.cash()
+
+    def tradable(self, symbol: str, quantity: float, price: float) -> float:
+        return self._broker.tradable(symbol, quantity, price)
+
+    def actions(self, symbols: Sequence[str], start: datetime, end: datetime) -> list[Action]:
+        return self._broker.actions(symbols, start, end)
+
+    def bars(self, symbols: Sequence[str], start: datetime, end: datetime) -> "pd.DataFrame":
+        return self._broker.bars(symbols, start, end)

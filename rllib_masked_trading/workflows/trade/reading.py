@@ -1,0 +1,120 @@
+"""Where the latest bars come from, and reading them as the policy's own were read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rllib_masked_trading.data.bars import (
+    ADJUSTED,
+    MEMBERSHIP,
+    PRICES,
+    Bars,
+    bar_interval,
+    duration,
+    same_interval,
+)
+from rllib_masked_trading.data.locations import absolute, overridden
+from rllib_masked_trading.data.reading.context import with_context
+from rllib_masked_trading.data.reading.load import read_source
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.live.last_bar import interval_of
+from rllib_masked_trading.market.settings import AccountSettings, MarketSettings
+from rllib_masked_trading.workflows.policy_settings import settings_of
+from rllib_masked_trading.workflows.trade.deciders import Decider, Json
+from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
+
+LONGER, TRIES = 4, 5  # how a request for history grows, where nights and holidays take most of it
+
+
+def read_latest(
+    decider: Decider, settings: TradeSettings, source: Any, symbols: Sequence[str], name: str | None
+) -> Bars:
+    """With no `source`, the policy's own. `symbols` picks among several, and one that has none
+    of its own gets that `name`, so that it does not change with its file's."""
+    contexts = decider.about.get("context", {})
+    if unknown := settings.context.keys() - contexts.keys():
+        raise UserError(f"the policy has no context {min(unknown)!r}")
+    overrides = {f"data.context.{key}.source": own for key, own in settings.context.items()}
+    if source is not None and not _is_own(decider, source):
+        overrides["data.source"] = source
+    data = _data_settings(decider, overrides | settings.overrides)
+    update: Json = {"end": None}
+    if decider.about["real_jumps"] and data.jumps is None:
+        update["jumps"] = "real"
+    data = data.model_copy(update=update)
+    chosen = data.model_copy(update={"symbols": list(symbols)}) if symbols else data
+    reading = read_source(data if name else chosen, every_column=False)
+    if name and reading.bars.symbols != (name,):
+        if len(reading.bars.symbols) == 1 and "symbol" not in reading.roles:
+            chosen = data.model_copy(update={"symbol": name})
+        reading = read_source(chosen, every_column=False)
+    if reading.problem:
+        raise UserError(reading.problem)
+    bars = with_context(reading.bars, reading.clocks, data)
+    _check_interval(bars, decider.about, data.source_name)
+    return replace(bars, columns=bars.costs | bars.columns)
+
+
+def download(fetch: Callable[[int, int], Any], since: int, now: int, needed: int, step: int) -> Any:
+    """A broker's bars up to `now`, with at least `needed` times before `since` if it has them."""
+    span = 2 * needed * step
+    for _ in range(TRIES):
+        frame = fetch(since - span, now)
+        times = frame["timestamp"].drop_duplicates() if len(frame) else ()
+        if sum(time.timestamp() * 1e6 < since for time in times) >= needed:
+            break
+        span *= LONGER
+    if not len(frame):
+        raise NotYetError("the broker has no bars of these symbols; check --symbols")
+    return frame
+
+
+def _is_own(decider: Decider, source: Any) -> bool:
+    """The file that it was trained on, grown since, keeps all that was said of its layout."""
+    trained = decider.policy and decider.policy.manifest.data
+    return bool(
+        trained
+        and isinstance(source, str | Path)
+        and absolute(str(source), Path.cwd()) == trained.settings["source"]
+    )
+
+
+def _data_settings(decider: Decider, overrides: Json) -> DataSettings:
+    about = decider.about
+    if decider.policy:
+        trained = decider.policy.manifest.data
+        if "data.source" not in overrides and trained and trained.settings["source"] == "DataFrame":
+            raise UserError("give the latest bars with --bars")
+        return settings_of(decider.policy, overrides).data
+    if "data.source" not in overrides:
+        raise UserError("a server has no bars; give them with --bars")
+    for name in about.get("context", ()):
+        if f"data.context.{name}.source" not in overrides:
+            raise UserError(f"a server has no context; give it with --context {name}=FILE")
+    costs = AccountSettings.parse(about["account"]).columns.values()
+    usual = {"timestamp", *PRICES, "volume", ADJUSTED, MEMBERSHIP, *costs}
+    data: Json = {
+        key: about[key] for key in ("timezone", "outside_range", "calendar") if key in about
+    }
+    data |= {
+        "columns": [name for name in about["columns"] if name not in usual],
+        "context": {name: {"delay": 0} for name in about.get("context", ())},  # the server's to add
+    }
+    sections = {key: about[key] for key in ("account", "rules", "book") if key in about}
+    return MarketSettings.parse(overridden(sections | {"data": data}, overrides)).data
+
+
+def _check_interval(bars: Bars, about: Json, source: str) -> None:
+    known = {interval_of(about, None if "book" in about else symbol) for symbol in bars.symbols}
+    if len(known) > 1:
+        raise UserError(
+            "these symbols have bars of different lengths; trade each length in its own --state, "
+            "with --symbols"
+        )
+    if len(bars) > len(bars.symbols) and not same_interval(bar_interval(bars), min(known)):
+        raise UserError(
+            f"the bars of {source} are {duration(bar_interval(bars))} apart, but the policy "
+            f"learned on bars {duration(min(known))} apart"
+        )

@@ -1,0 +1,281 @@
+"""Orders on their way to a broker. Each is in the journal before it is sent, and is looked up
+before it is sent again, so a step may end at any point."""
+
+import hashlib
+import math
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from rllib_masked_trading.data.reading.columns.headings import listing
+from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.live.brokers.interface import RejectedError
+from rllib_masked_trading.workflows.trade.journal import (
+    OPEN,
+    PLANNED,
+    SENDING,
+    SKIPPED,
+    Entry,
+    Head,
+    Journal,
+)
+from rllib_masked_trading.workflows.trade.link import Link
+from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
+
+FLATTEN, ACCEPTED, STOP = "flatten", "accepted", "stop_loss"  # reasons of its own
+POLL_SECONDS = 0.5
+CANCEL_SECONDS = 5  # that a cancel gets, whatever `wait` is
+LOOKS = 3  # at the positions, since an order may fill between its status and them
+SAME = 1e-6  # the share by which two quantities may differ
+
+
+class Router:
+    def __init__(
+        self, journal: Journal, link: Link, head: Head, settings: TradeSettings, now: int
+    ) -> None:
+        self._journal, self._link, self._head = journal, link, head
+        self._settings, self._now = settings, now
+        self.entries = journal.entries("booked IS NULL")
+        self.sent: list[Entry] = []  # by this call
+        self.capped: list[str] = []  # why each order that is held back is
+        self.outside: dict[str, float] = {}  # the broker's holdings that are not the book's
+        self.dust: dict[str, float] = {}  # by which it holds more, too little to trade
+
+    def record(
+        self, symbol: str, quantity: float, target: float, reason: str, **rest: Any
+    ) -> Entry:
+        """The same decision gets the same ids, even if the state has been lost."""
+        head, count = self._head, self._journal.count(self._head.bar)
+        key = f"{head.id} {head.bar} {count} {symbol} {quantity > 0} {reason}"
+        client_id = "mt" + hashlib.sha256(key.encode()).hexdigest()[:18]
+        entry = Entry(client_id, head.bar, symbol, quantity, target, reason, self._now, **rest)
+        self._journal.add(entry)
+        self.entries.append(entry)
+        return entry
+
+    def mark_booked(self, entries: Iterable[Entry], bar: int) -> None:
+        for entry in entries:
+            self._journal.change(entry, booked=bar)
+        self.entries = [entry for entry in self.entries if entry.booked is None]
+
+    def held(self, symbol: str) -> float:
+        """With the fills that the book has yet to enter."""
+        parts = [self._head.names[symbol]["quantity"], *(e.filled for e in self._of(symbol))]
+        return 0.0 if abs(total := sum(parts)) <= SAME * max(map(abs, parts)) else total
+
+    def tradable(self, symbol: str, quantity: float) -> float:
+        close = self._head.names[symbol]["closes"][-1]
+        return self._link.tradable(symbol, quantity, close) if quantity else 0.0
+
+    def sync(self) -> None:
+        for entry in self.entries:
+            if entry.state in (SENDING, OPEN):
+                self._look_up(entry)
+
+    def cancel(self, entries: Collection[Entry]) -> None:
+        """Returns only when none of them can fill any more."""
+        for entry in entries:
+            if entry.state == OPEN:
+                self._link.cancel(entry)
+            elif not entry.has_ended:
+                self._journal.change(entry, state=SKIPPED, note="it was not sent in its bar")
+        patience = max(self._settings.wait, CANCEL_SECONDS) * (not self._link.broker.keeps_batches)
+        deadline = time.monotonic() + patience
+        while True:
+            for entry in entries:
+                if entry.state == OPEN:
+                    self._look_up(entry)
+            if not (left := [f"{e.client_id} ({e.symbol})" for e in entries if e.state == OPEN]):
+                return
+            if time.monotonic() >= deadline:
+                raise NotYetError(
+                    f"the broker has not yet said that {', '.join(left[:3])} is filled or "
+                    "cancelled, and nothing more is ordered until it does"
+                )
+            time.sleep(POLL_SECONDS)
+
+    def differences(self, splitting: Mapping[str, float]) -> dict[str, float]:
+        """The broker's positions less the book's, where no order and no split that has come since
+        the last close explains that. Refused, unless the user accepts them."""
+        for _ in range(LOOKS):
+            if (theirs := self._link.positions()) is None:
+                return {}
+            self.outside = {s: q for s, q in theirs.items() if s not in self._head.names}
+            found = {s: (theirs.get(s, 0.0), self.held(s)) for s in self._head.names}
+            found = {s: own for s, own in found.items() if not self._agree(s, *own, splitting)}
+            if not found or not any(entry.state in (SENDING, OPEN) for entry in self.entries):
+                break
+            self.sync()
+        if found and not self._settings.accept_positions:
+            symbol, (there, here) = min(found.items())
+            others = f" (as do {listing(sorted(found)[1:])})" if len(found) > 1 else ""
+            raise UserError(
+                f"the broker's position in {symbol} differs{others}: it holds {there:.10g} and the "
+                f"book {here:.10g}, and no order explains that. To take the broker's, pass "
+                "--accept-positions"
+            )
+        return {symbol: there - here for symbol, (there, here) in found.items()}
+
+    def flatten(self) -> None:
+        """Put exits in place of all other orders."""
+        self.cancel([e for e in self.entries if e.reason != FLATTEN and not e.has_ended])
+        with self._journal.together():
+            for symbol, own in self._head.names.items():
+                held = self.held(symbol) * all(entry.has_ended for entry in self._of(symbol))
+                if quantity := held and self.tradable(symbol, -held - self.dust.get(symbol, 0.0)):
+                    rest = {"value": abs(quantity) * own["value"], "reduces": True}
+                    self.record(symbol, quantity, 0.0, FLATTEN, **rest)
+
+    def dispatch(self, splitting: Collection[str], caps: tuple[float, float]) -> None:
+        """Send what is ready, and wait a while for the fills that the rest depend on."""
+        broker, deadline = self._link.broker, time.monotonic() + self._settings.wait
+        while True:
+            self.capped = []
+            for entry in sorted(self._orders(), key=lambda entry: (entry.bar, entry.batch)):
+                if entry.state in (PLANNED, SENDING) and self._is_ready(entry, splitting, caps):
+                    self._send(entry)
+            if broker.has_stops:
+                self._rest_stops(splitting)
+            if not self.is_waiting or time.monotonic() >= deadline:
+                return
+            time.sleep(POLL_SECONDS)
+            for entry in self._orders():
+                if entry.state == OPEN:
+                    self._look_up(entry)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an order or a stop is to follow one that is open."""
+        broker, orders = self._link.broker, self._orders()
+        if broker.keeps_batches or not (sent := [e for e in orders if e.state == OPEN]):
+            return False
+        guarded = broker.has_stops and any(self._head.names[e.symbol]["stops"][1] for e in sent)
+        return guarded or any(e.state == PLANNED and self._awaited(e) for e in orders)
+
+    def _orders(self) -> list[Entry]:
+        return [e for e in self.entries if e.stop_price is None and e.reason != ACCEPTED]
+
+    def _of(self, symbol: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.symbol == symbol]
+
+    def _stops(self, symbol: str) -> list[Entry]:
+        return [entry for entry in self._of(symbol) if entry.stop_price is not None]
+
+    def _look_up(self, entry: Entry) -> bool:
+        """Whether the broker has it."""
+        if found := self._link.status(entry):
+            self._journal.change(entry, **found)
+        elif entry.state == OPEN and not any(entry is own for own in self.sent):
+            if not self._settings.accept_positions:
+                raise UserError(
+                    f"the broker took the order {entry.client_id} for {entry.symbol}, and no "
+                    "longer knows it. If this is the right account, pass --accept-positions"
+                )
+            self._journal.change(entry, state="cancelled", note="the broker no longer knew it")
+        return bool(found)
+
+    def _agree(self, symbol: str, there: float, here: float, splits: Mapping[str, float]) -> bool:
+        if math.isclose(there, here, rel_tol=SAME):
+            return True
+        if symbol in splits and abs(there - here * splits[symbol]) < 1:
+            return True
+        if self.tradable(symbol, there - here) == 0:
+            self.dust[symbol] = there - here
+            return True
+        rests = (
+            e.quantity - e.filled for e in self._orders() if e.state == OPEN and e.symbol == symbol
+        )
+        return any(0 < (there - here) / rest <= 1 + SAME for rest in rests if rest)
+
+    def _awaited(self, entry: Entry) -> list[Entry]:
+        """Those of its bar that have yet to fill first: of earlier batches, or of its name."""
+        if entry.reason == FLATTEN:
+            return []
+        own = [other for other in self._orders() if other.bar == entry.bar]
+        first = own[: own.index(entry)]
+        before = [e for e in first if e.batch < entry.batch or e.symbol == entry.symbol]
+        return [other for other in before if other.state != "filled"]
+
+    def _is_ready(
+        self, entry: Entry, splitting: Collection[str], caps: tuple[float, float]
+    ) -> bool:
+        awaited = self._awaited(entry)
+        if failed := [other for other in awaited if other.has_ended]:
+            return self._skip(entry, f"it follows one for {failed[0].symbol}, which did not fill")
+        if entry.symbol in splitting and entry.reason != FLATTEN:
+            return self._skip(entry, "a split comes first")
+        if any(e.state != OPEN or not self._link.broker.keeps_batches for e in awaited):
+            return False
+        if not entry.reduces and (problem := self._over_a_cap(entry, *caps)):
+            self.capped.append(problem)
+            return False
+        self.cancel([stop for stop in self._stops(entry.symbol) if not stop.has_ended])
+        changed = (e for e in self._of(entry.symbol) if e.stop_price or e.reason == ACCEPTED)
+        if any(e.filled and (entry.reason != FLATTEN or self._is_after(e, entry)) for e in changed):
+            return self._skip(entry, "its position has changed since the close")
+        return True
+
+    def _is_after(self, entry: Entry, other: Entry) -> bool:
+        return self.entries.index(entry) > self.entries.index(other)
+
+    def _skip(self, entry: Entry, why: str) -> bool:
+        self._journal.change(entry, state=SKIPPED, note=why)
+        return False
+
+    def _over_a_cap(self, entry: Entry, order: float, turnover: float) -> str | None:
+        what = f"the order for {entry.symbol}, worth {entry.value:,.2f},"
+        if entry.value > order:
+            return f"{what} is over the cap of {order:,.2f} (--max-order)"
+        if turnover < math.inf:
+            today = self._journal.entries("bar >= ? AND stop_price IS NULL", self._head.day)
+            shares = [1 if e.state == OPEN else e.filled / e.quantity for e in today if e.value]
+            values = [e.value for e in today if e.value]
+            if entry.value + sum(map(math.prod, zip(shares, values, strict=True))) > turnover:
+                return f"{what} would pass the day's cap of {turnover:,.2f} (--max-turnover)"
+        return None
+
+    def _send(self, entry: Entry) -> None:
+        if self._look_up(entry):
+            return
+        self._journal.change(entry, state=SENDING)
+        self.sent.append(entry)
+        try:
+            self._link.send(entry)
+        except RejectedError as error:
+            if not self._look_up(entry):  # it may be refusing a second copy of one that was slow
+                self._journal.change(entry, state="rejected", note=str(error))
+            return
+        self._journal.change(entry, state=OPEN)
+        self._look_up(entry)
+
+    def _rest_stops(self, splitting: Collection[str]) -> None:
+        """One for each position that no order is changing. One that the broker has refused or has
+        begun to fill in this bar is left to the next close."""
+        for symbol in self._head.names:
+            stops, wanted = self._stops(symbol), self._wanted_stop(symbol)
+            if symbol in splitting or any(e.filled or e.state == "rejected" for e in stops):
+                continue
+            standing = [stop for stop in stops if not stop.has_ended]
+            same = [stop for stop in standing if (stop.quantity, stop.stop_price) == wanted]
+            self.cancel([stop for stop in standing if stop not in same])
+            if wanted and not same and not any(stop.filled for stop in stops):
+                same = [
+                    self.record(symbol, wanted[0], 0.0, STOP, stop_price=wanted[1], reduces=True)
+                ]
+            for stop in same:
+                if stop.state in (PLANNED, SENDING):
+                    self._send(stop)
+
+    def _wanted_stop(self, symbol: str) -> tuple[float, float] | None:
+        own, held = self._head.names[symbol], self.held(symbol)
+        orders = [entry for entry in self._orders() if entry.symbol == symbol]
+        if self._head.flat or any(entry.state in (SENDING, OPEN) for entry in orders):
+            return None
+        price, after = own["stops"]
+        bought = [entry for entry in orders if entry.filled * held > 0]
+        if held * own["quantity"] <= 0:  # a new position's stop follows the price that it got
+            price = after and bought and after * bought[-1].price / own["closes"][-1]
+        elif bought:
+            price = after or price
+        quantity = price and self.tradable(symbol, -held)
+        return (quantity, price) if quantity else None
