@@ -13,9 +13,9 @@ from torch import nn
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.flatten import Structured
 from rllib_masked_trading.networks.checks import check_restored, try_out
+from rllib_masked_trading.networks.encoded import EncodedTower, RecurrentTower
 from rllib_masked_trading.networks.encoders import ENCODERS, Recurrent, dense
 from rllib_masked_trading.networks.perceptron import Perceptron
-from rllib_masked_trading.networks.recurrent import RecurrentTower
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import (
     RECURRENT,
@@ -86,7 +86,7 @@ def _built_in(architecture: Architecture, space: Box, outputs: int, output_gain:
     encoder = ENCODERS[name](math.prod(space.shape), architecture.window, activation, **options)
     head = dense((encoder.size, *architecture.hidden, outputs), activation, output_gain)
     module = nn.Sequential(OrderedDict(encoder=encoder, head=head))
-    tower = (RecurrentTower if isinstance(encoder, Recurrent) else ModuleTower)(module)
+    tower = (RecurrentTower if isinstance(encoder, Recurrent) else EncodedTower)(module)
     tower.state_size = getattr(encoder, "state_size", 0)
     tower.input_names = [f"encoder.{name}" for name in encoder.input_names]
     return tower

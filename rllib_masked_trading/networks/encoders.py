@@ -134,11 +134,15 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         bars, rest = _bars(x, self.window)
         present = self.activation(self.present(torch.cat([bars[:, -1], rest], 1)))
-        values = self.embedding(bars).unflatten(2, (self.heads, -1))  # [B, bars, heads, d]
-        keys = values + self.position.unflatten(1, (self.heads, -1))
-        query = self.query(present).unflatten(1, (1, self.heads, -1))
-        weights = ((keys * query).sum(3, keepdim=True) / math.sqrt(keys.shape[3])).softmax(1)
-        return torch.cat([(weights * values).sum(1).flatten(1), present], 1)
+        # A bar's value is its embedding, and its key is that plus its position. Both are linear,
+        # so the query meets the raw bars, and only their mix is embedded. The batch is last.
+        weight = self.embedding.weight.unflatten(0, (self.heads, -1))  # [heads, d, width]
+        query = self.query(present).T.unflatten(0, (self.heads, -1)) / math.sqrt(weight.shape[1])
+        bars = bars.permute(1, 2, 0).contiguous()
+        logits = self.position.unflatten(1, (self.heads, -1)).transpose(0, 1) @ query
+        logits = logits + ((weight.transpose(1, 2) @ query).unsqueeze(1) * bars).sum(2)
+        mix = (logits.softmax(1).unsqueeze(2) * bars).sum(1)  # [heads, width, B]
+        return torch.cat([(weight @ mix).flatten(0, 1).T + self.embedding.bias, present], 1)
 
 
 ENCODERS: dict[str, Callable[..., Recurrent | Conv | Attention]] = {

@@ -13,10 +13,10 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.distribution import masked_parameters
 from rllib_masked_trading.networks.building import build_set_towers, build_tower
+from rllib_masked_trading.networks.encoded import EncodedTower
 from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
 from rllib_masked_trading.networks.perceptron import Perceptron
-from rllib_masked_trading.networks.recurrent import RecurrentTower
 from rllib_masked_trading.networks.sets import SetTower
 from rllib_masked_trading.networks.settings import OPTIONS, Architecture, Window, network_name
 from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
@@ -198,7 +198,7 @@ class Network(nn.Module):
             return Outputs(tower.of(weights, Inputs(features.flatten(0, -2), mask)))
         if tower.state_size and state is None:
             state = features.new_zeros(features.shape[-2], tower.state_size)
-        forward = tower.by_torch if isinstance(tower, RecurrentTower) else tower.forward
+        forward = tower.by_torch if isinstance(tower, EncodedTower) else tower.forward
         return forward(Inputs(features, inputs.mask, state))
 
     def acting_weights(self) -> dict[str, Tensor]:

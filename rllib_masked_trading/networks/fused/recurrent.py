@@ -4,18 +4,16 @@ A step is three perceptrons, with the cell between them: one of the input, one o
 the head.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy, inlined
 from rllib_masked_trading.networks.fused import cells
+from rllib_masked_trading.networks.fused.parts import Parts
 from rllib_masked_trading.networks.fused.passes import (
     ROWS,
-    Fused,
     Passes,
-    Workspace,
     backward_block,
     forward_block,
     forward_inputs,
@@ -95,63 +93,23 @@ def _backward(
             backward_block(onward, count)
 
 
-class FusedRecurrent:
-    """`sizes` are those of the three perceptrons. `order` has, for each of them, the places in
-    `weights` of its own, as a `Perceptron` lays them out."""
+def forward(parts: Parts, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, Unrolled]:
+    """`[outputs, L × B]`, from `features [L, B, D]` and the `state [B, S]` before them."""
+    (length, count, width), (size, gated) = features.shape, parts.sizes[1]
+    if (width, state.shape) != (parts.sizes[0][0], (count, gated - 2 * size)):
+        raise ValueError(f"{features.shape} and a state of {state.shape} misfit the network")
+    states = np.empty((length + 1, *state.shape), np.float32)
+    states[0] = state
+    unrolled = Unrolled(features, states, np.empty((length, count, 4 * size), np.float32))
+    output = np.empty((parts.sizes[2][-1], length, count), np.float32)
+    parts.run(lambda own, rows: _forward(own, tuple(unrolled), rows, output), count, length)
+    return output.reshape(len(output), length * count), unrolled
 
-    def __init__(
-        self,
-        sizes: Sequence[Sequence[int]],
-        tanh: bool,
-        order: Sequence[np.ndarray],
-        weights: np.ndarray,
-        gradient: np.ndarray | None,
-        bfloat16: bool,
-    ) -> None:
-        self._sizes, self._tanh, self._order, self._bfloat16 = sizes, tanh, order, bfloat16
-        self._weights, self._gradient, self._size = weights, gradient, sizes[1][0]
-        self._state_size = sizes[1][1] - 2 * self._size
-        self._split = Fused(sizes[0], tanh, weights, None).split
-        self._spaces: dict[int, list[Workspace]] = {}
 
-    def forward(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, Unrolled]:
-        """`[outputs, L × B]`, from `features [L, B, D]` and the `state [B, S]` before them."""
-        length, count, width = features.shape
-        if (width, state.shape) != (self._sizes[0][0], (count, self._state_size)):
-            raise ValueError(f"{features.shape} and a state of {state.shape} misfit the network")
-        states = np.empty((length + 1, *state.shape), np.float32)
-        states[0] = state
-        unrolled = Unrolled(features, states, np.empty((length, count, 4 * self._size), np.float32))
-        output = np.empty((self._sizes[2][-1], length, count), np.float32)
-        self._split(
-            np.arange(count),
-            lambda thread, rows: _forward(self._parts(thread), tuple(unrolled), rows, output),
-            length,
-        )
-        return output.reshape(len(output), length * count), unrolled
-
-    def backward(self, unrolled: Unrolled, d_output: np.ndarray) -> None:
-        assert self._gradient is not None
-        length, count, _ = unrolled.features.shape
-        d_output = d_output.reshape(self._sizes[2][-1], length, count)
-        carry = np.zeros((count, self._size), np.float32)
-
-        def work(thread: int, rows: np.ndarray) -> list[np.ndarray]:
-            _backward(self._parts(thread, learning=True), tuple(unrolled), rows, d_output, carry)
-            gradients = [np.empty(len(places), np.float32) for places in self._order]
-            for space, gradient in zip(self._spaces[thread], gradients, strict=True):
-                space.store(gradient)
-            return gradients
-
-        shares = self._split(np.arange(count), work, length)
-        for places, first, *others in zip(self._order, *shares, strict=True):
-            self._gradient[places] = sum(others, first)
-
-    def _parts(self, thread: int, learning: bool = False) -> tuple:
-        if thread not in self._spaces:
-            self._spaces[thread] = [
-                Workspace(sizes, self._tanh, to_inputs=i > 0, bfloat16=self._bfloat16)
-                for i, sizes in enumerate(self._sizes)
-            ]
-        pairs = zip(self._spaces[thread], self._order, strict=True)
-        return tuple(space.load(self._weights.take(own), learning) for space, own in pairs)
+def backward(parts: Parts, unrolled: Unrolled, d_output: np.ndarray) -> None:
+    length, count, _ = unrolled.features.shape
+    d_output = d_output.reshape(parts.sizes[2][-1], length, count)
+    carry = np.zeros((count, parts.sizes[1][0]), np.float32)
+    parts.differentiate(
+        lambda own, rows: _backward(own, tuple(unrolled), rows, d_output, carry), count, length
+    )

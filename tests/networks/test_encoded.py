@@ -1,4 +1,4 @@
-"""The compiled GRU and LSTM, against torch's own under autograd."""
+"""The compiled cells and heads, against torch's own under autograd."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ from tests.networks.test_towers import built
         ({"network_options": {"size": 33}, "activation": "tanh"}, (6, 53), 1, True),
     ],
 )
-@pytest.mark.parametrize("network", ["gru", "lstm"])
+@pytest.mark.parametrize("network", ["gru", "lstm", "conv", "attention"])
 @torch.no_grad()
 def test_outputs_states_and_gradients_equal_torchs(
     network, settings, shape, threads, rounds, monkeypatch
@@ -26,6 +26,8 @@ def test_outputs_states_and_gradients_equal_torchs(
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(passes, "MIN_WORK", 1)
     torch.manual_seed(0)
+    if not (recurrent := network in ("gru", "lstm")):
+        settings, shape = settings | {"network_options": {}}, shape[-1:]
     fast = built(network, **settings).actor
     fast.rounds, gradients = rounds, torch.full((2, fast.count), 9.0)
     weights = torch.randn(fast.count) * 0.2
@@ -40,10 +42,11 @@ def test_outputs_states_and_gradients_equal_torchs(
 
     x, state = torch.randn(*shape, 11) * 3, torch.randn(shape[-1], fast.state_size)
     rows = x[..., 0].numel()
-    for positions in (None, torch.randint(rows, (2 * rows,))):  # DQN wants some steps twice
+    twice = torch.randint(rows, (2 * rows,))  # as DQN wants some steps
+    for positions in (None, twice)[: 1 + recurrent]:
         inputs = Inputs(x, None, state, positions)
-        for pair in zip(fast.forward(inputs), general.forward(inputs), strict=True):
-            assert_close(*pair)
+        for part in range(1 + recurrent):  # the output, and the state
+            assert_close(fast.forward(inputs)[part], general.forward(inputs)[part])
         assert_close(output := fast.record(inputs), general.record(inputs))
         d_output = torch.randn_like(output)
         fast.backward(d_output), general.backward(d_output)
