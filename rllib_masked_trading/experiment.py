@@ -37,8 +37,8 @@ NEUTRAL_FEATURES = [
     *FIRST_FEATURES,
     *({"name": "momentum", "bars": bars, "rank": True} for bars in (21, 252)),
 ]
-# Futures are held for months, on the trends of a month, a quarter and a year.
-FUTURES_FEATURES = [{"name": "trend", "bars": bars} for bars in (21, 63, 252)]
+# Futures are held for months. These change so slowly that earlier bars of them add only noise.
+FUTURES_DEFAULTS = {"data.features": ["trend", "carry"], "data.window": 1}
 NEUTRAL_BARS = 2000  # daily ones, that the median name needs for either
 ENV_SECTIONS = ("env", "reward", "algorithm", "run")  # all others are for markets
 _MARKET_ONLY = ("reward.drawdown_penalty", "reward.function", "algorithm.forecaster.enabled")
@@ -171,8 +171,9 @@ class Experiment(MarketSettings):
             defaults["run.steps"] = max(steps, MIN_BOOK_STEPS)
             if self.book.max_net and len(bars.symbols) > 1 and _span_years_of_days(bars):
                 defaults["data.features"] = NEUTRAL_FEATURES
-        if bars.futures and bars.futures.symbols.mean() > 0.5 and _span_years_of_days(bars):
-            defaults["data.features"] = FUTURES_FEATURES
+        unset = not self.data.model_fields_set & {"features", "columns"}
+        if unset and bars.is_future.mean() > 0.5 and _span_years_of_days(bars):
+            defaults |= FUTURES_DEFAULTS
         return self.inheriting(defaults) if defaults else self
 
     @property

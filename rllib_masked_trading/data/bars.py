@@ -101,6 +101,10 @@ class Bars:
         return replace(self, **self.held, held={}) if self.held else self  # type: ignore[arg-type]
 
     @property
+    def contract_close(self) -> np.ndarray:
+        return self.held.get("close", self.close)
+
+    @property
     def fx_rate(self) -> np.ndarray:
         return self.costs[FX_RATE] if FX_RATE in self.costs else np.ones(len(self))
 

@@ -99,6 +99,13 @@ def trend(close: Array, *, bars: int = 252) -> Array:
     return ratio(log_return(close, bars=bars), np.sqrt(total(returns * returns, bars)))
 
 
+@feature("carry", history=_changes, fewest=2)
+def carry(close: Array, contract_close: Array, *, bars: int = 252) -> Array:
+    """The part of `trend` that came from rolling into cheaper contracts. A share has none."""
+    returns, rolled = log_return(close), log_return(close / contract_close, bars=bars)
+    return ratio(rolled, np.sqrt(total(returns * returns, bars)))
+
+
 @feature("range", history=0)
 def log_range(high: Array, low: Array) -> Array:
     return log(high / low)

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from itertools import compress
 from pathlib import Path
 from string import Template
 
@@ -23,14 +24,14 @@ TEMPLATE = Template("""\
 $found
 data:
   source: $source  # a path counts from this file
-${calendar}  features: [returns, volatility, range, volume]
+${calendar}  ${own}features: [returns, volatility, range, volume]
   # Your own columns, as further features. Each must be known at its bar's close.
   # columns: $columns
-  window: 8  # bars of features in one observation
+  ${own}window: 8  # bars of features in one observation
   split: {validation: 0.15, test: 0.15}  # shares of the time span, or start dates
 $jumps
 account:
-  cash: 100000
+${futures}  cash: 100000
   positions: [-1, -0.5, 0, 0.5, 1]  # shares of equity; [0, 1] is long only
   fee_bps: 1  # set these to your broker's costs: they decide what is worth trading
   fee_fixed: 0
@@ -61,6 +62,13 @@ BOOK = Template("""\
 
 """)
 
+# With these, the features and the window are left to their defaults.
+FUTURES = Template("""\
+  target_volatility: 0.1  # of level 1, for a year, since some futures are far wilder than others
+  by_symbol:  # give each its multiplier, costs and any currency: see docs/futures.md
+$symbols""")
+FUTURE = "{future: true, multiplier: 1, fee_per_share: 0, spread: 0}"
+
 JUMPS = """\
   # These prices jump as if by a split. Check each: `adjust` takes it for one, and `real` keeps it
   # as a profit or loss.
@@ -76,7 +84,7 @@ def starter_experiment(source: str, relative_to: Path) -> str:
     """
     settings = DataSettings.parse({"source": source}, "data")
     columns: list[str] = []
-    book = jumps = calendar = ""
+    book = jumps = calendar = futures = ""
     try:
         reading = read_source(settings, every_column=True)
         summary = inspect(settings, reading)
@@ -93,6 +101,13 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         if not source.startswith("synthetic:") and (proposal := propose(reading.bars)):
             calendar = _calendar(proposal)
         problems = summary["problems"]
+        if held := reading.bars.futures:
+            each = (
+                f"    {_quoted(s)}: {FUTURE}\n"
+                for s in compress(reading.bars.symbols, held.symbols)
+            )
+            futures = FUTURES.substitute(symbols="".join(each))
+            problems = [*problems, "give each future its terms in account.by_symbol below."]
         if summary["jumps"]:
             lines = (f"    {_quoted(k)}: adjust  # {v}\n" for k, v in summary["jumps"].items())
             jumps = JUMPS + "".join(lines)
@@ -113,6 +128,8 @@ def starter_experiment(source: str, relative_to: Path) -> str:
         book=book,
         jumps=jumps,
         calendar=calendar,
+        futures=futures,
+        own="# " * bool(futures),
         columns=f"[{', '.join(map(_quoted, columns or ['my_signal']))}]",
     )
 

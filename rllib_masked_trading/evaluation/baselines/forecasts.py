@@ -47,6 +47,12 @@ class Inputs:
         total = np.bincount(close, np.where(counts, values, 0))
         return values - (total / np.maximum(np.bincount(close, counts), 1))[close]
 
+    def by_risk(self, returns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Futures differ a hundredfold in size, so theirs are those of a position at level 1."""
+        if not self.scenario.bars.futures:
+            return returns
+        return returns * self.scenario.term("level_weight", rows)
+
     def returns(self, periods: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows, and the returns that an order at each would have met. None leaves the period."""
         spans = [np.arange(first, last - horizon) for first, last in periods if first >= 0]
@@ -60,6 +66,7 @@ class Inputs:
         (rows, y), inputs = self.returns(periods, horizon), lags * self.features.shape[1]
         if not len(rows):
             return np.zeros((0, inputs), np.float32), y
+        y = self.by_risk(y, rows)
         y = self.relative(y, rows) if self.neutral else y
         y = y.clip(y.mean() - fitting.OUTLIER * y.std(), y.mean() + fitting.OUTLIER * y.std())
         kept = sample(len(rows), numbers // max(inputs, 12))
@@ -129,7 +136,7 @@ def _boosted(model: Any, lags: int, inputs: Inputs, rows: np.ndarray) -> np.ndar
 
 def trends(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[Forecast]:
     """The past return, over each lookback that some symbol's training period is twice as long as,
-    and over the shortest. In any book it is relative to the other names: momentum."""
+    and over the shortest. In a book of shares it is relative to the other names: momentum."""
     for lookback in LOOKBACKS:
         if lookback == LOOKBACKS[0] or 2 * lookback <= np.diff(train).max():
             yield Forecast(partial(_past_return, lookback), {"lookback": lookback})
@@ -140,4 +147,11 @@ def _past_return(lookback: int, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
     first = bars.offsets[np.searchsorted(bars.offsets, rows, "right") - 1]
     change = np.log(bars.close[rows] / bars.close[np.maximum(rows - lookback, first)])
     change[rows - lookback < first] = np.nan
-    return np.nan_to_num(inputs.relative(change, rows) if inputs.scenario.book else change)
+    change = inputs.by_risk(change, rows)
+    return np.nan_to_num(
+        inputs.relative(change, rows) if compares_names(inputs.scenario) else change
+    )
+
+
+def compares_names(scenario: Scenario) -> bool:
+    return bool(scenario.book and not scenario.bars.futures)

@@ -40,6 +40,8 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
             "buy_and_hold": equal_weight.held(holder),
             "equal_weight": equal_weight.rebalanced(holder),
         }
+        if scenario.bars.futures:  # at equal weights, the wildest would be all of the risk
+            curves["long_under_rules"] = _stay_long(scenario)
     else:
         curves = {"buy_and_hold": _stay_long(holder), "long_under_rules": _stay_long(scenario)}
         if np.array_equal(curves["buy_and_hold"].equity, curves["long_under_rules"].equity):

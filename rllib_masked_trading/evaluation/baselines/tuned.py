@@ -77,7 +77,7 @@ class Baseline(NamedTuple):
 
 
 def names(scenario: Scenario) -> tuple[str, ...]:
-    return (*FITTED, "momentum" if scenario.book else "trend")
+    return (*FITTED, "momentum" if forecasts.compares_names(scenario) else "trend")
 
 
 def run_tuned(

@@ -26,6 +26,7 @@ EXACT = [
         {"name": "trend", "bars": 45},
         np.log(talib.ROCR(CLOSE, 45)) / talib.SUM(RETURNS**2, 45) ** 0.5,
     ),
+    ({"name": "carry", "bars": 45}, 0 * talib.ROCR(CLOSE, 45)),  # of shares; see test_futures.py
     ("range", np.log(HIGH / LOW)),
     ({"name": "volume", "bars": 7}, np.log1p(VOLUME / talib.SMA(VOLUME, 7))),
     ({"name": "ma_distance", "bars": 200}, np.log(CLOSE / talib.SMA(CLOSE, 200))),
@@ -166,6 +167,6 @@ def test_a_lookback_has_a_limit():
 def test_the_defaults_that_saved_policies_rely_on():
     histories = {name: read_feature({"name": name, "of": "x"}).history for name in FEATURES}
     assert list(histories.values()) == [
-        *(1, 20, 20, 252, 0, 19, 19, 100, 140, 130, 175, 19, 140, 13, 280),
+        *(1, 20, 20, 252, 252, 0, 19, 19, 100, 140, 130, 175, 19, 140, 13, 280),
         *(19, 19, 19, 19, 19, 1, 0, 0, 0, 1),
     ]

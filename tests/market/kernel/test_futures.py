@@ -1,11 +1,14 @@
 """Futures and currencies, worked by hand."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_masked_trading import Experiment, UserError
+from rllib_masked_trading import Experiment, UserError, load_bars
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.features.planning import plan_features
 from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.reading.template import starter_experiment
 from tests.market.panels import START, asking, panel, trade
 
 FREE = {"cash": 1000, "fee_bps": 0, "slippage_bps": 0}
@@ -52,6 +55,11 @@ def test_features_see_points_over_the_last_close():
     data = {"source": rolled().drop(columns="target")}
     close = read_bars(Experiment(data=data, account=FUTURE).data).close
     assert close[1:] / close[:-1] - 1 == pytest.approx([0, 10 / 100, 0, -2 / 50])
+    data |= {"features": [{"name": name, "bars": 4} for name in ("trend", "carry")]}
+    settings = Experiment(data=data, account=FUTURE).data
+    bars, noise = read_bars(settings), np.hypot(np.log(1.1), np.log(0.96))
+    found = [values[-1] for values in plan_features(settings, bars).raw(bars)]
+    assert found == pytest.approx(np.log([1.1 * 0.96, 110 / 50]) / noise)
 
 
 def price(bars):
@@ -106,6 +114,17 @@ def test_a_rate_that_is_not_known_is_refused(fx, message):
         read_bars(
             Experiment.load({"data": {"source": panel(A=[1, 2, 1])}, "account": account}).data
         )
+
+
+def test_init_writes_an_experiment_that_trades_futures_on_their_own_defaults(tmp_path):
+    load_bars("synthetic:futures?bars=2100&symbols=2").to_parquet(tmp_path / "bars.parquet")
+    (path := tmp_path / "own.yaml").write_text(
+        starter_experiment(f"{tmp_path}/bars.parquet", tmp_path)
+    )
+    experiment = Experiment.load(path)
+    bars = read_bars(experiment.data)
+    assert bars.futures.symbols.all()
+    assert experiment.suited_to(bars).data.features == ["trend", "carry"]
 
 
 def test_a_file_of_rates_counts_from_the_experiment_and_keeps_its_delay(tmp_path):
