@@ -40,6 +40,7 @@ lowest-setup: $(LOWEST)/.installed
 
 bench-setup: setup  ## Install the peers that benchmarks/ runs against
 	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) --no-deps gym-trading-env  # it pins an old ccxt, for a downloader that is not used
 
 .venv/.product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -46,6 +46,7 @@ _HOMES = {
     "tune": "workflows.sweep.command",
     "walk_forward": "workflows.sweep.walk_forward",
     "replay_log": "workflows.serve.log_replay",
+    "download": "workflows.download",
     "trade": "workflows.trade.command",
     "trade_report": "workflows.trade.report",
     "Broker": "live.brokers.interface",
@@ -88,6 +89,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from rllib_masked_trading.policy.policy import Policy as Policy
     from rllib_masked_trading.workflows.backtest import backtest as backtest
     from rllib_masked_trading.workflows.compare import compare as compare
+    from rllib_masked_trading.workflows.download import download as download
     from rllib_masked_trading.workflows.evaluate import evaluate as evaluate
     from rllib_masked_trading.workflows.features import load_features as load_features
     from rllib_masked_trading.workflows.serve.log_replay import replay_log as replay_log

@@ -120,6 +120,25 @@ def init(
 
 
 @app.command()
+def download(
+    symbols: Annotated[list[str] | None, typer.Argument(help="As the broker names them.")] = None,
+    broker: Annotated[str | None, typer.Option(help="alpaca, or ccxt:EXCHANGE.")] = None,
+    interval: Annotated[str | None, typer.Option(help="Such as 5m or 1h. Unset: 1d.")] = None,
+    start: Annotated[str | None, typer.Option(help="A date or a time, in UTC.")] = None,
+    end: Annotated[str | None, typer.Option(help="Get bars before this. Unset: now.")] = None,
+    out: Annotated[str, typer.Option(help="The file to write or extend.")] = "bars.parquet",
+) -> None:
+    """Get a broker's history, or extend an earlier download."""
+    from rllib_masked_trading.workflows.download import download
+
+    names = [name for given in symbols or () for name in given.split(",") if name]
+    done = download(names, out=out, broker=broker, interval=interval, start=start, end=end)
+    print(f"{done.path} has {done.bars:,} bars, of which {done.added:,} are new.")
+    for note in done.notes:
+        print(f"Note: {note}")
+
+
+@app.command()
 def inspect(
     source: Annotated[
         str, typer.Argument(help="Bars (a file, folder, glob, URI, sample:sp500) or an experiment.")

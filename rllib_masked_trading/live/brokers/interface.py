@@ -32,6 +32,8 @@ class Setup:
     """That of `--state`. It is there once an order is sent."""
     timezone: str = "UTC"
     """Of times that carry none. A daily bar is stamped at its date's midnight there."""
+    symbols: tuple[str, ...] = ()
+    """Those of the book, as far as they are known before its bars are read."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,9 @@ class Broker(ABC):
     """Whether it takes tickets with a `stop_price`. If not, stops are judged at each close."""
     keeps_batches: bool = False
     """Whether it takes a bar's tickets all at once, and itself keeps them in their `batch`es."""
+    doubt_seconds: float = 0.0
+    """How long an order that got no reply may take to show in `status`. Set it unless the broker
+    refuses every second order with one `client_id`."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -69,7 +69,9 @@ class Router:
 
     def sync(self) -> None:
         for entry in self.entries:
-            if entry.state in (SENDING, OPEN):
+            lost = entry.state in (SENDING, OPEN) and not self._look_up(entry)
+            if lost and entry.state == SENDING and (wait := self._link.broker.doubt_seconds):
+                time.sleep(wait)  # it may still be on its way
                 self._look_up(entry)
 
     def cancel(self, entries: Collection[Entry]) -> None:

@@ -104,12 +104,13 @@ class Step:
     ) -> None:
         settings, given = self._settings, self._broker
         if stored:
-            interval, zone = stored.interval, stored.timezone
+            interval, zone, symbols = stored.interval, stored.timezone, tuple(stored.names)
         else:
             assert decider
             first = None if "book" in decider.about else next(iter(settings.symbols or ()), None)
             interval, zone = interval_of(decider.about, first), decider.about["timezone"]
-        setup = Setup(timedelta(microseconds=interval), settings.live, self._folder, zone)
+            symbols = tuple(settings.symbols or decider.about.get("universe", ()))
+        setup = Setup(timedelta(microseconds=interval), settings.live, self._folder, zone, symbols)
         broker = given if isinstance(given, Broker) else guarded("open", open_broker, given, setup)
         name = given if isinstance(given, str) else type(given).__name__
         _check_money(broker, name, stored, settings)
