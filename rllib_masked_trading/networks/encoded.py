@@ -84,7 +84,8 @@ class RecurrentTower(EncodedTower):
 
     def _forward(self, fused: Parts, inputs: Inputs) -> Outputs:
         output, unrolled = _unroll(fused, inputs)
-        return Outputs(output, torch.from_numpy(unrolled.states[-1]))
+        self._unrolled = None  # it has been written over
+        return Outputs(output, torch.from_numpy(unrolled.states[-1].copy()))
 
     def _record(self, fused: Parts, inputs: Inputs) -> Tensor:
         output, unrolled = _unroll(fused, inputs)

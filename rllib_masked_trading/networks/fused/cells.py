@@ -4,25 +4,26 @@
 The state is h, and for an LSTM then c. Each loop touches few arrays, so that it runs in vectors.
 """
 
+import math
+
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.networks.fused.products import _TANH_LIMIT, _lambert
 
-_ABOVE, _BELOW = (tuple(map(np.float32, part.coef[::-1])) for part in _lambert())
-_ZERO, _HALF, _ONE, _LIMIT = map(np.float32, (0, 0.5, 1, _TANH_LIMIT))
+_ONE, _TWO, _LN2, _LIMIT = map(np.float32, (1, 2, math.log(2), 40))
+_SERIES = tuple(np.float32((-1) ** k / math.factorial(k)) for k in range(5, -1, -1))  # of exp(-x)
 
 
 @inlined
-def _tanh(x: np.float32) -> np.float32:
-    x = _LIMIT if x > _LIMIT else x
-    x = -_LIMIT if x < -_LIMIT else x
-    square, above, below = x * x, _ZERO, _ZERO
-    for coefficient in _ABOVE:
-        above = above * square + coefficient
-    for coefficient in _BELOW:
-        below = below * square + coefficient
-    return x * above / below
+def _squash(x: np.float32, scale: np.float32) -> np.float32:
+    """The sigmoid at a `scale` of 1, and tanh at 2. Unlike the library's, it runs in vectors."""
+    x *= scale
+    x = _LIMIT if x > _LIMIT else -_LIMIT if x < -_LIMIT else x
+    exponent = np.int32(np.float32(127.5) - x * (_ONE / _LN2))  # of exp(-x), as a float32 has it
+    rest, series = x + (np.float32(exponent) - np.float32(127)) * _LN2, np.float32(1 / 720)
+    for coefficient in _SERIES:
+        series = series * rest + coefficient
+    return scale / (_ONE + series * np.int32(exponent << 23).view(np.float32)) - (scale - _ONE)
 
 
 @inlined
@@ -39,9 +40,9 @@ def step(
             for j in range(size):
                 last[j] = other[j]
                 other[j] *= gates[j]
-        scale = _ONE if gate == 2 else _HALF  # a sigmoid is a tanh at half the scale
+        scale = _TWO if gate == 2 else _ONE
         for j in range(size):
-            out[j] = _tanh((first[j] + other[j]) * scale) * scale + (_ONE - scale)
+            out[j] = _squash(first[j] + other[j], scale)
     if not lstm:
         for j in range(size):
             state[j] = new[j] + second[j] * (state[j] - new[j])
@@ -50,7 +51,7 @@ def step(
     for j in range(size):
         cell[j] = second[j] * cell[j] + gates[j] * new[j]
     for j in range(size):
-        state[j] = last[j] * _tanh(cell[j])
+        state[j] = last[j] * _squash(cell[j], _TWO)
 
 
 @inlined
@@ -97,7 +98,7 @@ def lstm_back(
     d_keep, d_new, d_show = d_gates[size:], d_gates[2 * size :], d_gates[3 * size :]
     old, cell = before[size:], after[size:]
     for j in range(size):
-        d_show[j] = _tanh(cell[j])
+        d_show[j] = _squash(cell[j], _TWO)
     for j in range(size):
         carry[j] += d_h[j] * show[j] * (_ONE - d_show[j] * d_show[j])
     for j in range(size):

@@ -13,6 +13,7 @@ from rllib_masked_trading.networks.fused.passes import (
     backward_block,
     forward_block,
 )
+from rllib_masked_trading.networks.fused.prefetch import aligned_zeros
 
 
 class Parts:
@@ -34,9 +35,13 @@ class Parts:
         self._weights, self._gradient = weights, gradient
         self._split = Fused(sizes[0], tanh, weights, None).split
         self._spaces: dict[int, list[Workspace]] = {}
+        self._seen, self._flat = np.zeros(0, np.float32), list[np.ndarray]()
+        self._loaded: set[int] = set()  # the threads whose workspaces hold `_flat`
+        self._spare = np.zeros(0, np.float32)
 
     def run(self, work: Callable[[tuple, np.ndarray], None], rows: int, times: int = 1) -> None:
         """`work(the passes of each part, some rows)`, over threads as `Fused.split` has it."""
+        self._gather()
         self._split(np.arange(rows), lambda thread, own: work(self._passes(thread), own), times)
 
     def differentiate(
@@ -52,9 +57,22 @@ class Parts:
             return gradients
 
         assert self._gradient is not None
+        self._gather()
         shares = self._split(np.arange(rows), share, times)
         for places, first, *others in zip(self._order, *shares, strict=True):
             self._gradient[places] = sum(others, first)
+
+    def spare(self, count: int) -> np.ndarray:
+        """So many floats, until the next call. New memory would be faulted in at every step."""
+        if len(self._spare) < count:
+            self._spare = aligned_zeros(count, np.float32)
+        return self._spare[:count]
+
+    def _gather(self) -> None:
+        """Only if the weights have changed, as they do not between the steps of a rollout."""
+        if not np.array_equal(self._seen, self._weights):
+            self._seen, self._loaded = self._weights.copy(), set()
+            self._flat = [self._weights.take(places) for places in self._order]
 
     def _passes(self, thread: int, learning: bool = False) -> tuple:
         if thread not in self._spaces:
@@ -63,8 +81,11 @@ class Parts:
                 Workspace(sizes, self._tanh, to_inputs=alone or i > 0, bfloat16=self._bfloat16)
                 for i, sizes in enumerate(self.sizes)
             ]
-        pairs = zip(self._spaces[thread], self._order, strict=True)
-        return tuple(space.load(self._weights.take(own), learning) for space, own in pairs)
+        if learning or thread not in self._loaded:
+            for space, weights in zip(self._spaces[thread], self._flat, strict=True):
+                space.load(weights, learning)
+            self._loaded.add(thread)
+        return tuple(space.passes for space in self._spaces[thread])
 
 
 @compiled(allocates=False)

@@ -94,13 +94,16 @@ def _backward(
 
 
 def forward(parts: Parts, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, Unrolled]:
-    """`[outputs, L × B]`, from `features [L, B, D]` and the `state [B, S]` before them."""
+    """`[outputs, L × B]`, from `features [L, B, D]` and the `state [B, S]` before them. The next
+    call writes over the `Unrolled`."""
     (length, count, width), (size, gated) = features.shape, parts.sizes[1]
     if (width, state.shape) != (parts.sizes[0][0], (count, gated - 2 * size)):
         raise ValueError(f"{features.shape} and a state of {state.shape} misfit the network")
-    states = np.empty((length + 1, *state.shape), np.float32)
+    kept = (length + 1) * state.size
+    spare = parts.spare(kept + length * count * 4 * size)
+    states = spare[:kept].reshape(length + 1, *state.shape)
     states[0] = state
-    unrolled = Unrolled(features, states, np.empty((length, count, 4 * size), np.float32))
+    unrolled = Unrolled(features, states, spare[kept:].reshape(length, count, 4 * size))
     output = np.empty((parts.sizes[2][-1], length, count), np.float32)
     parts.run(lambda own, rows: _forward(own, tuple(unrolled), rows, output), count, length)
     return output.reshape(len(output), length * count), unrolled
