@@ -6,6 +6,7 @@ Each has the defaults of an `env` experiment. The sides take turns, timed by the
 """
 
 import time
+from contextlib import ExitStack, closing
 
 import gymnasium as gym
 import numpy as np
@@ -50,9 +51,9 @@ class Table(gym.Env):
         return self.masks[self.t]
 
 
-def side(form):
+def side(form, stack):
     env = {"name": "benchmarks.observations:Table", "config": {"form": form}}
-    training = Training(EnvTask.load(Experiment(env=env)))
+    training = stack.enter_context(closing(Training(EnvTask.load(Experiment(env=env)))))
 
     def run():
         before = training.steps
@@ -63,7 +64,7 @@ def side(form):
 
 
 if __name__ == "__main__":
-    with ray_session():
-        measured = rates({form: side(form) for form in FORMS}, clock=time.process_time)
+    with ray_session(), ExitStack() as stack:
+        measured = rates({form: side(form, stack) for form in FORMS}, clock=time.process_time)
     rows = [(form, f"{n:,.0f}", f"{n / measured['Box']:.0%}") for form, n in measured.items()]
     table(("observation", "steps a second", "of one Box's"), rows)

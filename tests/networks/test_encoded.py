@@ -51,3 +51,4 @@ def test_outputs_states_and_gradients_equal_torchs(
         d_output = torch.randn_like(output)
         fast.backward(d_output), general.backward(d_output)
         assert_close(*gradients)
+        weights[-1] += 1  # in place, as an optimiser does
