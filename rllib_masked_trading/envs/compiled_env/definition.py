@@ -124,7 +124,7 @@ def _constants(declared: Any) -> tuple:
             raise UserError(f"{name} is ragged; pad it into one array") from None
         array = array.astype(_aligned(array.dtype, name), "C", copy=False).view()
         array.flags.writeable = False
-        constants.append(array[()])
+        constants.append(array if array.ndim else array.item())
     return getattr(declared, "_make", tuple)(constants)
 
 

@@ -39,9 +39,10 @@ class Random(NamedTuple):
         return ((self.bits() >> 5) * 2**26 + (self.bits() >> 6)) / 2.0**53
 
     def integers(self, low: int, high: int | None = None) -> int:
-        if high is None:
-            return int(self.random() * low)
-        return low + int(self.random() * (high - low))
+        first, count = (0, low) if high is None else (low, high - low)
+        if count < 1:
+            raise ValueError("rng.integers was given an empty range")
+        return first + int(self.random() * count)
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
         return low + self.random() * (high - low)

@@ -45,6 +45,7 @@ class CompiledEnv(gym.Env):
     observe: Callable[..., None]
 
     __game: "_Game | None" = None
+    __declared: tuple = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,7 +56,11 @@ class CompiledEnv(gym.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.__game = self.__game or _Game(Definition.of(self))
+        if not self.__game:
+            self.__game = _Game(Definition.of(self))
+        elif not all(map(operator.is_, self.__declared, self.__settings())):
+            self.__game = self.__game.redefined(Definition.of(self))
+        self.__declared = self.__settings()
         return self.__game.reset(seed)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -80,6 +85,10 @@ class CompiledEnv(gym.Env):
             yield
         finally:
             self.__game = usual
+
+    def __settings(self) -> tuple:
+        """Those that a user may change between episodes, as to load another instance."""
+        return self.constants, self.max_steps, self.reported, self.state
 
     def __started(self) -> "_Game":
         if not self.__game:
@@ -128,6 +137,11 @@ class _Game:
         self.envs = CompiledEnvs(definition, 1, np.random.SeedSequence(), False, compiles)
         self.out, self._action, self._over = self.envs.new_step(), np.zeros(1, np.int64), True
         self._observation = self.envs.slots["observation"][0, 0]
+
+    def redefined(self, definition: Definition) -> "_Game":
+        game = _Game(definition, self._made_from[1])
+        game.envs.slots["random"] = self.envs.slots["random"]
+        return game
 
     def reset(self, seed: int | None) -> tuple[np.ndarray, dict[str, Any]]:
         if seed is not None:

@@ -90,6 +90,13 @@ def test_it_refuses_an_illegal_action_and_a_step_past_the_end():
         env.step(1)
 
 
+def test_a_reset_takes_up_new_constants():
+    env = Courier()
+    before = play(env, 0)[1]
+    env.constants, env.max_steps = (np.linspace(0, 1, 7), 8), 1
+    assert play(env, 0)[1] == pytest.approx([before[0] + 1])  # stop 1 is worth a sixth
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
 def test_a_copy_goes_on_alike_and_apart(duplicate):
     env = Courier()
