@@ -86,6 +86,8 @@ def main():
         ),
     }
     with ray_session():
+        for side in sides.values():  # which compiles all that it will use
+            rate(side.with_overrides({"run.steps": 40_000}))
         turns = [[rate(side) for side in sides.values()] for _ in range(options.turns)]
     rows = []
     for name, rates in zip(sides, zip(*turns, strict=True), strict=True):

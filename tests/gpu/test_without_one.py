@@ -46,7 +46,7 @@ def test_each_kind_of_env_steps_as_on_the_cpu_under_numbas_simulator_and_needs_n
 
 @pytest.fixture
 def h100(monkeypatch):
-    """Answers what Numba asks of the driver. Machine code is made, and is not loaded."""
+    """Answers what Numba asks of the driver. Kernels are compiled, and are not loaded."""
     device = SimpleNamespace(compute_capability=(9, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
     monkeypatch.setattr(
