@@ -39,8 +39,8 @@ class Paper(Broker):
 class Rehearsal(Paper):
     """Reads from another broker, and keeps to itself what it would send or cancel there."""
 
-    def __init__(self, broker: Broker) -> None:
-        super().__init__(broker.setup)
+    def __init__(self, setup: Setup, broker: Broker) -> None:
+        super().__init__(setup)
         self._broker, self.has_stops = broker, broker.has_stops
 
     def status(self, ticket: Ticket) -> Status | None:

@@ -12,13 +12,14 @@ from rllib_masked_trading.live.brokers.interface import Broker
 from rllib_masked_trading.outputs import local_output
 from rllib_masked_trading.workflows.trade.deciders import PolicySource
 from rllib_masked_trading.workflows.trade.journal import copy_of_journal, open_journal
+from rllib_masked_trading.workflows.trade.result import Traded
 from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
-from rllib_masked_trading.workflows.trade.step import Step, Traded
+from rllib_masked_trading.workflows.trade.step import Step
 
 FLATTEN_PATIENCE = 120  # seconds that it waits for a step that is under way
 FIRST_RETRY, LAST_RETRY = 1.0, 60.0  # seconds after a refusal, doubling
 LONGEST_SLEEP = 900.0  # between steps, which also look at the stops and the positions
-_ONCE = {"resume": False, "accept_positions": False, "allow_gaps": False}
+_ONCE = {"resume": False, "accept_positions": False}
 
 
 def trade(

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rllib_masked_trading.workflows.trade.command import follow, trade
-from rllib_masked_trading.workflows.trade.step import Traded
+from rllib_masked_trading.workflows.trade.result import Traded
 
 
 def show_steps(policy: str, settings: dict[str, Any], following: bool, as_json: bool) -> None:
@@ -32,6 +32,7 @@ def _as_text(done: Traded, dry_run: bool) -> str:
     lines = [f"Bar {done.bar}: equity {done.equity:,.2f}, {len(done.positions)} position(s)."]
     for order in done.orders:
         what = f"{order['side']} {order['quantity']:.6g} {order['symbol']}"
+        what += f" {order['contract']}" if order["contract"] else ""
         how = f"stop at {order['stop_price']:.6g}" if order["stop_price"] else order["reason"]
         lines.append(f"{'Would send' if dry_run else 'Sent'}: {what} ({how})")
     if not done.orders:

@@ -1,12 +1,19 @@
 """The bars that have closed, cut as a request and a kept book take them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import ADJUSTED, PRICES, SECTOR, TRADED, Bars
-from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT, usual_ratio
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, EPOCH, PRICES, SECTOR, TRADED, Bars
+from rllib_masked_trading.data.corporate_actions import (
+    NOISE,
+    SMALLEST_SPLIT,
+    find_actions,
+    usual_ratio,
+)
+from rllib_masked_trading.live.brokers.interface import Action
 from rllib_masked_trading.live.last_bar import Clock
 from rllib_masked_trading.workflows.trade.deciders import Json
 
@@ -29,18 +36,23 @@ class Feed:
     kept `as_traded`, and each request is scaled to end at the price that was traded."""
 
     def __init__(self, bars: Bars, about: Json, clock: Clock, now: int, on_paper: bool) -> None:
-        self._bars, self._about, self._clock, self._now = bars, about, clock, now
+        self._bars, self._about, self.clock, self._now = bars.unrolled, about, clock, now
+        self._compounded = bars.close  # in which no roll is a return
         self._sees_traded = about["account"]["traded_prices"]
-        self._as_traded = self._sees_traded or bool(bars.traded and not on_paper)
+        self._as_traded = self._sees_traded or bool(bars.traded and not (on_paper or bars.futures))
         self._traded = bars.prices_as_traded() if self._as_traded else bars.traded
         self._reinvests = on_paper and not self._as_traded
-        # What its kept books are made from.
+        # What its kept books are made from. The reader has judged any jump already.
         self.about = about | {"account": about["account"] | {"traded_prices": self._as_traded}}
+        self.about["real_jumps"] = True
+        stated = self._as_traded and bars.splits is not None
+        self._actions = find_actions(bars) if stated else None
         times = np.unique(bars.time)
         count = int(times.searchsorted(now + clock.interval))
         while count and clock.closes(int(times[count - 1])) > now:
             count -= 1
         self.times: list[int] = times[:count].tolist()
+        self._others = {"volume": bars.volume, **bars.costs, **bars.columns}
         self.symbols = bars.symbols
         self._rows = {symbol: bars.rows(i) for i, symbol in enumerate(bars.symbols)}
 
@@ -49,11 +61,14 @@ class Feed:
         own = self._bars.time[self._rows.get(symbol, slice(0))]
         return own[: own.searchsorted(time, "right")]
 
+    def has(self, symbol: str, time: int) -> bool:
+        return time in self.until(symbol, time)[-1:]
+
     def listed(self, time: int) -> list[str]:
         return [symbol for symbol in self._rows if len(self.until(symbol, time))]
 
     def present(self, time: int) -> list[str]:
-        return [symbol for symbol in self._rows if time in self.until(symbol, time)[-1:]]
+        return [symbol for symbol in self._rows if self.has(symbol, time)]
 
     def kept(self, symbol: str, time: int, count: int | None = None) -> list[Json]:
         """Its latest bars by `time`, as a kept book takes them."""
@@ -68,12 +83,42 @@ class Feed:
 
     def gain(self, symbol: str, time: int) -> float:
         """What one share of the bar before made until the close of the bar of `time`."""
-        adjusted = self._bars.close[self._last(symbol, time, 2)]
+        adjusted = self._compounded[self._last(symbol, time, 2)]
         return float(self.closes(symbol, time)[-len(adjusted)] * (adjusted[-1] / adjusted[0] - 1))
+
+    def contract(self, symbol: str, time: int) -> str | None:
+        """That of a future's last bar by `time`."""
+        if not (held := self._bars.futures):
+            return None
+        return held.names[held.contract[self._last(symbol, time, 1)][0]] or None
+
+    def basis(self, symbol: str, contract: str | None, time: int) -> float:
+        """What to add to a price of an earlier `contract`, for one of that of `time`."""
+        held = self._bars.futures
+        if (
+            not held
+            or contract in (None, self.contract(symbol, time))
+            or contract not in held.names
+        ):
+            return 0.0
+        rows = self._last(symbol, time, len(self._bars))
+        above = self._bars.close[rows] - held.adj_close[rows]
+        own = above[held.contract[rows] == held.names.index(contract)]
+        return float(above[-1] - own[-1]) if len(own) else 0.0
+
+    def stated_splits(self, time: int) -> dict[str, Action]:
+        """Those that a column names at `time`, since a small one looks like a dividend."""
+        found = {}
+        for symbol in self.present(time) if self._actions else ():
+            rows, (split, dividend) = self._last(symbol, time, 2), self._actions or ()
+            if split[rows.start] != 1 and rows.stop - rows.start == 2:
+                when = EPOCH + timedelta(microseconds=time)
+                found[symbol] = Action(symbol, when, split[rows.start], dividend[rows.start])
+        return found
 
     def restated(self, symbol: str, time: int, were: Sequence[float]) -> Restated | None:
         """Since its `closes` by `time` were those. A correction moves one, and an action all."""
-        if time not in self.until(symbol, time)[-1:]:
+        if not self.has(symbol, time):
             return None
         now = self.closes(symbol, time)
         ratio, *others = (old / new for old, new in zip(were[::-1], now[::-1], strict=False))
@@ -111,7 +156,7 @@ class Feed:
             bars, wait = self._bars.context[name].bars, about["known_after_seconds"] * 1e6
             oldest = min(self.until(symbol, time)[-1] for symbol, own in windows.items() if own)
             start = bars.time.searchsorted(oldest - wait) - about["lookback"] - SPARE
-            stop = bars.time.searchsorted(self._clock.closes(time), "right") + SPARE
+            stop = bars.time.searchsorted(self.clock.closes(time), "right") + SPARE
             rows = slice(max(start, 0), min(stop, bars.time.searchsorted(self._now, "right")))
             sent[name] = {"timestamp": _stamps(bars.time[rows])} | {
                 key: getattr(bars, key)[rows].tolist() for key in about["columns"][1:]
@@ -130,7 +175,10 @@ class Feed:
         else:
             arrays = {name: getattr(bars, name)[rows] * scale for name in PRICES}
             arrays |= {TRADED: self._traded["close"][rows]} if self._traded else {}
-        arrays |= {name: own[rows] for name, own in {"volume": bars.volume, **bars.columns}.items()}
+        arrays |= {name: own[rows] for name, own in self._others.items()}
+        if (held := bars.futures) and held.symbols[bars.symbols.index(symbol)]:
+            arrays[ADJUSTED] = held.adj_close[rows]
+            arrays[CONTRACT] = np.array([None, *held.names[1:]])[held.contract[rows]]
         if bars.sector is not None:
             arrays[SECTOR] = np.array([None, *bars.sectors])[bars.sector[rows]]
         columns = {name: array.tolist() for name, array in arrays.items()}

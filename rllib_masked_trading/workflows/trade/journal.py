@@ -61,7 +61,7 @@ class Head:
     backtest: dict[str, Any] | None = None  # None for as long as it is the same as `portfolio`
     ordered: dict[str, float] = field(default_factory=dict)  # the levels that the orders are for
     apart: list[str] = field(default_factory=list)  # names that the backtest had at other levels
-    names: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Bookkeeper.note`
+    names: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Bookkeeper._note`
 
 
 @dataclass(eq=False)

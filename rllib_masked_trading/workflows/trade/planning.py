@@ -1,5 +1,10 @@
 """From a decision to the orders that a broker takes, and the caps that they meet by default."""
 
+import numpy as np
+
+from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.clock import wall_clock
+from rllib_masked_trading.market.orders import Order
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.workflows.trade.deciders import Json
 from rllib_masked_trading.workflows.trade.journal import Head
@@ -8,23 +13,33 @@ from rllib_masked_trading.workflows.trade.router import SAME, Router
 
 ORDER_CAP = 1.5  # times the largest position that the policy can ask for
 TURNOVER_CAP = 10  # times the equity, or times the most that it can hold if that is more
-SIZED_REACH = (
-    10  # stands for that position over equity, where volatility sets it and nothing limits it
-)
+SIZED_REACH = 10  # that position over equity, where volatility sets it and no rule limits it
 
 
-def caps(about: Json, equity: float) -> tuple[float, float]:
-    """Of one order, and of a day's."""
+def caps(about: Json, head: Head) -> tuple[int, tuple[float, float]]:
+    """When the day of the head's bar began; and the caps of one order, and of that day's."""
     account, gross = AccountSettings.parse(about["account"]), about.get("book", {}).get("max_gross")
     reach = account.leverage
     if account.is_sized:
         reach = about["rules"]["max_leverage"] or gross or SIZED_REACH
-    return ORDER_CAP * reach * equity, TURNOVER_CAP * max(1, reach, gross or 0) * equity
+    hour = int(wall_clock(np.array([head.bar]), about["rules"]["timezone"])[0] % DAY)
+    order, turnover = ORDER_CAP * reach, TURNOVER_CAP * max(1, reach, gross or 0)
+    return head.bar - hour, (order * head.equity, turnover * head.equity)
 
 
 def plan(router: Router, head: Head, decided: Decided, on_paper: bool) -> None:
-    """Record a bar's orders, with each batch's exits first. For a broker, a flip is an exit and
-    then an entry. Paper fills a bar's orders together, so there each name has one."""
+    """Record a bar's orders: the rolls, and then each batch with its exits first. For a broker, a
+    flip is an exit and then an entry. Paper fills a bar's orders together, so there it is one."""
+
+    def record(order: Order, symbol: str, quantity: float, reduces: bool, batch: int) -> None:
+        rest = {"value": abs(quantity) * head.names[symbol]["value"], "contract": order.contract}
+        rest |= {"reduces": reduces, "batch": batch}
+        router.record(symbol, quantity, order.target, order.reason, **rest)
+
+    for symbol, order in decided.orders.items():
+        head.names[symbol]["stops"][1] = order.stop_price
+        for side in order.roll:
+            record(side, symbol, side.signed, side is order.roll[0], 0)
     held = {symbol: own["quantity"] for symbol, own in head.names.items()}
     whole = [{symbol: order.signed for symbol, order in decided.orders.items()}]
     for number, batch in enumerate(whole if on_paper else decided.batches):
@@ -39,8 +54,4 @@ def plan(router: Router, head: Head, decided: Decided, on_paper: bool) -> None:
                 legs.append((rank, symbol, quantity))
         for rank, symbol, quantity in sorted(legs):
             if quantity := router.tradable(symbol, quantity):
-                order, value = decided.orders[symbol], abs(quantity) * head.names[symbol]["value"]
-                rest = {"value": value, "reduces": rank == 0, "batch": number}
-                router.record(symbol, quantity, order.target, order.reason, **rest)
-    for symbol, order in decided.orders.items():
-        head.names[symbol]["stops"][1] = order.stop_price
+                record(decided.orders[symbol], symbol, quantity, rank == 0, number)

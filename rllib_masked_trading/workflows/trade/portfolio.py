@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.book import KeptBook
 from rllib_masked_trading.live.brokers.interface import Action
 from rllib_masked_trading.live.position import Position
@@ -50,7 +49,7 @@ class Portfolio:
             time, bars = _time_of(state), {}
             for symbol in {*state["present"], *([] if key else feed.listed(time))}:
                 booked = symbol in state["present"]
-                if booked and time not in feed.until(symbol, time)[-1:]:
+                if booked and not feed.has(symbol, time):
                     if not key and symbol not in feed.symbols:
                         continue  # the book and the request say whether it may be left out
                     raise NotYetError(
@@ -160,14 +159,6 @@ class Portfolio:
                 splits = {symbol: action.split for symbol, action in acts.items()}
                 paid = {symbol: action.dividend for symbol, action in acts.items()}
                 yield book, bars, own, {"split": splits, "dividend": paid}
-
-
-def check_kind(stored: Mapping[str, Any], about: Json) -> None:
-    if (BOOK in stored["books"]) != ("book" in about):
-        raise UserError(
-            "a book and separate accounts cannot take over from each other; --flatten this state "
-            "with its own policy, and start another"
-        )
 
 
 def _time_of(state: Mapping[str, Any]) -> int:

@@ -1,12 +1,14 @@
 """Where the latest bars come from, and reading them as the policy's own were read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.data.bars import (
     ADJUSTED,
+    CONTRACT,
+    FX_RATE,
     MEMBERSHIP,
     PRICES,
     Bars,
@@ -15,20 +17,56 @@ from rllib_masked_trading.data.bars import (
     same_interval,
 )
 from rllib_masked_trading.data.locations import absolute, overridden
-from rllib_masked_trading.data.reading.context import with_context
-from rllib_masked_trading.data.reading.load import read_source
+from rllib_masked_trading.data.reading.load import completed, read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.last_bar import interval_of
+from rllib_masked_trading.live.last_bar import Clock, interval_of
 from rllib_masked_trading.market.settings import AccountSettings, MarketSettings
 from rllib_masked_trading.workflows.policy_settings import settings_of
 from rllib_masked_trading.workflows.trade.deciders import Decider, Json
+from rllib_masked_trading.workflows.trade.feed import SPARE
+from rllib_masked_trading.workflows.trade.journal import Head
+from rllib_masked_trading.workflows.trade.link import Link
 from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
 
 LONGER, TRIES = 4, 5  # how a request for history grows, where nights and holidays take most of it
 
 
-def read_latest(
+def latest_bars(
+    decider: Decider,
+    settings: TradeSettings,
+    head: Head,
+    ordered: set[str],
+    supplier: Link | None,
+    now: int,
+) -> Bars:
+    """Of the symbols that the user chose, which the head then keeps, and those that are held or
+    `ordered`. They come from `--bars`, or else the `supplier`, or else the policy's source."""
+    about, is_book, source = decider.about, "book" in decider.about, settings.bars
+    held = ordered | {s for s, own in head.names.items() if own["quantity"] or not is_book}
+    if held and not is_book and (more := {*(settings.symbols or ())} - held):
+        raise UserError(f"this state has no account for {min(more)}; start another for it")
+    head.symbols = sorted({*settings.symbols, *held}) if settings.symbols else head.symbols
+    if source is None and supplier:
+        if not (symbols := head.symbols or sorted({*about.get("universe", ()), *held})):
+            raise UserError("say what to trade with --symbols, as the broker names it")
+        since = min(head.bar, now) if head.portfolio else now - head.interval
+        since = min([since, *(head.names[symbol]["time"] for symbol in held)])
+        needed = (about["lookback"] + SPARE) * (1 + 2 * ("ranked_symbols" in about))
+        source = _download(partial(supplier.bars, symbols), since, now, needed, head.interval)
+    alone = list(head.names or head.symbols or ())
+    name = alone[0] if len(alone) == 1 and not is_book else None
+    return _read(decider, settings, source, head.symbols or (), name)
+
+
+def clock_of(about: Json, settings: TradeSettings, symbol: str) -> Clock:
+    clock = Clock.of(about, None if "book" in about else symbol)
+    if session := settings.session_close or about.get("limits", {}).get("session_close"):
+        return clock._replace(calendars=(), bell=(session, about["rules"]["timezone"]))
+    return clock
+
+
+def _read(
     decider: Decider, settings: TradeSettings, source: Any, symbols: Sequence[str], name: str | None
 ) -> Bars:
     """With no `source`, the policy's own. `symbols` picks among several, and one that has none
@@ -50,14 +88,14 @@ def read_latest(
         if len(reading.bars.symbols) == 1 and "symbol" not in reading.roles:
             chosen = data.model_copy(update={"symbol": name})
         reading = read_source(chosen, every_column=False)
-    if reading.problem:
-        raise UserError(reading.problem)
-    bars = with_context(reading.bars, reading.clocks, data)
+    bars = completed(reading, data)
     _check_interval(bars, decider.about, data.source_name)
-    return replace(bars, columns=bars.costs | bars.columns)
+    return bars
 
 
-def download(fetch: Callable[[int, int], Any], since: int, now: int, needed: int, step: int) -> Any:
+def _download(
+    fetch: Callable[[int, int], Any], since: int, now: int, needed: int, step: int
+) -> Any:
     """A broker's bars up to `now`, with at least `needed` times before `since` if it has them."""
     span = 2 * needed * step
     for _ in range(TRIES):
@@ -93,8 +131,11 @@ def _data_settings(decider: Decider, overrides: Json) -> DataSettings:
     for name in about.get("context", ()):
         if f"data.context.{name}.source" not in overrides:
             raise UserError(f"a server has no context; give it with --context {name}=FILE")
+    for name in about["account"].get("fx", ()):
+        if not any(key.startswith(f"account.fx.{name}") for key in overrides):
+            raise UserError(f"a server has no rates; give them with --set account.fx.{name}=FILE")
     costs = AccountSettings.parse(about["account"]).columns.values()
-    usual = {"timestamp", *PRICES, "volume", ADJUSTED, MEMBERSHIP, *costs}
+    usual = {"timestamp", *PRICES, "volume", ADJUSTED, CONTRACT, FX_RATE, MEMBERSHIP, *costs}
     data: Json = {
         key: about[key] for key in ("timezone", "outside_range", "calendar") if key in about
     }
@@ -108,10 +149,10 @@ def _data_settings(decider: Decider, overrides: Json) -> DataSettings:
 
 def _check_interval(bars: Bars, about: Json, source: str) -> None:
     known = {interval_of(about, None if "book" in about else symbol) for symbol in bars.symbols}
-    if len(known) > 1:
+    if len(known) > 1 or ("book" not in about and len(set(bars.calendars)) > 1):
         raise UserError(
-            "these symbols have bars of different lengths; trade each length in its own --state, "
-            "with --symbols"
+            "these accounts differ in their calendars or the length of their bars; trade each kind "
+            "in its own --state, with --symbols"
         )
     if len(bars) > len(bars.symbols) and not same_interval(bar_interval(bars), min(known)):
         raise UserError(

@@ -2,14 +2,16 @@
 before it is sent again, so a step may end at any point."""
 
 import hashlib
+import itertools
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.brokers.interface import RejectedError
+from rllib_masked_trading.market.orders import ROLL
 from rllib_masked_trading.workflows.trade.journal import (
     OPEN,
     PLANNED,
@@ -23,10 +25,20 @@ from rllib_masked_trading.workflows.trade.link import Link
 from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
 
 FLATTEN, ACCEPTED, STOP = "flatten", "accepted", "stop_loss"  # reasons of its own
-POLL_SECONDS = 0.5
+PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # seconds between looks at an order; brokers limit their rate
 CANCEL_SECONDS = 5  # that a cancel gets, whatever `wait` is
 LOOKS = 3  # at the positions, since an order may fill between its status and them
 SAME = 1e-6  # the share by which two quantities may differ
+
+
+def _looks(seconds: float) -> Iterator[int]:
+    """Counts from 0: at once, and then ever more slowly until the `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    for look in itertools.count():
+        yield look
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        time.sleep(min(PAUSES[min(look, len(PAUSES) - 1)], left))
 
 
 class Router:
@@ -82,19 +94,16 @@ class Router:
             elif not entry.has_ended:
                 self._journal.change(entry, state=SKIPPED, note="it was not sent in its bar")
         patience = max(self._settings.wait, CANCEL_SECONDS) * (not self._link.broker.keeps_batches)
-        deadline = time.monotonic() + patience
-        while True:
+        for _ in _looks(patience):
             for entry in entries:
                 if entry.state == OPEN:
                     self._look_up(entry)
             if not (left := [f"{e.client_id} ({e.symbol})" for e in entries if e.state == OPEN]):
                 return
-            if time.monotonic() >= deadline:
-                raise NotYetError(
-                    f"the broker has not yet said that {', '.join(left[:3])} is filled or "
-                    "cancelled, and nothing more is ordered until it does"
-                )
-            time.sleep(POLL_SECONDS)
+        raise NotYetError(
+            f"the broker has not yet said that {', '.join(left[:3])} is filled or cancelled, and "
+            "nothing more is ordered until it does"
+        )
 
     def differences(self, splitting: Mapping[str, float]) -> dict[str, float]:
         """The broker's positions less the book's, where no order and no split that has come since
@@ -126,24 +135,24 @@ class Router:
                 held = self.held(symbol) * all(entry.has_ended for entry in self._of(symbol))
                 if quantity := held and self.tradable(symbol, -held - self.dust.get(symbol, 0.0)):
                     rest = {"value": abs(quantity) * own["value"], "reduces": True}
-                    self.record(symbol, quantity, 0.0, FLATTEN, **rest)
+                    self.record(
+                        symbol, quantity, 0.0, FLATTEN, contract=self._contract(symbol), **rest
+                    )
 
     def dispatch(self, splitting: Collection[str], caps: tuple[float, float]) -> None:
         """Send what is ready, and wait a while for the fills that the rest depend on."""
-        broker, deadline = self._link.broker, time.monotonic() + self._settings.wait
-        while True:
+        for look in _looks(self._settings.wait):
+            for entry in self._orders() if look else ():
+                if entry.state == OPEN:
+                    self._look_up(entry)
             self.capped = []
             for entry in sorted(self._orders(), key=lambda entry: (entry.bar, entry.batch)):
                 if entry.state in (PLANNED, SENDING) and self._is_ready(entry, splitting, caps):
                     self._send(entry)
-            if broker.has_stops:
+            if self._link.broker.has_stops:
                 self._rest_stops(splitting)
-            if not self.is_waiting or time.monotonic() >= deadline:
+            if not self.is_waiting:
                 return
-            time.sleep(POLL_SECONDS)
-            for entry in self._orders():
-                if entry.state == OPEN:
-                    self._look_up(entry)
 
     @property
     def is_waiting(self) -> bool:
@@ -159,6 +168,11 @@ class Router:
 
     def _of(self, symbol: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.symbol == symbol]
+
+    def _contract(self, symbol: str) -> str | None:
+        """In which a future is held now."""
+        opened = (e.contract for e in reversed(self._of(symbol)) if e.filled and not e.reduces)
+        return next(opened, None) or self._head.names[symbol]["contracts"][0]
 
     def _stops(self, symbol: str) -> list[Entry]:
         return [entry for entry in self._of(symbol) if entry.stop_price is not None]
@@ -208,7 +222,9 @@ class Router:
             return self._skip(entry, "a split comes first")
         if any(e.state != OPEN or not self._link.broker.keeps_batches for e in awaited):
             return False
-        if not entry.reduces and (problem := self._over_a_cap(entry, *caps)):
+        if not (entry.reduces or entry.reason == ROLL) and (
+            problem := self._over_a_cap(entry, *caps)
+        ):
             self.capped.append(problem)
             return False
         self.cancel([stop for stop in self._stops(entry.symbol) if not stop.has_ended])
@@ -258,26 +274,27 @@ class Router:
             if symbol in splitting or any(e.filled or e.state == "rejected" for e in stops):
                 continue
             standing = [stop for stop in stops if not stop.has_ended]
-            same = [stop for stop in standing if (stop.quantity, stop.stop_price) == wanted]
+            same = [stop for stop in standing if wanted and wanted.items() <= vars(stop).items()]
             self.cancel([stop for stop in standing if stop not in same])
             if wanted and not same and not any(stop.filled for stop in stops):
-                same = [
-                    self.record(symbol, wanted[0], 0.0, STOP, stop_price=wanted[1], reduces=True)
-                ]
+                same = [self.record(symbol, target=0.0, reason=STOP, reduces=True, **wanted)]
             for stop in same:
                 if stop.state in (PLANNED, SENDING):
                     self._send(stop)
 
-    def _wanted_stop(self, symbol: str) -> tuple[float, float] | None:
+    def _wanted_stop(self, symbol: str) -> dict[str, Any] | None:
         own, held = self._head.names[symbol], self.held(symbol)
         orders = [entry for entry in self._orders() if entry.symbol == symbol]
         if self._head.flat or any(entry.state in (SENDING, OPEN) for entry in orders):
             return None
+        if self._contract(symbol) != own["contracts"][1]:  # its price is that of the next one
+            return None
         price, after = own["stops"]
-        bought = [entry for entry in orders if entry.filled * held > 0]
+        bought = [entry for entry in orders if entry.filled * held > 0 and entry.reason != ROLL]
         if held * own["quantity"] <= 0:  # a new position's stop follows the price that it got
             price = after and bought and after * bought[-1].price / own["closes"][-1]
         elif bought:
             price = after or price
         quantity = price and self.tradable(symbol, -held)
-        return (quantity, price) if quantity else None
+        wanted = {"quantity": quantity, "stop_price": price, "contract": own["contracts"][1]}
+        return wanted if quantity else None

@@ -25,7 +25,7 @@ class TradeSettings(Section):
     context: dict[str, Any] = Field(default={})
     """The latest rows of each context, by name. Unset, the policy's own sources are read again."""
     overrides: dict[str, Any] = Field(default={})
-    """How the bars are read, such as `{"data.separator": ";"}`."""
+    """How the bars are read, such as `{"data.separator": ";"}`; and `account.fx`'s files."""
     cash: float | None = Field(None, gt=0, le=1e15)
     """All that has been paid in: the policy's `account.cash` if unset. A later change is a deposit
     or a withdrawal."""
@@ -61,6 +61,8 @@ class TradeSettings(Section):
         Freshness.parse(self.model_dump(include={"max_bar_age", "session_close"}))
         if self.flatten and self.resume:
             raise ValueError("give flatten or resume, not both")
-        if other := [key for key in self.overrides if not key.startswith("data.")]:
-            raise ValueError(f"{other[0]} is the policy's own; only data.* can be set for trading")
+        if other := [key for key in self.overrides if not key.startswith(("data.", "account.fx."))]:
+            raise ValueError(
+                f"{other[0]} is the policy's own; trading sets only data.* and account.fx.*"
+            )
         return self

@@ -27,7 +27,7 @@ def follows(desk, equity, calls=(0, 1, 2, 5, -2, -1), **settings):
 
 @pytest.mark.slowest
 def test_a_year_of_a_book_is_its_backtest_with_a_process_for_each_of_the_first_bars(tmp_path):
-    bars = market(days=422)
+    bars = market(days=424)
     policy, equity = policy_on(bars, account=ACCOUNT | {"borrow_rate": 0.03}, **STOPS)
     policy.save(tmp_path / "policy")
     assert len(equity) > 252
