@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
-
-if TYPE_CHECKING:
-    from rllib_masked_trading.data.calendars import MarketCalendar
 
 PRICES = ("open", "high", "low", "close")
 # Optional 0/1 columns that the rules read. Where one of the last three is 0, a price is a stand-in.
@@ -74,7 +71,7 @@ class Bars:
     futures: Futures | None = None  # if any symbol is one
     # Once futures' PRICES have been made `continuous`: those of the contracts that were held.
     held: dict[str, np.ndarray] = field(default_factory=dict)
-    calendars: "tuple[MarketCalendar, ...]" = ()  # each symbol's, with `data.calendar`
+    calendars: tuple[Any, ...] = ()  # each symbol's `MarketCalendar`, with `data.calendar`
 
     def __len__(self) -> int:
         return len(self.time)

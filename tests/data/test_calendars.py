@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError, load_bars
+from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError, load_bars, trade
 from rllib_masked_trading.data.calendars import MarketCalendar
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import read_bars
@@ -224,9 +224,28 @@ def test_a_short_last_bar_sees_no_context_from_after_the_bell():
         (bars(new_york().tz_localize(None)), {"calendar": "XNYS", "timezone": NY}),
         (bars(pd.date_range("2024-01-01", "2024-03-01")), {"calendar": "24/7"}),
         (bars(pd.bdate_range("2024-10-01", "2024-10-25")), {}),  # with no holiday, any would do
+        (bars(pd.date_range("2024-10-01", "2024-10-04", freq="h", tz="UTC")), {}),  # no weekend
     ],
 )
 def test_init_proposes_the_calendars_that_fit(tmp_path, frame, proposed):
     frame.to_csv(tmp_path / "bars.csv", index=False)
     data = yaml.safe_load(starter_experiment(str(tmp_path / "bars.csv"), tmp_path))["data"]
     assert {key: data[key] for key in ("calendar", "timezone") if key in data} == proposed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_world", [False, True])
+def test_paper_trading_by_a_calendar_is_the_backtest(tmp_path, in_world):
+    if in_world:
+        frame = world().query("'2024-03-18' <= timestamp <= '2024-04-12'")
+        policy = policy_on(frame, WORLD, book={}, account={"positions": [-0.5, 0, 0.5]})
+    else:
+        frame = bars(new_york("2024-11-25", "2024-12-12"))
+        policy = policy_on(frame, "XNYS", rules={"flat_during": [["16:00", "09:30"]]})
+    curve, clock = traded(policy, frame).curve, Clock.of(policy.describe())
+    desk = {"broker": "paper", "state": tmp_path, "bars": frame}
+    for step in (0, -1):
+        now = pd.Timestamp(clock.closes(int(curve.time[step])), unit="us", tz="UTC")
+        done = trade(policy, now=now.isoformat(), **desk)
+    assert us(done.bar[:19]) == curve.time[-1] and len(set(curve.equity)) > 5
+    assert done.equity == pytest.approx(curve.equity[-1], rel=1e-9)

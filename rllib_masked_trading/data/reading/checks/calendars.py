@@ -177,7 +177,8 @@ def _faults(
     if stray > STRAY or missing > MISSING:
         return None
     if interval < DAY:
-        return (stray + missing, stray) if time[-1] - time[0] > DAY else None
+        paused = closes[-1] - opens[0] > ended[-1] - begun[0] or calendar.name == "24/7"
+        return (stray + missing, stray) if paused and time[-1] - time[0] > DAY else None
     weekdays = np.busday_count(*((time[[0, -1]] + DAY // 4) // DAY).astype("M8[D]")) + 1
     holidays = weekdays - (ended[-1] - begun[0])
     plain = calendar.name.startswith("24/") and len(time) > (250 if holidays == 0 else 14)
