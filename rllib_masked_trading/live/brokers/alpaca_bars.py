@@ -52,7 +52,8 @@ def table(
         stamps = pd.to_datetime(time, unit="us", utc=True)
         closes = np.minimum(closes, time + step)
     else:
-        regular, stamps = True, pd.DatetimeIndex(dates).tz_localize(setup.timezone)
+        regular = np.ones(len(frame), bool)
+        stamps = pd.DatetimeIndex(dates).tz_localize(setup.timezone)
     kept = regular & (stamps >= start) & (closes <= round(end.timestamp() * 1e6))
     frame = frame.assign(timestamp=stamps.tz_convert("UTC"))[kept]
     joined = frame.groupby(["symbol", "timestamp"]).agg(_JOINED | {ADJUSTED: "last"})

@@ -145,8 +145,8 @@ def _best(
     if interval > DAY or len(time) < 2 or iso_time(time[-1]) > "2200" or iso_time(time[0]) < "1800":
         return None
     best, least = None, (np.inf, np.inf)
-    weekends = ((time + TO_MONDAY) % WEEK // DAY == 5).mean() > 0.1
     recent = time[time >= time[-1] - LATEST]
+    weekends = ((recent + TO_MONDAY) % WEEK // DAY == 5).mean() > 2 * STRAY
     for name in dict.fromkeys([*(name for name, _ in likely), *PROPOSED]):
         if weekends != (name == "24/7"):
             continue
