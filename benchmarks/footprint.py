@@ -13,7 +13,6 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.common import table
 
 COMMAND = (sys.executable, "-m", "rllib_masked_trading")
-HUGE = "data.source=synthetic:random-walk?bars=10000000&interval=1min&volatility=0.0002"
 
 
 def command(*arguments):
@@ -68,7 +67,6 @@ if __name__ == "__main__":
     rows = [
         row("`--help`", 5, "--help"),
         row("`train sp500` (the demo)", 3, "train", "sp500"),
-        row("`train` on 10 million bars", 1, "train", "random-walk", "--set", HUGE),
     ]
     table(("command", "seconds to the first iteration's end", "seconds", "peak MiB"), rows)
     with ProcessPoolExecutor(

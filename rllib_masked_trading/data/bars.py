@@ -168,8 +168,14 @@ def within_symbol(offsets: np.ndarray) -> np.ndarray:
 
 def bar_interval(bars: Bars) -> int:
     """The typical step between bars in microseconds; a day when no symbol has two bars."""
-    steps = np.diff(bars.time)[within_symbol(bars.offsets)]
-    return int(np.quantile(steps, 0.5, method="lower")) if len(steps) else DAY
+    steps = np.diff(bars.time)
+    steps = steps[within_symbol(bars.offsets)] if len(bars.symbols) > 1 else steps
+    if not len(steps):
+        return DAY
+    guess = steps[len(steps) // 2]  # most often the median, and far quicker to check than to find
+    if 2 * np.count_nonzero(steps == guess) > len(steps):
+        return int(guess)
+    return int(np.quantile(steps, 0.5, method="lower"))
 
 
 def symbol_intervals(bars: Bars) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The tape: bars as the kernel reads them, with the exchange's calendar and its delistings."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from rllib_masked_trading.market.rules.schedule import (
 )
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
+BLOCK = 1 << 16  # records that are written at once, while they are in the cache
 WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident
 
 
@@ -36,20 +38,48 @@ class Delistings(NamedTuple):
 
 
 def make_tape(
-    bars: Bars, rules: RuleSettings, intervals: np.ndarray, traded_prices: bool = False
+    bars: Bars,
+    rules: RuleSettings,
+    intervals: np.ndarray,
+    traded_prices: bool = False,
+    spans: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A BAR record for each bar, given each symbol's interval. Timestamps mark where bars begin."""
+    """A BAR record for each bar, given each symbol's interval. Timestamps mark where bars begin.
+
+    With `spans`, pairs of a first and a last row, those far from any stay 0 and take no memory.
+    """
     zone = rules.timezone if "timezone" in rules.model_fields_set else None
     by_hour = bool(rules.trading_hours or rules.flat_during)
     check_zone(bars, zone, by_hour=by_hour, by_day=rules.need_clock)
     tape, bars = np.zeros(len(bars), BAR), bars.unrolled
-    for name in ("time", *PRICES, "volume"):
-        tape[name] = getattr(bars, name)
-    for name in PRICES if traded_prices else ():
-        tape[name] = bars.prices_as_traded()[name]
-    for name in FLAGS:
-        tape[name] = bars.columns.get(name, True)
+    given = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
+    given |= {name: bars.prices_as_traded()[name] for name in PRICES * traded_prices}
+    given |= {name: bars.columns[name] for name in (*FLAGS, MUST_EXIT) if name in bars.columns}
+    idle = suspended(bars)
+    for start in range(0, len(bars), BLOCK):
+        rows = slice(start, start + BLOCK)
+        if spans is None or ((spans[:, 0] - 1 < rows.stop) & (spans[:, 1] + 1 >= start)).any():
+            offsets = (bars.offsets - start).clip(0, len(idle[rows]))
+            timed = replace(bars, time=bars.time[rows], offsets=offsets)
+            columns = {name: values[rows] for name, values in given.items()}
+            _write_prices(tape[rows], columns, idle[rows])
+            _write_hours(tape[rows], timed, rules, intervals)
+    return tape
+
+
+def _write_prices(tape: np.ndarray, columns: dict[str, np.ndarray], idle: np.ndarray) -> None:
+    for name in ("time", *PRICES, "volume", *FLAGS):
+        tape[name] = columns.get(name, True)
     np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
+    tape["can_trade"] = ~idle
+    for name in ("open", "high", "low") if idle.any() else ():
+        tape[name][idle] = tape["close"][idle]  # a copied range would set off a trailing stop
+    if MUST_EXIT in columns:
+        tape["leave"][columns[MUST_EXIT] != 0] = bits.MUST_EXIT
+
+
+def _write_hours(tape: np.ndarray, bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> None:
+    """Of `bars`, only the times, offsets and calendars are read."""
     opens, closes = bar_hours(bars, intervals)
     begins, lasts = wall_clock(opens, rules.timezone), closes - opens
     if bars.calendars:  # the order after a daily bar is for another day, however soon that closes
@@ -58,19 +88,13 @@ def make_tape(
     ends = begins + lasts
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
-    tape["can_trade"], tape["can_order"] = _within(begins, rules), _within(ends, rules)
-    if (idle := suspended(bars)).any():
-        tape["can_trade"][idle] = False
-        for name in ("open", "high", "low"):  # a copied range would set off a trailing stop
-            tape[name][idle] = tape["close"][idle]
-    if MUST_EXIT in bars.columns:
-        tape["leave"][bars.columns[MUST_EXIT] != 0] = bits.MUST_EXIT
+    tape["can_trade"] &= _within(begins, rules)
+    tape["can_order"] = _within(ends, rules)
     if rules.flat_during and not bars.calendars:
         _mark_windows(tape["leave"], begins, ends, rules)
     for calendar, interval, rows in by_calendar(bars, intervals) if rules.flat_during else ():
         times, at = np.unique(bars.time[rows], return_inverse=True)
         tape["leave"][rows] |= _late_by_calendar(calendar, times, interval, rules)[at]
-    return tape
 
 
 def suspended(bars: Bars) -> np.ndarray:

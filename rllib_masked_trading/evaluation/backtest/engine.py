@@ -23,13 +23,15 @@ from rllib_masked_trading.policy.decide import step
 from rllib_masked_trading.policy.decide.step import Decisions
 
 
-def replay(scenario: Scenario, trader: Trader) -> Log:
-    return replay_in_turn(scenario, [trader], [])
+def replay(scenario: Scenario, trader: Trader, *, brief: bool = False) -> Log:
+    return replay_in_turn(scenario, [trader], [], brief=brief)
 
 
-def replay_in_turn(scenario: Scenario, traders: Iterable[Trader], handovers: Sequence[int]) -> Log:
+def replay_in_turn(
+    scenario: Scenario, traders: Iterable[Trader], handovers: Sequence[int], *, brief: bool = False
+) -> Log:
     """At each time of `handovers`, the next trader takes the books over as they stand."""
-    log, times = new_log(scenario), scenario.times
+    log, times = new_log(scenario, brief=brief), scenario.times
     spans = np.array([[0, len(times) - 1]]) if scenario.book else scenario.spans
     each = (times[first : last + 1] for first, last in spans)
     closes = np.diff([[0, *own.searchsorted(handovers), len(own)] for own in each])

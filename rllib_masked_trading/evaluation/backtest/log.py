@@ -53,7 +53,9 @@ class Log(NamedTuple):
     book: BookLog | None  # of names that share their cash
 
 
-def new_log(scenario: Scenario) -> Log:
+def new_log(scenario: Scenario, *, brief: bool = False) -> Log:
+    """A `brief` one is for a curve, and takes a tenth of the memory. Beside `equity`, `action` and
+    `target` its columns are empty, unless the curve or the levels' weights rest on them."""
     first, last = scenario.spans.T
     lengths = last - first + 1
     starts, count, book = np.cumsum(lengths) - lengths, int(lengths.sum()), None
@@ -62,19 +64,21 @@ def new_log(scenario: Scenario) -> Log:
         entries, steps = np.zeros((2, most), np.int64)
         absences = Absences(entries, steps, np.zeros(most, records.FILLS))
         book = BookLog(np.zeros(len(scenario.universe.times), CLOSE), np.zeros(count), absences)
+    needed = scenario.book or scenario.account.is_sized or len(scenario.delistings.row)
+    full = count if needed or not brief else 0
     log = Log(
         row=np.arange(count) + np.repeat(first - starts, lengths),
         first=np.zeros(count, bool),
-        fills=np.zeros(count, records.FILLS),
-        account=np.zeros(count, records.ACCOUNT),
+        fills=np.zeros(full, records.FILLS),
+        account=np.zeros(full, records.ACCOUNT),
         equity=np.zeros(count),
-        mask=np.zeros((count, len(scenario.levels) + scenario.spare_levels), bool),
+        mask=np.zeros((full, len(scenario.levels) + scenario.spare_levels), bool),
         action=np.zeros(count, np.int64),
         target=np.zeros(count),
-        preferred=np.zeros(count, np.int64),
-        wanted=np.zeros(count),
-        blocked=np.zeros(count, np.int64),
-        gated=np.zeros(count, bool),
+        preferred=np.zeros(full, np.int64),
+        wanted=np.zeros(full),
+        blocked=np.zeros(full, np.int64),
+        gated=np.zeros(full, bool),
         book=book,
     )
     log.first[starts] = True
@@ -107,18 +111,21 @@ def record(
         if universe is not None and book.bars[k].absent:
             continue
         i, values, blocked = to_entry[k] + book.rows[k], made.values[k], book.blocked[k]
+        log.equity[i], log.action[i] = book.equity[1], made.action[k]
+        log.target[i] = level_of(book, k, made.action[k]).value
+        if not len(log.fills):
+            continue
         borrowed = book.fills[k].borrow_cost if universe is None else log.fills[i].borrow_cost
         log.fills[i], log.account[i] = book.fills[k], book.accounts[k]
-        log.fills[i].borrow_cost, log.equity[i] = borrowed, book.equity[1]
+        log.fills[i].borrow_cost = borrowed
         preferred = 0
         for action in range(len(values)):  # of equals, the first that is legal
             log.mask[i, action] = legal = blocked[action] == 0
             tied = values[action] == values[preferred] and legal and blocked[preferred] != 0
             if tied or values[action] > values[preferred]:
                 preferred = action
-        log.action[i], log.gated[i] = made.action[k], made.gate[k] == HELD
+        log.gated[i] = made.gate[k] == HELD
         log.preferred[i], log.blocked[i] = preferred, blocked[preferred]
-        log.target[i] = level_of(book, k, made.action[k]).value
         log.wanted[i] = level_of(book, k, preferred).value
 
 

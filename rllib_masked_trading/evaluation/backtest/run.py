@@ -1,17 +1,19 @@
 """A policy, or a file of targets, traded over a period."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from rllib_masked_trading.data.bars import Bars, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.periods import Span, decision_rows
+from rllib_masked_trading.data.settings import MAX_WINDOW
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest import delistings as ends
 from rllib_masked_trading.evaluation.backtest import rule_warnings, tables
@@ -37,6 +39,11 @@ class Backtest:
     notes: tuple[str, ...] = ()
     policies: tuple[Policy, ...] = ()  # those that traded, in turn
     targets: np.ndarray | None = None  # or else the levels that were asked for, as in `Trader`
+    features: np.ndarray | None = None  # that its one policy saw
+
+    def features_of(self, policy: Policy) -> np.ndarray:
+        """As one of its policies sees the bars. They are not to be changed."""
+        return features_of(policy, self.scenario.bars) if self.features is None else self.features
 
     @cached_property
     def timeline(self) -> tuple[np.ndarray, np.ndarray]:
@@ -50,6 +57,8 @@ class Backtest:
     def level_weights(self) -> np.ndarray:
         """For each entry, the weight of level 1 in the order behind the position that follows."""
         log = self.log
+        if not self.scenario.account.is_sized:
+            return np.ones(len(log.row))
         filled = (log.target != log.account["level"]) & ~np.roll(log.fills["unfilled"], -1)
         ordered = np.maximum.accumulate(np.arange(len(filled)) * (filled | log.first))
         return self.scenario.term("level_weight", log.row[ordered])
@@ -141,7 +150,7 @@ class Backtest:
 
     def steps_frame(self) -> pd.DataFrame:
         """steps.parquet, as pandas reads it."""
-        return tables.steps_table(self.scenario, self.log).to_pandas()
+        return pa.concat_tables(tables.steps_tables(self.scenario, self.log)).to_pandas()
 
     def trades_frame(self) -> pd.DataFrame:
         """trades.parquet, as pandas reads it."""
@@ -157,9 +166,10 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
     if dataset.periods[split].max() < 0:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
     scenario = scenario_of(policy, dataset.bars, dataset.periods[split])
-    log = replay(scenario, Trader.of(policy, dataset.features))
+    features = dataset.features
+    log = replay(scenario, Trader.of(policy, features))
     held_out = _unseen(policy, dataset.bars.time[log.row])
-    return Backtest(scenario, log, "policy", split, held_out, policies=(policy,))
+    return Backtest(scenario, log, "policy", split, held_out, policies=(policy,), features=features)
 
 
 def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
@@ -175,22 +185,35 @@ def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Ba
 def without_column(backtest: Backtest, column: str) -> Backtest:
     """The same backtest, but its policies see `column` at its training mean on every bar."""
     scenario, policies = backtest.scenario, backtest.policies
-    traders = (Trader.of(p, features_of(p, scenario.bars, column)) for p in policies)
-    return replace(backtest, log=relay(scenario, policies, traders))
+    place = policies[0].manifest.features.labels.index(column)  # type: ignore[union-attr]
+    traders = (Trader.of(p, blanked(backtest.features_of(p), place, scenario)) for p in policies)
+    return Backtest(scenario, relay(scenario, policies, traders, brief=True), "baseline")
 
 
-def features_of(policy: Policy, bars: Bars, blanked: str | None = None) -> np.ndarray:
-    spec = policy.manifest.features
-    assert spec
-    features = spec.compute(bars)
-    if blanked is not None:
-        features[:, spec.labels.index(blanked)] = 0
-    return features
+def blanked(features: np.ndarray, column: int, scenario: Scenario) -> np.ndarray:
+    """A copy with that column at its mean. Of each symbol's rows, it has only those that the
+    windows of the period can reach: the rest are never written, and so take no memory."""
+    copy = np.zeros(features.shape, features.dtype)
+    for first, last in scenario.spans:
+        rows = slice(max(first - MAX_WINDOW, 0), last + 1)
+        copy[rows], copy[rows, column] = features[rows], 0
+    return copy
 
 
-def relay(scenario: Scenario, policies: Sequence[Policy], traders: Iterable[Trader]) -> Log:
+def features_of(policy: Policy, bars: Bars) -> np.ndarray:
+    assert policy.manifest.features
+    return policy.manifest.features.compute(bars)
+
+
+def relay(
+    scenario: Scenario,
+    policies: Sequence[Policy],
+    traders: Iterable[Trader],
+    *,
+    brief: bool = False,
+) -> Log:
     """Each trader takes the turn of its policy."""
-    return replay_in_turn(scenario, traders, handovers(policies))
+    return replay_in_turn(scenario, traders, handovers(policies), brief=brief)
 
 
 def handovers(policies: Sequence[Policy]) -> list[int]:

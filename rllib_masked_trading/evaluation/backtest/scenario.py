@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars
+from rllib_masked_trading.data.bars import MUST_EXIT, Bars
 from rllib_masked_trading.data.years import bars_per_year
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.imports import import_function
@@ -41,12 +42,33 @@ class Scenario:
 
     @cached_property
     def tape(self) -> np.ndarray:
-        tape = make_tape(self.bars, self.rules, self.intervals, self.account.traded_prices)
+        """Only its rows in the periods are to be read."""
+        traded = self.account.traded_prices
+        tape = make_tape(self.bars, self.rules, self.intervals, traded, self.spans)
         check_tape(self.bars, tape, self.rules, self.intervals)
         tape["delisted"][self.delistings.row] = True
         if self.book:
             mark_membership(tape, self.bars)
         return tape
+
+    def varied(self, **changes: Any) -> "Scenario":
+        """At other costs or rules, or over a part of its periods. It shares the tape, which is
+        large, if that would be the same."""
+        other = replace(self, **changes)
+        inside = (other.periods[:, 0] < 0) | (
+            (other.periods[:, 0] >= self.periods[:, 0])
+            & (other.periods[:, 1] <= self.periods[:, 1])
+        )
+        if "tape" in vars(self) and inside.all() and other._taped() == self._taped():
+            vars(other)["tape"] = self.tape
+        return other
+
+    def _taped(self) -> tuple:
+        """All that the tape rests on, beside the bars' prices and times."""
+        rules = self.rules
+        hours = rules.timezone, rules.trading_hours, rules.flat_during and rules
+        kinds = MUST_EXIT in self.bars.columns, self.account.traded_prices, self.book is None
+        return hours, kinds, self.delistings.row.tolist()
 
     @cached_property
     def delistings(self) -> Delistings:
@@ -158,4 +180,4 @@ def shortened(scenario: Scenario, most: int, book_steps: int) -> Scenario:
     for symbol, own in zip(traded, times, strict=True):
         count = np.searchsorted(own, end, "right")
         periods[symbol] = periods[symbol, 0] + np.array([0, count - 1]) if count > 1 else -1
-    return replace(scenario, periods=periods)
+    return scenario.varied(periods=periods)

@@ -1,5 +1,6 @@
 """A backtest's Parquet files, from its log: steps, book, corporate_actions, rolls, trades."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from rllib_masked_trading.market.rules.blocking import rule_names
 from rllib_masked_trading.market.rules.cuts import CUTS
 
 ORDER = 0
+PIECE = 1 << 17  # rows
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
 
@@ -38,22 +40,29 @@ def opening_quantity(log: Log, entry: np.ndarray) -> np.ndarray:
     return log.account["quantity"][entry - 1] + log.fills["split_quantity"][entry]
 
 
-def steps_table(scenario: Scenario, log: Log) -> pa.Table:
+def steps_tables(scenario: Scenario, log: Log) -> Iterator[pa.Table]:
+    """In pieces, since the whole is as large as the log."""
+    owner = owners(log)
+    for rows in (slice(start, start + PIECE) for start in range(0, len(owner), PIECE)):
+        piece = Log._make([*(column[rows] for column in log[:-1]), log.book])  # type: ignore[index]
+        yield _steps(scenario, piece, owner[rows])
+
+
+def _steps(scenario: Scenario, log: Log, owner: np.ndarray) -> pa.Table:
     fields, actions = ACCOUNT_FIELDS, len(scenario.levels)
     kinds, kind = np.unique(log.blocked, return_inverse=True)
     blockers = pa.array([rule_names(bits) for bits in kinds], pa.list_(pa.string()))
     multiplier = scenario.term("multiplier", log.row)
     account = as_shown(log.account, multiplier, futures_value(scenario, log))
     starts = np.arange(0, len(log.mask) * actions + 1, actions)
-    masks = pa.ListArray if log.mask.size < 2**31 else pa.LargeListArray
     return pa.table(
         {
             "timestamp": pa.array(scenario.bars.time[log.row], pa.timestamp("us", "UTC")),
-            "symbol": pa.array(scenario.symbols).take(owners(log)),
+            "symbol": pa.array(scenario.symbols).take(owner),
             "close": scenario.tape["close"][log.row],
             "equity": log.equity,
             "account": pa.StructArray.from_arrays([account[name] for name in fields], fields),
-            "action_mask": masks.from_arrays(starts, log.mask[:, :actions].ravel()),
+            "action_mask": pa.ListArray.from_arrays(starts, log.mask[:, :actions].ravel()),
             "action": np.where(log.action < actions, log.action, -1),
             "target": log.target,
             "preferred": log.wanted,

@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rllib_masked_trading.data.bars import MAX_BARS
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.baselines.equal_weight import membership
 from rllib_masked_trading.market.guide import forecast as fitting
-from rllib_masked_trading.market.guide.forecast import lagged_sum, sample, windows
+from rllib_masked_trading.market.guide.forecast import (
+    MAX_ROWS,
+    lagged_sum,
+    sample,
+    sample_rows,
+    windows,
+)
 
 HORIZONS = (1, 4, 16)  # bars, of the regression
 PENALTIES = tuple(10.0**power for power in range(-4, 3))  # for each row
@@ -53,17 +60,19 @@ class Inputs:
             return returns
         return returns * self.scenario.term("level_weight", rows)
 
-    def returns(self, periods: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+    def returns(
+        self, periods: np.ndarray, horizon: int, most: int = MAX_BARS
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Rows, and the returns that an order at each would have met. None leaves the period."""
-        spans = [np.arange(first, last - horizon) for first, last in periods if first >= 0]
-        rows, opens = np.concatenate([np.zeros(0, int), *spans]), self.scenario.bars.open
+        rows, opens = sample_rows(periods, horizon, most), self.scenario.bars.open
         return rows, opens[rows + 1 + horizon] / opens[rows + 1] - 1
 
     def examples(
         self, periods: np.ndarray, horizon: int, lags: int, numbers: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Windows of about `numbers` in all, and the returns that followed, less their outliers."""
-        (rows, y), inputs = self.returns(periods, horizon), lags * self.features.shape[1]
+        rows, y = self.returns(periods, horizon, MAX_BARS if self.neutral else MAX_ROWS)
+        inputs = lags * self.features.shape[1]
         if not len(rows):
             return np.zeros((0, inputs), np.float32), y
         y = self.by_risk(y, rows)
@@ -115,13 +124,18 @@ def _moments(x: np.ndarray, y: np.ndarray, centre: np.ndarray) -> tuple[np.ndarr
 
 
 def _linear(weights: np.ndarray, intercept: float, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
-    return lagged_sum(inputs.features, weights)[rows] + intercept
+    first = max(rows.min(initial=len(inputs.features)) - len(weights), 0)
+    stretch = inputs.features[first : max(rows.max(initial=0) + 1, first + len(weights))]
+    return lagged_sum(stretch, weights)[rows - first] + intercept
 
 
 def trees(inputs: Inputs, train: np.ndarray, check: np.ndarray) -> Iterator[Forecast]:
     """Of the next return: as many as predict `check` better. None on few bars."""
     lags = inputs.lags(MAX_TREE_INPUTS)
-    if len(inputs.returns(train, 1)[0]) < fitting.MIN_TREE_ROWS or not inputs.features.shape[1]:
+    if (
+        len(inputs.returns(train, 1, fitting.MIN_TREE_ROWS)[0]) < fitting.MIN_TREE_ROWS
+        or not inputs.features.shape[1]
+    ):
         return
     x, y = inputs.examples(train, 1, lags, MAX_TREE_NUMBERS)
     later_x, later_y = inputs.examples(check, 1, lags, MAX_TREE_NUMBERS // 2)

@@ -28,14 +28,13 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
     scenario, time = backtest.scenario, backtest.curve.time
     exchange = scenario.rules.model_dump(include={"lot_size", "trading_hours", "timezone"})
     columns = {name: values for name, values in scenario.bars.columns.items() if name != MUST_EXIT}
-    holder = replace(
-        scenario,
+    holder = scenario.varied(
         bars=replace(scenario.bars, columns=columns),
         account=scenario.account.unsized((0.0, 1.0)),
         rules=RuleSettings(**exchange),
     )
     if scenario.book:
-        holder = replace(holder, book=BookSettings())
+        holder = holder.varied(book=BookSettings())
         curves = {
             "buy_and_hold": equal_weight.held(holder),
             "equal_weight": equal_weight.rebalanced(holder),
@@ -52,7 +51,7 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
 
 
 def _play(scenario: Scenario, trader: Trader) -> Curve:
-    return Backtest(scenario, replay(scenario, trader), "baseline").curve
+    return Backtest(scenario, replay(scenario, trader, brief=True), "baseline").curve
 
 
 def _stay_long(scenario: Scenario) -> Curve:

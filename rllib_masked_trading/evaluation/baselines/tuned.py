@@ -9,7 +9,7 @@ test period fit and tune them.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -64,9 +64,12 @@ class Rule(NamedTuple):
     def trader(self, scenario: Scenario, predicted: np.ndarray) -> Trader:
         levels = scenario.levels["value"]
         largest = float(np.abs(levels).max())
+        forecast = np.zeros(len(predicted))  # which takes no memory where it is never written
+        for rows in (slice(first, last + 1) for first, last in scenario.spans):
+            forecast[rows] = predicted[rows] / (self.unit * largest)
         return Trader(
             preference=-self.caution * (levels / largest) ** 2 / 2,
-            forecast=predicted / (self.unit * largest),
+            forecast=forecast,
             hurdle=(self.hurdle + TIE) / largest,
         )
 
@@ -89,7 +92,7 @@ def run_tuned(
     turn = np.searchsorted(changes, scenario.bars.time[rows], "right")
     turns: dict[str, list[tuple[Rule, Trader]]] = {name: [] for name in only or names(scenario)}
     for i, policy in enumerate(backtest.policies):
-        traded = _inputs(policy, scenario)
+        traded = _inputs(policy, scenario, backtest.features_of(policy))
         with threadpool_limits(1, "blas"):  # its threads spin between products this small
             rules = fit(policy, training_bars or scenario.bars, list(turns), traded)
         for name, rule in rules.items():
@@ -98,7 +101,7 @@ def run_tuned(
         turns = {name: own for name, own in turns.items() if len(own) > i}
     found = {}
     for name, own in turns.items():
-        log = replay_in_turn(scenario, [trader for _, trader in own], changes)
+        log = replay_in_turn(scenario, [trader for _, trader in own], changes, brief=True)
         found[name] = Baseline(Backtest(scenario, log, "baseline"), [rule for rule, _ in own])
     return found
 
@@ -118,7 +121,7 @@ def fit(
     if check.max() < 0 or np.diff(train).sum() < forecasts.MIN_ROWS:
         return {}
 
-    @cache
+    @lru_cache(maxsize=1)  # each has a tape
     def trial(span: Span) -> Scenario:
         """Without a mask function, which is too slow to call in so many trials."""
         scenario = scenario_of(policy, bars, decision_rows(bars, _latest(bars, span), lookbacks))
@@ -126,7 +129,11 @@ def fit(
         steps = 2 * TUNING_BARS // len(scenario.symbols)
         return shortened(replace(scenario, rules=rules), 2 * TUNING_BARS, steps)
 
-    inputs = known if known and known.scenario.bars is bars else _inputs(policy, trial(late))
+    inputs = (
+        known
+        if known and known.scenario.bars is bars
+        else _inputs(policy, trial(late), features_of(policy, bars))
+    )
     aversion = policy.manifest.reward.risk_aversion
     rules = {}
     for name in wanted:
@@ -143,9 +150,8 @@ def _latest(bars: Bars, span: Span) -> Span:
     return span if len(times) <= most else (int(np.partition(times, -most)[-most]), span[1])
 
 
-def _inputs(policy: Policy, scenario: Scenario) -> Inputs:
+def _inputs(policy: Policy, scenario: Scenario, features: np.ndarray) -> Inputs:
     assert policy.manifest.features
-    features = features_of(policy, scenario.bars)
     return Inputs(scenario, features, policy.manifest.features.window, _is_neutral(scenario))
 
 
@@ -179,7 +185,7 @@ def _tune(
     @cache
     def tried(which: int, band: tuple[float, float]) -> tuple[float, float]:
         trader = Rule(candidates[which], units[which], *band).trader(scenario, predicted[which])
-        trial = Backtest(scenario, replay(scenario, trader), "baseline")
+        trial = Backtest(scenario, replay(scenario, trader, brief=True), "baseline")
         curve, luck = trial.curve, trial.log.target @ surprise
         variance = float(np.sum(curve.excess**2))
         growth = curve.objective * curve.years - curve.interest.sum() - luck

@@ -1,7 +1,8 @@
 """A backtest's folder."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def write_analysis(
 
 def write_tables(analysis: Analysis, folder: Path) -> None:
     backtest = analysis.backtest
-    write_parquet(folder / STEPS, tables.steps_table(backtest.scenario, backtest.log))
+    write_parquet(folder / STEPS, tables.steps_tables(backtest.scenario, backtest.log))
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
     if backtest.scenario.book:
         write_parquet(folder / BOOK, tables.book_table(backtest.scenario, backtest.log))
@@ -65,9 +66,14 @@ def write_page(folder: Path, page: str, summary: Summary) -> None:
     write_file(folder / SUMMARY, json.dumps(summary, indent=2, allow_nan=False).encode())
 
 
-def write_parquet(path: Path, table: pa.Table) -> None:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink)
+def write_parquet(path: Path, table: pa.Table | Iterator[pa.Table]) -> None:
+    """A table, or its pieces."""
+    pieces, sink = iter([table]) if isinstance(table, pa.Table) else table, pa.BufferOutputStream()
+    first = next(pieces)
+    words = [field.name for field in first.schema if "string" in str(field.type)]  # no numbers
+    with pq.ParquetWriter(sink, first.schema, use_dictionary=words) as writer:
+        for piece in chain([first], pieces):
+            writer.write_table(piece)
     write_file(path, sink.getvalue())
 
 

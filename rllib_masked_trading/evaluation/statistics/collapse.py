@@ -3,9 +3,9 @@
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of, features_of
+from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of
 from rllib_masked_trading.evaluation.wording import count, share
-from rllib_masked_trading.market.guide.forecast import fit_forecast, sample
+from rllib_masked_trading.market.guide.forecast import MAX_ROWS, fit_forecast, sample
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import trading_cost
 from rllib_masked_trading.market.kernel.records import TERMS
@@ -83,8 +83,9 @@ def _strong_signal_bps(backtest: Backtest) -> float | None:
     assert spec
     rows = np.flatnonzero((bars.time >= start) & (bars.time < end))
     rows = rows if len(rows) else backtest.log.row
+    rows = rows[sample(len(rows), MAX_ROWS)]
     rows = rows[rows + 2 < bars.offsets[np.searchsorted(bars.offsets, rows, "right")]]
-    features, returns = features_of(policy, bars), bars.open[rows + 2] / bars.open[rows + 1] - 1
+    features, returns = backtest.features_of(policy), bars.open[rows + 2] / bars.open[rows + 1] - 1
     if not (forecast := fit_forecast(features, spec.window, rows, returns, bars.time[rows])):
         return None
     values = forecast(features).astype(np.float64)

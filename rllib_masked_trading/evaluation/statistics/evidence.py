@@ -57,7 +57,8 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     """
     log, scenario = backtest.log, backtest.scenario
     now = np.flatnonzero(~log.first)
-    before, fills, owner = now - 1, log.fills[now], tables.owners(log)[now]
+    before, owner = now - 1, tables.owners(log)[now]
+    fills = {name: log.fills[name][now] for name in ("order_quantity", "unfilled", "interest")}
     rows, close, equity = log.row[before], scenario.bars.worth, log.equity[before]
     # Funding is part of what the market gives a holder, and interest is no one's skill.
     funding = scenario.term("funding", rows) * scenario.adjusted_open(rows + 1)

@@ -1,12 +1,13 @@
 """What a policy's features are worth to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
+from rllib_masked_trading.evaluation.backtest.run import Backtest, blanked, relay
 from rllib_masked_trading.evaluation.backtest.scenario import shortened
 from rllib_masked_trading.evaluation.backtest.trader import Trader
+from rllib_masked_trading.evaluation.statistics.sensitivity import MOST_BARS
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.policy.decide.scoring import Perceptron
 
@@ -26,23 +27,18 @@ def feature_use(backtest: Backtest) -> Summary | None:
     quick = isinstance(policies[0].scorer, Perceptron) and not backtest.scenario.rules.mask_function
     budget = BUDGET if policies[0].manifest.network.name == "mlp" else BUDGET // ENCODER_COST
     most = max((budget if quick else SLOW_BUDGET) // spec.width, FEWEST_BARS)
-    scenario = shortened(backtest.scenario, most, max(BOOK_STEPS // spec.width, FEWEST_STEPS))
-    seen = [features_of(policy, scenario.bars) for policy in policies]
+    steps = max(BOOK_STEPS // spec.width, FEWEST_STEPS)
+    scenario = shortened(backtest.scenario, min(most, MOST_BARS), steps)
+    seen = [backtest.features_of(policy) for policy in policies]
 
-    def traders(blanked: slice) -> Iterator[Trader]:
-        for policy, features in zip(policies, seen, strict=True):
-            kept = features[:, blanked].copy()
-            features[:, blanked] = 0
-            yield Trader.of(policy, features)
-            features[:, blanked] = kept
+    def trade(features: Iterable[np.ndarray]) -> Backtest:
+        traders = map(Trader.of, policies, features)
+        return Backtest(scenario, relay(scenario, policies, traders, brief=True), "baseline")
 
-    def trade(blanked: slice) -> Backtest:
-        return Backtest(scenario, relay(scenario, policies, traders(blanked)), "baseline")
-
-    whole = backtest if scenario is backtest.scenario else trade(slice(0))
+    whole = backtest if scenario is backtest.scenario else trade(seen)
     features: dict[str, Summary] = {}
     for i, label in enumerate(spec.labels):
-        blind = trade(slice(i, i + 1))
+        blind = trade(blanked(own, i, scenario) for own in seen)
         features[label] = {
             "return_lost": whole.curve.total_return - blind.curve.total_return,
             "decisions_changed": float(np.mean(blind.log.action != whole.log.action)),

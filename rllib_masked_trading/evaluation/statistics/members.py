@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.run import Backtest, features_of, relay
+from rllib_masked_trading.evaluation.backtest.run import Backtest, relay
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.wording import Summary
@@ -18,7 +18,7 @@ def member_figures(backtest: Backtest) -> tuple[dict[int, Curve], list[Summary]]
     if not (policies and policies[0].manifest.network.seeds):
         return {}, []
     by_seed = [members(policy) for policy in policies]
-    features = [features_of(policy, scenario.bars) for policy in policies]
+    features = [backtest.features_of(policy) for policy in policies]
     curves, figures = {}, []
     for seed in by_seed[0]:
         traders = (Trader.of(one[seed], seen) for one, seen in zip(by_seed, features, strict=True))

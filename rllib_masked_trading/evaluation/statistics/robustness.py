@@ -32,5 +32,5 @@ def one_bar_late(backtest: Backtest) -> Backtest:
     stopped = log.fills["exit_quantity"][later] != 0
     targets = np.full(len(scenario.bars), np.nan)
     targets[log.row[later]] = np.where(held & stopped, np.nan, decided)
-    late = replay(scenario, Trader(targets=targets))
+    late = replay(scenario, Trader(targets=targets), brief=True)
     return replace(backtest, log=late)

@@ -9,6 +9,7 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features import rolling
 from rllib_masked_trading.market.guide.forecast import (
     MAX_NUMBERS,
+    MAX_ROWS,
     Forecast,
     lagged_sum,
     sample,
@@ -29,6 +30,7 @@ from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_f
 
 MAX_BINS, MIN_BINS, COST_CLASSES = 121, 9, 4
 TAIL = 0.0005  # of the outlooks, on either side, that share the last bin
+RUN = 1 << 14  # bars in a row, where only some are learned from
 TYPICAL_BARS = 16  # of each class of cost, over which each trade's is averaged
 
 
@@ -39,6 +41,8 @@ def guided(
     market = replace(market, unused_inputs=() if market.mask_function else _unread_history(market))
     periods = dataset.periods["train"]
     rows = np.concatenate([np.arange(first, last - 1) for first, last in periods if first >= 0])
+    if len(rows) > 2 * MAX_ROWS and not market.universe:  # whole runs, which show what follows what
+        rows = rows[np.arange(len(rows)) // RUN % (len(rows) // MAX_ROWS) == 0]
     times, returns = market.tape["time"][rows], order_returns(market, dataset, rows)
     scales = _scales(market)
     if not (found := book_forecast(market, lags, rows, returns / scales[rows])):
@@ -55,8 +59,8 @@ def guided(
     worth = (outlook["forecast"] - np.float32(aversion) * outlook["covariance"]) / scales
     size = np.sqrt(np.mean(worth[rows] ** 2.0))
     leverage = np.abs(levels).max()
-    every = np.arange(len(outlook))
-    unit_cost = _costs(market, every, scales, np.array([leverage]))[:, 0] / leverage
+    unit_cost = _costs(market, np.arange(len(outlook)), scales, np.array([leverage]))[:, 0]
+    unit_cost /= leverage
     # About the bars in which a trade earns its costs back.
     horizon = 1 + 2 * np.median(unit_cost[rows]) / size
     bins = _bins(_prospects(features, forecast, worth, rows, horizon), rows)
@@ -146,15 +150,16 @@ def _bins(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     count = int(np.clip(np.sqrt(len(rows)) / 3, MIN_BINS, MAX_BINS))
     low, high = np.quantile(values[rows], [TAIL, 1 - TAIL])
     edges = np.linspace(low, high, count - 1)
-    return np.searchsorted(edges, values).clip(max=np.searchsorted(edges, values[rows].max()))
+    return np.searchsorted(edges[edges < values[rows].max()], values).astype(np.int32)
 
 
 def _classes(costs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """By their quantiles in training. Costs within a hundredth of each other are alike."""
-    steps = np.round(np.log(np.maximum(costs, 1e-9)), 2)
+    steps = np.maximum(costs, 1e-9)
+    np.log(steps, out=steps).round(2, out=steps)
     shares = np.arange(1, COST_CLASSES) / COST_CLASSES
     edges = np.unique(np.quantile(steps[rows], shares, method="lower"))
-    return np.searchsorted(edges[edges < steps[rows].max()], steps)
+    return np.searchsorted(edges[edges < steps[rows].max()], steps).astype(np.int32)
 
 
 def _problem(

@@ -16,6 +16,7 @@ PENALTIES = tuple(10.0**power for power in range(-3, 2))  # for each row
 MAX_CHOSEN = 16  # inputs of the sparse regression
 MAX_INPUTS = 1024  # the latest bars of the window that fit
 MAX_NUMBERS = 24_000_000  # in the examples; beyond that, a sample of them
+MAX_ROWS = 1_000_000  # that are looked at, where a sample will do
 MIN_ROWS, MIN_TREE_ROWS, MAX_TREE_ROWS = 200, 5_000, 100_000
 OUTLIER = 5.0  # standard deviations at which a return is clipped
 BLOCK = 1 << 16  # rows whose windows are held at once
@@ -177,6 +178,14 @@ def lagged_sum(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if own.any():
             total[lag:] += features[: len(features) - lag] @ own
     return total
+
+
+def sample_rows(periods: np.ndarray, horizon: int, most: int) -> np.ndarray:
+    """The rows of `periods [symbols, 2]` that over `horizon` more follow, or `most` of them."""
+    first, last = periods[periods[:, 0] >= 0].T
+    ends = np.cumsum(np.maximum(last - horizon - first, 0))
+    places = sample(int(ends[-1]) if len(ends) else 0, most)
+    return places + (last - horizon - ends)[np.searchsorted(ends, places, "right")]
 
 
 def sample(count: int, most: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The task of an experiment with `data`: trade its bars."""
 
+import gc
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +12,16 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Box
 
-from rllib_masked_trading.data.bars import duration, iso_time
+from rllib_masked_trading.data.bars import duration, iso_time, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy
+from rllib_masked_trading.evaluation.backtest.engine import replay
+from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy, scenario_of
+from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.statistics import collapse, selection, verdict
@@ -37,6 +41,7 @@ from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.rllib.config import ArrayConfig
 
+LARGE = 1_000_000  # bars
 LATEST_BARS = 200_000  # of all the symbols together
 
 
@@ -183,16 +188,33 @@ class MarketTask:
     def validate(self, policy: Policy) -> tuple[float, pd.Series] | None:
         if not self._has("validation"):
             return None
-        result = run_policy(policy, self.dataset, "validation")
+        scenario, trader = self._validation(policy), Trader.of(policy, self.dataset.features)
+        log = replay(scenario, trader, brief=True)
+        result = Backtest(scenario, log, "policy", "validation")
         metric = self.experiment.run.metric
         score = self._objective(result) if metric == "objective" else result.score(metric)
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
         return score, pd.Series(result.curve.excess, times, name="return")
 
+    def _validation(self, policy: Policy) -> Scenario:
+        """Made once, since a task's policies differ only in their weights. It trades on the
+        training market's tape, unless it has delistings to mark there."""
+        if "_scenario" not in vars(self):
+            bars, periods = self.dataset.bars, self.dataset.periods["validation"]
+            made = vars(self)["_scenario"] = scenario_of(policy, bars, periods)
+            alike = np.array_equal(made.intervals, symbol_intervals(bars))
+            if alike and "market" in vars(self) and not len(made.delistings.row):
+                vars(made)["tape"] = self.market.tape
+        return vars(self)["_scenario"]
+
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestBacktest | None:
         if not self._has("test"):
             self._warn_of_collapse(policy)
             return None
+        for name in ("market", "guided_market", "_scenario"):  # their tapes are large
+            vars(self).pop(name, None)
+        if len(self.dataset.bars) > LARGE:
+            gc.collect()  # RLlib's objects hold them in cycles
         result = run_policy(policy, self.dataset, "test")
         analysis = analyse(result, look=backtest_history.record(run, result))
         if doubt:

@@ -126,6 +126,7 @@ def train(
                 experiment.save(folder.path / "experiment.yaml")
                 _fit(loop, folder, [history, bar], callbacks)
                 policy, steps = loop.policy(), training.steps
+        del loop, training  # and with them the training market, before the test makes its own
         summary = record = None
         if tested := task.test(policy, folder.path):
             with new_files(folder.path / "test", SUMMARY, FILES) as test:
