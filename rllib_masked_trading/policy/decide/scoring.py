@@ -64,7 +64,7 @@ class Perceptron(NamedTuple):
     state_size: int = 0  # the members' states, side by side
 
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
-        if state.shape != (len(masks), self.state_size):  # compiled code checks no bounds
+        if self.state_size and state.shape != (len(masks), self.state_size):  # nothing else checks
             raise ValueError(f"a state of shape {state.shape} misfits the network")
         values, moved = np.empty(masks.shape), np.array(state, np.float32, order="C")
         _write_all_values(self, observations, masks, moved, self.new_space(), values)
