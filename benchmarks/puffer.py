@@ -1,11 +1,13 @@
 """PufferLib's PPO on the reference work and a free env, for `benchmarks.training --pufferlib`.
 
-It pins its own torch, so this runs in another Python. Each line on standard input asks for a turn,
-and is answered with the steps taken. It cannot mask. Its env is a native vector, its fastest kind.
+It pins its own torch, so this runs in another Python. It prints its version. Then each line on
+standard input asks for a turn, and is answered with the steps taken. It cannot mask. Its env is a
+native vector, its fastest kind.
 """
 
 import sys
 import tempfile
+from importlib.metadata import version
 
 import numpy as np
 import pufferlib
@@ -66,6 +68,7 @@ class Quiet(PuffeRL):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    print(version("pufferlib-core"), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         trainer = Quiet(CONFIG | {"data_dir": folder}, FreeEnv(), Policy())
         try:

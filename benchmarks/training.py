@@ -1,9 +1,10 @@
 """The whole `train` command on the reference work, beside peers on an env that costs nothing.
 
-python -m benchmarks.training [WORK ...] [--pufferlib PYTHON] [--released CHECKOUT]
+python -m benchmarks.training [WORK ...] [--beside KEY=VALUE] [--pufferlib PYTHON] [--released DIR]
 
 The sides take turns. Ours is a new process in each, timed from its first line of progress to its
-last, so its simulator, validations, checkpoints and logs all count.
+last, so its simulator, validations, checkpoints and logs all count. PufferLib pins its own torch,
+so give the Python of another venv, after `pip install pufferlib-core==3.0.23` there.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import torch
 from benchmarks import peers
 from benchmarks.common import OWN_NETWORK, table
 from rllib_masked_trading import Experiment
+from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.tasks.market import MarketTask
 
@@ -32,6 +34,7 @@ ROOT = Path(__file__).parents[1]
 BARS = {"data.source": "synthetic:random-walk?bars=20000", "data.columns": []}
 PPO = BARS | {"run.envs": 256, "algorithm.rollout_length": 64}
 DQN = BARS | {"run.envs": 64, "algorithm.rollout_length": 4, "algorithm.name": "dqn"}
+PPO_PEERS = {"stock RLlib": peers.rllib_ppo, "MaskablePPO": peers.maskable_ppo}
 
 
 class Work(NamedTuple):
@@ -42,13 +45,9 @@ class Work(NamedTuple):
 
 # Where the peers cannot mask, the market has no rule that would make an action illegal.
 WORKS = {
-    "PPO": Work(
-        PPO | {"rules.min_hold_bars": 2},
-        1_000_000,
-        {"stock RLlib": peers.rllib_ppo, "MaskablePPO": peers.maskable_ppo},
-    ),
+    "PPO": Work(PPO | {"rules.min_hold_bars": 2}, 1_000_000, PPO_PEERS),
     # The minimum hold forces a third of the moves, which cost us less and the peers the same.
-    "unforced": Work(PPO, 1_000_000, {"MaskablePPO": peers.maskable_ppo}),
+    "unforced": Work(PPO, 1_000_000, PPO_PEERS),
     "DQN": Work(DQN, 600_000, {"stock RLlib": peers.rllib_dqn, "SB3": peers.sb3_dqn}),
     "module": Work(
         PPO | {"rules.min_hold_bars": 2, "algorithm.network": OWN_NETWORK},
@@ -99,7 +98,7 @@ def pufferlib(python, stack):
         process.stdin.write("\n")
         return int(process.stdout.readline())
 
-    return run
+    return process.stdout.readline().strip(), run
 
 
 def in_turns(sides, turns):
@@ -120,14 +119,15 @@ def compare(name, options):
     assert MarketTask.load(experiment).market.observation_size == peers.OBSERVED
     with ExitStack() as stack:
         runs = {peer: build(peers.FreeEnv) for peer, build in work.peers.items()}
-        if options.pufferlib and name == "PPO":
-            runs["PufferLib"] = pufferlib(options.pufferlib, stack)
+        if options.pufferlib and work.peers is PPO_PEERS:
+            version, run = pufferlib(options.pufferlib, stack)
+            runs[f"PufferLib {version}"] = run
         for run in runs.values():
             run()
         sides = {"ours": partial(ours, work, int(work.steps * options.scale))}
-        if options.compile:
-            compiled = work._replace(settings=work.settings | {"algorithm.compile": True})
-            sides["ours, compiled"] = partial(ours, compiled, int(work.steps * options.scale))
+        for setting in options.beside:
+            other = work._replace(settings=work.settings | parse_overrides([setting]))
+            sides[f"ours, {setting}"] = partial(ours, other, int(work.steps * options.scale))
         sides |= {peer: partial(rate, run) for peer, run in runs.items()}
         measured = in_turns(sides, options.turns)
     rows = [
@@ -159,7 +159,7 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", default=["PPO", "DQN"], help=", ".join(WORKS))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies our steps")
-    parser.add_argument("--compile", action="store_true", help="add ours with algorithm.compile")
+    parser.add_argument("--beside", nargs="+", default=[], help="ours with each of these settings")
     parser.add_argument("--pufferlib", help="a Python that has pufferlib-core")
     parser.add_argument("--released", help="a checkout whose demo to time beside this one's")
     options = parser.parse_args()

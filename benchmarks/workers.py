@@ -1,6 +1,6 @@
 """Two workers beside two unrelated runs, and a model of many workers from measured costs.
 
-python -m benchmarks.workers [PPO] [DQN] [model]
+python -m benchmarks.workers [PPO] [DQN] [model] [--quick]
 """
 
 import argparse
@@ -52,8 +52,9 @@ def compare(name, options):
     sides = {
         "two unrelated runs": [{key: rows, "run.seed": seed} for seed in (0, 1)],
         f"two workers, {2 * rows:,} rows a gradient step": [{key: 2 * rows, "run.workers": 2}],
-        f"two workers, {rows:,} rows a gradient step": [{key: rows, "run.workers": 2}],
     }
+    if not options.quick:
+        sides[f"two workers, {rows:,} rows a gradient step"] = [{key: rows, "run.workers": 2}]
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
     for side, runs in sides.items():
         for overrides in runs:
@@ -183,6 +184,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=[*WORKS, "model"])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of a turn")
+    parser.add_argument("--quick", action="store_true", help="only with the batch doubled")
     options = parser.parse_args()
     for part in options.parts:
         model(options) if part == "model" else compare(part, options)
