@@ -74,7 +74,7 @@ def test_the_compiled_losses_give_the_general_steps_gradient():
     general(minibatch(rows, None, chosen), False)
     expected, trainer.gradient_step = trainer.adam.gradient.clone(), None
     trainer.adam.gradient.zero_()
-    trainer.step_on(rows, None, chosen, False)
+    trainer.step_on(rows, None, chosen, log=False)
     assert (trainer.adam.gradient - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -185,6 +185,8 @@ def _value_gradient(
     """Returns the sum of the squared errors."""
     passes, squares, first = blocks.passes_of(given), 0.0, 0
     while first < len(rows):
+        for r in range(first, min(first + ROWS, len(rows))):  # they arrive during the pass
+            prefetch(target, rows[r])
         count = blocks.forward(passes, features, rows, first)
         for r in range(count):
             error = passes.outputs[r, 0] - target[rows[first + r]]

@@ -101,8 +101,7 @@ class OnPolicyTrainer(Trainer):
         parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
         count = len(sequences.length if sequences else rows.action)
         for remaining in reversed(range(self.settings.epochs)):
-            for chosen in self._shuffled(count, parts):
-                self.step_on(rows, sequences, chosen, log=remaining == 0)
+            self.step_on(rows, sequences, *self._shuffled(count, parts), log=remaining == 0)
 
     def rows(self, rollout: Rollout) -> Rows:
         """Step by step, or for a recurrent network env by env, as `cut` counts them."""
@@ -140,28 +139,32 @@ class OnPolicyTrainer(Trainer):
         return centred / (self.mean(centred.square()).sqrt() + floor)
 
     def step_on(
-        self, rows: Rows, sequences: Sequences | None, chosen: Tensor | None, log: bool
+        self, rows: Rows, sequences: Sequences | None, *parts: Tensor | None, log: bool
     ) -> None:
-        """`gradient_step` on a `minibatch`. Compiled code reads its rows where they lie."""
+        """A `gradient_step` on each `minibatch`. Compiled code reads its rows where they lie.
+
+        A step sweeps all other code out of the cache, so what can be is done before the first.
+        """
         inputs = Inputs(rows.features, rows.mask)
         actor, critic = self._actor.fused_over(inputs), self._critic.fused_over(inputs)
         if not (actor and critic) or self.network.layout or self.settings.compile:
-            self.gradient_step(minibatch(rows, sequences, chosen), log)
+            for chosen in parts:
+                self.gradient_step(minibatch(rows, sequences, chosen), log)
             return
         *columns, target, _ = (column.contiguous().numpy() for column in rows)
-        drawn = Drawn(*columns)
+        drawn, (clip, entropy, kl) = Drawn(*columns), self._coefficients()
+        coefficients, every = (clip, float(entropy), kl), actor.rows_of(drawn.features)
         # In order, the rows come from memory sooner.
-        taken = actor.rows_of(drawn.features) if chosen is None else np.sort(chosen.numpy())
-        clip, entropy, kl = self._coefficients()
-        metrics = policy_gradient(actor, drawn, taken, (clip, float(entropy), kl), log)
-        metrics["value_loss"] = value_gradient(
-            critic, drawn.features, target, taken, self.settings.vf_loss_coeff
-        )
-        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(taken))
-        if log:
-            self.log(metrics)
-        if self.forecaster_is_due():
-            self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
+        for taken in [every if chosen is None else np.sort(chosen.numpy()) for chosen in parts]:
+            metrics = policy_gradient(actor, drawn, taken, coefficients, log)
+            metrics["value_loss"] = value_gradient(
+                critic, drawn.features, target, taken, self.settings.vf_loss_coeff
+            )
+            self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(taken))
+            if log:
+                self.log(metrics)
+            if self.forecaster_is_due():
+                self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
 
     def _coefficients(self) -> tuple[float | None, Tensor, float]:
         """The clip, and the weights of the entropy and of the KL."""
