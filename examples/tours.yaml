@@ -1,3 +1,3 @@
 env: {name: "tours:Tour", config: {cities: 20}}
 algorithm: {network: set}
-run: {steps: 6_000_000}
+run: {steps: 4_000_000}

@@ -16,10 +16,10 @@ ENV_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 ENV_RUN_DEFAULTS: dict[str, Any] = {"envs": 32, "metric": "total_return"}
 # In their place with `network: set`, whose episodes build one solution, item by item.
-_SET_POLICY = {"gamma": 0.999, "lr": 8e-3, "muon": True, "entropy_coeff": 0.01}
+_SET_POLICY = {"gamma": 0.999, "lr": 8e-3, "lr_final_share": 0.01, "muon": True}
 SET_DEFAULTS: dict[str, dict[str, Any]] = {
     "all": {"hidden": (64,)},
-    "ppo": _SET_POLICY | {"epochs": 1, "rollout_length": 64},
+    "ppo": _SET_POLICY | {"epochs": 1, "rollout_length": 64, "entropy_coeff": 0.01},
     "a2c": _SET_POLICY | {"rollout_length": 8},
     "dqn": {},
 }
@@ -33,7 +33,7 @@ def env_defaults(algorithm: str, network: str | type, steps: int) -> tuple[Flat,
         return own, ENV_RUN_DEFAULTS
     own |= SET_DEFAULTS["all"] | SET_DEFAULTS[algorithm]
     own["entropy_floor"] = ((0.0, 0.5), (float(steps), 0.25))
-    own["minibatch_size"] = min(max(steps // 1000, 256), 1024)  # a short run needs enough of them
+    own["minibatch_size"] = min(max(steps // 2000, 256), 4096)  # a short run needs enough of them
     return own, ENV_RUN_DEFAULTS | SET_RUN_DEFAULTS
 
 

@@ -14,6 +14,7 @@ from rllib_masked_trading.networks import devices
 
 EPSILON = 1e-8
 MUON_SIZE = 0.3  # of a step, in learning rates for each weight: about what Adam's come to
+MUON_DECAY = 0.1  # steps that never shrink would make the weights grow without end
 MUON_MIN_WIDTH = 16  # a narrower layer, such as a head, is left to Adam
 _NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 
@@ -112,7 +113,7 @@ class Adam:
         rate = self._adam_step(lr)
         for (weight, momentum), old in zip(self._matrices, before, strict=True):
             size = MUON_SIZE * math.sqrt(max(weight.shape)) * rate
-            weight.copy_(old - orthogonalised(momentum) * size)
+            weight.copy_(old * (1 - MUON_DECAY * rate) - orthogonalised(momentum) * size)
         return rate
 
     def _adam_step(self, lr: float) -> float | Tensor:

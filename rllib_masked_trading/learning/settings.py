@@ -116,8 +116,8 @@ class AlgorithmSettings(Section):
     lr_final_share: float = Field(0.05, ge=0, le=1)
     """Where the schedule ends, as a share of `lr`."""
     muon: bool = False
-    """Move each linear layer of at least 16 × 16 by Muon, and only the other weights by Adam. A
-    step costs more, and may teach more."""
+    """Move each linear layer of at least 16 × 16 by Muon, with a weight decay of 0.1, and only the
+    other weights by Adam. A step costs more, and may teach more."""
     grad_clip: float | None = Field(1.0, gt=0)
     """Largest norm of a gradient."""
     input_decay: float = Field(0.3, ge=0, le=10)

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.envs.source import Source, new_step
 from rllib_masked_trading.learning.on_policy.trainer import minibatch
-from rllib_masked_trading.learning.optimizer import MUON_SIZE
+from rllib_masked_trading.learning.optimizer import MUON_DECAY, MUON_SIZE
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import make_trainer, run, seed
@@ -89,18 +89,24 @@ def test_muon_moves_wide_layers_alike_in_every_direction_and_leaves_the_rest_to_
     left, right = (torch.randn(n, 20, generator=generator).svd().U for n in (32, 20))
     for muon in (False, True):
         trainer = make_trainer(hidden=[32, 20], muon=muon)
-        adam, before = trainer.adam, trainer.adam.weights.clone()
+        adam = trainer.adam
+        adam.weights.zero_()
         adam.gradient.fill_(0.01)
         uneven = left * torch.logspace(0, -1.5, 20) @ right.T
         for wide in trainer.network.matrices(adam.gradient)[1::3]:  # the actor's and the critic's
             wide.copy_(uneven)
         adam.step(0.1)
-        steps.append(before - adam.weights)
+        steps.append(-adam.weights)
     for wide in trainer.network.matrices(steps[1])[1::3]:
         along = left.T @ wide @ right / (0.1 * MUON_SIZE * 32**0.5)
         torch.testing.assert_close(along, along.diag().diag(), atol=1e-3, rtol=0)
         assert ((along.diag() - 1).abs() < 0.35).all()
     assert (steps[0] != steps[1]).sum() == 2 * 32 * 20
+
+    still = make_trainer(hidden=[32, 20], muon=True).adam
+    still.weights.fill_(1)
+    still.step(0.1)
+    assert (still.weights == 1 - 0.1 * MUON_DECAY).sum() == 2 * 32 * 20
 
 
 @pytest.mark.slow
