@@ -201,10 +201,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=["tours", *BEST_KNOWN])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, help="in place of the example's")
     parser.add_argument("--out", help="where to keep the run")
     arguments = parser.parse_args()
     name, overrides = arguments.problem, {"run.seed": arguments.seed}
     overrides |= {} if name == "tours" else {"env.config.instance": name}
+    overrides |= {"run.steps": arguments.steps} if arguments.steps else {}
     with tempfile.TemporaryDirectory() as folder:
         run = arguments.out or f"{folder}/run"
         file = EXAMPLES / ("tours.yaml" if name == "tours" else "job_shop.yaml")

@@ -78,6 +78,8 @@ class Experiment(MarketSettings):
         if not self.env:
             if self.run.metric not in METRICS:
                 raise ValueError(f"run.metric {self.run.metric} needs an env, and this is a market")
+            if self.algorithm.network == "set":
+                raise ValueError("network: set scores an env's items; for many names, use book")
             return self
         own, run = env_defaults(self.algorithm.name, self.algorithm.network, self.run.steps)
         used = {key: value for key, value in own.items() if self.algorithm.uses(key)}

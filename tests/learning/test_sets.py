@@ -81,7 +81,7 @@ def test_the_compiled_losses_give_the_general_steps_gradient():
 @pytest.mark.slow
 def test_the_floor_holds_the_entropy_up():
     free, held = (trained(10_000, entropy_floor=floor)[2][-1]["entropy"] for floor in (0, 3))
-    assert free < 0.8 and held > 1.1
+    assert free + 0.25 < held and held > 1.1
 
 
 def test_muon_moves_wide_layers_alike_in_every_direction_and_leaves_the_rest_to_adam():

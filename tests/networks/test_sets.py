@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, MultiDiscrete
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.networks.fused import passes
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.tower import Inputs
 
@@ -55,6 +56,19 @@ def test_the_compiled_passes_equal_autograd(settings, items):
         tower.backward(d_output)
         torch.testing.assert_close(output, expected.detach(), rtol=1e-4, atol=1e-4)
         assert (gradient - weights.grad).norm() < 1e-4 * weights.grad.norm()
+
+
+def test_threads_share_the_rows(monkeypatch):
+    tower, (x, mask) = built().actor, examples(200, 6)
+    monkeypatch.setattr(passes, "MIN_WORK", 1)
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        tower.attach(tower.initial(), gradient := torch.ones(tower.count))
+        tower.backward(output := tower.record(Inputs(x.flatten(1), mask)))
+        results.append((output, gradient / gradient.norm()))
+        assert len(tower.fused._workspaces) == threads
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("options", FORMS)

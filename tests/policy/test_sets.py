@@ -1,16 +1,20 @@
 """A saved policy with `network: set`, at other sizes than it was trained on."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rllib_masked_trading import Policy
+from rllib_masked_trading import Experiment, Policy, UserError
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.policy.saved.export import export_onnx
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
+from rllib_masked_trading.workflows.tasks.env import EnvTask
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError
 from tests.networks.test_sets import RAINBOW, built, examples
 
 CASES = [({}, {}, 0), ({"padding": "zeros"}, RAINBOW, 1), ({"attention": 1}, RAINBOW, 1)]
@@ -46,6 +50,21 @@ def test_it_acts_on_any_number_of_items_and_a_row_does_not_depend_on_its_batch(
         state = np.zeros((len(x), 0), np.float32)
         alone = policy.scorer.values(rows[7:8], mask[7:8], state[:1])
         assert (policy.scorer.values(rows, mask, state)[7] == alone).all()
+
+
+def test_training_goes_on_at_another_size_but_not_with_other_features_or_on_a_market(tmp_path):
+    parent = loaded(tmp_path / "policy", {}, {}, 1)[0].manifest
+
+    def continued(shape, actions):
+        spaces = EnvSpec.of(Box(-9, 9, shape), ActionLayout(Discrete(actions)))
+        return EnvTask.continued_from(SimpleNamespace(spaces=spaces), parent)
+
+    assert continued((50, 3), 51)
+    for misfit in [((50, 4), 51), ((50, 3), 50)]:
+        with pytest.raises(MisfitError):
+            continued(*misfit)
+    with pytest.raises(UserError, match="set scores an env's items"):
+        Experiment.load("sp500", {"algorithm.network": "set"})
 
 
 @pytest.mark.slowest

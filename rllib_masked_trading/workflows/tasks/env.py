@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -109,6 +110,10 @@ class EnvTask:
         return replace(self, experiment=experiment)
 
     def continued_from(self, parent: Manifest) -> Self:
+        if (items := parent.network.items) and (shape := self.spaces.observation.shape):
+            others = self.spaces.layout().output_size - shape[0]
+            if (math.prod(shape[1:]), others) == (items.features, items.others):
+                return self  # at any number of items
         for name in ("observation", "mask", "action") if parent.env else ():  # format 1 has none
             then, now = (getattr(spaces, name).build() for spaces in (parent.env, self.spaces))
             if then != now:
