@@ -51,6 +51,7 @@ def test_a_stop_rests_for_each_position_at_its_distance_from_the_price_that_was_
         )
 
 
+@pytest.mark.slow
 def test_exits_go_first_and_no_limit_is_broken_when_one_is_rejected(bars, tested, tmp_path):
     exchange = Exchange(tmp_path / "ledger")
     policy, equity = policy_on(bars, book={"max_names": 1})
@@ -96,6 +97,7 @@ def test_no_order_is_sent_in_old_shares_ahead_of_a_split(desk, exchange, times):
     assert f"the order for {symbol} was skipped: a split comes first" in done.notes
 
 
+@pytest.mark.slow
 def test_dust_neither_stops_trading_nor_builds_up(desk, exchange, bars, times):
     exchange.tradable = lambda symbol, quantity, price: float(int(quantity))
     fill = exchange.fill

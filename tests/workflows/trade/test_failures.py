@@ -50,7 +50,7 @@ def in_a_child(function):
     return status == 0
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("fault", [kill, time_out, fill_the_disk])
 def test_a_step_that_fails_at_any_point_is_finished_by_the_next(fault, bars, tmp_path, monkeypatch):

@@ -38,7 +38,10 @@ def test_a_year_of_a_book_is_its_backtest_with_a_process_for_each_of_the_first_b
         now = ["--now", (time + DAY).isoformat()]
         done = subprocess.run(command + now, cwd=tmp_path, capture_output=True, text=True)
         shown = json.loads(done.stdout)
-        assert (shown["bar"], shown["equity"]) == (time.isoformat(), pytest.approx(equity[time]))
+        assert (shown["bar"], shown["equity"]) == (
+            time.isoformat(),
+            pytest.approx(equity[time], **EXACT),
+        )
         assert shown["orders"]
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "sqlite3" in imported and not imported & {"ray", "torch", "fastapi", "plotly"}
