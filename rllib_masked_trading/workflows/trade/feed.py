@@ -108,9 +108,11 @@ class Feed:
 
     def stated_splits(self, time: int) -> dict[str, Action]:
         """Those that a column names at `time`, since a small one looks like a dividend."""
-        found = {}
-        for symbol in self.present(time) if self._actions else ():
-            rows, (split, dividend) = self._last(symbol, time, 2), self._actions or ()
+        if self._actions is None:
+            return {}
+        found, (split, dividend) = {}, self._actions
+        for symbol in self.present(time):
+            rows = self._last(symbol, time, 2)
             if split[rows.start] != 1 and rows.stop - rows.start == 2:
                 when = EPOCH + timedelta(microseconds=time)
                 found[symbol] = Action(symbol, when, split[rows.start], dividend[rows.start])

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from rllib_masked_trading.data.bars import iso_time
@@ -166,4 +167,4 @@ def _time_of(state: Mapping[str, Any]) -> int:
 
 
 def _order(fields: Json) -> Order:
-    return Order(**fields | {"roll": tuple(map(_order, fields["roll"]))})
+    return replace(Order(**fields), roll=tuple(map(_order, fields["roll"])))

@@ -105,6 +105,16 @@ def test_a_feed_that_restates_its_history_makes_no_profit(paper, tested, bars, t
     assert held and paper.step(times[4]).equity == pytest.approx(tested[1][times[4]], **EXACT)
 
 
+def test_a_small_split_that_a_column_states_is_paid_in_shares(tmp_path):
+    bars = market(1, 30).assign(split_factor=1.0)
+    day = bars["timestamp"].iloc[-10]
+    bars.loc[bars["timestamp"] == day, "split_factor"] = 1.07
+    bars.loc[bars["timestamp"] < day, ["open", "high", "low", "close"]] *= 1.07
+    account = ACCOUNT | {"traded_prices": True}
+    policy, equity = policy_on(bars, book=None, account=account, min_hold_bars=20)
+    follows(Desk(policy, bars, tmp_path), equity, (0, -1))
+
+
 def test_a_single_series_keeps_its_name_when_its_file_changes(tmp_path):
     bars = market(1).drop(columns="symbol")
     policy, equity = policy_on(bars, book=None)
