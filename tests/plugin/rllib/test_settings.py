@@ -20,6 +20,7 @@ from rllib_masked_trading import (
     UserError,
 )
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.networks.fused.products import VECTORS
 from rllib_masked_trading.plugin.rllib.unused_settings import (
     BOOKKEEPING,
     HONOURED,
@@ -226,3 +227,21 @@ def test_dqns_unset_schedules_fit_the_run_and_set_ones_stay():
     assert train(config)[1]["learners"]["default_policy"]["epsilon"] == pytest.approx(0.1)
     settings = config.training(epsilon_steps=100_000).algorithm_settings()
     assert (settings.warmup_steps, settings.epsilon_steps) == (80, 100_000)
+
+
+@pytest.mark.parametrize("kind", [MaskedPPOConfig, MaskedDQNConfig])
+def test_bfloat16_is_used_where_it_is_faster_can_be_turned_off_and_resumes_exactly(kind):
+    config, weights = small(kind), []
+    with built(config.copy().training(bfloat16=False)) as plain, built(config.copy()) as rounded:
+        plain.train(), rounded.train()
+        assert torch.equal(plain.network.weights, rounded.network.weights) != VECTORS.pairs
+    config.environment(
+        "MaskedTrading-v0", env_config={"data": {"source": "synthetic:planted?bars=2000"}}
+    )
+    with built(config.copy()) as first, built(config.copy()) as second:
+        first.train()
+        second.resume_training(first.training_state())
+        for algorithm in (first, second):
+            algorithm.train()
+            weights.append(algorithm.network.weights)
+    assert torch.equal(*weights)
