@@ -17,7 +17,13 @@ def bundle(gpus: float) -> dict[str, float]:
 
 
 class RunSettings(Section):
-    ADDED: ClassVar[Flat] = {"seeds": 1, "workers": 0, "gpus_per_worker": 0, "tuned_on": ()}
+    ADDED: ClassVar[Flat] = {
+        "seeds": 1,
+        "workers": 0,
+        "gpus_per_worker": 0,
+        "tuned_on": (),
+        "validation_bars": None,
+    }
 
     steps: int = Field(1_000_000, ge=1, le=10**15)
     """Env steps to sample, over all processes. The run ends with the sample that reaches them.
@@ -52,6 +58,9 @@ class RunSettings(Section):
     [a number of its own](envs.md#choose-by-your-own-number) as `min:NAME` or `max:NAME`."""
     validations: int = Field(10, ge=1, le=10_000)
     """Times that the policy is scored on the validation period, evenly over the run."""
+    validation_bars: int | None = Field(300_000, ge=1000)
+    """Where a symbol has more bars than this in that period, only the dates of its latest so many
+    are scored. `null` scores all, which on millions of bars takes longer than training."""
     checkpoint_every: int = Field(250_000, ge=1)
     """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. Unset,
     it grows with `workers`, `runners` and `envs`, and is at most a quarter of the run."""

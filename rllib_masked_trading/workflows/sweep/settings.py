@@ -26,7 +26,15 @@ READY = Path(__file__).parents[2] / "tuning"  # the sweeps that come with the pa
 Point = dict[str, float]
 
 # Trials are ranked against each other, so they must be scored alike and on the same bars.
-_SHARED = ("data", "env", "run.metric", "run.validations", "run.tuned_on", "walk_forward")
+_SHARED = (
+    "data",
+    "env",
+    "run.metric",
+    "run.validations",
+    "run.validation_bars",
+    "run.tuned_on",
+    "walk_forward",
+)
 _DERIVED_FROM_BARS = ("data.features", "data.columns", "data.window")
 _RESOURCES = [
     f"run.{key}"

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box
 from rllib_masked_trading.data.bars import duration, iso_time, symbol_intervals
 from rllib_masked_trading.data.dataset import Dataset, prepare
 from rllib_masked_trading.data.features.spec import FeatureSpec
-from rllib_masked_trading.data.periods import Span
+from rllib_masked_trading.data.periods import Span, decision_rows
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.engine import replay
@@ -201,6 +201,10 @@ class MarketTask:
         training market's tape, unless it has delistings to mark there."""
         if "_scenario" not in vars(self):
             bars, periods = self.dataset.bars, self.dataset.periods["validation"]
+            most, (first, last) = self.experiment.run.validation_bars, periods.T
+            if most and (long := last - first >= most).any():
+                span = bars.time[last[long] - most + 1].max(), self.dataset.spans["validation"][1]
+                periods = decision_rows(bars, span, self.dataset.spec.lookbacks(bars))
             made = vars(self)["_scenario"] = scenario_of(policy, bars, periods)
             alike = np.array_equal(made.intervals, symbol_intervals(bars))
             if alike and "market" in vars(self) and not len(made.delistings.row):

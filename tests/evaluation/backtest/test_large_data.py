@@ -66,6 +66,16 @@ def test_validations_make_a_tape_only_to_mark_a_delisting(lasting, tapes, monkey
     assert len(made) == tapes
 
 
+def test_a_long_validation_period_is_scored_on_its_latest_bars():
+    data = {"data": {"source": "synthetic:planted?bars=8000"}}
+    policy, dataset = random_policy(data)
+    tasks = (
+        Experiment(**data, run={"metric": "sharpe", "validation_bars": n}) for n in (None, 1000)
+    )
+    whole, latest = (MarketTask(each, dataset).validate(policy)[1] for each in tasks)
+    assert len(whole) > 1100 and list(latest.index) == list(whole.index[-999:])
+
+
 def test_sampled_rows_leave_room_for_their_returns():
     periods = np.array([[2, 7], [-1, -1], [10, 11], [20, 24]])
     assert sample_rows(periods, 2, 100).tolist() == [2, 3, 4, 20, 21]
