@@ -20,6 +20,7 @@ from rllib_masked_trading.networks.fused.passes import (
 from rllib_masked_trading.networks.fused.prefetch import prefetch
 
 _LOWEST = np.float32(-np.inf)
+_Row = np.uint64  # as an index, it needs no test for a negative one
 
 
 class Switches(NamedTuple):
@@ -106,7 +107,7 @@ def gather(
 
 
 @inlined
-def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: int, action: int, duel: bool) -> float:
+def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: _Row, action: int, duel: bool) -> float:
     """As `heads.q_head`."""
     if not duel:
         return outputs[r, action]
@@ -118,12 +119,12 @@ def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: int, action: int, due
 
 
 @inlined
-def _best(values: np.ndarray, r: int, mask: np.ndarray, row: int) -> int:
+def _best(values: np.ndarray, r: int, mask: np.ndarray, row: _Row) -> int:
     """The legal action of the highest value. A branch would be mispredicted."""
     best, top = 0, _LOWEST
     for a in range(mask.shape[1]):
         value = values[r, a] if mask[row, a] else _LOWEST
-        best += (a - best) * (value > top)
+        best += (a - best) * (value > top)  # type: ignore[assignment]
         top = value if value > top else top
     return best
 
