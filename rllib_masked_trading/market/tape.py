@@ -101,6 +101,8 @@ def suspended(bars: Bars) -> np.ndarray:
     """bool [bars]: those with no volume and a copied price, of symbols that have volume at all, and
     whole copies of the bar before, whose open is a price from before the last close."""
 
+    bars = bars.unrolled
+
     def copied(name: str) -> np.ndarray:
         both = getattr(bars, name), bars.traded.get(name, getattr(bars, name))
         same = np.logical_or(*(values[1:] == values[:-1] for values in both))

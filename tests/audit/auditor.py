@@ -124,7 +124,7 @@ class _Audit:
         books = self.books
         unfilled = self.take("order", filled=False)
         held = books.shares
-        if unfilled and not (near(unfilled.position, held) and self.same_cash(unfilled, bar)):
+        if unfilled and not (near(unfilled.position, held) and self.same_cash(unfilled, last, bar)):
             self.fault("unfilled", f"it changed {held} shares or {books.cash} in cash: {unfilled}")
         if self.pay_out_at:
             self.expect(bar, [Exit("cash_in_lieu", self.pay_out_at, True)], True, "cash_in_lieu")
@@ -176,9 +176,10 @@ class _Audit:
             self.fault("level", f"the level was {self.books.level}: {row}")
         self.books.level = row.previous_level
 
-    def same_cash(self, row, bar):
+    def same_cash(self, row, last, bar):
         books = self.books
-        return near(row.cash, books.cash, abs(books.shares) * bar.open + books.closing_equity)
+        cash = books.cash + books.shares * (last.close - bar.dividend) * self.tariff.future
+        return near(row.cash, cash, abs(books.shares) * bar.open + books.closing_equity)
 
     def price(self, row, quote):
         return quote if row.reason in FREE else self.tariff.price(row.quantity, quote)

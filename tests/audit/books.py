@@ -62,6 +62,12 @@ class Books:
 
     def accrue(self, last, bar):
         years, tariff = (bar.time - last.time) / (365 * DAY), self.tariff
+        if tariff.future:  # `cash` is the equity less the position, and none of that was spent
+            self.cash += tariff.interest(self.closing_equity, years)
+            self.cash -= tariff.carry(0, 0, years, self.shares, bar.open, bar.rates.funding)
+            if self.shares and bar.rolls:
+                self.cash -= tariff.roll(self.shares, last.close, last.close - bar.dividend)
+            return
         if self.shares:
             value, loan = self.shares * last.close, max(-self.cash, 0)
             shares = self.shares * bar.split
@@ -135,6 +141,8 @@ class Books:
         """Enter a fill. Returns the columns in which it disagrees with the books."""
         before, after, paid = self.shares, row.position, row.quantity * row.price
         fee = 0 if row.reason in FREE else self.tariff.fee(row.quantity, row.price)
+        if self.tariff.future:
+            row = row._replace(cash=row.cash - after * row.price)
         scale = abs(paid) + abs(self.cash) + abs(before) * self.entry
         agrees = (
             ("fee", near(row.fee, fee)),

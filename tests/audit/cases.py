@@ -110,6 +110,24 @@ def as_traded(rng, bars, often=0.03):
     )
 
 
+def as_futures(rng, bars, often=0.05):
+    """`bars` as contracts at other prices, with the exchange's record of each roll and its gap."""
+    bars = bars.sort_values(["symbol", "timestamp"], ignore_index=True)
+    symbol, count = bars["symbol"], len(bars)
+    rolls = symbol.duplicated() & (rng.random(count) < often)
+    scale = np.exp((rolls * rng.normal(0, 0.1, count)).groupby(symbol).cumsum())
+    before = bars["close"].groupby(symbol).shift()
+    points = ((bars["close"] - before) * scale).fillna(0).groupby(symbol).cumsum()
+    in_price = [name for name in (*PRICES, "close", "gap") if name in bars]
+    return bars.assign(
+        **{name: bars[name] * scale for name in in_price},
+        adj_close=points,  # which starts at 0
+        contract=rolls.groupby(symbol).cumsum() + 1,
+        rolls=rolls,
+        dividend=(before * (scale.shift() - scale)).fillna(0),
+    )
+
+
 def _some(rng, choices):
     return {name: _one(rng, values) for name, values in choices.items() if rng.random() < 0.55}
 

@@ -38,6 +38,8 @@ class Bar(NamedTuple):
     split: float
     dividend: float
     """With `split`: the exchange's own record of what happened just before its open."""
+    rolls: bool
+    """Into another contract, which was then cheaper than the last by the `dividend`."""
     target: float
     """The level that was asked for at its close; NaN if none was, or that is not known."""
     delisted: int | None
@@ -73,6 +75,7 @@ def tapes(frame, account, rules, totals):
             "time": given["time"],
             "split": given.get("split", np.ones(len(at))),
             "dividend": given.get("dividend", np.zeros(len(at))),
+            "rolls": given.get("rolls", never),
             "day": begins // DAY,
             "in_hours": _in_hours(begins, rules.trading_hours),
             "ends_in_hours": _in_hours(ends, rules.trading_hours),

@@ -12,7 +12,7 @@ COSTS = {
     **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
     **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
     "borrow_rate": None,
-    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False},
+    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False, "future": False},
     **{"target_volatility": None, "volatility_bars": 60, "bars_per_year": None},
 }
 
@@ -60,8 +60,7 @@ class Tariff:
         at_fill = np.append(shares[1:], shares[-1])
         volatility = volume = np.zeros(count)
         if self.impact:
-            close = bars["adj_close" if self.traded_prices else "close"]
-            volatility = recent(pd.Series(close).pct_change() ** 2).fillna(0) ** 0.5
+            volatility = recent(self.returns(bars) ** 2).fillna(0) ** 0.5
             volume = recent(pd.Series(bars["volume"] / shares)) * at_fill
         spread, funding = column(self.spread_column, self.spread), column(self.funding_column, 0)
         spread = spread * shares / at_fill if self.spread_column else spread
@@ -69,11 +68,15 @@ class Tariff:
         columns = (spread, volatility, volume, borrow, funding, self.weights(bars))
         return list(map(Rates, *(each.tolist() for each in columns)))
 
+    def returns(self, bars):
+        if self.future:
+            return pd.Series(bars["adj_close"]).diff() / pd.Series(bars["close"]).shift()
+        return pd.Series(bars["adj_close" if self.traded_prices else "close"]).pct_change()
+
     def weights(self, bars):
-        close = bars["adj_close" if self.traded_prices else "close"]
         if not self.target_volatility:
-            return np.ones(len(close))
-        squares = pd.Series(close).pct_change() ** 2
+            return np.ones(len(bars["close"]))
+        squares = self.returns(bars) ** 2
         yearly = self.bars_per_year * squares.rolling(self.volatility_bars).apply(np.mean, raw=True)
         return (self.target_volatility / yearly.where(yearly > 0) ** 0.5).fillna(0).to_numpy()
 
@@ -132,6 +135,15 @@ class Tariff:
         borrowing = (loan * self.cash_rate if value > 0 else -value * self.last.borrow) * years
         self.totals.update(borrowing=borrowing, funding=shares * bar_open * funding)
         return borrowing + shares * bar_open * funding
+
+    def roll(self, shares, old, new):
+        """What it costs to close at the one price, and to open at the other."""
+        cost = 0
+        for traded, quote in ((-shares, old), (shares, new)):
+            price = self.price(traded, quote)
+            cost += traded * (price - quote) + self.fee(traded, price)
+        self.totals.update(rolls=cost)
+        return cost
 
     def restate(self, shares, close, bar):
         """What the split and the dividend before `bar` make of `shares`: the shares, the cash and

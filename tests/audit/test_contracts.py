@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.audit.auditor import audit
+from tests.audit.cases import as_futures
 from tests.audit.contracts import Contracts
+from tests.audit.desk import account_case, assert_same_totals
 from tests.market.futures import OWN, account_of, world
 from tests.market.panels import trade
 
@@ -61,6 +64,22 @@ def test_an_account_of_its_own_does_too(seed, symbol):
     assert ledger.totals["order"] > 5
     np.testing.assert_allclose(traded.steps["equity"], closes["equity"], 1e-11)
     np.testing.assert_allclose(traded.steps["account"].str["cash"], closes["cash"], 1e-8, 1e-5)
+
+
+@pytest.mark.slow
+def test_futures_keep_every_promise_of_an_account_with_a_desks_costs():
+    fills = Counter()
+    for seed in range(5):
+        bars, account, rules = account_case(seed)
+        bars, account = as_futures(np.random.default_rng(seed), bars), account | {"future": True}
+        rules |= {"stop_loss": 0.02} if seed % 2 else {}
+        traded, asked = trade(bars, None, account, rules), bars[["timestamp", "symbol", "target"]]
+        found = audit(bars.drop(columns="target"), account, rules, traded.trades, asked)
+        assert found.violations[:1] == [], seed
+        assert_same_totals(traded, found)
+        assert traded.costs["rolls"] == pytest.approx(found.costs["rolls"], 1e-8)
+        fills += found.fills
+    assert {"stop_loss", "trailing_stop", "take_profit"} <= set(fills)
 
 
 @pytest.mark.parametrize(

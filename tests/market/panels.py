@@ -48,7 +48,7 @@ def asking(bars, **levels):
 def trade(bars, book, account=FREE, rules=None):
     """Replay the `target` column of `bars`, with no report."""
     levels = sorted({0.0, 1.0, *bars["target"].dropna()})
-    prices = bars.drop(columns=["target", "split", "dividend"], errors="ignore")
+    prices = bars.drop(columns=["target", "split", "dividend", "rolls"], errors="ignore")
     settings = Experiment(
         data={"source": prices, "jumps": "real"},
         account={"positions": levels} | account,
