@@ -14,12 +14,12 @@ INTRODUCTION = """\
 
 An experiment is a YAML file with these sections. Only `data.source` or `env.name` is required, and
 an unknown key is an error that suggests the nearest one. `--set key.path=value` overrides any key,
-and reads the value as YAML: `--set algorithm.hidden=[32,32]`. A path in a file counts from that
-file, and one on the command line from the working directory.
+and reads the value as YAML: `--set algorithm.hidden=[32,32]`. A path in a file is relative to that
+file, and a path on the command line is relative to the working directory.
 
 A settings file holds at most 1 MiB, nested at most 20 levels deep. One runner's sample
 (`run.envs` × `algorithm.rollout_length` × the observation) holds at most 10⁹ numbers. A value out
-of range is refused with its limit.
+of range is rejected with an error that gives the limit.
 """
 
 

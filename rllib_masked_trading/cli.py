@@ -40,22 +40,27 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ExperimentArgument = Annotated[str, typer.Argument(help="A YAML file, or a name such as sp500.")]
-PolicyArgument = Annotated[str, typer.Argument(help="A run or its policy folder; a path or URI.")]
+ExperimentArgument = Annotated[
+    str, typer.Argument(help="A YAML file, or a bundled name such as sp500.")
+]
+PolicyArgument = Annotated[
+    str, typer.Argument(help="The path or URI of a run or its policy folder.")
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as run.seed=1."),
 ]
 Out = Annotated[
-    str | None, typer.Option(help="A folder or URI for the results. By default, one under runs/.")
+    str | None,
+    typer.Option(help="A folder or URI for the results. Default: a new folder in runs/."),
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from where --out was left.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the interrupted run in --out.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in --out.")]
 Address = Annotated[str, typer.Option(help="The Jobs API, such as http://127.0.0.1:8265.")]
 Host = Annotated[str, typer.Option(help="The address that the server listens on.")]
 Port = Annotated[int, typer.Option(help="The server's port.")]
 AllowImports = Annotated[
-    bool, typer.Option("--allow-imports", help="Run the code that the policy names.")
+    bool, typer.Option("--allow-imports", help="Import and run your code that the policy needs.")
 ]
 
 
@@ -121,14 +126,16 @@ def init(
 
 @app.command()
 def download(
-    symbols: Annotated[list[str] | None, typer.Argument(help="As the broker names them.")] = None,
+    symbols: Annotated[
+        list[str] | None, typer.Argument(help="Tickers, in the broker's spelling.")
+    ] = None,
     broker: Annotated[str | None, typer.Option(help="alpaca, or ccxt:EXCHANGE.")] = None,
-    interval: Annotated[str | None, typer.Option(help="Such as 5m or 1h. Unset: 1d.")] = None,
-    start: Annotated[str | None, typer.Option(help="A date or a time, in UTC.")] = None,
-    end: Annotated[str | None, typer.Option(help="Get bars before this. Unset: now.")] = None,
+    interval: Annotated[str | None, typer.Option(help="Such as 5m or 1h. Default: 1d.")] = None,
+    start: Annotated[str | None, typer.Option(help="The first date or time, in UTC.")] = None,
+    end: Annotated[str | None, typer.Option(help="Stop before this time. Default: now.")] = None,
     out: Annotated[str, typer.Option(help="The file to write or extend.")] = "bars.parquet",
 ) -> None:
-    """Get a broker's history, or extend an earlier download."""
+    """Download a broker's historical bars, or extend an earlier download."""
     from rllib_masked_trading.workflows.download import download
 
     names = [name for given in symbols or () for name in given.split(",") if name]
@@ -146,7 +153,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     assignments: Set = None,
 ) -> None:
-    """Show what was understood of a source of bars, and its features."""
+    """Show how a source of bars was parsed, and its features."""
     import rich
 
     from rllib_masked_trading.data.reading import inspection
@@ -171,7 +178,9 @@ def inspect(
 def train(
     experiment: Annotated[
         str | None,
-        typer.Argument(help="A YAML file, or a name such as sp500. With --from, by default RUN's."),
+        typer.Argument(
+            help="A YAML file, or a bundled name such as sp500. Default with --from: that run's."
+        ),
     ] = None,
     assignments: Set = None,
     out: Out = None,
@@ -197,7 +206,7 @@ def backtest(
     split: Annotated[
         str | None,
         typer.Option(
-            help="train, validation, test or all. By default test; all on other bars or targets."
+            help="train, validation, test or all. Default: test, or all with --data or --targets."
         ),
     ] = None,
     targets: Annotated[
@@ -207,7 +216,7 @@ def backtest(
     allow_imports: AllowImports = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Trade a policy, or your own signals, over past bars."""
+    """Backtest a policy, or your own signals, on historical bars."""
     from rllib_masked_trading.workflows.backtest import backtest
 
     announce_compiling()
@@ -223,15 +232,17 @@ def backtest(
 def evaluate(
     policy: PolicyArgument,
     assignments: Set = None,
-    samples: Annotated[int, typer.Option(help="Keep the best of so many plays of each.")] = 1,
+    samples: Annotated[
+        int, typer.Option(help="Keep the best of N sampled episodes per instance.")
+    ] = 1,
     seed: Annotated[
-        int | None, typer.Option(help="The first instance's seed. By default, the test's.")
+        int | None, typer.Option(help="The first instance's seed. Default: the test's.")
     ] = None,
     out: Out = None,
     allow_imports: AllowImports = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Play an env's policy on other instances or sizes, and write its actions."""
+    """Evaluate an env's policy on other instances or sizes, and save its actions."""
     from rllib_masked_trading.workflows.evaluate import evaluate
     from rllib_masked_trading.workflows.train.command import default_out
 
@@ -274,7 +285,7 @@ def tune(
         bool, typer.Option("--refit", help="Then train the winner's settings on all the bars.")
     ] = False,
 ) -> None:
-    """Search settings with Ray Tune, and say whether the winner means anything."""
+    """Search settings with Ray Tune, and test whether the winner is more than luck."""
     from rllib_masked_trading.workflows.sweep.command import tune
 
     announce_compiling()
@@ -326,26 +337,32 @@ def serve(
     policy: PolicyArgument,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    replicas: Annotated[int, typer.Option(help="Copies of the policy.")] = 1,
-    max_replicas: Annotated[int | None, typer.Option(help="Scale up to this many.")] = None,
-    max_queued: Annotated[int, typer.Option(help="Waiting requests before a 503.")] = 256,
-    metrics_port: Annotated[int | None, typer.Option(help="For Prometheus.", min=1)] = None,
+    replicas: Annotated[int, typer.Option(help="The number of replicas.")] = 1,
+    max_replicas: Annotated[
+        int | None, typer.Option(help="Autoscale up to this many replicas.")
+    ] = None,
+    max_queued: Annotated[
+        int, typer.Option(help="Reply 503 once this many requests are queued.")
+    ] = 256,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="The port for Prometheus metrics.", min=1)
+    ] = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Answer other machines without a token.")
+        bool, typer.Option("--allow-anonymous", help="Accept remote requests without a token.")
     ] = False,
     allow_imports: AllowImports = False,
     log: Annotated[str | None, typer.Option(help="A folder in which to log decisions.")] = None,
     closed_bars: Annotated[
-        bool, typer.Option(help="Refuse a last bar that is still open, or in the future.")
+        bool, typer.Option(help="Reject a last bar that is still open, or in the future.")
     ] = True,
     max_bar_age: Annotated[
-        str | None, typer.Option(help="Refuse a last bar that closed longer ago, such as 5m.")
+        str | None, typer.Option(help="Reject a last bar older than this, such as 5m.")
     ] = None,
     session_close: Annotated[
         str | None, typer.Option(help="When a daily bar closes, such as 16:00, in rules.timezone.")
     ] = None,
 ) -> None:
-    """Answer over HTTP with a policy's decisions. MASKED_TRADING_TOKEN sets a bearer token."""
+    """Serve a policy's decisions over HTTP. MASKED_TRADING_TOKEN sets a bearer token."""
     from rllib_masked_trading.workflows.serve.server import serve
 
     announce_compiling()
@@ -362,7 +379,7 @@ def swap(
     port: Port = 8000,
     allow_imports: AllowImports = False,
 ) -> None:
-    """Move a running `serve` to another policy, without failing a request."""
+    """Switch a running `serve` to another policy, without dropping a request."""
     from rllib_masked_trading.workflows.serve.control import request_swap
 
     print(f"Now serving {request_swap(policy, host, port, allow_imports=allow_imports)}")
@@ -374,47 +391,55 @@ def _flag(name: str, text: str) -> Any:
 
 @app.command()
 def trade(
-    policy: Annotated[str, typer.Argument(help="A run or policy, or the http:// URL of a serve.")],
-    state: Annotated[str, typer.Option(help="The folder that keeps the book and its orders.")],
+    policy: Annotated[str, typer.Argument(help="A run or policy, or a server's http:// URL.")],
+    state: Annotated[str, typer.Option(help="The folder that stores positions and orders.")],
     broker: Annotated[
         str | None, typer.Option(help="paper, files[:FOLDER], alpaca, ccxt:NAME or module:Class.")
     ] = None,
     bars: Annotated[
-        str | None, typer.Option(help="The latest bars. By default the broker's, or the run's own.")
+        str | None,
+        typer.Option(help="The latest bars. Default: the broker's, or the run's source."),
     ] = None,
     symbols: Annotated[str | None, typer.Option(help="Trade only these: AAPL,MSFT.")] = None,
     context: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=SOURCE", help="A context's latest rows.")
+        list[str] | None, typer.Option(metavar="NAME=SOURCE", help="A context series' latest rows.")
     ] = None,
     cash: Annotated[
         float | None,
-        typer.Option(help="All that is paid in. A later change deposits or withdraws."),
+        typer.Option(help="Total capital paid in. Change it to deposit or withdraw."),
     ] = None,
-    now: Annotated[str | None, typer.Option(help="A time to go by, in place of the clock.")] = None,
+    now: Annotated[str | None, typer.Option(help="Act as if this were the current time.")] = None,
     as_json: Annotated[bool, _flag("--json", "Print one JSON object for each step.")] = False,
     follow: Annotated[bool, _flag("--follow", "Keep running, and step after each close.")] = False,
     live: Annotated[bool, _flag("--live", "Trade real money.")] = False,
-    dry_run: Annotated[bool, _flag("--dry-run", "Show the orders; send and store none.")] = False,
-    flatten: Annotated[bool, _flag("--flatten", "Close the book, and stay flat.")] = False,
-    resume: Annotated[bool, _flag("--resume", "Trade again after --flatten.")] = False,
-    report: Annotated[bool, _flag("--report", "Compare with the backtest; trade nothing.")] = False,
-    accept_positions: Annotated[
-        bool, _flag("--accept-positions", "Take the broker's positions where they differ.")
+    dry_run: Annotated[
+        bool, _flag("--dry-run", "Show the orders without sending or storing them.")
     ] = False,
-    allow_gaps: Annotated[bool, _flag("--allow-gaps", "Go on past a missing bar.")] = False,
-    max_order: Annotated[float | None, typer.Option(help="Cap an order's value.")] = None,
-    max_turnover: Annotated[float | None, typer.Option(help="Cap a day's orders' value.")] = None,
+    flatten: Annotated[bool, _flag("--flatten", "Close every position, and stay flat.")] = False,
+    resume: Annotated[bool, _flag("--resume", "Trade again after --flatten.")] = False,
+    report: Annotated[bool, _flag("--report", "Compare with the backtest; don't trade.")] = False,
+    accept_positions: Annotated[
+        bool, _flag("--accept-positions", "Adopt the broker's positions where they differ.")
+    ] = False,
+    allow_gaps: Annotated[bool, _flag("--allow-gaps", "Continue past a missing bar.")] = False,
+    max_order: Annotated[float | None, typer.Option(help="The largest value of one order.")] = None,
+    max_turnover: Annotated[
+        float | None, typer.Option(help="The largest value traded per day.")
+    ] = None,
     max_bar_age: Annotated[
-        str | None, typer.Option(help="When a bar is stale, such as 5m. By default, at the next.")
+        str | None,
+        typer.Option(help="A bar is stale at this age, such as 5m. Default: when the next closes."),
     ] = None,
     session_close: Annotated[
         str | None, typer.Option(help="When a daily bar closes, such as 16:00, in rules.timezone.")
     ] = None,
-    wait: Annotated[float, typer.Option(help="Seconds to wait for fills that others follow.")] = 30,
+    wait: Annotated[
+        float, typer.Option(help="Seconds to wait for fills on which other orders depend.")
+    ] = 30,
     assignments: Set = None,
     allow_imports: AllowImports = False,
 ) -> None:
-    """Book what has closed since the last call, decide, and send the orders to a broker."""
+    """Record the bars and fills since the last call, decide, and send orders to a broker."""
     from rllib_masked_trading.workflows.trade import console
 
     if report:
@@ -438,16 +463,16 @@ def trade(
 def replay(
     log: Annotated[str, typer.Argument(help="The folder of serve --log, or one of its files.")],
     policy: Annotated[
-        str | None, typer.Argument(help="A run to ask, in place of the policies that answered.")
+        str | None, typer.Argument(help="A run to replay against. Default: the logged policies.")
     ] = None,
     fills: Annotated[
-        str | None, typer.Option(help="Your broker's: timestamp,quantity,price[,symbol,side,fee].")
+        str | None, typer.Option(help="Broker fills: timestamp,quantity,price[,symbol,side,fee].")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A Parquet file for the compared fills.")] = None,
     allow_imports: AllowImports = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Ask a server's logged requests again, and compare live fills with a backtest's."""
+    """Replay a server's logged requests, and compare live fills with a backtest's."""
     from rllib_masked_trading.files import write_file
     from rllib_masked_trading.workflows.serve.log_replay import replay_log
 
@@ -468,7 +493,7 @@ def replay(
 
 @app.command("compile")
 def compile_ahead() -> None:
-    """Compile the simulator and the learners now, as for an image, so that no run waits for it."""
+    """Compile the simulator and the learners ahead of time, such as in a Docker image."""
     from rllib_masked_trading.workflows.precompile import compile_all
 
     compile_all()

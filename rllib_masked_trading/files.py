@@ -58,7 +58,8 @@ def entries(folder: Path) -> list[Path]:
 
 @contextmanager
 def explaining_a_full_disk(
-    folder: Path, advice: str = "Make room; a train or tune then goes on with --resume"
+    folder: Path,
+    advice: str = "Free some disk space; a train or tune can then continue with --resume",
 ) -> Iterator[None]:
     """Whichever library met it, and whatever that wrapped it in."""
     try:
@@ -72,7 +73,7 @@ def explaining_a_full_disk(
         raise NoRoomError(
             cause.errno,
             f"cannot write {cause.filename or folder}: {os.strerror(cause.errno)}. What was saved "
-            f"before is whole. {advice}",
+            f"before is intact. {advice}",
         ) from None
 
 

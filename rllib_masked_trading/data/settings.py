@@ -82,7 +82,7 @@ def _share_or_moment(value: object) -> object:
     except ValueError:
         return _moment(value or "")
     if not 0 <= share < 1:
-        raise ValueError(f"{value} is neither a share under 1 (0.15) nor a date (2024-01-31)")
+        raise ValueError(f"{value} is neither a fraction under 1 (0.15) nor a date (2024-01-31)")
     return share
 
 
@@ -137,9 +137,10 @@ class SplitSettings(Section):
     """Training comes first, then validation, then test. Every symbol is cut at the same times."""
 
     validation: Cut = 0.15
-    """The period that picks the best checkpoint: a share of the time span, or its start date."""
+    """The period that selects the best checkpoint, as a fraction of the time span or a start
+    date."""
     test: Cut = 0.15
-    """The period that is only reported on: a share of the time span, or its start date."""
+    """The held-out period that is reported, as a fraction of the time span or a start date."""
 
     @model_validator(mode="after")
     def _leave_a_training_period(self) -> Self:
@@ -173,34 +174,36 @@ class DataSettings(Section):
     `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk`,
     `synthetic:panel`, `synthetic:costly` or `synthetic:futures`. From Python, a DataFrame."""
     features: Entries = Field(default=list(FIRST_FEATURES))
-    """[Features](features.md), each a name, a name with parameters, or a function. May be empty.
-    A book with `max_net` [may get two more](book.md#defaults)."""
+    """The [features](features.md) that the policy observes, each given as a name, a name with
+    parameters, or a function. The list may be empty. A book with `max_net` [may get two
+    more](book.md#defaults)."""
     context: Series = Field(default={}, max_length=MAX_CONTEXTS)
-    """[Series](features.md#context) that are observed and never traded: `{index: spx.csv}`."""
+    """[Other series](features.md#context) that are observed but never traded, such as `{index:
+    spx.csv}`."""
     calendar: Annotated[str | dict[str, str] | None, BeforeValidator(read_setting)] = None
     """The exchange's [calendar](calendars.md), such as `XNYS`, or one for each symbol:
     `{SONY: XTKS, default: XNYS}`. It gives each bar its true open and close."""
     exchange_timezone: str | None = None
-    """Where days begin, for slower bars and the clock's features. Unset: `rules.timezone` if that
-    is not UTC, else `data.timezone`."""
+    """The time zone in which days begin, for resampled bars and time-of-day features. Default:
+    `rules.timezone` if that is not UTC, else `data.timezone`."""
     book_columns: bool = False
-    """Read the columns `in_universe` and `sector`, where there are any. A `book` turns this on."""
+    """Read the columns `in_universe` and `sector` if they are present. A `book` turns this on."""
     columns: Annotated[Names, Field(max_length=MAX_COLUMNS)] | None = None
-    """Your own columns, as further features. Each value must be known at its bar's close, or the
-    policy sees the future. Unset means none; a synthetic market with an edge supplies its own."""
+    """Your own columns, used as extra features. Each value must be known at its bar's close, or the
+    policy sees the future. Default: none, except for a synthetic market's signals."""
     trusted_columns: Names = Field(default=[])
-    """Columns that you vouch for, as known at each bar's close although they predict suspiciously
-    well. Until it is listed here, such a column rules out an edge. `target` stands for the levels
-    that are asked for, `other_symbols` for what each symbol sees of the others, and a context's
-    name for all its features."""
+    """Columns that [the leak test](leaks.md) flags, but that you know were available at each bar's
+    close. A flagged column rules out an edge until it is listed here. List `target` for the
+    targets, `other_symbols` for what each symbol sees of the others, and a context's name for all
+    its features."""
     window: int = Field(default=8, ge=1, le=MAX_WINDOW)
-    """Bars of features in one observation."""
+    """The number of bars of features in one observation."""
     split: SplitSettings = SplitSettings()
     """The validation and test periods."""
     symbols: Annotated[Names, Field(min_length=1)] | None = None
     """Keep only these symbols."""
     where: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default={})
-    """Keep only the rows in which each of these columns has this value, or one of a list:
+    """Keep only rows in which each given column has the given value, or one from a list, such as
     `{publisher_id: 41}`."""
     start: Moment = None
     """Keep only bars at or after this time."""
@@ -219,11 +222,12 @@ class DataSettings(Section):
     """No setting: `account.currency`, in the form of `futures`."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
-    """The character between fields; write `tab` for a tab. Unset, it is found from the file."""
+    """The character between fields; write `tab` for a tab. Default: detected from the file."""
     encoding: str = "utf-8"
     """The encoding of a text file, such as `utf-16` or `cp1252`."""
     skip_rows: int | None = Field(default=None, ge=0, le=MAX_BARS)
-    """Lines above the header (or above the first bar, without one). Unset, they are found."""
+    """The number of lines above the header, or above the first bar if there is no header. Default:
+    detected from the file."""
     header: Names | None = None
     """The names of the columns, in order, for a file that has no header."""
     roles: dict[Role, str | None] = Field(default={})
@@ -231,14 +235,16 @@ class DataSettings(Section):
     column for the time of day, and `id` stays the same when a ticker is renamed. `null` ignores a
     column that was recognised."""
     wide: bool | None = None
-    """Whether each column is one symbol's closes or returns. Unset, the headings say."""
+    """Whether each column holds one symbol's closes or returns. Default: detected from the
+    header."""
     returns: Literal["percent", "fraction", None] = None
-    """The table holds [returns](data.md#returns) in this unit, which are compounded from 100."""
+    """Set this if the table holds [returns](data.md#returns) in this unit. They are compounded into
+    prices that start at 100."""
     renames: dict[str, str | None] = Field(default={})
-    """Tickers that were [renamed](data.md#renamed-tickers), as `{FB: META}`. `null` says that one
-    really ended."""
+    """Tickers that were [renamed](data.md#renamed-tickers), such as `{FB: META}`. Map a ticker to
+    `null` if it really was delisted."""
     symbol: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
-    """The symbol of files without a symbol column. Unset, it comes from each file's name."""
+    """The symbol for files that have no symbol column. Default: taken from each file's name."""
     decimal: Literal[".", ",", None] = None
     """The decimal mark; write `point` or `comma` on a command line."""
     date_order: Literal["day-first", "month-first", "year-first", None] = None
@@ -247,33 +253,34 @@ class DataSettings(Section):
     """A `strptime` format for the times, or the unit of numeric ones: `s`, `ms`, `us`, `ns`
     since 1970, or `excel` for a spreadsheet's day numbers."""
     timezone: str = "UTC"
-    """The zone of times that carry none, such as `America/New_York`. Times of day need it
-    beside a series that has a zone."""
+    """The time zone of timestamps that have none, such as `America/New_York`. Such intraday
+    timestamps need it when they are combined with a series that has a zone."""
     stamped: Literal["start", "end", None] = None
-    """Which end of a bar its time is. With `end`, each time is moved back to the bar's start.
-    Unset, it is [found from the file](data.md#times), and is else `start`."""
+    """Whether a timestamp marks the start or the end of its bar. With `end`, each one is moved back
+    to the start. Default: [detected from the file](data.md#times), or else `start`."""
     adjust: bool = True
-    """Take [splits and dividends](data.md#splits-and-dividends) out of the prices, where an
-    adjusted close or another column shows them."""
+    """Adjust prices for [splits and dividends](data.md#splits-and-dividends), where an adjusted
+    close or another column shows them."""
     jumps: Jumps = None
-    """What a jump that looks like a split is: `adjust` if it is one, or `real`. Or one answer for
-    each, by symbol, date or both: `{ACME 2020-08-31: adjust, BUST: real}`."""
+    """How to treat a price jump that looks like a split: `adjust` if it is a split, or `real` if
+    the price really moved. You can answer by symbol, date or both: `{ACME 2020-08-31: adjust, BUST:
+    real}`."""
     duplicates: Literal["error", "first", "last"] = "error"
-    """Which to keep of rows that share a symbol and a time but differ."""
+    """Which row to keep when rows have the same symbol and time but different values."""
     bad_prices: Literal["error", "drop"] = "error"
     """What to do with a bar that has a zero or negative price, or with no close."""
     outside_range: Literal["error", "widen", "close-only", "drop"] = "error"
-    """What to do when an open or close lies outside low..high: stretch the bar to hold it, use
-    nothing but the closes of that symbol, or drop the bar."""
+    """What to do when an open or close lies outside the bar's low and high: widen the range, use
+    only that symbol's closes, or drop the bar."""
     off_calendar: Literal["error", "drop", "keep"] = "error"
     """What to do with bars outside the sessions of `calendar`, such as extended hours. `error`
-    lets up to 1% of a symbol's pass, with a note."""
+    tolerates up to 1% of a symbol's bars, with a note."""
     column_gaps: Literal["error", "fill", "drop"] = "error"
     """What to do with an empty cell in one of `columns`: carry the last value forward, or drop
     the bar."""
     reader_version: Literal[1, 2, 3] = 3
-    """Leave it unset. A stored run keeps [its own](data.md#stored-runs), and so gets the bars that
-    it was trained with."""
+    """Leave this unset. A stored run [records its version](data.md#stored-runs), so that it always
+    reads the bars that it was trained on."""
 
     @field_validator("source")
     @classmethod

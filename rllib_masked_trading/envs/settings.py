@@ -45,13 +45,15 @@ class EnvSettings(Section):
     name: str = Field(min_length=1, max_length=500)
     """A Gymnasium id, or a class or function of yours as `module:name`."""
     config: dict[str, Any] = Field(default={})
-    """Its keyword arguments, or the one dict that an env written for RLlib takes."""
+    """The env's keyword arguments, or the single dict that an env written for RLlib takes."""
     episodes: int = Field(100, ge=1, le=100_000)
-    """Greedy episodes in each validation, and in the test. A deterministic env plays one."""
+    """The number of greedy episodes in each validation and in the test. A deterministic env runs
+    only one."""
     max_steps: int | None = Field(None, ge=1, le=10**9)
-    """Where such an episode is cut short. An env whose episodes never end needs it."""
+    """The step at which those episodes are truncated. It is required if episodes never end."""
     whole_episodes: bool = True
-    """Off: with no `max_steps` and no time limit in the env, they are cut at 1,000 steps."""
+    """If false, those episodes are truncated at 1,000 steps when there is no `max_steps` and the
+    env has no time limit."""
 
     @field_validator("config", mode="before")
     @classmethod

@@ -112,9 +112,9 @@ def play_to_the_end(
         if whole.cut_short and len(whole.rewards) == endless:
             if usual_steps is None or whole.rewards[endless // 2 :].sum() > 0:
                 raise UserError(
-                    f"an episode of {'the policy' if usual_steps else 'random play'} had not ended "
-                    f"after {endless:,} steps, and the env has no time limit. Set env.max_steps to "
-                    "the number of steps that a policy should be judged on"
+                    f"an episode of {'the policy' if usual_steps else 'random play'} had not "
+                    f"ended after {endless:,} steps, and the env has no time limit. Set "
+                    "env.max_steps to the number of steps that a policy should be evaluated on"
                 )
             gets_stuck = True
         # What a stuck episode's info says, such as the makespan so far, is no result.

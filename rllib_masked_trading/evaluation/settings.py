@@ -29,17 +29,17 @@ class WalkForwardSettings(Section):
     ADDED: ClassVar[Flat] = {"warm_start": False}
 
     folds: int = Field(4, ge=1, le=200)
-    """Test periods. Each is traded by a policy that was trained on bars before it."""
+    """The number of test periods. Each is traded by a policy that was trained on earlier bars."""
     test: float = Field(0.5, gt=0, lt=1)
-    """The share of the time span, at its end, that the folds' test periods divide equally."""
+    """The final fraction of the time span, which the folds' test periods divide equally."""
     mode: Literal["expanding", "rolling"] = "expanding"
-    """Learn from all earlier bars, or from a stretch as long as the first fold's."""
+    """Train on all earlier bars, or on a rolling window as long as the first fold's."""
     validation: float = Field(0.2, gt=0, lt=1)
-    """The share of a fold's earlier bars, at their end, that picks its best checkpoint."""
+    """The final fraction of a fold's earlier bars, which selects its best checkpoint."""
     gap: int | None = Field(None, ge=0, le=10**6)
-    """Bars left out before validation and before test. Unset: the forecaster's horizon. Raise it
-    if one of `data.columns` was fitted to labels that look further ahead."""
+    """Bars left out before validation and before test (an embargo). Default: the forecaster's
+    horizon. Raise it if one of `data.columns` was fitted to labels that look further ahead."""
     seeds: int = Field(3, ge=1, le=100)
-    """Times that each fold is trained, with seeds from `run.seed` up."""
+    """How many times each fold is trained, with seeds counting up from `run.seed`."""
     warm_start: bool = False
     """Start each fold from the weights and scaling of the one before."""

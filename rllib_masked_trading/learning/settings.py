@@ -98,7 +98,7 @@ class AlgorithmSettings(Section):
     hidden: Hidden = (64, 64)
     """Widths of a built-in network's hidden layers. Actor and critic each have their own."""
     activation: Activation = "relu"
-    """Their activation, and the forecaster's."""
+    """The activation function of those layers, and of the forecaster."""
     sequence_length: int = Field(16, ge=1, le=10_000)
     """With `gru` or `lstm`, the steps in a training sequence."""
     rollout_length: int = Field(64, ge=1, le=100_000)
@@ -106,27 +106,27 @@ class AlgorithmSettings(Section):
     episode_length: int = Field(256, ge=1)
     """Bars in a training episode, which starts flat at a random bar of the training period."""
     gamma: float = Field(0.9, ge=0, le=1)
-    """Discount. A [guide](learning.md) already values all that follows an order, so this need
-    only reach as far as the rules that it does not know."""
+    """The discount factor. A [guide](learning.md) already values an order's future effects, so the
+    horizon need only cover the rules that the guide does not model."""
     lr: Annotated[float | Schedule, _number_or_schedule(gt=0), _AS_IT_IS] = 1e-3
     """Adam's learning rate at the start, or a schedule such as `[[0, 1e-3], [100000, 1e-4]]`.
     With `reward.guide` the default is 0.004, 0.01 for a2c and 0.002 for dqn."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
-    """How the learning rate falls over `run.steps`, unless `lr` is a schedule itself."""
+    """How the learning rate decays over `run.steps`, unless `lr` is a schedule itself."""
     lr_final_share: float = Field(0.05, ge=0, le=1)
-    """Where the schedule ends, as a share of `lr`."""
+    """The final learning rate, as a fraction of `lr`."""
     muon: bool = False
-    """Move each linear layer of at least 16 × 16 by Muon, with a weight decay of 0.1, and only the
-    other weights by Adam. A step costs more, and may teach more."""
+    """Optimize each linear layer of at least 16 × 16 with Muon (weight decay 0.1), and the other
+    weights with Adam. Each step costs more, but fewer may be needed."""
     grad_clip: float | None = Field(1.0, gt=0)
-    """Largest norm of a gradient."""
+    """Clip gradients to this norm."""
     input_decay: float = Field(0.3, ge=0, le=10)
-    """How far each input's weights shrink at a step, in learning rates (a group lasso). Most of a
-    market's features are noise, and this drops those that do not keep earning their place.
-    For `gru` and `lstm` the default is a third as large. A guide takes a third of it."""
+    """A group lasso on the inputs: how far each input's weights shrink per step, in multiples of
+    the learning rate. Most market features are noise, and this drops the useless ones. For `gru`
+    and `lstm` the default is a third as large. With a guide, a third of the value applies."""
     bfloat16: bool = True
-    """Train with products of bfloat16 and sums of float32, on a CPU that is faster at that.
-    Weights, validations and saved policies are float32 either way."""
+    """Train in mixed precision (bfloat16 products, float32 sums) on CPUs where that is faster.
+    Weights, validations and saved policies are always float32."""
     compile: bool = False
     """Run the loss under `torch.compile`, which needs a C++ compiler and time to start."""
     cuda_graphs: bool = True
@@ -139,7 +139,7 @@ class AlgorithmSettings(Section):
     entropy_coeff: Annotated[float | Schedule, _number_or_schedule(ge=0), _AS_IT_IS] = 0.01
     """ppo, a2c: weight of the entropy bonus, over legal actions. It may be a schedule, as `lr`."""
     entropy_floor: Annotated[float | Schedule, _number_or_schedule(ge=0), _AS_IT_IS] = 0
-    """ppo, a2c: while the mean entropy of a sample's real choices is under this, in nats,
+    """ppo, a2c: while the mean entropy, in nats, of the steps that offer a choice is under this,
     `entropy_coeff` is raised by the shortfall. It may be a schedule."""
     vf_loss_coeff: float = Field(0.5, ge=0)
     """ppo, a2c: weight of the critic's squared error."""
@@ -148,7 +148,7 @@ class AlgorithmSettings(Section):
     minibatch_size: int = Field(2048, ge=1)
     """ppo: rows in a gradient step, over all learners."""
     clip_param: float = Field(0.2, gt=0)
-    """ppo: how far the probability ratio may leave 1 before it earns nothing more."""
+    """ppo: the clip range of the probability ratio."""
     kl_coeff: float = Field(0, ge=0)
     """ppo: weight of the KL divergence from the policy that sampled."""
 
@@ -157,27 +157,29 @@ class AlgorithmSettings(Section):
     replay_ratio: float = Field(4, gt=0, le=10_000)
     """dqn: rows trained for each step sampled."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
-    """dqn: how rows are drawn from the replay buffer."""
+    """dqn: how rows are sampled from the replay buffer."""
     replay_capacity: int = Field(1_000_000, ge=1, le=10**9)
-    """dqn: rows kept, over all learners."""
+    """dqn: the size of the replay buffer in rows, over all learners."""
     replay_alpha: float = Field(0.6, ge=0, le=10)
     """dqn: a row's probability is proportional to its priority, or 1 / rank, to this power."""
     replay_beta: float = Field(0.4, ge=0, le=1)
     """dqn: the importance weights' exponent at the start. It rises to 1 over `run.steps`."""
     stratified: bool = True
-    """dqn: draw one row from each of `batch_size` equal slices of the probability."""
+    """dqn: sample one row from each of `batch_size` equal slices of the total priority."""
     priority_decay: float = Field(1, gt=0, le=1)
     """dqn: multiplies a priority that `priority_decay_after` gradient steps have not refreshed."""
     priority_decay_after: int = Field(1000, ge=1)
     """dqn: gradient steps between those decays."""
     warmup_steps: int = Field(4096, ge=0)
-    """dqn: steps of random legal play before learning. Unset, at most a tenth of the run."""
+    """dqn: steps of random legal actions before learning starts. The default is capped at a tenth
+    of the run."""
     epsilon_end: float = Field(0.1, ge=0, le=1)
     """dqn: the chance of a random legal action falls from 1 to this. With `noisy` it is 0."""
     epsilon_steps: int = Field(100_000, ge=1)
-    """dqn: steps over which it falls. Unset, at most a quarter of the run."""
+    """dqn: steps over which epsilon falls. The default is capped at a quarter of the run."""
     tau: float = Field(0.01, gt=0, le=1)
-    """dqn: share by which the target network moves to the online one at each gradient step."""
+    """dqn: the Polyak rate at which the target network follows the online one, per gradient
+    step."""
     double: bool = True
     """dqn: the online network picks the next action, and the target network values it."""
     dueling: bool = False
@@ -191,7 +193,7 @@ class AlgorithmSettings(Section):
     loss: Literal["huber", "squared"] = "huber"
     """dqn: the loss on a TD error. C51 uses cross-entropy instead."""
     td_cap: float | None = Field(None, gt=0)
-    """dqn: largest TD error, in size, that the scalar loss and the priorities see."""
+    """dqn: clip the absolute TD error to this, in the scalar loss and in the priorities."""
     atoms: int = Field(1, ge=1, le=1001)
     """dqn: atoms of the C51 return distribution; 1 for none."""
     v_min: float = -10

@@ -35,7 +35,9 @@ class LiveAccount:
         the state's, or 0.01.
         """
         if "book" in (about := describe(policy)):
-            raise UserError("this policy trades a book, whose names share one cash; use LiveBook")
+            raise UserError(
+                "this policy trades a book, whose names share one pool of cash; use LiveBook"
+            )
         name = self._name = str(symbol or "")
         if state is not None:
             state = holdings.as_book(

@@ -303,7 +303,9 @@ class LiveBook(KeptBook):
 def _read_tolerance(given: float | None, state: Mapping[str, Any]) -> float:
     broker.check_number("tolerance", given)
     if given is not None and not 0 <= given < 1:
-        raise UserError(f"tolerance is a share of a level's quantity, from 0 to under 1: {given}")
+        raise UserError(
+            f"tolerance is a fraction of a level's quantity, from 0 to under 1: {given}"
+        )
     return float(state.get("tolerance", TOLERANCE) if given is None else given)
 
 

@@ -23,28 +23,29 @@ Cap = Annotated[float, Field(ge=0)]
 
 class BookSettings(Section):
     """With this section, even an empty one, the symbols share one pool of cash. A weight is a
-    position's value over the book's equity, and a limit is off unless set."""
+    position's value divided by the book's equity. Each limit is off unless set."""
 
     ADDED: ClassVar[Flat] = {"max_volatility": None}
 
     max_names: Annotated[int, Field(ge=1)] | None = None
-    """The most names that are held."""
+    """The maximum number of names held at once."""
     max_gross: Weight | None = None
-    """The largest sum of the weights' sizes."""
+    """The maximum gross exposure: the sum of the absolute weights."""
     max_net: Weight | None = None
-    """The largest size of the weights' sum."""
+    """The maximum net exposure, long or short: the absolute sum of the weights."""
     max_position: Weight | None = None
-    """The largest size of one name's weight."""
+    """The maximum absolute weight of one name."""
     groups: dict[str, str] | None = None
-    """Each symbol's group. Unset, the groups are those of the bars' `sector` column."""
+    """A map from each symbol to its group. Default: the bars' `sector` column."""
     max_group: Cap | dict[str, Cap] | None = None
-    """The largest sum of the weights' sizes in a group: one for all, or a map by group."""
+    """The maximum gross exposure of a group, as one number for all groups or a map by group."""
     max_turnover: Weight | None = None
-    """The most value that one bar's orders trade, over equity."""
+    """The maximum value that one bar's orders trade, as a fraction of equity."""
     min_cash: float | None = None
-    """The least cash, over equity. A short sale adds to it, and 0 forbids borrowing."""
+    """The minimum cash, as a fraction of equity. Short sales add to cash, and 0 forbids
+    borrowing."""
     max_volatility: Volatility | None = None
-    """The largest [predicted volatility](book.md#volatility) for a year: 0.15 is 15%."""
+    """The maximum [predicted volatility](book.md#volatility), annualized: 0.15 is 15%."""
 
     @field_validator("groups", "max_group", mode="before")
     @classmethod
@@ -72,12 +73,13 @@ class BookSettings(Section):
                 raise UserError(
                     f"book.{name} is {limit:g} and the smallest level {smallest:g}, so the name "
                     "that chooses first could never take a position; raise the limit, or give "
-                    "account.positions smaller levels: each is a share of the whole book's equity"
+                    "account.positions smaller levels: each is a fraction of the whole book's "
+                    "equity"
                 )
         if self.min_cash is not None and self.min_cash > 1 - min(filter(None, levels)) + 1e-9:
             raise UserError(
                 f"book.min_cash is {self.min_cash:g}, which no position of account.positions "
-                "leaves; it is a share of equity, so 0.05 keeps 5% in cash"
+                "leaves; it is a fraction of equity, so 0.05 keeps 5% in cash"
             )
 
 

@@ -66,71 +66,79 @@ class AccountSettings(Section):
     }
 
     cash: float = Field(100_000, gt=0, le=1e15)
-    """Starting cash, shared equally among the symbols unless they make a `book`."""
+    """Starting cash. It is divided equally among the symbols, unless they form a `book`."""
     positions: Positions = (-1, -0.5, 0, 0.5, 1)
-    """Action i asks for level `positions[i]`, a multiple of equity. 0 must be among them."""
+    """The target positions (levels), as multiples of equity. Action i asks for `positions[i]`. The
+    list must include 0."""
     target_volatility: Volatility | None = None
-    """Level 1 is the position whose own [yearly volatility](size.md) is this share of equity."""
+    """Size positions [by volatility](size.md): at level 1, a position's annualized volatility is
+    this fraction of equity."""
     volatility_bars: int = Field(60, ge=2, le=1000)
-    """Volatility is the root mean square of this many returns, up to the last close."""
+    """The number of returns, up to the last close, whose root mean square estimates volatility."""
     bars_per_year: BarsPerYear | None = None
-    """For a yearly volatility. Unset: counted on the training bars, and kept with the policy."""
+    """The factor that annualizes variance. Default: counted on the training bars, and saved with
+    the policy."""
     fee_bps: float = Field(1, ge=0, le=1000)
     """Fee on each fill, in basis points of the filled value."""
     fee_fixed: float = Field(0, ge=0)
     """Fee on each fill, in cash."""
     fee_per_share: Cash = 0
-    """Fee for each share or contract, in cash. See [Costs](costs.md) for this and what follows."""
+    """Fee per share or contract, in cash. [Costs](costs.md) gives the formula of each cost."""
     fee_min: Cash = 0
-    """An order's whole fee is at least this, in cash."""
+    """The minimum total fee of an order, in cash."""
     fee_max: Positive | None = None
-    """An order's whole fee is at most this, in cash."""
+    """The maximum total fee of an order, in cash."""
     fee_max_bps: Annotated[Bps, Field(gt=0)] | None = None
-    """An order's whole fee is at most this, in basis points of its value, even under `fee_min`."""
+    """The maximum total fee of an order, in basis points of its value. It overrides `fee_min`."""
     buy_tax_bps: Bps = 0
     """Tax on each purchase, in basis points of the filled value."""
     sell_tax_bps: Bps = 0
     """Tax on each sale, in basis points of the filled value."""
     spread: Cash = 0
-    """Ask less bid, in price. A fill pays half."""
+    """The bid-ask spread, in price units. Each fill pays half of it."""
     spread_column: Column | None = None
-    """The same from a column: a fill pays half of that of the last closed bar."""
+    """A column that holds the spread. Each fill pays half of the last closed bar's value."""
     impact: Rate = 0
-    """A fill moves the price by this × volatility × √(shares / volume). About 1 is usual."""
+    """Market impact: a fill's price moves by this × volatility × √(shares / volume). A typical
+    value is 1."""
     impact_bars: int = Field(20, ge=1, le=1000)
-    """The latest bars, over which that volatility and volume are averaged."""
+    """The number of recent bars over which `impact` averages volatility and volume."""
     slippage_bps: float = Field(1, ge=0, le=1000)
     """How far each fill price moves against the account, in basis points."""
     borrow_rate: Rate | None = None
-    """Yearly rate (0.03 is 3%) on short value and on negative cash. Unset: 0.5% on shorts, and on
-    cash 5%, or 1.5 points over `interest_rate` if that is more."""
+    """The annual rate (0.03 is 3%) paid on short value and on negative cash. Default: 0.5% on
+    shorts, and on negative cash the larger of 5% and `interest_rate` + 1.5 points."""
     borrow_column: Column | None = None
-    """A column with the yearly rate on short value, in place of `borrow_rate` for shorts."""
+    """A column that holds the annual rate on short value. It replaces `borrow_rate` for shorts."""
     funding_column: Column | None = None
-    """A column with the share of its value that a long pays a short, at that bar's open."""
+    """A column that holds the funding rate: the fraction of a position's value that longs pay
+    shorts at that bar's open."""
     interest_rate: Interest = 0
-    """Yearly rate earned on cash. Sharpe ratios are then in excess of it."""
+    """The annual rate earned on cash. Sharpe ratios then use returns in excess of it."""
     multiplier: Multiplier = 1
-    """A contract is worth this × the price. Quantities, lots and volume then count contracts."""
+    """The contract multiplier: one contract is worth this × the price. Quantities, lots and volume
+    then count contracts."""
     future: bool = False
-    """Trade [futures](futures.md): profit in points, rolls that cost, and no cash spent."""
+    """Trade [futures](futures.md): profit comes from back-adjusted points, rolls pay costs, and
+    opening a position spends no cash."""
     currency: Currency | None = None
-    """That of the prices, and of costs in cash. It is the account's money, unless `fx` has a rate
-    for it. Unset, the account's money is USD."""
+    """The currency of the prices and of costs given in cash. It is also the account's base
+    currency, unless `fx` has a rate for it. The default base currency is USD."""
     fx: Series = Field(default={}, max_length=MAX_CONTEXTS)
-    """The account's money for one unit of [each other currency](futures.md#currencies), read like
-    a context: `{EUR: eurusd.csv}`."""
+    """Exchange rates for [each other currency](futures.md#currencies), in base currency per unit,
+    such as `{EUR: eurusd.csv}`. Each file is read like a context."""
     by_symbol: dict[str, SymbolSettings] = Field(default={})
-    """A symbol's own costs, contract, currency, margin, lot or [levels](size.md):
+    """Per-symbol costs, contract terms, currency, margin, lot size or [levels](size.md), such as
     `{ES: {multiplier: 50, lot_size: 1}}`."""
     traded_prices: bool = False
     """Trade at [unadjusted prices](live-accounts.md#traded-prices), with splits and dividends."""
     maintenance_margin: Margin = 0
-    """Liquidate a position when equity falls to this share of its value."""
+    """Liquidate a position when equity falls to this fraction of the position's value."""
     delist_after_days: float = Field(14, gt=0, le=100_000)
-    """Close a symbol that has had no bar for this many calendar days while others had."""
+    """Treat a symbol as delisted once it has had no bar for this many calendar days, while other
+    symbols had bars."""
     delist_loss: float = Field(0, ge=0, le=1)
-    """A delisted symbol is closed at its last price less this share of it."""
+    """The fraction of its last price that a delisted symbol loses when its position is closed."""
 
     @field_validator("by_symbol", mode="before")
     @classmethod
@@ -263,62 +271,68 @@ class RuleSettings(Section):
     }
 
     min_hold_bars: Count = 0
-    """Keep a non-flat level until this many closes have passed since its fill."""
+    """The minimum holding period: a non-zero level cannot change until this many closes have passed
+    since its fill."""
     stop_loss: Share | None = None
-    """Exit when the price is this share (0.02 is 2%) worse than the entry price."""
+    """Exit when the price is this fraction (0.02 is 2%) worse than the entry price."""
     take_profit: Positive | None = None
-    """Exit when the price is this share better than the entry price."""
+    """Exit when the price is this fraction better than the entry price."""
     trailing_stop: Share | None = None
-    """Exit when the price is this share worse than its best, up to the last bar, since entry."""
+    """Exit when the price is this fraction worse than its best value between the entry and the
+    previous bar."""
     max_hold_bars: Annotated[Count, Field(ge=1)] | None = None
-    """Exit at the close of a position's n-th bar."""
+    """The maximum holding period: exit at the close of a position's n-th bar."""
     long_only: bool = False
     """Block every short level."""
     allowed_positions: tuple[float, ...] | None = None
-    """The levels that this account is cleared to enter."""
+    """The levels that this account is allowed to enter."""
     max_leverage: Positive | None = None
-    """Block levels larger than this in size, and cut back a position that drifts past it."""
+    """Block levels whose absolute value is over this, and reduce a position that drifts past it."""
     max_real_leverage: Positive | None = None
-    """Cut a position back to its level when a bar opens with its value over this × equity. Unset:
-    `max_leverage`, with its tolerance."""
+    """Reduce a position to its level when a bar opens with its value over this × equity. Default:
+    `max_leverage` plus its tolerance."""
     limit_tolerance: Annotated[float, Field(ge=0, le=100)] | None = 0.02
-    """How far prices may take `max_leverage` or a book's limit past itself, as a share of it,
-    before it is [traded back](book.md#limits). With `null`, limits only block what adds."""
+    """How far prices may push exposure past `max_leverage` or a book's limit, as a fraction of that
+    limit, before [a forced reduction](book.md#limits). With `null`, limits only block orders that
+    increase exposure."""
     lot_size: Positive | None = None
-    """Hold whole multiples of this quantity, rounded toward flat."""
+    """Hold whole multiples of this quantity, rounded toward zero."""
     min_order_value: Positive | None = None
     """Block orders worth less than this in cash."""
     max_step: Positive | None = None
     """Block orders that change the level by more than this."""
     max_volume_share: Positive | None = None
-    """Block orders larger than this share of the last bar's volume."""
+    """Block orders larger than this fraction of the last bar's volume."""
     cooldown_bars: Count = 0
     """After a stop-loss or trailing stop, stay flat for this many decisions."""
     max_trades_per_day: Annotated[Count, Field(ge=1)] | None = None
     """After this many fills in a day, exposure can only shrink until the next day."""
     daily_loss_limit: Share | None = None
-    """After losing this share of the day's opening equity, exposure can only shrink that day."""
+    """After losing this fraction of the day's opening equity, exposure can only shrink that day."""
     max_drawdown: Share | None = None
-    """After falling this share below peak equity, exposure can only shrink, for good."""
+    """After equity falls this fraction below its peak, exposure can only shrink from then on."""
     trading_hours: tuple[str, str] | None = None
     """Opening and closing time, as `["09:30", "16:00"]`. They may span midnight."""
     flat_during: tuple[tuple[str, str], ...] = Field((), max_length=MAX_WINDOWS)
-    """Hold nothing [in these windows](rules.md#being-flat): `[["Fri 20:00", "Sun 22:00"]]`."""
+    """Hold no position [in these windows](rules.md#being-flat), such as `[["Fri 20:00", "Sun
+    22:00"]]`."""
     flat_spare_bars: int = Field(1, ge=0, le=1000)
-    """Exit this many bars before the last chance, in case that many are missing."""
+    """Exit this many bars earlier than `flat_during` requires, in case bars are missing."""
     timezone: str = "UTC"
-    """The exchange's time zone, for trading hours, `flat_during` and where a day ends. Unset:
-    `data.exchange_timezone`, that of the one `data.calendar`, or else `data.timezone`."""
+    """The exchange's time zone, for trading hours, `flat_during` and the end of a day. Default:
+    `data.exchange_timezone`, then the zone of a single `data.calendar`, then `data.timezone`."""
     t_plus_one: bool = False
     """Never sell on the day of purchase."""
     mask_function: ImportPath | None = None
     """Your own `module:function` that narrows the mask."""
     min_confidence: float = Field(0, ge=0, le=1)
-    """A greedy decision that adds exposure with less confidence than this becomes a hold."""
+    """Hold instead of increasing exposure when the greedy action's
+    [confidence](rules.md#the-confidence-gate) is under this."""
     confidence_temperature: Positive = 0.1
     """A Q network's confidence is the softmax of its legal Q-values over this temperature."""
     observe_limits: bool = False
-    """Let the policy see its cooldown and how near it is to each limit: 11 more observed values."""
+    """Add 11 values to the observation, which show [how near each rule is to
+    binding](rules.md#observing-the-limits)."""
 
     @property
     def need_clock(self) -> bool:
@@ -360,22 +374,24 @@ class RewardSettings(Section):
     ADDED: ClassVar[Flat] = {"guide": False, "risk_aversion": 0}
 
     guide: bool = True
-    """Where the features predict returns, learn from [what each action is worth](learning.md) by
-    that forecast and the costs. `drawdown_penalty`, `function` and `clamp` each turn it off."""
+    """If the features predict returns, learn from [each action's expected value](learning.md),
+    given that forecast and the costs. Setting `drawdown_penalty`, `function` or `clamp` turns it
+    off."""
     risk_aversion: float = Field(0, ge=0, le=1e6)
-    """A step loses half this × the [predicted variance](size.md#risk-aversion) of the account's or
-    the book's return."""
+    """Subtract half this × the [predicted variance](size.md#risk-aversion) of the account's or the
+    book's return from each reward."""
     drawdown_penalty: float = Field(0, ge=0)
     """Each step adds this rate × min(0, the open position's unrealized return)."""
     function: ImportPath | None = None
     """Your own `module:function` that reshapes the reward."""
     scale: Positive | None = None
-    """What the learner's reward is multiplied by. Unset: 1 / (training volatility × leverage), or
-    the guide's own unit."""
+    """The factor by which the learner's reward is multiplied. Default: 1 / (training volatility ×
+    leverage), or a scale that the guide sets."""
     clamp: bool = False
     """Clamp scaled rewards between bounds that adapt to the wins and losses seen."""
     clamp_alpha: float = Field(0.4, gt=0, le=1)
-    """Weight of the new value in the clamp's averages. At least 0.4 is used."""
+    """The weight of the newest value in the clamp's moving averages. Values under 0.4 count as
+    0.4."""
     clamp_moving_win_bound: bool = False
     """Let the win bound follow the average win, and scale the loss bound with it."""
 

@@ -59,7 +59,7 @@ def build_set_towers(
     if actions is None or actions < items:
         raise UserError(
             f"the network set scores each of the observation's {items} rows, so the actions must "
-            f"be Discrete({items}), or Discrete with more for those that are no item"
+            f"be Discrete({items}), or Discrete with extra actions that do not pick an item"
         )
     others = (actions - items + architecture.dueling) * atoms
     shapes = [(atoms, others, 0.01), (0, 1, 0.1)][: 1 + architecture.critic]

@@ -32,10 +32,11 @@ class RunSettings(Section):
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the weights, the episodes and every random draw."""
     seeds: int = Field(1, ge=1, le=MAX_MEMBERS)
-    """Networks in an [ensemble](retraining.md#ensembles), each trained for `steps`."""
+    """The number of networks in an [ensemble](retraining.md#ensembles), each trained for
+    `steps`."""
     envs: int = Field(256, ge=1, le=1 << 24)
-    """Accounts in each worker or runner. Each name of a book counts as one, so this is rounded up
-    to whole books."""
+    """Parallel envs in each worker or runner. Each name of a book counts as one, so this is rounded
+    up to whole books."""
     workers: int = Field(0, ge=0, le=4096)
     """Processes that each sample and learn, and exchange only gradients and statistics. Use them
     in place of `runners` and `learners`."""
@@ -52,23 +53,24 @@ class RunSettings(Section):
     threads: int = Field(1, ge=1, le=1024)
     """Threads for the network in each process."""
     metric: Metric = "objective"
-    """What picks the best policy on the validation period, after costs. The `objective` is
-    [what was trained](learning.md#choosing-a-checkpoint), for a year. `sharpe`, `sortino` and
-    `total_return` are the others. An env has `total_return`, or
-    [a number of its own](envs.md#choose-by-your-own-number) as `min:NAME` or `max:NAME`."""
+    """The metric that selects the best checkpoint on the validation period, after costs:
+    `objective` ([the training objective](learning.md#choosing-a-checkpoint), annualized), `sharpe`,
+    `sortino` or `total_return`. For an env it is `total_return`, or [a number from its
+    info](envs.md#choose-by-your-own-number) as `min:NAME` or `max:NAME`."""
     validations: int = Field(10, ge=1, le=10_000)
-    """Times that the policy is scored on the validation period, evenly over the run."""
+    """How many times the policy is scored on the validation period, evenly spaced over the run."""
     validation_bars: int | None = Field(300_000, ge=1000)
-    """Where a symbol has more bars than this in that period, only the dates of its latest so many
-    are scored. `null` scores all, which on millions of bars takes longer than training."""
+    """If a symbol has more validation bars than this, only the dates of its latest so many are
+    scored. `null` scores all of them, which on millions of bars takes longer than training."""
     checkpoint_every: int = Field(250_000, ge=1)
-    """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. Unset,
-    it grows with `workers`, `runners` and `envs`, and is at most a quarter of the run."""
+    """Steps between checkpoints. One is also written at the end, and on Ctrl-C or SIGTERM. The
+    default grows with `workers`, `runners` and `envs`, and is at most a quarter of the run."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept."""
     tuned_on: tuple[tuple[datetime, datetime], ...] = ()
-    """The dates on which these settings were chosen, each as `[start, end]` in UTC, without the
-    end. No verdict calls them held out. A sweep [writes them](tuning.md#the-dates-of-a-sweep)."""
+    """The date ranges on which these settings were tuned, each as `[start, end]` in UTC with the
+    end excluded. They never count as held out. A sweep [fills this
+    in](tuning.md#the-dates-of-a-sweep)."""
 
     @model_validator(mode="after")
     def _check_dates(self) -> Self:

@@ -41,7 +41,9 @@ class LoadedPolicy:
             )
             trained = manifest.network.observation_size, manifest.network.actions
             if not manifest.data or (size, len(account.levels)) != trained:
-                raise UserError("policy.json is damaged: its features or positions misfit it")
+                raise UserError(
+                    "policy.json is damaged: its features or positions do not match its network"
+                )
         self._observer = Observer(manifest) if features else None
         self.levels = make_levels(account, rules)
         self.mask_function = None

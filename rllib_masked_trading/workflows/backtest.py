@@ -158,8 +158,9 @@ def _analysed(result: Backtest, stored: str | Path | None) -> Analysis:
     if counted:
         return analysis
     doubt = (
-        f"But this look could not be counted, as the run of {display(str(stored))} cannot be "
-        "written to, and of many such looks one is lucky. Backtest a copy that can be."
+        "But this evaluation on the test period could not be counted, as the run of "
+        f"{display(str(stored))} cannot be written to, and repeated evaluations find an edge by "
+        "chance. Backtest a writable copy."
     )
     return replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
 

@@ -135,7 +135,9 @@ def _read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
             table = pq.read_table(path)
         about = json.loads((table.schema.metadata or {})[ABOUT])
     except (pa.ArrowInvalid, KeyError):
-        raise UserError(f"{path} already exists, and is no download. Choose another name") from None
+        raise UserError(
+            f"{path} already exists, and was not written by download. Choose another name"
+        ) from None
     if about["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} was written by a later release; upgrade to extend it")
     return table.to_pandas(), about
@@ -144,7 +146,7 @@ def _read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
 def _write(path: Path, bars: pd.DataFrame, about: dict[str, Any]) -> None:
     table, content = pa.Table.from_pandas(bars, preserve_index=False), pa.BufferOutputStream()
     pq.write_table(table.replace_schema_metadata({ABOUT: json.dumps(about)}), content)
-    with explaining_a_full_disk(path.parent, "Make room, and download again"):
+    with explaining_a_full_disk(path.parent, "Free some disk space, and download again"):
         write_file(path, content.getvalue().to_pybytes())
 
 

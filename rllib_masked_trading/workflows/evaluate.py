@@ -69,7 +69,9 @@ def evaluate(
             policy, name = Policy.load(folder, allow_imports=allow_imports), run_name(str(source))
             run = folder.parent if folder.name == "policy" else None
         if policy.manifest.features:
-            raise UserError("this policy trades bars, so use backtest; evaluate plays an env")
+            raise UserError(
+                "this policy trades bars, so use backtest; evaluate is for an env's policy"
+            )
         experiment = _experiment(run, dict(overrides or {}), allow_imports)
         assert experiment.env
         if experiment.env.episodes * samples > MAX_PLAYS:
@@ -108,9 +110,9 @@ def _experiment(run: Path | None, overrides: dict[str, Any], allow_imports: bool
         allow_imports_from(Path.cwd())
     if not (trusted or names_an_env(name)):
         raise UserError(
-            f"this run names {name} as its env, which is no class of env, and playing it would run "
-            "that code; if you trust it, pass allow_imports=True (--allow-imports on the command "
-            "line)"
+            f"this run names {name} as its env, which is not an env class, and evaluating it "
+            "would run that code; if you trust it, pass allow_imports=True (--allow-imports on "
+            "the command line)"
         )
     return experiment
 

@@ -133,7 +133,7 @@ def test_a_period_without_a_share_needs_no_bars():
         ({"split": {"test": "2030-01-01", "validation": 0}}, r"test period holds 0 .*data\.split"),
         ({"split": {"validation": "2000-04-02", "test": "2000-04-01"}}, "an earlier date"),
         ({"split": {"validation": 0.5, "test": 0.5}}, "nothing to train on"),
-        ({"split": {"test": 15}}, "neither a share under 1"),
+        ({"split": {"test": 15}}, "neither a fraction under 1"),
         ({"split": {"test": "01/02/2024"}}, "not a date written like"),
         ({"features": ["returns", "returns"]}, "listed twice"),
         ({"timezone": "New York"}, "unknown zone"),

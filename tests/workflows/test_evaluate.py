@@ -67,7 +67,7 @@ def test_a_run_is_chosen_by_its_own_number_and_evaluated(tmp_path, ray_cluster):
     with pytest.raises(UserError, match="holds an earlier result"):
         evaluate(run.path, out=out)
     assert evaluate(run.path, out=out, overwrite=True).report.is_file()
-    with pytest.raises(UserError, match="network: set plays other sizes"):
+    with pytest.raises(UserError, match="network: set runs on other sizes"):
         evaluate(run.path, overrides={"env.config.jobs": 5})
     with pytest.raises(UserError, match=r"algorithm\.lr cannot change"):
         evaluate(run.path, overrides={"algorithm.lr": 1})

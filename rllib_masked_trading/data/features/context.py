@@ -29,7 +29,7 @@ class Join(NamedTuple):
         if len(stale):
             t = stale[0]
             raise self._refusal(
-                f"does not cover {self._bar(t)}: the last that is known of it then, "
+                f"does not cover {self._bar(t)}: its latest known value, "
                 f"{context.where(self.rows[t])}, is {duration(int(age[t]))} old, and its max_age "
                 f"is {duration(context.timing.max_age) or 0}. Add later rows, or raise "
                 f"data.context.{self.name}.max_age"

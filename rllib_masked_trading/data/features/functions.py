@@ -83,8 +83,8 @@ class UsersFunction:
             raise self._refusal(
                 f"reads further back than its lookback of {history}: for {self._bar(first + t)} "
                 f"it gives {whole[t]:.12g}, but {found:.12g} from that bar and the {history} "
-                "before it. Raise its lookback. A running total, or an average that never "
-                "forgets, must be cut to a window"
+                "before it. Raise its lookback. A running total, or an average with unlimited "
+                "memory, must be limited to a window"
             )
 
     def _in_pieces(self, rows: slice) -> np.ndarray:

@@ -60,7 +60,7 @@ def table_rows(
         if close.is_text and kept[ticker].any() and not close.matches(r"\d").any():
             if not (settings.wide or table.tickers):
                 raise UserError(f"{table.name}: the column {ticker!r} has no numbers. {wide.WHICH}")
-            notes.append(f"{table.name}: {ticker} was passed over, having no numbers")
+            notes.append(f"{table.name}: {ticker} was skipped, since it has no numbers")
             kept[ticker][:] = False
     mark = settings.decimal or cells.decimal_mark(
         columns[i].only(kept[ticker]) for ticker, layout in layouts.items() for i in layout.numeric

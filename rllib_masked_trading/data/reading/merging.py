@@ -84,7 +84,7 @@ def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, st
         except EmptyFileError:
             if len(files) == 1:
                 raise
-            notes.append(f"{file.name}: passed over, being empty")
+            notes.append(f"{file.name}: skipped, since it is empty")
 
 
 def bars_of(rows: Rows, trusted: list[str]) -> Bars:

@@ -107,7 +107,7 @@ class File:
         except (*DAMAGE, RuntimeError) as error:  # zipfile's error for a password
             if isinstance(error, OSError) and error.errno:  # the system's, and no decoder's
                 raise unreadable(self.name, error) from None
-            raise UserError(f"cannot read {self.name}: {error}. Is the file whole?") from None
+            raise UserError(f"cannot read {self.name}: {error}. Is the file complete?") from None
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[io.TextIOWrapper]:
@@ -240,7 +240,7 @@ def _tables(files: list[File], notes: list[str]) -> list[File]:
     by_kind = {kind: [f for f in files if f.suffix in suffixes] for kind, suffixes in KINDS.items()}
     taken, *others = [kind for kind in KINDS if by_kind[kind]] or ["text"]
     for first, *_ in (by_kind[kind] for kind in others):
-        notes.append(f"{first.name}: passed over, like any {first.suffix} file beside {taken}")
+        notes.append(f"{first.name}: skipped, like any {first.suffix} file beside {taken}")
     return by_kind[taken]
 
 

@@ -59,7 +59,8 @@ def read_targets(
             "as load_bars does, and set data.stamped to end"
         )
     target.refuse(
-        ~(np.abs(levels) <= most), f"is no level: that is a multiple of equity, at most {most:g}"
+        ~(np.abs(levels) <= most),
+        f"is not a valid target, which is a multiple of equity, at most {most:g}",
     )
     grid, asked = np.sort(positions), np.full(len(bars), np.nan)
     nearest_levels = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, levels)]
@@ -177,8 +178,8 @@ def _rows_of_symbols(column: Column | None, bars: Bars, count: int) -> list[np.n
     owners = owners[which]
     column.refuse(
         owners < 0,
-        f"is not among the source's symbols, {headings.listing(bars.symbols)}. Mend it, or name "
-        "a file's one symbol with data.symbol",
+        f"is not among the source's symbols, {headings.listing(bars.symbols)}. Fix it, or name a "
+        "file's one symbol with data.symbol",
     )
     order = np.argsort(owners, kind="stable")
     return np.split(order, np.searchsorted(owners[order], np.arange(1, len(bars.symbols))))

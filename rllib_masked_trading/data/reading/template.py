@@ -23,20 +23,20 @@ TEMPLATE = Template("""\
 # Train with `masked-trading train THIS_FILE`. Only data.source is required.
 $found
 data:
-  source: $source  # a path counts from this file
+  source: $source  # relative to this file
 ${calendar}  ${own}features: [returns, volatility, range, volume]
   # Your own columns, as further features. Each must be known at its bar's close.
   # columns: $columns
   ${own}window: 8  # bars of features in one observation
-  split: {validation: 0.15, test: 0.15}  # shares of the time span, or start dates
+  split: {validation: 0.15, test: 0.15}  # fractions of the time span, or start dates
 $jumps
 account:
 ${futures}  cash: 100000
-  positions: [-1, -0.5, 0, 0.5, 1]  # shares of equity; [0, 1] is long only
+  positions: [-1, -0.5, 0, 0.5, 1]  # multiples of equity; [0, 1] is long only
   fee_bps: 1  # set these to your broker's costs: they decide what is worth trading
   fee_fixed: 0
   slippage_bps: 1
-  # borrow_rate: 0.03  # a year, on short value and on negative cash; unset, brokers' usual rates
+  # borrow_rate: 0.03  # annual, on short value and negative cash; default: typical broker rates
 
 ${book}rules:  # each is off unless set, and becomes part of the action mask
   # min_hold_bars: 4
@@ -53,8 +53,8 @@ run:
 
 BOOK = Template("""\
 # Each symbol has an account of its own. To trade them as one book, with one pool of cash, take the
-# `# ` off the four lines below, and set account.positions above to [-$level, 0, $level], as shares
-# of the whole book.
+# `# ` off the four lines below, and set account.positions above to [-$level, 0, $level], as weights
+# in the whole book.
 # book:
 #   max_names: $names
 #   max_gross: 1.2  # a little over the sum of the levels, since positions drift
@@ -64,7 +64,7 @@ BOOK = Template("""\
 
 # With these, the features and the window are left to their defaults.
 FUTURES = Template("""\
-  target_volatility: 0.1  # of level 1, for a year, since some futures are far wilder than others
+  target_volatility: 0.1  # annualized, at level 1, since futures differ widely in volatility
   by_symbol:  # give each its multiplier, costs and any currency: see docs/futures.md
 $symbols""")
 FUTURE = "{future: true, multiplier: 1, fee_per_share: 0, spread: 0}"

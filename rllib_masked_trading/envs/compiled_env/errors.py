@@ -34,7 +34,9 @@ _REASONS = {
     ),
     r"imprecise type": "an empty list or dict has no type; keep an array in the state",
     r"IMPORT_NAME": "put the import at the top of the file",
-    r"NRT required": "a GPU cannot make a new array, list or string; keep room in the state",
+    r"NRT required": (
+        "a GPU cannot make a new array, list or string; keep scratch arrays in the state"
+    ),
     r">>> (?:static_)?(\w+)\((.*)\)": "there is no compiled `{0}` of ({1}). " + _ALLOWED,
 }
 _RETURN = "`advance` must return (reward, terminated): a number and a flag"

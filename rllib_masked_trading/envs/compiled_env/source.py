@@ -74,8 +74,8 @@ class CompiledEnvs(Source):
             if str(error) != "index is out of bounds":
                 raise
             raise UserError(
-                "the env used an index that is out of bounds, in a state that random play seldom "
-                "reaches; run again with NUMBA_DISABLE_JIT=1 to see the line"
+                "the env used an index that is out of bounds, in a state that random actions "
+                "seldom reach; run again with NUMBA_DISABLE_JIT=1 to see the line"
             ) from error
         if (faults := self._read(self._tally)[:, FAULT]).any():
             raise _fault(int(faults.max()))

@@ -32,7 +32,7 @@ def warnings(scenario: Scenario, log: Log) -> Iterator[str]:
         yield f"account.fx has rates for {listing(unused)}, but no symbol has that `currency`."
     first = scenario.spans[:, 0]
     if scenario.term("future", first)[scenario.term("lot_size", first) == 0].any():
-        yield "Futures were traded in parts of a contract; for whole ones, set rules.lot_size to 1."
+        yield "Futures were traded in fractional contracts; to avoid that, set rules.lot_size to 1."
 
 
 def _held_into_windows(scenario: Scenario, log: Log) -> np.ndarray:

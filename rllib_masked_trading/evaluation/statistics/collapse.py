@@ -50,7 +50,7 @@ def _rules(backtest: Backtest) -> str | None:
     log = backtest.log
     if np.mean(log.blocked != 0) > 0.5:
         part, rule = max((np.mean(log.blocked >> bit & 1), rule) for bit, rule in enumerate(RULES))
-        return f"{rule} blocked what it preferred on {share(part)} of bars."
+        return f"{rule} blocked its preferred action on {share(part)} of bars."
     if gated := int(log.gated.sum()):
         return f"rules.min_confidence made {count(gated, 'order')} into holds."
     return None

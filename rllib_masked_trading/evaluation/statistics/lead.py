@@ -18,7 +18,7 @@ PHRASES = {
 }
 NO_DATES = (
     "There is no {} to compare with: these bars hold too few of the policy's training dates, and "
-    "its own source is not at hand."
+    "its own source is not available."
 )
 NO_TREES = f"Boosted trees were left out: they need features, and {MIN_TREE_ROWS:,} training bars."
 SEEN = " Both were fitted or chosen on some of these bars."
@@ -49,7 +49,7 @@ def _against(backtest: Backtest, name: str, baseline: Baseline) -> Summary:
     ahead = backtest.held_out and own.total_return > 0 and own.sharpe > theirs.sharpe
     p = _p_better(own, theirs) if ahead and len(own.returns) >= MIN_RETURNS else None
     beaten = (p is not None and p <= LEVEL) if backtest.held_out else None
-    how = {True: "does better than", False: "adds nothing over", None: "cannot be judged against"}
+    how = {True: "does better than", False: "adds nothing over", None: "cannot be compared with"}
     verdict = f"Reinforcement learning {how[beaten]} {PHRASES[name]}, {_figures(own, theirs)}."
     if p is not None:
         verdict += f" The lead is {'beyond' if beaten else 'within'} chance ({p_value(p)})."
@@ -67,7 +67,7 @@ def _against_all(backtest: Backtest, curves: dict[str, Curve], each: Summary) ->
     how = {
         True: "beats the tuned baselines beyond chance",
         False: "does not beat the tuned baselines" + " beyond chance" * (p is not None),
-        None: "cannot be judged against the tuned baselines",
+        None: "cannot be compared with the tuned baselines",
     }
     verdict = (
         f"Reinforcement learning {how[beaten]}{'' if p is None else f' ({p_value(p)})'}: the best "

@@ -44,7 +44,7 @@ def look_ahead(suspects: dict[str, Summary]) -> str | None:
     first, *others = doubted
     entry = suspects[first]
     what = f"The level asked for, {first!r}," if first == TARGETS else f"The column {first!r}"
-    remedy = "If each value was known at its bar's close, vouch for it in data.trusted_columns."
+    remedy = "If each value was known at its bar's close, list it in data.trusted_columns."
     if first == OTHERS and "leaders" in entry:
         what = f"The return of {_some(entry['leaders'])}"
         remedy = (

@@ -98,7 +98,7 @@ def forward(parts: Parts, features: np.ndarray, state: np.ndarray) -> tuple[np.n
     call writes over the `Unrolled`."""
     (length, count, width), (size, gated) = features.shape, parts.sizes[1]
     if (width, state.shape) != (parts.sizes[0][0], (count, gated - 2 * size)):
-        raise ValueError(f"{features.shape} and a state of {state.shape} misfit the network")
+        raise ValueError(f"{features.shape} and a state of {state.shape} do not fit the network")
     kept = (length + 1) * state.size
     spare = parts.spare(kept + length * count * 4 * size)
     states = spare[:kept].reshape(length + 1, *state.shape)

@@ -236,7 +236,9 @@ class FusedSet:
         """The index of each. Compiled code checks no bounds, so this checks the shapes."""
         (rows, flags), (items, width) = self._mask.shape, self._shape
         if features.shape != (rows, items * width) or flags < items:
-            raise ValueError(f"{features.shape} values misfit a mask of shape {self._mask.shape}")
+            raise ValueError(
+                f"{features.shape} values do not fit a mask of shape {self._mask.shape}"
+            )
         return np.arange(rows)
 
     def forward(self, features: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ class Exchange(Peers):
     def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
         nccl = self._nccl
         if self._given_up:
-            raise PeersLost("the group was given up")
+            raise PeersLost("the group was abandoned")
         try:
             if nccl is not None:
                 _all_reduce(nccl, values, how, self.timeout)
@@ -78,7 +78,7 @@ class Exchange(Peers):
         except (RuntimeError, OSError) as error:
             raise PeersLost(str(error)) from None
         if nccl is not None and self._given_up:  # an aborted sum ends with no error
-            raise PeersLost("the group was given up")
+            raise PeersLost("the group was abandoned")
 
     def gather(self, message: bytes) -> list[bytes]:
         """Each member's, by rank."""

@@ -85,7 +85,7 @@ class Door:
                 made[other] = connection = self._call(meeting.places[other])
                 connection.sendall(meeting.proof(rank, other))
                 if not hmac.compare_digest(_answer(connection), meeting.proof(other, rank)):
-                    raise ConnectionError(f"member {other} of the group did not prove itself")
+                    raise ConnectionError(f"member {other} of the group failed authentication")
             awaited = {meeting.proof(other, rank): other for other in others if other > rank}
             for other, connection in self._admit(awaited, deadline):
                 made[other] = connection
@@ -148,7 +148,7 @@ def _readable(sockets: list[socket.socket], deadline: float) -> set[socket.socke
         for each in sockets:
             selector.register(each, selectors.EVENT_READ, each)
         if (left := deadline - time.monotonic()) <= 0:
-            raise TimeoutError(f"a member of the group did not call in {MEETING_SECONDS} s")
+            raise TimeoutError(f"a member of the group did not connect within {MEETING_SECONDS} s")
         return {key.data for key, _ in selector.select(left)}
 
 

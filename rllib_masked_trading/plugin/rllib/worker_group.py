@@ -217,8 +217,8 @@ class WorkerGroup:
         if replaced:
             self._start(index)
         warnings.warn(
-            f"{self._trouble} after step {self.progress.steps:,}. The others go on"
-            + (", and a new one joins when there is room" if replaced else " without it"),
+            f"{self._trouble} after step {self.progress.steps:,}. The others continue"
+            + (", and a new one joins when resources are free" if replaced else " without it"),
             stacklevel=1,
         )
 

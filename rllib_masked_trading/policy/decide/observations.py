@@ -49,7 +49,9 @@ class EnvInterface:
         if (self.size, self.layout.output_size) != (network.observation_size, network.actions) or (
             shapes - {(self.size,)}
         ):
-            raise UserError("policy.json is damaged: its spaces misfit its network or its weights")
+            raise UserError(
+                "policy.json is damaged: its spaces do not match its network or its weights"
+            )
 
     def for_mask(self, flags: int) -> Self:
         """For so many actions, if the network reads any number of items. Or else itself."""

@@ -65,7 +65,7 @@ class Perceptron(NamedTuple):
 
     def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
         if self.state_size and state.shape != (len(masks), self.state_size):  # nothing else checks
-            raise ValueError(f"a state of shape {state.shape} misfits the network")
+            raise ValueError(f"a state of shape {state.shape} does not fit the network")
         values, moved = np.empty(masks.shape), np.array(state, np.float32, order="C")
         _write_all_values(self, observations, masks, moved, self.new_space(), values)
         state[:] = moved

@@ -212,7 +212,7 @@ class Observer:
             problem = "each request must name a symbol of its own"
         elif absent and not others:
             problem = (
-                f"there are no sound bars of {listing(absent)}; for one that no longer trades, "
+                f"there are no valid bars of {listing(absent)}; for one that no longer trades, "
                 "send its last bars, or `bars: []`"
             )
         elif refused:

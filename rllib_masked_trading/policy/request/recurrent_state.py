@@ -68,7 +68,7 @@ def read(
         for symbol, time in times.items()
     ]
     if (names := max(own.names for own in memories)) > len(states):
-        problem = f"has {len(states):,} of its answer's {names:,} names; send it back whole"
+        problem = f"has {len(states):,} of its answer's {names:,} names; send it back unchanged"
         raise InputError("state", problem)
     return [own.values for own in memories]
 

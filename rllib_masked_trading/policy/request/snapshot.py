@@ -52,7 +52,9 @@ def _loosened(whole: Any, required: Collection[str], **changed: Any) -> Any:
         bare = get_args(kind)[0] if get_origin(kind) is NotRequired else kind
         fields[name] = (Required if name in required else NotRequired)[bare]
     made = TypedDict(whole.__name__, fields)  # type: ignore[misc]
-    made.__doc__ = "Whole, or a broker's snapshot with whatever else the policy's rules read."
+    made.__doc__ = (
+        "The full state, or a broker's snapshot plus the fields that the policy's rules read."
+    )
     return with_config(whole.__pydantic_config__)(made)
 
 

@@ -96,7 +96,7 @@ def save_copy(
                 f"{folder} already holds another policy. Choose another folder, or to replace "
                 f"it {OVERWRITE}"
             )
-    with explaining_a_full_disk(folder, "Make room, and save it again"):
+    with explaining_a_full_disk(folder, "Free some disk space, and save it again"):
         _write_together(folder, manifest, tensors)
 
 

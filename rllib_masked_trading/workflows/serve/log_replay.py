@@ -58,7 +58,7 @@ class Replay:
             yield f"Warning: the server could not log {self.lost:,} request(s)."
         if self.unreadable:
             places = "; ".join(self.unreadable[:SHOWN])
-            yield f"Warning: {len(self.unreadable):,} line(s) are cut or damaged: {places}."
+            yield f"Warning: {len(self.unreadable):,} line(s) are truncated or damaged: {places}."
 
     def _of_fills(self) -> Iterator[str]:
         if not self.bars:

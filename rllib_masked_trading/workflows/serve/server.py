@@ -32,7 +32,7 @@ from rllib_masked_trading.workflows.storage.folders import display, local_copy
 APPLICATION = "masked-trading"
 DIED = (
     "died as it started, as happens when the machine is short of memory or too busy, or when the "
-    "policy's own code crashes; make room or lower --replicas, and try again"
+    "policy's own code crashes; free some memory or lower --replicas, and try again"
 )
 Location = str | os.PathLike[str]
 
@@ -185,7 +185,7 @@ def _deploy(policy: Policy, settings: ServeSettings) -> None:
         require_resources([{"CPU": settings.cpus_per_replica}] * (settings.replicas + 1), "serving")
     except UserError:
         raise UserError(
-            f"the Ray cluster has no room for {settings.replicas} replicas and one more for a "
+            f"the Ray cluster lacks the CPUs for {settings.replicas} replicas and one more for a "
             f"swap, at {settings.cpus_per_replica:g} CPU each; lower replicas or cpus_per_replica"
         ) from None
     try:

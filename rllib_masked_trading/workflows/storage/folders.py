@@ -212,6 +212,6 @@ def _explained(problem: str) -> Iterator[None]:
 
 def _not_empty(out: str | Path) -> UserError:
     return UserError(
-        f"{display(out)} is not empty. Choose another --out. To go on with a train, tune or "
+        f"{display(out)} is not empty. Choose another --out. To continue a train, tune or "
         "walk-forward that is in it, pass --resume"
     )

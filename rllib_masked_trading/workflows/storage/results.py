@@ -39,7 +39,7 @@ def result_folder(
                 f"{OVERWRITE}"
             )
         with (
-            explaining_a_full_disk(folder.path, "Make room, and run it again"),
+            explaining_a_full_disk(folder.path, "Free some disk space, and run it again"),
             new_files(folder.path, output.SUMMARY, earlier) as staged,
         ):
             yield staged

@@ -76,7 +76,7 @@ def parse_command(arguments: Sequence[str]) -> Command:
     if command.file is None and (command.start_from is None or "://" in command.start_from):
         parser.error("the following arguments are required: EXPERIMENT")
     if command.resume and not command.out:
-        raise UserError("--resume needs the --out of the run to go on with")
+        raise UserError("--resume needs the --out of the run to continue")
     return command
 
 

@@ -110,7 +110,7 @@ def tune(
             try:
                 outcomes = _search(sweep, jobs, shared, folder, progress)
             except (KeyboardInterrupt, SystemExit):
-                print("Finished trials are saved; go on with --resume.", file=sys.stderr)
+                print("Finished trials are saved; continue with --resume.", file=sys.stderr)
                 raise
             _conclude(sweep, shared, ranked(outcomes), folder.path, out)
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
@@ -246,8 +246,8 @@ def _cheap_costs(sweep: Sweep, winner: Experiment) -> str | None:
     if not (changed := [key for key in costs if key not in own or drawn[key] != own[key]]):
         return None
     return (
-        f"But the sweep searched {' and '.join(changed)}, so the winner may only have drawn low "
-        "costs. Backtest it with --set and the costs that you really pay."
+        f"But the sweep searched {' and '.join(changed)}, so the winner may only have won by "
+        "having low costs. Backtest it with --set and the costs that you really pay."
     )
 
 

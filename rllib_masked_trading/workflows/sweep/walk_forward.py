@@ -102,7 +102,7 @@ def walk_forward(
             try:
                 outcomes = _train(experiment, shared, folds, folder, progress)
             except (KeyboardInterrupt, SystemExit):
-                print("Finished folds are saved; go on with --resume.", file=sys.stderr)
+                print("Finished folds are saved; continue with --resume.", file=sys.stderr)
                 raise
             del outcomes[Slot(experiment.run.seed, len(folds))]
             latest = {

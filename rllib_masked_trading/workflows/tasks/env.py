@@ -182,7 +182,7 @@ class EnvTask:
             raise UserError(
                 f"the policy reads {own.space!s:.200} and chooses from {own.layout.action_space}, "
                 f"but this env has {space!s:.200} and {layout.action_space}. Only a policy with "
-                "algorithm.network: set plays other sizes, with as many features for each item"
+                "algorithm.network: set runs on other sizes, with as many features for each item"
             )
 
     def describe(self, network: NetworkSpec) -> Manifest:

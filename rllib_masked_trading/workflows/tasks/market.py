@@ -98,8 +98,8 @@ class MarketTask:
         for name in ("validation", "test"):
             if not task._has(name):
                 raise UserError(
-                    "a sweep ranks trials on validation and judges the winner on test; give "
-                    f"data.split.{name} a share above 0"
+                    "a sweep ranks trials on validation and evaluates the winner on test; give "
+                    f"data.split.{name} a fraction above 0"
                 )
         for trial in {_what_is_checked(trial): trial for trial in trials}.values():
             task.for_trial(trial.suited_to(bars)).check()

@@ -32,7 +32,7 @@ class Levels:
         except UserError as error:
             raise UserError(
                 f"this policy cannot take over {symbol}: {error}. Close it with the old policy "
-                "and --flatten, and go on with this one and --resume"
+                "and --flatten, and continue with this one and --resume"
             ) from None
 
     def of(self, targets: Mapping[str, float]) -> dict[str, float]:

@@ -63,8 +63,8 @@ def new_times(feed: Feed, head: Head, settings: TradeSettings, now: int) -> list
     last, is_new = feed.times[-1], not head.portfolio
     if not is_new and last < head.bar:
         raise NotYetError(
-            f"the state stands at the bar of {iso_time(head.bar)}, and the last that is given and "
-            f"has closed is of {iso_time(last)}; check the bars and the clock"
+            f"the state was last updated at the bar of {iso_time(head.bar)}, and the last that is "
+            f"given and has closed is of {iso_time(last)}; check the bars and the clock"
         )
     times = [last] if is_new else [time for time in feed.times if time > head.bar]
     if not settings.flatten:

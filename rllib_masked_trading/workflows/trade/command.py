@@ -80,6 +80,6 @@ def _step(
 ) -> Traded:
     patience = FLATTEN_PATIENCE * settings.flatten
     opened = copy_of_journal(folder) if settings.dry_run else open_journal(folder, patience)
-    advice = "Make room; the next call then asks the broker, and goes on"
+    advice = "Free some disk space; the next call then checks with the broker and continues"
     with explaining_a_full_disk(folder, advice), opened as journal:
         return Step(policy, broker, folder, settings).run(journal, elapsed)

@@ -221,8 +221,8 @@ def _explained(folder: Path) -> Iterator[None]:
     except sqlite3.OperationalError as error:
         raise NoRoomError(
             errno.EIO,
-            f"cannot use {folder / FILE}: {error}. Check its disk for room; the next call then "
-            "asks the broker, and goes on",
+            f"cannot use {folder / FILE}: {error}. Check its disk for free space; the next call "
+            "then checks with the broker and continues",
         ) from None
     except sqlite3.DatabaseError as error:
         raise UserError(

@@ -39,7 +39,7 @@ def guarded(what: str, call: Callable[..., Any], *arguments: object) -> Any:
     except Exception as error:
         raise NotYetError(
             f"the broker failed to {what} ({type(error).__name__}: {_line(error):.300}); the next "
-            "call asks it again, and goes on"
+            "call asks it again and continues"
         ) from None
 
 

@@ -55,7 +55,7 @@ class Portfolio:
                         continue  # the book and the request say whether it may be left out
                     raise NotYetError(
                         f"the bars of {symbol} lack that of {iso_time(time)}, at which the state "
-                        "stands; give them from before then"
+                        "was last updated; give them from before then"
                     )
                 bars[symbol] = feed.kept(symbol, time - (not booked))  # less one that came late
             books[key] = KeptBook(feed.about, bars, state)

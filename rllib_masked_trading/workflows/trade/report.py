@@ -118,7 +118,7 @@ def _write_page(summary: Summary, live: Curve, backtest: Curve, folder: Path) ->
     facts = {
         "Broker": summary["broker"],
         "Bars": f"{summary['first']} to {summary['bar']}",
-        "Orders": f"{summary['orders']:,}; {summary['unfilled_orders']:,} did not fill whole",
+        "Orders": f"{summary['orders']:,}; {summary['unfilled_orders']:,} did not fill completely",
         "Policies": ", ".join(summary["policies"]),
     }
     page = render(

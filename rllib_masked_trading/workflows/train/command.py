@@ -222,5 +222,5 @@ def _fit(loop: Loop, folder: OutputFolder, own: list[Callback], users: list[Call
     if not policy.exists():  # a finished run, resumed without it
         loop.save_policy(policy)
     if interruption.cause:
-        print(f"Saved at step {training.steps:,}; go on with --resume.", file=sys.stderr)
+        print(f"Saved at step {training.steps:,}; continue with --resume.", file=sys.stderr)
         raise interruption.cause

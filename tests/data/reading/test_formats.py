@@ -72,7 +72,7 @@ def test_a_folder_of_feather_files_with_a_read_me(tmp_path, write):
     frame.assign(words="x")[["words", *NAMES]].to_feather(tmp_path / "A.feather", chunksize=1)
     write("About these files", "README.txt")
     assert_bars(load_bars(tmp_path), HOURS)
-    with pytest.raises(UserError, match="Is the file whole"):
+    with pytest.raises(UserError, match="Is the file complete"):
         load_bars(write((tmp_path / "A.feather").read_bytes()[:-20], "cut.feather"))
 
 
@@ -103,7 +103,7 @@ def test_a_workbook_with_a_cover_a_title_and_times_in_their_own_column(workbook)
     table = [["Prices"], [], [None, "Date", "Time", *NAMES[1:]], *rows, [None, "Total"]]
     frame = load_bars(workbook(About=[["Exported", "today"]], Prices=table))
     assert_bars(frame, HOURS)
-    assert set(frame["symbol"]) == {"book"} and "sheet About: passed over" in notes(frame)
+    assert set(frame["symbol"]) == {"book"} and "sheet About: skipped" in notes(frame)
 
 
 def test_sheets_are_symbols_or_pieces_of_one_history(workbook):

@@ -121,7 +121,7 @@ def test_a_folder_says_each_thing_a_few_times(write, tmp_path):
         write(bar(month), f"{name}.csv")
         write("", f"{name}-empty.csv")
     notes = load_bars(tmp_path).attrs["notes"]
-    assert sum("being empty" in note for note in notes) == 3
+    assert sum("since it is empty" in note for note in notes) == 3
     assert any("(3 more like this)" in note for note in notes)
     assert list(load_bars(tmp_path, symbol="X")["close"]) == [1, 2, 3, 4, 5, 6]
 

@@ -128,7 +128,7 @@ def test_a_repeated_hour_is_told_apart_by_its_order(load, step):
         (("2024-01-16 09:30 EST", "2024-07-16 09:30 EST"), {}, ["row 3", "data.timezone"]),
         (("2024-01-16 09:30 CST",), {}, ["row 2", "data.timezone"]),
         (("2024-01-16 09:30 Mars/Olympus",), {}, ["row 2", "data.timezone"]),
-        (("20241316093500000",), {}, ["row 2", "far off"]),
+        (("20241316093500000",), {}, ["row 2", "out of range"]),
         (("2024-01-16 25:00",), {}, ["row 2", "time of day"]),
         (("1.70542E+12",), {}, ["row 2", "spreadsheet has rounded"]),
         ((0, 1, 2), {}, ["row 2", "too small"]),

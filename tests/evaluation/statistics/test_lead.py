@@ -158,7 +158,7 @@ def test_a_signal_that_no_line_can_use_beats_all_but_the_trees(bars):
     else:
         assert (best["name"], best["beaten"]) == ("trees", False)
     best = lead.against_baselines(replace(result, held_out=False))[1]["best_baseline"]
-    assert best["beaten"] is None and "cannot be judged against" in best["verdict"]
+    assert best["beaten"] is None and "cannot be compared with" in best["verdict"]
 
 
 def test_on_other_data_they_are_still_fitted_on_the_policys_own():

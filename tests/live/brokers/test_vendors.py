@@ -222,7 +222,7 @@ def test_a_download_is_extended_through_a_split_as_if_it_were_got_at_once(serve,
         ({"broker": "ccxt:binance"}, "has the broker alpaca"),
         ({"symbols": ["TYPO"]}, "no bars of TYPO"),
         ({"start": "June"}, "written like 2024-01-31"),
-        ({"out": tmp_path / "mine.parquet"}, "is no download"),
+        ({"out": tmp_path / "mine.parquet"}, "was not written by download"),
         ({"out": tmp_path / "new.parquet"}, "needs its symbols"),
     ):
         with pytest.raises(UserError, match=why):

@@ -208,7 +208,7 @@ def test_the_vector_env_plays_each_book_as_a_lone_env_does(bars, account):
             {"book": {"max_group": {"x": 0.1}, "groups": {"A": "x", "B": "x"}}},
             "book.max_group is 0.1 and the smallest level 0.5",
         ),
-        ({"book": {"min_cash": 5000}}, "book.min_cash is 5000.*a share of equity"),
+        ({"book": {"min_cash": 5000}}, "book.min_cash is 5000.*a fraction of equity"),
         ({"book": {"max_name": 5}}, "did you mean 'max_names'"),
         ({"book": {}, "rules": {"max_leverage": 2}}, "book.max_gross limits the leverage"),
         ({"book": {}, "algorithm": {"name": "dqn"}}, "DQN cannot train a book"),

@@ -143,7 +143,7 @@ def test_a_rank_is_refused_without_every_symbol(ranking):
         policy.act(bars["A"], symbol="A")
     broken = bars | {"C": bars["C"].assign(close=-1)}
     first, _, third, _ = policy.act_many(batch(broken))
-    assert "no sound bars of 'C'" in str(first) and third.field == "bars[0].close"
+    assert "no valid bars of 'C'" in str(first) and third.field == "bars[0].close"
     first, *_ = policy.act_many(batch(bars | {"C": bars["C"][-5:]}))
     assert "needs earlier bars of 'C'" in str(first)
     late = up_to(days(120)[119])

@@ -94,7 +94,7 @@ def test_what_cannot_be_read_is_not_called_damaged_and_nothing_is_deleted(stored
     with forbidden(path), pytest.raises(UserError) as error:
         READERS[pattern](stored)
     assert re.match(rf"cannot read {re.escape(str(path))}\S*: Permission denied", str(error.value))
-    assert not re.search("damaged|delete|remove|whole", str(error.value))
+    assert not re.search("damaged|delete|remove|intact|complete", str(error.value))
     assert sorted(stored.rglob("*")) == before
 
 

@@ -89,9 +89,12 @@ def test_a_full_disk_leaves_the_folder_as_it_was(run, tmp_path, state):
         fixed_policy([0] * 5).save(out)
     before, weights = contents(tmp_path), (run / "policy" / store.WEIGHTS).stat().st_size
     manifest = large.manifest.model_copy(update={"ancestors": ("x" * 2 * weights,)})
-    with pytest.raises(OSError, match="Make room"), largest_file(200_000):  # the tables fit
+    with (
+        pytest.raises(OSError, match="Free some disk space"),
+        largest_file(200_000),
+    ):  # the tables fit
         backtest(run, split="validation", out=out, overwrite=True)
-    with pytest.raises(OSError, match="Make room"), largest_file(weights):
+    with pytest.raises(OSError, match="Free some disk space"), largest_file(weights):
         Policy(manifest, large.tensors).save(out, overwrite=True)
     assert contents(tmp_path) == before
 

@@ -71,7 +71,7 @@ def test_a_bad_sweep_is_refused_with_its_cause(write, keys, words):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"set": {"data.split.validation": 0}}, "data.split.validation a share"),
+        ({"set": {"data.split.validation": 0}}, "data.split.validation a fraction"),
         ({"space": {"data.columns": {"choice": [[], ["rsi"]]}}}, "rsi"),
         ({"space": {"rules.trading_hours": {"choice": [["09:00", "16:00"]]}}}, "intraday"),
         ({"space": {"reward.function": {"choice": ["nowhere:f"]}}}, "cannot import"),

@@ -27,7 +27,7 @@ def test_no_order_is_sent_on_a_stale_or_missing_bar(desk, exchange, bars, times)
         ({"bars": without(bars, times[3], "B")}, "is missing for .?B.*--allow-gaps"),
         ({"bars": bars[bars["symbol"] != "C"]}, "C"),
         ({"bars": bars[bars["timestamp"] > times[1]]}, "lack that of"),
-        ({"now": times[0] + DAY}, "the state stands at"),
+        ({"now": times[0] + DAY}, "the state was last updated at"),
         ({"now": "soon"}, "--now"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -115,7 +115,7 @@ def test_after_kill_9_and_sigterm_a_resume_ends_bit_for_bit_like_an_unbroken_run
 
     assert stopped(signal.SIGKILL)[1] == -signal.SIGKILL
     message, status = stopped(signal.SIGTERM, "--resume")
-    assert status == 128 + signal.SIGTERM and "go on with --resume" in message
+    assert status == 128 + signal.SIGTERM and "continue with --resume" in message
     train(experiment, run, resume=True)
     assert_same_run(run, train(experiment, tmp_path / "whole").path)
 

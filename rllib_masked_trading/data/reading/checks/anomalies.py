@@ -67,7 +67,7 @@ def pieces_as_symbols(rows: Rows, settings: DataSettings) -> str | None:
     ):
         return None
     return (
-        f"{settings.source_name}: each of its {len(order)} files goes on where another ends. If "
+        f"{settings.source_name}: each of its {len(order)} files starts where another ends. If "
         "they are pieces of one history, name its symbol with data.symbol; if not, list "
         f"{listing(rows.symbols)} in data.symbols"
     )

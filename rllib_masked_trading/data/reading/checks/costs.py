@@ -8,9 +8,11 @@ from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 _WANTED = {
-    "spread_column": "the ask less the bid, in price: from 0 to the close",
-    "borrow_column": "a yearly rate (0.03 is 3%), from 0 to 100",
-    "funding_column": "a share of the position's value (0.0001 is a basis point), from -0.5 to 0.5",
+    "spread_column": "the ask minus the bid, in price units: from 0 to the close",
+    "borrow_column": "an annual rate (0.03 is 3%), from 0 to 100",
+    "funding_column": (
+        "a fraction of the position's value (0.0001 is a basis point), from -0.5 to 0.5"
+    ),
 }
 
 

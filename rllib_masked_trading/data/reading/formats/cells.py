@@ -188,7 +188,7 @@ def numbers(column: Column, mark: str) -> np.ndarray:
         parts = _parts(cells[:length], mark)
         column.refuse(
             as_numpy(pc.is_null(parts)) & ~missing[:length],
-            f"is not a number with {mark!r} as its decimal mark; mend the cell, or set "
+            f"is not a number with {mark!r} as its decimal mark; fix the cell, or set "
             "data.decimal or data.roles",
         )
         if len(cells) <= SAMPLE:
@@ -213,7 +213,7 @@ def returns(column: Column, mark: str, *, percent: bool = False) -> np.ndarray:
         values /= np.where(column.matches("%"), 1, 100)
     column.refuse(
         (values < -1) | np.isinf(values),
-        "is a loss of more than everything"
+        "is a loss of more than 100%"
         + "; if these are percent, say so in data.returns" * (not percent),
     )
     return values

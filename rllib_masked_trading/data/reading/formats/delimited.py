@@ -153,7 +153,7 @@ class _Parser:
                     break
         if unclosed:
             row += self._parsed(unclosed).rows
-            raise UserError(f"{self.name}, row {row}: a quote is never closed; mend it")
+            raise UserError(f"{self.name}, row {row}: a quote is never closed; fix it")
         return pa.concat_tables(parts)
 
     def _parsed(self, lines: str) -> _Block:

@@ -37,7 +37,7 @@ def sheet_tables(file: File, settings: DataSettings, notes: list[str]) -> list[T
         raise EmptyFileError(f"{file.name} is empty")
     taken = [name for name, grid in sheets.items() if _has_bars(grid, settings)] or [*sheets][:1]
     notes += [
-        f"{file.name}, sheet {name}: passed over, having no header of bars"
+        f"{file.name}, sheet {name}: skipped, since it has no header of bars"
         for name in sheets
         if name not in taken
     ]
@@ -100,7 +100,7 @@ def json_table(file: File, settings: DataSettings) -> Table:
     except UserError:
         raise
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{file.name} is not JSON: {error}. Is the file whole?") from None
+        raise UserError(f"{file.name} is not JSON: {error}. Is the file complete?") from None
     names, rows = _json_rows(file.name, value)
     if not (grid := _grid(file.name, rows)):
         raise EmptyFileError(f"{file.name} is empty")

@@ -62,7 +62,7 @@ _CLOCK = re.compile(
 )
 _NUMBER = r"^-?(\d+|\d{1,3}([.,\pZ]\d{3}){2,})([.,]\d+)?([eE]\+?\d+)?$"
 _YEAR_LAST = r"^(.*) (\d\d?:\d\S*(?: [A-Z]+)?) (\d{4})$"  # as C and Java print a time
-_FIX = "mend it, or set data.time_format or data.roles.timestamp"
+_FIX = "fix it, or set data.time_format or data.roles.timestamp"
 
 Distinct = tuple[list[str], np.ndarray]  # the different texts, and which of them each row has
 
@@ -81,7 +81,7 @@ def read_times(
 ) -> tuple[np.ndarray, bool]:
     """The times, and whether any had no zone. `clock` is a separate time of day; `usual_order` is
     the vendor's, for dates that could be read either way."""
-    column.refuse(column.missing(), "is empty, so the row has no time; mend or delete the row")
+    column.refuse(column.missing(), "is empty, so the row has no time; fix or delete the row")
     wall, zone = _wall_times(column, settings, usual_order)
     column.refuse((wall < EARLIEST) | (wall > LATEST), f"is not a time after 1700; {_FIX}")
     if clock is not None and not (wall % DAY).any():
@@ -203,7 +203,7 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, _Zones
         column.refuse(np.full(len(size), size.max() < 1e8), f"is too small to be a time; {_FIX}")
     wall = _integers(values * (UNITS[form] if form else _epoch_scale(size)))
     if not form and settings.reader_version > 2 and wall.min() > FAR_OFF:
-        column.refuse(wall > FAR_OFF, f"is no date, and as a count since 1970 is far off; {_FIX}")
+        column.refuse(wall > FAR_OFF, f"is not a date, and is out of range as a Unix time; {_FIX}")
     return _with_offset(wall, zoned=True)
 
 
@@ -265,7 +265,7 @@ def _days(
             column.refuse(known[which] == NONE, f"is not a date; {_FIX}")
         column.refuse(
             readings[order][which] == NONE,
-            f"is not a {order} date; mend it, or set data.date_order or data.time_format",
+            f"is not a {order} date; fix it, or set data.date_order or data.time_format",
         )
     if "year-first" in valid and len(valid) > 1:
         # Every day-first 31/01/24 is also a year-first date, but then the rows are out of order.
@@ -281,7 +281,7 @@ def _days(
     for other in others:
         column.refuse(
             first != other,
-            f"could be {' or '.join(valid)}, and no other row settles it; set data.date_order",
+            f"could be {' or '.join(valid)}, and no other row resolves it; set data.date_order",
         )
     return first
 
@@ -318,7 +318,7 @@ def _clock_column(column: Column) -> tuple[np.ndarray, _Zones]:
     digits = 4 if max(map(len, texts)) <= 4 else 6  # a spreadsheet drops leading zeros
     texts = [text.zfill(digits) if text.isdigit() else text for text in texts]
     since, zone = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
-    column.refuse(since == NONE, "is not a time of day; mend it, or set data.roles.time")
+    column.refuse(since == NONE, "is not a time of day; fix it, or set data.roles.time")
     return since, zone
 
 
