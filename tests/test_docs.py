@@ -69,7 +69,9 @@ def test_commands_parse(page):
         name, *arguments = shlex.split(line.removesuffix("&"), comments=True)
         given = group.commands[name].make_context(name, arguments).params
         if name in ("train", "walk-forward"):
-            Experiment.load("sp500", parse_overrides(given["assignments"] or ()))
+            overrides = parse_overrides(given["assignments"] or ())
+            on_env = any(key.startswith("env.") for key in overrides)
+            Experiment.load({"env": {"name": "Taxi-v3"}} if on_env else "sp500", overrides)
 
 
 def anchors(page):

@@ -12,7 +12,13 @@ COSTS = {
     **dict.fromkeys(("spread", "impact", "interest_rate"), 0),
     **dict.fromkeys(("fee_max", "fee_max_bps", "spread_column", "borrow_column", "funding_column")),
     "borrow_rate": None,
-    **{"impact_bars": 20, "multiplier": 1, "by_symbol": {}, "traded_prices": False, "future": False},
+    **{
+        "impact_bars": 20,
+        "multiplier": 1,
+        "by_symbol": {},
+        "traded_prices": False,
+        "future": False,
+    },
     **{"target_volatility": None, "volatility_bars": 60, "bars_per_year": None},
 }
 

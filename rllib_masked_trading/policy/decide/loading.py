@@ -43,7 +43,8 @@ def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
     forecaster = layers(tensors, "forecaster")
     inputs = spec.observation_size + bool(forecaster)
     outputs = (spec.actions + spec.dueling) * max(len(support), 1)
-    head, encoder = layers(tensors, "policy") if spec.name == "mlp" else _head(tensors), {}
+    head = layers(tensors, "policy") if spec.name == "mlp" else _head(tensors)
+    encoder: dict[str, Any] = {}
     if spec.name != "mlp":
         inputs, encoder = _encoder(spec, tensors, inputs)
     weights, sizes = _flatten(head, inputs, outputs)
