@@ -8,7 +8,8 @@ one account and for a book of 20. Defaults are tuned on one half of it, and the 
 `harder` the best rule is no simple band, so the ridge baseline should lose.
 
 A seed sets both the market and the run. The policy that the run keeps then trades 320,000 fresh
-bars of the same model, and is scored there without price noise.
+bars of the same model, and is scored there without price noise. Its share by regret has the same
+mean, and none of the noise of the signal's path either.
 """
 
 import argparse
@@ -148,8 +149,12 @@ def measure(market, settings, seed, against_ridge):
     figures = {"share": sum(mine) / best}
     if not (experiment.rules.min_hold_bars or (experiment.book and experiment.book.max_net)):
         optimum = Optimum(source, experiment.account.positions, *terms(experiment))
-        regret = sum(optimum.regret(own, levels) for own, levels in by_symbol(backtest))
-        figures["share by regret"] = 1 - regret / best
+        # Staying flat gives up all that the optimum gains.
+        regret, whole = (
+            sum(optimum.regret(own, part * levels) for own, levels in by_symbol(backtest))
+            for part in (1, 0)
+        )
+        figures["share by regret"] = 1 - regret / whole
     if experiment.book and experiment.book.max_net:
         figures["largest net"] = np.abs(backtest.log.book.closes["net"]).max()
     if against_ridge:  # the fresh accounts are independent, so they pair up for a t-test
@@ -189,11 +194,11 @@ def main():
             settings = settings | {"algorithm.name": algorithm} | parse_overrides(args.set)
             runs = []
             for seed in args.seeds:
-                start = time.perf_counter()
+                start = time.process_time()
                 runs.append(measure(market, settings, seed, args.command == "harder"))
                 shown = ", ".join(f"{key} {value:.1%}" for key, value in runs[-1].items())
-                seconds = time.perf_counter() - start
-                print(f"{name} {algorithm} seed {seed}: {shown} ({seconds:.0f} s)", flush=True)
+                seconds = time.process_time() - start
+                print(f"{name} {algorithm} seed {seed}: {shown} ({seconds:.0f} CPU-s)", flush=True)
             rows.append((name, algorithm, *(spread([run[k] for run in runs]) for k in runs[0])))
     table(("cell", "algorithm", *runs[0]), rows)
 
