@@ -193,7 +193,7 @@ def train(
     """Train a policy, then test it: on the test period, or on new episodes of an env."""
     from rllib_masked_trading.workflows.train.command import train
 
-    announce_compiling([experiment, *(assignments or ())])
+    announce_compiling([experiment, *(assignments or ())] if experiment else ())
     options: dict[str, Any] = {"resume": resume, "start_from": start_from, "progress": True}
     _show_run(train(experiment, out, overrides=_overrides(assignments), **options))
 

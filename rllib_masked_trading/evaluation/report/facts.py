@@ -25,7 +25,7 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
     more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
     account = _set(settings, "account", AccountSettings(), ("cash", "positions", *_COSTS))
     costs = {key: text for key, text in account.items() if key.startswith(_COSTS)}
-    terms = {}, *settings["account.by_symbol"].values()
+    terms: tuple[dict, ...] = {}, *settings["account.by_symbol"].values()
     if not all(own.get("future", settings["account.future"]) for own in terms):
         costs["borrow_rate"] = _borrowing(settings)
     lines = {
