@@ -47,12 +47,12 @@ def maskable_ppo(make, seconds):
     return play, model.num_timesteps
 
 
-def solve(model, seconds):
+def solve(model, seconds, linearization=1):
     """With one worker. Its own limit counts the time on the wall."""
     from ortools.sat.python import cp_model
 
     solver, done, start = cp_model.CpSolver(), threading.Event(), time.process_time()
-    solver.parameters.num_workers = 1
+    solver.parameters.num_workers, solver.parameters.linearization_level = 1, linearization
 
     def watch():
         while not done.wait(0.5):
@@ -84,8 +84,8 @@ def shortest_tour(xy):
     model = cp_model.CpModel()
     arcs = [(a, b, model.new_bool_var("")) for a, b in np.ndindex(len(xy), len(xy)) if a != b]
     model.add_circuit(arcs)
-    model.minimize(sum(round(1e6 * np.hypot(*(xy[a] - xy[b]))) * used for a, b, used in arcs))
-    solver, proved = solve(model, 60)
+    model.minimize(sum(round(1e5 * np.hypot(*(xy[a] - xy[b]))) * used for a, b, used in arcs))
+    solver, proved = solve(model, 60, linearization=2)
     assert proved
     after, order = {a: b for a, b, used in arcs if solver.value(used)}, [0]
     while after[order[-1]]:

@@ -20,7 +20,7 @@ TAILLARD = {
     "ta02": (15, 15, 1314640371, 386720536),
     "ta41": (30, 20, 1841414609, 1357882888),
 }
-PATIENCE = 0.4  # at 0 no machine ever waits for a job, and at 1 the best schedule is within reach
+PATIENCE = 0.7  # at 0 no machine ever waits for a job, and at 1 the best schedule is within reach
 FEATURES, NEVER = 16, 1 << 30
 
 
