@@ -76,9 +76,9 @@ class Window(Section):
 
 
 class Items(NamedTuple):
-    """What a set network was trained on. Only `count` may be another when it acts."""
+    """What a set network was trained on. Only `rows` may be another when it acts."""
 
-    count: int  # rows of the observation, each with an action of its own
+    rows: int  # of the observation, each with an action of its own
     features: int
     others: int  # actions after those, such as to wait
 

@@ -209,6 +209,10 @@ class FusedSet:
     """As `Fused`, of the encoder, the summary and any scorer, whose weights follow one another.
     It computes only once it is `over` some rows."""
 
+    _mask: np.ndarray
+    _shape: tuple[int, int]  # items, and features
+    _outputs: int
+
     def __init__(
         self,
         sizes: Sequence[Sequence[int]],

@@ -94,7 +94,7 @@ class NetworkSpec(Section):
         if self.window and self.window.bars * self.window.width > self.observation_size:
             raise ValueError("the window is larger than the observation")
         items = self.items or Items(0, 0, -1)
-        fits = items.count * items.features == self.observation_size and items.others >= 0
+        fits = items.rows * items.features == self.observation_size and items.others >= 0
         if self.name == "set" and not fits:
             raise ValueError("a set network's window is its observation, with an action a row")
         if self.rl_module and ":" not in network_name(self.name):
