@@ -4,7 +4,7 @@ from rllib_masked_trading.credentials import without_credentials
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can correct. The message names the cause and the fix."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*map(without_credentials, arguments))

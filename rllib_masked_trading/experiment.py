@@ -46,7 +46,9 @@ Settings = TypeVar("Settings", bound=Section)
 
 
 class Experiment(MarketSettings):
-    """Build one with `load`, or from its sections: `Experiment(data={"source": "bars.csv"})`.
+    """The validated settings of an experiment.
+
+    Build one with `load`, or from its sections: `Experiment(data={"source": "bars.csv"})`.
 
     With `env`, the sections for markets are left out of all that it writes, and mean nothing.
     """
@@ -140,7 +142,7 @@ class Experiment(MarketSettings):
     ) -> Self:
         """Read a YAML file, a bundled name or a mapping. `overrides` has dotted keys.
 
-        A path in a file counts from that file, and one in `overrides` from the working directory.
+        A path in a file is relative to that file, and one in `overrides` to the working directory.
         """
         overrides = dict(overrides or {})
         folder, where = Path.cwd(), "the experiment"
@@ -166,7 +168,7 @@ class Experiment(MarketSettings):
         return self.load(self, overrides)
 
     def suited_to(self, bars: Bars) -> Self:
-        """With the defaults that depend on its bars. They then count as set."""
+        """A copy with the defaults that depend on its bars. They then count as set."""
         defaults: Flat = {}
         if self.book:
             steps = BOOK_NAME_STEPS // max(len(bars.symbols), 2)

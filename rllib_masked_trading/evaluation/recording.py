@@ -52,9 +52,10 @@ def record_episodes(
     seed: int = 0,
     overwrite: bool = False,
 ) -> None:
-    """Play `steps` steps of a masked env, and write them to a new Parquet file.
+    """Run `steps` steps of a masked env, and write them to a new Parquet file.
 
-    `decide` takes the observation, mask and all, and gives the action. An illegal one is an error.
+    `decide` takes the observation, including its mask, and returns the action. An illegal one is an
+    error.
     """
     if steps < 1:
         raise UserError(f"steps must be 1 or more, not {steps}")

@@ -12,7 +12,7 @@ from rllib_masked_trading.policy.request import holdings, inputs
 
 
 class LiveAccount:
-    """One symbol's account, kept by the backtest's own ledger as a book of one name."""
+    """One symbol's account, tracked with the same ledger as the backtest."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class LiveAccount:
 
     @property
     def owed(self) -> float:
-        """What an order that was filled in part still lacks: positive to buy, negative to sell."""
+        """The unfilled quantity of a partly filled order: positive to buy, negative to sell."""
         return self._position.owed
 
     @property
@@ -77,8 +77,9 @@ class LiveAccount:
 
     @property
     def exit_due(self) -> str | None:
-        """The exit that `flat_during` or `must_exit` calls for, or that a halt, closed hours or T+1
-        held up. Make it at the first chance."""
+        """The pending forced exit: one that `flat_during` or `must_exit` requires, or that a halt,
+        closed hours or T+1 delayed. Execute it as soon as possible.
+        """
         return self._position.exit_due
 
     def update(
@@ -100,10 +101,10 @@ class LiveAccount:
         `cash` is the broker's balance at that close, if it should replace the computed one; the
         difference is profit or loss. An error leaves the account as it was.
 
-        The other three are for a bar that opens after a split or without a dividend, and replace
-        what its `adj_close` implies. `split` is the new shares for one old, and the bar and its
-        fills are in those. `dividend` is for one old share. With `cash_in_lieu`, the broker's
-        payment for a part of a share, only whole shares are kept.
+        `split`, `dividend` and `cash_in_lieu` are for the first bar of an ex-date, and replace what
+        its `adj_close` implies. `split` is the new shares for one old, and the bar and its fills
+        are in those. `dividend` is for one old share. With `cash_in_lieu`, the broker's payment for
+        a part of a share, only whole shares are kept.
         """
         name, fills = self._name, list(fills)
         own = [fill for fill in fills if not fill.roll]
@@ -136,15 +137,19 @@ class LiveAccount:
         return self._book.paper_fills({name: bar}, {name: target}, **actions).get(name, [])
 
     def deposit(self, amount: float) -> None:
-        """Add cash that is no profit. Call it before an `update` whose `cash` includes it."""
+        """Add cash, which does not count as profit. Call it before an `update` whose `cash`
+        includes it.
+        """
         self._book.deposit(amount)
 
     def withdraw(self, amount: float) -> None:
-        """Take out cash that is no loss. The position stays until the policy changes its level."""
+        """Take out cash, which does not count as a loss. The position stays until the policy
+        changes its level.
+        """
         self._book.withdraw(amount)
 
     def reconcile(self, quantity: float, cash: float | None = None) -> Difference:
-        """Take the broker's position, and its cash if given, as at the last close.
+        """Adopt the broker's position, and its cash if given, as at the last close.
 
         Shares that differ count as traded at that close, and are `owed` back to the level. A
         position that the account did not know gets the nearest level on its side. Any cash that

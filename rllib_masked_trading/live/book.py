@@ -295,7 +295,7 @@ class KeptBook:
 
 
 class LiveBook(KeptBook):
-    """A book, kept by the backtest's own ledger."""
+    """A live portfolio, tracked with the same ledger as the backtest."""
 
     _needs_book = True
 

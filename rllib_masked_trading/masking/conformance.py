@@ -15,10 +15,10 @@ from rllib_masked_trading.masking.wrapper import MaskedEnv, given_masks, renamed
 
 
 def check_masked_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
-    """Play `steps` random legal actions, and raise `MaskError` at the first broken promise.
+    """Take `steps` random legal actions, and raise `MaskError` at the first violation.
 
-    `env` is a `gymnasium.Env`, an env of PettingZoo's or an RLlib `MultiAgentEnv`. A
-    `CompiledEnv` is played uncompiled, so that a bad index names its line, and is then compiled.
+    `env` is a `gymnasium.Env`, an env of PettingZoo's or an RLlib `MultiAgentEnv`. A `CompiledEnv`
+    is first run uncompiled, so that a bad index names its line, and is then compiled.
 
     The spaces must be maskable and each observation must lie in its space. Each mask must have
     the right shape, hold only 0 and 1, allow an action unless the episode is over, and agree

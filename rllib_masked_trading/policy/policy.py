@@ -31,8 +31,8 @@ GivenBars: TypeAlias = "pd.DataFrame | Sequence[Mapping[str, object]] | Mapping[
 
 
 class Policy(LoadedPolicy):
-    """Decides as its backtest does, to the last bit. It needs no Ray. Only `set` and a user's
-    network need torch.
+    """A saved policy, which decides exactly as in its backtest. It needs no Ray. Only `set` and a
+    user's network need torch.
 
     It keeps no state: a recurrent network's goes out with each answer, for the caller to send back.
     """
@@ -78,8 +78,9 @@ class Policy(LoadedPolicy):
         store.save_copy(folder, self.manifest, self.tensors, overwrite)
 
     def replaying(self) -> Self:
-        """A copy for requests that a server has answered. They were judged then, by its clock and
-        its settings, so this one refuses none for its bar's time or for what it lacks."""
+        """A copy for requests that a server has answered. They were checked then, by its clock and
+        its settings, so this one refuses none for its bar's time or for what it lacks.
+        """
         policy = copy.copy(self)
         policy.freshness, policy.checks_requests = Freshness(closed_bars=False), False
         return policy
@@ -149,12 +150,12 @@ class Policy(LoadedPolicy):
         `bars` are one symbol's, oldest first and at least `lookback`: a DataFrame as `load_bars`
         gives, a list of dicts or a dict of columns. `account` is as in steps.parquet, or a broker's
         snapshot: `cash`, `quantity` and any field that a rule reads. Omitted, it is a new flat one.
-        `action_mask` can forbid more actions, and never allows one. A policy that knows several
-        bar intervals takes this one from `interval_seconds` or the `symbol`.
-        `state` is that of this symbol's last decision, which a recurrent policy needs unless the
-        account is new; "new" starts it afresh. `context` has the latest rows of each series of
-        `data.context`, in the same forms. One that lacks a row that is due is refused, unless it
-        is named in `complete_context`.
+        `action_mask` can forbid more actions, and never allows one. A policy that knows several bar
+        intervals takes this one from `interval_seconds` or the `symbol`. `state` is that of this
+        symbol's last decision, which a recurrent policy needs unless the account is new; "new"
+        starts it afresh. `context` has the latest rows of each series of `data.context`, in the
+        same forms. A context that lacks a row that should exist by now is rejected, unless it is
+        named in `complete_context`.
         """
         request: dict[str, object] = {
             "bars": bars,
@@ -175,8 +176,8 @@ class Policy(LoadedPolicy):
         sample: bool = False,
         seed: int | None = None,
     ) -> list[Any]:
-        """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments.
-        A bad one gets an error in its place and harms no other, unless a feature is a rank.
+        """Decide for many symbols in one pass. Each request is a dict of `act`'s arguments. A bad
+        one gets an error in its place and does not affect the others, unless a feature is a rank.
 
         An env's policy takes the arguments of `act_on_observation` instead, and can `sample`.
         """
@@ -230,10 +231,10 @@ class Policy(LoadedPolicy):
         *,
         state: np.ndarray | None = None,
     ) -> Any:
-        """An array with a legal action for each: the greedy one, or one drawn from its `scores`.
+        """An array with a legal action for each: the greedy one, or one sampled from its `scores`.
 
         Give batches as a vector env does, or lists with an entry for each env. Dict and Tuple
-        actions come as a vector env takes them. A recurrent policy moves `state` on in place: give
+        actions come as a vector env takes them. A recurrent policy updates `state` in place: give
         it float32 zeros, `[rows, describe()["state_size"]]`, when the episodes start.
         """
         return self.interface.choose_many(observations, masks, state, _generator(sample, seed))

@@ -80,7 +80,7 @@ def backtest(
     allow_imports: bool = False,
     overwrite: bool = False,
 ) -> BacktestResult:
-    """Trade a policy (a run, a policy folder or a `Policy`), or an experiment's `targets`.
+    """Backtest a policy (a run, a policy folder or a `Policy`), or an experiment's `targets`.
 
     `split` names dates of the policy's own split. It defaults to `test` on the policy's own bars
     and to `all` on other `data`, and for `targets`, which take the experiment's split. `overrides`

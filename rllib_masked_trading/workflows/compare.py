@@ -63,9 +63,9 @@ def compare(
     """Test each run against the first, on the bars that the two share.
 
     A run is a result, or the folder or URI of a run, sweep, walk-forward or backtest. Its stored
-    backtest is read. A policy that has none is backtested on its test period, which counts as a
-    look, and needs `allow_imports` if it names code. An earlier result in `out` is replaced only
-    with `overwrite`.
+    backtest is read. A policy that has none is backtested on its test period, which counts as an
+    evaluation on held-out dates, and needs `allow_imports` if it names code. An earlier result in
+    `out` is replaced only with `overwrite`.
     """
     if not 2 <= len(runs) <= MAX_RUNS:
         raise UserError(f"compare takes 2 to {MAX_RUNS} runs, one by one, and got {len(runs)}")

@@ -50,11 +50,11 @@ def evaluate(
     allow_imports: bool = False,
     overwrite: bool = False,
 ) -> Evaluation:
-    """Play a policy (a run, a policy folder or a `Policy`) on `env.episodes` instances, whose
-    seeds count up from `seed`. By default they are those of the run's test.
+    """Run a policy (a run, a policy folder or a `Policy`) on `env.episodes` instances, whose seeds
+    count up from `seed`. By default they are those of the run's test.
 
     `overrides` may change `env` and `run.metric`. Without a run they must name the env. Each
-    instance is played `samples` times, greedily first, and the best by `run.metric` is kept.
+    instance is run `samples` times, greedily first, and the best by `run.metric` is kept.
     """
     if not 1 <= samples <= MAX_SAMPLES:
         raise UserError(f"--samples must be from 1 to {MAX_SAMPLES:,}, not {samples}")

@@ -15,7 +15,7 @@ def load_features(
     experiment: Experiment | Mapping[str, Any] | str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
-    """A row for each bar, by symbol and oldest first, as `load_bars` gives them.
+    """The unscaled features, with a row for each bar in the order of `load_bars`.
 
     The columns are `timestamp` (UTC), `symbol`, each of `data.features` and each of
     `data.columns`. A feature is NaN until enough bars have come before it.

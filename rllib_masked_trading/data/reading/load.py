@@ -61,13 +61,13 @@ def load_bars(
     traded_prices: bool = False,
     **data_settings: object,
 ) -> pd.DataFrame:
-    """Checked, adjusted bars, by symbol and oldest first. Keywords are `data.*` settings.
+    """Load checked, adjusted bars, sorted by symbol and time. Keywords are `data.*` settings.
 
     The columns are `timestamp` (UTC), `symbol`, `open`, `high`, `low`, `close`, `volume` and the
-    source's other numeric columns. `.attrs["notes"]` says what was done to the rows.
-    Where prices were adjusted, `traded_close` keeps the close as it was, for costs by the share.
-    With `traded_prices` the prices stay as they were traded, and `adj_close` follows them.
-    A future's prices always do, beside its `adj_close` and `contract`.
+    source's other numeric columns. `.attrs["notes"]` says what was done to the rows. Where prices
+    were adjusted, `traded_close` keeps the unadjusted close, for per-share costs. With
+    `traded_prices` the prices stay unadjusted, and `adj_close` is added. A future's prices are
+    always unadjusted, and come with its `adj_close` and `contract`.
     """
     settings = DataSettings.parse({"source": source, **data_settings}, "data")
     bars = _sound(read_source(settings, every_column=True))

@@ -70,7 +70,7 @@ class CompiledEnv(gym.Env):
         return self.__started().out.mask[0].copy()
 
     def read_state(self) -> np.void:
-        """A copy of the record as it is now, to draw or to look into."""
+        """A copy of the current state record, for rendering or inspection."""
         return self.__started().envs.slots["state"][0].copy()[0]
 
     def read_rng(self) -> np.ndarray:
@@ -79,7 +79,7 @@ class CompiledEnv(gym.Env):
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
-        """In here it runs as plain Python, in which a debugger can stop. It begins with a reset."""
+        """In this context the env runs as plain Python, for debugging. It begins with a reset."""
         usual, self.__game = self.__game, _Game(Definition.of(self), compiles=False)
         try:
             yield

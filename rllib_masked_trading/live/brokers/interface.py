@@ -87,7 +87,7 @@ class Action:
 
 
 class Broker(ABC):
-    """It needs no memory, since `trade` records each ticket before sending it.
+    """The interface to a broker. It needs no storage, since `trade` records each ticket first.
 
     Any error but `RejectedError` means that the outcome is unknown. The step then ends, and the
     next one asks for the ticket's `status` before it sends anything. Give each request a timeout.
@@ -117,15 +117,16 @@ class Broker(ABC):
 
     @abstractmethod
     def cancel(self, ticket: Ticket) -> None:
-        """Ask for the rest to be cancelled; `status` says when it is. An order that has ended
-        meanwhile is no error."""
+        """Ask to cancel the unfilled part; `status` confirms it. An order that has ended
+        meanwhile is not an error.
+        """
 
     @abstractmethod
     def positions(self) -> Mapping[str, float] | None:
         """All that the account holds, by symbol, or None if the broker cannot say."""
 
     def cash(self) -> float | None:
-        """The account's, or None if the broker cannot say. A new state may not start with more."""
+        """The account's cash, or None if unknown. A new state may not start with more."""
         return None
 
     def tradable(self, symbol: str, quantity: float, price: float) -> float:
@@ -134,11 +135,14 @@ class Broker(ABC):
         return quantity
 
     def actions(self, symbols: Sequence[str], start: datetime, end: datetime) -> list[Action]:
-        """Those from `start` to `end`, which may lie ahead. They replace what the bars imply."""
+        """The splits and dividends from `start` to `end`, which may be in the future. They replace
+        what the bars imply.
+        """
         return []
 
     def bars(self, symbols: Sequence[str], start: datetime, end: datetime) -> "pd.DataFrame":
-        """Those that begin from `start` and before `end`, at the prices that were traded:
-        `timestamp` (the bar's start), `symbol`, `open`, `high`, `low`, `close`, `volume`, and
-        `adj_close` where there are splits or dividends. `trade` drops one that is still open."""
+        """The bars that begin from `start` and before `end`, at unadjusted prices: `timestamp` (the
+        bar's start), `symbol`, `open`, `high`, `low`, `close`, `volume`, and `adj_close` where
+        there are splits or dividends. `trade` drops one that is still open.
+        """
         raise UserError("this broker supplies no bars; give them with --bars")

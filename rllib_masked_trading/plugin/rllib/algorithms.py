@@ -350,7 +350,7 @@ class MaskedA2CConfig(_WithComponents):
 
 
 class MaskedDQNConfig(_WithComponents):
-    """DQN, with each part of Rainbow a switch."""
+    """DQN, with each component of Rainbow as an option."""
 
     algorithm_name = "dqn"
 

@@ -20,9 +20,9 @@ from rllib_masked_trading.plugin.stock.module import MaskedModule
 class MaskedDQNModule(MaskedModule, DefaultDQNTorchRLModule):
     """RLlib's default DQN networks, with the Q-value of each illegal action set to -inf.
 
-    RLlib's learner takes each target's action by argmax, so the next state's mask rules the
-    plain, double, n-step and distributional targets alike. A next state with an empty mask is
-    worth 0.
+    RLlib's learner takes each target's action by argmax, so the next state's mask applies to the
+    plain, double, n-step and distributional targets alike. A next state with an empty mask is worth
+    0.
 
     For networks of your own, override `setup`, `raw_q_values` and RLlib's `make_target_networks`
     and `get_target_network_pairs`.

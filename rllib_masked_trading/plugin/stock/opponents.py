@@ -13,7 +13,7 @@ from rllib_masked_trading.masking.spaces import ACTION_MASK, layout_of
 
 
 class RandomLegalModule(RLModule):
-    """Draws uniformly from the legal actions. Leave its policy out of `policies_to_train`."""
+    """Samples uniformly from the legal actions. Leave its policy out of `policies_to_train`."""
 
     def setup(self) -> None:
         self.layout = layout_of(masked_agent_space(self.observation_space), self.action_space)

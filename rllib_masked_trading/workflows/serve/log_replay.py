@@ -92,12 +92,12 @@ def replay_log(
     fills: Location | pd.DataFrame | None = None,
     allow_imports: bool = False,
 ) -> Replay:
-    """Ask each logged request again, and set live fills beside those of a backtest.
+    """Replay each logged request, and compare live fills with those of a backtest.
 
     `log` is the folder of `serve --log`, or one of its files. Each request goes to the policy that
     answered it, of which the log has a copy, or else to `policy`. `fills` is the broker's table of
     `timestamp`, `quantity` and `price`, and optionally `symbol`, `side` and `fee`. Without it, a
-    fill is the change in an account, so a cash flow in that bar blurs its price.
+    fill is the change in an account, so a cash flow in that bar distorts its price.
     """
     path, unreadable, differences = local_path(os.fspath(log)), list[str](), list[str]()
     if not (policy is None or isinstance(policy, Policy)):

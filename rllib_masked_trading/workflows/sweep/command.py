@@ -80,7 +80,9 @@ def tune(
     progress: bool = False,
     refit: bool = False,
 ) -> SweepResult:
-    """`overrides` are keys of the sweep file or of its experiment. `out` is a folder or a URI.
+    """Search settings with Ray Tune, and test the winner.
+
+    `overrides` are keys of the sweep file or of its experiment. `out` is a folder or a URI.
 
     `refit` then trains the winner's settings anew on all the bars. With `resume`, it does so for
     a sweep that has finished.

@@ -78,7 +78,9 @@ def walk_forward(
     progress: bool = False,
     resume: bool = False,
 ) -> WalkForwardResult:
-    """The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI.
+    """Train fold by fold, and backtest the joined test periods.
+
+    The folds come from the experiment's `walk_forward` section. `out` is a folder or a URI.
 
     Its `policy` is trained as a fold's is, but up to the last bar, with `run.seed`.
     """

@@ -29,7 +29,7 @@ def trade(
     state: str | os.PathLike[str],
     **settings: Any,
 ) -> Traded:
-    """Book whatever has closed since the last call, decide, and send the orders.
+    """Record the bars and fills since the last call, decide, and send the orders.
 
     `policy` is a run, a policy folder, a `Policy` or the address of a `serve`. `broker` is a name
     as `--broker` takes it, or a `Broker`. `state` is a folder. The other keywords are the

@@ -32,8 +32,9 @@ FIGURES = {"total_return": "return", "volatility": "volatility a bar", "max_draw
 
 
 def trade_report(run: str | os.PathLike[str], state: str | os.PathLike[str]) -> Summary:
-    """Write report.html in the `state` folder, and return its figures. `run` is the one whose
-    test period says what is likely. It reads no bars and asks no broker."""
+    """Write report.html in the `state` folder, and return its figures. `run` is the one whose test
+    period gives the expected range of results. It reads no bars and asks no broker.
+    """
     folder = local_output(state).expanduser()
     with copy_of_journal(folder) as journal:
         head, closes = journal.head(), journal.closes()

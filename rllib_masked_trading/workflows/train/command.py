@@ -76,7 +76,10 @@ def train(
     callbacks: Iterable[Callback] = (),
     start_from: Policy | str | os.PathLike[str] | None = None,
 ) -> Run:
-    """`out` is a folder or a URI. By default it is new under `runs/`; to resume, the latest.
+    """Train a policy, and test it.
+
+    `out` is a folder or a URI. It defaults to a new folder in `runs/`, or with `resume` to the
+    latest one.
 
     `start_from` is a run, a policy folder, a URI of either, or a `Policy`. The new run takes its
     weights and scaling, and its experiment too if none is given.
