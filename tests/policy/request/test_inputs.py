@@ -18,7 +18,7 @@ def policy():
 
 
 def test_the_accounts_fields_are_the_ledgers():
-    kept = {"owed", "owed_level", "tolerance", "format_version", "last_bar", "gaps"}
+    kept = {"owed", "owed_level", "contract", "tolerance", "format_version", "last_bar", "gaps"}
     assert Account.__annotations__.keys() == {*ACCOUNT_FIELDS, *kept}
 
 
