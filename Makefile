@@ -9,12 +9,20 @@ LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
 	tests/gpu/test_without_one.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
-.PHONY: demo setup lint check quick test lowest lowest-setup bench-setup
+.PHONY: demo setup docs lint check quick test lowest lowest-setup bench-setup
 
-demo: .venv/.product  ## Train on S&P 500 bars and backtest the result
+demo: .venv/.product  ## Learn a market whose best policy is known, and then try real bars
+	@echo "1. A synthetic market, where a signal gains 3 bp a bar and a trade costs 12 bp."
+	@echo "   The first run after an install compiles for a minute or two."
+	@$(BIN)/python examples/costly.py
+	@echo
+	@echo "2. The same learner on daily S&P 500 bars, where there may be nothing to find."
 	@$(BIN)/masked-trading train sp500
 
 setup: .venv/.dev  ## Install all that the tests need
+
+docs: setup  ## Build the manual as a site in site/, and fail on any warning
+	$(BIN)/mkdocs build --strict
 
 lint: setup
 	$(BIN)/ruff check .

@@ -12,6 +12,12 @@ ROOT = Path(__file__).parents[1]
 _FILE = r"# ([\w.]+\.(?:py|yaml))\n"  # a block that begins so is to be saved under that name
 
 
+def saved_files(page):
+    """The files that it has the reader save, by name."""
+    found = re.findall(rf"^```\w+\n{_FILE}(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return dict(found)
+
+
 def blocks(page, language):
     """Its code in that language, less the files that it has the reader save."""
     pattern = rf"^```{language}\n(?!# \w+\.py\n)(.*?)^```"

@@ -1,6 +1,6 @@
 """The docs' examples. A `python` block is run, after those above it; a `py` block is a fragment.
 
-test_install.py follows the pages that are made of commands.
+test_install.py follows two of the guides from a wheel, and `make docs` builds the site.
 """
 
 import dataclasses
@@ -21,9 +21,10 @@ from rllib_masked_trading.cli import app
 from rllib_masked_trading.policy.decide.decision import Decision
 from rllib_masked_trading.settings import parse_overrides
 from rllib_masked_trading.workflows.sweep.settings import SweepSettings
-from tests.pages import ROOT, blocks
+from tests.pages import ROOT, blocks, saved_files
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WORDS_A_MINUTE = 200
 
 
 def each_page(*languages):
@@ -44,6 +45,11 @@ def test_python_examples_run(page, elsewhere):
 
 def test_the_taxi_example_delivers_its_passenger(elsewhere):
     assert runpy.run_path(str(ROOT / "examples/taxi.py"))["total"] > 0
+
+
+def test_the_compiled_env_of_the_guide_passes_its_own_check(tmp_path):
+    (script := tmp_path / "van.py").write_text(saved_files(ROOT / "docs/fast-env.md")["van.py"])
+    assert runpy.run_path(str(script), run_name="__main__")["Van"]().action_space.n == 20
 
 
 @each_page("py")
@@ -110,6 +116,14 @@ def test_each_page_is_in_the_readme_and_each_page_that_the_code_names_exists():
         for source in ROOT.glob(pattern):
             for path, anchor in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", source.read_text()):
                 assert anchor in {"", *anchors(ROOT / path)}, source
+
+
+def test_the_guides_take_under_half_an_hour_to_read():
+    nav = yaml.safe_load((ROOT / "mkdocs.yml").read_text())["nav"]
+    guides = re.findall(r"[\w-]+\.md", str(next(part for part in nav if "Guides" in part)))
+    assert guides == re.findall(r"^\d+\. .*?\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    words = sum(len((ROOT / "docs" / name).read_text().split()) for name in guides)
+    assert 0 < words < 30 * WORDS_A_MINUTE
 
 
 def test_the_settings_page_is_up_to_date():

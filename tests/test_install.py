@@ -78,10 +78,10 @@ def test_a_user_trades_their_own_bars(user, tmp_path):
     assert "steps/s" in trained and "runs/first/test/report.html" in trained
     assert "buy and hold" in trained.lower().replace("-", " ")
     assert "WARNING" not in trained + swept and "INFO" not in trained + swept
-    first, dearer, sweep = (
-        summary(tmp_path / n) for n in ("runs/first/test", "dearer", "runs/sweep")
+    first, costlier, sweep = (
+        summary(tmp_path / n) for n in ("runs/first/test", "higher-fee", "runs/sweep")
     )
-    assert (first["illegal_actions"], first["fee_bps"], dearer["fee_bps"]) == (0, 2, 10)
+    assert (first["illegal_actions"], first["fee_bps"], costlier["fee_bps"]) == (0, 2, 10)
     assert (sweep["sweep"]["trials"], sweep["sweep"]["failed"]) == (3, 0)
     assert float(decided.split()[0]) in (0, 0.5, 1) and "Order(side=" in decided
 
