@@ -45,7 +45,7 @@ def test_inspect_prints_json(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("train", "sp50"), "or a bundled name: book, costly, nasdaq, planted, random-walk, sp500"),
+        (("train", "sp50"), "name: book, costly, futures, nasdaq, planted, random-walk, sp500"),
         (("train", "my bars.csv"), "masked-trading init"),
         (("train", "sp500", "--set", "run.step=5"), "did you mean 'steps'"),
         (("train", "sp500", "--set", "data.source=missing.csv"), "missing.csv"),

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 COMPILING = (
@@ -29,23 +30,29 @@ def announce_compiling(training: Sequence[str] = ()) -> None:
 
     For `training`, an experiment and its `--set`s, another core then compiles the backtest.
     """
+    _announcer().training = training
+
+
+@cache
+def _announcer() -> Any:
     from numba.core import event
 
     class Announcer(event.Listener):
-        said = False
+        said, training = False, ()
 
         def on_start(self, compiling: Any) -> None:
             module = compiling.data["dispatcher"].py_func.__module__ or ""
             if not self.said and module.startswith("rllib_masked_trading."):
                 self.said = True
                 print(COMPILING, file=sys.stderr, flush=True)
-                if training and (os.cpu_count() or 1) > 1:
-                    _compile_aside(training)
+                if self.training and (os.cpu_count() or 1) > 1:
+                    _compile_aside(self.training)
 
         def on_end(self, compiling: Any) -> None:
             pass
 
-    event.register("numba:compile", Announcer())
+    event.register("numba:compile", announcer := Announcer())
+    return announcer
 
 
 def _compile_aside(training: Sequence[str]) -> None:

@@ -65,7 +65,8 @@ def test_orders_and_the_exit_rules_met_every_subset_of_missing_prices(audited):
 def test_the_auditor_knows_every_setting_that_binds_a_fill():
     settings = Experiment(data={"source": "sample:sp500"}).model_dump()
     about_the_policy = {"min_confidence", "confidence_temperature", "observe_limits"}
-    assert set(settings["account"]) == set(auditor.ACCOUNT)
+    in_test_contracts = {"currency", "fx"}
+    assert set(settings["account"]) - in_test_contracts == set(auditor.ACCOUNT)
     assert set(settings["rules"]) - about_the_policy == set(auditor.RULES)
 
 
