@@ -70,7 +70,9 @@ def test_the_auditor_knows_every_setting_that_binds_a_fill():
     assert set(settings["rules"]) - about_the_policy == set(auditor.RULES)
 
 
-@pytest.mark.parametrize("name", ["auditor", "books", "promises", "tape", "tariff", "windows"])
+@pytest.mark.parametrize(
+    "name", ["auditor", "books", "contracts", "promises", "tape", "tariff", "windows"]
+)
 def test_the_auditor_shares_no_code_with_the_package(name):
     tree = ast.parse((Path(__file__).parent / f"{name}.py").read_text())
     imports = [ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]

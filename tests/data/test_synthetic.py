@@ -185,3 +185,12 @@ def test_a_long_market_ends_in_the_past_and_starts_on_the_same_weekday():
     short, long = (load_bars(f"synthetic:planted?interval=1d&bars={n}") for n in (50, 20_000))
     assert short["timestamp"][0].year == 2000 and long["timestamp"].iloc[-1].year == 2024
     assert short["timestamp"][0].weekday() == long["timestamp"][0].weekday()
+
+
+def test_regret_is_the_gap_in_expected_gain_without_the_luck():
+    source = "synthetic:costly?bars=100000"
+    signal, optimum = load_bars(source)["signal"].to_numpy(), Optimum(source, [-1, 0, 1], 12e-4)
+    best, eager = optimum.levels(signal), np.sign(signal)
+    gap = expected_gain(signal, best, 12e-4, source) - expected_gain(signal, eager, 12e-4, source)
+    assert optimum.regret(signal, best) == 0
+    assert optimum.regret(signal, eager) == pytest.approx(gap, rel=0.03)
