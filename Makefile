@@ -9,7 +9,7 @@ LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
 	tests/gpu/test_without_one.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
-.PHONY: demo setup docs lint check quick test lowest lowest-setup bench-setup
+.PHONY: demo setup docs lint check quick test lowest lowest-setup bench-setup plotly
 
 demo: .venv/.product  ## Learn a market whose best policy is known, and then try real bars
 	@echo "1. A synthetic market, where a signal gains 3 bp a bar and a trade costs 12 bp."
@@ -49,6 +49,14 @@ lowest-setup: $(LOWEST)/.installed
 bench-setup: setup  ## Install the peers that benchmarks/ runs against
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps gym-trading-env  # it pins an old ccxt, for a downloader that is not used
+
+REPORT := rllib_masked_trading/evaluation/report
+PLOTLY := 4.2.0
+plotly:  ## Fetch the reports' chart library and its licence from npm, after a change of version
+	npm pack --pack-destination .venv plotly.js-basic-dist-min@$(PLOTLY)
+	tar -xzf .venv/plotly.js-basic-dist-min-$(PLOTLY).tgz -C .venv
+	gzip -9n <.venv/package/plotly-basic.min.js >$(REPORT)/plotly.js.gz
+	cp .venv/package/LICENSE $(REPORT)/plotly.LICENSE
 
 .venv/.product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

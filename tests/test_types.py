@@ -15,7 +15,7 @@ CONFIG = """
 follow_imports = silent
 ignore_missing_imports = True
 implicit_reexport = False
-[mypy-ray.*,torch.*,numba.*,pandas.*,pyarrow.*,scipy.*,optuna.*,plotly.*,arch.*,tensorboardX.*]
+[mypy-ray.*,torch.*,numba.*,pandas.*,pyarrow.*,scipy.*,optuna.*,arch.*,tensorboardX.*]
 follow_imports = skip
 follow_imports_for_stubs = True
 """

@@ -10,13 +10,13 @@ BASELINES = {
     "ridge": "Ridge regression",
     "trees": "Boosted trees",
     "trend": "Trend rule",
-    "random_legal": "Random legal play",
+    "random_legal": "Random trading",
 }
 BOOK_BASELINES = {
     "buy_and_hold": "Equal weight, held",
     "equal_weight": "Equal weight, rebalanced",
     "momentum": "Momentum",
-    "random_legal": "Random legal books",
+    "random_legal": "Random portfolios",
 }
 
 Summary = dict[str, Any]  # summary.json, or a part of it
@@ -66,6 +66,25 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
+def moment(time: str) -> str:
+    """An ISO time in UTC, as far as it is not zero."""
+    return time[:19].replace("T", " ").removesuffix(":00").removesuffix(" 00:00")
+
+
+def dates(ends: list[str]) -> str:
+    return " to ".join(map(moment, ends))
+
+
+def still_open(summary: Summary) -> str:
+    """The win rate is of closed trades, so these may hold most of the result."""
+    trades, profit = summary["open_trades"], summary["open_profit"]
+    return (
+        f"{count(trades, 'trade')} {'is' if trades == 1 else 'are'} still open at the end, with a "
+        f"{'loss' if profit < 0 else 'profit'} of {number(abs(profit))} so far. The return "
+        "includes that, and the win rate does not."
+    )
+
+
 def subject(summary: Summary) -> str:
     return "Targets" if summary["kind"] == "targets" else "Policy"
 
@@ -90,5 +109,5 @@ def what_is_left(summary: Summary) -> list[tuple[str, Summary]]:
     blanked = sorted(found["blanked"].items(), key=lambda item: item[1]["total_return"] or 0)
     return [
         ("With every decision one bar late", found["one_bar_late"]),
-        *((f"With {name!r} blanked", figures) for name, figures in blanked),
+        *((f"With {name!r} held at its mean", figures) for name, figures in blanked),
     ]

@@ -12,7 +12,6 @@ from rllib_masked_trading.market.kernel import exits, ledger, sessions
 from rllib_masked_trading.market.kernel.carry import carry
 from rllib_masked_trading.market.kernel.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
 from rllib_masked_trading.market.kernel.ledger import (
-    can_fill,
     equity_at,
     pool,
     sized_quantity,
@@ -21,7 +20,7 @@ from rllib_masked_trading.market.kernel.ledger import (
 from rllib_masked_trading.market.kernel.margin import meet_opens, meet_ranges
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import AT_OPEN, TOGETHER, fills_now
-from rllib_masked_trading.market.rules import cuts
+from rllib_masked_trading.market.rules import blocking, cuts
 from rllib_masked_trading.market.rules.blocking import (
     BEGAN_LATE,
     daily_rules,
@@ -103,7 +102,7 @@ def _clear(fills: Fills, last: Bar) -> None:
     fills.order_price = fills.order_fee = fills.exit_price = fills.exit_fee = 0.0
     fills.pending = fills.unfilled = False
     fills.reduce_only &= last.absent  # an order that waits was judged at its own close
-    fills.exit, fills.cut = NO_EXIT, cuts.NO_CUT
+    fills.exit, fills.cut, fills.cause = NO_EXIT, cuts.NO_CUT, 0
 
 
 @inlined
@@ -237,20 +236,23 @@ def _judge_order(
     quantity, held = fills.order_quantity, account.quantity
     if quantity == held:  # the holding already fits the new level
         account.level = target if quantity != 0 else 0.0
-        drop_order(fills, quantity == 0)
+        drop_order(fills, blocking.AFFORDABILITY * (quantity == 0))
         return
-    allowed = can_fill(account, bar, quantity, terms)
+    bits = blocking.fill_rules(account, bar, quantity, terms)
     if ledger.adds_shares(account, quantity):
         # The mask judged the shares of the last close, and the day by the calendar.
-        allowed &= not (fills.reduce_only or account.exit_due or too_late(bar, quantity))
-        allowed &= bar.can_short or quantity >= 0
+        bits |= blocking.REDUCE_ONLY * fills.reduce_only
+        bits |= blocking.EXIT_DUE * (account.exit_due != 0)
+        if too_late(bar, quantity):
+            leave = int(bar.leave) & (blocking.UNIVERSE | blocking.MUST_EXIT)
+            bits |= leave if leave else blocking.FLAT_DURING
+        bits |= blocking.CAN_SHORT * (quantity < 0 and not bar.can_short)
         if terms.has_limits > 0:
-            volume = last.volume * terms.split
-            too_big_or_small = size_rules(quantity - held, bar.open, volume, terms)
-            allowed &= not (too_big_or_small or daily_rules(account, day_loss, terms))
-            allowed &= drawdown < terms.max_drawdown
-    if not allowed:
-        drop_order(fills, True)
+            bits |= size_rules(quantity - held, bar.open, last.volume * terms.split, terms)
+            bits |= daily_rules(account, day_loss, terms)
+            bits |= blocking.DRAWDOWN * (drawdown >= terms.max_drawdown)
+    if bits:
+        drop_order(fills, bits)
 
 
 @inlined

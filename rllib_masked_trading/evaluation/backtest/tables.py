@@ -16,10 +16,11 @@ from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, DELISTED, EXI
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.orders import REASONS
 from rllib_masked_trading.market.rates import as_shown
-from rllib_masked_trading.market.rules.blocking import rule_names
+from rllib_masked_trading.market.rules.blocking import CAUSES, rule_names
 from rllib_masked_trading.market.rules.cuts import CUTS
 
 ORDER = 0
+UNFILLED = (*CAUSES, *CUTS, *EXITS)  # the causes of an order that did not fill
 PIECE = 1 << 17  # rows
 Rows = dict[str, np.ndarray]  # of trades, by symbol and in the order in which they happened
 
@@ -132,6 +133,7 @@ class _Trades(NamedTuple):
     price: np.ndarray | float = np.nan
     fee: np.ndarray | float = 0.0
     reduce_only: np.ndarray | bool = True
+    cause: np.ndarray | int = 0  # indexes UNFILLED
 
 
 def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
@@ -178,6 +180,7 @@ def trades_frame(scenario: Scenario, log: Log) -> pd.DataFrame:
             "return": gain,
             **{name: rows[name] for name in ("previous_level", "reduce_only", "cash")},
             **costs,
+            "cause": pd.array([None, *UNFILLED[1:]], "str").take(rows["cause"]),
         }
     )
 
@@ -215,6 +218,7 @@ def _while_absent(scenario: Scenario, log: Log) -> tuple[_Trades, _Trades]:
         cash=np.zeros(1),
         target=log.target[entry[unfilled]],
         reduce_only=fills["reduce_only"][unfilled],
+        cause=_cause(fills[unfilled]),
     )
     return written_off, cancelled
 
@@ -232,7 +236,14 @@ def _unfilled(scenario: Scenario, log: Log) -> _Trades:
         position=np.where(delisted, 0, opening_quantity(log, entry)),
         target=log.target[entry - 1],
         reduce_only=fills["reduce_only"],
+        cause=_cause(fills),
     )
+
+
+def _cause(fills: np.ndarray) -> np.ndarray:
+    """The rule that stopped each order, or else the forced exit that came before it."""
+    exits = np.where(fills["exit"] > 0, fills["exit"], DELISTED).astype(int)
+    return np.where(fills["cause"] > 0, fills["cause"], len(CAUSES) + len(CUTS) + exits)
 
 
 def _filled(scenario: Scenario, log: Log) -> _Trades:

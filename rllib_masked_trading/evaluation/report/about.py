@@ -9,7 +9,7 @@ from rllib_masked_trading import __version__
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import duration, iso_time
 from rllib_masked_trading.data.dataset import fingerprint
-from rllib_masked_trading.data.periods import PERIODS
+from rllib_masked_trading.data.periods import PERIODS, Span
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.networks.settings import network_name
@@ -75,8 +75,13 @@ def _periods(backtest: Backtest) -> dict[str, list[str]]:
     own = fingerprint(bars) == last.fingerprint
     for name in PERIODS:
         start, end = first.periods[name][0], last.periods[name][1]
-        inside = bars.time[own & (bars.time >= start) & (bars.time < end)]
         if start < end:
-            ends = (np.min(inside), np.max(inside)) if len(inside) else (start, end - 1)
-            periods[name] = [iso_time(time) for time in ends]
+            periods[name] = ends_within(bars.time if own else bars.time[:0], (start, end))
     return periods
+
+
+def ends_within(times: np.ndarray, span: Span) -> list[str]:
+    """The first and the last of the times in a span, or its own ends if it has none."""
+    inside = times[(times >= span[0]) & (times < span[1])]
+    ends = (inside.min(), inside.max()) if len(inside) else (span[0], span[1] - 1)
+    return [iso_time(time) for time in ends]

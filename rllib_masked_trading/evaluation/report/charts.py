@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.evaluation.report.packing import floats, milliseconds
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import baseline_names, setting
 
 Figure = dict[str, Any]
 
-POINTS = 2000  # of one line
+POINTS = 2000  # of one line on the screen
+BARS = 250_000  # that the page holds of a main line; of a baseline, it holds a fifth
 LINES = 60  # of one chart
 # Middle tones, which read on a white page and on a dark one.
 BLUE, GREY, GREEN, RED, AMBER = "#3478e5", "#7d8594", "#23984f", "#e0483a", "#c0841c"
@@ -30,7 +32,7 @@ RUNS = (BLUE, AMBER, GREEN, RED, PURPLE, "#17a2b0", "#d95fa7", GREY)
 BASELINES = {
     "buy_and_hold": {"color": GREY},
     "long_under_rules": {"color": GREY, "dash": "dot"},
-    "equal_weight": {"color": GREY, "dash": "dot"},
+    "equal_weight": {"color": GREY, "dash": "dashdot"},
     "flat": {"color": FAINT, "dash": "dash"},
     "random_legal": {"color": AMBER},
     "ridge": {"color": GREEN},
@@ -65,12 +67,12 @@ def thin(values: np.ndarray, points: int = POINTS) -> np.ndarray:
 def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure:
     curve, names = analysis.backtest.curve, baseline_names(analysis.summary)
     lines = [
-        line(other.time, other.equity, names[key], BASELINES[key])
+        line(other.time, other.equity, names[key], BASELINES[key], BARS // 5)
         for key, other in analysis.baselines.items()
     ]
     groups = (("Other seeds", list(seeds), PALE), ("Members", [*analysis.members.values()], FAINT))
     for group, others, tint in groups:
-        points = 2 * POINTS // int(np.clip(len(others), 8, LINES))
+        points = BARS // 2 // int(np.clip(len(others), 1, LINES))
         for i, other in enumerate(others[:LINES]):
             pale = line(other.time, other.equity, group, {"color": tint}, points)
             lines.append(pale | {"legendgroup": group, "showlegend": i == 0, "hoverinfo": "skip"})
@@ -85,10 +87,10 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
 
 
 def runs(curves: Mapping[str, Curve]) -> Figure:
-    lines = []
+    lines, points = [], min(4 * BARS // len(curves), BARS)
     for i, (name, curve) in enumerate(curves.items()):
         style = {"color": colour(i), "width": 1.6, "dash": "dot" if i >= len(RUNS) else "solid"}
-        lines.append(line(curve.time, curve.equity, escaped(name, 30), style))
+        lines.append(line(curve.time, curve.equity, escaped(name, 30), style, points))
     every = np.concatenate([curve.equity for curve in curves.values()])
     kind = "log" if every.min() > 0 and every.max() > 20 * every.min() else "linear"
     return figure(lines, 340, yaxis={"hoverformat": ",.1f", "type": kind}, showlegend=True)
@@ -99,7 +101,7 @@ def drawdown(analysis: Analysis, name: str) -> Figure:
     own = line(curve.time, -curve.drawdown, name, {"color": BLUE})
     own |= {"fill": "tozeroy", "fillcolor": WASH, "legendrank": 1}
     label = baseline_names(analysis.summary)["buy_and_hold"]
-    lines = [line(held.time, -held.drawdown, label, {"color": GREY}), own]
+    lines = [line(held.time, -held.drawdown, label, {"color": GREY}, BARS // 5), own]
     shapes = fold_marks(analysis).get("shapes", [])
     return figure(lines, 220, yaxis={"tickformat": ".1~%"}, showlegend=True, shapes=shapes)
 
@@ -109,7 +111,7 @@ def fold_marks(analysis: Analysis) -> Figure:
     if not (walk := analysis.summary.get("walk_forward")):
         return {}
     folds, (first, last) = walk["folds"], dates(analysis.backtest.curve.time[[0, -1]])
-    cuts = [first, *(fold["test"][0][:19] for fold in folds[1:]), last]
+    cuts = [first, *(fold["bars"]["test"][0][:19] for fold in folds[1:]), last]
     tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     look = {"type": "rect", "line": {"width": 0}, "fillcolor": "rgba(125,133,148,0.13)"}
     place = {"yref": "paper", "y": 1, "xanchor": "left", "yanchor": "top", "showarrow": False}
@@ -161,30 +163,13 @@ def figure(lines: list[Figure], height: int, **layout: object) -> Figure:
 
 
 def line(
-    time: np.ndarray, values: np.ndarray, name: str, style: Figure, points: int = POINTS
+    time: np.ndarray, values: np.ndarray, name: str, style: Figure, points: int = BARS
 ) -> Figure:
+    """For timeline.js, which thins it to the dates in view."""
     kept = thin(values, points)
-    trace = {"x": dates(time[kept]), "y": rounded(values[kept]), "line": {"width": 1.3, **style}}
-    return {**trace, "name": name, "mode": "lines"}
-
-
-def steps(time: np.ndarray, values: np.ndarray, name: str) -> list[Figure]:
-    """A value that holds until it changes. Highs and lows alone, drawn as steps, would show what
-    never was, so too many changes give a band that is named a summary."""
-    style: Figure = {"mode": "lines", "line": {"color": BLUE, "shape": "hv", "width": 1}}
-    style["fillcolor"] = PALE
-    kept = np.flatnonzero((np.diff(values, prepend=np.nan) != 0) | (len(values) <= POINTS))
-    if len(kept) <= POINTS:
-        kept = np.union1d(kept, len(values) - 1)
-        exact = {"x": dates(time[kept]), "y": rounded(values[kept])}
-        return [exact | style | {"name": name, "fill": "tozeroy"}]
-    starts = np.append(np.arange(0, len(time) - 1, -(-4 * len(time) // POINTS)), len(time) - 1)
-    style |= {"name": f"{name}: range (summary)", "legendgroup": name}
-    low, high = (
-        {"x": dates(time[starts]), "y": rounded(extreme.reduceat(values, starts))} | style
-        for extreme in (np.minimum, np.maximum)
-    )
-    return [low | {"showlegend": False}, high | {"fill": "tonexty"}]
+    trace = {"x": milliseconds(time[kept]), "y": floats(values[kept]), "name": name}
+    partial = len(kept) < len(values)
+    return trace | {"line": {"width": 1.3, **style}, "mode": "lines", "partial": partial}
 
 
 def escaped(text: str, letters: int) -> str:

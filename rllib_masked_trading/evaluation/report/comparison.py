@@ -9,14 +9,14 @@ import numpy as np
 from rllib_masked_trading import __version__
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.report import charts, output
-from rllib_masked_trading.evaluation.report.labels import value_of
+from rllib_masked_trading.evaluation.labels import value_of
+from rllib_masked_trading.evaluation.report import charts, facts, output
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics import paired
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
-from rllib_masked_trading.evaluation.wording import Summary, count
+from rllib_masked_trading.evaluation.wording import MISSING, Summary, count, period
 
 FORMAT_VERSION = 1
 KIND = "comparison"
@@ -87,7 +87,8 @@ def _verdict(base: str, tests: Mapping[str, Summary], flattered: set[str]) -> Su
     elif made:
         verdict = "No evidence of a difference."
         reason = (
-            f"On the bars that they share, chance could give each gap to {base}'s Sharpe ratio."
+            f"On the bars that they share, no run's Sharpe ratio differs from that of {base} by "
+            "more than chance would explain."
         )
     else:
         verdict, reason = "Not tested.", "The runs share too few bars."
@@ -140,17 +141,34 @@ def rebased(records: Records) -> tuple[list[Curve], str]:
     return [Curve(c.time, 100 * c.equity / c.equity[0]) for c in curves], scope
 
 
+def _conditions(records: Records) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The lines on data, costs and rules that all the runs share; and each run's of the others."""
+    each = [
+        {"Period": period(summary)} | facts.conditions(summary, about)
+        for summary, about, _ in records.values()
+    ]
+    terms = dict.fromkeys(term for lines in each for term in lines if lines[term])
+    texts = {term: [lines.get(term) or MISSING for lines in each] for term in terms}
+    differing = {term: own for term, own in texts.items() if len(set(own)) > 1}
+    shared = {term: own[0] for term, own in texts.items() if term not in differing}
+    if differing:
+        shared["Not shared"] = f"{', '.join(differing).capitalize()}: see each run's below"
+    return shared, differing
+
+
 def write_comparison(summary: Summary, records: Records, folder: Path) -> None:
     curves, scope = rebased(records)
+    shared, differing = _conditions(records)
     page = render(
         "comparison.html",
         s=summary,
         title=f"Comparison of {len(records)} runs",
         run="",
-        facts={},
+        facts=shared,
+        differing=differing,
         version=__version__,
         equity=charts.runs(dict(zip(records, curves, strict=True))),
         scope=scope,
-        scripts=["plotly", "page.js"],
+        scripts=[],
     )
     output.write_page(folder, page, summary)

@@ -7,7 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rllib_masked_trading.evaluation import wording
-from rllib_masked_trading.evaluation.report.labels import value_of
+from rllib_masked_trading.evaluation.labels import value_of
+from rllib_masked_trading.evaluation.report import messages
 from rllib_masked_trading.evaluation.wording import Summary, number, percent, share
 
 MAX_LINES = 6  # of what is left of an edge
@@ -27,7 +28,7 @@ def render(summary: Summary) -> RenderableType:
         ("Max drawdown", "max_drawdown", share),
     ):
         table.add_row(label, *(show(figures[key]) for figures in columns))
-    table.add_row("Trades", f"{summary['trades']:,}", "")
+    table.add_row("Fills", f"{summary['trades']:,}", "")
     if "largest_leverage" in summary:  # summaries of the first release lack it
         table.add_row("Largest leverage", f"{number(summary['largest_leverage'])}×", "")
     table.add_row("Illegal actions", f"{summary['illegal_actions']:,}", "")
@@ -36,12 +37,13 @@ def render(summary: Summary) -> RenderableType:
     lines += [Text(wording.period(summary)), table, Text()]
     colour = "green" if summary["edge"] else "yellow"
     lines.append(Text.assemble((summary["verdict"], f"bold {colour}"), " ", summary["reason"]))
+    lines += [Text(f"Warning: {printable(text)}", "yellow") for text in messages.warnings(summary)]
+    lines += [Text(wording.still_open(summary))] if summary.get("open_trades") else []
     lines += [Text(line) for line in (*_member_lines(summary), *_book_lines(summary))]
     lines += [Text(printable(line)) for line in _robustness_lines(summary)]
     lines += [Text(printable(line)) for line in _worth_lines(summary)]
     lines += [Text(line) for line in _cost_lines(summary)]
-    lines += [Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]]
-    lines += [Text(f"Note: {printable(note)}") for note in summary["notes"]]
+    lines += [Text(f"Note: {printable(note)}") for note in messages.notes(summary)]
     return Group(*lines)
 
 
@@ -69,9 +71,9 @@ def render_comparison(summary: Summary) -> RenderableType:
     style = "bold green" if summary["differ"] else "bold yellow"
     against = f"Against {runs[0][0]}"
     return Group(
-        *_table(("Run", "Return", "Sharpe", "Max drawdown", "Trades", "From", "To"), runs),
+        *_table(("Run", "Return", "Sharpe", "Max drawdown", "Fills", "From", "To"), runs),
         *_table(("Settings that differ", *summary["runs"]), settings),
-        *_table((against, "Gap in Sharpe ratio", "Gap in yearly return", "Shared bars"), tests),
+        *_table((against, "Sharpe difference", "Return difference", "Shared bars"), tests),
         Text.assemble((summary["verdict"], style), " ", printable(summary["reason"])),
         *(Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]),
     )
@@ -116,8 +118,8 @@ def _book_lines(summary: Summary) -> list[str]:
             percent(sources[key]) for key in ("market", "timing", "picking", "costs")
         )
         lines.append(
-            f"A year: {market} from holding the market, {timing} from timing it, {picking} from "
-            f"picking names, and {costs} in costs."
+            f"The yearly return splits into {market} from holding the market, {timing} from timing "
+            f"it, {picking} from picking names, and {costs} in costs."
         )
     return lines
 
@@ -140,7 +142,7 @@ def _worth_lines(summary: Summary) -> list[str]:
     if use := summary.get("feature_use"):
         used = [(label, row) for label, row in use["features"].items() if row["decisions_changed"]]
         losses = ", ".join(f"{k} {share(row['return_lost'])}" for k, row in used[:MAX_LINES])
-        lines += [f"Return lost when a feature is blanked: {losses}."] if used else []
+        lines += [f"Return lost when a feature is held at its mean: {losses}."] if used else []
     return lines
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from rllib_masked_trading import __version__
 from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.evaluation import wording
+from rllib_masked_trading.evaluation.labels import label, value_of
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.report.labels import label, value_of
 from rllib_masked_trading.evaluation.wording import Summary, count
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
@@ -21,31 +21,14 @@ _COSTS = ("fee", "buy_tax", "sell_tax", "slippage", "spread", "impact", "borrow"
 
 def facts(summary: Summary, about: Summary) -> dict[str, str]:
     settings, walk = about["settings"], summary.get("walk_forward")
-    symbols, folds = list(summary["symbols"]), ", over all folds" * bool(walk)
-    more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
-    account = _set(settings, "account", AccountSettings(), ("cash", "positions", *_COSTS))
-    costs = {key: text for key, text in account.items() if key.startswith(_COSTS)}
-    terms: tuple[dict, ...] = {}, *settings["account.by_symbol"].values()
-    if not all(own.get("future", settings["account.future"]) for own in terms):
-        costs["borrow_rate"] = _borrowing(settings)
-    lines = {
-        "Data": _sources(settings),
-        "Symbol" + "s" * (len(symbols) > 1): ", ".join(s[:80] for s in symbols[:SYMBOLS]) + more,
-        "Bar interval": about["interval"],
-        "Targets": about["targets"],
-        **{
-            PERIODS[name]: f"{first[:10]} to {last[:10]}{folds}"
-            for name, (first, last) in about["periods"].items()
-        },
-        "Shown here": wording.period(summary),
-        "Account": _listed(text for key, text in account.items() if key not in costs),
-        "Costs": _listed(costs.values()),
-        "Rules": _listed(_rules(settings)),
-    }
-    if settings["book"]:
-        limits = _set(settings, "book", BookSettings())
-        limits.pop("groups", None)
-        lines["Book"] = _listed(["One pool of cash", *limits.values()])
+    lines = {"Shown here": wording.period(summary)} | conditions(summary, about)
+    if walk:  # the periods of all its folds together would seem to overlap
+        lines["Folds"] = (
+            f"{len(walk['folds'])}, each trained and validated only on bars before its own test "
+            "period. Their dates are under Folds."
+        )
+    else:
+        lines |= {PERIODS[name]: wording.dates(ends) for name, ends in about["periods"].items()}
     if about["fingerprint"]:
         lines |= training(settings, about["members"])
         if ancestors := about["ancestors"]:
@@ -56,6 +39,33 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
         lines["Fingerprint"] = about["fingerprint"] + " (the last fold's)" * bool(walk)
     lines["Version"] = f"rllib-masked-trading {about['version']}"
     return {term: text for term, text in lines.items() if text}
+
+
+def conditions(summary: Summary, about: Summary) -> dict[str, str]:
+    """The data, costs and rules of a backtest, as far as they are on record."""
+    settings, symbols = about.get("settings", {}), list(summary["symbols"])
+    more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
+    lines = {
+        "Data": _sources(settings),
+        "Symbols": ", ".join(symbol[:80] for symbol in symbols[:SYMBOLS]) + more,
+        "Bar interval": about.get("interval", ""),
+        "Targets": about.get("targets") or "",
+    }
+    if not settings:
+        return lines
+    settings = {f"account.{k}": v for k, v in AccountSettings().flat().items()} | settings
+    account = _set(settings, "account", AccountSettings(), ("cash", "positions", *_COSTS))
+    costs = {key: text for key, text in account.items() if key.startswith(_COSTS)}
+    terms: tuple[dict, ...] = {}, *settings["account.by_symbol"].values()
+    if not all(own.get("future", settings["account.future"]) for own in terms):
+        costs["borrow_rate"] = _borrowing(settings)
+    lines["Account"] = _listed(text for key, text in account.items() if key not in costs)
+    lines |= {"Costs": _listed(costs.values()), "Rules": _listed(_rules(settings))}
+    if settings["book"]:
+        limits = _set(settings, "book", BookSettings())
+        limits.pop("groups", None)
+        lines["Book"] = _listed(["One pool of cash", *limits.values()])
+    return lines
 
 
 def env_facts(summary: Summary, origin: Origin) -> dict[str, str]:
@@ -111,8 +121,8 @@ def _rules(settings: Flat) -> Iterable[str]:
     """The tolerance is named wherever there is a limit that prices can pass, and only there."""
     rules, key = _set(settings, "rules", RuleSettings()), "limit_tolerance"
     rules.pop(key, None)
-    if settings["book"] or settings["rules.max_leverage"]:
-        rules[key] = f"{label(key)} {value_of(settings[f'rules.{key}'], key)}"
+    if settings["book"] or settings.get("rules.max_leverage"):
+        rules[key] = f"{label(key)} {value_of(settings.get(f'rules.{key}'), key)}"
     return rules.values()
 
 
@@ -133,7 +143,7 @@ def _set(
     """Each key that was changed, or that starts with one of `always` and is not 0, in words."""
     texts = {}
     for key, default in defaults.flat().items():
-        value = settings[f"{section}.{key}"]
+        value = settings.get(f"{section}.{key}", default)
         if value if key.startswith(always) and key != "impact_bars" else value != default:
             texts[key] = label(f"{section}.{key}")
             texts[key] += "" if value is True else f" {value_of(value, key)}"

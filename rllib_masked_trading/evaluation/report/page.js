@@ -1,67 +1,31 @@
-// Draws each chart from the JSON inside it, keeps it as wide as its box, and sorts tables.
-// The charts have no colour for text or background: the style sheet gives those.
-const touch = matchMedia("(pointer: coarse)").matches;
-const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
-const gridcolor = "rgba(125,133,148,0.2)";
-const axis = { automargin: true, gridcolor, zeroline: false, ticklabelstandoff: 4, title: { font, standoff: 10 } };
-const template = {
-  layout: {
-    font,
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
-    margin: { l: 8, r: 8, t: 8, b: 8 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-    showlegend: false,
-    hovermode: "x unified",
-    hoverlabel: { bgcolor: "#262b36", bordercolor: "#7d8594", font: { ...font, color: "#fff" }, align: "left", namelength: -1 },
-    dragmode: touch ? false : "zoom", // a finger must still scroll the page
-    xaxis: { ...axis, spikecolor: "#7d8594", spikethickness: -2 },
-    yaxis: axis,
-  },
-};
-
-function plot(chart, data, layout) {
-  const config = { displayModeBar: false, doubleClick: "autosize", showTips: false };
-  Plotly.react(chart, data, { ...layout, template, width: chart.clientWidth }, config);
+// What every page needs: tables that sort, and that say when they are wider than the screen.
+for (const box of document.querySelectorAll(".scroll")) {
+  const cue = Object.assign(document.createElement("p"), { className: "aside cue", hidden: true });
+  cue.textContent = "Scroll sideways for more columns →";
+  box.prepend(cue);
+  const watcher = new ResizeObserver(() => (cue.hidden = box.scrollWidth <= box.clientWidth + 1));
+  for (const part of [box, ...box.querySelectorAll("table")]) watcher.observe(part);
 }
 
-function fit() {
-  for (const chart of document.querySelectorAll(".js-plotly-plot")) {
-    const width = chart.clientWidth;
-    if (width && width !== chart.layout.width) Plotly.relayout(chart, { width });
-  }
-}
+// Of two figures or two texts, rising or falling by `sign`. Blanks go last.
+const inOrder = (a, b, sign) => Number.isNaN(a) - Number.isNaN(b) || sign * ((a > b) - (a < b));
 
-for (const source of document.querySelectorAll(".chart > script")) {
-  const chart = source.parentElement, { data, layout } = JSON.parse(source.textContent);
-  source.remove();
-  plot(chart, data, layout);
-}
-new ResizeObserver(() => requestAnimationFrame(fit)).observe(document.querySelector("main"));
-
-// No script runs once a page is laid out for printing, so it takes the paper's width before that.
-for (const event of ["beforeprint", "afterprint"]) {
-  addEventListener(event, () => {
-    document.documentElement.classList.toggle("paper", event === "beforeprint");
-    fit();
-  });
-}
-
-// A heading with a button sorts by the figures or the text of its column. Blanks go last.
+// A heading with a button sorts by its column, unless its table takes the event and does so itself.
 document.addEventListener("click", ({ target }) => {
   const heading = target.closest("th[data-sort]");
   if (!heading) return;
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-  const body = heading.closest("table").tBodies[0];
+  const table = heading.closest("table"), body = table.tBodies[0];
   for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  table.closest(".scroll").scrollTop = 0;
+  if (!table.dispatchEvent(new Event("sort", { cancelable: true }))) return;
   const numeric = heading.dataset.sort === "number";
   const keyed = [...body.rows].map((row) => {
     const text = row.cells[heading.cellIndex].textContent;
     const figure = parseFloat(text.replaceAll(",", "")) * (text.endsWith("×") ? 100 : 1);
     return [numeric ? figure : text, row];
   });
-  keyed.sort(([a], [b]) => Number.isNaN(a) - Number.isNaN(b) || sign * ((a > b) - (a < b)));
+  keyed.sort(([a], [b]) => inOrder(a, b, sign));
   body.append(...keyed.map(([, row]) => row));
-  body.closest(".scroll").scrollTop = 0;
 });

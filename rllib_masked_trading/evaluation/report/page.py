@@ -1,18 +1,22 @@
 """One page that needs no network: its figures, style and chart library are all inside it."""
 
+import calendar
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from rllib_masked_trading.data.periods import PERIODS
 from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.report import book_charts, charts, facts, trades
+from rllib_masked_trading.evaluation.report import book_charts, charts, facts, messages, trades
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
 from rllib_masked_trading.evaluation.report.band import band
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import Summary
 
-# What keeps a page under 10 MB, of which the chart library takes nearly half.
+# Of a table.
 MAX_ROWS = 200
 MAX_YEARS = 40
 
@@ -44,7 +48,8 @@ def render_page(
     symbols.sort(key=lambda item: -(item[1]["total_return"] or 0))
     if len(symbols) > MAX_ROWS:
         symbols = symbols[: MAX_ROWS // 2] + symbols[-MAX_ROWS // 2 :]
-    years = _calendar(analysis.backtest.curve)
+    months = analysis.backtest.curve.monthly_returns()
+    years, unfilled = _calendar(months), analysis.trades[~analysis.trades["filled"]]
     kind = "Sweep" if "sweep" in summary else "Backtest"
     about = describe(analysis.backtest, origin)
     return render(
@@ -64,7 +69,11 @@ def render_page(
         band=band(analysis, about["settings"]),
         cash=analysis.backtest.scenario.account.cash,
         trades=trades.trades(analysis),
+        unfilled=unfilled.nlargest(MAX_ROWS, "timestamp").to_dict("records"),
         symbols=symbols,
+        notes=messages.notes(summary),
+        extreme_months=_extremes(months),
+        fold_spans=_fold_spans(summary),
         delistings=sorted(summary["delistings"], key=lambda row: -abs(row["loss"]))[:MAX_ROWS],
         years=years[-MAX_YEARS:],
         years_left_out=max(len(years) - MAX_YEARS, 0),
@@ -72,12 +81,35 @@ def render_page(
         learning=learning,
         trials=trials[:MAX_ROWS],
         settings=_setting_charts(summary, trials),
-        scripts=["plotly", "page.js", "trades.js"],
+        scripts=["holdings.js", "trades.js", "trips.js"],
     )
 
 
-def _calendar(curve: Curve) -> list[_Year]:
-    months, years = curve.monthly_returns(), []
+def _fold_spans(summary: Summary) -> list[dict[str, list[float]]]:
+    """Where each period of each fold starts and ends, in percent of the time that all take."""
+    if not (walk := summary.get("walk_forward")):
+        return []
+    times = np.array([[[t[:19] for t in fold[k]] for k in PERIODS] for fold in walk["folds"]], "M8")
+    places = np.round(100 * ((times - times.min()) / np.ptp(times)), 2)
+    return [dict(zip(PERIODS, fold, strict=True)) for fold in places.tolist()]
+
+
+def _extremes(months: Mapping[str, float]) -> str:
+    if len(set(months.values())) < 2:
+        return ""
+    worst, *_, best = (
+        f"{calendar.month_name[int(month[-2:])]} {month[:-3]}, at {wording.percent(months[month])}"
+        for month in sorted(months, key=months.__getitem__)
+    )
+    gains = sum(value > 0 for value in months.values())
+    return (
+        f"The worst month was {worst}, and the best was {best}. Of {len(months):,} months, "
+        f"{gains:,} made a profit."
+    )
+
+
+def _calendar(months: Mapping[str, float]) -> list[_Year]:
+    years = []
     for year in dict.fromkeys(month[:-3] for month in months):
         row = [months.get(f"{year}-{month:02}") for month in range(1, 13)]
         growth = 1.0

@@ -1,13 +1,15 @@
 """The templates' one environment, in which every value is escaped."""
 
+import base64
 from functools import cache
 from importlib import resources
 
 import jinja2
 from markupsafe import Markup
 
-from rllib_masked_trading.evaluation import wording
-from rllib_masked_trading.evaluation.report import charts, labels
+from rllib_masked_trading.evaluation import labels, wording
+from rllib_masked_trading.evaluation.report import charts, messages
+from rllib_masked_trading.evaluation.report.packing import packed
 
 
 def render(template: str, **values: object) -> str:
@@ -20,23 +22,20 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": packed}
     figures = ("percent", "share", "number", "signed", "amount", "price", "p_value")
-    for name in (*figures, "setting", "period", "count"):
+    for name in (*figures, "setting", "period", "count", "moment", "dates", "still_open"):
         environment.filters[name] = getattr(wording, name)
     environment.filters.update(label=labels.label, value_of=labels.value_of)
     environment.filters["metric"] = labels.METRICS.get
-    environment.globals.update(asset=_asset, colour=charts.colour)
+    environment.filters["without_folders"] = messages.without_folders
+    environment.globals.update(asset=_asset, colour=charts.colour, warnings=messages.warnings)
     return environment
 
 
 def _asset(name: str) -> Markup:
-    """A style sheet or a script, to go inside the page."""
-    if name == "plotly":
-        from plotly.offline import get_plotlyjs
-
-        return Markup(get_plotlyjs())
-    return Markup(resources.files(__package__).joinpath(name).read_text("utf-8"))
+    """A file of this package, to go inside the page. The browser inflates a compressed one."""
+    data = resources.files(__package__).joinpath(name).read_bytes()
+    return Markup((base64.b64encode(data) if name.endswith(".gz") else data).decode())

@@ -100,7 +100,7 @@ def write_returns(
         run=origin.name,
         facts=facts.env_facts(summary, origin),
         winner=facts.winner(origin),
-        scripts=[],
+        scripts=None,
         columns=COLUMNS,
         rows=_rows(summary),
         validations=[line for line in history if "validation_score" in line],

@@ -1,62 +1,20 @@
-// The chart of one symbol's price, fills and position, drawn again for each range of dates.
-(() => {
-  const section = document.getElementById("trades");
-  const chart = section.querySelector(".chart");
-  const caption = section.querySelector(".caption");
-  const picker = section.querySelector("select");
-  const source = JSON.parse(section.querySelector("script").textContent);
-  const { edges, levels, reasons, colours, folds } = source;
-  const POINTS = 2000, STEPS = 1500, STRETCHES = 400, MARKERS = 400;
-  const SKIPS_BARS = 1, SKIPS_FILLS = 2;
+// The chart of one symbol's price, fills and position.
+const tradesBox = document.getElementById("trades");
+const traded = await dataOf(tradesBox), tradeDay = clock(traded.rows.time);
 
-  function unpack(columns) {
-    const kinds = { f8: Float64Array, f4: Float32Array, u4: Uint32Array, u1: Uint8Array };
-    const entries = Object.entries(columns).map(([name, [kind, text]]) => {
-      const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-      return [name, new kinds[kind](bytes.buffer)];
-    });
-    return Object.fromEntries(entries);
-  }
-  const rows = unpack(source.rows), fills = unpack(source.fills);
-
-  // Times go to Plotly as text: it would shift numbers to the reader's time zone.
-  const stamp = (time) => new Date(time).toISOString().slice(0, 23).replace("T", " ");
-  const day = (time) => stamp(time).slice(0, source.timeWidth);
-  const parse = (value) => {
-    if (typeof value === "number") return value;
-    const text = value.replace(" ", "T").slice(0, 23);
-    return Date.parse(`${text}${"0000-01-01T00:00:00.000".slice(text.length)}Z`);
-  };
-  const digits = { maximumSignificantDigits: 6, maximumFractionDigits: 0 };
-  const amount = new Intl.NumberFormat("en-US", { ...digits, roundingPriority: "morePrecision" }).format;
-  const signed = { signDisplay: "exceptZero", minimumFractionDigits: 2, maximumFractionDigits: 2 };
-  const cash = new Intl.NumberFormat("en-US", signed).format;
-  const percent = new Intl.NumberFormat("en-US", { ...signed, style: "percent" }).format;
-  const span = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
-
-  // The first index from `low` up to `high` whose value is over `value`.
-  function after(values, value, low = 0, high = values.length) {
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if (values[middle] > value) high = middle;
-      else low = middle + 1;
-    }
-    return low;
-  }
+// Shows a round trip by its index.
+const showTrip = (() => {
+  const { rows, fills, trips, symbols, edges, levels, reasons, colours, folds, margin } = traded;
+  const chart = tradesBox.querySelector(".chart"), picker = tradesBox.querySelector(".timeline select");
+  const STEPS = 1500, MARKERS = 400, SKIPS_BARS = 1, SKIPS_FILLS = 2;
+  let symbol = traded.first, chosen = null;
 
   function price(start, stop) {
-    let shown = span(start, stop);
-    if (shown.length > POINTS) {
-      const width = Math.ceil((2 * shown.length) / POINTS), kept = new Set([start, stop - 1]);
-      for (let first = start; first < stop; first += width) {
-        const stretch = span(first, Math.min(first + width, stop));
-        kept.add(stretch.reduce((a, b) => (rows.close[b] < rows.close[a] ? b : a)));
-        kept.add(stretch.reduce((a, b) => (rows.close[b] > rows.close[a] ? b : a)));
-      }
-      shown = [...kept].sort((a, b) => a - b);
-    }
+    const shown = outline(rows.close, start, stop);
     const points = { x: shown.map((i) => stamp(rows.time[i])), y: shown.map((i) => rows.close[i]) };
-    return { ...points, name: "Close", mode: "lines", hoverinfo: "skip", line: { color: colours.grey, width: 1.3 } };
+    const style = { name: "Close", mode: "lines", hoverinfo: "skip", line: { color: colours.grey, width: 1.3 } };
+    const note = shown.length < stop - start && "The price is thinned to its highs and lows; zoom in to see each bar.";
+    return { traces: [{ ...points, ...style }], note };
   }
 
   // Steps with the lowest and highest level until the next one, joined while `joins` says so.
@@ -100,18 +58,22 @@
     };
   }
 
+  function story(i) {
+    const trip = fills.trip[i], ends = fills.ends[i];
+    const cutBy = fills.reason[i] ? [`${ends ? "Closed" : "Cut"} by ${reasons[fills.reason[i]]}`] : [];
+    if (trip < 0) return cutBy;
+    const outcome = `${cash(trips.profit[trip])} (${percent(trips.gain[trip])})`, rule = reasons[trips.reason[trip]];
+    if (ends) return [`Profit: ${outcome}`, `Closed by ${rule}`];
+    if (!rule) return [...cutBy, `Profit so far: ${outcome}`, "Still open at the end"];
+    return [...cutBy, `Profit of its round trip: ${outcome}`, `Later closed by ${rule}`];
+  }
+
   function describe(i) {
     const quantity = fills.quantity[i], held = fills.position[i];
-    const outcome = `${cash(fills.profit[i])} (${percent(fills.gain[i])})`;
-    const rule = reasons[fills.closedBy[i]];
-    let story = [`Profit of its round trip: ${outcome}`, `Later closed by ${rule}`];
-    if (fills.ends[i]) story = [`Profit: ${outcome}`, `Closed by ${rule}`];
-    else if (Number.isNaN(fills.profit[i])) story = ["Still open at the end"];
-    if (!fills.ends[i] && fills.reason[i]) story.unshift(`Cut by ${reasons[fills.reason[i]]}`);
     return [
       `<b>${quantity > 0 ? "Buy" : "Sell"} ${amount(Math.abs(quantity))} at ${amount(fills.price[i])}</b>`,
-      day(rows.time[fills.row[i]]),
-      ...story,
+      tradeDay(rows.time[fills.row[i]]),
+      ...story(i),
       `Position after: ${held ? `${held > 0 ? "long" : "short"} ${amount(Math.abs(held))}` : "flat"}`,
     ].join("<br>");
   }
@@ -119,7 +81,7 @@
   function markers(start, stop) {
     let shown = span(after(fills.row, start - 1), after(fills.row, stop - 1)), note;
     if (shown.length > MARKERS) {
-      const weight = (i) => (fills.ends[i] ? 2 : 1) * Math.abs(fills.profit[i] || 0);
+      const weight = (i) => (fills.ends[i] ? 2 : 1) * Math.abs(trips.profit[fills.trip[i]] ?? 0);
       shown = shown.sort((a, b) => weight(b) - weight(a)).slice(0, MARKERS).sort((a, b) => a - b);
       note = `Only the ${MARKERS} fills of the largest profits and losses are marked; zoom in for more.`;
     }
@@ -138,45 +100,41 @@
     return { traces, note };
   }
 
-  let symbol = source.first, range = null, chosen = null; // the range of dates, and the table's row
-
   function limits() {
     const first = rows.time[edges[symbol]], last = rows.time[edges[symbol + 1] - 1];
     const room = (last - first) / 100 || 1000; // for the markers at the ends
     return [first - room, last + room];
   }
 
-  function show() {
-    const [from, to] = range ?? limits(), low = edges[symbol], high = edges[symbol + 1];
-    const start = Math.max(after(rows.time, from, low, high) - 1, low);
-    const stop = Math.max(after(rows.time, to, low, high), start + 1);
+  function draw(from, to) {
+    const low = edges[symbol], high = edges[symbol + 1];
+    const [first, last] = within(rows.time, from, to, low, high);
+    const start = Math.max(after(rows.time, from, low, high) - 1, low), stop = Math.max(last, start + 1);
     const end = Math.max(Math.min(to, rows.time[high - 1]), rows.time[start]);
-    const held = position(start, stop, end), marked = markers(start, stop);
-    const skips = rows.skips.subarray(start, stop).reduce((a, b) => a | b);
-    const notes = [held.note, marked.note];
-    if (skips & SKIPS_BARS) notes.push("The price skips bars here; steps.parquet has them all.");
-    if (skips & SKIPS_FILLS) notes.push("Some fills here are only in trades.parquet.");
-    const dates = [Math.max(from, rows.time[low]), end].map(day).join(" to ");
-    caption.textContent = [`Showing ${dates}.`, ...notes].filter(Boolean).join(" ");
-
-    const shapes = [...(folds.shapes ?? [])];
-    if (chosen) {
-      const [, , opened, closed] = trip(chosen);
-      const [x0, x1] = [opened, closed].map((i) => stamp(rows.time[i]));
+    const parts = [price(start, Math.min(stop + 1, high)), markers(first, last), position(start, stop, end)];
+    const skips = rows.skips.subarray(start, stop).reduce((a, b) => a | b), name = cut(symbols[symbol], 40);
+    const none = skips & SKIPS_BARS ? `Showing ${name}.` : `${name} has no bar in these dates.`;
+    const notes = [
+      first < last ? `Showing ${name}, ${tradeDay(rows.time[first])} to ${tradeDay(rows.time[last - 1])}.` : none,
+      ...parts.map((part) => part.note),
+      skips & SKIPS_BARS && "The page lacks some bars of these dates; steps.parquet has them all.",
+      skips & SKIPS_FILLS && "Some fills here are only in trades.parquet.",
+    ];
+    const shapes = structuredClone(folds.shapes ?? []);
+    if (chosen !== null && trips.symbol[chosen] === symbol) {
       const look = { fillcolor: colours.wash, line: { color: colours.pale, width: 1 }, layer: "below" };
-      shapes.push({ type: "rect", x0, x1, yref: "paper", y0: 0, y1: 1, ...look });
+      shapes.push({ type: "rect", x0: stamp(trips.opened[chosen]), x1: stamp(trips.closed[chosen]), yref: "paper", y0: 0, y1: 1, ...look });
     }
     const room = (Math.max(levels.at(-1), 0) - Math.min(levels[0], 0)) / 20 || 1;
-    const traces = [price(start, Math.min(stop + 1, high)), ...marked.traces, ...held.traces];
-    plot(chart, traces, {
+    const layout = {
       height: 420,
       showlegend: true,
       hovermode: "closest",
-      legend: { traceorder: "normal" },
+      legend: { traceorder: "normal", title: { text: `<b>${plain(name)}</b>`, side: "top" } },
       shapes,
-      annotations: folds.annotations,
-      xaxis: { anchor: "y2", type: "date", range: [stamp(from), stamp(to)] },
-      yaxis: { domain: [0.3, 1], fixedrange: true, title: { text: "Price" } },
+      annotations: structuredClone(folds.annotations),
+      xaxis: { anchor: "y2" },
+      yaxis: { domain: [0.3, 1], title: { text: "Price" } },
       yaxis2: {
         domain: [0, 0.22],
         fixedrange: true,
@@ -184,51 +142,24 @@
         tickformat: ".0%",
         title: { text: "Position" },
       },
-    });
-  }
-
-  const trip = (row) => row.dataset.trip.split(",").map(Number); // its symbol, then four of `rows`
-
-  function choose(row) {
-    chosen?.removeAttribute("aria-current");
-    chosen = row;
-    range = null;
-    if (row) {
-      const [owner, start, , , end] = trip(row);
-      const room = (rows.time[end] - rows.time[start]) / 50; // only where the bars end
-      row.setAttribute("aria-current", "true");
-      symbol = owner;
-      range = [rows.time[start] - room * (start === edges[owner]), rows.time[end] + room * (end === edges[owner + 1] - 1)];
-      chart.scrollIntoView({ block: "nearest" });
-    }
+    };
     if (picker) picker.value = symbol;
-    show();
+    return { traces: parts.flatMap((part) => part.traces), layout, notes };
   }
 
-  function zoom(times) {
-    const [first, last] = limits(), [from, to] = range ?? limits();
-    const width = Math.min(Math.max((to - from) * times, 10), last - first);
-    const start = Math.min(Math.max((from + to - width) / 2, first), last - width);
-    range = [start, start + width];
-    show();
-  }
-
-  choose(null);
-  chart.on("plotly_relayout", (change) => {
-    if (!Object.keys(change).some((key) => key.startsWith("xaxis."))) return;
-    range = change["xaxis.autorange"] ? null : chart.layout.xaxis.range.map(parse);
-    show();
-  });
+  const show = timeline(tradesBox.querySelector(".timeline"), limits, draw);
   picker?.addEventListener("change", () => {
     symbol = Number(picker.value);
-    choose(null);
+    show();
   });
-  section.addEventListener("click", ({ target }) => {
-    const row = target.closest("tr[data-trip]"), times = target.dataset.zoom;
-    if (row || times === "all") choose(row);
-    else if (times) zoom(Number(times));
-  });
-  section.addEventListener("keydown", ({ key, target }) => {
-    if (key === "Enter" && target.dataset.trip) choose(target);
-  });
+
+  return (trip) => {
+    [chosen, symbol] = [trip, trips.symbol[trip]];
+    const low = edges[symbol], high = edges[symbol + 1];
+    const [opened, closed] = within(rows.time, trips.opened[trip], trips.closed[trip], low, high);
+    const start = Math.max(opened - margin, low), end = Math.min(closed - 1 + margin, high - 1);
+    const room = (rows.time[end] - rows.time[start]) / 50; // only where the bars end
+    show([rows.time[start] - room * (start === low), rows.time[end] + room * (end === high - 1)]);
+    chart.scrollIntoView({ block: "nearest" });
+  };
 })();

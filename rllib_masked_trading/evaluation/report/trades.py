@@ -1,10 +1,9 @@
-"""The bars, fills and round trips that trades.js draws, cut to a size that a page can hold.
+"""The bars, fills and round trips that trades.js and trips.js show, cut to a size for a page.
 
 What is cut is never misdrawn: a row that stands for several bars has the lowest and the highest
 level held in them, and says that it is a summary.
 """
 
-import base64
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,26 +11,23 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.open_trades import open_trades
 from rllib_masked_trading.evaluation.backtest.round_trips import round_trips, splits_so_far
+from rllib_masked_trading.evaluation.labels import label
 from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.report.labels import label
+from rllib_masked_trading.evaluation.report.packing import floats, milliseconds
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import subject
 
-# With these, the three take under 3 MB.
-ROWS, FILLS, TRIPS = 70_000, 10_000, 2_000
+# With these, the three take about 4 MB.
+ROWS, FILLS, TRIPS = 250_000, 30_000, 50_000
+DETAILED = 2_000  # of the round trips, whose bars and fills are kept before any others
 OUTLINE = 20_000  # of the rows, for the highs and lows of all the symbols' prices
 MAX_LEVELS = 256  # that a byte can tell apart
 SYMBOLS = 200  # the busiest have a chart, as well as those with a listed round trip
 MARGIN, WIDE_MARGIN = 5, 15  # bars shown around a round trip; the wider where none are left out
 SKIPS_BARS, SKIPS_FILLS = 1, 2  # bits of a row's `skips`
-
-
-class Trades(NamedTuple):
-    data: dict[str, Any]  # for the script
-    symbols: list[str]  # those with a chart
-    trips: list[dict[str, Any]]  # the table's rows, oldest first
-    clock: bool  # whether any bar has a time of day
+OPEN = "open"  # the reason of a fill that stands for the end of an open trade
 
 
 class _Held(NamedTuple):
@@ -44,10 +40,9 @@ class _Held(NamedTuple):
     edges: np.ndarray  # where each symbol's rows start, and where the last one's end
 
 
-def trades(analysis: Analysis) -> Trades:
+def trades(analysis: Analysis) -> dict[str, Any]:
     symbols = analysis.backtest.scenario.symbols
-    fills = analysis.trades[analysis.trades["filled"]].reset_index(drop=True)
-    owner = pd.Index(symbols).get_indexer(fills["symbol"])
+    fills, owner = _fills(analysis)
     held, at = _held(analysis, owner, fills["timestamp"].astype("int64").to_numpy())
     actions = tables.actions_table(analysis.backtest.scenario, analysis.backtest.log).to_pandas()
     every, trip_of = round_trips(fills, splits_so_far(fills, actions))
@@ -60,8 +55,9 @@ def trades(analysis: Analysis) -> Trades:
 
     busiest = np.argsort(-np.bincount(owner, minlength=len(symbols)), kind="stable")
     charted = np.union1d(busiest[:SYMBOLS], trips["owner"])
-    shown = _shown_fills(trips, trip_of, np.isin(owner, charted), held.time[at])
-    kept = _kept_rows(held, charted, trips, at[shown])
+    real = (fills["reason"] != OPEN).to_numpy()
+    shown = _shown_fills(trips, trip_of, real & np.isin(owner, charted), held.time[at])
+    kept = _kept_rows(held, charted, trips.head(DETAILED), at[shown])
     row_edges = np.searchsorted(held.owner[kept], [*charted, len(symbols)])
     # A symbol's last row stands for itself, and not for the uncharted symbols after it.
     stops = np.minimum([*kept[1:], len(held.time)], held.edges[held.owner[kept] + 1])
@@ -71,56 +67,60 @@ def trades(analysis: Analysis) -> Trades:
         grid = np.linspace(levels[0], levels[-1], MAX_LEVELS - 1)
         levels = np.union1d(grid, 0)
     level = np.append(np.searchsorted((levels[1:] + levels[:-1]) / 2, held.level), 0)
-    left_out = np.bincount(np.delete(at, shown), minlength=len(level))
+    left_out = np.bincount(
+        np.delete(at, np.union1d(shown, np.flatnonzero(~real))), None, len(level)
+    )
     skips = SKIPS_BARS * (stops - kept > 1) + SKIPS_FILLS * (
         np.add.reduceat(left_out, spans)[::2] > 0
     )
 
     who = "the targets" if subject(analysis.summary) == "Targets" else "the policy"
     reasons = {name: who if name == "order" else label(name).lower() for name in tables.REASONS}
-    outcome = every.reindex(trip_of[shown])  # NaN for a position that is still open
-    width = _time_width(held.time)
-    data = {
+    reasons[OPEN] = ""
+    trips, marked = trips.sort_index(), fills.iloc[shown]
+    return {
         "rows": {
-            "time": _packed(held.time[kept] / 1000, "f8"),
-            "close": _packed(held.close[kept], "f4"),
-            "low": _packed(np.minimum.reduceat(level, spans)[::2], "u1"),
-            "high": _packed(np.maximum.reduceat(level, spans)[::2], "u1"),
-            "skips": _packed(skips, "u1"),
+            "time": milliseconds(held.time[kept]),
+            "close": floats(held.close[kept]),
+            "low": np.minimum.reduceat(level, spans)[::2].astype("u1"),
+            "high": np.maximum.reduceat(level, spans)[::2].astype("u1"),
+            "skips": skips.astype("u1"),
         },
         "fills": {
-            "row": _packed(np.searchsorted(kept, at[shown]), "u4"),
-            **{k: _packed(fills[k].iloc[shown], "f8") for k in ("price", "quantity", "position")},
-            "reason": _packed(pd.Index(reasons).get_indexer(fills["reason"].iloc[shown]), "u1"),
-            "ends": _packed(fills["profit"].iloc[shown].notna(), "u1"),
-            "profit": _packed(outcome["profit"], "f8"),
-            "gain": _packed(outcome["return"], "f4"),
-            "closedBy": _packed(pd.Index(reasons).get_indexer(outcome["reason"]).clip(0), "u1"),
+            "row": np.searchsorted(kept, at[shown]).astype("i4"),
+            **{key: floats(marked[key]) for key in ("price", "quantity", "position")},
+            "reason": pd.Index(reasons).get_indexer(marked["reason"]).astype("u1"),
+            "ends": marked["profit"].notna().to_numpy("u1"),
+            "trip": trips.index.get_indexer(trip_of[shown]).astype("i4"),
         },
+        "trips": {
+            "symbol": np.searchsorted(charted, trips["owner"]).astype("i4"),
+            **{key: milliseconds(held.time[trips[key]]) for key in ("opened", "closed")},
+            "bars": (trips["closed"] - trips["opened"]).to_numpy("i4"),
+            **{key: trips[key].to_numpy("f8") for key in ("profit", "costs")},  # to the cent
+            **{key: floats(trips[key]) for key in ("size", "entry", "exit")},
+            "gain": floats(trips["return"]),
+            "long": trips["long"].to_numpy("u1"),
+            "reason": pd.Index(reasons).get_indexer(trips["reason"]).astype("u1"),
+        },
+        "symbols": [symbols[i] for i in charted],
         "edges": row_edges.tolist(),
         "levels": levels.tolist(),
         "reasons": list(reasons.values()),
-        "timeWidth": width,
+        "margin": margin,
         "first": int(np.searchsorted(charted, busiest[0])),
         "colours": charts.COLOURS,
         "folds": charts.fold_marks(analysis),
     }
 
-    def when(rows: pd.Series) -> list[str]:
-        texts = np.datetime_as_string(held.time[rows].astype("M8[us]"))
-        return [text[:width].replace("T", " ") for text in texts]
 
-    table = trips.assign(
-        symbol=[symbols[i] for i in trips["owner"]],
-        chart=np.searchsorted(charted, trips["owner"]),
-        bars=trips["closed"] - trips["opened"],
-        opened_at=when(trips["opened"]),
-        closed_at=when(trips["closed"]),
-        closed_by=[reasons[name].capitalize() for name in trips["reason"]],
-        start=np.searchsorted(kept, trips["start"], "right") - 1,
-        **{key: np.searchsorted(kept, trips[key]) for key in ("opened", "closed", "end")},
-    ).sort_values(["opened_at", "first"])
-    return Trades(data, [symbols[i] for i in charted], table.to_dict("records"), width > 10)
+def _fills(analysis: Analysis) -> tuple[pd.DataFrame, np.ndarray]:
+    """With one more to end each open trade; and the index of each one's symbol."""
+    ends = open_trades(analysis.backtest, analysis.trades).assign(reason=OPEN)
+    fills = pd.concat([analysis.trades[analysis.trades["filled"]], ends])
+    owner = pd.Index(analysis.backtest.scenario.symbols).get_indexer(fills["symbol"])
+    order = np.argsort(owner, kind="stable")
+    return fills.iloc[order].reset_index(drop=True), owner[order]
 
 
 def _held(analysis: Analysis, owner: np.ndarray, times: np.ndarray) -> tuple[_Held, np.ndarray]:
@@ -146,18 +146,19 @@ def _held(analysis: Analysis, owner: np.ndarray, times: np.ndarray) -> tuple[_He
 
 
 def _listed(trips: pd.DataFrame, closed: np.ndarray) -> pd.DataFrame:
-    """The worst, the best and the latest in turn, with their `rank` in that order."""
+    """The open ones, then the worst, the best and the latest in turn, by their `rank`."""
     measures = (trips["profit"], -trips["profit"], pd.Series(-closed))
     rank = np.min([measure.rank(method="first") for measure in measures], axis=0)
-    return trips.assign(rank=rank).sort_values("rank", kind="stable").head(TRIPS)
+    rank[trips["reason"] == OPEN] = 0
+    return trips.assign(rank=rank + 1).sort_values("rank", kind="stable").head(TRIPS)
 
 
 def _shown_fills(
     trips: pd.DataFrame, trip_of: np.ndarray, charted: np.ndarray, time: np.ndarray
 ) -> np.ndarray:
-    """The first and last of each listed round trip, then the others by its rank, or the latest."""
+    """The first and last of each detailed round trip, then the others by rank, or the latest."""
     rank = trips["rank"].reindex(trip_of).fillna(np.inf).to_numpy(copy=True)
-    rank[trips[["first", "last"]].to_numpy().ravel()] = 0
+    rank[trips[["first", "last"]].head(DETAILED).to_numpy().ravel()] = 0
     order = np.lexsort((-time, rank))
     return np.sort(order[charted[order]][:FILLS])
 
@@ -183,14 +184,3 @@ def _kept_rows(
         need[changes] = 0
     order = rows[np.lexsort((-held.time[rows], need[rows]))]
     return np.sort(order[: max(ROWS, np.count_nonzero(need == 0))])
-
-
-def _time_width(time: np.ndarray) -> int:
-    """The characters of an ISO time that tell these apart: to the day, the minute or the second."""
-    units = {10: 86_400_000_000, 16: 60_000_000, 19: 1_000_000}
-    return next((width for width, unit in units.items() if not (time % unit).any()), 23)
-
-
-def _packed(values: np.ndarray | pd.Series, kind: str) -> list[str]:
-    with np.errstate(over="ignore"):
-        return [kind, base64.b64encode(np.asarray(values).astype(f"<{kind}").tobytes()).decode()]

@@ -10,6 +10,7 @@ import pandas as pd
 from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.evaluation.backtest import fill_costs
 from rllib_masked_trading.evaluation.backtest.currencies import currency_effects
+from rllib_masked_trading.evaluation.backtest.open_trades import open_trades
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.passive import baselines
 from rllib_masked_trading.evaluation.curve import Curve
@@ -49,6 +50,7 @@ def analyse(
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
     profitable = bool(found and found.p_profit <= evidence.LEVEL)
+    still_open = open_trades(backtest, trades)["profit"]
     tuned, leads = lead.against_baselines(backtest, training_bars)
     others |= tuned
     figures = {
@@ -63,6 +65,8 @@ def analyse(
         **curve.figures(),
         "sharpe_interval": list(found.sharpe_interval) if found else None,
         **trade_figures(trades),
+        "open_trades": len(still_open),
+        "open_profit": still_open.sum(),
         **_cost_figures(backtest, trades),
         "largest_leverage": backtest.largest_leverage,
         "liquidations": int(trades["reason"].isin(["liquidation", "ruin"]).sum()),
@@ -110,6 +114,7 @@ def trade_figures(trades: pd.DataFrame) -> Summary:
         {
             "trades": trades["filled"].sum(),
             "unfilled": (~trades["filled"]).sum(),
+            "unfilled_by": trades["cause"].value_counts().to_dict(),
             "exits": exits.value_counts().to_dict(),
             "round_trips": len(gains),
             "win_rate": (gains > 0).mean(),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest
+from rllib_masked_trading.evaluation.labels import label
 from rllib_masked_trading.evaluation.statistics import collapse
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
 from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
@@ -23,10 +24,10 @@ CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 def judge(figures: Summary, backtest: Backtest) -> Summary:
     """`edge`, a one-line `verdict`, and the `reason` for it."""
     whose = "The targets" if figures["kind"] == "targets" else "The policy"
-    held = "equal weights, held," if "book" in figures else "buy-and-hold"
+    held = "an equal-weight buy-and-hold" if "book" in figures else "buy-and-hold"
     result = (
         f"{whose} returned {percent(figures['total_return'])} after costs, and {held} "
-        f"{percent(figures['baselines']['buy_and_hold']['total_return'])}."
+        f"returned {percent(figures['baselines']['buy_and_hold']['total_return'])}."
     )
     doubt = " ".join(
         filter(None, [_look_ahead(figures), _doubt(figures) or _wicks(figures, backtest)])
@@ -42,9 +43,9 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
         f"({p_value(found['p_timing'])})."
     )
     if (look := figures["test_looks"] or 0) > 1:
-        reason += f" Both pass the stricter test of look {look} at this run."
+        reason += f" Both pass the stricter threshold for look {look} at the test data."
     if trusted := ", ".join(map(repr, figures["suspect_columns"])):
-        reason += f" It rests on trusting {trusted}, which would otherwise look like look-ahead."
+        reason += f" This relies on trusting {trusted}, which shows signs of look-ahead."
     if figures["kind"] == "targets":
         reason += " That holds only if the targets were fixed without seeing these bars."
     return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason} | needed
@@ -100,11 +101,11 @@ def _doubt(figures: Summary) -> str | None:
     if not found:
         return f"That is too short to test: it takes {MIN_RETURNS + 1} bars."
     if figures["constant_policy"] and "book" in figures:
-        return "Keeping the same names is one decision, which cannot tell skill from chance."
+        return "Keeping the same names is one decision, too few to tell skill from chance."
     if figures["constant_policy"]:
-        return "Holding one level earns what the market gives, which is not an edge."
+        return "Holding one position earns only the market's return, which is not an edge."
     if figures["trades"] < MIN_TRADES:
-        return f"Under {MIN_TRADES} trades cannot tell skill from chance."
+        return f"With fewer than {MIN_TRADES} fills, skill cannot be told from chance."
     look = figures["test_looks"]
     if found["p_profit"] > level(look):
         return f"Chance alone could give that profit ({_short_of(found['p_profit'], look)})."
@@ -121,7 +122,7 @@ def _short_of(p: float, look: int | None) -> str:
     found, needed = (np.format_float_positional(v, 3, fractional=False) for v in (p, level(look)))
     if not look or look == 1:
         return f"{p_value(p)}; an edge needs {needed} or less"
-    return f"p = {found}; this is look {look} at the run, at which an edge needs {needed} or less"
+    return f"p = {found}; on look {look} at the test data, an edge needs {needed} or less"
 
 
 def judge_sweep(test: Summary, sweep: Summary) -> Summary:
@@ -173,8 +174,13 @@ def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     if not passes(figures) and (collapsed := collapse.warning(backtest)):  # an edge may be rare
         found.append(collapsed)
     if figures["blocked"] and figures["kind"] == "targets":
-        names = ", ".join(figures["blocked_by"])
-        found.append(f"Not traded: {count(figures['blocked'], 'target')}, blocked by {names}.")
+        blocked = count(figures["blocked"], "target")
+        found.append(f"The rules blocked {blocked}: {_tally(figures['blocked_by'])}.")
     if figures["unfilled"]:
-        found.append(f"Unfilled: {count(figures['unfilled'], 'order')}; see trades.parquet.")
+        orders = count(figures["unfilled"], "order")
+        found.append(f"{orders} did not fill: {_tally(figures['unfilled_by'])}.")
     return found
+
+
+def _tally(times: dict[str, int]) -> str:
+    return ", ".join(f"{label(cause).lower()} ({own:,})" for cause, own in times.items())

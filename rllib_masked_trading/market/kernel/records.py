@@ -194,6 +194,7 @@ class Fills:
     rebalance: bool  # set by the caller: a target that is the present level is an order too
     cut: Annotated[int, np.int8]  # indexes `cuts.CUTS`: the limit that sized `order_*`, if any
     exit: Annotated[int, np.int8]  # indexes `exits.EXITS`
+    cause: Annotated[int, np.int8]  # of `unfilled`; indexes `blocking.CAUSES`, then `cuts.CUTS`
 
 
 class Limits:

@@ -4,6 +4,7 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.market.kernel import exits
 from rllib_masked_trading.market.kernel.ledger import (
     ROUNDING,
+    can_fill,
     equity_at,
     is_exit,
     sells_todays_purchase,
@@ -43,6 +44,9 @@ WANT_FLAT = UNIVERSE | FLAT_DURING | MUST_EXIT
 # The other bits of `Bar.leave` are `flat_during`'s too. The bar began too late for any position.
 # T+1 would hold a purchase into the window: one ordered at its close, or one filled in it.
 BEGAN_LATE, NO_BUY_AFTER, NO_BUY_DURING = (1 << len(LEAVING) + bit for bit in range(3))
+# Why an order did not fill: a forced exit came first, or the rule of the bit before its place here.
+CAUSES = ("", *RULES, "can_trade", "reduce_only")
+CAN_TRADE, REDUCE_ONLY, CUT = (1 << len(RULES) + bit for bit in range(3))
 
 
 def rule_names(bits: int) -> list[str]:
@@ -100,6 +104,16 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
 def too_late(bar: Bar, quantity: float) -> bool:
     """Whether a rule that wants the name flat forbids growing to `quantity` during this bar."""
     return bar.leave & (UNIVERSE | MUST_EXIT | BEGAN_LATE | NO_BUY_DURING * (quantity > 0)) != 0
+
+
+@inlined
+def fill_rules(account: Account, bar: Bar, quantity: float, terms: Terms) -> int:
+    """What the exchange forbids during this bar: `can_fill`, with its cause."""
+    if can_fill(account, bar, quantity, terms):
+        return 0
+    if not bar.can_trade:
+        return CAN_TRADE
+    return CAN_BUY if quantity > account.quantity else T_PLUS_ONE if bar.can_sell else CAN_SELL
 
 
 @inlined

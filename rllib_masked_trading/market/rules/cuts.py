@@ -22,6 +22,7 @@ from rllib_masked_trading.market.kernel.ledger import (
 )
 from rllib_masked_trading.market.kernel.records import Account, Bar, Claim, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import fills_now, is_running
+from rllib_masked_trading.market.rules.blocking import CUT
 from rllib_masked_trading.market.rules.limits import Room, drop_order, limits_risk
 
 CUTS = (
@@ -97,7 +98,7 @@ def plan_cuts(
         left = after
     for k in range(len(accounts)):
         if claims[k].cut and claims[k].quantity == accounts[k].quantity:  # no order is left
-            drop_order(fills[k], True)
+            drop_order(fills[k], CUT << int(claims[k].cut))
         elif claims[k].cut:
             fills[k].order_quantity, fills[k].cut = claims[k].quantity, claims[k].cut
 

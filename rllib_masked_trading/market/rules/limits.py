@@ -229,8 +229,10 @@ def cancel_misfits(
         claim.lot = lot(bars[k].open, bars[k].time) if causes else MODULUS
         loser = min(loser, claim.lot)
     for k in range(len(accounts)):
-        if room.claims[k].grows and room.claims[k].lot == loser:
-            drop_order(fills[k], True)
+        claim = room.claims[k]
+        if claim.grows and claim.lot == loser:
+            causes = _adds_to(room, claim, accounts[k].quantity * bars[k].open) & bits
+            drop_order(fills[k], causes if causes else bits)
     return True
 
 
@@ -242,8 +244,12 @@ def hide_open_bars(room: Room, bars: Sequence[Bar], times: int) -> None:
 
 
 @inlined
-def drop_order(fills: Fills, unfilled: bool) -> None:
-    fills.pending, fills.unfilled = False, unfilled
+def drop_order(fills: Fills, causes: int) -> None:
+    """`causes` are bits of rules, and the first is recorded. With none, it had nothing to trade."""
+    cause = int(causes != 0)
+    while cause and not causes >> cause - 1 & 1:
+        cause += 1
+    fills.pending, fills.unfilled, fills.cause = False, causes != 0, cause
     fills.order_quantity = fills.order_fee = 0.0
 
 

@@ -25,7 +25,7 @@ from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts, output
-from rllib_masked_trading.evaluation.report.about import Origin
+from rllib_masked_trading.evaluation.report.about import Origin, ends_within
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.statistics.summary import analyse, json_ready
@@ -277,6 +277,7 @@ def _conclude(
         {
             "fold": i + 1,
             **{name: [iso_time(time) for time in times] for name, times in fold.items()},
+            "bars": {name: ends_within(shared.bars.time, times) for name, times in fold.items()},
             "total_return": by_fold[median][i],
             "seed_returns": [returns[i] for returns in by_fold.values()],
             "buy_and_hold": held[i],

@@ -14,7 +14,15 @@ from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics.likely import likely_ranges
-from rllib_masked_trading.evaluation.wording import Summary, count, number, percent, share, signed
+from rllib_masked_trading.evaluation.wording import (
+    Summary,
+    count,
+    dates,
+    number,
+    percent,
+    share,
+    signed,
+)
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.outputs import local_output
 from rllib_masked_trading.workflows.storage.folders import local_copy
@@ -118,7 +126,7 @@ def _write_page(summary: Summary, live: Curve, backtest: Curve, folder: Path) ->
     top = {"verdict": verdict, "reason": _headline(summary), "warnings": flags + summary["notes"]}
     facts = {
         "Broker": summary["broker"],
-        "Bars": f"{summary['first']} to {summary['bar']}",
+        "Bars": dates([summary["first"], summary["bar"]]),
         "Orders": f"{summary['orders']:,}; {summary['unfilled_orders']:,} did not fill completely",
         "Policies": ", ".join(summary["policies"]),
     }
@@ -132,6 +140,6 @@ def _write_page(summary: Summary, live: Curve, backtest: Curve, folder: Path) ->
         causes=CAUSES,
         figures=FIGURES,
         equity=charts.runs({"Live": live, "Backtest": backtest}),
-        scripts=["plotly", "page.js"],
+        scripts=[],
     )
     write_file(Path(summary["report"]), page.encode())

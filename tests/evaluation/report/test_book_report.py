@@ -157,28 +157,51 @@ def test_ruin_is_the_books_and_leaves_nothing_to_delist():
 def test_the_page_shows_the_book_and_names_stay_text(messy, tmp_path):
     write_analysis(messy, tmp_path)
     page, closes = Page(tmp_path / "report.html"), pd.read_parquet(tmp_path / "book.parquet")
-    assert {"Equal weight, held", "Equal weight, rebalanced", "Random legal books"} < {*page.texts}
-    assert {"Picking names", "Long", "Short", "No group", "Most names held"} < {*page.texts}
-    assert page.texts.count(HOSTILE) == 3  # to choose its chart, as a group, and as a name
+    assert {"Equal weight, held", "Equal weight, rebalanced", "Random portfolios"} < {*page.texts}
+    assert {"Picking names", "Long", "Short", "No group", "Limit on names held"} < {*page.texts}
+    assert page.texts.count(HOSTILE) >= 4  # for its chart and its trades, as a group, as a name
     assert not [tag for tag, attributes in page.tags if "src" in attributes]
     lines = {line["name"]: line["y"] for line in page.charts[1]["data"]}
     for name, column in {"Gross": "gross", "Net": "net", "Names held": "names"}.items():
         assert lines[name] == approx(closes[column].to_numpy(), abs=1e-6)
-    assert not any("<" in name for name in page.charts[2]["layout"]["yaxis"]["ticktext"])
     shown = Console(file=io.StringIO(), width=200)
     shown.print(console.render(messy.summary))
     assert "Equal weight, rebalanced" in shown.file.getvalue()
     assert "from picking names" in shown.file.getvalue()
 
 
-def test_the_heat_map_sums_to_the_net_weight_and_is_bounded(messy, monkeypatch):
-    net = messy.backtest.log.book.closes["net"]
-    monkeypatch.setattr(book_charts, "COLUMNS", len(net))
-    cells = book_charts.holdings(messy.backtest)["data"][0]["z"]
-    assert np.sum(cells, 0) == approx(net, abs=0.002)
-    monkeypatch.setattr(book_charts, "COLUMNS", 10)
-    monkeypatch.setattr(book_charts, "ROWS", 3)
-    assert np.shape(book_charts.holdings(messy.backtest)["data"][0]["z"]) == (3, 10)
+def test_the_holdings_sum_to_the_net_weight_and_are_bounded(messy, monkeypatch):
+    closes = messy.backtest.log.book.closes
+    for most in (closes["names"].sum() + len(closes), 100):
+        monkeypatch.setattr(book_charts, "WEIGHTS", most)
+        held = book_charts.holdings(messy.backtest)
+        first = held["closes_left_out"]
+        assert len(held["units"]) <= most and bool(first) == (most == 100)
+        net = np.bincount(held["step"], held["units"] * held["unit"], len(held["time"]))
+        assert net == approx(closes["net"][first:], abs=3e-5)
+
+
+def test_open_and_closed_trades_sum_to_the_books_profit(messy):
+    summary = messy.summary
+    assert summary["open_trades"] == messy.backtest.log.book.closes["names"][-1] > 0
+    assert summary["open_profit"] + messy.trades["profit"].sum() == approx(
+        summary["book"]["profit"]
+    )
+
+
+def test_an_unfilled_order_gives_its_cause(tmp_path):
+    bars = panel(A=[10, 10, 10], B=[10, 10, 10], C=[10, 10, (5, 5, 5, 5)], D=[10, 10, 10])
+    late = bars["timestamp"] == bars["timestamp"].max()
+    bars["can_buy"] = ~(late & (bars["symbol"] == "A"))
+    bars["can_short"] = ~(late & (bars["symbol"] == "B"))
+    levels = {"A": [None, 0.5], "B": [None, -0.5], "C": [0.5, -0.5], "D": [0.5]}
+    analysis = book(bars, {"max_gross": 9}, rules={"stop_loss": 0.1}, **levels)
+    causes = analysis.trades.dropna(subset="cause").set_index("symbol")["cause"]
+    assert causes.to_dict() == {"A": "can_buy", "B": "can_short", "C": "stop_loss"}
+    write_analysis(analysis, tmp_path)
+    texts = Page(tmp_path / "report.html").texts
+    assert texts[2].startswith("3 orders did not fill: no buying on that bar (1), no shorting")
+    assert {"No buying on that bar", "No shorting on that bar"} < set(texts)
 
 
 @pytest.fixture(scope="module")
@@ -238,4 +261,4 @@ def test_one_book_passes_between_the_policies_of_a_walk_forward(ranked, monkeypa
 def test_a_book_with_little_to_show_has_a_page(bars):
     analysis = book(bars, A=[-0.5])
     assert not analysis.summary["edge"] and analysis.summary["sharpe"] is not None
-    assert "What the book held" in render_page(analysis, learning={})
+    assert "On average the book held" in render_page(analysis, learning={})

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from rllib_masked_trading import Experiment, __version__, backtest
+from rllib_masked_trading import Experiment, __version__, backtest, load_bars
 from rllib_masked_trading.evaluation.report.output import write_analysis
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.workflows.compare import compare
@@ -19,6 +19,7 @@ from tests.policies import random_policy
 
 pytestmark = pytest.mark.slow
 CHART = "document.querySelector('#trades .chart')"
+PICKER = "[aria-label=Symbol]"
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_a_markers_hover_says_why_its_trade_lost(page):
 
 
 def test_round_trips_sort_by_figures_and_by_text(page):
-    assert rows(page).iloc[0].to_dict() == {
+    assert rows(page).iloc[-1].to_dict() == {
         **{"Opened": "2024-01-22", "Closed": "2024-01-23", "Bars": "1", "Side": "Long"},
         **{"Profit": "-6,000.00", "Return": "-6.00%", "Closed by": "Stop loss", "Costs": "0.00"},
         **{"Size": "1,000", "Entry": "100.000", "Exit": "94.0000"},
@@ -95,7 +96,7 @@ def test_a_row_zooms_the_chart_and_the_line_is_drawn_at_the_level_held(page, sma
     whole = dates_shown(page)
     page.locator(".trips tr", has_text="Short").click()
     assert dates_shown(page) == list(pd.to_datetime(["2024-01-31", "2024-03-03"], utc=True))
-    assert "Showing 2024-01-31 to 2024-03-03." in page.inner_text("#trades")
+    assert ", 2024-01-31 to 2024-03-03." in page.inner_text("#trades")
     ticks = {
         tick.text_content(): (box := tick.bounding_box())["y"] + box["height"] / 2
         for tick in page.locator("#trades .y2tick text").all()
@@ -109,7 +110,7 @@ def test_a_row_zooms_the_chart_and_the_line_is_drawn_at_the_level_held(page, sma
     for day, account in enumerate(small.steps["account"][30:62]):
         y = ticks["0%"] + account["level"] * (ticks["100%"] - ticks["0%"])
         assert page.evaluate(on_line, [area["x"] + area["width"] * (day + 0.5) / 32, y]), day
-    page.get_by_role("button", name="Whole period").click()
+    page.click("#trades :text('Whole period')")
     assert dates_shown(page) == whole
 
 
@@ -153,17 +154,130 @@ def test_the_position_is_true_at_every_zoom_of_a_long_history(browser, million):
     trades = pd.read_parquet(folder / "trades.parquet", columns=["symbol", "profit"])
     worst = trades.loc[trades["profit"].idxmin()]
     with opened(browser, folder / "report.html") as page:
-        assert position_is_true(page, levels[page.inner_text("option:checked")]) == "band"
+        assert position_is_true(page, levels[page.inner_text(f"{PICKER} option:checked")]) == "band"
         page.click(".trips th:has-text('Profit')")
         row = page.locator(".trips tbody tr").first
         assert f"{worst['profit']:,.2f}" in row.inner_text()
         row.click()
-        assert page.inner_text("option:checked") == worst["symbol"]
+        assert page.inner_text(f"{PICKER} option:checked") == worst["symbol"]
         kinds = [position_is_true(page, levels[worst["symbol"]])]
         for _ in range(4):
-            page.click("[data-zoom='4']")
+            page.click("#trades [data-zoom='4']")
             kinds.append(position_is_true(page, levels[worst["symbol"]]))
         assert (kinds[0], kinds[-1]) == ("line", "band")
+
+
+def test_a_tap_on_a_marker_labels_it_and_keeps_the_zoom(browser, small):
+    with opened(browser, small.report, viewport=PHONE, is_mobile=True, has_touch=True) as page:
+        page.locator(".trips tr", has_text="Stop loss").locator("th").tap()
+        zoomed = dates_shown(page)
+        page.locator("#trades .scatterlayer .point").last.tap(force=True)
+        page.wait_for_timeout(400)  # in which a second tap would make a double one
+        assert dates_shown(page) == zoomed
+        lines = page.locator("#trades .hovertext tspan.line").all_text_contents()
+        assert lines[:2] == ["Sell 1,000 at 94", "2024-01-23"]
+
+
+@pytest.fixture(scope="module")
+def thirty(tmp_path_factory):
+    """A book that holds at most 8 of 30 names, and changes them every few days."""
+    bars, random = (
+        load_bars("synthetic:random-walk?symbols=30&bars=2600&interval=1d"),
+        np.random.default_rng(0),
+    )
+    levels = random.choice([np.nan, 0, 0.1, -0.1], len(bars), p=[0.7, 0.25, 0.03, 0.02])
+    targets = bars[["timestamp", "symbol"]].assign(target=levels)
+    experiment = Experiment(data={"source": bars}, book={"max_names": 8})
+    return backtest(experiment, targets=targets, out=tmp_path_factory.mktemp("thirty"))
+
+
+@pytest.fixture(scope="module")
+def thirty_page(browser, thirty):
+    with opened(browser, thirty.report) as page:
+        yield page
+
+
+def test_the_holdings_on_a_date_are_those_of_its_close(thirty_page, thirty):
+    page, steps = thirty_page, pd.read_parquet(thirty.report.parent / "steps.parquet")
+    steps["weight"] = steps["account"].str["quantity"] * steps["close"] / steps["equity"]
+    steps["day"] = steps["timestamp"].dt.strftime("%Y-%m-%d")
+    days, held = steps["day"].unique(), steps[steps["weight"] != 0]
+
+    def is_listed(day):
+        cells = page.locator("#holdings tbody tr > *").all_inner_texts()
+        own = held[held["day"] == day].set_index("symbol")["weight"].map("{:+.2%}".format)
+        assert dict(zip(cells[::2], cells[1::2], strict=True)) == own.to_dict()
+        return f"At the close of {day}" in page.inner_text(".held")
+
+    assert is_listed(days[-1])
+    for day in days[::250]:
+        page.fill("#holdings input", day)
+        assert is_listed(day)
+    assert "thinned" in page.inner_text("#holdings .caption")
+    for _ in range(3):
+        page.click("#holdings :text('Zoom in')")
+    first, last = re.findall(r"[\d-]{10}", caption := page.inner_text("#holdings .caption"))
+    cells = page.locator("#holdings .barlayer .point")
+    assert "Each cell is one close" in caption
+    assert cells.count() == held["day"].between(first, last).sum()
+    for cell in (cells.nth(20), cells.nth(70)):
+        cell.click(force=True)
+        cell.hover(force=True, position={"x": 3, "y": 3})
+        day = page.input_value("#holdings input")
+        label = page.locator("#holdings .hovertext", has_text=day)
+        label.wait_for()
+        name, words = label.locator("tspan.line").all_text_contents()
+        weight = held.set_index(["symbol", "day"])["weight"][name, day]
+        assert words == f"{day}: {weight:+.2%}" and is_listed(day)
+
+
+def test_a_thinned_line_says_so_and_shows_each_bar_when_zoomed_in(thirty_page, thirty):
+    box = thirty_page.locator(".timeline").first
+    assert "thinned" in box.locator(".caption").inner_text()
+    box.get_by_text("Zoom in", exact=True).click()
+    box.get_by_label("Later").click()
+    x, y = box.locator(".chart").evaluate("chart => [chart.data.at(-1).x, chart.data.at(-1).y]")
+    assert "thinned" not in box.locator(".caption").inner_text()
+    assert len(y) > 600 and y == approx(thirty.equity[x[0] : x[-1]].to_numpy())
+
+
+def test_round_trips_are_all_there_by_name_and_date(thirty_page, thirty):
+    page, summary = thirty_page, thirty.summary
+    assert summary["round_trips"] > 2000 and summary["open_trades"]
+    assert page.inner_text(".found").startswith(f"{summary['round_trips']:,} closed trades")
+    assert (rows(page)["Closed by"] == "Still open").sum() == summary["open_trades"]
+    page.click(".more")
+    assert len(rows(page)) == 400
+    ended = thirty.trades.dropna(subset="profit")
+    name = ended["symbol"].iloc[-1]
+    days = ended[ended["symbol"] == name]["timestamp"].dt.strftime("%Y-%m-%d").tolist()[10:15]
+    page.select_option("#trips select", label=name)
+    page.fill("[name=from]", days[0])
+    page.fill("[name=to]", days[-1])
+    listed = rows(page)
+    assert set(listed["Symbol"]) == {name} and set(days) <= set(listed["Closed"])
+    assert (listed["Opened"] <= days[-1]).all() and (listed["Closed"] >= days[0]).all()
+
+
+def test_the_picker_and_the_chart_name_one_symbol_also_after_back(thirty_page, thirty):
+    page, closes = thirty_page, thirty.steps.set_index(["symbol", "timestamp"])["close"]
+
+    def symbol_shown():
+        name = page.inner_text(f"{PICKER} option:checked")
+        x, y = page.evaluate(f"[{CHART}.data[0].x[0], {CHART}.data[0].y[0]]")
+        assert y == approx(closes[name, pd.Timestamp(x, tz="UTC")])
+        assert page.text_content("#trades .legendtitletext") == name
+        return name
+
+    page.click("#trades :text-is('Zoom in')")
+    zoomed, first = dates_shown(page), symbol_shown()
+    other = next(name for name in thirty.summary["symbols"] if name != first)
+    page.select_option(PICKER, label=other)
+    assert symbol_shown() == other and dates_shown(page) == zoomed
+    page.goto("about:blank")
+    page.go_back()
+    settle(page)
+    symbol_shown()
 
 
 @pytest.fixture(scope="module")
@@ -191,9 +305,9 @@ def test_the_top_says_what_the_report_is_about(book_page, book):
     found = facts(book_page)
     assert result.report.parent.name in book_page.inner_text("header")
     assert HOSTILE in found["Symbols"] and found["Data"] == "DataFrame"
-    assert found["Costs"].startswith("Fee 1 bps; least fee 2; slippage 1 bps; borrowing 0.5% a")
+    assert found["Costs"].startswith("Fee 1 bps; minimum fee 2; slippage 1 bps; borrowing 0.5% a")
     assert found["Rules"] == "Minimum hold 2 bars; stop loss 3%; drift past a limit 2%"
-    assert found["Book"] == "One pool of cash; most names held 3"
+    assert found["Book"] == "One pool of cash; limit on names held 3"
     assert found["Fingerprint"] == policy.fingerprint and found["Version"].endswith(__version__)
     dates = re.findall(r"[\d-]{10}", found["Training"] + found["Validation"] + found["Test"])
     assert len(dates) == 6 and dates == sorted(dates) and dates[-1] == result.summary["last"][:10]
@@ -206,7 +320,7 @@ def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_
     own = steps[steps["symbol"] == gone["symbol"]].set_index("timestamp")["account"]
     held = own.map(lambda account: account["level"])
     held = held.combine_first(pd.Series([0], [gone["timestamp"]])).sort_index()
-    page.select_option("select", label=gone["symbol"])
+    page.select_option(PICKER, label=gone["symbol"])
     whole = dates_shown(page)
     assert position_is_true(page, held) == "line"
     area = page.locator("#trades .nsewdrag").first
@@ -216,11 +330,14 @@ def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_
     page.mouse.up()
     start, end = dates_shown(page)
     assert whole[0] < start < end < whole[1] and position_is_true(page, held) == "line"
-    assert f"Showing {start:%Y-%m-%d}" in page.inner_text("#trades")
+    assert f"Showing {gone['symbol']}, {held[start:].index[0]:%Y-%m-%d}" in page.inner_text(
+        "#trades"
+    )
     area.dblclick(position={"x": 200, "y": 99})
     page.wait_for_function(f"!{CHART}.layout.xaxis.range[0].startsWith('{start:%Y-%m-%d}')")
     assert dates_shown(page) == whole
-    profits = rows(page)["Profit"].str.replace(",", "").astype(float)
+    listed = rows(page).query("`Closed by` != 'Still open'")
+    profits = listed["Profit"].str.replace(",", "").astype(float)
     assert sorted(profits) == approx(sorted(trades["profit"].dropna()), abs=0.006)
 
 
@@ -234,6 +351,9 @@ def test_it_reads_on_a_phone_in_the_dark_and_prints_light(book_page):
     page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
     assert fits(page, 390)
+    months = [cell.bounding_box() for cell in page.locator(".months [data-month]").all()]
+    assert len(months) >= 12 and all(0 < box["x"] < 390 - box["width"] for box in months)
+    page.locator("#trips .cue").wait_for()
     assert lightness(page, "section", "backgroundColor") < 0.2
     assert all(lightness(page, *text) > 0.6 for text in texts)
     assert page.locator(".main-svg").first.evaluate("svg => svg.style.background").endswith(" 0)")
@@ -268,3 +388,6 @@ def test_a_comparison_on_a_phone(browser, small, tmp_path):
         assert fits(page, 390)
         assert page.locator(".legendtext").all_text_contents() == [f"{name[:29]}…", "Run 2"]
         assert name in page.inner_text("main") and "Stop loss" in page.inner_text("main")
+        assert facts(page)["Symbols"] == HOSTILE and "Costs" not in facts(page)
+        differing = page.inner_text("#differing")
+        assert "Fee 1 bps; slippage 1 bps" in differing and "Stop loss 6%" in differing

@@ -6,10 +6,12 @@ import pandas as pd
 import pytest
 from rich.console import Console
 
+from rllib_masked_trading import Experiment, backtest
 from rllib_masked_trading.evaluation.backtest.round_trips import round_trips
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.report.charts import scores_by_setting, steps, thin
+from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
 from rllib_masked_trading.evaluation.report.console import render
+from rllib_masked_trading.evaluation.report.messages import without_folders
 from rllib_masked_trading.evaluation.report.output import read_history, write_analysis
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.evaluation.markets import FREE, frame, trade
@@ -46,7 +48,7 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
     assert list(lines) == [
         "Buy and hold",
         "Flat",
-        "Random legal play",
+        "Random trading",
         "Ridge regression",
         "Trend rule",
         "Policy",
@@ -57,6 +59,7 @@ def test_the_page_opens_with_its_verdict_and_draws_the_real_equity(written):
 def test_the_page_fetches_nothing_and_a_symbol_stays_text(written):
     page = Page(written[0] / "report.html")
     assert not [tag for tag, attributes in page.tags if attributes.keys() & {"src", "href"}]
+    assert (written[0] / "report.html").stat().st_size < 700_000
     assert page.texts.count(HOSTILE) == 2  # at the top, and in the table
     labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2], 0)["data"][0]["x"]
     assert labels[0] == "['&lt;b&gt;x&lt;/b&gt;']"
@@ -81,17 +84,6 @@ def test_round_trips_through_an_addition_a_flip_and_a_position_left_open():
     assert trips["entry"].tolist() == pytest.approx([50_000 / 375, 100, 10])
     assert trips["costs"].tolist() == pytest.approx([750e-6, 750e-6, 0.01])
     assert trips["profit"][0] == pytest.approx(375 * 100 - 50_000)
-
-
-@pytest.mark.parametrize("run", [1, 50], ids=["too many changes", "few"])
-def test_steps_never_show_a_value_that_was_not_held(run):
-    values = np.random.default_rng(0).integers(5, size=50_000 // run).repeat(run)
-    time = np.arange(len(values)) * 60_000_000
-    traces = steps(time, values, "Names")
-    starts = np.array(traces[0]["x"], "M8[us]").astype(int)
-    drawn = [np.take(t["y"], np.searchsorted(starts, time, "right") - 1) for t in traces]
-    assert ((drawn[0] <= values) & (values <= drawn[-1])).all() and len(starts) <= 2001
-    assert [("summary" in t["name"]) for t in traces] == ([True, True] if run == 1 else [False])
 
 
 def test_thinning_keeps_the_ends_and_the_extremes():
@@ -139,6 +131,57 @@ def test_leverage_that_drifts_gets_a_warning_only_if_nothing_cuts_it_back(tmp_pa
 def test_the_page_states_the_borrowing_rates_in_force(tmp_path, account, words):
     _, page, _ = shown(trade(frame([100, 100, 80]), [-1, None, None], account), tmp_path)
     assert f"; borrowing {words}" in page and "past a limit" not in page
+
+
+def test_an_open_trade_is_stated_beside_the_win_rate(tmp_path):
+    bars = frame([100, 100, 99, 99, 99, 120, 130])
+    bars["open"] = bars["low"] = bars["high"] = bars["close"]
+    summary, *texts = shown(trade(bars, [1, 0, None, 1, None, None, None], FREE), tmp_path)
+    assert (summary["round_trips"], summary["win_rate"], summary["open_trades"]) == (1, 0, 1)
+    assert summary["open_profit"] == pytest.approx(1000 * (130 - 99))
+    assert all("1 trade is still open at the end, with a profit of 31,000.00" in t for t in texts)
+
+
+def test_interest_is_no_part_of_an_open_trades_profit():
+    account = FREE | {"interest_rate": 0.5}
+    analysis = analyse(trade(frame([100] * 30 + [90]), [0.5, 0, -0.5, *[None] * 28], account))
+    assert analysis.summary["interest"] > 1000
+    assert analysis.summary["open_profit"] == pytest.approx(-10 * analysis.trades["position"][2])
+
+
+def test_the_worst_month_is_stated(tmp_path):
+    _, page, _ = shown(trade(frame([100] * 35 + [80] * 30 + [88] * 5), [1] * 70, FREE), tmp_path)
+    assert "worst month was February 2024, at -20.0%, and the best was March 2024, at +10" in page
+
+
+def test_warnings_come_first_and_once_and_name_no_folder(tmp_path):
+    source = tmp_path / "my private data" / "bars.csv"
+    source.parent.mkdir()
+    bars = pd.concat([frame([100, 101, 102], name) for name in "ABCDEFGHIJKL"])
+    bars.drop(columns="volume", errors="ignore").to_csv(source, index=False)
+    bars.assign(target=1)[["timestamp", "symbol", "target"]].to_csv(tmp_path / "t.csv", index=False)
+    experiment = Experiment(data={"source": str(source)})
+    report = backtest(experiment, targets=tmp_path / "t.csv", out=tmp_path / "out").report
+    texts = Page(report).texts
+    assert texts[2].startswith("bars.csv: all 12 symbols last to the final bar")
+    assert sum("survivorship" in text for text in texts) == 1
+    assert not any(word in report.read_text() for word in ("private data", str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/home/a b/x.csv, row 3: BTC/USD jumps", "x.csv, row 3: BTC/USD jumps"),
+        ("the bars of ~/x.csv are not BTC/USD's", "the bars of x.csv are not BTC/USD's"),
+        ("/a/dow, with vix from /b/c/v.csv", "dow, with vix from v.csv"),
+        (r"C:\Users\me\x.csv", "x.csv"),
+        ("/data/dow/*.txt", "dow/*.txt"),
+        ("/data/dow/: empty", "dow/: empty"),
+        *((same, same) for same in ("s3://bucket/a/x.csv", "data/x.csv", "/ES, /NQ", "1 / 2 / 3")),
+    ],
+)
+def test_only_this_machines_folders_are_left_out(text, expected):
+    assert without_folders(text) == expected
 
 
 def test_a_liquidation_is_shown(tmp_path):

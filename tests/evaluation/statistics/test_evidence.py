@@ -60,7 +60,7 @@ def test_a_few_lucky_trades_are_no_edge():
     closes = 100 * np.cumprod([1.0] + [1.01] * 50 + [0.99] * 50)
     summary = analyse(trade(frame(closes), [1] * 50 + [-1] * 51)).summary
     assert max(summary["evidence"]["p_profit"], summary["evidence"]["p_timing"]) < 0.001
-    assert not summary["edge"] and "Under 10 trades" in summary["reason"]
+    assert not summary["edge"] and "fewer than 10 fills" in summary["reason"]
 
 
 @pytest.mark.parametrize("count", [1000, 50_000])

@@ -97,7 +97,7 @@ def test_what_is_left_is_in_the_summary_on_the_page_and_in_the_console(leaking, 
     console = Console(file=io.StringIO(), width=300)
     console.print(render(json.loads((tmp_path / "summary.json").read_text())))
     for text in (console.file.getvalue(), "\n".join(Page(tmp_path / "report.html").texts)):
-        assert f"With {HOSTILE!r} blanked" in text and "one bar late" in text
+        assert f"With {HOSTILE!r} held at its mean" in text and "one bar late" in text
         assert f"{late['sharpe']:.2f}" in text and f"{blanked[HOSTILE]['sharpe']:.2f}" in text
 
 

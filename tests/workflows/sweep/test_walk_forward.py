@@ -114,14 +114,19 @@ def test_the_page_and_the_console_show_the_spread(walked):
 
 
 def test_the_chart_marks_each_fold_where_it_starts(walked):
-    times = walked.equity.index
+    times, bars = walked.equity.index, load_bars(SOURCE)["timestamp"]
     with chromium() as browser, opened(browser, walked.report, viewport=PHONE) as page:
         assert fits(page, 390) and facts(page)["Seed"].endswith("the median of 3")
+        assert not {"Training", "Validation", "Test"} & facts(page).keys()
         chart = page.locator(".chart").first
         area = chart.locator(".nsewdrag").bounding_box()
         for fold in walked.summary["walk_forward"]["folds"]:
             label = chart.get_by_text(f"Fold {fold['fold']}").bounding_box()
             share = (pd.Timestamp(fold["test"][0]) - times[0]) / (times[-1] - times[0])
+            for name, (start, end) in ((name, fold[name]) for name in fold["bars"]):
+                own = bars[(bars >= start) & (bars < end)].iloc[[0, -1]]
+                assert list(map(pd.Timestamp, fold["bars"][name])) == own.tolist()
+                assert f"to {own.iloc[1]:%Y-%m-%d}" in page.inner_text("section:has(.folds)")
             assert 0 <= label["x"] - area["x"] - share * area["width"] < 5
 
 

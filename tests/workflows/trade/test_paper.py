@@ -44,7 +44,7 @@ def test_a_year_of_a_book_is_its_backtest_with_a_process_for_each_of_the_first_b
         )
         assert shown["orders"]
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        assert "sqlite3" in imported and not imported & {"ray", "torch", "fastapi", "plotly"}
+        assert "sqlite3" in imported and not imported & {"ray", "torch", "fastapi"}
     follows(Desk(tmp_path / "policy", bars, tmp_path / "desk"), equity, (2, 3, 100, -1))
     report = trade_report(tmp_path / "policy", tmp_path / "desk")
     assert set(report["gap"].values()) == {0} and report["bars"] == len(equity) - 1

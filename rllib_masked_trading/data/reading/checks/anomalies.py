@@ -43,9 +43,9 @@ def survivors(rows: Rows, source: str) -> list[str]:
     if len(ends) < SEVERAL or (ends + steps < ends.max()).any():
         return []
     return [
-        f"{source}: all {len(ends):,} symbols last to the final bar. If they were chosen from "
-        "those that trade today, the failures are missing, and survivorship bias flatters any "
-        "long position"
+        f"{source}: warning: all {len(ends):,} symbols last to the final bar. If they were chosen "
+        "from those that trade today, the failures are missing, and survivorship bias flatters "
+        "any long position"
     ]
 
 

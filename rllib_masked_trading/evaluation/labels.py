@@ -20,9 +20,9 @@ LABELS = {
     "bars_per_year": "Bars a year",
     "fee_bps": "Fee",
     "fee_fixed": "Fee per fill",
-    "fee_min": "Least fee",
-    "fee_max": "Largest fee",
-    "fee_max_bps": "Largest fee, of the value",
+    "fee_min": "Minimum fee",
+    "fee_max": "Maximum fee",
+    "fee_max_bps": "Maximum fee by value",
     "buy_tax_bps": "Tax on purchases",
     "sell_tax_bps": "Tax on sales",
     "slippage_bps": "Slippage",
@@ -43,33 +43,35 @@ LABELS = {
     "max_leverage": "Leverage limit",
     "max_real_leverage": "Real leverage limit",
     "limit_tolerance": "Drift past a limit",
-    "min_order_value": "Smallest order",
+    "min_order_value": "Minimum order",
     "max_step": "Largest change of level",
     "max_volume_share": "Largest share of volume",
     "cooldown_bars": "Cooldown after a stop",
-    "max_trades_per_day": "Most trades a day",
+    "max_trades_per_day": "Limit on trades a day",
     "max_drawdown": "Drawdown limit",
     "flat_during": "Flat window",
     "flat_spare_bars": "Exit before a flat window",
     "timezone": "Time zone",
     "t_plus_one": "No same-day sale",
     "mask_function": "Your own rule",
-    "min_confidence": "Least confidence",
+    "min_confidence": "Minimum confidence",
     "observe_limits": "Sees its limits",
     "book": "One pool of cash",
-    "max_names": "Most names held",
+    "max_names": "Limit on names held",
     "max_gross": "Gross exposure limit",
     "max_net": "Net exposure limit",
     "max_position": "Limit for one name",
     "max_group": "Limit for one group",
     "max_turnover": "Turnover limit",
-    "min_cash": "Least cash",
+    "min_cash": "Minimum cash",
     "max_volatility": "Volatility limit",
     "in_universe": "Outside the universe",
     "must_exit": "Forced exit",
     "can_buy": "No buying on that bar",
     "can_sell": "No selling on that bar",
     "can_short": "No shorting on that bar",
+    "can_trade": "No trading on that bar",
+    "reduce_only": "An exit that would have added to the position",
     "affordability": "Not affordable",
     "exit_due": "An exit was due",
     "no_bar": "No bar to trade",
@@ -147,6 +149,10 @@ def value_of(value: object, key: str, digits: int = 6) -> str:
         parts = [value_of(part, key, digits) for part in value]
         nested = isinstance(value[0], list | tuple)
         return (" to " if times else "; " if nested else ", ").join(parts)
+    if isinstance(value, dict) and last == "by_symbol":
+        return "; ".join(f"{symbol} ({_terms(own)})" for symbol, own in value.items())
+    if isinstance(value, dict) and last == "fx":
+        return ", ".join(f"{name} from {_source(entry)}" for name, entry in value.items())
     if not isinstance(value, int | float):
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         return without_secrets(text) if last == "source" else text
@@ -157,3 +163,12 @@ def value_of(value: object, key: str, digits: int = 6) -> str:
     if last == "seed":
         return str(value)
     return amount(value, digits) + " bps" * last.endswith("_bps")
+
+
+def _terms(own: dict[str, object]) -> str:
+    given = {key: value for key, value in own.items() if value is not None}
+    return ", ".join(f"{label(key).lower()} {value_of(value, key)}" for key, value in given.items())
+
+
+def _source(entry: object) -> str:
+    return value_of(entry.get("source") if isinstance(entry, dict) else entry, "source")
