@@ -10,6 +10,7 @@ from sklearn.linear_model import Ridge
 
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.synthetic import Optimum, expected_gain
+from rllib_masked_trading.evaluation.backtest.engine import replay_in_turn
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
 from rllib_masked_trading.evaluation.baselines import forecasts
 from rllib_masked_trading.evaluation.baselines.tuned import fit, run_tuned
@@ -86,7 +87,10 @@ def test_the_test_period_has_no_say_in_them(book):
     assert before == after and len(before) == 3
 
 
-def test_they_obey_the_rules_and_pay_the_costs():
+def test_they_obey_the_rules_and_pay_the_costs(monkeypatch):
+    with_fills = lambda *given, brief: replay_in_turn(*given)  # noqa: E731
+    monkeypatch.setattr(f"{run_tuned.__module__}.replay_in_turn", with_fills)
+
     def traded(account, rules):
         sections = SECTIONS | {"account": SECTIONS["account"] | account, "rules": rules}
         return tuned(sections, "ridge").backtest.trades_frame()
