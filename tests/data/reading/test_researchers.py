@@ -28,7 +28,10 @@ MORE = " ".join(f"Z{a}{b}" for a in "ABCD" for b in "ABCDEF")
 
 @pytest.mark.parametrize(
     "tickers",
-    ["AAA BBB C LOW", "LOW OPEN", "T V C", MANY, f"{MANY} {MORE}".lower(), "Acme Broad_500 Target"],
+    [
+        *("AAA BBB C LOW", "LOW OPEN", "T V C", MANY, f"{MANY} {MORE}".lower()),
+        *("Acme Broad_500 Target", "DATA A DATE TIME"),
+    ],
 )
 def test_each_column_of_a_table_of_closes_is_a_symbol(load, tickers):
     expected = {name: [10 * i, 10 * i + 1] for i, name in enumerate(tickers.split(), 1)}
@@ -42,7 +45,7 @@ def test_tickers_that_sound_like_fields_under_two_levels(load):
 
 def test_where_columns_may_be_one_symbols_the_setting_says(load, refusal):
     unknown = CLEAN.replace("Open,High,Low,Close,Volume", "Uu,Vv,Ww,Xx,Yy").replace("1222", "1203")
-    for text in (table(["aaa", "c", "low"]), unknown):
+    for text in (table(["aaa", "c", "low"]), table("CHLOTV"), unknown):
         assert "data.wide" in refusal(text)
     assert len(closes(load(table(["aaa", "c", "low"]), wide=True))) == 3
 

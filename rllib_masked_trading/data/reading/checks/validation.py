@@ -221,7 +221,7 @@ def outside_range(rows: Rows, settings: DataSettings) -> str | None:
                 f"{_bar(rows, i)} is outside its bar, low {low[i]:.10g} to high {high[i]:.10g}. "
                 "Set data.outside_range: close-only if only the closes are adjusted, as in "
                 "FinRL's files; widen or drop if these are stray errors"
-            )
+            ) + ". If each column is a symbol, set data.wide" * bool(wrong.all() and len(rows) > 1)
         outside |= wrong
     if settings.outside_range == "drop":
         rows.drop(outside, "having an open or close outside low..high")

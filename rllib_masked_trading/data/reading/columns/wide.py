@@ -82,7 +82,8 @@ def _unflattened(header: list[str]) -> list[tuple[str, str]]:
 
 
 def _times(names: dict[int, str], settings: DataSettings) -> list[int]:
-    """T, DT and DAY are tickers, unless they come first."""
+    """T, DT and DAY are tickers, unless they come first. So are DATA and TIME, unless they repeat
+    the first time's heading or complete it."""
     chosen = (settings.roles.get("timestamp"), settings.roles.get("time"))
     found = [
         i
@@ -93,6 +94,11 @@ def _times(names: dict[int, str], settings: DataSettings) -> list[int]:
             and (i == 0 or len(name.encode()) > 3)
         )
     ]
+    for i in found[1:] if settings.reader_version > 2 else ():
+        name, first = names[i], names[found[0]]
+        is_its_part = name == first or (i - 1 in found and (first.isupper() or name == "TIME"))
+        if re.fullmatch("[A-Z]{4}", name) and not is_its_part and name not in chosen:
+            found.remove(i)
     unnamed = [i for i, name in names.items() if plain(name) in headings.UNNAMED]
     return [*found, *(i for i in unnamed if i == 0 and names[i])] if found else unnamed[:1]
 
