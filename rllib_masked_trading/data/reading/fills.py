@@ -34,7 +34,8 @@ def read_fills(
 ) -> pd.DataFrame:
     """Oldest first: `time` in microseconds, `symbol` (empty if the file has none), `quantity`
     (negative for a sale), `price` and `fee`. `timezone` is that of times that carry none.
-    `by_order`, each also has the client id of its `order`."""
+    `by_order`, each also has the client id of its `order`, and its `side`: 1, -1, or 0 if neither
+    a column nor a minus says."""
     settings = DataSettings(source="fills", timezone=timezone)
     table = frame_table(source) if isinstance(source, pd.DataFrame) else _open(source, settings)
     names = dict(enumerate(table.header))
@@ -69,6 +70,7 @@ def read_fills(
     if by_order:
         ids, which = of["order"].distinct()
         fills["order"] = np.array(ids)[which]
+        fills["side"] = np.sign(fills["quantity"]).clip(upper=int("side" in of))
     fee = np.nan_to_num(numbers(of["fee"], mark)) if "fee" in of else np.zeros(len(fills))
     fills["fee"] = -fee if (fee <= 0).all() else fee  # some brokers write it as a debit
     return fills.sort_values("time", kind="stable", ignore_index=True)

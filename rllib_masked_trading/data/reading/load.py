@@ -46,11 +46,7 @@ class Reading:
 
 def read_bars(settings: DataSettings) -> Bars:
     """The bars of `settings.source`, with its feature columns, flags, context and rates."""
-    return completed(read_source(settings, every_column=False), settings)
-
-
-def completed(reading: Reading, settings: DataSettings) -> Bars:
-    """Its bars if they are sound, with their context and rates."""
+    reading = read_source(settings, every_column=False)
     bars = with_rates(continuous(_sound(reading)), reading.clocks, settings)
     return with_context(bars, reading.clocks, settings)
 

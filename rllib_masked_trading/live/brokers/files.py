@@ -73,14 +73,10 @@ class Files(Broker):
         for client_id, rows in fills.items():
             if not (order := self._orders.get((client_id, "new"))):
                 raise UserError(f"{path} has a fill for {client_id!r}, which is not in {ORDERS}")
-            sizes, times = rows["quantity"].abs(), rows["time"]
-            if order["side"] == "buy" and (rows["quantity"] < 0).any():
-                raise UserError(f"{path} has a sale for {client_id}, which is an order to buy")
-            ended = (sizes == 0) | (sizes.cumsum() >= WHOLE * float(order["quantity"]))
-            if ((times > times[ended].min()) & (sizes > 0)).any():
+            if problem := _misfit(rows, order["side"], float(order["quantity"])):
                 raise UserError(
-                    f"{path} has a fill for {client_id} after that order had ended. Remove it; if "
-                    f"it is real, put the position in {POSITIONS} and pass --accept-positions"
+                    f"{path} has a fill for {client_id} {problem}. Mend it; if it is real, put the "
+                    f"position in {POSITIONS} and pass --accept-positions"
                 )
         return fills
 
@@ -95,6 +91,20 @@ class Files(Broker):
         writer.writerows([*self._orders.values(), row])
         write_file(self._folder / ORDERS, text.getvalue().encode())
         self._orders[ticket.client_id, action] = row
+
+
+def _misfit(fills: pd.DataFrame, side: str, quantity: float) -> str | None:
+    """Why these cannot all be the fills of one order. A desk may round it up to a whole share."""
+    sizes, times = fills["quantity"].abs(), fills["time"]
+    if (fills["side"] == (-1 if side == "buy" else 1))[sizes > 0].any():
+        return f"on the other side of that order to {side}"
+    is_whole = sizes.cumsum() >= WHOLE * quantity
+    late = (times > times[is_whole | (sizes == 0)].min()) | is_whole.shift(fill_value=False)
+    if late[sizes > 0].any():
+        return "after that order had ended"
+    if WHOLE * sizes.sum() > math.ceil(quantity):
+        return f"that brings it to {sizes.sum():.10g}, where {quantity:.10g} were ordered"
+    return None
 
 
 def _read_positions(path: Path) -> dict[str, float]:

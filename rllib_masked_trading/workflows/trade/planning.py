@@ -48,7 +48,7 @@ def plan(router: Router, head: Head, decided: Decided, on_paper: bool) -> None:
             before, after = held[symbol], held[symbol] + quantity
             held[symbol] = after = after if abs(after) > SAME * abs(quantity) else 0.0
             if before and before * after <= 0 and not (on_paper and after):
-                legs += [(0, symbol, -before - router.dust.get(symbol, 0.0)), (2, symbol, after)]
+                legs += [(0, symbol, -before - router.excess.get(symbol, 0.0)), (2, symbol, after)]
             else:  # on paper, a flip comes between the exits and the entries
                 rank = 2 if quantity * before >= 0 else int(before * after < 0)
                 legs.append((rank, symbol, quantity))

@@ -1,6 +1,6 @@
 """Where the latest bars come from, and reading them as the policy's own were read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from rllib_masked_trading.data.bars import (
     same_interval,
 )
 from rllib_masked_trading.data.locations import absolute, overridden
-from rllib_masked_trading.data.reading.load import completed, read_source
+from rllib_masked_trading.data.reading.load import read_bars
+from rllib_masked_trading.data.reading.merging import gather
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.last_bar import Clock, interval_of
@@ -54,9 +55,7 @@ def latest_bars(
         since = min([since, *(head.names[symbol]["time"] for symbol in held)])
         needed = (about["lookback"] + SPARE) * (1 + 2 * ("ranked_symbols" in about))
         source = _download(partial(supplier.bars, symbols), since, now, needed, head.interval)
-    alone = list(head.names or head.symbols or ())
-    name = alone[0] if len(alone) == 1 and not is_book else None
-    return _read(decider, settings, source, head.symbols or (), name)
+    return _read(decider, settings, source, head)
 
 
 def clock_of(about: Json, settings: TradeSettings, symbol: str) -> Clock:
@@ -66,11 +65,9 @@ def clock_of(about: Json, settings: TradeSettings, symbol: str) -> Clock:
     return clock
 
 
-def _read(
-    decider: Decider, settings: TradeSettings, source: Any, symbols: Sequence[str], name: str | None
-) -> Bars:
-    """With no `source`, the policy's own. `symbols` picks among several, and one that has none
-    of its own gets that `name`, so that it does not change with its file's."""
+def _read(decider: Decider, settings: TradeSettings, source: Any, head: Head) -> Bars:
+    """With no `source`, the policy's own. The head's symbols pick among several, and bars that name
+    none are of its only one, so that this does not change with their file's name."""
     contexts = decider.about.get("context", {})
     if unknown := settings.context.keys() - contexts.keys():
         raise UserError(f"the policy has no context {min(unknown)!r}")
@@ -81,16 +78,44 @@ def _read(
     update: Json = {"end": None}
     if decider.about["real_jumps"] and data.jumps is None:
         update["jumps"] = "real"
+    alone = list(head.names or head.symbols or ())
+    if len(alone) < 2 and (file_name := _nameless(data)):
+        if alone:
+            update["symbol"] = alone[0]
+        elif source is not None and not data.symbol:
+            update["symbol"] = _meant(file_name, decider.about, head)
+    elif head.symbols:
+        update["symbols"] = head.symbols
     data = data.model_copy(update=update)
-    chosen = data.model_copy(update={"symbols": list(symbols)}) if symbols else data
-    reading = read_source(data if name else chosen, every_column=False)
-    if name and reading.bars.symbols != (name,):
-        if len(reading.bars.symbols) == 1 and "symbol" not in reading.roles:
-            chosen = data.model_copy(update={"symbol": name})
-        reading = read_source(chosen, every_column=False)
-    bars = completed(reading, data)
+    bars = read_bars(data)
     _check_interval(bars, decider.about, data.source_name)
     return bars
+
+
+def _nameless(data: DataSettings) -> str | None:
+    """What its one symbol is called, if the source has no column to say so."""
+    if data.source_name.startswith("synthetic:"):
+        return None
+    rows, roles = gather(data.model_copy(update={"symbols": None}), every_column=False)
+    return rows.symbols[0] if len(rows.symbols) == 1 and "symbol" not in roles else None
+
+
+def _meant(file_name: str, about: Json, head: Head) -> str:
+    """The symbol of bars that name none. Under that of `live.csv`, a future would lose its
+    multiplier, and real money would buy the ticker LIVE."""
+    calendar = about.get("calendar")
+    termed = {*about["account"].get("by_symbol", ())}
+    termed |= calendar.keys() - {"default"} if isinstance(calendar, dict) else set()
+    listed = ("universe", "symbols_with_volume", "futures_columns", "symbol_intervals")
+    known = termed.union(*(about.get(key, ()) for key in listed))
+    if file_name in known or not (termed or head.real_money):
+        return file_name
+    if head.broker == "paper" and len(known) == 1:
+        return known.pop()
+    raise UserError(
+        f"the bars name no symbol, and the policy knows none called {file_name!r}; say whose they "
+        "are with --symbols"
+    )
 
 
 def _download(

@@ -28,6 +28,7 @@ FLATTEN, ACCEPTED, STOP = "flatten", "accepted", "stop_loss"  # reasons of its o
 PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # seconds between looks at an order; brokers limit their rate
 CANCEL_SECONDS = 5  # that a cancel gets, whatever `wait` is
 LOOKS = 3  # at the positions, since an order may fill between its status and them
+KEPT = 0.99  # of what an order has filled, at least, once a fee in kind is known
 SAME = 1e-6  # the share by which two quantities may differ
 
 
@@ -51,7 +52,7 @@ class Router:
         self.sent: list[Entry] = []  # by this call
         self.capped: list[str] = []  # why each order that is held back is
         self.outside: dict[str, float] = {}  # the broker's holdings that are not the book's
-        self.dust: dict[str, float] = {}  # by which it holds more, too little to trade
+        self.excess: dict[str, float] = {}  # by which it holds more: dust, or a split's new shares
 
     def record(
         self, symbol: str, quantity: float, target: float, reason: str, **rest: Any
@@ -133,7 +134,7 @@ class Router:
         with self._journal.together():
             for symbol, own in self._head.names.items():
                 held = self.held(symbol) * all(entry.has_ended for entry in self._of(symbol))
-                if quantity := held and self.tradable(symbol, -held - self.dust.get(symbol, 0.0)):
+                if quantity := held and self.tradable(symbol, -held - self.excess.get(symbol, 0.0)):
                     rest = {"value": abs(quantity) * own["value"], "reduces": True}
                     self.record(
                         symbol, quantity, 0.0, FLATTEN, contract=self._contract(symbol), **rest
@@ -180,7 +181,7 @@ class Router:
     def _look_up(self, entry: Entry) -> bool:
         """Whether the broker has it."""
         if found := self._link.status(entry):
-            self._journal.change(entry, **found)
+            self._update(entry, found)
         elif entry.state == OPEN and not any(entry is own for own in self.sent):
             if not self._settings.accept_positions:
                 raise UserError(
@@ -190,13 +191,25 @@ class Router:
             self._journal.change(entry, state="cancelled", note="the broker no longer knew it")
         return bool(found)
 
+    def _update(self, entry: Entry, found: Mapping[str, Any]) -> None:
+        """A fill that is no longer reported, as when a desk begins a new file, would be ordered
+        again."""
+        if abs(found["filled"]) >= KEPT * abs(entry.filled) or self._settings.accept_positions:
+            self._journal.change(entry, **found)
+        elif found["state"] != OPEN:
+            raise UserError(
+                f"the broker had filled {entry.filled:.10g} of the order {entry.client_id} for "
+                f"{entry.symbol}, and now says {found['filled']:.10g}. If that is right, pass "
+                "--accept-positions"
+            )
+
     def _agree(self, symbol: str, there: float, here: float, splits: Mapping[str, float]) -> bool:
         if math.isclose(there, here, rel_tol=SAME):
             return True
-        if symbol in splits and abs(there - here * splits[symbol]) < 1:
-            return True
-        if self.tradable(symbol, there - here) == 0:
-            self.dust[symbol] = there - here
+        new_shares = self._head.names[symbol]["quantity"] * (splits.get(symbol, 1) - 1)
+        has_split = new_shares and abs(there - here - new_shares) < 1
+        if has_split or self.tradable(symbol, there - here) == 0:
+            self.excess[symbol] = there - here
             return True
         rests = (
             e.quantity - e.filled for e in self._orders() if e.state == OPEN and e.symbol == symbol

@@ -97,6 +97,21 @@ def test_no_order_is_sent_in_old_shares_ahead_of_a_split(desk, exchange, times):
     assert f"the order for {symbol} was skipped: a split comes first" in done.notes
 
 
+@pytest.mark.parametrize("ratio", [0.1, 3])
+def test_flatten_after_a_split_sells_the_new_shares(desk, exchange, bars, times, ratio):
+    list(trade_days(desk, exchange, bars, times[:2]))
+    symbol = max(exchange.held, key=lambda symbol: abs(exchange.held[symbol]))
+    exchange.events = [Action(symbol, times[2], split=ratio)]
+    exchange.held[symbol] *= ratio
+    after, prices = bars.copy(), ["open", "high", "low", "close"]
+    after.loc[(bars["symbol"] == symbol) & (bars["timestamp"] >= times[2]), prices] /= ratio
+    exchange.instant = at(after, times[2])
+    desk.step(times[1], flatten=True)
+    assert not any(exchange.held.values()) and desk.step(times[1]).orders == []
+    done = desk.step(times[2], bars=after, overrides={"data.jumps": "real"})
+    assert (done.positions, done.equity) == ({}, pytest.approx(exchange.money, rel=1e-12))
+
+
 @pytest.mark.slow
 def test_dust_neither_stops_trading_nor_builds_up(desk, exchange, bars, times):
     exchange.tradable = lambda symbol, quantity, price: float(int(quantity))
@@ -179,3 +194,27 @@ def test_files(tested, bars, times, tmp_path):
     )
     with pytest.raises(UserError, match="after that order had ended"):
         desk.step(times[1])
+
+
+def test_fills_that_a_desk_repeats_reverses_or_drops_are_not_booked(tested, bars, times, tmp_path):
+    desk = Desk(tested[0], bars, tmp_path, "files")
+    order = next(order for order in desk.step(times[0]).orders if order["side"] == "sell")
+
+    def report(*shares, side="sell"):
+        rows = pd.DataFrame({"quantity": shares}) * order["quantity"]
+        rows = rows.assign(client_id=order["client_id"], timestamp=times[1], price=50, side=side)
+        rows.to_csv(tmp_path / "fills.csv", index=False)
+        desk.step(times[0])
+
+    for shares, side, message in [
+        ((1, 1), "sell", "after that order had ended"),
+        ((0.6, 0.6), "sell", "were ordered"),
+        ((1,), "buy", "on the other side"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            report(*shares, side=side)
+    report(0.7)
+    report(0.3)  # in a new file
+    with pytest.raises(UserError, match=r"had filled .* and now says"):
+        report(0.3, 0)
+    report(0.7, 0.3)

@@ -88,3 +88,20 @@ def test_half_a_roll_stops_trading_until_it_is_accepted(rolling):
         step(3)
     exchange.luck = lambda ticket: 1
     assert step(3, accept_positions=True).positions == {} and by_contract(exchange).keys() == {"M"}
+
+
+def test_bars_that_name_no_symbol_keep_their_contracts_terms(tmp_path):
+    bars = market(1, 30).assign(adj_close=lambda bars: bars["close"] - 60, contract="H")
+    account = {"positions": [-1, 1, 0], "by_symbol": {"A": {"future": True, "multiplier": 1000}}}
+    policy, equity = policy_on(bars, book=None, account=account)
+    bars.drop(columns="symbol").to_parquet(file := tmp_path / "live.parquet")
+
+    def step(state, **settings):
+        done = Desk(policy, file, tmp_path / state, **settings).step(equity.index[0])
+        return [(order["symbol"], order["quantity"]) for order in done.orders]
+
+    contracts = 100_000 / 1000 / at(bars, equity.index[0])["close"]["A"]
+    named = step("named", broker="files", symbols=["A"])
+    assert step("paper") == named == [("A", pytest.approx(contracts, rel=1e-3))]
+    with pytest.raises(UserError, match=r"knows none called 'live'.*--symbols"):
+        step("unnamed", broker="files")
