@@ -93,7 +93,8 @@ def check_names(
         raise InputError(
             f"bars.{absent[0]:.60}",
             f"is missing, and each name's decision depends on the others, flat or not; send the "
-            f"bars of {listing(absent)}. If the book's names have changed, list them in `universe`",
+            f"bars of {listing(absent)}. If the book's names have changed, list them in `universe` "
+            "(or in `trade --symbols`)",
         )
     for symbol, time in times.items():
         if 0 < len(time) < fewest and symbol in listings and listings[symbol].first < time[0]:

@@ -32,6 +32,11 @@ def fills_of(
     held, levels = dict(held), Levels(feed.about)
     for entry in entries:
         symbol, quantity, price, contract = entry.symbol, entry.filled, entry.price, entry.contract
+        if router.is_mispriced(entry, close := feed.closes(symbol, time)[-1]) and not accept:
+            raise UserError(
+                f"the order {entry.client_id} for {symbol} filled at {price:g}, and the close is "
+                f"{close:g}. Have the price corrected, or if it is right, pass --accept-positions"
+            )
         if entry.reason == ROLL:
             quantity, price = _rolled(entry, entries, accept), price or 1.0
         elif quantity and entry.reason != ACCEPTED:

@@ -28,6 +28,7 @@ FLATTEN, ACCEPTED, STOP = "flatten", "accepted", "stop_loss"  # reasons of its o
 PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # seconds between looks at an order; brokers limit their rate
 CANCEL_SECONDS = 5  # that a cancel gets, whatever `wait` is
 LOOKS = 3  # at the positions, since an order may fill between its status and them
+FAR = 3  # times the closes around it, from which a fill's price is not believed
 KEPT = 0.99  # of what an order has filled, at least, once a fee in kind is known
 SAME = 1e-6  # the share by which two quantities may differ
 
@@ -80,9 +81,17 @@ class Router:
         close = self._head.names[symbol]["closes"][-1]
         return self._link.tradable(symbol, quantity, close) if quantity else 0.0
 
+    def is_mispriced(self, entry: Entry, *later_closes: float) -> bool:
+        """As in pence for pounds. That would change the equity, and so each later order's size."""
+        if not (entry.price and (own := self._head.names.get(entry.symbol))):
+            return False
+        closes = own["closes"][-1], *later_closes
+        return not min(closes) / FAR < entry.price < max(closes) * FAR
+
     def sync(self) -> None:
         for entry in self.entries:
-            lost = entry.state in (SENDING, OPEN) and not self._look_up(entry)
+            is_unsure = entry.state in (SENDING, OPEN) or self.is_mispriced(entry)
+            lost = is_unsure and not self._look_up(entry)
             if lost and entry.state == SENDING and (wait := self._link.broker.doubt_seconds):
                 time.sleep(wait)  # it may still be on its way
                 self._look_up(entry)

@@ -218,3 +218,14 @@ def test_fills_that_a_desk_repeats_reverses_or_drops_are_not_booked(tested, bars
     with pytest.raises(UserError, match=r"had filled .* and now says"):
         report(0.3, 0)
     report(0.7, 0.3)
+
+
+def test_a_price_in_pence_is_not_booked_until_it_is_corrected(tested, bars, times, tmp_path):
+    desk = Desk(tested[0], bars, tmp_path, "files")
+    fills = pd.DataFrame(desk.step(times[0]).orders)[["client_id", "quantity", "symbol"]]
+    fills = fills.assign(timestamp=times[1], price=fills["symbol"].map(at(bars, times[1])["open"]))
+    fills.assign(price=100 * fills["price"]).to_csv(tmp_path / "fills.csv", index=False)
+    with pytest.raises(UserError, match="Have the price corrected"):
+        desk.step(times[1])
+    fills.to_csv(tmp_path / "fills.csv", index=False)
+    assert desk.step(times[1]).equity == pytest.approx(tested[1][times[1]], rel=1e-3)
