@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from rllib_masked_trading.data.bars import DAY, FX_RATE
 from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.imports import IF_TRUSTED
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy.decide import acting
 from rllib_masked_trading.policy.decide.decision import BookDecision, Choice, Decision
@@ -66,8 +67,7 @@ class Policy(LoadedPolicy):
         if manifest.imports and not allow_imports:
             named = " and ".join(f"{path} as {key}" for key, path in manifest.imports.items())
             raise UserError(
-                f"this policy names {named}, and loading it would run that code; if you trust it, "
-                "pass allow_imports=True (--allow-imports on the command line)"
+                f"this policy names {named}, and loading it would run that code; {IF_TRUSTED}"
             )
         policy = cls(manifest, tensors)
         policy.freshness, policy.location = freshness, folder.resolve()

@@ -2,20 +2,24 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.data.locations import overridden
+from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.episodes import Episode
 from rllib_masked_trading.evaluation.report import returns
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.report.output import REPORT
 from rllib_masked_trading.evaluation.wording import Summary
-from rllib_masked_trading.experiment import Experiment, allow_imports_from
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
+from rllib_masked_trading.imports import IF_TRUSTED, importing_from
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.policy.decide.decision import plain
 from rllib_masked_trading.policy.policy import Policy
@@ -28,6 +32,7 @@ from rllib_masked_trading.workflows.tasks.env import TEST, EnvTask
 from rllib_masked_trading.workflows.tasks.env_maker import names_an_env
 
 MAX_SAMPLES, MAX_PLAYS = 100_000, 10_000_000
+_IMPORT_PATH = re.compile(r"\b\w+:[^\W\d]\w*")
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,14 @@ def evaluate(
     seed = TEST if seed is None else seed
     if not 0 <= seed < 2**31:
         raise UserError(f"--seed must be 0 or more, and under 2**31, not {seed}")
-    with result_folder(out, returns.FILES, overwrite) as staged:
-        if isinstance(source, Policy):
-            policy, run, name = source, None, ""
-        else:
-            folder = find_policy(local_copy(os.fspath(source)).absolute())
-            policy, name = Policy.load(folder, allow_imports=allow_imports), run_name(str(source))
-            run = folder.parent if folder.name == "policy" else None
+    with result_folder(out, returns.FILES, overwrite) as staged, ExitStack() as stack:
+        given = None if isinstance(source, Policy) else local_copy(os.fspath(source)).absolute()
+        run = given and _run_of(find_policy(given))
+        foreign = [] if allow_imports else _folders_of(given, run)
+        stack.enter_context(importing_from(Path.cwd(), but_not=foreign))
+        policy = Policy.load(given, allow_imports=allow_imports) if given else source
+        assert isinstance(policy, Policy)
+        name = run_name(str(source)) if given else ""
         if policy.manifest.features:
             raise UserError(
                 "this policy trades bars, so use backtest; evaluate is for an env's policy"
@@ -90,31 +96,49 @@ def evaluate(
     return Evaluation(summary, records, None if out is None else inside(out, REPORT))
 
 
+def _run_of(policy: Path) -> Path | None:
+    is_runs = policy.name == "policy" and (policy.parent / "experiment.yaml").is_file()
+    return policy.parent if is_runs else None
+
+
+def _folders_of(given: Path | None, run: Path | None) -> list[Path]:
+    """All that may have been downloaded with a policy."""
+    sweep = run.parent if run and run.name == "best" else None
+    return [folder for folder in (given, run, sweep) if folder]
+
+
 def _experiment(run: Path | None, overrides: dict[str, Any], allow_imports: bool) -> Experiment:
     for key in overrides:
         if key.partition(".")[0] != "env" and key != "run.metric":
             raise UserError(f"{key} cannot change here; evaluate can --set env.* and run.metric")
     values: dict[str, Any] = {}
-    if run and (path := run / "experiment.yaml").is_file():
+    stored = None
+    if run:
+        path = run / "experiment.yaml"
         stored = Experiment.parse(read_yaml(path), str(path)).inheriting(Experiment.added_keys())
         values = stored.model_dump(include={"env": True, "run": {"metric", "envs"}})
-    trained_on = values.get("env", {}).get("name")
     if not (values := overridden(values, overrides)).get("env"):
         raise UserError("this policy has no run that names its env; add --set env.name=NAME")
     experiment = Experiment.parse(values, "the evaluation")
     assert experiment.env
-    name = experiment.env.name
-    trusted = allow_imports or name != trained_on or "env.name" in overrides
-    # A stored file must not choose what code runs: none that came with it, and no function.
-    if trusted or not (run and Path.cwd().resolve().is_relative_to(run.resolve())):
-        allow_imports_from(Path.cwd())
-    if not (trusted or names_an_env(name)):
-        raise UserError(
-            f"this run names {name} as its env, which is not an env class, and evaluating it "
-            "would run that code; if you trust it, pass allow_imports=True (--allow-imports on "
-            "the command line)"
-        )
+    if stored and stored.env and not allow_imports:
+        _require_only_an_env(stored.env, experiment.env, "env.name" in overrides)
     return experiment
+
+
+def _require_only_an_env(stored: EnvSettings, used: EnvSettings, user_named_it: bool) -> None:
+    """A stored file may choose an env, and no other code."""
+    then, now = (
+        set(_IMPORT_PATH.findall(json.dumps(each.config, ensure_ascii=False)))
+        for each in (stored, used)
+    )
+    if then & now:  # which an env may import and call, as the trading env does
+        named = f"{min(then & now):.200} in env.config"
+    elif not (user_named_it or used.name != stored.name or names_an_env(used.name)):
+        named = f"{used.name} as its env, which is not an env class"
+    else:
+        return
+    raise UserError(f"this run names {named}, and evaluating it could run that code; {IF_TRUSTED}")
 
 
 def _record(episode: Episode, layout: ActionLayout) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 
 import numpy as np
 import onnxruntime
@@ -80,6 +81,38 @@ def test_a_run_is_chosen_by_its_own_number_and_evaluated(tmp_path, ray_cluster):
     assert evaluate(run.path, allow_imports=True).summary["returns"] == run.summary["returns"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "source", "env"),
+    [
+        (".", "theirs/best", {"name": "theirs.best.planted:Shop"}),
+        (".", "theirs/best/policy", {"name": "theirs.planted:Shop-v0"}),
+        ("theirs", ".", {"name": "planted:Shop"}),
+        ("theirs/best", "policy", {"name": "planted:Shop"}),
+        (".", "theirs", {"name": "this:s"}),
+        (".", "theirs", {"name": "program.__main__:Shop"}),
+        (
+            ".",
+            "theirs",
+            {"name": "MaskedTrading-v0", "config": {"reward": {"function": "program.__main__:f"}}},
+        ),
+    ],
+)
+def test_a_downloaded_run_chooses_no_code_but_an_env(folder, source, env, tmp_path, monkeypatch):
+    run = tmp_path / "theirs/best"
+    task_of()[1].save(run / "policy")
+    Experiment(env=env).save(run / "experiment.yaml")
+    (tmp_path / "program").mkdir()
+    for file in (run / "planted.py", run.parent / "planted.py", tmp_path / "program/__main__.py"):
+        file.write_text("raise SystemExit('it ran')")
+    monkeypatch.chdir(tmp_path / folder)
+    monkeypatch.syspath_prepend(tmp_path / folder)  # as `python -m` does
+    with pytest.raises(UserError, match="--allow-imports"):
+        evaluate(source)
+    assert "this" not in sys.modules
+    for package in ("theirs", "theirs.best"):
+        sys.modules.pop(package, None)
+
+
 def test_a_vector_env_trains(tmp_path, ray_cluster):
     run = train(SHORT | {"env": {"name": f"{SHOPS}:shops", "episodes": 4}}, tmp_path / "run")
     assert run.summary["info"]["waiting"]["episodes"] == 4
@@ -98,7 +131,8 @@ def test_a_grid_of_units_trains_a_network_that_reads_parts(tmp_path, ray_cluster
     flat = flatten(env.observation_space, seen).astype("f4")
     inputs = {"observations": flat[None], "action_mask": mask.reshape(1, -1)}
     exported = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, inputs)[0]
-    assert exported.reshape(2, 3).tolist() == np.where(mask.any(-1), action, -1).tolist()
+    assert exported.reshape(2, 3).tolist() == np.asarray(action).tolist()
+    assert not mask.any(-1).all()
 
 
 @pytest.mark.parametrize("make", [lambda _: Shop(), lambda _: MaskedEnv(Units())])

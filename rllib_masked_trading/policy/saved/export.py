@@ -205,8 +205,11 @@ def _choose(node: _Graph, values: str, temperature: float) -> None:
     masked = node("Where", "action_mask", values, -np.inf)
     scores = node("Softmax", node("Div", masked, temperature), axis=1)
     node("Where", "action_mask", scores, 0.0, name="scores")
-    legal = node("ReduceSum", node("Where", "action_mask", 1.0, 0.0), [1], keepdims=0)
-    best = node("ArgMax", masked, axis=1, keepdims=0)
+    _answer(node, node("ArgMax", masked, axis=1, keepdims=0), keepdims=0)
+
+
+def _answer(node: _Graph, best: str, keepdims: int) -> None:
+    legal = node("ReduceSum", node("Where", "action_mask", 1.0, 0.0), [1], keepdims=keepdims)
     node("Where", node("Greater", legal, 0.0), best, -1, name="action")
 
 
@@ -221,7 +224,7 @@ def _choose_parts(node: _Graph, values: str, policy: Policy) -> int:
             columns.append(_chain(node, part, piece, node("Slice", flags, [first], [flag], [1])))
         else:
             means.append(node("Slice", piece, [0], [part.size], [1]))
-    node("Concat", *columns, axis=1, name="action")
+    _answer(node, node("Concat", *columns, axis=1), keepdims=1)
     boxes = [space for _, space in layout.leaves if isinstance(space, Box)]
     if boxes:
         fit = policy.interface.continuous
@@ -238,8 +241,7 @@ def _chain(node: _Graph, part: Choices, logits: str, legal: str) -> str:
         leads_on = node("Greater", node("ReduceSum", legal, [3], keepdims=0), 0.0)
         table, start = node("Slice", logits, [start], [start + ways], [2]), start + ways
         best = node("ArgMax", node("Where", leads_on, table, -np.inf), axis=2)
-        any_legal = node("Greater", node("ReduceSum", node.cast(leads_on, "float32"), [2]), 0.0)
-        indices.append(node("Where", any_legal, node("Mod", best, size), -1))
+        indices.append(node("Mod", best, size))  # 0 if none is legal
         chosen = node("Unsqueeze", node("Equal", best, np.arange(ways)), [3])
         legal = node("Where", chosen, legal, 0.0)
     return node("Reshape", node("Concat", *indices, axis=2), [0, -1])

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -92,6 +93,9 @@ def find_source(name: str) -> Callable[..., Any] | Registration:
 
 def names_an_env(name: str) -> bool:
     """As a class or an id does, where a function could do anything."""
+    package, *inner = name.rpartition(":")[0].split(".")
+    if package in sys.stdlib_module_names or "__main__" in inner:  # importing may run a program
+        return False
     source = find_source(name)
     is_class = isinstance(source, type) and issubclass(source, gym.Env | VectorEnv)
     return is_class or isinstance(source, Registration)
