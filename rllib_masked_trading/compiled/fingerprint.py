@@ -73,7 +73,7 @@ def _describe(thing: Any) -> tuple[str, list[Any]]:
 
 def _named(function: FunctionType, cells: list[Any]) -> Iterator[Any]:
     """Its closure, and whatever it may name: globals, and the attributes of modules among them."""
-    names, modules = sorted(set(_names(function.__code__))), set()
+    names, modules = names_in(function.__code__), set()
     found = [*cells, *(function.__globals__[n] for n in names if n in function.__globals__)]
     for thing in found:
         yield thing
@@ -83,8 +83,14 @@ def _named(function: FunctionType, cells: list[Any]) -> Iterator[Any]:
             found += [vars(thing)[name] for name in names if name in vars(thing)]
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def names_in(code: CodeType) -> list[str]:
+    """Of the globals and the attributes that it uses."""
+    return sorted({name for each in codes_in(code) for name in each.co_names})
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """With those of its inner functions and comprehensions."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from codes_in(constant)

@@ -13,6 +13,7 @@ from rllib_masked_trading.errors import MaskError, UserError
 _ALLOWED = "Compiled code takes numbers, arrays, tuples, `math` and functions of yours"
 _UNKNOWN = "`{0}` cannot be used here. " + _ALLOWED
 _CONSTANT = "constants and globals cannot be changed; keep what changes in the state"
+_DRAWS = f"`rng` draws one number at a time, by {', '.join(METHODS)}"
 # What Numba says, and what that means. The first that fits is given.
 _REASONS = {
     r"KeyError: '(\w+)'": "the state has no field `{0}`; declare it in self.state",
@@ -20,9 +21,7 @@ _REASONS = {
     r"Cannot resolve (?:static_)?set(?:attr|item): \(?Record|setitem[^\n]*\n\s*>>> \w+\(Record": (
         "the state has no such field, or this value does not fit it; fill an array with [:]"
     ),
-    r"attribute '(\w+)' of type Random|Random\.(\w+)|'(\w+)'\) for Random": (
-        f"`rng` draws one number at a time, by {', '.join(METHODS)}"
-    ),
+    r"attribute '(\w+)' of type Random|Random\.(\w+)|'(\w+)'\) for Random": _DRAWS,
     r"Unknown attribute '(\w+)' of type Module": _UNKNOWN,
     r"attribute '(?:append|pop|extend)' of type \w*Tuple": _CONSTANT,
     r"Unknown attribute '(\w+)' of type (\S+)": "a {1} has no `{0}` in compiled code",
@@ -33,6 +32,8 @@ _REASONS = {
         "an index must be a whole number; use // or int()"
     ),
     r"imprecise type": "an empty list or dict has no type; keep an array in the state",
+    r"compiler re-entrant": "a function cannot call itself; use a loop",
+    r"format spec in f-strings": "an f-string cannot format a number; print the number itself",
     r"IMPORT_NAME": "put the import at the top of the file",
     r"NRT required": (
         "a GPU cannot make a new array, list or string; keep scratch arrays in the state"
@@ -75,7 +76,8 @@ def run_error(error: Exception, codes: Sequence[CodeType]) -> MaskError:
     if not calls:
         return MaskError(f"the env failed ({error}): {_RETURN}")
     where = _place(calls[-1][0].f_code.co_filename, calls[-1][1])
-    return MaskError(f"the env failed: {where}\n{type(error).__name__}: {error}")
+    reason = _DRAWS if re.match(r"'?Random\b", str(error)) else f"{type(error).__name__}: {error}"
+    return MaskError(f"the env failed: {where}\n{reason}")
 
 
 def _reason(text: str) -> str:

@@ -11,7 +11,7 @@ from rllib_masked_trading.compiled.fingerprint import fingerprint
 from rllib_masked_trading.envs.compiled_env import step
 from rllib_masked_trading.envs.compiled_env.definition import Definition
 from rllib_masked_trading.envs.compiled_env.errors import compile_error, is_compile_error
-from rllib_masked_trading.envs.compiled_env.user_code import UserCode
+from rllib_masked_trading.envs.compiled_env.user_code import UserCode, check_filled
 from rllib_masked_trading.envs.source import CompiledStep, Step
 
 _programs: dict[str, "Program"] = {}
@@ -22,7 +22,9 @@ class Program:
         self._user = UserCode(compiles, definition.functions[1].__module__)
         self._compiles = compiles
         self._functions = [self._user.copy(function) for function in definition.functions]
-        self.codes = [function.__code__ for function in self._user.copies]
+        check_filled(self._functions[0], 0)  # the state
+        check_filled(self._functions[2], 2, 3)  # the observation and the mask
+        self.codes = [function.__code__ for function in self._user.copies.values()]
         self.key = fingerprint(self._functions, definition.slot, definition.reported)
         self._definition = definition
 

@@ -3,19 +3,21 @@
 import builtins
 import dis
 import enum
+import itertools
 import random
 import sys
 import sysconfig
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
+from rllib_masked_trading.compiled.fingerprint import codes_in, names_in
 from rllib_masked_trading.envs.compiled_env.errors import cannot_compile
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
+_LOCALS = ("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF", "LOAD_CLOSURE")
 
 
 class UserCode:
@@ -34,14 +36,14 @@ class UserCode:
         function = getattr(function, "py_func", function)
         if function in self.copies:
             return self.copies[function]
-        code, given = function.__code__, _outer_values(function)
+        (code, defaults), given = _positional(function), _outer_values(function)
         _check_names(code, given)
         cells = {name: CellType() for name in code.co_freevars}
         # Loading it from the cache imports its module, and a worker may not have the user's.
         space: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}
-        copy = FunctionType(code, space, None, function.__defaults__, tuple(cells.values()))
+        copy = FunctionType(code, space, None, defaults, tuple(cells.values()))
         self.copies[function] = copy  # before what it uses, which may use it
-        names = sorted({name for each in _codes(code) for name in each.co_names})
+        names = names_in(code)
         for name, value in given.items():
             if name in cells:
                 cells[name].cell_contents = self._value(value, names)
@@ -80,18 +82,19 @@ class UserCode:
         return kind is SimpleNamespace or (self._is_users(kind) and not compiles)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    """With those of its inner functions and comprehensions."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
+def _positional(function: FunctionType) -> tuple[CodeType, tuple | None]:
+    """Its code and its defaults. Numba knows no default of a parameter after a `*`."""
+    code, named = function.__code__, function.__kwdefaults__
+    if not named or len(named) < code.co_kwonlyargcount:
+        return code, function.__defaults__
+    code = code.replace(co_argcount=code.co_argcount + len(named), co_kwonlyargcount=0)
+    return code, (*(function.__defaults__ or ()), *named.values())
 
 
 def _outer_values(function: FunctionType) -> dict[str, Any]:
     """The globals that it reads, and the variables of the functions around it."""
     code, space = function.__code__, function.__globals__
-    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
     read = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
     around = (cell.cell_contents for cell in function.__closure__ or ())
     values = {name: space[name] for name in read if name in space}
@@ -99,10 +102,10 @@ def _outer_values(function: FunctionType) -> dict[str, Any]:
 
 
 def _check_names(code: CodeType, outer: dict[str, Any]) -> None:
-    for each in _codes(code):
+    for each in codes_in(code):
         value = None
         for step in dis.get_instructions(each):
-            name, line = step.argval, getattr(step.positions, "lineno", 0) or each.co_firstlineno
+            name, line = step.argval, _line(step, each)
             if step.opname == "LOAD_GLOBAL" and name not in outer and not hasattr(builtins, name):
                 raise cannot_compile(each.co_filename, line, f"`{name}` is not defined")
             if step.opname == "BEFORE_WITH":  # which Numba refuses without a line
@@ -115,6 +118,28 @@ def _check_names(code: CodeType, outer: dict[str, Any]) -> None:
             if _draws(value):  # Numba would compile it
                 reason = "no seed or checkpoint reaches this generator; draw from `rng` instead"
                 raise cannot_compile(each.co_filename, line, reason)
+
+
+def check_filled(function: FunctionType, *places: int) -> None:
+    """Refuse a function that replaces one of these arguments, or returns a value in its place.
+    The caller's would stay zeros, and training would go on blind."""
+    code = function.__code__
+    steps = list(dis.get_instructions(code))
+    returned = [
+        step
+        for last, step in itertools.pairwise(steps)
+        if step.opname == "RETURN_VALUE" and (last.opname, last.argval) != ("LOAD_CONST", None)
+    ]
+    for name in (code.co_varnames[place] for place in places):
+        uses = [s for s in steps if s.opname.startswith(_LOCALS) and name in np.ravel(s.argval)]
+        for first in (uses or returned)[:1]:
+            if "LOAD" not in first.opname:
+                reason = f"this leaves the given `{name}` as it was; write into that, by index"
+                raise cannot_compile(code.co_filename, _line(first, code), reason)
+
+
+def _line(step: dis.Instruction, code: CodeType) -> int:
+    return getattr(step.positions, "lineno", 0) or code.co_firstlineno
 
 
 def _draws(value: Any) -> bool:

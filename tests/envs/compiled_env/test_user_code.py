@@ -59,7 +59,10 @@ USUAL = {
     "advance": "return helper(state, constants, rng), False",
     "observe": 'mask[:] = ~state["seen"]',
 }
-RULES = "import numpy\nFEE = 1\nRATES = numpy.array([1, 10])\ndef fee(): return FEE + RATES[1] * 2"
+RULES = """import numpy
+FEE = 1
+RATES = numpy.array([1, 10])
+def fee(*, extra=0): return FEE + RATES[1] * 2 + extra"""
 
 
 @pytest.fixture
@@ -110,7 +113,8 @@ def test_helpers_and_globals_compile_and_no_edit_of_them_is_missed(game):
         return program.program_of(Definition.of(env)).key
 
     edits = [RULES.replace("FEE = 1", "FEE = 2"), RULES.replace("* 2", "* 3")]
-    assert len({key(), key(bonus=5), *map(key, edits)}) == 4
+    edits.append(RULES.replace("extra=0", "extra=1"))
+    assert len({key(), key(bonus=5), *map(key, edits)}) == 5
     assert key() == key(f"# a comment\n{RULES}")
 
 
@@ -125,6 +129,10 @@ def test_helpers_and_globals_compile_and_no_edit_of_them_is_missed(game):
         ("helper", "return random.random()", "draw from `rng`"),
         ("helper", "return rng.random(3)", "one number at a time"),
         ("helper", "constants[0][1] = 2", "cannot be changed"),
+        ("observe", "observation = np.ones(2); mask[:] = True", "leaves the given `observation`"),
+        ("observe", "mask, other = ~state.seen, 0", "leaves the given `mask`"),
+        ("observe", "mask[:] = True; return np.ones(2)", "leaves the given `observation`"),
+        ("helper", "return helper(state, constants, rng)", "cannot call itself"),
         ("advance", "return 1.0", "reward, terminated"),
         ("advance", "LOG.append(action)", "cannot be changed"),
         ("advance", "return state.load[action / 2], False", "whole number"),
@@ -142,6 +150,12 @@ def test_a_bad_index_gets_its_line_compiled_or_not(game, use):
     code = "state.load[action + 2] = 1; return 0, False"
     with pytest.raises(UserError, match=at_line("advance", code, "out of bounds")):
         use(game(advance=code))
+
+
+@pytest.mark.parametrize("code", ["return rng.choice(3)", "return rng.random(3)"])
+def test_the_check_says_how_rng_draws(game, code):
+    with pytest.raises(UserError, match=at_line("helper", code, "one number at a time")):
+        check_masked_env(game(helper=code))
 
 
 @pytest.mark.parametrize(
