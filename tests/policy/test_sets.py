@@ -52,6 +52,13 @@ def test_it_acts_on_any_number_of_items_and_a_row_does_not_depend_on_its_batch(
         assert (policy.scorer.values(rows, mask, state)[7] == alone).all()
 
 
+def test_features_by_items_are_not_taken_for_items_by_features(tmp_path):
+    policy, network = loaded(tmp_path / "policy", {}, {}, 0)
+    x, mask = asked(network, 9, 0)[:2]
+    with pytest.raises(UserError, match=r"another order than \(9, 3\)"):
+        policy.act_on_observations(x.swapaxes(1, 2), mask)
+
+
 def test_training_goes_on_at_another_size_but_not_with_other_features_or_on_a_market(tmp_path):
     parent = loaded(tmp_path / "policy", {}, {}, 1)[0].manifest
 

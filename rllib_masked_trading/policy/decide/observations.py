@@ -205,6 +205,11 @@ def _is_flat(given: Any, size: int, leading: tuple[int, ...]) -> bool:
     return len(shape) > len(leading) and math.prod(shape) == size
 
 
+def _is_transposed(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    own, other = ([n for n in shape[-len(wanted) :] if n > 1] for shape in (given, wanted))
+    return own != other and sorted(own) == sorted(other)
+
+
 def _checked(space: Any, given: Any, field: str, rows: int) -> Any:
     """So many values of the space, with a flat array for each of its parts."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -212,6 +217,8 @@ def _checked(space: Any, given: Any, field: str, rows: int) -> Any:
         return {key: _checked(part, value, f"{field}.{key}", rows) for (key, part), value in parts}
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         ready = read_floats(field, given, rows * math.prod(space.shape))
+        if len(space.shape) > 1 and _is_transposed(shape_of(given), space.shape):
+            raise InputError(field, f"has its axes in another order than {space.shape}")
         return np.ravel(given).astype(np.float64) if space.dtype == np.float64 else ready
     sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     try:

@@ -11,16 +11,18 @@ from contextlib import contextmanager
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from typer.testing import CliRunner
 
 from rllib_masked_trading import UserError, replay_log
 from rllib_masked_trading.cli import app
+from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.workflows.serve import answers, routes
 from rllib_masked_trading.workflows.serve.access import Access, Guard
 from rllib_masked_trading.workflows.serve.log import DecisionLog
 from rllib_masked_trading.workflows.serve.settings import digest
 from tests.live import books as book
-from tests.serving import fixed_policy, hourly
+from tests.serving import env_policy, fixed_policy, hourly
 
 TOKEN = "0123456789abcdef" * 4
 COSTS = {"fee_bps": 0, "slippage_bps": 0, "borrow_rate": 0}
@@ -63,6 +65,18 @@ def test_a_line_has_the_request_the_answer_the_fingerprint_and_the_time(tmp_path
     assert (last["request"], last["status"]) == (None, 422)
     replay = replay_log(tmp_path)
     assert (replay.decisions, replay.differences, replay.refused) == ({LONG.fingerprint: 4}, [], 3)
+
+
+@pytest.mark.parametrize("actions", [Discrete(5), MultiDiscrete([2, 3])])
+def test_a_sampled_batch_replays_with_the_seed_that_the_server_chose(tmp_path, actions):
+    client = replica(env_policy(Box(-1, 1, (3,)), ActionLayout(actions)), tmp_path)
+    good = {"observation": [0, 0, 0], "action_mask": [1] * 5}
+    for seed in ({}, {"seed": 0}, {"seed": None}):
+        body = {"requests": [good, {}, *[good] * 29], "sample": True, **seed}
+        results = client.post("/v1/act/batch", json=body).json()["results"]
+        assert len({str(result["action"]) for result in results[2:]}) > 1
+    replay = replay_log(tmp_path)
+    assert (sum(replay.decisions.values()), replay.differences, replay.refused) == (90, [], 3)
 
 
 def test_no_token_is_logged_even_from_a_body(tmp_path):
