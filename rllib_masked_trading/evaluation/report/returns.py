@@ -27,7 +27,7 @@ ROWS = {
     "Its standard error": "standard_error",
     "Lowest return": "lowest_return",
     "Highest return": "highest_return",
-    "Mean length": "mean_length",
+    "Mean steps": "mean_length",
 }
 
 
