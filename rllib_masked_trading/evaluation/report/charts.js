@@ -22,7 +22,9 @@ const template = {
 
 function plot(chart, data, layout) {
   // A tap also comes as a click of the mouse, and Plotly would take the two for a double click.
-  const config = { displayModeBar: false, doubleClick: !touch && "autosize", showTips: false };
+  // So it would two dates that are picked quickly.
+  const resets = !touch && !chart.closest("#holdings");
+  const config = { displayModeBar: false, doubleClick: resets && "autosize", showTips: false };
   Plotly.react(chart, data, { ...layout, template, width: chart.clientWidth }, config);
 }
 

@@ -190,7 +190,8 @@ def test_open_and_closed_trades_sum_to_the_books_profit(messy):
 
 
 def test_an_unfilled_order_gives_its_cause(tmp_path):
-    bars = panel(A=[10, 10, 10], B=[10, 10, 10], C=[10, 10, (5, 5, 5, 5)], D=[10, 10, 10])
+    bars = panel(A=[10, 10, 10], B=[10, 10, 10], C=[10, 10, 5], D=[10, 10, 10])
+    bars = bars.drop(columns=["open", "high", "low"])  # so a stop comes before the bar's order
     late = bars["timestamp"] == bars["timestamp"].max()
     bars["can_buy"] = ~(late & (bars["symbol"] == "A"))
     bars["can_short"] = ~(late & (bars["symbol"] == "B"))
@@ -200,7 +201,7 @@ def test_an_unfilled_order_gives_its_cause(tmp_path):
     assert causes.to_dict() == {"A": "can_buy", "B": "can_short", "C": "stop_loss"}
     write_analysis(analysis, tmp_path)
     texts = Page(tmp_path / "report.html").texts
-    assert texts[2].startswith("3 orders did not fill: no buying on that bar (1), no shorting")
+    assert texts[3].startswith("3 orders did not fill: no buying on that bar (1), no shorting")
     assert {"No buying on that bar", "No shorting on that bar"} < set(texts)
 
 

@@ -51,9 +51,9 @@ def rows(page):
     return pd.DataFrame(cells, columns=headings)
 
 
-def hover(page, marker):
+def hover(page, marker, section="#trades"):
     marker.hover(force=True)
-    label = page.locator("#trades .hovertext")
+    label = page.locator(f"{section} .hovertext")
     label.wait_for()
     lines = label.locator("tspan.line").all_text_contents()
     page.mouse.move(0, 0)
@@ -221,12 +221,11 @@ def test_the_holdings_on_a_date_are_those_of_its_close(thirty_page, thirty):
     assert "Each cell is one close" in caption
     assert cells.count() == held["day"].between(first, last).sum()
     for cell in (cells.nth(20), cells.nth(70)):
+        name, words = hover(page, cell, "#holdings")
         cell.click(force=True)
-        cell.hover(force=True, position={"x": 3, "y": 3})
+        page.mouse.move(0, 0)
+        page.locator("#holdings .hovertext").wait_for(state="detached")
         day = page.input_value("#holdings input")
-        label = page.locator("#holdings .hovertext", has_text=day)
-        label.wait_for()
-        name, words = label.locator("tspan.line").all_text_contents()
         weight = held.set_index(["symbol", "day"])["weight"][name, day]
         assert words == f"{day}: {weight:+.2%}" and is_listed(day)
 
@@ -309,7 +308,7 @@ def test_the_top_says_what_the_report_is_about(book_page, book):
     assert found["Rules"] == "Minimum hold 2 bars; stop loss 3%; drift past a limit 2%"
     assert found["Book"] == "One pool of cash; limit on names held 3"
     assert found["Fingerprint"] == policy.fingerprint and found["Version"].endswith(__version__)
-    dates = re.findall(r"[\d-]{10}", found["Training"] + found["Validation"] + found["Test"])
+    dates = re.findall(r"[\d-]{10}", " ".join(map(found.get, ("Training", "Validation", "Test"))))
     assert len(dates) == 6 and dates == sorted(dates) and dates[-1] == result.summary["last"][:10]
     assert not re.search("min_hold_bars|max_names|stop_loss", book_page.inner_text("main"))
 
@@ -336,6 +335,7 @@ def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_
     area.dblclick(position={"x": 200, "y": 99})
     page.wait_for_function(f"!{CHART}.layout.xaxis.range[0].startsWith('{start:%Y-%m-%d}')")
     assert dates_shown(page) == whole
+    page.click(".more")
     listed = rows(page).query("`Closed by` != 'Still open'")
     profits = listed["Profit"].str.replace(",", "").astype(float)
     assert sorted(profits) == approx(sorted(trades["profit"].dropna()), abs=0.006)
