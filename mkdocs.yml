@@ -38,6 +38,7 @@ plugins:
             docstring_style: null
             filters: ["!^_"]
             heading_level: 3
+            line_length: 76
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -55,7 +55,7 @@ def draw_returns(axes, run):
 def photograph(report, picture):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1000, "height": 860})
+        page = browser.new_page(viewport={"width": 1000, "height": 950})
         page.goto(report.resolve().as_uri())
         page.wait_for_selector(".main-svg")  # a chart has been drawn
         page.screenshot(path=picture)

@@ -10,6 +10,7 @@ import re
 import runpy
 import shlex
 import sys
+from functools import partial
 
 import pytest
 import typer.main
@@ -45,6 +46,14 @@ def test_python_examples_run(page, elsewhere):
 
 def test_the_taxi_example_delivers_its_passenger(elsewhere):
     assert runpy.run_path(str(ROOT / "examples/taxi.py"))["total"] > 0
+
+
+def test_the_demo_comes_near_the_optimum_that_naive_trading_misses(elsewhere, monkeypatch):
+    briefly = partial(rllib_masked_trading.train, overrides={"run.steps": 200_000})
+    monkeypatch.setattr(rllib_masked_trading, "train", briefly)
+    demo = runpy.run_path(str(ROOT / "examples/costly.py"), run_name="__main__")
+    naive, learned, best = demo["gains"].values()
+    assert naive < 0 < 0.9 * best < learned < 1.02 * best
 
 
 def test_the_compiled_env_of_the_guide_passes_its_own_check(tmp_path):
