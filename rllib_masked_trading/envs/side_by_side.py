@@ -34,6 +34,7 @@ class Shown(NamedTuple):
     mask: np.ndarray  # flat
     reward: np.ndarray
     ended: np.ndarray
+    terminated: np.ndarray  # and not only truncated
 
 
 class SideBySide(Protocol):
@@ -114,7 +115,7 @@ class _Singles:
             np.zeros((count, gym.spaces.flatdim(self.space))),
             np.zeros((count, self.layout.mask_size), bool),
             np.zeros(count),
-            np.zeros(count, bool),
+            *np.zeros((2, count), bool),
         )
 
     def fits(self, seeds: Sequence[int]) -> int:
@@ -132,6 +133,7 @@ class _Singles:
             action = int(actions[index]) if layout.is_flat else layout.from_columns(actions[index])
             seen, reward, terminated, truncated, self._infos[index] = self._envs[index].step(action)
             shown.reward[index], shown.ended[index] = reward, terminated or truncated
+            shown.terminated[index] = terminated
             self._show(index, seen)
         return shown
 
@@ -174,7 +176,8 @@ class _Compiled:
         every[live] = actions[live]
         with self._envs.checking():
             self._envs.advance(every, out.mask, out)
-        return Shown(out.observation, out.mask, out.reward, out.terminated | out.truncated)
+        ended = out.terminated | out.truncated
+        return Shown(out.observation, out.mask, out.reward, ended, out.terminated)
 
     def numbers(self, index: int) -> dict[str, float]:
         return numbers_in(self._envs.numbers(index))
@@ -227,5 +230,5 @@ class _Vector:
         self._source.close()
 
     def _shown(self) -> Shown:
-        out = self._out
-        return Shown(out.observation.copy(), out.mask, out.reward, out.terminated | out.truncated)
+        out, ended = self._out, self._out.terminated | self._out.truncated
+        return Shown(out.observation.copy(), out.mask, out.reward, ended, out.terminated)

@@ -15,6 +15,7 @@ class EpisodeMetric(NamedTuple):
     name: str | None = None
     sign: int = 1
     worst: float = np.inf  # the lowest score of random play
+    terminates: bool = False  # whether random play did
 
     @classmethod
     def of(cls, metric: str, at_random: Sequence[Episode]) -> Self:
@@ -22,8 +23,10 @@ class EpisodeMetric(NamedTuple):
             return cls()
         direction, _, name = metric.partition(":")
         sign = -1 if direction == "min" else 1
-        if given := [sign * each.numbers[name] for each in at_random if name in each.numbers]:
-            return cls(name, sign, min(given))
+        finished = [each for each in at_random if each.terminated and name in each.numbers]
+        given = [each.numbers[name] for each in finished or at_random if name in each.numbers]
+        if given:
+            return cls(name, sign, min(sign * value for value in given), bool(finished))
         names = sorted({name for each in at_random for name in each.numbers})
         raise UserError(
             f"run.metric is {metric}, but the last info of {len(at_random)} random episodes had no "
@@ -33,12 +36,25 @@ class EpisodeMetric(NamedTuple):
     def __str__(self) -> str:
         return f"{'min' if self.sign < 0 else 'max'}:{self.name}" if self.name else "total_return"
 
+    def results(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Without the numbers of those that were cut, such as the makespan so far. They stay if
+        the env has never been seen to terminate, since the limit is then its only end."""
+        cut = self._are_cut(episodes)
+        return [e._replace(numbers={}) if own else e for e, own in zip(episodes, cut, strict=True)]
+
+    def validation_scores(self, episodes: Sequence[Episode]) -> np.ndarray:
+        """They are compared with other policies', which may finish worse than any seen here. So a
+        cut episode scores as far again below the worst."""
+        scores = self.scores(episodes)
+        return scores - self._are_cut(episodes) * np.maximum(np.abs(scores), 1)
+
     def scores(self, episodes: Sequence[Episode]) -> np.ndarray:
         """One that lacks the number scores as the worst of these and of random play, so that a
         policy gains nothing by not finishing."""
         if self.name is None:
             return returns_of(episodes)
-        given = self.sign * np.array([each.numbers.get(self.name, np.nan) for each in episodes])
+        numbers = [each.numbers.get(self.name, np.nan) for each in self.results(episodes)]
+        given = self.sign * np.array(numbers)
         return np.where(np.isnan(given), np.nanmin([*given, self.worst]), given)
 
     def best_of_each(self, episodes: Iterable[Episode]) -> list[Episode]:
@@ -55,9 +71,11 @@ class EpisodeMetric(NamedTuple):
             best[episode.play.seed] = max(kept, episode, key=self._rank)
         return list(best.values())
 
+    def _are_cut(self, episodes: Sequence[Episode]) -> np.ndarray:
+        finished = np.array([each.terminated for each in episodes])
+        return ~finished & bool(self.name and (self.terminates or finished.any()))
+
     def _rank(self, episode: Episode) -> tuple[bool, float]:
         if self.name is None:
             return not episode.cut_short, episode.rewards.sum()
-        return not episode.cut_short, self.sign * episode.numbers.get(
-            self.name, -self.sign * np.inf
-        )
+        return episode.terminated, self.sign * episode.numbers.get(self.name, -self.sign * np.inf)

@@ -29,6 +29,7 @@ class Episode(NamedTuple):
     numbers: dict[str, float]  # in its last info
     first: int  # a checksum of the first observation and mask
     last: int  # and of the last observation
+    terminated: bool = True  # and was not stopped by any limit, ours or the env's
 
     def repeats(self, other: "Episode") -> bool:
         return (self.first, self.last) == (other.first, other.last) and all(
@@ -147,7 +148,8 @@ def _together(
             stops |= np.sum(rewards[-patience:], 0)[live] <= 0
         for i in live[stops].tolist():
             last = zlib.crc32(shown.observation[i].tobytes())
-            ends[i] = steps, (not shown.ended[i], envs.numbers(i), firsts[i], last)
+            terminated = bool(shown.terminated[i])
+            ends[i] = steps, (not shown.ended[i], envs.numbers(i), firsts[i], last, terminated)
         live = live[~stops]
     taken, gained = np.array(actions), np.array(rewards)
     return [

@@ -74,6 +74,32 @@ def test_a_policy_that_is_stuck_is_cut_short_and_does_not_stop_the_run(wage):
     assert [(each.rewards.sum(), each.cut_short) for each in played] == [(1000 * wage, True)] * 3
 
 
+class Schedule(Wait):
+    """Action 1 ends it, with a makespan of 100. Until then the makespan is the steps so far."""
+
+    def step(self, action):
+        *shown, done, _, info = super().step(action)
+        info = info | {"makespan": 100 if done else self.steps}
+        return *shown, done, self.steps == self.wage, info
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 2}, {}], ids=["ours", "the env's own"])
+def test_an_unfinished_schedule_does_not_win_by_its_makespan(monkeypatch, limit):
+    def task(**config):
+        config["wage"] = 0 if limit else 2
+        values = {"name": "Schedule", "config": config, "episodes": 8, **limit}
+        return env_task.EnvTask.load(Experiment(env=values, run={"metric": "min:makespan"}))
+
+    monkeypatch.setattr(env_task, "find_source", lambda name: Schedule)
+    monkeypatch.setattr(env_task, "SCALING_EPISODES", 10)
+    ending = task(can_leave=True)
+    assert ending.validate("waits")[0] < -100
+    assert {each.numbers["makespan"] for each in ending.play(None, range(8), 16)} == {100}
+    summary = ending.judge("waits", 0)[1]
+    assert "makespan" not in summary["info"] and "Better" not in summary["verdict"]
+    assert task().validate("waits")[0] == -2  # it never terminates
+
+
 def test_a_stored_run_of_an_endless_env_keeps_its_cut():
     stored = EnvSettings.completed({"name": "Wait", "config": {"wage": 1}, "max_steps": None})
     assert len(env_task.EnvTask.load(Experiment(env=stored)).play(None, [0])[0].rewards) == 1000

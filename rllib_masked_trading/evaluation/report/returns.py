@@ -42,7 +42,8 @@ def summarise(
     """Both played the same instances, so their scores are compared in pairs."""
     from scipy.special import stdtrit  # which a run on a market should not wait for
 
-    scores = metric.scores([*played, *random])
+    both = metric.results([*played, *random])
+    scores, played, random = metric.scores(both), both[: len(played)], both[len(played) :]
     gains = scores[: len(played)] - scores[len(played) :]
     gain, margin, pairs = float(gains.mean()), np.inf, len(gains)
     reason = f"The policy's mean {metric.name or 'return'} differs by {metric.sign * gain:+.4g}"
@@ -58,8 +59,9 @@ def summarise(
         )
     if metric.name and (lacking := sum(metric.name not in each.numbers for each in played)):
         warnings.append(
-            f"{count(lacking, 'episode')} of the policy gave no {metric.name}. The table leaves "
-            "them out, and the verdict counts each as the worst that was seen."
+            f"{count(lacking, 'episode')} of the policy gave no {metric.name}, or were cut before "
+            "their end. The table leaves them out, and the verdict counts each as the worst that "
+            "was seen."
         )
     if deterministic:
         notes.append("Every seed gives this env the same episode, so the policy played only one.")

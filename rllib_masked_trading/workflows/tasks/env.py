@@ -153,7 +153,7 @@ class EnvTask:
 
     def validate(self, policy: Policy) -> tuple[float, pd.Series]:
         played = self.play(policy, self._seeds(VALIDATION))
-        scores = np.resize(self.metric.scores(played), self.maker.settings.episodes)
+        scores = np.resize(self.metric.validation_scores(played), self.maker.settings.episodes)
         return float(scores.mean()), pd.Series(scores, name="return").rename_axis("episode")
 
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestEpisodes:
