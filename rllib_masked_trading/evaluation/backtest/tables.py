@@ -323,7 +323,7 @@ def _trips_in_book(
 def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     """The book's cash after each row. In a bar, exits that precede the orders come first, then
     sales, then the purchases that they fund, then the exits of the bar's range. A future's fill
-    takes only its fee: its points are settled at the close."""
+    takes its fee, and settles its position's points up to its price."""
     assert log.book
     closes, entry, quantity = log.book.closes, rows["entry"], rows["quantity"]
     step = np.searchsorted(scenario.times, rows["time"])
@@ -335,11 +335,24 @@ def _pooled_cash(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
     order = np.lexsort((phase, step))
     spent = np.empty(len(order))
     shares = scenario.term("future", log.row) == 0
-    each = np.where(shares[entry], _spent(rows), rows["fee"])
+    each = np.where(shares[entry], _spent(rows), rows["fee"] - _settled(scenario, log, rows))
     spent[order] = pd.Series(each[order]).groupby(step[order]).cumsum()
     steps = np.searchsorted(scenario.times, scenario.bars.time[log.row])
     spent -= np.bincount(steps, paid_out(log.fills) * shares, len(closes))[step]
     return closes["cash"][step - 1] - closes["borrowing"][step] + closes["interest"][step] - spent
+
+
+def _settled(scenario: Scenario, log: Log, rows: Rows) -> np.ndarray:
+    """What the position before each fill gained since the last close, or the bar's last fill."""
+    gain, filled = np.zeros(len(rows["entry"])), rows["quantity"] != 0
+    entry, time, price = (rows[name][filled] for name in ("entry", "time", "price"))
+    bar = log.row[entry]
+    absent = time != scenario.bars.time[bar]
+    mark = np.where(absent, scenario.tape["close"][bar], scenario.restated_close(bar - 1))
+    again = (np.diff(entry, prepend=-1) == 0) & (time == np.roll(time, 1))
+    mark = np.where(again, np.roll(price, 1), mark)
+    gain[filled] = (rows["position"] - rows["quantity"])[filled] * (price - mark)
+    return gain
 
 
 def _spent(rows: Rows) -> np.ndarray:

@@ -40,6 +40,14 @@ def test_profit_is_in_points_a_roll_pays_twice_and_nothing_is_borrowed(book, lev
     assert traded.rolls.iloc[0, 2:].tolist() == ["H", "M", level, 12]
 
 
+@pytest.mark.parametrize("book", [None, {}])
+def test_the_cash_after_a_fill_has_the_profit_up_to_its_price(book):
+    bars = panel(F=[100, 100, 110, 120, 130]).assign(open=[100, 100, 100, 115, 128], low=100)
+    traded = trade(asking(bars, F=[1, np.nan, -1, 0]), book, FUTURE, {"lot_size": 1})
+    assert traded.trades["position"].tolist() == [10, -10, 0]
+    assert traded.trades["cash"].tolist() == pytest.approx([1000, 1150, 1020])
+
+
 def test_all_the_cash_earns_interest():
     traded = trade(rolled(F=[3]), {}, FUTURE | {"interest_rate": 0.365})
     assert traded.costs["interest"] == pytest.approx(0.001 * traded.steps["equity"][:-1].sum())
