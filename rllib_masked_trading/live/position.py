@@ -249,6 +249,13 @@ class Position:
         size, contract = move.terms.multiplier, move.next.recent[-1].contract or None
         rolled = () if bar.absent or move.last.delisted else self._roll()
         fills = [order.fill(move.last.close) for order in rolled]
+        held = self.account.quantity + made.split_quantity
+        ends = held * (held + made.order_quantity) <= 0 or made.exit_quantity
+        if held and ends and move.terms.rolls and not (rolled or bar.absent or move.last.delisted):
+            # The backtest rolled it first, and no later decision will find it there to roll.
+            sides = self._roll(move.next.recent[-1].contract)
+            prices = move.last.close, move.last.close - move.terms.dividend
+            fills = [side.fill(price) for side, price in zip(sides, prices, strict=False)]
         if made.order_quantity or (stands and target not in (level, 0)):  # or the lots already fit
             level = level if made.unfilled else target
             order = Order.of(self.symbol, rates.contracts(made.order_quantity, size), level)
@@ -340,11 +347,11 @@ class Position:
         self.account, self.owed_order = account, owed
         self.contract = contract if account.quantity else ""
 
-    def _roll(self) -> tuple[Order, ...]:
-        """That a decision at its last close ordered."""
+    def _roll(self, into: str = "") -> tuple[Order, ...]:
+        """That a decision at its last close ordered, or else one `into` that contract."""
         held, hold = self.state["quantity"], Order.of(self.symbol, 0.0, 0.0)
         latest, level = self._recent[-1].contract, float(self.account.level)
-        return hold.in_contract(latest, held, self.contract or latest, level).roll
+        return hold.in_contract(into or latest, held, self.contract or latest, level).roll
 
     def _at_rate(self, bar: Window) -> Terms:
         terms = self._own_terms.copy()

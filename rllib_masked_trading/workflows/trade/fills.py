@@ -97,7 +97,9 @@ def answer_on_paper(journal: Journal, router: Router, names: Collection[str], fi
     for symbol, own in left.items():
         for fill in own:
             rest = _filled(fill) | {"contract": fill.contract}
-            router.record(symbol, fill.quantity, fill.target, fill.reason, **rest)
+            entry = router.record(symbol, fill.quantity, fill.target, fill.reason, **rest)
+            if fill.roll:  # listed in the step in which any other roll is
+                router.sent.append(entry)
 
 
 def _filled(fill: Fill) -> dict[str, object]:

@@ -56,6 +56,22 @@ def rolling(tmp_path):
     return step, exchange, desk, lambda day: exchange.equity(at(bars, times[day]))
 
 
+@pytest.mark.parametrize("level", [0, -1])
+def test_paper_lists_the_roll_of_a_position_that_ends_on_the_roll_bar(tmp_path, level):
+    bars = market(1, 30).assign(adj_close=lambda bars: bars["close"] - 60, contract="H")
+    times = list(bars["timestamp"][-6:])
+    bars.loc[bars["timestamp"] >= times[2], "contract"] = "M"
+    account = {"future": True, "positions": [-1, 0, 1]}
+    policy, _ = policy_on(bars, book=None, account=account, lot_size=1)
+    steps = []
+    for time, wanted in zip(times, [1, level, level, level], strict=False):
+        policy.tensors["policy.1.bias"][:] = [100 * (each == wanted) for each in (-1, 0, 1)]
+        steps.append(Desk(type(policy)(policy.manifest, policy.tensors), bars, tmp_path).step(time))
+    held, listed = steps[1].positions["A"], [order for step in steps for order in step.orders]
+    rolls = [(o["side"], o["contract"], o["quantity"]) for o in listed if o["reason"] == "roll"]
+    assert rolls == [("sell", "H", held), ("buy", "M", held)]
+
+
 def by_contract(exchange):
     fills = pd.DataFrame([(ticket.contract, status.filled) for ticket, status in exchange.orders])
     return {name: held for name, held in fills.groupby(0)[1].sum().items() if held}
