@@ -67,7 +67,8 @@ def read_targets(
     wanted = nearest_levels if (np.abs(levels - nearest_levels) <= TOLERANCE).all() else levels
     matched = np.zeros(len(times), bool)
     daily = symbol_intervals(bars) == DAY if bars.calendars else np.zeros(len(bars.symbols), bool)
-    for owner, rows in enumerate(_rows_of_symbols(symbol, bars, len(times))):
+    rows_of = list(_rows_of_symbols(symbol, bars, len(times)))
+    for owner, rows in enumerate(rows_of):
         span = bars.rows(owner)
         stamps = bars.calendars[owner].stamps(times[rows], DAY) if daily[owner] else times[rows]
         at = np.searchsorted(bars.time[span], stamps).clip(max=span.stop - span.start - 1)
@@ -84,12 +85,13 @@ def read_targets(
                 "time; keep one, or add a symbol column",
             )
     if not matched.all():
-        missed = times[matched.argmin()]
-        nearest = bars.time[np.abs(bars.time - missed).argmin()]
+        missed, owners = times[row := matched.argmin()], enumerate(rows_of)
+        near = np.concatenate([bars.time[bars.rows(i)] for i, rows in owners if row in rows])
+        nearest = near[np.abs(near - missed).argmin()]
         time.refuse(
             ~matched,
             f"matches no bar{'' if symbol is None else ' of its symbol'}: it is "
-            f"{iso_time(missed)}, and the source's nearest is {iso_time(nearest)}. Use the bars' "
+            f"{iso_time(missed)}, and the nearest is {iso_time(nearest)}. Use the bars' "
             "own times; those without a zone are in data.timezone",
         )
     return asked

@@ -43,6 +43,7 @@ def test_a_row_without_a_symbol_applies_to_all(asked):
     [
         ("2024-01-15,C,0", "row 3: symbol 'C' is not among the source's symbols, 'A', 'B'"),
         ("2024-01-16,B,0", "row 3: timestamp '2024-01-16' matches no bar of its symbol"),
+        ("2024-01-16,B,0", "row 3: .* nearest is 2024-01-15T00:00:00"),
         ("2024-01-15 16:00,A,0", "row 3: .* nearest is 2024-01-16T00:00:00"),
         ("2024-01-15,A,500", "row 3: target '500' is not a valid target, .* at most 100"),
         ("2024-01-15,A,buy", "row 3: target 'buy' is not a number"),
