@@ -26,6 +26,7 @@ from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.market.rates import check_symbols
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sizing import with_bars_per_year
 from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
@@ -196,6 +197,7 @@ def _of_targets(
         experiment = Experiment.load(source, overrides)
     experiment.require_market("--targets")
     bars = read_bars(experiment.data)
+    _check_contracts(experiment, bars)
     levels = read_targets(targets, bars, experiment.account.levels, experiment.data, MAX_LEVERAGE)
     account, period = experiment.account, None
     if split in PERIODS:
@@ -208,6 +210,20 @@ def _of_targets(
     else:
         name, where = "", type(targets).__name__
     return result, Origin(name, _data_settings(experiment), where)
+
+
+def _check_contracts(settings: MarketSettings, bars: Bars) -> None:
+    """A symbol that misses its contract's terms or its currency would be traded in other units.
+    Costs that apply to nothing are only warned of."""
+    account = settings.account
+    if set(bars.symbols) <= account.by_symbol.keys():
+        return
+    vital = {
+        symbol: own
+        for symbol, own in account.by_symbol.items()
+        if account.of(symbol).future or own.currency in account.fx
+    }
+    check_symbols(bars, account.model_copy(update={"by_symbol": vital}), settings.data.symbols)
 
 
 def _data_settings(settings: MarketSettings) -> Flat:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rllib_masked_trading import Experiment, backtest
+from rllib_masked_trading import Experiment, UserError, backtest
 from tests.market.helpers import WEEKEND, random_frame, weeks
 from tests.policies import random_policy
 
@@ -82,6 +82,19 @@ def test_quantities_are_in_contracts(bars, tmp_path):
     assert first["cash"] == approx(100_000 - 50 * first["quantity"] * first["price"] - first["fee"])
     assert set(result.steps["account"].str["quantity"]) == {0, *result.trades["position"]}
     assert "account.by_symbol names 'Y', which these bars lack." in result.summary["warnings"]
+
+
+@pytest.mark.parametrize(
+    "account",
+    [
+        {"by_symbol": {"X1": {"future": True}}},
+        {"future": True, "by_symbol": {"X1": {"multiplier": 50}}},
+        {"by_symbol": {"X1": {"currency": "EUR"}}, "fx": {"EUR": "eur.csv"}},
+    ],
+)
+def test_a_contract_or_currency_that_would_apply_to_nothing_is_refused(bars, tmp_path, account):
+    with pytest.raises(UserError, match=r"account\.by_symbol names 'X1'.*did you mean 'X'"):
+        run(bars, tmp_path, account=account)
 
 
 def test_the_report_counts_the_windows_that_a_position_was_held_into(tmp_path):
