@@ -13,7 +13,7 @@ SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/s
 
 demo: .venv/.product  ## Learn a market whose best policy is known, and then try real bars
 	@echo "1. A synthetic market, where a signal gains 3 bp a bar and a trade costs 12 bp."
-	@echo "   The first run after an install compiles for a minute or two."
+	@echo "   The first run after an install compiles for up to a minute."
 	@$(BIN)/python examples/costly.py
 	@echo
 	@echo "2. The same learner on daily S&P 500 bars, where there may be nothing to find."

@@ -16,6 +16,7 @@ FRACTIONS = tuple(new / old for old in range(2, 6) for new in range(old + 1, 13)
 SAME_DAY_DIVIDEND = 0.03  # the largest, as a share of the price
 NOISE = 1e-5  # of vendors' factors, which are kept in 32 bits
 NEAR_A_RATIO = 1e-4
+TOO_COARSE = 0.01  # rounding, to tell a bonus from a dividend
 TICKS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # that vendors round adjusted closes to
 
 
@@ -33,7 +34,7 @@ def find_actions(bars: Bars) -> tuple[np.ndarray, np.ndarray]:
         noise[i] = max(noise[i], NEAR_A_RATIO)
         ratio[i] = usual_ratio(change[i], noise[i])
     for bonus in BONUSES:
-        ratio[np.abs(change / bonus - 1) <= noise] = bonus
+        ratio[(np.abs(change / bonus - 1) <= noise) & (noise < TOO_COARSE)] = bonus
     if bars.splits is not None:
         stated = bars.splits[rows + 1]
         ratio = np.where(np.isnan(stated), ratio, stated)
