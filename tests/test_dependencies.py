@@ -11,7 +11,7 @@ import pytest
 from tests.lower_bounds import lower_bounds
 
 PACKAGE = Path(__file__).parents[1] / "rllib_masked_trading"
-OPTIONAL = {"onnx", "alpaca", "ccxt"}  # what an extra brings
+OPTIONAL = {"gpu", "onnx", "alpaca", "ccxt"}  # what an extra brings
 
 
 def imported():
@@ -33,7 +33,7 @@ def test_each_library_that_the_package_imports_is_declared():
 
 
 def test_all_that_a_user_installs_has_a_lower_bound():
-    assert [name for name, bound in lower_bounds("gpu", *OPTIONAL).items() if not bound] == []
+    assert [name for name, bound in lower_bounds(*OPTIONAL).items() if not bound] == []
 
 
 def test_no_test_module_is_imported_by_another():

@@ -1,24 +1,14 @@
 """A book traded live, in the process and over HTTP, beside its backtest."""
 
-from collections import Counter
-
 import pytest
-from fastapi.testclient import TestClient
 from jsonschema import Draft202012Validator
 
 from rllib_masked_trading import Fill, LiveAccount, LiveBook, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.request.inputs import InputError
-from rllib_masked_trading.workflows.serve import answers, routes
 from tests.live.books import ACCOUNT, LEVELS, made, ragged, records, recurrent, trade_live
+from tests.live.client import client_of
 from tests.market.panels import panel
-
-
-def client_of(policy):
-    async def batched(body):
-        return answers.decide(policy, [body])[0]
-
-    return TestClient(routes.make_api(policy, batched, Counter()))
 
 
 @pytest.mark.parametrize("kind", ["plain", "costs and ranks", "gru"])

@@ -8,7 +8,7 @@ from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.policy.request.inputs import InputError
 from tests.live.books import made, records
-from tests.live.test_book import client_of
+from tests.live.client import client_of
 from tests.market.futures import OWN, account_of, world
 
 SIZED = {"target_volatility": 0.05, "volatility_bars": 5, "positions": [-1, 0, 1]}

@@ -6,7 +6,7 @@ import torch
 from rllib_masked_trading.networks.fused import passes
 from rllib_masked_trading.networks.fused.products import VECTORS
 from rllib_masked_trading.networks.tower import Inputs
-from tests.networks.test_towers import built
+from tests.networks.windows import built
 
 
 @pytest.mark.parametrize(

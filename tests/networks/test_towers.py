@@ -16,14 +16,7 @@ from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.settings import Window
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower
 from tests.networks.custom import Fancy
-
-SPACE = Box(-10, 10, (11,))  # four bars of two features, and three more values
-
-
-def built(network, space=SPACE, seed=0, **settings):
-    algorithm = AlgorithmSettings.parse({"network": network} | settings)
-    window = Window(bars=4, width=2) if space is SPACE else None
-    return Network(space, 3, algorithm.architecture(window), seed)
+from tests.networks.windows import SPACE, built
 
 
 @pytest.mark.parametrize("sizes", [(5, 3), (5, 8, 7, 3)])

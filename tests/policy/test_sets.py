@@ -15,7 +15,7 @@ from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.workflows.tasks.env import EnvTask
 from rllib_masked_trading.workflows.tasks.protocol import MisfitError
-from tests.networks.test_sets import RAINBOW, built, examples
+from tests.networks.sets import RAINBOW, built, examples
 
 CASES = [({}, {}, 0), ({"padding": "zeros"}, RAINBOW, 1), ({"attention": 1}, RAINBOW, 1)]
 

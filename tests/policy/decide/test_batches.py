@@ -16,7 +16,7 @@ from rllib_masked_trading.policy.request.inputs import InputError
 from rllib_masked_trading.workflows.serve import answers
 from rllib_masked_trading.workflows.serve.schema import request_schemas
 from tests.masking.rich import CASES, playable_mask
-from tests.policy.decide.test_interface import SPACES
+from tests.policy.decide.spaces import SPACES
 from tests.serving import env_policy
 
 FOUR = ActionLayout(spaces.Discrete(4))

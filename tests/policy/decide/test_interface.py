@@ -20,17 +20,8 @@ from rllib_masked_trading.policy.saved.spaces import SpaceSpec
 from rllib_masked_trading.workflows.serve.schema import request_schemas
 from tests.masking.envs import NESTED
 from tests.masking.rich import CASES, playable_mask
+from tests.policy.decide.spaces import SPACES
 from tests.serving import env_policy
-
-SPACES = [
-    spaces.Discrete(7, start=-2),
-    spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [0, 0]]),
-    spaces.Box(np.array([-np.inf, 0]), np.array([1, np.inf]), dtype=np.float64),
-    spaces.Box(0, 255, (2, 2, 3), np.uint8),
-    spaces.Box(0, 1, (2,), bool),
-    spaces.Dict([("z", spaces.MultiBinary([2, 2])), ("a", spaces.Box(-1, 1, ()))]),
-    NESTED,
-]
 
 
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
