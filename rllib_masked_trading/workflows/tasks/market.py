@@ -31,6 +31,7 @@ from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.guide.building import guided, order_returns
+from rllib_masked_trading.market.guide.luck import forecast_luck
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.policy.policy import Policy
@@ -249,6 +250,7 @@ class MarketTask:
         rows, weights = log.row[known], (log.target * result.level_weights)[known]
         returns = order_returns(market, self.dataset, rows)
         luck = weights @ (returns - market.outlook["forecast"][rows])
+        luck += forecast_luck(market, rows, log.action[known])
         drag = np.maximum(weights**2 - 1, 0) @ returns**2 / 2
         return float(luck + drag) / (1 if market.universe else log.first.sum())
 
