@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -59,4 +60,6 @@ def _compile_aside(training: Sequence[str]) -> None:
     """Silent, since this process meets and reports whatever would fail there."""
     command = [sys.executable, "-m", "rllib_masked_trading.workflows.precompile", *training]
     nowhere = subprocess.DEVNULL
-    atexit.register(subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere).kill)
+    process = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere)
+    threading.Thread(target=process.wait, daemon=True).start()  # or it would stay as a zombie
+    atexit.register(process.kill)
