@@ -248,6 +248,13 @@ class Workspace:
         return self._memory[matrix.start :][: self._rows * matrix.stride].reshape(self._rows, -1)
 
 
+def add_gradients(parts: list[tuple[Result, np.ndarray]], total: np.ndarray) -> list[Result]:
+    """Each thread's result. The first wrote its gradient to `total`, and the others' join it."""
+    for _, gradient in parts[1:]:
+        total += gradient
+    return [result for result, _ in parts]
+
+
 class Fused:
     """The compiled passes of one perceptron. They split the rows over torch's count of threads,
     and for a given count their results repeat to the bit."""
@@ -303,10 +310,7 @@ class Fused:
             workspace.store(gradient := np.empty_like(total) if thread else total)
             return result, gradient
 
-        parts = self.split(rows, work)
-        for _, gradient in parts[1:]:
-            total += gradient
-        return [result for result, _ in parts]
+        return add_gradients(self.split(rows, work), total)
 
     def split(
         self, rows: np.ndarray, work: Callable[[int, np.ndarray], Result], times: int = 1

@@ -17,6 +17,7 @@ from rllib_masked_trading.networks.fused.passes import (
     Passes,
     Result,
     Workspace,
+    add_gradients,
     backward_block,
     forward_inputs,
 )
@@ -276,10 +277,7 @@ class FusedSet:
                 start += len(weights)
             return result, gradient
 
-        parts = self._split(rows, work, self._shape[0])
-        for _, gradient in parts[1:]:
-            total += gradient
-        return [result for result, _ in parts]
+        return add_gradients(self._split(rows, work, self._shape[0]), total)
 
     def _passes(self, thread: int, learning: bool) -> tuple:
         rows = BLOCK_ITEMS + self._shape[0]
