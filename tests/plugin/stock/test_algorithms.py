@@ -47,6 +47,14 @@ def build(tmp_path, monkeypatch):
         algorithm.stop()
 
 
+def next_loss(algorithm, module="default_policy"):
+    """APPO and IMPALA learn in a thread, whose results may miss an iteration."""
+    for _ in range(20):
+        if "total_loss" in (results := algorithm.train().get("learners", {}).get(module, {})):
+            return results["total_loss"]
+    return np.nan
+
+
 def with_filter(config):
     return config.env_runners(env_to_module_connector=lambda env, spaces, device: MeanStdFilter())
 
@@ -85,7 +93,7 @@ def test_both_train_evaluate_and_restore_in_a_fresh_process(build, tmp_path, req
 )
 def test_a_module_works_in_a_spec_without_add_masking(build, stock, module_class):
     algorithm = build(stock().rl_module(rl_module_spec=RLModuleSpec(module_class)))
-    assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+    assert np.isfinite(next_loss(algorithm))
 
 
 # Left to RLlib, the runner would restart again and again, and the driver would raise nothing.
@@ -133,8 +141,8 @@ def test_impala_trains_agents_on_a_remote_runner_restores_and_refuses_a_bad_mask
         env_to_module_connector=lambda env, spaces, device: MeanStdFilter(multi_agent=True),
     )
     algorithm = build(config)
-    learners = [algorithm.train()["learners"] for _ in range(3)][-1]
-    assert np.isfinite([learners[name]["total_loss"] for name in ("shared", "bob")]).all()
+    algorithm.train()
+    assert np.isfinite([next_loss(algorithm, name) for name in ("shared", "bob")]).all()
     merged = filter_statistics(algorithm.env_runner, "bob")
     assert merged.mean == pytest.approx([100, 100], abs=0.3) and merged.std.max() < 0.8
 
