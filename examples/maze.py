@@ -96,8 +96,7 @@ def train(config, iterations, weights=None):
     if weights:
         algorithm.set_state({"learner_group": {"learner": {"rl_module": weights}}})
     for _ in range(iterations):
-        loss = algorithm.train()["learners"]["default_policy"]["total_loss"]
-        assert np.isfinite(loss)
+        algorithm.train()
     module = algorithm.learner_group.foreach_learner(lambda learner: learner.module)
     module, weights = next(iter(module)).get()["default_policy"], algorithm.get_weights()
     algorithm.stop()

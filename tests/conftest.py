@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.forking import forked_workers
@@ -54,6 +55,14 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # each full collection would walk all of torch and RLlib
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """The same draws whichever tests ran before. Not Python's own, from which Ray picks ports."""
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,7 +1,9 @@
 """Watching the processes that a test started."""
 
+import secrets
 import socket
 import time
+from contextlib import suppress
 
 import pytest
 import ray  # noqa: F401  (puts the psutil that it ships on the path)
@@ -16,6 +18,15 @@ needs_loopback_only = pytest.mark.skipif(
 
 def descendants(pid):
     return psutil.Process(pid).children(recursive=True)
+
+
+def read_each(processes, method):
+    """What that method gives for each, unless it has ended since it was listed."""
+    answers = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            answers.append(method(process))
+    return answers
 
 
 def is_alive(process):
@@ -35,6 +46,8 @@ def wait_for(condition, seconds=200):
 
 
 def closed_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Above the ports of Ray's workers and below those that Linux hands out, so it stays free."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", 20_000 + secrets.randbelow(12_000)))
+            return listener.getsockname()[1]

@@ -104,7 +104,7 @@ def test_a_user_trains_on_a_cluster_serves_the_result_and_swaps_it(user, tmp_pat
         assert summary(tmp_path / "runs/cluster/test")["illegal_actions"] == 0
         assert float(answer.split()[0]) in (-1, -0.5, 0, 0.5, 1) and "'side'" in answer
 
-        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
         first = client.get("/health").json()
         with pytest.raises(UserError, match=r"allow_imports.*still serving"):
             request_swap(tmp_path / "second", port=int(port))

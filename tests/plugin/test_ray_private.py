@@ -38,7 +38,7 @@ from rllib_masked_trading.workflows.cluster import environment
 from tests.masking.envs import StrictEnv
 from tests.plugin.arrays import built
 from tests.plugin.stock.configs import stock_ppo
-from tests.processes import descendants, is_alive, wait_for
+from tests.processes import descendants, read_each, wait_for
 
 PACKAGE = Path(rllib_masked_trading.__file__).parent
 PRIVATE = re.compile(r"_[a-zA-Z]\w*")
@@ -179,8 +179,7 @@ def test_replaced_services_are_put_back():
 
 
 def test_a_private_ray_has_no_idle_process(ray_cluster):
-    running = filter(is_alive, descendants(os.getpid()))
-    commands = " ".join(" ".join(process.cmdline()) for process in running)
+    commands = " ".join(read_each(descendants(os.getpid()), lambda p: " ".join(p.cmdline())))
     assert "raylet" in commands
     assert not re.search(r"ray::IDLE|dashboard\.py|/monitor\.py|log_monitor\.py", commands)
     assert "--minimal" in commands  # the agent

@@ -115,7 +115,10 @@ def test_train_resume_export_and_serve(project, ray_cluster):
     command("export", "run")
     inputs = {"observations": np.eye(4, dtype="f4"), "action_mask": np.ones((4, 16), bool)}
     assert (onnxruntime.InferenceSession("policy.onnx").run(None, inputs)[0] == expected).all()
-    with running_server("run", port=0) as server, httpx.Client(base_url=server.url) as client:
+    with (
+        running_server("run", port=0) as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client,
+    ):
         body = {"observation": 2, "action_mask": [[0] * 4, [1, 0, 0, 0], [0, 0, 1, 0], [0] * 4]}
         assert client.post("/v1/observation", json=body).json()["action"] == [2, 2]
         refusal = client.post("/v1/observation", json=body | {"observation": 4})

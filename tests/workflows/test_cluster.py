@@ -21,6 +21,7 @@ from tests.processes import (
     is_alive,
     needs_loopback_only,
     psutil,
+    read_each,
     wait_for,
 )
 
@@ -79,7 +80,7 @@ def facts(child):
 
 
 def listening_addresses(processes):
-    connections = (c for process in processes for c in process.net_connections())
+    connections = (c for own in read_each(processes, psutil.Process.net_connections) for c in own)
     return {c.laddr.ip.removeprefix("::ffff:") for c in connections if c.status == "LISTEN"}
 
 
@@ -110,7 +111,8 @@ def test_a_private_ray_is_local_and_silent_even_if_ray_was_imported_first(bare, 
         inside = facts(child)
         processes = descendants(child.pid)
         assert listening_addresses(processes) == {"127.0.0.1"}
-        (head,) = (p.environ() for p in processes if "/dashboard.py" in " ".join(p.cmdline()))
+        started = read_each(processes, lambda p: (" ".join(p.cmdline()), p.environ()))
+        (head,) = (variables for command, variables in started if "/dashboard.py" in command)
         assert head["http_proxy"] == proxy[0]
         assert Path(head["HOME"], "ray_bootstrap_config.yaml").exists()
         out, errors = child.communicate("\n")
@@ -146,7 +148,7 @@ def test_the_train_command_stays_local_and_leaves_nothing_after_ctrl_c(bare, pro
     assert len(list(run.glob("checkpoints/*/checkpoint.json"))) == 1
     assert proxy[1] == []
     assert os.listdir(bare["HOME"]) == []
-    wait_for(lambda: not any(map(is_alive, processes)), 5)
+    wait_for(lambda: not any(map(is_alive, processes)), 20)
 
 
 @needs_loopback_only

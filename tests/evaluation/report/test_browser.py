@@ -173,6 +173,7 @@ def test_a_tap_on_a_marker_labels_it_and_keeps_the_zoom(browser, small):
         zoomed = dates_shown(page)
         page.locator("#trades .scatterlayer .point").last.tap(force=True)
         page.wait_for_timeout(400)  # in which a second tap would make a double one
+        page.locator("#trades .hovertext").wait_for()
         assert dates_shown(page) == zoomed
         lines = page.locator("#trades .hovertext tspan.line").all_text_contents()
         assert lines[:2] == ["Sell 1,000 at 94", "2024-01-23"]

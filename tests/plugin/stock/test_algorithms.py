@@ -50,8 +50,9 @@ def build(tmp_path, monkeypatch):
 def next_loss(algorithm, module="default_policy"):
     """APPO and IMPALA learn in a thread, whose results may miss an iteration."""
     for _ in range(20):
-        if "total_loss" in (results := algorithm.train().get("learners", {}).get(module, {})):
-            return results["total_loss"]
+        loss = algorithm.train().get("learners", {}).get(module, {}).get("total_loss", np.nan)
+        if not np.isnan(loss):  # a loss that is truly NaN spoils the weights, and so stays NaN
+            return loss
     return np.nan
 
 

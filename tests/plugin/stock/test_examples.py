@@ -19,4 +19,6 @@ def test_self_play_beats_random_play(monkeypatch):
 
 
 def test_impala_learns_most_of_the_maze():
-    assert maze.solved(maze.train(maze.online(IMPALAConfig, 0), iterations=4)[0]) > 0.75
+    module, _ = maze.train(maze.online(IMPALAConfig, 0), iterations=4)
+    assert all(weights.isfinite().all() for weights in module.parameters())
+    assert maze.solved(module) > 0.75

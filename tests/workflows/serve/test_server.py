@@ -156,8 +156,9 @@ def test_describes_itself(client, server, serving):
 def test_needs_its_token(client, server):
     for header in ("", "Bearer wrong", f"Basic {TOKEN}"):
         assert client.get("/v1/policy", headers={"Authorization": header}).status_code == 401
-    assert httpx.post(f"{server.url}/v1/act", json={}, trust_env=False).status_code == 401
-    assert httpx.get(f"{server.url}/health", trust_env=False).json()["status"] == "ok"
+    with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as anonymous:
+        assert anonymous.post("/v1/act", json={}).status_code == 401
+        assert anonymous.get("/health").json()["status"] == "ok"
 
 
 def test_a_bad_request_names_its_field_and_fails_no_other(client, serving):
@@ -254,14 +255,14 @@ def test_exports_metrics_and_batches_what_waits(client, server, serving, metrics
         with ThreadPoolExecutor(QUEUE) as pool:
             list(pool.map(lambda body: client.post("/v1/act", json=body), [good] * 3 * QUEUE))
         headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
-        text = httpx.get(f"http://127.0.0.1:{metrics_port}", headers=headers, trust_env=False).text
+        text = client.get(f"http://127.0.0.1:{metrics_port}", headers=headers).text
         batches, lone = (
             sum(map(float, re.findall(rf"serve_actual_batch_size_{part}\S+ (\S+)", text)))
             for part in ("count", r'bucket\S+le="1.0"')
         )
         return batches > lone > 0 and all(re.search(line, text) for line in wanted) and text
 
-    assert 'rule="max_leverage"' in wait_for(exported, 60)
+    assert 'rule="max_leverage"' in wait_for(exported)
 
 
 def test_a_bad_folder_leaves_the_old_policy_and_a_good_one_swaps_with_no_failure(

@@ -98,11 +98,22 @@ def test_ctrl_c_saves_first_and_a_resume_ends_like_an_unbroken_run(finished, tmp
     assert_same_run(train(SMALL, tmp_path / "run", resume=True).path, finished.path)
 
 
+# The command, which dawdles after a few checkpoints, so that it cannot end before a late signal.
+DAWDLING = """
+import itertools, time
+from rllib_masked_trading.cli import main
+from rllib_masked_trading.workflows.storage import checkpoints
+prune, saved = checkpoints.prune, itertools.count()
+checkpoints.prune = lambda *args: prune(*args) or time.sleep(next(saved) > 3)
+main()
+"""
+
+
 def test_after_kill_9_and_sigterm_a_resume_ends_bit_for_bit_like_an_unbroken_run(tmp_path):
     experiment = Experiment.load(SMALL, RAINBOW | {"run.steps": 40_960})
     experiment.save(tmp_path / "experiment.yaml")
     run = tmp_path / "broken"
-    command = [sys.executable, "-m", "rllib_masked_trading", "train", tmp_path / "experiment.yaml"]
+    command = [sys.executable, "-c", DAWDLING, "train", tmp_path / "experiment.yaml"]
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
     def stopped(number, *flags):
