@@ -190,5 +190,6 @@ def check_symbols(bars: Bars, account: AccountSettings, chosen: Sequence[str] | 
     for symbol in () if chosen else sorted(account.by_symbol.keys() - set(bars.symbols)):
         nearest = difflib.get_close_matches(symbol, bars.symbols, n=1, cutoff=0)[0]
         raise UserError(
-            f"account.by_symbol names {symbol!r}, which these bars lack; did you mean {nearest!r}?"
+            f"account.by_symbol names {symbol!r}, which these bars lack; did you mean {nearest!r}? "
+            "Correct or remove that entry, or list the symbols to trade in data.symbols"
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -197,7 +197,7 @@ def _of_targets(
         experiment = Experiment.load(source, overrides)
     experiment.require_market("--targets")
     bars = read_bars(experiment.data)
-    _check_contracts(experiment, bars)
+    _check_terms(experiment, bars, overrides)
     levels = read_targets(targets, bars, experiment.account.levels, experiment.data, MAX_LEVERAGE)
     account, period = experiment.account, None
     if split in PERIODS:
@@ -212,18 +212,20 @@ def _of_targets(
     return result, Origin(name, _data_settings(experiment), where)
 
 
-def _check_contracts(settings: MarketSettings, bars: Bars) -> None:
-    """A symbol that misses its contract's terms or its currency would be traded in other units.
-    Costs that apply to nothing are only warned of."""
+def _check_terms(
+    settings: MarketSettings, bars: Bars, overrides: Collection[str], trained: Collection[str] = ()
+) -> None:
+    """Refuse an entry of `by_symbol` that names no symbol. It may be spare if every symbol has its
+    own, or if a policy was `trained` with it; but not if `overrides` set it for this backtest."""
     account = settings.account
-    if set(bars.symbols) <= account.by_symbol.keys():
-        return
-    vital = {
+    spare = account.by_symbol if set(bars.symbols) <= account.by_symbol.keys() else trained
+    meant = {
         symbol: own
         for symbol, own in account.by_symbol.items()
-        if account.of(symbol).future or own.currency in account.fx
+        if symbol not in spare
+        or any(f"{key}.".startswith(f"account.by_symbol.{symbol}.") for key in overrides)
     }
-    check_symbols(bars, account.model_copy(update={"by_symbol": vital}), settings.data.symbols)
+    check_symbols(bars, account.model_copy(update={"by_symbol": meant}), settings.data.symbols)
 
 
 def _data_settings(settings: MarketSettings) -> Flat:
@@ -237,6 +239,7 @@ def _of_policy(
     trained, manifest = data_of(policy), policy.manifest
     (settings, bars), other_source = _read(policy, overrides), "data.source" in overrides
     _check_interval(bars, trained, settings.data.source_name)
+    _check_terms(settings, bars, overrides, manifest.account.by_symbol)
 
     changed = {key: value for key, value in overrides.items() if not key.startswith("data.")}
     notes = [f"{key} is {value} here, not as in training" for key, value in changed.items()]

@@ -87,14 +87,26 @@ def test_quantities_are_in_contracts(bars, tmp_path):
 @pytest.mark.parametrize(
     "account",
     [
+        {"by_symbol": {"X1": {"fee_bps": 30}}},
+        {"by_symbol": {"X1": {"lot_size": 100}}},
         {"by_symbol": {"X1": {"future": True}}},
         {"future": True, "by_symbol": {"X1": {"multiplier": 50}}},
         {"by_symbol": {"X1": {"currency": "EUR"}}, "fx": {"EUR": "eur.csv"}},
     ],
 )
-def test_a_contract_or_currency_that_would_apply_to_nothing_is_refused(bars, tmp_path, account):
-    with pytest.raises(UserError, match=r"account\.by_symbol names 'X1'.*did you mean 'X'"):
+def test_terms_that_would_apply_to_nothing_are_refused(bars, tmp_path, account):
+    with pytest.raises(
+        UserError, match=r"account\.by_symbol names 'X1'.*did you mean 'X'.*data\.symbols"
+    ):
         run(bars, tmp_path, account=account)
+
+
+def test_a_policy_is_refused_new_terms_that_would_apply_to_nothing(bars):
+    policy, _ = random_policy({"data": {"source": bars}, "account": {"by_symbol": {"X": {}}}})
+    with pytest.raises(UserError, match="names 'x'"):
+        backtest(policy, data=bars, overrides={"account.by_symbol.x.fee_bps": 30})
+    other = backtest(policy, data=bars.assign(symbol="Y")).summary
+    assert "account.by_symbol names 'X', which these bars lack." in other["warnings"]
 
 
 def test_the_report_counts_the_windows_that_a_position_was_held_into(tmp_path):
