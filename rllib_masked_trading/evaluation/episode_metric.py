@@ -1,5 +1,6 @@
 """What `run.metric` makes of an env's episodes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -7,6 +8,15 @@ import numpy as np
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.episodes import Episode, returns_of
+
+
+def merit(score: float, unfinished: float = 0) -> float:
+    """One number that ranks validations: fewer `unfinished` episodes first, then a higher score.
+
+    It is the score itself where all finished. No penalty on the score could promise that order,
+    since a policy that finishes may do so with any number.
+    """
+    return -1e100 * (unfinished - math.asinh(score) / 2000) if unfinished else score
 
 
 class EpisodeMetric(NamedTuple):
@@ -42,9 +52,12 @@ class EpisodeMetric(NamedTuple):
         cut = self._are_cut(episodes)
         return [e._replace(numbers={}) if own else e for e, own in zip(episodes, cut, strict=True)]
 
+    def unfinished(self, episodes: Sequence[Episode]) -> np.ndarray:
+        """Which did not terminate. A return counts wherever its episode stops."""
+        return np.array([bool(self.name) and not each.terminated for each in episodes])
+
     def validation_scores(self, episodes: Sequence[Episode]) -> np.ndarray:
-        """They are compared with other policies', which may finish worse than any seen here. So a
-        cut episode scores as far again below the worst."""
+        """A cut episode scores as far again below the worst."""
         scores = self.scores(episodes)
         return scores - self._are_cut(episodes) * np.maximum(np.abs(scores), 1)
 
@@ -72,8 +85,8 @@ class EpisodeMetric(NamedTuple):
         return list(best.values())
 
     def _are_cut(self, episodes: Sequence[Episode]) -> np.ndarray:
-        finished = np.array([each.terminated for each in episodes])
-        return ~finished & bool(self.name and (self.terminates or finished.any()))
+        unfinished = self.unfinished(episodes)
+        return unfinished & (self.terminates or not unfinished.all())
 
     def _rank(self, episode: Episode) -> tuple[bool, float]:
         if self.name is None:

@@ -1,6 +1,7 @@
 """An env gets its config as it asks for it, and is judged on whole episodes."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +12,11 @@ from rllib_masked_trading.envs.settings import EnvSettings
 from rllib_masked_trading.evaluation import episodes
 from rllib_masked_trading.evaluation.repeatability import Repeatability
 from rllib_masked_trading.experiment import Experiment
+from rllib_masked_trading.workflows.sweep.outcomes import Outcome, ranked
+from rllib_masked_trading.workflows.sweep.trial import Job, Trial, _Stages
 from rllib_masked_trading.workflows.tasks import env as env_task
 from rllib_masked_trading.workflows.tasks.env_arguments import call_with_config
+from rllib_masked_trading.workflows.train.loop import Loop
 
 MASK = {"action_mask": np.ones(2, np.int8)}
 
@@ -98,6 +102,45 @@ def test_an_unfinished_schedule_does_not_win_by_its_makespan(monkeypatch, limit)
     summary = ending.judge("waits", 0)[1]
     assert "makespan" not in summary["info"] and "Better" not in summary["verdict"]
     assert task().validate("waits")[0] == -2  # it never terminates
+
+
+class Lock(Wait):
+    """It opens after 30 actions of 1, which random play never takes. Its `time` is then `wage`."""
+
+    def step(self, action):
+        *_, info = super().step(action)
+        done = self.steps - self.waited == 30
+        return 0, 0, done, False, info | {"time": self.wage if done else self.steps}
+
+
+@pytest.mark.parametrize(("metric", "time"), [("min:time", 1e9), ("max:time", -5)])
+def test_a_policy_that_finishes_wins_though_random_play_never_does(monkeypatch, metric, time):
+    monkeypatch.setattr(env_task, "find_source", lambda name: Lock)
+    monkeypatch.setattr(episodes, "policy_player", lambda p, _: lambda plays: lambda *_: p.action)
+    values = {"name": "Lock", "config": {"wage": time}, "episodes": 3, "max_steps": 30}
+    task = env_task.EnvTask.load(Experiment(env=values, run={"metric": metric}))
+    waits, opens = (SimpleNamespace(action=a, manifest=None, tensors=None) for a in (0, 1))
+
+    def trial(number, *policies):
+        queue, run = iter(policies), {"steps": len(policies), "validations": len(policies)}
+
+        def iterate(until):
+            training.steps = until
+            return {"time_this_iter_s": 0}
+
+        experiment = SimpleNamespace(run=task.experiment.run.model_copy(update=run))
+        training = SimpleNamespace(task=task, experiment=experiment, steps=0, iterate=iterate)
+        training.policy = queue.__next__
+        loop, own, outcome = Loop(training), Trial(Job(experiment), task), Outcome(number, {})
+        own._loops, own._stages = {0: loop}, {0: _Stages()}
+        latest = [own.advance(outcome) for _ in policies]
+        return loop.policy(), outcome, latest
+
+    best, finished, latest = trial(1, waits, opens, waits)
+    assert best is opens and latest[0] == latest[2] < latest[1]
+    assert abs(finished.score) == abs(time)
+    assert ranked([trial(0, waits)[1], finished])[0] is finished
+    assert task.judge(opens, 0)[1]["verdict"] == "Better than random legal play."
 
 
 def test_a_stored_run_of_an_endless_env_keeps_its_cut():

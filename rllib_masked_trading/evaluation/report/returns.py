@@ -39,17 +39,21 @@ def summarise(
     samples: int,
     deterministic: bool,
 ) -> dict[str, Any]:
-    """Both played the same instances, so their scores are compared in pairs."""
-    from scipy.special import stdtrit  # which a run on a market should not wait for
-
-    both = metric.results([*played, *random])
-    scores, played, random = metric.scores(both), both[: len(played)], both[len(played) :]
-    gains = scores[: len(played)] - scores[len(played) :]
-    gain, margin, pairs = float(gains.mean()), np.inf, len(gains)
-    reason = f"The policy's mean {metric.name or 'return'} differs by {metric.sign * gain:+.4g}"
-    if pairs > 1:
-        margin = float(stdtrit(pairs - 1, 0.975) * gains.std(ddof=1) / np.sqrt(pairs))
-    reason += f" ± {margin:.3g} (95%)." if pairs > 1 else ", and one episode shows little."
+    """Both played the same instances, so they are compared in pairs: by how often they finish,
+    and if that is alike, by their scores."""
+    both, split = metric.results([*played, *random]), len(played)
+    finished, played, random = 1.0 - metric.unfinished(both), both[:split], both[split:]
+    gain, margin = _paired_gain(finished, split)
+    reason = (
+        f"The policy finished {finished[:split].mean():.0%} of its episodes, and random play "
+        f"{finished[split:].mean():.0%}."
+    )
+    if abs(gain) <= margin:
+        gain, margin = _paired_gain(metric.scores(both), split)
+        reason = f"The policy's mean {metric.name or 'return'} differs by {metric.sign * gain:+.4g}"
+        reason += (
+            f" ± {margin:.3g} (95%)." if margin < np.inf else ", and one episode shows little."
+        )
     verdict = "No clear difference from" if abs(gain) <= margin else "Better than"
     own, warnings, notes = figures(played), [], []
     if own["cut_short"]:
@@ -83,6 +87,16 @@ def summarise(
         "warnings": warnings,
         "notes": notes,
     }
+
+
+def _paired_gain(values: np.ndarray, split: int) -> tuple[float, float]:
+    """The mean of the policy's values, before `split`, less random play's; and its 95% margin."""
+    from scipy.special import stdtrit  # which a run on a market should not wait for
+
+    gains, margin = values[:split] - values[split:], np.inf
+    if (pairs := len(gains)) > 1:
+        margin = float(stdtrit(pairs - 1, 0.975) * gains.std(ddof=1) / np.sqrt(pairs))
+    return float(gains.mean()), margin
 
 
 def write_returns(

@@ -215,7 +215,7 @@ def _conclude(
         "best_score": winner.score,
         "best_settings": sweep.shown(winner.point),
         "importance": selection.importance(
-            [o.point for o in scored], [o.scores[-1] for o in scored], choices
+            [o.point for o in scored], [o.merit or 0 for o in scored], choices
         ),
     }
     trials = [vars(o) | {"score": o.score, "settings": sweep.shown(o.point)} for o in outcomes]

@@ -18,7 +18,7 @@ from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.workflows.train.callbacks import Metrics
 
-FORMAT_VERSION = 2  # version 1 lacks `blocks`
+FORMAT_VERSION = 2  # version 1 lacks `blocks` and `merits`
 RECORD, RETURNS, STATE = "trial.json", "validation_returns.parquet", "state.zip"
 _FILES = ("returns", "policy", "state")
 
@@ -45,6 +45,7 @@ class Outcome:
     status: Literal["running", "completed", "stopped", "failed"] = "running"
     error: str | None = None
     scores: list[float] = field(default_factory=list)  # the best so far, at each validation
+    merits: list[float] = field(default_factory=list)  # of those scores, by which trials rank
     seed_scores: list[float] = field(default_factory=list)
     seed: int | None = None
     steps: int = 0
@@ -60,10 +61,14 @@ class Outcome:
     def score(self) -> float | None:
         return self.scores[-1] if self.scores and self.status != "failed" else None
 
+    @property
+    def merit(self) -> float | None:
+        return None if self.score is None else (self.merits or self.scores)[-1]
+
 
 def ranked(outcomes: list[Outcome]) -> list[Outcome]:
     """Best first, and failed ones last."""
-    return sorted(outcomes, key=lambda o: (o.score is None, -(o.score or 0), o.trial))
+    return sorted(outcomes, key=lambda o: (o.score is None, -(o.merit or 0), o.trial))
 
 
 class TrialStore:

@@ -26,7 +26,7 @@ def propose(sweep: Sweep, number: int, finished: Iterable[Outcome]) -> Point:
     )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     study.add_trials(
-        optuna.trial.create_trial(params=outcome.point, distributions=space, value=outcome.score)
+        optuna.trial.create_trial(params=outcome.point, distributions=space, value=outcome.merit)
         for outcome in scored
     )
     return study.ask(space).params
@@ -93,7 +93,7 @@ def make_scheduler(sweep: Sweep, finished: Iterable[Outcome]) -> TrialScheduler 
     for outcome in finished:
         trial = SimpleNamespace(trial_id=f"earlier-{outcome.trial}")
         asha.on_trial_add(None, trial)
-        for stage, score in enumerate(outcome.scores, 1):
+        for stage, score in enumerate(outcome.merits or outcome.scores, 1):
             asha.on_trial_result(None, trial, {"stage": stage, "score": score})
     return asha
 

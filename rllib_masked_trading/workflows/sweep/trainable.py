@@ -84,7 +84,7 @@ class _Trainable(tune.Trainable):
         except Exception as error:  # raising would end this actor, and the next imports torch anew
             outcome.status, outcome.error = "failed", _described(error)
             return {"outcome": outcome, "done": True}
-        scores = {"score": outcome.score, "latest": latest, "stage": len(outcome.scores)}
+        scores = {"score": outcome.merit, "latest": latest, "stage": len(outcome.scores)}
         return {"outcome": outcome, "done": outcome.status == "completed", **scores}
 
     def save(self, checkpoint_dir: str | None = None) -> "ray_private.TrainingResult":

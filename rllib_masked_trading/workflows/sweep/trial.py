@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rllib_masked_trading.data.periods import Span
+from rllib_masked_trading.evaluation.episode_metric import merit
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums, block_sums
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.plugin import ray_private
@@ -57,9 +58,12 @@ class _Stages(Callback):
         self.blocks.append(block_sums(validation.returns.to_numpy()))
         self._line = {}
 
-    @property
-    def scores(self) -> list[float]:
-        return [line["validation_score"] for line in self.history]
+    def best_so_far(self) -> list[Metrics]:
+        return [*itertools.accumulate(self.history, lambda *lines: max(lines, key=_merit))]
+
+
+def _merit(line: Metrics) -> float:
+    return merit(line["validation_score"], line.get("validation_unfinished", 0))
 
 
 class Trial:
@@ -71,7 +75,7 @@ class Trial:
         self._stages: dict[int, _Stages] = {}
 
     def advance(self, outcome: Outcome, state: bytes | None = None) -> float:
-        """Train to the next validation, from `state` if given. Returns the latest median score."""
+        """Train to the next validation, from `state` if given. Returns the latest median merit."""
         began, run = time.perf_counter(), self._job.experiment.run
         if not self._loops:
             self._start()
@@ -89,7 +93,7 @@ class Trial:
         self._describe(outcome)
         outcome.seconds = time.perf_counter() - began
         outcome.status = "completed" if stage >= run.validations else "running"
-        return statistics.median(stages.scores[-1] for stages in self._stages.values())
+        return statistics.median(_merit(stages.history[-1]) for stages in self._stages.values())
 
     def _start(self) -> None:
         job = self._job
@@ -102,9 +106,10 @@ class Trial:
 
     def _describe(self, outcome: Outcome) -> None:
         best = {seed: loop.best for seed, loop in self._loops.items() if loop.best}
-        median = sorted(best, key=lambda seed: best[seed].score)[(len(best) - 1) // 2]
-        curves = [itertools.accumulate(stages.scores, max) for stages in self._stages.values()]
-        outcome.scores = [statistics.median(scores) for scores in zip(*curves, strict=True)]
+        median = sorted(best, key=lambda seed: best[seed].merit)[(len(best) - 1) // 2]
+        by_stage = [*zip(*(stages.best_so_far() for stages in self._stages.values()), strict=True)]
+        outcome.scores = [statistics.median(s["validation_score"] for s in own) for own in by_stage]
+        outcome.merits = [statistics.median(map(_merit, own)) for own in by_stage]
         outcome.seed_scores = [validation.score for validation in best.values()]
         outcome.blocks = [stages.blocks for stages in self._stages.values()]
         outcome.seed, outcome.steps = median, self._loops[median].training.steps

@@ -32,7 +32,7 @@ from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.settings import Flat
 from rllib_masked_trading.workflows.tasks.env_maker import MadeEnv, Maker, find_source
-from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Scored, Search
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.rllib.config import ArrayConfig
@@ -151,10 +151,12 @@ class EnvTask:
         config.environment(MadeEnv, env_config={"maker": self.maker})
         config.training(reward_scale=self.experiment.reward.scale or self.reward_scale)
 
-    def validate(self, policy: Policy) -> tuple[float, pd.Series]:
+    def validate(self, policy: Policy) -> Scored:
         played = self.play(policy, self._seeds(VALIDATION))
         scores = np.resize(self.metric.validation_scores(played), self.maker.settings.episodes)
-        return float(scores.mean()), pd.Series(scores, name="return").rename_axis("episode")
+        unfinished = int(np.resize(self.metric.unfinished(played), len(scores)).sum())
+        returns = pd.Series(scores, name="return").rename_axis("episode")
+        return Scored(float(scores.mean()), returns, unfinished)
 
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestEpisodes:
         own = [

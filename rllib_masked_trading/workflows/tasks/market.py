@@ -37,7 +37,7 @@ from rllib_masked_trading.masking.spaces import OBSERVATIONS
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec, trading_manifest
 from rllib_masked_trading.settings import Flat
-from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Search
+from rllib_masked_trading.workflows.tasks.protocol import MisfitError, Scored, Search
 
 if TYPE_CHECKING:
     from rllib_masked_trading.plugin.rllib.config import ArrayConfig
@@ -186,7 +186,7 @@ class MarketTask:
     def configure(self, config: "ArrayConfig") -> None:
         config.environment("MaskedTrading-v0", env_config={"market": self.guided_market})
 
-    def validate(self, policy: Policy) -> tuple[float, pd.Series] | None:
+    def validate(self, policy: Policy) -> Scored | None:
         if not self._has("validation"):
             return None
         scenario, trader = self._validation(policy), Trader.of(policy, self.dataset.features)
@@ -195,7 +195,7 @@ class MarketTask:
         metric = self.experiment.run.metric
         score = self._objective(result) if metric == "objective" else result.score(metric)
         times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
-        return score, pd.Series(result.curve.excess, times, name="return")
+        return Scored(score, pd.Series(result.curve.excess, times, name="return"))
 
     def _validation(self, policy: Policy) -> Scenario:
         """Made once, since a task's policies differ only in their weights. It trades on the

@@ -36,6 +36,12 @@ class Search(NamedTuple):
     warnings: list[str]
 
 
+class Scored(NamedTuple):
+    score: float
+    returns: pd.Series  # behind it
+    unfinished: int = 0  # episodes, where the score is a number of their ends
+
+
 class TestResult(Protocol):
     def write(self, folder: Path, history: History, origin: Origin) -> Summary:
         """A run's report and summary."""
@@ -91,8 +97,8 @@ class Task(Protocol):
     def configure(self, config: "ArrayConfig") -> None:
         """Set the env from which each runner makes its source."""
 
-    def validate(self, policy: Policy) -> tuple[float, pd.Series] | None:
-        """The score, and the returns behind it. None if nothing is kept for validation."""
+    def validate(self, policy: Policy) -> Scored | None:
+        """None if nothing is kept for validation."""
 
     def test(self, policy: Policy, run: Path, doubt: str | None = None) -> TestResult | None:
         """None if nothing is kept for a test. `doubt` is a reason to believe no good verdict."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.evaluation.episode_metric import merit
 from rllib_masked_trading.policy.policy import Policy
 
 Metrics = dict[str, float]  # a line of result.json
@@ -19,10 +20,16 @@ class Validation:
     score: float
     """By `run.metric`, after costs. Higher is better, so a `min:` number has its sign turned."""
     is_best: bool
-    """Whether it beat every earlier score of the run."""
+    """Whether it beat every earlier validation of the run."""
     policy: Policy = field(repr=False)
     returns: pd.Series = field(repr=False)
     """Of the whole account, by time; or of each episode."""
+    unfinished: int = 0
+    """Under a `min:` or `max:` metric, the episodes that did not terminate. Fewer always win."""
+
+    @property
+    def merit(self) -> float:
+        return merit(self.score, self.unfinished)
 
 
 class Callback:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rllib_masked_trading.evaluation.episode_metric import merit
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import read_policy, write_policy
@@ -34,6 +35,8 @@ class Loop:
             validation = self.validate() if training.steps >= due else None
             if validation:
                 metrics["validation_score"] = validation.score
+                if validation.unfinished:
+                    metrics["validation_unfinished"] = validation.unfinished
             answers = [callback.on_iteration(dict(metrics)) for callback in callbacks]
             if validation:
                 answers += [callback.on_validation(validation) for callback in callbacks]
@@ -49,13 +52,14 @@ class Loop:
     def _offer(self, policy: Policy) -> Validation | None:
         if not (scored := self.training.task.validate(policy)):
             return None
-        score, returns = scored
+        score, returns, unfinished = scored
         validation = Validation(
             steps=self.training.steps,
             score=score,
-            is_best=self.best is None or score > self.best.score,
+            is_best=self.best is None or merit(score, unfinished) > self.best.merit,
             policy=policy,
             returns=returns,
+            unfinished=unfinished,
         )
         if validation.is_best:
             self.best = validation
