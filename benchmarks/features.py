@@ -16,7 +16,7 @@ import pandas as pd
 
 from benchmarks.common import table
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features.planning import plan_features
+from rllib_masked_trading.data.dataset.planning import plan_features
 from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 

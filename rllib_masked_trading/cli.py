@@ -113,7 +113,7 @@ def init(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a commented experiment for your data."""
-    from rllib_masked_trading.data.reading.template import starter_experiment
+    from rllib_masked_trading.data.inspection.template import starter_experiment
     from rllib_masked_trading.files import write_file
 
     output_file(out, overwrite, "an experiment", _is_experiment)
@@ -156,7 +156,7 @@ def inspect(
     """Show how a source of bars was parsed, and its features."""
     import rich
 
-    from rllib_masked_trading.data.reading import inspection
+    from rllib_masked_trading.data.inspection import summary as inspection
     from rllib_masked_trading.experiment import Experiment
 
     overrides = _overrides(assignments)

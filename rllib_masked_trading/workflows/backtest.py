@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, bar_interval, duration, iso_time
-from rllib_masked_trading.data.dataset import fingerprint, prepare
-from rllib_masked_trading.data.periods import PERIODS, split_times
+from rllib_masked_trading.data.dataset import fingerprint, prepare, split_times
+from rllib_masked_trading.data.periods import PERIODS
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import Targets, read_targets
 from rllib_masked_trading.data.settings import DataSettings

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from rllib_masked_trading.data.features.planning import checked_bars, plan_features
+from rllib_masked_trading.data.dataset.planning import checked_bars, plan_features
 from rllib_masked_trading.data.reading.load import read_bars, row_names
 from rllib_masked_trading.experiment import Experiment
 

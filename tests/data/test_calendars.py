@@ -10,9 +10,9 @@ import yaml
 from rllib_masked_trading import LiveAccount, LiveBook, Policy, UserError, load_bars, trade
 from rllib_masked_trading.data.calendars import MarketCalendar
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.data.inspection.template import starter_experiment
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import read_targets
-from rllib_masked_trading.data.reading.template import starter_experiment
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
 from rllib_masked_trading.live.last_bar import Clock

@@ -18,7 +18,7 @@ from rllib_masked_trading import (
     tune,
     walk_forward,
 )
-from rllib_masked_trading.data.reading.template import starter_experiment
+from rllib_masked_trading.data.inspection.template import starter_experiment
 from tests.workflows.helpers import assert_same_run, unpack
 
 SMALL = {

@@ -15,6 +15,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import with_numbers
 
 MAX_FEATURES = 256
+MAX_WINDOW = 1024
 MAX_LOOKBACK = 100_000  # bars that one observation may read
 FOR_CONTEXT = ("level", "change")  # of a traded price, these would depend on its scale
 _SHARED = ("interval", "of", "rank", "label")

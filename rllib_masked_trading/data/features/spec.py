@@ -10,9 +10,8 @@ from pydantic import Field, model_validator
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import Bars, Timing
 from rllib_masked_trading.data.features.context import Join, join
-from rllib_masked_trading.data.features.entries import Entries, Feature, read_features
+from rllib_masked_trading.data.features.entries import MAX_WINDOW, Entries, Feature, read_features
 from rllib_masked_trading.data.features.series import Calendar, Series, rows_behind
-from rllib_masked_trading.data.settings import MAX_WINDOW
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 

@@ -8,11 +8,10 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
 from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading import adjustment, returns
-from rllib_masked_trading.data.reading.checks import clocks, validation
+from rllib_masked_trading.data.reading.cleaning import adjustment, clocks, returns, validation
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.merging import bars_of, brief, gather, tables
-from rllib_masked_trading.data.reading.rows import Rows
+from rllib_masked_trading.data.reading.merging import brief, gather, tables
 from rllib_masked_trading.data.reading.times.stamps import DATES, Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic.markets import synthetic_bars
@@ -51,7 +50,7 @@ def read_context(name: str, settings: DataSettings, intraday: bool) -> tuple[Con
     else:
         rows = _rows(reading)
         own = rows.clocks
-        bars = replace(bars_of(rows, []), notes=brief(rows.notes))
+        bars = replace(rows.bars(), notes=brief(rows.notes))
         files, places = rows.files, np.stack([rows["file"], rows["row"]], axis=1)
     if len(bars.symbols) > 1:
         raise UserError(

@@ -8,7 +8,7 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, FX_RATE, Bars, bar_interval, iso_time
 from rllib_masked_trading.data.clock import whole_step
 from rllib_masked_trading.data.features.context import join
-from rllib_masked_trading.data.reading.checks import clocks
+from rllib_masked_trading.data.reading.cleaning import clocks
 from rllib_masked_trading.data.reading.context import read_context
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings

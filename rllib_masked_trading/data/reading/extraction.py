@@ -10,7 +10,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rllib_masked_trading.data.bars import ADJUSTED, MAX_SYMBOLS, PRICES
-from rllib_masked_trading.data.reading import filters, split_factors
+from rllib_masked_trading.data.reading.cleaning import selection, split_factors
+from rllib_masked_trading.data.reading.cleaning.rows import (
+    Rows,
+    and_more,
+    read_symbols,
+    rows_with_values,
+)
 from rllib_masked_trading.data.reading.columns import headings, unused, wide
 from rllib_masked_trading.data.reading.columns.layout import (
     ALIAS,
@@ -24,7 +30,6 @@ from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
 from rllib_masked_trading.data.reading.formats import cells
 from rllib_masked_trading.data.reading.formats.cells import SAMPLE, Column, numbers
 from rllib_masked_trading.data.reading.formats.tables import Table, check_size
-from rllib_masked_trading.data.reading.rows import Rows, and_more, read_symbols, rows_with_values
 from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
@@ -113,7 +118,7 @@ def _kept(layout: Layout, columns: Columns, notes: list[str]) -> np.ndarray:
     labels += [columns[i] for i in headings.time_columns(layout.names)]  # `Total` may be there
     kept = rows_with_values(labels, values, notes)
     for position, allowed in layout.where.items():
-        kept &= filters.matching(columns[position], allowed, notes)
+        kept &= selection.matching(columns[position], allowed, notes)
     return kept
 
 

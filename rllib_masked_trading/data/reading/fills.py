@@ -6,12 +6,12 @@ import re
 import numpy as np
 import pandas as pd
 
+from rllib_masked_trading.data.reading.cleaning.rows import read_symbols, rows_with_values
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
 from rllib_masked_trading.data.reading.formats.opening import open_tables
+from rllib_masked_trading.data.reading.formats.sources import find_files
 from rllib_masked_trading.data.reading.formats.tables import Table, frame_table
-from rllib_masked_trading.data.reading.rows import read_symbols, rows_with_values
-from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.reading.times.stamps import table_times
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

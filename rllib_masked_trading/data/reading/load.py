@@ -10,20 +10,22 @@ import pandas as pd
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.futures import continuous
 from rllib_masked_trading.data.jumps import Jump
-from rllib_masked_trading.data.reading import adjustment, renames, returns
-from rllib_masked_trading.data.reading.checks import (
+from rllib_masked_trading.data.reading.cleaning import (
+    adjustment,
     anomalies,
-    calendars,
     clocks,
+    contracts,
     costs,
-    futures,
+    renames,
+    returns,
+    trading_hours,
     validation,
 )
+from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.currencies import with_rates
-from rllib_masked_trading.data.reading.merging import bars_of, brief, gather
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
+from rllib_masked_trading.data.reading.merging import brief, gather
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic.markets import synthetic_bars
@@ -110,8 +112,8 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     clocks.settle_stamps(rows, settings)
     validation.drop_duplicates(rows, settings)
     returns.settle(rows, settings)
-    misfit = calendars.hold_to_calendars(rows, settings)
-    futures.set_apart(rows, settings, roles["close"])
+    misfit = trading_hours.hold_to_calendars(rows, settings)
+    contracts.set_apart(rows, settings, roles["close"])
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
     costs.fill_blanks(rows, settings)
@@ -131,10 +133,10 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     problem = problem or renamed
     cost_columns = costs.set_apart(rows, settings)
     bars = replace(
-        bars_of(rows, settings.trusted_columns), costs=cost_columns, traded=traded, splits=splits
+        rows.bars(settings.trusted_columns), costs=cost_columns, traded=traded, splits=splits
     )
     bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
-    bars = calendars.with_calendars(clocks.with_clocks(bars, rows.clocks, settings), settings)
+    bars = trading_hours.with_calendars(clocks.with_clocks(bars, rows.clocks, settings), settings)
     rows.notes += anomalies.look_ahead(bars, settings)
     rows.notes += anomalies.survivors(rows, settings.source_name)
     rows.notes += anomalies.respelled_symbols(rows, settings.source_name)
@@ -163,7 +165,7 @@ def _synthetic(settings: DataSettings) -> Reading:
     validation.check_selection(settings, set(bars.symbols), len(rows))
     costs.check_costs(rows, settings)
     charges = costs.set_apart(rows, settings)
-    selected = bars_of(rows, [*rows.columns, *settings.trusted_columns])
+    selected = rows.bars([*rows.columns, *settings.trusted_columns])
     selected = replace(selected, costs=charges, loose_wicks=bars.loose_wicks)
     return Reading(selected, {}, _end_closes(rows), None, [Clock(settings.source)])
 

@@ -7,20 +7,18 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from rllib_masked_trading.data.bars import CONTRACT, SECTOR, Bars, Futures
-from rllib_masked_trading.data.reading import renames
-from rllib_masked_trading.data.reading.checks import validation
+from rllib_masked_trading.data.reading.cleaning import renames, validation
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns.layout import ALIAS, ID
 from rllib_masked_trading.data.reading.extraction import table_rows
 from rllib_masked_trading.data.reading.formats.opening import open_tables
+from rllib_masked_trading.data.reading.formats.sources import file_symbols, find_files
 from rllib_masked_trading.data.reading.formats.tables import (
     EmptyFileError,
     Table,
     check_size,
     frame_table,
 )
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
-from rllib_masked_trading.data.reading.sources import file_symbols, find_files
 from rllib_masked_trading.data.settings import DataSettings
 
 ALIKE_NOTES = 3  # a folder of a thousand files would otherwise say the same a thousand times
@@ -85,36 +83,6 @@ def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, st
             if len(files) == 1:
                 raise
             notes.append(f"{file.name}: skipped, since it is empty")
-
-
-def bars_of(rows: Rows, trusted: list[str]) -> Bars:
-    offsets = rows.offsets()
-    return Bars(
-        symbols=tuple(rows.symbols[code] for code in rows["symbol"][offsets[:-1]]),
-        offsets=offsets,
-        time=rows["time"],
-        open=rows["open"],
-        high=rows["high"],
-        low=rows["low"],
-        close=rows["close"],
-        volume=rows["volume"],
-        columns=rows.columns,
-        trusted=tuple(trusted),
-        sectors=tuple(rows.texts.get(SECTOR, [])[1:]),
-        sector=rows.fields.get(SECTOR),
-        aliases=rows.aliases,
-        futures=_futures(rows) if IN_POINTS in rows.fields else None,
-    )
-
-
-def _futures(rows: Rows) -> Futures:
-    is_future = ~np.isnan(rows[IN_POINTS])
-    return Futures(
-        symbols=is_future[rows.offsets()[:-1]],
-        adj_close=np.where(is_future, rows[IN_POINTS], rows["close"]),
-        contract=(is_future * rows.fields.get(CONTRACT, 0)).astype(np.int32),
-        names=tuple(rows.texts.get(CONTRACT, [""])),
-    )
 
 
 def brief(notes: list[str]) -> tuple[str, ...]:

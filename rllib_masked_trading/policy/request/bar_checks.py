@@ -4,7 +4,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.bars import PRICES, iso_time
-from rllib_masked_trading.data.reading.checks.validation import PRICE_RANGE, ROUNDING
+from rllib_masked_trading.data.reading.cleaning.validation import PRICE_RANGE, ROUNDING
 
 FIELDS = (*PRICES, "volume")
 OPEN, HIGH, LOW, CLOSE, VOLUME = range(len(FIELDS))

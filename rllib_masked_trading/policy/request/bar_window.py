@@ -28,7 +28,7 @@ from rllib_masked_trading.data.bars import (
 from rllib_masked_trading.data.calendars import MarketCalendar, Setting, calendars_of
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.futures import continuous
-from rllib_masked_trading.data.reading.checks import costs
+from rllib_masked_trading.data.reading.cleaning import costs
 from rllib_masked_trading.data.sessions import sessions_around
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, Context, duration, iso_time
+from rllib_masked_trading.data.dataset.planning import needs_positive_closes
 from rllib_masked_trading.data.features.entries import FeatureError
-from rllib_masked_trading.data.features.planning import needs_positive_closes
 from rllib_masked_trading.data.features.series import rows_behind
 from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.imports import import_function

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import rllib_masked_trading
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.locations import is_local
-from rllib_masked_trading.data.reading.sources import find_files
+from rllib_masked_trading.data.reading.formats.sources import find_files
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.imports import import_function

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.data.dataset import Dataset, prepare
-from rllib_masked_trading.data.features.planning import plan_features
+from rllib_masked_trading.data.dataset.planning import plan_features
 from rllib_masked_trading.data.periods import decision_rows
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from rllib_masked_trading import UserError, load_bars
-from rllib_masked_trading.data.reading.inspection import inspect
+from rllib_masked_trading.data.inspection.summary import inspect
+from rllib_masked_trading.data.inspection.template import starter_experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.reading.template import starter_experiment
 from rllib_masked_trading.data.settings import DataSettings
 
 DAYS, AT, DAY = pd.bdate_range("2020-01-01", periods=120), 60, "2020-03-25"

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading.data.reading.formats import delimited
+from rllib_masked_trading.data.reading.formats.sources import find_files
 from rllib_masked_trading.data.reading.load import load_bars
-from rllib_masked_trading.data.reading.sources import find_files
 from rllib_masked_trading.data.reading.times import parsing
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

@@ -9,8 +9,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from rllib_masked_trading.data.inspection.summary import inspect
 from rllib_masked_trading.data.reading.formats import sheets as grids
-from rllib_masked_trading.data.reading.inspection import inspect
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

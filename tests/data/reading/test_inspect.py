@@ -5,9 +5,9 @@ import pytest
 import yaml
 from rich.console import Console
 
-from rllib_masked_trading.data.reading.inspection import inspect, render
+from rllib_masked_trading.data.inspection.summary import inspect, render
+from rllib_masked_trading.data.inspection.template import starter_experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.reading.template import starter_experiment
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

@@ -8,8 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from rllib_masked_trading.data.reading import sources
-from rllib_masked_trading.data.reading.formats import delimited, tables
+from rllib_masked_trading.data.reading.formats import delimited, sources, tables
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

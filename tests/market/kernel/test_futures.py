@@ -6,9 +6,9 @@ import pytest
 
 from rllib_masked_trading import Experiment, UserError, load_bars
 from rllib_masked_trading.data.dataset import prepare
-from rllib_masked_trading.data.features.planning import plan_features
+from rllib_masked_trading.data.dataset.planning import plan_features
+from rllib_masked_trading.data.inspection.template import starter_experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.data.reading.template import starter_experiment
 from tests.market.panels import START, asking, panel, trade
 
 FREE = {"cash": 1000, "fee_bps": 0, "slippage_bps": 0}

@@ -90,6 +90,12 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_<>]", "", name.casefold())
 
 
+def named_column(file: str, names: Mapping[int, str], wanted: str, setting: str) -> int:
+    if (position := find_column(names, wanted)) is None:
+        raise no_column(file, names, wanted, setting)
+    return position
+
+
 def no_column(file: str, names: Mapping[int, str], wanted: str, setting: str) -> UserError:
     nearest = difflib.get_close_matches(wanted, names.values(), n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {listing(names.values())}"
@@ -151,12 +157,11 @@ def find_roles(
 def _roles_by(
     known: Headings, file: str, names: Mapping[int, str], chosen: Mapping[str, str | None]
 ) -> dict[str, int]:
-    roles: dict[str, int] = {}
-    for role, name in chosen.items():
-        if name is not None:
-            if (position := find_column(names, name)) is None:
-                raise no_column(file, names, name, f"data.roles.{role}")
-            roles[role] = position
+    roles = {
+        role: named_column(file, names, name, f"data.roles.{role}")
+        for role, name in chosen.items()
+        if name is not None
+    }
     terse = not any(len(plain(names[i])) > 1 for i in _candidates(names, "close", known))
     if "symbol" not in chosen and {"T", "t"} <= set(names.values()):  # Polygon's ticker and time
         roles["symbol"] = next(i for i, name in names.items() if name == "T")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, SECTOR, TRADED
-from rllib_masked_trading.data.reading import filters, split_factors
 from rllib_masked_trading.data.reading.columns import headings, vendors
 from rllib_masked_trading.data.reading.columns.headings import plain
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
@@ -15,8 +14,10 @@ from rllib_masked_trading.errors import UserError
 # Roles that few tables have: a permanent id beside the tickers, or a ticker beside CRSP's ids; ...
 ID, ALIAS = "id", "alias"
 # ... and a holder's return that needs no checking: over the bar, and from the last to a delisting.
-RETURN, DELISTING = split_factors.TOTAL_RETURN, "delisting return"
+RETURN, DELISTING = "return to a holder", "delisting return"
 TEXTS = (SECTOR, CONTRACT, ID, ALIAS)
+# The columns that may show splits, the most telling first.
+ADJUSTING = (RETURN, *vendors.PREVIOUS_CLOSES, *vendors.FACTORS, *vendors.RETURNS)
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,16 @@ class Layout:
             for i, name in names.items()
             if every_column and i not in used and plain(name) not in ("", "unnamed0", "unix")
         }
-        where = filters.find(file, names, settings.where)
+        where = {
+            headings.named_column(file, names, name, "data.where"): allowed
+            for name, allowed in settings.where.items()
+        }
         optional = dict(list(optional.items())[:MAX_COLUMNS])
         free = {i: name for i, name in names.items() if i not in roles.values()}
         free = free if settings.reader_version > 1 else {}
-        shown = [*split_factors.headings(settings.reader_version), plain(TRADED)]
+        shown = [*ADJUSTING, *vendors.DIVIDENDS, plain(TRADED)]
+        if settings.reader_version < 3:
+            shown = [key for key in shown if key not in vendors.LATER_COLUMNS]
         if headings.role_of(names[roles["close"]]) == ADJUSTED:
             shown = [key for key in shown if key not in vendors.DIVIDENDS]
         adjustments = headings.by_heading(free, shown * (settings.adjust and not settings.returns))

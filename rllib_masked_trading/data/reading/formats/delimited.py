@@ -23,8 +23,8 @@ from rllib_masked_trading.data.reading.formats.header import (
     is_header,
     table_length,
 )
+from rllib_masked_trading.data.reading.formats.sources import MAX_LINE_BYTES, File, not_text
 from rllib_masked_trading.data.reading.formats.tables import EmptyFileError, Table, check_size
-from rllib_masked_trading.data.reading.sources import MAX_LINE_BYTES, File, not_text
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

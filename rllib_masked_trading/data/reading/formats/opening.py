@@ -1,7 +1,6 @@
 """A file's tables, by its kind."""
 
-from rllib_masked_trading.data.reading import sources
-from rllib_masked_trading.data.reading.formats import sheets, tables
+from rllib_masked_trading.data.reading.formats import sheets, sources, tables
 from rllib_masked_trading.data.reading.formats.delimited import text_table
 from rllib_masked_trading.data.settings import DataSettings
 

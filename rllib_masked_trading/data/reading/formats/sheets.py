@@ -19,8 +19,8 @@ from rllib_masked_trading.data.reading.formats.header import (
     is_header,
     table_length,
 )
+from rllib_masked_trading.data.reading.formats.sources import File, not_text, without_period
 from rllib_masked_trading.data.reading.formats.tables import EmptyFileError, Table, check_size
-from rllib_masked_trading.data.reading.sources import File, not_text, without_period
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

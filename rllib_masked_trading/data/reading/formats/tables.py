@@ -14,7 +14,7 @@ from rllib_masked_trading.data.reading.columns.headings import unique
 from rllib_masked_trading.data.reading.columns.vendors import Vendor
 from rllib_masked_trading.data.reading.formats.cells import Cells, Column
 from rllib_masked_trading.data.reading.formats.header import Header
-from rllib_masked_trading.data.reading.sources import File
+from rllib_masked_trading.data.reading.formats.sources import File
 from rllib_masked_trading.errors import UserError
 
 MAX_WIDTH = 10_000  # columns

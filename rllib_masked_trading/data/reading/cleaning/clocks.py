@@ -8,10 +8,10 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, NO_ZONE, Bars, Context, bar_interval
 from rllib_masked_trading.data.calendars import calendars_of
 from rllib_masked_trading.data.clock import TO_MONDAY, WEEK, wall_clock
-from rllib_masked_trading.data.reading.checks import validation
-from rllib_masked_trading.data.reading.checks.calendars import stamped_by_calendar
-from rllib_masked_trading.data.reading.rows import Rows
-from rllib_masked_trading.data.reading.times.sessions import HOUR, stamped_by_sessions
+from rllib_masked_trading.data.reading.cleaning import validation
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
+from rllib_masked_trading.data.reading.cleaning.trading_hours import stamped_by_calendar
+from rllib_masked_trading.data.reading.times.ends import HOUR, stamped_by_sessions
 from rllib_masked_trading.data.reading.times.stamps import DATES, KNOWN_ZONE, Clock, starts_of
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

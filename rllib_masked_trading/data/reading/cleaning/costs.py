@@ -3,7 +3,7 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import MUST_EXIT
-from rllib_masked_trading.data.reading.rows import Rows, and_more
+from rllib_masked_trading.data.reading.cleaning.rows import Rows, and_more
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

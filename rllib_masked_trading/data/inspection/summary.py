@@ -16,8 +16,8 @@ from rllib_masked_trading.data.bars import (
     iso_time,
     symbol_intervals,
 )
-from rllib_masked_trading.data.features.planning import checked_bars, plan_features
-from rllib_masked_trading.data.periods import check_periods, split_times
+from rllib_masked_trading.data.dataset import check_periods, split_times
+from rllib_masked_trading.data.dataset.planning import checked_bars, plan_features
 from rllib_masked_trading.data.reading.context import with_context
 from rllib_masked_trading.data.reading.load import Reading, read_source
 from rllib_masked_trading.data.settings import DataSettings

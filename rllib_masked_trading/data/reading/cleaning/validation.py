@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.data.bars import PRICES, iso_time
-from rllib_masked_trading.data.reading import filters
-from rllib_masked_trading.data.reading.checks.futures import NEEDS
+from rllib_masked_trading.data.reading.cleaning import selection
+from rllib_masked_trading.data.reading.cleaning.contracts import NEEDS
+from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows, and_more
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows, and_more
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -41,7 +41,7 @@ def check_selection(
             )
     if not count:
         limited = " between data.start and data.end" if settings.start or settings.end else ""
-        unmatched = [note for note in notes if filters.UNMATCHED in note and not symbols]
+        unmatched = [note for note in notes if selection.UNMATCHED in note and not symbols]
         raise UserError(next(iter(unmatched), f"{settings.source_name} has no bars{limited}"))
 
 
@@ -85,7 +85,7 @@ def _remedy(rows: Rows, earlier: np.ndarray) -> str:
     file = rows["file"][earlier[0]]
     inside = earlier[(rows["file"][earlier] == file) & (rows["file"][earlier + 1] == file)]
     pairs = rows["row"][inside], rows["row"][inside + 1]
-    if len(inside) and (found := filters.telling_column(rows.tables[file], *pairs)):
+    if len(inside) and (found := selection.telling_column(rows.tables[file], *pairs)):
         name, values = found
         return (
             f"The column {name} tells them apart: set data.where to {{{name!r}: {values[0]!r}}} "

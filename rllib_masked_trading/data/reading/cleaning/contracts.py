@@ -3,8 +3,8 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT
+from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.columns.headings import role_of
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 

@@ -22,12 +22,11 @@ from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MAX_BARS, MEMBERSHIP
 from rllib_masked_trading.data.calendars import read_setting
 from rllib_masked_trading.data.clock import read_duration
-from rllib_masked_trading.data.features.entries import Entries, read_features
+from rllib_masked_trading.data.features.entries import MAX_WINDOW, Entries, read_features
 from rllib_masked_trading.data.locations import absolute
 from rllib_masked_trading.data.synthetic.markets import SyntheticMarket
 from rllib_masked_trading.settings import Flat, Section
 
-MAX_WINDOW = 1024
 MAX_COLUMNS = 256
 MAX_CONTEXTS = 32
 FIRST_FEATURES = ("returns", "volatility", "range", "volume")

@@ -7,8 +7,8 @@ import numpy as np
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.features.entries import read_features
 from rllib_masked_trading.data.leaks import OTHERS, TARGETS, LeakTest
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.settings import DataSettings
 
 SEVERAL = 3  # symbols

@@ -3,9 +3,9 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns.layout import ALIAS, ID
 from rllib_masked_trading.data.reading.columns.vendors import PREVIOUS_CLOSES
-from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.settings import DataSettings
 
 BETWEEN = 5 * DAY  # from the old ticker's last bar to the new one's first, at most

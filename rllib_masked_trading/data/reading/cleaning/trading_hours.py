@@ -9,7 +9,7 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, NO_ZONE, PRICES, Bars, iso_time, symbol_intervals
 from rllib_masked_trading.data.calendars import MarketCalendar, calendars_of, names_in
 from rllib_masked_trading.data.clock import TO_MONDAY, WEEK, wall_clock
-from rllib_masked_trading.data.reading.rows import Rows, and_more
+from rllib_masked_trading.data.reading.cleaning.rows import Rows, and_more
 from rllib_masked_trading.data.sessions import sessions_around
 from rllib_masked_trading.data.settings import DataSettings
 

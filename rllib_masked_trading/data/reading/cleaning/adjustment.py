@@ -8,12 +8,11 @@ import numpy as np
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES, TRADED, Bars
 from rllib_masked_trading.data.corporate_actions import SMALLEST_SPLIT
 from rllib_masked_trading.data.jumps import BODY, LARGE, Jump, find_jumps, is_clear, moves_within
-from rllib_masked_trading.data.reading import split_factors
+from rllib_masked_trading.data.reading.cleaning import split_factors
+from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.columns.layout import RETURN
+from rllib_masked_trading.data.reading.columns.layout import ADJUSTING, RETURN
 from rllib_masked_trading.data.reading.columns.vendors import DIVIDENDS, FACTORS
-from rllib_masked_trading.data.reading.merging import bars_of
-from rllib_masked_trading.data.reading.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.settings import JUMP_DAY, DataSettings
 
 LISTED = 200  # jumps in one message
@@ -114,7 +113,7 @@ def _adjust_by_columns(
 ) -> np.ndarray | None:
     """Returns the steps that columns of splits have made, if any."""
     splits = None
-    for key in filter(rows.fields.__contains__, split_factors.HEADINGS):
+    for key in filter(rows.fields.__contains__, ADJUSTING):
         steps = np.zeros(len(rows))
         for own in _shares(rows):
             close = rows["close"][own]
@@ -210,7 +209,7 @@ def _unexplained(bars: Bars, jump: Jump, traded_close: np.ndarray, *, thorough: 
 def _adjust_jumps(
     rows: Rows, settings: DataSettings, traded: Mapping[str, np.ndarray]
 ) -> list[Jump]:
-    bars, steps, unsettled = bars_of(rows, []), np.zeros(len(rows)), []
+    bars, steps, unsettled = rows.bars(), np.zeros(len(rows)), []
     thorough = settings.reader_version > 1
     within = {jump.row: jump for jump in moves_within(bars)} if thorough else {}
     # A future's close jumps at its rolls, and a return that is given needs no guess.

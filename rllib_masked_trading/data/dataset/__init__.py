@@ -1,22 +1,24 @@
 """Bars with their features, cut into periods that no episode crosses."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import FLAG_DEFAULTS, PRICE_FLAGS, PRICES, Bars, bar_interval
-from rllib_masked_trading.data.features.planning import checked_bars, plan_features
-from rllib_masked_trading.data.features.spec import FeatureSpec
-from rllib_masked_trading.data.periods import (
-    PERIODS,
-    Span,
-    check_periods,
-    decision_rows,
-    split_times,
+from rllib_masked_trading.data.bars import (
+    FLAG_DEFAULTS,
+    PRICE_FLAGS,
+    PRICES,
+    Bars,
+    bar_interval,
+    iso_time,
 )
+from rllib_masked_trading.data.dataset.planning import checked_bars, plan_features
+from rllib_masked_trading.data.features.spec import FeatureSpec
+from rllib_masked_trading.data.periods import PERIODS, Span, decision_rows
 from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.errors import UserError
 
 MIN_VOLATILITY = 1e-6  # rewards are divided by it, and a test file's prices may never move
 
@@ -143,3 +145,44 @@ def _selected(period: np.ndarray, length: int) -> np.ndarray:
 def _volatility(bars: Bars, period: np.ndarray) -> float:
     returns = [np.diff(np.log(bars.close[a : b + 1])) for a, b in period if a >= 0]
     return max(float(np.concatenate(returns).std()) if returns else 0.0, MIN_VOLATILITY)
+
+
+def split_times(settings: DataSettings, bars: Bars) -> dict[str, Span]:
+    """The three periods that `settings.split` asks for."""
+    start, end = int(bars.time.min()), int(bars.time.max()) + 1
+    cuts = [end]
+    for cut in (settings.split.test, settings.split.validation):
+        if isinstance(cut, float):
+            cuts.append(cuts[-1] - round(cut * (end - start)))
+        else:
+            cuts.append(settings.microseconds(cut))
+    _, test, validation = cuts
+    if validation > test:
+        raise UserError(
+            f"data.split.validation starts at {iso_time(validation)}, after the test period "
+            f"({iso_time(test)}); give it an earlier date"
+        )
+    return {"train": (start, validation), "validation": (validation, test), "test": (test, end)}
+
+
+def check_periods(
+    settings: DataSettings,
+    bars: Bars,
+    spans: Mapping[str, Span],
+    lookbacks: np.ndarray,
+    required: Iterable[str] | None = None,
+) -> None:
+    """Refuse a required period without a step in it. By default, all with a share are required."""
+    if required is None:
+        required = [name for name in PERIODS if getattr(settings.split, name, None) != 0]
+    for name in required:
+        if decision_rows(bars, spans[name], lookbacks).max() < 0:
+            start, end = spans[name]
+            inside = int(((bars.time >= start) & (bars.time < end)).sum())
+            raise UserError(
+                f"{settings.source_name}: too few bars for the split. The {name} period holds "
+                f"{inside:,} of the {len(bars):,} rows, which run from {iso_time(bars.time.min())} "
+                f"to {iso_time(bars.time.max())}. A period needs 2 bars of one symbol, after the "
+                f"first {lookbacks.min() - 1} that the features and window look back on. Use more "
+                "data, move data.split, or shorten data.window and data.features"
+            )

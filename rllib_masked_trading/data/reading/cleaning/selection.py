@@ -1,6 +1,5 @@
 """`data.where`: keeping the rows in which a column has one of some values."""
 
-from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
@@ -12,17 +11,6 @@ from rllib_masked_trading.errors import UserError
 
 UNMATCHED = "which data.where asks for"
 MOST_COLUMNS, MOST_VALUES = 32, 100  # in the search for a column that tells duplicates apart
-
-
-def find(
-    file: str, names: Mapping[int, str], where: Mapping[str, list[str]]
-) -> dict[int, list[str]]:
-    found = {}
-    for name, allowed in where.items():
-        if (position := headings.find_column(names, name)) is None:
-            raise headings.no_column(file, names, name, "data.where")
-        found[position] = allowed
-    return found
 
 
 def matching(column: Column, allowed: list[str], notes: list[str]) -> np.ndarray:

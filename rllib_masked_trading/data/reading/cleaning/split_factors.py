@@ -12,25 +12,14 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT
-from rllib_masked_trading.data.reading.columns.vendors import (
-    DIVIDENDS,
-    FACTORS,
-    LATER_COLUMNS,
-    PREVIOUS_CLOSES,
-    RETURNS,
-)
+from rllib_masked_trading.data.reading.columns.layout import RETURN
+from rllib_masked_trading.data.reading.columns.vendors import FACTORS, PREVIOUS_CLOSES
 from rllib_masked_trading.data.reading.formats.cells import Column, numbers
 from rllib_masked_trading.errors import UserError
 
-TOTAL_RETURN = "return to a holder"  # CRSP's, or that of a table of returns
-HEADINGS = (TOTAL_RETURN, *PREVIOUS_CLOSES, *FACTORS, *RETURNS)  # the most telling first
 ROUNDING = 1e-3  # how far a previous close may be from the last close, and be the same
 DOUBT = 9  # squared deviations by which a factor's unusual reading must fit better than its usual
 _TERMS = re.compile(r"(\d+\.?\d*) ?(?::|/|-?for-?) ?([1-9]\d*\.?\d*)")
-
-
-def headings(version: int) -> list[str]:
-    return [key for key in (*HEADINGS, *DIVIDENDS) if version > 2 or key not in LATER_COLUMNS]
 
 
 def read(column: Column, mark: str) -> np.ndarray:
@@ -54,7 +43,7 @@ def shown_steps(
     """[bars - 1], of one symbol: the steps that the column headed `key` shows."""
     gaps = np.log(close[:-1] / opens[1:])
     with np.errstate(all="ignore"):
-        if key == TOTAL_RETURN:
+        if key == RETURN:
             return _of_total_returns(np.log((1 + values[1:]) * close[:-1] / close[1:]), gaps, time)
         if key in FACTORS:
             return _of_a_factor(values, gaps, FACTORS[key])

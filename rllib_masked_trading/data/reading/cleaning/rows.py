@@ -1,20 +1,23 @@
 """Rows of numbers that remember where they came from."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import (
+    CONTRACT,
     FLAGS,
     MAX_SYMBOLS,
     MEMBERSHIP,
+    PRICES,
+    SECTOR,
+    Bars,
+    Futures,
 )
-from rllib_masked_trading.data.reading.formats.cells import (
-    Column,
-)
+from rllib_masked_trading.data.reading.formats.cells import Column
 from rllib_masked_trading.data.reading.formats.tables import Table
 from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.errors import UserError
@@ -76,6 +79,30 @@ class Rows:
     def whole_symbols(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the symbols that have any of `rows`."""
         return np.isin(self["symbol"], np.unique(self["symbol"][rows]))
+
+    def bars(self, trusted: Sequence[str] = ()) -> Bars:
+        """Of sorted rows that have every price."""
+        offsets, futures = self.offsets(), None
+        if IN_POINTS in self.fields:
+            is_future = ~np.isnan(self[IN_POINTS])
+            futures = Futures(
+                symbols=is_future[offsets[:-1]],
+                adj_close=np.where(is_future, self[IN_POINTS], self["close"]),
+                contract=(is_future * self.fields.get(CONTRACT, 0)).astype(np.int32),
+                names=tuple(self.texts.get(CONTRACT, [""])),
+            )
+        arrays: dict[str, Any] = {name: self[name] for name in ("time", *PRICES, "volume")}
+        return Bars(
+            symbols=tuple(self.symbols[code] for code in self["symbol"][offsets[:-1]]),
+            offsets=offsets,
+            **arrays,
+            columns=self.columns,
+            trusted=tuple(trusted),
+            sectors=tuple(self.texts.get(SECTOR, [])[1:]),
+            sector=self.fields.get(SECTOR),
+            aliases=self.aliases,
+            futures=futures,
+        )
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns.layout import DELISTING, RETURN
-from rllib_masked_trading.data.reading.rows import Rows
 from rllib_masked_trading.data.settings import DataSettings
 
 START = 100.0

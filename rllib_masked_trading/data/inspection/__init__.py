@@ -1,0 +1,1 @@
+"""What `inspect` and `init` tell of a source."""

@@ -1,1 +1,0 @@
-"""Whether the bars are sound."""
