@@ -66,8 +66,8 @@ def _join(stack: ExitStack, address: str) -> None:
     stack.callback(ray.shutdown)
     try:
         _init(stack, address=address, **_QUIET)
-    except (ConnectionError, RuntimeError) as error:  # a token or a version is wrong
-        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
+    except Exception as error:  # a token or a version is wrong, or the head is too slow
+        raise UserError(f"cannot join the Ray cluster at {address}: {_one_line(error)}") from None
 
 
 def _check_reachable(address: str) -> None:
@@ -135,9 +135,25 @@ def confined() -> Iterator[ExitStack]:
         stack.callback(launcher.end_all)
 
         starting = stack.enter_context(ExitStack())
+        starting.enter_context(_explaining_a_failed_start())
         starting.enter_context(environment({"HOME": home}))
         starting.enter_context(ray_private.launching_with(launcher))
         yield starting
+
+
+@contextmanager
+def _explaining_a_failed_start() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # for a timeout, Ray raises this very class
+        raise OSError(
+            f"Ray did not start: {_one_line(error)}. If this machine is busy or short of memory, "
+            "free some and try again"
+        ) from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")[:500]
 
 
 class _Launcher:

@@ -188,3 +188,19 @@ def test_a_wrong_ray_address_is_refused_at_once(monkeypatch, address, message):
     monkeypatch.setenv("RAY_ADDRESS", address.format(port=closed_port()))
     with pytest.raises(UserError, match=message):
         ray_session().__enter__()
+
+
+@pytest.mark.parametrize("kind", [Exception, RuntimeError, TimeoutError])
+def test_a_ray_that_does_not_start_gets_one_line(kind, monkeypatch):
+    def time_out(**_):
+        raise kind("The current node timed out during startup. This could happen\nbecause")
+
+    monkeypatch.setattr("ray.init", time_out)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    home, one_line = os.environ["HOME"], r"^Ray did not start: [^\n]*timed out[^\n]*again$"
+    with pytest.raises(OSError, match=one_line):  # which the command prints as it is
+        ray_session().__enter__()
+    assert os.environ["HOME"] == home
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    with pytest.raises(UserError, match=r"^cannot join [^\n]*timed out[^\n]*$"):
+        ray_session().__enter__()
