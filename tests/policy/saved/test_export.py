@@ -5,15 +5,18 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium.spaces import Box
 from typer.testing import CliRunner
 
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.policy.decide.torch_scorer import load_network
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.export import export_onnx
+from tests.masking.rich import CASES
 from tests.policies import random_policy
-from tests.serving import fixed_policy, other_env_policy
+from tests.serving import env_policy, fixed_policy, other_env_policy
 
 NETWORKS = {
     "ppo": {},
@@ -61,6 +64,21 @@ def test_the_mask_beats_any_logit_and_an_empty_one_gives_no_action(tmp_path):
     actions, scores, _ = run(session, [[1e30, -1e30, -2e30]] * 2, [[0, 1, 1], [0, 0, 0]])
     assert actions.tolist() == [1, -1]
     assert scores.tolist() == [[0, 1, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_branch_with_nothing_legal_gets_the_policys_action(name, tmp_path):
+    case, rng = CASES[name], np.random.default_rng(0)
+    layout = ActionLayout(case.actions, case.masks)
+    policy = env_policy(Box(-1, 1, (3,)), layout)
+    masks = layout.flat_mask(layout.nested_mask(rng.random((99, layout.mask_size)) < 0.2)) > 0
+    masks = masks[masks.any(1)]
+    seen = rng.uniform(-1, 1, (len(masks), 3)).astype(np.float32)
+    inputs = {"observations": seen, "action_mask": masks}
+    (actions,) = exported(policy, tmp_path).run(["action"], inputs)
+    for own, observation, mask in zip(actions, seen, masks, strict=True):
+        chosen = policy.act_on_observation(observation, layout.nested_mask(mask)).action
+        assert np.ravel(own).tolist() == layout.to_columns(chosen)[: own.size].tolist()
 
 
 def test_the_metadata_says_how_to_build_observations_but_not_where_the_data_is(tmp_path):
