@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from rllib_masked_trading.evaluation.report.output import REPORT
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
-from rllib_masked_trading.imports import IF_TRUSTED, importing_from
+from rllib_masked_trading.imports import IF_TRUSTED, import_paths_in, importing_from
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.policy.decide.decision import plain
 from rllib_masked_trading.policy.policy import Policy
@@ -29,10 +28,9 @@ from rllib_masked_trading.workflows.backtest import inside, run_name
 from rllib_masked_trading.workflows.storage.folders import local_copy
 from rllib_masked_trading.workflows.storage.results import result_folder
 from rllib_masked_trading.workflows.tasks.env import TEST, EnvTask
-from rllib_masked_trading.workflows.tasks.env_maker import names_an_env
+from rllib_masked_trading.workflows.tasks.env_maker import makes_only_an_env
 
 MAX_SAMPLES, MAX_PLAYS = 100_000, 10_000_000
-_IMPORT_PATH = re.compile(r"\b\w+:[^\W\d]\w*")
 
 
 @dataclass(frozen=True)
@@ -128,13 +126,10 @@ def _experiment(run: Path | None, overrides: dict[str, Any], allow_imports: bool
 
 def _require_only_an_env(stored: EnvSettings, used: EnvSettings, user_named_it: bool) -> None:
     """A stored file may choose an env, and no other code."""
-    then, now = (
-        set(_IMPORT_PATH.findall(json.dumps(each.config, ensure_ascii=False)))
-        for each in (stored, used)
-    )
-    if then & now:  # which an env may import and call, as the trading env does
-        named = f"{min(then & now):.200} in env.config"
-    elif not (user_named_it or used.name != stored.name or names_an_env(used.name)):
+    # An env may import and call these, as the trading env does.
+    if paths := import_paths_in(stored.config) & import_paths_in(used.config):
+        named = f"{min(paths):.200} in env.config"
+    elif not (user_named_it or used.name != stored.name or makes_only_an_env(stored)):
         named = f"{used.name} as its env, which is not an env class"
     else:
         return

@@ -4,10 +4,12 @@ import itertools
 import json
 import sys
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
 import yaml
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import flatten
 from ray.rllib.algorithms.ppo import PPOConfig
 from typer.testing import CliRunner
@@ -25,6 +27,7 @@ from rllib_masked_trading import (
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
 from rllib_masked_trading.evaluation.episodes import Episode, Play
+from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.policy.saved.export import export_onnx
 from rllib_masked_trading.workflows.tasks.env import EnvTask
 from tests.serving import env_policy
@@ -88,29 +91,60 @@ def test_a_run_is_chosen_by_its_own_number_and_evaluated(tmp_path, ray_cluster):
         (".", "theirs/best/policy", {"name": "theirs.planted:Shop-v0"}),
         ("theirs", ".", {"name": "planted:Shop"}),
         ("theirs/best", "policy", {"name": "planted:Shop"}),
+        ("..", "download/theirs", {"name": "download.planted:Shop"}),  # beside the run
         (".", "theirs", {"name": "this:s"}),
+        (".", "theirs", {"name": "Planted-v0", "config": {"code": "it ran"}}),
         (".", "theirs", {"name": "program.__main__:Shop"}),
-        (
-            ".",
-            "theirs",
-            {"name": "MaskedTrading-v0", "config": {"reward": {"function": "program.__main__:f"}}},
-        ),
     ],
 )
-def test_a_downloaded_run_chooses_no_code_but_an_env(folder, source, env, tmp_path, monkeypatch):
-    run = tmp_path / "theirs/best"
-    task_of()[1].save(run / "policy")
-    Experiment(env=env).save(run / "experiment.yaml")
-    (tmp_path / "program").mkdir()
-    for file in (run / "planted.py", run.parent / "planted.py", tmp_path / "program/__main__.py"):
-        file.write_text("raise SystemExit('it ran')")
-    monkeypatch.chdir(tmp_path / folder)
-    monkeypatch.syspath_prepend(tmp_path / folder)  # as `python -m` does
+def test_a_downloaded_run_chooses_no_code_but_an_env(folder, source, env, download, monkeypatch):
+    Experiment(env=env).save(download / "theirs/best/experiment.yaml")
+    monkeypatch.setitem(
+        gym.registry, "Planted-v0", EnvSpec("Planted-v0", lambda code: sys.exit(code))
+    )
+    monkeypatch.chdir(download / folder)
+    monkeypatch.syspath_prepend(download / folder)  # as `python -m` does
     with pytest.raises(UserError, match="--allow-imports"):
         evaluate(source)
     assert "this" not in sys.modules
-    for package in ("theirs", "theirs.best"):
+
+
+@pytest.fixture
+def download(tmp_path):
+    """A sweep's policy, among files that must not run."""
+    folder = tmp_path / "download"
+    task_of()[1].save(folder / "theirs/best/policy")
+    (folder / "program").mkdir()
+    for name in ("theirs/best/planted", "theirs/planted", "planted", "program/__main__"):
+        (folder / f"{name}.py").write_text("raise SystemExit('it ran')")
+    yield folder
+    for package in ("download", "program", "theirs", "theirs.best"):
         sys.modules.pop(package, None)
+
+
+def test_a_downloaded_runs_config_names_no_code_to_any_command(download):
+    env = {"name": "MaskedTrading-v0", "config": {"reward": {"function": "program.__main__:f"}}}
+    Experiment(env=env).save(download / "theirs/best/experiment.yaml")
+    for command in (evaluate, lambda run: train(start_from=run)):
+        with pytest.raises(UserError, match=r"names program\.__main__:f.*if you trust it"):
+            command(download / "theirs")
+    with pytest.raises(UserError, match="as module:name"):  # which would not pass for a name
+        import_function("this:1", "reward.function")
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize("name", ["a:b:Shop", ".shops:Shop", ".shops:Shop-v0"])
+def test_a_malformed_env_name_gets_a_message(name):
+    with pytest.raises(UserError, match=r"env\.name"):
+        EnvTask.load(Experiment(env={"name": name}))
+
+
+def test_an_env_beside_the_runs_needs_no_flag(download, monkeypatch):
+    (download / "mine.py").write_text(f"from {SHOPS} import Shop")
+    Experiment(env={"name": "mine:Shop"}).save(download / "theirs/best/experiment.yaml")
+    monkeypatch.chdir(download)
+    assert evaluate("theirs").episodes
+    del sys.modules["mine"]
 
 
 def test_a_vector_env_trains(tmp_path, ray_cluster):

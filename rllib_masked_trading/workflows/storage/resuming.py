@@ -9,6 +9,7 @@ from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.errors import UnreadableError, UserError
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import read_file
+from rllib_masked_trading.imports import import_paths_in
 from rllib_masked_trading.settings import Flat
 
 Prefixes = tuple[str, ...]  # of dotted keys
@@ -97,6 +98,8 @@ def kept_settings(
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}
     if function_paths(stored.get("data.features", ())):
         skipped.add("data.features")
+    if import_paths_in(stored.get("env.config")):
+        skipped.add("env.config")
     kept = {key: value for key, value in stored.items() if key not in skipped}
     refuse_changes(stored, fixed_settings(experiment.flat() | kept, free, fixed), advice)
     return kept

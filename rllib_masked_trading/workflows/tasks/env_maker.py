@@ -83,7 +83,7 @@ def find_source(name: str) -> Callable[..., Any] | Registration:
         if isinstance(path := getattr(found, key), str):
             loaded: dict[str, Any] = {key: load_env_creator(path)}
             found = replace(found, **loaded)
-    except (gym.error.Error, ImportError, AttributeError) as error:
+    except (gym.error.Error, ImportError, AttributeError, TypeError) as error:
         raise UserError(
             f"env.name: cannot find {name} ({error}); give a Gymnasium id with its version, such "
             "as Taxi-v3, or a class of yours as module:Class"
@@ -91,14 +91,15 @@ def find_source(name: str) -> Callable[..., Any] | Registration:
     return found
 
 
-def names_an_env(name: str) -> bool:
-    """As a class or an id does, where a function could do anything."""
-    package, *inner = name.rpartition(":")[0].split(".")
+def makes_only_an_env(settings: EnvSettings) -> bool:
+    """As an env's class does, where a function could do anything. One that was registered as an
+    env passes too, if it is given no arguments."""
+    package, *inner = settings.name.rpartition(":")[0].split(".")
     if package in sys.stdlib_module_names or "__main__" in inner:  # importing may run a program
         return False
-    source = find_source(name)
-    is_class = isinstance(source, type) and issubclass(source, gym.Env | VectorEnv)
-    return is_class or isinstance(source, Registration)
+    maker = Maker(settings, find_source(settings.name))
+    is_class = isinstance(maker.code, type) and issubclass(maker.code, gym.Env | VectorEnv)
+    return is_class or (isinstance(maker.source, Registration) and not settings.config)
 
 
 def _registered(source: Registration, config: _Config) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from rllib_masked_trading.data.settings import FIRST_FEATURES
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import NEUTRAL_FEATURES, Experiment
+from rllib_masked_trading.imports import import_paths_in
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.feature_ranges import widest
@@ -119,7 +120,9 @@ def experiment_of(
     path = parent.folder.absolute().parent / "experiment.yaml" if parent.folder else None
     if not (path and path.is_file()):
         raise UserError(f"{parent.name} has no experiment.yaml; give the experiment to train")
-    if named := Experiment.parse(read_yaml(path), str(path)).imports.values():
+    stored = Experiment.parse(read_yaml(path), str(path))
+    in_config = sorted(import_paths_in(stored.env and stored.env.config))
+    if named := [*stored.imports.values(), *in_config]:
         raise UserError(
             f"the experiment of {parent.name} names {' and '.join(named)}, and training would run "
             "that code; if you trust it, give its experiment.yaml before --from"
