@@ -22,6 +22,7 @@ OWN = {
     "fee": ("fee", "fees", "commission"),
     "side": ("side", "buysell", "action"),
     "order": ("clientid", "clientorderid", "clordid"),
+    "fill_id": ("fillid", "execid", "executionid", "tradeid"),
 }
 SIDES = {
     **dict.fromkeys(("buy", "b", "bot", "bought", "buytocover"), 1),
@@ -34,8 +35,8 @@ def read_fills(
 ) -> pd.DataFrame:
     """Oldest first: `time` in microseconds, `symbol` (empty if the file has none), `quantity`
     (negative for a sale), `price` and `fee`. `timezone` is that of times that carry none.
-    `by_order`, each also has the client id of its `order`, and its `side`: 1, -1, or 0 if neither
-    a column nor a minus says."""
+    `by_order`, each also has the client id of its `order`, any `fill_id` of its own, and its
+    `side`: 1, -1, or 0 if neither a column nor a minus says."""
     settings = DataSettings(source="fills", timezone=timezone)
     table = frame_table(source) if isinstance(source, pd.DataFrame) else _open(source, settings)
     names = dict(enumerate(table.header))
@@ -68,8 +69,9 @@ def read_fills(
     fills["quantity"] = abs(quantity) * _signs(of["side"]) if "side" in of else quantity
     fills["price"] = price
     if by_order:
-        ids, which = of["order"].distinct()
-        fills["order"] = np.array(ids)[which]
+        for role in ("order", "fill_id"):
+            ids, which = of[role].distinct() if role in of else ([""], 0)
+            fills[role] = np.array(ids)[which]
         fills["side"] = np.sign(fills["quantity"]).clip(upper=int("side" in of))
     fee = np.nan_to_num(numbers(of["fee"], mark)) if "fee" in of else np.zeros(len(fills))
     fills["fee"] = -fee if (fee <= 0).all() else fee  # some brokers write it as a debit

@@ -78,6 +78,11 @@ class Files(Broker):
                     f"{path} has a fill for {client_id} {problem}. Mend it; if it is real, put the "
                     f"position in {POSITIONS} and pass --accept-positions"
                 )
+            if _repeats(rows[rows["quantity"] != 0]):
+                raise UserError(
+                    f"{path} has the same fill for {client_id} twice. Remove the copy; if both "
+                    "are real, give each its own id in a column fill_id"
+                )
         return fills
 
     def _write(self, action: str, ticket: Ticket) -> None:
@@ -105,6 +110,12 @@ def _misfit(fills: pd.DataFrame, side: str, quantity: float) -> str | None:
     if WHOLE * sizes.sum() > math.ceil(quantity):
         return f"that brings it to {sizes.sum():.10g}, where {quantity:.10g} were ordered"
     return None
+
+
+def _repeats(fills: pd.DataFrame) -> bool:
+    """Whether two share an id, or nothing tells them apart."""
+    ids = fills["fill_id"]
+    return fills.duplicated().any() or ids[ids != ""].duplicated().any()
 
 
 def _read_positions(path: Path) -> dict[str, float]:

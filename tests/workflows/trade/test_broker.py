@@ -200,11 +200,11 @@ def test_fills_that_a_desk_repeats_reverses_or_drops_are_not_booked(tested, bars
     desk = Desk(tested[0], bars, tmp_path, "files")
     order = next(order for order in desk.step(times[0]).orders if order["side"] == "sell")
 
-    def report(*shares, side="sell"):
+    def report(*shares, side="sell", **columns):
         rows = pd.DataFrame({"quantity": shares}) * order["quantity"]
         rows = rows.assign(client_id=order["client_id"], timestamp=times[1], price=50, side=side)
-        rows.to_csv(tmp_path / "fills.csv", index=False)
-        desk.step(times[0])
+        rows.assign(**columns).to_csv(tmp_path / "fills.csv", index=False)
+        return sum(own["filled"] for own in desk.step(times[0]).open_orders) / order["quantity"]
 
     for shares, side, message in [
         ((1, 1), "sell", "after that order had ended"),
@@ -213,6 +213,12 @@ def test_fills_that_a_desk_repeats_reverses_or_drops_are_not_booked(tested, bars
     ]:
         with pytest.raises(UserError, match=message):
             report(*shares, side=side)
+    later = [times[1], times[1] + pd.Timedelta(seconds=1)]
+    for columns in ({}, {"fill_id": ["", ""]}, {"ExecID": [7, 7], "timestamp": later}):
+        with pytest.raises(UserError, match=r"twice.*fill_id"):
+            report(0.2, 0.2, **columns)
+    for columns in ({"fill_id": ["a", "b"]}, {"timestamp": later}, {"price": [50, 50.01]}):
+        assert report(0.2, 0.2, **columns) == pytest.approx(0.4)
     report(0.7)
     report(0.3)  # in a new file
     with pytest.raises(UserError, match=r"had filled .* and now says"):
