@@ -71,12 +71,15 @@ def test_a_line_has_the_request_the_answer_the_fingerprint_and_the_time(tmp_path
 def test_a_sampled_batch_replays_with_the_seed_that_the_server_chose(tmp_path, actions):
     client = replica(env_policy(Box(-1, 1, (3,)), ActionLayout(actions)), tmp_path)
     good = {"observation": [0, 0, 0], "action_mask": [1] * 5}
-    for seed in ({}, {"seed": 0}, {"seed": None}):
+    for seed in ({}, {"seed": 0}, {"seed": None}, {"seed": 2**64 - 1}):
         body = {"requests": [good, {}, *[good] * 29], "sample": True, **seed}
         results = client.post("/v1/act/batch", json=body).json()["results"]
         assert len({str(result["action"]) for result in results[2:]}) > 1
     replay = replay_log(tmp_path)
-    assert (sum(replay.decisions.values()), replay.differences, replay.refused) == (90, [], 3)
+    assert (sum(replay.decisions.values()), replay.differences, replay.refused) == (120, [], 4)
+    (file,) = tmp_path.glob("*.jsonl")
+    file.write_text(file.read_text().replace('"seed":0', '"seed":1'))
+    assert {line.split(", ")[1] for line in replay_log(tmp_path).differences} == {"line 2"}
 
 
 def test_no_token_is_logged_even_from_a_body(tmp_path):
