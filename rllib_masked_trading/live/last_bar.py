@@ -35,11 +35,14 @@ class Clock(NamedTuple):
     timezone: str  # of times that carry none
     timetable: Timetable | None
     calendars: tuple[MarketCalendar, ...] = ()  # its own, or those of a book's names
-    bell: tuple[str | None, str] = (None, "UTC")  # without one: when trading hours end, and where
+    bell: tuple[str | None, str] = (None, "UTC")  # when a day ends, and where; it overrules those
 
     @classmethod
-    def of(cls, about: Mapping[str, Any], symbol: str | None = None) -> Self:
-        """From `Policy.describe`."""
+    def of(
+        cls, about: Mapping[str, Any], symbol: str | None = None, session_close: str | None = None
+    ) -> Self:
+        """From `Policy.describe`. A book has one for all its symbols."""
+        symbol = None if "book" in about else symbol
         timetable = about.get("timetable") and Timetable.parse(about["timetable"])
         calendar, zone, rules = about.get("calendar"), about["timezone"], about["rules"]
         if symbol is None and isinstance(calendar, Mapping):  # those of all the names that it has
@@ -47,12 +50,13 @@ class Clock(NamedTuple):
         else:
             symbols = [symbol]
         calendars = tuple(sorted(set(calendars_of(calendar, zone, symbols))))
-        bell = (rules["trading_hours"] or [None])[-1], rules["timezone"]
+        hours = None if calendars else rules["trading_hours"]
+        bell = session_close or (hours[-1] if hours else None), rules["timezone"]
         return cls(interval_of(about, symbol), zone, timetable, calendars, bell)
 
     def closes(self, time: int) -> int:
         """When the bar of `time` has closed; in a book, every bar that has begun by then."""
-        if self.calendars:
+        if self.calendars and not self.bell[0]:
             return step_closes(self.calendars, time, self.interval)
         return closing_time(time, self.interval, *self.bell)
 
@@ -63,18 +67,28 @@ class Clock(NamedTuple):
         return self.closes(self.timetable.due(time) if self.timetable else time + self.interval)
 
     def skips(self, last: int, time: int) -> bool:
-        """Whether the calendar or the policy's data says that a bar lies between these two."""
-        table = self.timetable
+        """Whether a bar was due between these two: by the calendar, or else by the weeks and the
+        yearly holidays of the policy's data."""
+        table = self.timetable or Timetable(step=self.interval)
         if self.calendars:
             # A gap of the data itself passes, and so do the quiet minutes of a thin market.
-            thin = table and table.slack and self.interval < DAY and time <= table.due(last)
-            known = thin or (table and table.gaps.get(last) == time)
+            thin = table.slack and self.interval < DAY and time <= table.due(last)
+            known = thin or table.gaps.get(last) == time
             return not known and skips_a_step(self.calendars, last, time, self.interval)
-        if not table or time <= table.due(last) or table.may_be_closed(last, time):
+        if table.span[1] - table.span[0] < WEEK and _is_weekend(last, time):  # it never met one
             return False
-        friday = last - (last + TO_MONDAY) % WEEK + 4 * DAY
-        weekend = friday <= last < friday + DAY and friday + 2 * DAY < time < friday + 4 * DAY
-        return not (weekend and not table.breaks)  # data that never paused cannot tell its hours
+        return time > table.due(last, observed=True)
+
+    def may_be_closed(self, last: int, time: int) -> bool:
+        """Whether that may all the same be a closure that no calendar is there to foretell."""
+        if self.calendars or not (table := self.timetable):
+            return not self.calendars
+        return table.may_be_closed(last, time) or (not table.breaks and _is_weekend(last, time))
+
+
+def _is_weekend(last: int, time: int) -> bool:
+    friday = last - (last + TO_MONDAY) % WEEK + 4 * DAY
+    return friday <= last < friday + DAY and friday + 2 * DAY < time < friday + 4 * DAY
 
 
 class Progress(NamedTuple):
@@ -105,7 +119,7 @@ class Progress(NamedTuple):
                     f"of {last}; give each bar once and in order, with its fills"
                 )
         elif (long := time - self.time > LONG * self.clock.interval) or self.clock.calendars:
-            if self.clock.skips(self.time, time):
+            if self.clock.skips(self.time, time) and not self.clock.may_be_closed(self.time, time):
                 raise UserError(
                     f"{bar} would skip a bar, since the last that was booked is of {last}; give "
                     f"those between first. If the market had none, pass previous={last!r}"

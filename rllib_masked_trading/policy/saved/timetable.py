@@ -74,13 +74,15 @@ class Timetable(Section):
         clocks_moved = wall_clock(time + wait, self.timezone) - (clock + wait)
         return time + wait - clocks_moved * ((wait > self.step) | (self.step >= DAY))
 
-    def due(self, time: int) -> int:
-        """The latest that the row after this one should begin."""
+    def due(self, time: int, *, observed: bool = False) -> int:
+        """The latest that the row after this one should begin; with `observed`, if a holiday that
+        falls on a weekend also shuts the weekday beside it."""
         following = int(self.usual(np.array([time]))[0])
         if self.covers(time):
             return max(following + self.slack, self.gaps.get(time, following))
         for _ in range(LONGEST_HOLIDAY * bool(self.gaps)):
-            if not self._holidays & _recurrences(self._date(following)):
+            day = self._date(following)
+            if not self._holidays & (_recurrences(day) | (_stands_for(day) if observed else set())):
                 break
             following = self._next_day(following)
         return following + self.slack
@@ -115,6 +117,7 @@ class Timetable(Section):
             days = min(max((reopened - first).days, 1), LONGEST_HOLIDAY)
             closed |= {first + timedelta(day) for day in range(days)}
         counts = Counter(key for day in closed if day.weekday() < 5 for key in _recurrences(day))
+        counts.update([key for day in closed for key in _stands_for(day) if key in counts])
         return {key for key, count in counts.items() if 2 * count > (self.span[1] - since) // YEAR}
 
 
@@ -174,6 +177,12 @@ def _breaks(before: np.ndarray, after: np.ndarray, step: int, timezone: str) -> 
     usual = waits.quantile(0.5, interpolation="lower")
     breaks = usual[usual > step]
     return breaks.to_dict() if step < WEEK and len(breaks) <= MOST_BREAKS else {}
+
+
+def _stands_for(day: date) -> set[tuple]:
+    """A Monday may stand for the dates of its weekend, and a Friday for its Saturday's."""
+    others = (day + timedelta(days) for days in {0: (-2, -1), 4: (1,)}.get(day.weekday(), ()))
+    return {("date", other.month, other.day) for other in others}
 
 
 def _recurrences(day: date) -> set[tuple]:

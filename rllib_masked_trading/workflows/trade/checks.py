@@ -19,6 +19,7 @@ from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSett
 
 CORRECTION = 0.05  # the most by which a feed may quietly change a close that was booked
 _ALLOW = "If the market had none, pass --allow-gaps"
+_NAME_IT = "or name its holidays with a calendar, such as --set data.calendar=XNYS"
 
 
 def check_money(is_real: bool, broker: str, head: Head | None, settings: TradeSettings) -> None:
@@ -95,8 +96,9 @@ def _check_fresh(last: int, clock: Clock, now: int, max_age: str | None) -> None
 def _check_steps(times: list[int], clock: Clock) -> None:
     for before, time in pairwise(times):
         if time - before > LONG * clock.interval and clock.skips(before, time):
+            advice = _ALLOW if clock.calendars else f"{_ALLOW}, {_NAME_IT}"
             raise NotYetError(
-                f"a bar is missing between {iso_time(before)} and {iso_time(time)}. {_ALLOW}"
+                f"a bar is missing between {iso_time(before)} and {iso_time(time)}. {advice}"
             )
 
 

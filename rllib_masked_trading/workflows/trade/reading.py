@@ -16,6 +16,7 @@ from rllib_masked_trading.data.bars import (
     duration,
     same_interval,
 )
+from rllib_masked_trading.data.calendars import read_setting
 from rllib_masked_trading.data.locations import absolute, overridden
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.merging import gather
@@ -59,10 +60,10 @@ def latest_bars(
 
 
 def clock_of(about: Json, settings: TradeSettings, symbol: str) -> Clock:
-    clock = Clock.of(about, None if "book" in about else symbol)
-    if session := settings.session_close or about.get("limits", {}).get("session_close"):
-        return clock._replace(calendars=(), bell=(session, about["rules"]["timezone"]))
-    return clock
+    """Of bars that have been read, and so with a calendar that is known to be sound."""
+    calendar = read_setting(settings.overrides.get("data.calendar")) or about.get("calendar")
+    session_close = settings.session_close or about.get("limits", {}).get("session_close")
+    return Clock.of(about | {"calendar": calendar}, symbol, session_close)
 
 
 def _read(decider: Decider, settings: TradeSettings, source: Any, head: Head) -> Bars:

@@ -9,7 +9,7 @@ import pytest
 
 from rllib_masked_trading import UserError, cli, trade_report
 from rllib_masked_trading.workflows.trade import command
-from tests.workflows.trade.desk import DAY, at, trade_days
+from tests.workflows.trade.desk import DAY, Desk, at, market, policy_on, trade_days
 
 
 def without(bars, time, symbols="ABC"):
@@ -36,6 +36,40 @@ def test_no_order_is_sent_on_a_stale_or_missing_bar(desk, exchange, bars, times)
     done = desk.step(times[3], bars=without(bars, times[3], "B"), allow_gaps=True)
     assert done.booked and "B" not in [order["symbol"] for order in done.orders]
     assert desk.step(times[4]).booked == 1  # with the bar that came late
+
+
+@pytest.mark.slow
+def test_without_a_calendar_only_a_holiday_that_comes_each_year_may_lack_its_bar(tmp_path):
+    """The policy's data has July 4 of 2024 and 2025. In 2026 that is a Saturday."""
+    bars = market(1, 680)
+    days = bars["timestamp"].dt.strftime("%Y-%m-%d")
+    bars = bars[~days.isin(["2024-07-04", "2025-07-04", "2026-06-19", "2026-07-03", "2026-07-15"])]
+    policy, _ = policy_on(bars[bars["timestamp"] < "2026"], book=None)
+    named = {"data.calendar": "XNYS", "data.off_calendar": "keep"}
+    calendar = {"overrides": named, "session_close": "21:00"}
+    states = itertools.count()
+
+    def cross(before, after, **settings):
+        desk = Desk(policy, bars, tmp_path / str(next(states)), **settings)
+        desk.step(pd.Timestamp(before, tz="UTC"))
+        return desk.step(pd.Timestamp(after, tz="UTC")).booked
+
+    with pytest.raises(UserError, match=r"a bar is missing .*--allow-gaps.*data\.calendar"):
+        cross("2026-07-14", "2026-07-16")
+    assert cross("2026-07-14", "2026-07-16", allow_gaps=True) == 1
+    assert cross("2026-07-02", "2026-07-06") == 1
+    assert cross("2026-06-18", "2026-06-22", **calendar) == 1  # a holiday that is new
+    with pytest.raises(UserError, match="a bar is missing"):
+        cross("2026-07-14", "2026-07-16", **calendar)
+
+
+def test_a_market_that_never_shuts_has_no_weekend(tmp_path):
+    bars = market(1).assign(timestamp=pd.date_range("2024-01-01", periods=60, tz="UTC"))
+    policy, friday = policy_on(bars, book=None)[0], pd.Timestamp("2024-02-16", tz="UTC")
+    desk = Desk(policy, bars[bars["timestamp"].dt.day_of_week < 5], tmp_path)
+    desk.step(friday, bars=bars)
+    with pytest.raises(UserError, match="a bar is missing"):
+        desk.step(friday + 3 * DAY)
 
 
 def test_an_open_bar_is_not_traded_and_a_weekend_is_not_stale(paper, times):
