@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,6 +19,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation import tuning_dates
 from rllib_masked_trading.evaluation.settings import METRICS, WalkForwardSettings
 from rllib_masked_trading.files import write_file
+from rllib_masked_trading.imports import allow_imports_from
 from rllib_masked_trading.learning.settings import GUIDED_LR, AlgorithmSettings
 from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
@@ -244,11 +244,6 @@ def _with_defaults(section: Settings, defaults: Mapping[str, Any]) -> Settings:
     fitted = section.model_copy()
     fitted.__dict__.update({k: v for k, v in defaults.items() if k not in section.model_fields_set})
     return fitted
-
-
-def allow_imports_from(*folders: Path) -> None:
-    """Let the user's own code be found there. Installed packages still come first."""
-    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

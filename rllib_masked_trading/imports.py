@@ -37,6 +37,11 @@ def import_function(path: str, setting: str) -> Callable[..., Any]:
     return function
 
 
+def allow_imports_from(*folders: Path) -> None:
+    """Let the user's own code be found there. Installed packages still come first."""
+    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
+
+
 @contextmanager
 def importing_from(folder: Path, but_not: Sequence[Path]) -> Iterator[None]:
     """In here modules are found in `folder` too, and any that lies in `but_not` is refused.

@@ -62,7 +62,7 @@ def user(source, tmp_path_factory):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, source)
     site = install(next(folder.glob("*.whl")), folder / "site")
     assert files(site) == files(ROOT)
-    with (site / PACKAGE / "cli.py").open("a") as file:
+    with (site / PACKAGE / "cli/__init__.py").open("a") as file:
         file.write("print('the installed copy')\n")
     variables = with_checkouts_cache()
     variables["PYTHONPATH"] = f"{site}{os.pathsep}{variables['PYTHONPATH']}"

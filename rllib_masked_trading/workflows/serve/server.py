@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.experiment import allow_imports_from
+from rllib_masked_trading.imports import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy

@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 from rllib_masked_trading.credentials import without_credentials, without_secrets
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.files import explaining_a_full_disk
+from rllib_masked_trading.files import entries, explaining_a_full_disk
 from rllib_masked_trading.workflows.storage.mirror import Mirror, as_os_error
 
 if TYPE_CHECKING:
@@ -50,6 +50,28 @@ def output_folder(
     manager = _remote_folder(str(out), resume, only) if remote else _local_folder(out, resume)
     with manager as folder, explaining_a_full_disk(folder.path):
         yield folder
+
+
+def default_out(source: object, resume: bool = False) -> Path:
+    """`runs/NAME`, then `runs/NAME-2` and so on."""
+    named = isinstance(source, str | os.PathLike)
+    stem = Path(without_credentials(str(source))).stem if named else "experiment"
+    name = re.sub(r"[^\w.-]", "_", stem)
+    pattern = re.compile(rf"{re.escape(name)}(?:-([2-9]|[1-9]\d+))?")
+    matches = ((pattern.fullmatch(path.name), path) for path in entries(Path("runs")))
+    used = {
+        int(match[1] or 1): path
+        for match, path in matches
+        if match and (path.is_file() or entries(path))
+    }
+    if resume and not used:
+        raise UserError(f"there is no run in runs/{name} to resume; name its folder with --out")
+    return used[max(used)] if resume else Path("runs", f"{name}-{max(used) + 1}" if used else name)
+
+
+def is_empty(folder: Path) -> bool:
+    """Hidden files, such as its lock, do not count."""
+    return all(path.name.startswith(".") for path in folder.iterdir())
 
 
 def local_copy(source: str | Path) -> Path:
@@ -129,7 +151,7 @@ def _local_folder(out: str | Path, resume: bool) -> Iterator[OutputFolder]:
             raise UserError(
                 f"another process is writing {out}. Wait for it, or choose another --out"
             ) from None
-        if not resume and any(not entry.name.startswith(".") for entry in path.iterdir()):
+        if not (resume or is_empty(path)):
             raise _not_empty(out)
         try:
             yield OutputFolder(path, lambda: None)

@@ -43,11 +43,6 @@ _FILE_LAYOUT = [
 ]
 
 
-def is_empty(folder: Path) -> bool:
-    """Hidden files, such as its lock, do not count."""
-    return all(path.name.startswith(".") for path in folder.iterdir())
-
-
 def read_record(path: Path, kind: str, name: str, latest: int, *keys: str) -> dict[str, Any]:
     """What the sweep or walk-forward in the folder `name` began with. It must have `keys`."""
     try:

@@ -16,7 +16,7 @@ from pathlib import Path
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import remove_folder, write_file
 from rllib_masked_trading.plugin.ray_private import PACKAGE_PREFIX
-from rllib_masked_trading.workflows.storage.folders import display, output_folder
+from rllib_masked_trading.workflows.storage.folders import display, is_empty, output_folder
 from rllib_masked_trading.workflows.storage.mirror import download
 from rllib_masked_trading.workflows.submit import entrypoint
 from rllib_masked_trading.workflows.submit.bundle import (
@@ -115,7 +115,7 @@ def fetch(address: str, job: str, out: str | Path | None = None) -> Path:
     path = Path(out or f"runs/{job}").expanduser()
     note = path / _JOB_NOTE
     is_own = note.is_file() and note.read_text() == job
-    if not is_own and path.is_dir() and any(path.glob("[!.]*")):
+    if not is_own and path.is_dir() and not is_empty(path):
         raise UserError(f"{path} is not empty, and is not waiting for {job}. Choose another --out")
     with output_folder(path, resume=True) as folder:
         if not _download(client, details, folder.path):

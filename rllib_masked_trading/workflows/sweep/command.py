@@ -34,11 +34,12 @@ from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage.checkpoints import checkpoint_folder
 from rllib_masked_trading.workflows.storage.folders import (
     OutputFolder,
+    default_out,
     display,
+    is_empty,
     is_remote,
     output_folder,
 )
-from rllib_masked_trading.workflows.storage.resuming import is_empty
 from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
@@ -46,7 +47,7 @@ from rllib_masked_trading.workflows.sweep.trial import CHECKPOINT, Job
 from rllib_masked_trading.workflows.tasks.kinds import kind_of
 from rllib_masked_trading.workflows.tasks.protocol import Search, Task
 from rllib_masked_trading.workflows.train.algorithm import manifest_of
-from rllib_masked_trading.workflows.train.command import default_out, train
+from rllib_masked_trading.workflows.train.command import train
 from rllib_masked_trading.workflows.train.history import History
 from rllib_masked_trading.workflows.train.progress import show_notes, warn_of_unused_keys
 

@@ -16,8 +16,9 @@ from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.locations import counted_from
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.settings import Metric
-from rllib_masked_trading.experiment import Experiment, allow_imports_from
+from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.files import write_file
+from rllib_masked_trading.imports import allow_imports_from
 from rllib_masked_trading.settings import Flat, Section, apply_overrides, read_yaml
 
 READY = Path(__file__).parents[2] / "tuning"  # the sweeps that come with the package

@@ -25,7 +25,7 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.experiment import allow_imports_from
+from rllib_masked_trading.imports import allow_imports_from
 from rllib_masked_trading.plugin import ray_private
 from rllib_masked_trading.workflows.cluster import environment, restoring_handlers
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome

@@ -40,11 +40,16 @@ from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage import resuming
 from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
-from rllib_masked_trading.workflows.storage.folders import OutputFolder, display, output_folder
+from rllib_masked_trading.workflows.storage.folders import (
+    OutputFolder,
+    default_out,
+    display,
+    is_empty,
+    output_folder,
+)
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore
 from rllib_masked_trading.workflows.sweep.trial import Job
 from rllib_masked_trading.workflows.tasks.market import MarketTask
-from rllib_masked_trading.workflows.train.command import default_out
 from rllib_masked_trading.workflows.train.progress import show_notes, warn_of_unused_keys
 from rllib_masked_trading.workflows.train.warm_start import Parent
 
@@ -89,7 +94,7 @@ def walk_forward(
     experiment.require_market("walk-forward")
     with output_folder(out, resume=resume) as folder:
         earlier = None
-        if not resuming.is_empty(folder.path):
+        if not is_empty(folder.path):
             earlier, experiment = _resumed(folder.path, display(out), experiment)
         shared, folds = checked_folds(experiment)
         experiment, bars = shared.experiment, shared.dataset.bars

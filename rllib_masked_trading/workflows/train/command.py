@@ -1,7 +1,6 @@
 """Train an experiment into a run folder, and backtest its best policy on the test period."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.evaluation.report.output import (
     FILES,
@@ -22,15 +20,20 @@ from rllib_masked_trading.evaluation.report.output import (
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import entries, new_files, remove_folder
+from rllib_masked_trading.files import new_files, remove_folder
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage import checkpoints
-from rllib_masked_trading.workflows.storage.folders import OutputFolder, joined, output_folder
-from rllib_masked_trading.workflows.storage.resuming import is_empty
+from rllib_masked_trading.workflows.storage.folders import (
+    OutputFolder,
+    default_out,
+    is_empty,
+    joined,
+    output_folder,
+)
 from rllib_masked_trading.workflows.tasks.kinds import load_task
 from rllib_masked_trading.workflows.train.algorithm import Training
 from rllib_masked_trading.workflows.train.callbacks import Callback, Validation, checked_callbacks
@@ -138,23 +141,6 @@ def train(
     policy.location = joined(out, "policy")
     report = inside(out, f"test/{REPORT}") if summary else None
     return Run(inside(out), policy, summary, report, steps, notes, _record=record)
-
-
-def default_out(source: object, resume: bool = False) -> Path:
-    """`runs/NAME`, then `runs/NAME-2` and so on."""
-    named = isinstance(source, str | os.PathLike)
-    stem = Path(without_credentials(str(source))).stem if named else "experiment"
-    name = re.sub(r"[^\w.-]", "_", stem)
-    pattern = re.compile(rf"{re.escape(name)}(?:-([2-9]|[1-9]\d+))?")
-    matches = ((pattern.fullmatch(path.name), path) for path in entries(Path("runs")))
-    used = {
-        int(match[1] or 1): path
-        for match, path in matches
-        if match and (path.is_file() or entries(path))
-    }
-    if resume and not used:
-        raise UserError(f"there is no run in runs/{name} to resume; name its folder with --out")
-    return used[max(used)] if resume else Path("runs", f"{name}-{max(used) + 1}" if used else name)
 
 
 def _checkpoint_to_resume(folder: Path) -> Path | None:

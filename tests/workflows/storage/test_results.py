@@ -11,7 +11,8 @@ from rllib_masked_trading import Policy, UserError, backtest, compare
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.storage import folders
-from rllib_masked_trading.workflows.train.command import default_out, train
+from rllib_masked_trading.workflows.storage.folders import default_out
+from rllib_masked_trading.workflows.train.command import train
 from tests.limits import largest_file
 from tests.policies import random_policy
 from tests.s3 import s3_server
