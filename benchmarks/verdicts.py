@@ -22,7 +22,7 @@ from rllib_masked_trading import Experiment, UserError, train
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.evaluation.baselines import passive
-from rllib_masked_trading.evaluation.statistics import feature_importance, lead, robustness, summary
+from rllib_masked_trading.evaluation.statistics import lead, what_if
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.evaluation.statistics.verdict import passes
 from rllib_masked_trading.evaluation.wording import percent
@@ -116,9 +116,8 @@ def tried(title, makers, seeds, word):
 # These parts of a report take half of its time, and have no say in the verdict.
 @patch.object(passive, "MAX_RANDOM_PLAYS", 1)
 @patch.multiple(lead, run_tuned=lambda *_: {})
-@patch.multiple(feature_importance, feature_use=lambda _: None)
-@patch.multiple(robustness, what_is_left=lambda _: None)
-@patch.multiple(summary, cost_sensitivity=lambda _: NO_SENSITIVITY)
+@patch.multiple(what_if, feature_use=lambda _: None, what_is_left=lambda _: None)
+@patch.multiple(what_if, cost_sensitivity=lambda _: NO_SENSITIVITY)
 def try_tricks(word, sp500):
     """The names of the tricks that passed too often, and of the real edges that were missed."""
     false = tried("try", tricks.TRICKS | file_tricks.TRICKS, TRIES, word)

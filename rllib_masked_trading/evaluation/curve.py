@@ -45,6 +45,11 @@ class Curve:
         return self.interest_rate * np.diff(self.time) / (365 * DAY)
 
     @property
+    def divisor(self) -> np.ndarray:
+        """[T + 1]: the equity, or infinity where there is none, so that any share of it is 0."""
+        return np.where(self.equity > 0, self.equity, np.inf)
+
+    @property
     def years(self) -> float:
         """Of trading, so that a week's five sessions count as a week."""
         return len(self.returns) / self.bars_per_year if self.bars_per_year else 0.0

@@ -1,5 +1,6 @@
 """Figures as people read them, alike on the page and in the terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 MISSING = "–"
@@ -64,6 +65,10 @@ def setting(value: object) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def moment(time: str) -> str:

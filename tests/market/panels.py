@@ -7,8 +7,7 @@ import pandas as pd
 
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.data.reading.load import read_bars
-from rllib_masked_trading.evaluation.backtest import fill_costs, tables
-from rllib_masked_trading.evaluation.backtest.currencies import currency_effects
+from rllib_masked_trading.evaluation.backtest import costs, tables
 from rllib_masked_trading.evaluation.backtest.run import run_targets
 from rllib_masked_trading.market.sizing import with_bars_per_year
 
@@ -60,13 +59,13 @@ def trade(bars, book, account=FREE, rules=None):
     account = with_bars_per_year(settings, read, (0, 0))
     targets = pd.concat(asked)["target"].to_numpy(float)
     result = run_targets(targets, read, account, settings.rules, settings.book)
-    closes = tables.book_table(result.scenario, result.log) if settings.book else None
-    trades, interest = result.trades_frame(), fill_costs.interest(result.log)
-    costs = fill_costs.totals(result.scenario, result.log, trades) | {"interest": interest}
-    paid = tables.actions_table(result.scenario, result.log).to_pandas()
-    rolls = read.futures and tables.rolls_table(result.scenario, result.log).to_pandas()
-    closes, effects = closes and closes.to_pandas(), currency_effects(result.scenario, result.log)
-    return Traded(trades, result.steps_frame(), closes, costs, paid, rolls, effects)
+    closes = tables.book_table(result) if settings.book else None
+    trades, interest = result.trades_frame(), costs.interest(result)
+    totals = costs.totals(result, trades) | {"interest": interest}
+    paid = tables.actions_table(result).to_pandas()
+    rolls = read.futures and tables.rolls_table(result).to_pandas()
+    closes, effects = closes and closes.to_pandas(), costs.currency_effects(result)
+    return Traded(trades, result.steps_frame(), closes, totals, paid, rolls, effects)
 
 
 def random_panel(rng, names, length, hours=6):

@@ -14,6 +14,7 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.log import Log, new_log, record
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.evaluation.backtest.simulation import Simulation
 from rllib_masked_trading.evaluation.backtest.trader import Scratch, Trader, decide, offer
 from rllib_masked_trading.market.kernel.ledger import reset_account
 from rllib_masked_trading.market.sim import joint_mask, timeline
@@ -23,13 +24,13 @@ from rllib_masked_trading.policy.decide import step
 from rllib_masked_trading.policy.decide.step import Decisions
 
 
-def replay(scenario: Scenario, trader: Trader, *, brief: bool = False) -> Log:
-    return replay_in_turn(scenario, [trader], [], brief=brief)
-
-
-def replay_in_turn(
-    scenario: Scenario, traders: Iterable[Trader], handovers: Sequence[int], *, brief: bool = False
-) -> Log:
+def simulate(
+    scenario: Scenario,
+    traders: Iterable[Trader],
+    handovers: Sequence[int] = (),
+    *,
+    brief: bool = False,
+) -> Simulation:
     """At each time of `handovers`, the next trader takes the books over as they stand."""
     log, times = new_log(scenario, brief=brief), scenario.times
     spans = np.array([[0, len(times) - 1]]) if scenario.book else scenario.spans
@@ -47,7 +48,7 @@ def replay_in_turn(
             _start(books, spans)
         _trade(scenario, trader, books, log, own.copy())
         before = books
-    return log
+    return Simulation(scenario, log)
 
 
 def _start(books: Books, spans: np.ndarray) -> None:

@@ -8,7 +8,6 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.ledger import terms_of
-from rllib_masked_trading.market.rates import futures_held
 from rllib_masked_trading.market.sim.timeline import Book, Universe, level_of, names_in, profit
 from rllib_masked_trading.policy.decide.step import HELD, Decisions
 
@@ -83,21 +82,6 @@ def new_log(scenario: Scenario, *, brief: bool = False) -> Log:
     )
     log.first[starts] = True
     return log
-
-
-def futures_value(scenario: Scenario, log: Log) -> np.ndarray:
-    """For each entry, that of all the futures in its account or book, which `log.account` has taken
-    out of its cash."""
-    if log.book:
-        steps = np.searchsorted(scenario.times, scenario.bars.time[log.row])
-        return log.book.closes["futures"][steps]
-    return futures_held(log.account, scenario.tape, scenario.terms(1.0), scenario.rates, log.row)
-
-
-def paid_out(fills: np.ndarray) -> np.ndarray:
-    """The cash that dividends and splits brought before each bar; or, for a future, what the ledger
-    made good of its value."""
-    return fills["dividend"] + fills["cash_in_lieu"]
 
 
 @inlined

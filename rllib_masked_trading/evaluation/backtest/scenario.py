@@ -29,8 +29,6 @@ from rllib_masked_trading.market.universe import check_book, make_universe, mark
 
 @dataclass(frozen=True)
 class Scenario:
-    """What is traded, and on what terms."""
-
     bars: Bars
     periods: np.ndarray  # int64 [symbols, 2]: each one's first and last row, or (-1, -1)
     account: AccountSettings
@@ -100,6 +98,13 @@ class Scenario:
     def times(self) -> np.ndarray:
         """Of the steps that an episode counts: a book's, or else the rows of the bars."""
         return self.universe.times if self.universe else self.bars.time
+
+    def symbols_at(self, rows: np.ndarray) -> list[str]:
+        return [self.bars.symbols[i] for i in np.searchsorted(self.bars.offsets, rows, "right") - 1]
+
+    def steps(self, rows: np.ndarray) -> np.ndarray:
+        """A book's step at each of those bars."""
+        return np.searchsorted(self.times, self.bars.time[rows])
 
     def terms(self, volatility: float) -> np.ndarray:
         accounts = 1 if self.book else len(self.symbols)

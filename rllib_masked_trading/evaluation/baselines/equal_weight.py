@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest.engine import replay
+from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.curve import Curve
@@ -66,5 +66,5 @@ def _trade(scenario: Scenario, order: Callable[[Book], None]) -> Curve:
         equity.append(book.equity[1])
         order(book)
 
-    replay(scenario, Trader(place=place))
+    simulate(scenario, [Trader(place=place)])
     return scenario.curve(scenario.times, np.array(equity), scenario.interest_rate)

@@ -1,11 +1,11 @@
-"""What the same cash would have done without the policy."""
+"""The baselines that forecast nothing: holding, staying flat, and trading at random."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import MUST_EXIT
-from rllib_masked_trading.evaluation.backtest.engine import replay
+from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
@@ -51,15 +51,14 @@ def baselines(backtest: Backtest) -> dict[str, Curve]:
 
 
 def _play(scenario: Scenario, trader: Trader) -> Curve:
-    return Backtest(scenario, replay(scenario, trader, brief=True), "baseline").curve
+    return simulate(scenario, [trader], brief=True).curve
 
 
 def _stay_long(scenario: Scenario) -> Curve:
     """At each bar, the legal long level nearest to 1."""
     levels = scenario.levels["value"]
-    return _play(
-        scenario, Trader(preference=np.where(levels > 0, -np.abs(levels - 1), levels - 1e3))
-    )
+    preference = np.where(levels > 0, -np.abs(levels - 1), levels - 1e3)
+    return _play(scenario, Trader(preference=preference))
 
 
 def _random_play(scenario: Scenario, entries: int) -> Curve:

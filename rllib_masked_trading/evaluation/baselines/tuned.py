@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from rllib_masked_trading.data.bars import Bars
 from rllib_masked_trading.data.periods import Span, decision_rows
-from rllib_masked_trading.evaluation.backtest.engine import replay, replay_in_turn
+from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.run import (
     Backtest,
     data_of,
@@ -27,24 +27,14 @@ from rllib_masked_trading.evaluation.backtest.run import (
     scenario_of,
 )
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario, shortened
+from rllib_masked_trading.evaluation.backtest.simulation import Simulation
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines import forecasts
 from rllib_masked_trading.evaluation.baselines.forecasts import Forecast, Inputs
 from rllib_masked_trading.policy.policy import Policy
 
 FITTED = {"ridge": forecasts.ridges, "trees": forecasts.trees}
-HURDLES = (
-    0.3,
-    0.0,
-    0.15,
-    0.5,
-    0.7,
-    0.9,
-    1.15,
-    1.5,
-    2.0,
-    2.7,
-)  # forecasts are compared at the first
+HURDLES = (0.3, 0.0, 0.15, 0.5, 0.7, 0.9, 1.15, 1.5, 2.0, 2.7)  # forecasts compete at the first
 CAUTIONS = (0.0, 1.0)
 TIE = 1e-9  # on top of the hurdle, so that a forecast of 0 holds
 ALIKE = 0.03  # of the best growth
@@ -75,7 +65,7 @@ class Rule(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    backtest: Backtest
+    backtest: Simulation
     rules: list[Rule]  # one for each policy that traded
 
 
@@ -92,7 +82,7 @@ def run_tuned(
     turn = np.searchsorted(changes, scenario.bars.time[rows], "right")
     turns: dict[str, list[tuple[Rule, Trader]]] = {name: [] for name in only or names(scenario)}
     for i, policy in enumerate(backtest.policies):
-        traded = _inputs(policy, scenario, backtest.features_of(policy))
+        traded = _inputs(policy, scenario, backtest.features[i])
         with threadpool_limits(1, "blas"):  # its threads spin between products this small
             rules = fit(policy, training_bars or scenario.bars, list(turns), traded)
         for name, rule in rules.items():
@@ -101,8 +91,8 @@ def run_tuned(
         turns = {name: own for name, own in turns.items() if len(own) > i}
     found = {}
     for name, own in turns.items():
-        log = replay_in_turn(scenario, [trader for _, trader in own], changes, brief=True)
-        found[name] = Baseline(Backtest(scenario, log, "baseline"), [rule for rule, _ in own])
+        done = simulate(scenario, [trader for _, trader in own], changes, brief=True)
+        found[name] = Baseline(done, [rule for rule, _ in own])
     return found
 
 
@@ -185,7 +175,7 @@ def _tune(
     @cache
     def tried(which: int, band: tuple[float, float]) -> tuple[float, float]:
         trader = Rule(candidates[which], units[which], *band).trader(scenario, predicted[which])
-        trial = Backtest(scenario, replay(scenario, trader, brief=True), "baseline")
+        trial = simulate(scenario, [trader], brief=True)
         curve, luck = trial.curve, trial.log.target @ surprise
         variance = float(np.sum(curve.excess**2))
         growth = curve.objective * curve.years - curve.interest.sum() - luck

@@ -1,7 +1,6 @@
 """A book's charts: its size over time, and its holdings."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -72,14 +71,13 @@ def holdings(backtest: Backtest) -> dict[str, Any] | None:
 def _weights(backtest: Backtest) -> Iterator[np.ndarray]:
     """Of each name, at each of the book's closes. With no bar it keeps its last price, until it is
     written off."""
-    log, step, equity = backtest.log, backtest.timeline[1], backtest.curve.equity
+    log, step, equity = backtest.log, backtest.timeline[1], backtest.curve.divisor
     assert log.book
-    value = log.account["quantity"] * backtest.scenario.tape["close"][log.row]
-    entries, steps, fills = log.book.absences
-    for start, stop in pairwise([*np.flatnonzero(log.first), len(log.row)]):
-        latest = start + np.searchsorted(step[start:stop], np.arange(len(equity)), "right") - 1
-        held = np.where(latest >= start, value[latest], 0)
-        closed = (start <= entries) & (entries < stop) & (fills["exit"] > 0)
+    value, (entries, steps, fills) = backtest.value, log.book.absences
+    for own in backtest.entries.values():
+        latest = own.start + np.searchsorted(step[own], np.arange(len(equity)), "right") - 1
+        held = np.where(latest >= own.start, value[latest], 0)
+        closed = (own.start <= entries) & (entries < own.stop) & (fills["exit"] > 0)
         for entry, since in zip(entries[closed], steps[closed], strict=True):
             held[since:][latest[since:] == entry] = 0
-        yield held / np.where(equity > 0, equity, np.inf)
+        yield held / equity

@@ -44,10 +44,9 @@ def facts(summary: Summary, about: Summary) -> dict[str, str]:
 def conditions(summary: Summary, about: Summary) -> dict[str, str]:
     """The data, costs and rules of a backtest, as far as they are on record."""
     settings, symbols = about.get("settings", {}), list(summary["symbols"])
-    more = f" and {len(symbols) - SYMBOLS:,} more" * (len(symbols) > SYMBOLS)
     lines = {
         "Data": _sources(settings),
-        "Symbols": ", ".join(symbol[:80] for symbol in symbols[:SYMBOLS]) + more,
+        "Symbols": wording.some([symbol[:80] for symbol in symbols], SYMBOLS),
         "Bar interval": about.get("interval", ""),
         "Targets": about.get("targets") or "",
     }

@@ -36,14 +36,14 @@ def write_analysis(
 
 def write_tables(analysis: Analysis, folder: Path) -> None:
     backtest = analysis.backtest
-    write_parquet(folder / STEPS, tables.steps_tables(backtest.scenario, backtest.log))
+    write_parquet(folder / STEPS, tables.steps_tables(backtest))
     write_parquet(folder / TRADES, pa.Table.from_pandas(analysis.trades, preserve_index=False))
     if backtest.scenario.book:
-        write_parquet(folder / BOOK, tables.book_table(backtest.scenario, backtest.log))
+        write_parquet(folder / BOOK, tables.book_table(backtest))
     if backtest.scenario.account.traded_prices:
-        write_parquet(folder / ACTIONS, tables.actions_table(backtest.scenario, backtest.log))
+        write_parquet(folder / ACTIONS, tables.actions_table(backtest))
     if backtest.scenario.bars.futures:
-        write_parquet(folder / ROLLS, tables.rolls_table(backtest.scenario, backtest.log))
+        write_parquet(folder / ROLLS, tables.rolls_table(backtest))
 
 
 def write_report(

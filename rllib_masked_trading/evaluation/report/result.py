@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.delistings import timestamps
+from rllib_masked_trading.evaluation.backtest.tables import timestamps
 from rllib_masked_trading.evaluation.report.record import Record
 
 

@@ -11,13 +11,17 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.open_trades import open_trades
-from rllib_masked_trading.evaluation.backtest.round_trips import round_trips, splits_so_far
+from rllib_masked_trading.evaluation.backtest.round_trips import (
+    open_trades,
+    round_trips,
+    splits_so_far,
+)
 from rllib_masked_trading.evaluation.labels import label
 from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.packing import floats, milliseconds
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import subject
+from rllib_masked_trading.market.orders import REASONS
 
 # With these, the three take about 4 MB.
 ROWS, FILLS, TRIPS = 250_000, 30_000, 50_000
@@ -44,7 +48,7 @@ def trades(analysis: Analysis) -> dict[str, Any]:
     symbols = analysis.backtest.scenario.symbols
     fills, owner = _fills(analysis)
     held, at = _held(analysis, owner, fills["timestamp"].astype("int64").to_numpy())
-    actions = tables.actions_table(analysis.backtest.scenario, analysis.backtest.log).to_pandas()
+    actions = tables.actions_table(analysis.backtest).to_pandas()
     every, trip_of = round_trips(fills, splits_so_far(fills, actions))
     trips = _listed(every, held.time[at[every["last"]]])
     trips = trips.assign(owner=owner[trips["last"]], opened=at[trips["first"]])
@@ -75,7 +79,7 @@ def trades(analysis: Analysis) -> dict[str, Any]:
     )
 
     who = "the targets" if subject(analysis.summary) == "Targets" else "the policy"
-    reasons = {name: who if name == "order" else label(name).lower() for name in tables.REASONS}
+    reasons = {name: who if name == "order" else label(name).lower() for name in REASONS}
     reasons[OPEN] = ""
     trips, marked = trips.sort_index(), fills.iloc[shown]
     return {
@@ -126,14 +130,14 @@ def _fills(analysis: Analysis) -> tuple[pd.DataFrame, np.ndarray]:
 def _held(analysis: Analysis, owner: np.ndarray, times: np.ndarray) -> tuple[_Held, np.ndarray]:
     """Also the row of each fill, given its symbol and its time."""
     scenario, log = analysis.backtest.scenario, analysis.backtest.log
-    time, owners = scenario.bars.time[log.row], tables.owners(log)
+    time, owners = scenario.bars.time[log.row], analysis.backtest.owner
     every = np.arange(len(scenario.symbols) + 1)
     edges, at = np.searchsorted(owners, every), np.zeros(len(times), np.int64)
     for symbol, (first, stop) in enumerate(pairwise(np.searchsorted(owner, every))):
         own = time[edges[symbol] : edges[symbol + 1]]
         at[first:stop] = edges[symbol] + np.searchsorted(own, times[first:stop])
     no_bar = (at == edges[owner + 1]) | (time.take(at, mode="clip") != times)
-    close, before = scenario.tape["close"][log.row], at[no_bar]
+    close, before = analysis.backtest.close, at[no_bar]
     owners = np.insert(owners, before, owner[no_bar])
     held = _Held(
         owners,

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.evaluation.backtest import tables
+from rllib_masked_trading.evaluation.backtest.costs import paid_for
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, bootstrap
@@ -18,7 +18,7 @@ def book_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     assert backtest.log.book
     closes, profit = backtest.log.book.closes, backtest.log.book.profit
     traded = closes[1:] if len(closes) > 1 else closes  # at the first, no order has filled
-    names = np.bincount(tables.owners(backtest.log), profit)
+    names = np.bincount(backtest.owner, profit)
     return {
         **{
             key: {"mean": traded[key].mean(), "min": traded[key].min(), "max": traded[key].max()}
@@ -47,7 +47,7 @@ def _by_group(backtest: Backtest, profit: np.ndarray) -> dict[str, float]:
 def _by_side(backtest: Backtest, profit: np.ndarray) -> dict[str, float]:
     """A flip is divided at its fill, and its fee by the shares on each side."""
     log = backtest.log
-    before = np.where(log.first, 0, tables.opening_quantity(log, np.arange(len(log.row))))
+    before = np.where(log.first, 0, backtest.opening_quantity(np.arange(len(log.row))))
     after = before + log.fills["order_quantity"]
     flips = np.flatnonzero(before * after < 0)
     held, fills, closing = before[flips], log.fills[flips], np.zeros(len(profit))
@@ -79,11 +79,8 @@ def _sources(backtest: Backtest, trades: pd.DataFrame) -> Summary | None:
     if len(curve.returns) < MIN_RETURNS:
         return None
     step = np.searchsorted(curve.time, trades["timestamp"].astype("int64").to_numpy())
-    each = trades.filter(["fee", "slippage", "spread", "impact"]).sum(axis=1)
-    paid = np.bincount(step, each, len(curve.time))
-    closes = backtest.log.book.closes
-    paid = paid + closes["borrowing"] - closes["funding"]
-    costs = paid[1:] / np.where(curve.equity > 0, curve.equity, np.inf)[:-1]
+    paid, closes = np.bincount(step, paid_for(trades), len(curve.time)), backtest.log.book.closes
+    costs = (paid + closes["borrowing"] - closes["funding"])[1:] / curve.divisor[:-1]
     parts = sources(backtest)
     found = bootstrap(parts.picking + costs, parts.timing, curve.bars_per_year)
     series = {

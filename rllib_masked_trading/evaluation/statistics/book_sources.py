@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest import delistings, tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.equal_weight import membership
 
@@ -45,8 +44,8 @@ def sources(backtest: Backtest) -> Sources:
     """With b the weights times their names' betas, and m the market's return, timing is
     (b - mean b) × (m - mean m), and picking is the book's return less b × m."""
     assert backtest.log.book
-    moves, equity, steps = _moves(backtest), backtest.curve.equity, len(backtest.curve.time)
-    interest = backtest.log.book.closes["interest"][1:] / np.where(equity > 0, equity, np.inf)[:-1]
+    moves, steps = _moves(backtest), len(backtest.curve.time)
+    interest = backtest.log.book.closes["interest"][1:] / backtest.curve.divisor[:-1]
     returns = backtest.returns - interest
     member = membership(backtest.scenario)[backtest.log.row[moves.entry]].astype(float)
     market = np.bincount(moves.end, member * moves.change, steps)[1:]
@@ -54,7 +53,7 @@ def sources(backtest: Backtest) -> Sources:
     surprise = market - market.mean()
     if surprise.var() <= STILL * max(np.mean(moves.change**2), np.mean(returns**2)):
         surprise = np.zeros(len(market))  # nothing to measure a beta against, so each stays 1
-    betas = _betas(moves, tables.owners(backtest.log)[moves.entry], surprise)
+    betas = _betas(moves, backtest.owner[moves.entry], surprise)
     chosen, actual = (moves.summed(w * betas, steps) for w in _weights(backtest, moves))
     timing = (chosen - chosen.mean()) * surprise
     picking = returns - actual * market
@@ -68,14 +67,14 @@ def sources(backtest: Backtest) -> Sources:
 
 def _moves(backtest: Backtest) -> _Moves:
     scenario, log, (time, step) = backtest.scenario, backtest.log, backtest.timeline
-    close, closed = scenario.bars.worth[log.row], delistings.closures(scenario, log)
+    close, closed = scenario.bars.worth[log.row], backtest.closures
     # Funding is part of what a name gives its holder: being short to collect it is no pick.
     funding = scenario.term("funding", log.row) * np.roll(scenario.adjusted_open(log.row), -1)
     end, change = np.roll(step, -1), (np.roll(close, -1) - funding) / close - 1
     end[closed.entry] = np.searchsorted(time, closed.time)
     change[closed.entry] = -scenario.account.delist_loss
     delisted = scenario.tape["delisted"][log.row]
-    entry = np.flatnonzero(delisted | ~np.roll(log.first, -1))
+    entry = np.flatnonzero(delisted | ~backtest.last)
     return _Moves(entry, step[entry], end[entry], change[entry], delisted[entry])
 
 
@@ -99,12 +98,10 @@ def _betas(moves: _Moves, owner: np.ndarray, surprise: np.ndarray) -> np.ndarray
 def _weights(backtest: Backtest, moves: _Moves) -> tuple[np.ndarray, np.ndarray]:
     """Through each move: the level, and the weight that it has drifted to. Timing is of the first,
     since a drift that follows past prices would pass for skill."""
-    scenario, log, entry = backtest.scenario, backtest.log, moves.entry
+    log, entry = backtest.log, moves.entry
     solvent, before = log.equity[entry] > 0, log.account["level"][entry]
     filled = solvent & ~moves.delisted & ~np.roll(log.fills["unfilled"], -1)[entry]
     level = np.where(filled, log.target[entry], before)
-    value = log.account["quantity"][entry] * scenario.tape["close"][log.row[entry]]
     weight = level * backtest.level_weights[entry]
-    return weight, np.where(
-        level != before, weight, value / np.where(solvent, log.equity[entry], 1)
-    )
+    drifted = backtest.value[entry] / np.where(solvent, log.equity[entry], 1)
+    return weight, np.where(level != before, weight, drifted)

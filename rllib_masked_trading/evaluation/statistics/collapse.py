@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest, data_of
 from rllib_masked_trading.evaluation.wording import count, share
 from rllib_masked_trading.market.guide.forecast import MAX_ROWS, fit_forecast, sample
@@ -23,7 +22,7 @@ def is_constant(backtest: Backtest) -> bool:
     # Names that all want one level still differ in how much, and a limit lets that pick among them.
     limits = sum(1 << RULES.index(name) for name in BOOK_LIMITS)
     one_level = np.ptp(log.wanted) == 0 and not (log.blocked & limits).any()
-    return one_level or np.bincount(tables.owners(log), ordered).max() <= 1
+    return one_level or np.bincount(backtest.owner, ordered).max() <= 1
 
 
 def warning(backtest: Backtest) -> str | None:
@@ -85,7 +84,7 @@ def _strong_signal_bps(backtest: Backtest) -> float | None:
     rows = rows if len(rows) else backtest.log.row
     rows = rows[sample(len(rows), MAX_ROWS)]
     rows = rows[rows + 2 < bars.offsets[np.searchsorted(bars.offsets, rows, "right")]]
-    features, returns = backtest.features_of(policy), bars.open[rows + 2] / bars.open[rows + 1] - 1
+    features, returns = backtest.features[-1], bars.open[rows + 2] / bars.open[rows + 1] - 1
     if not (forecast := fit_forecast(features, spec.window, rows, returns, bars.time[rows])):
         return None
     values = forecast(features).astype(np.float64)

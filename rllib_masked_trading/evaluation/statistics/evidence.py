@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.curve import ROUNDING
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
@@ -57,7 +56,7 @@ def timing_returns(backtest: Backtest) -> np.ndarray:
     """
     log, scenario = backtest.log, backtest.scenario
     now = np.flatnonzero(~log.first)
-    before, owner = now - 1, tables.owners(log)[now]
+    before, owner = now - 1, backtest.owner[now]
     fills = {name: log.fills[name][now] for name in ("order_quantity", "unfilled", "interest")}
     rows, close, equity = log.row[before], scenario.bars.worth, log.equity[before]
     # Funding is part of what the market gives a holder, and interest is no one's skill.

@@ -5,16 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.leaks import OTHERS, TARGETS, Leak, LeakTest
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.backtest.tables import owners
 from rllib_masked_trading.evaluation.statistics import alignment
 from rllib_masked_trading.evaluation.statistics.alignment import Early, Panel
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import Summary, some
 
 RESTS_ON = 0.25  # of a profit: the part from which a slight lead counts
-SHOWN = 5  # symbols
 
 
 def suspect_columns(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
@@ -23,7 +20,7 @@ def suspect_columns(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
 
     `profitable` says whether the profit is beyond chance, and so whether it can rest on anything.
     """
-    bars, spec = backtest.scenario.bars, _spec(backtest)
+    bars, spec = backtest.scenario.bars, backtest.spec
     contexts = {feature.label: feature.of for feature in spec.declared} if spec else {}
     found = _too_early(backtest, profitable)
     found |= {
@@ -46,7 +43,7 @@ def look_ahead(suspects: dict[str, Summary]) -> str | None:
     what = f"The level asked for, {first!r}," if first == TARGETS else f"The column {first!r}"
     remedy = "If each value was known at its bar's close, list it in data.trusted_columns."
     if first == OTHERS and "leaders" in entry:
-        what = f"The return of {_some(entry['leaders'])}"
+        what = f"The return of {some(entry['leaders'])}"
         remedy = (
             "Their bars seem to end after the others' next have begun. Give each bar its true "
             "start time, and make no column or target from a bar that has not ended. If the lead "
@@ -63,10 +60,6 @@ def look_ahead(suspects: dict[str, Summary]) -> str | None:
         f"{what} {entry['finding']}, a sign of look-ahead, so the result cannot be "
         f"believed.{also} {remedy}"
     )
-
-
-def _spec(backtest: Backtest) -> FeatureSpec | None:
-    return backtest.policies[0].manifest.features if backtest.policies else None
 
 
 def _leaks(backtest: Backtest, explained: bool) -> dict[str, Leak]:
@@ -92,7 +85,7 @@ def _leaks(backtest: Backtest, explained: bool) -> dict[str, Leak]:
 
 def _too_early(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
     """The other symbols, where a symbol can see them, and the features of each context."""
-    scenario, spec = backtest.scenario, _spec(backtest)
+    scenario, spec = backtest.scenario, backtest.spec
     bars, features = scenario.bars, spec.declared if spec else []
     sees_others = bool(scenario.book or any(feature.rank for feature in features))
     # A file of targets or a column may have been made from the others. Only the profit tells.
@@ -115,7 +108,7 @@ def _too_early(backtest: Backtest, profitable: bool) -> dict[str, Summary]:
         leads = (early for panel in panels(profitable) for early in alignment.early_symbols(panel))
         if early := _worst(leads, profit, in_sight=sees_others):
             named = {"leaders": early.leaders, "followers": list(early.followers)}
-            found[OTHERS] = _entry(early, f" of {_some(list(early.followers))}") | named
+            found[OTHERS] = _entry(early, f" of {some(list(early.followers))}") | named
     for name, joined in joins.items():
         leads = (early for p in panels(False) for early in alignment.early_context(p, joined))
         if early := _worst(leads, profit, in_sight=True):
@@ -148,14 +141,9 @@ def _entry(early: Early, whose: str) -> Summary:
     return {"finding": finding, "correlation": abs(lead.correlation), **stretch}
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
-    return ", ".join(names[:SHOWN]) + more
-
-
 def _outside_features(backtest: Backtest) -> dict[str, np.ndarray]:
     """Those of a context, whose stamps may be wrong, and of a function, which may read a file."""
-    spec = _spec(backtest)
+    spec = backtest.spec
     if not (spec and any(feature.of or feature.is_function for feature in spec.declared)):
         return {}
     values = zip(spec.declared, spec.raw(backtest.scenario.bars), strict=False)
@@ -176,8 +164,9 @@ def _places_to_look(backtest: Backtest) -> Iterator[np.ndarray]:
     whole, *traded = _periods(backtest)
     yield from (whole, *traded)
     if len(whole) > 1:
-        last = np.flatnonzero(np.append(log.first[1:], True))
-        earned = np.bincount(owners(log), log.book.profit) if log.book else log.equity[last]
+        earned = (
+            np.bincount(backtest.owner, log.book.profit) if log.book else log.equity[backtest.last]
+        )
         yield whole[scenario.periods[:, 0] >= 0][[earned.argmax()]]
 
 

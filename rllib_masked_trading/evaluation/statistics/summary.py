@@ -8,24 +8,14 @@ import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.evaluation.backtest import fill_costs
-from rllib_masked_trading.evaluation.backtest.currencies import currency_effects
-from rllib_masked_trading.evaluation.backtest.open_trades import open_trades
+from rllib_masked_trading.evaluation.backtest import costs
+from rllib_masked_trading.evaluation.backtest.round_trips import open_trades
 from rllib_masked_trading.evaluation.backtest.run import Backtest
 from rllib_masked_trading.evaluation.baselines.passive import baselines
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.statistics import (
-    collapse,
-    evidence,
-    feature_importance,
-    lead,
-    robustness,
-    verdict,
-)
+from rllib_masked_trading.evaluation.statistics import collapse, evidence, lead, verdict, what_if
 from rllib_masked_trading.evaluation.statistics.book_figures import book_figures
 from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
-from rllib_masked_trading.evaluation.statistics.members import member_figures
-from rllib_masked_trading.evaluation.statistics.sensitivity import cost_sensitivity
 from rllib_masked_trading.evaluation.wording import Summary
 from rllib_masked_trading.market.rules.blocking import RULES
 
@@ -77,15 +67,15 @@ def analyse(
         "suspect_columns": suspect_columns(backtest, profitable),
         "baselines": {name: other.figures() for name, other in others.items()},
         **leads,
-        "feature_use": feature_importance.feature_use(backtest),
+        "feature_use": what_if.feature_use(backtest),
         "symbols": _symbol_figures(backtest, trades),
     }
     if log.book:
         figures["book"] = book_figures(backtest, trades)
-    members, each = member_figures(backtest)
+    members, each = what_if.member_figures(backtest)
     if each:
         figures["members"] = each
-    figures["robustness"] = robustness.what_is_left(backtest) if verdict.passes(figures) else None
+    figures["robustness"] = what_if.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
         **verdict.judge(figures, backtest),
@@ -127,26 +117,25 @@ def trade_figures(trades: pd.DataFrame) -> Summary:
 def _cost_figures(backtest: Backtest, trades: pd.DataFrame) -> Summary:
     log, curve, fills = backtest.log, backtest.curve, backtest.log.fills
     traded = sum(np.abs(fills[f"{k}_quantity"] * fills[f"{k}_price"]) for k in ("order", "exit"))
-    held = np.abs(log.account["quantity"]) * backtest.scenario.tape["close"][log.row]
+    held = np.abs(backtest.value)
     if backtest.scenario.bars.futures:  # a roll sells the position, and buys it again
         traded += 2 * np.roll(held, 1) * backtest.scenario.term("rolls", log.row - 1) * ~log.first
-    solvent = np.where(curve.equity > 0, curve.equity, np.inf)
-    gross = log.book.closes["gross"] if log.book else backtest.total(held) / solvent
+    gross = log.book.closes["gross"] if log.book else backtest.total(held) / curve.divisor
     # Each basis point of fee takes that share of the traded value out of a compounding equity.
-    turned = np.sum(np.bincount(backtest.timeline[1], traded)[1:] / solvent[:-1])
+    turned = np.sum(np.bincount(backtest.timeline[1], traded)[1:] / curve.divisor[:-1])
     fee = -1.0
     if turned > 0 and curve.total_return > -1:
         fee = backtest.scenario.account.fee_bps + 1e4 * math.log1p(curve.total_return) / turned
-    costs = fill_costs.totals(backtest.scenario, log, trades)
+    paid = costs.totals(backtest, trades)
     return {
         "turnover": turned / curve.years if curve.years else 0.0,
         "exposure": np.mean(gross[1:]) if curve.years else 0.0,
-        "costs": {**costs, "total": sum(costs.values())},
-        "interest": fill_costs.interest(log),
+        "costs": {**paid, "total": sum(paid.values())},
+        "interest": costs.interest(backtest),
         "dividends": fills["dividend"][backtest.scenario.term("future", log.row) == 0].sum(),
-        "currency_effects": currency_effects(backtest.scenario, log),
+        "currency_effects": costs.currency_effects(backtest),
         "interest_rate": curve.interest_rate,
-        "cost_sensitivity": cost_sensitivity(backtest),
+        "cost_sensitivity": what_if.cost_sensitivity(backtest),
         "fee_bps": backtest.scenario.account.fee_bps,
         "break_even_fee_bps": fee if fee >= 0 else None,
     }
@@ -173,11 +162,9 @@ def _symbol_figures(backtest: Backtest, trades: pd.DataFrame) -> dict[str, Summa
     log, bars = backtest.log, backtest.scenario.bars
     by_symbol = trades.assign(won=np.sign(trades["return"]).clip(0)).groupby("symbol")
     counts, win_rates = by_symbol["filled"].sum().to_dict(), by_symbol["won"].mean().to_dict()
-    edges = [*np.flatnonzero(log.first), len(log.row)]
     result, curves = {}, backtest.symbol_curves()
-    for name, start, stop in zip(backtest.scenario.symbols, edges, edges[1:], strict=False):
-        rows = log.row[start:stop]
-        figures = curves[name].figures()
+    for name, entries in backtest.entries.items():
+        rows, figures = log.row[entries], curves[name].figures()
         if log.book:  # a name adds to the book's return, and has no equity to take ratios of
             figures = dict.fromkeys(figures) | {"total_return": figures["total_return"]}
         result[name] = {

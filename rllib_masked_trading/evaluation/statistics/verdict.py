@@ -7,13 +7,7 @@ from rllib_masked_trading.evaluation.labels import label
 from rllib_masked_trading.evaluation.statistics import collapse
 from rllib_masked_trading.evaluation.statistics.evidence import MIN_RETURNS, level
 from rllib_masked_trading.evaluation.statistics.leak_suspects import look_ahead
-from rllib_masked_trading.evaluation.wording import (
-    Summary,
-    count,
-    number,
-    p_value,
-    percent,
-)
+from rllib_masked_trading.evaluation.wording import Summary, count, number, p_value, percent
 
 MIN_TRADES = 10
 NO_TEST = "Not a test of an edge."
@@ -154,7 +148,7 @@ def judge_sweep(test: Summary, sweep: Summary) -> Summary:
 
 def warnings(figures: Summary, backtest: Backtest) -> list[str]:
     found = []
-    ruined = np.unique(np.cumsum(backtest.log.first)[backtest.log.equity <= 0])
+    ruined = np.unique(backtest.owner[backtest.log.equity <= 0])
     if backtest.log.book and len(ruined):
         found.append("Ruin: the book lost everything and stopped trading.")
     elif len(ruined):

@@ -18,10 +18,9 @@ from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.periods import Span, decision_rows
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.engine import replay
-from rllib_masked_trading.evaluation.backtest.run import Backtest, run_policy, scenario_of
+from rllib_masked_trading.evaluation.backtest.run import Backtest, relay, run_policy, scenario_of
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
-from rllib_masked_trading.evaluation.backtest.trader import Trader
+from rllib_masked_trading.evaluation.backtest.tables import timestamps
 from rllib_masked_trading.evaluation.report import backtest_history, charts, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.statistics import collapse, selection, verdict
@@ -189,12 +188,11 @@ class MarketTask:
     def validate(self, policy: Policy) -> Scored | None:
         if not self._has("validation"):
             return None
-        scenario, trader = self._validation(policy), Trader.of(policy, self.dataset.features)
-        log = replay(scenario, trader, brief=True)
-        result = Backtest(scenario, log, "policy", "validation")
+        done = relay(self._validation(policy), [policy], [self.dataset.features], brief=True)
+        result = Backtest(done.scenario, done.log, "policy", "validation")
         metric = self.experiment.run.metric
         score = self._objective(result) if metric == "objective" else result.score(metric)
-        times = pd.DatetimeIndex(result.curve.time[1:].astype("M8[us]"), tz="UTC", name="timestamp")
+        times = timestamps(result.curve.time[1:]).rename("timestamp")
         return Scored(score, pd.Series(result.curve.excess, times, name="return"))
 
     def _validation(self, policy: Policy) -> Scenario:
@@ -246,7 +244,7 @@ class MarketTask:
         """Σ weight × (return − forecast), which is 0 on average and most of a result's noise; and
         the drag on growth of weights beyond 1, as the guide counts it."""
         log, market = result.log, self.guided_market
-        known = ~(np.append(log.first[1:], True) | np.append(log.first[2:], [True, True]))
+        known = ~(result.last | np.roll(result.last, -1))
         rows, weights = log.row[known], (log.target * result.level_weights)[known]
         returns = order_returns(market, self.dataset, rows)
         luck = weights @ (returns - market.outlook["forecast"][rows])

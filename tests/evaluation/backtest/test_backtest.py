@@ -7,7 +7,7 @@ import pytest
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay, without_column
+from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.market import Market
@@ -201,7 +201,7 @@ def test_a_blanked_column_is_seen_at_its_training_mean():
     mean = np.full(len(dataset.bars), dataset.spec.mean[-1])
     bars = replace(dataset.bars, columns={"signal": mean})
     expected = run_policy(policy, prepare(DataSettings(**DATA), bars, spec=dataset.spec), "test")
-    blanked = without_column(whole, "signal")
+    blanked = whole.again(without="signal")
     assert blanked.log.action.tolist() == expected.log.action.tolist() != whole.log.action.tolist()
 
 

@@ -9,7 +9,7 @@ import pytest
 from rllib_masked_trading import load_bars
 from rllib_masked_trading.evaluation.backtest import scenario as scenarios
 from rllib_masked_trading.evaluation.backtest import tables
-from rllib_masked_trading.evaluation.backtest.engine import replay
+from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.statistics.summary import analyse
@@ -49,7 +49,7 @@ def test_pieces_brief_logs_and_shared_tapes_give_the_same_report(lasting, monkey
     assert whole["close"].all() and in_pieces[2]["close"].astype(bool).mean() < 0.25
 
     full = run_policy(policy, dataset, "test")
-    brief = replay(full.scenario, Trader.of(policy, dataset.features), brief=True)
+    brief = simulate(full.scenario, [Trader.of(policy, dataset.features)], brief=True).log
     assert (replace(full, log=brief).curve.equity == full.curve.equity).all()
     assert len(brief.fills) == (0 if lasting == 900 else len(full.log.row))
 

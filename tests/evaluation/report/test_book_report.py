@@ -12,7 +12,7 @@ from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
 from rllib_masked_trading.evaluation.report import book_charts, console
 from rllib_masked_trading.evaluation.report.output import write_analysis
 from rllib_masked_trading.evaluation.report.page import render_page
-from rllib_masked_trading.evaluation.statistics import feature_importance, robustness
+from rllib_masked_trading.evaluation.statistics import what_if
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from rllib_masked_trading.policy.policy import Policy
 from tests.evaluation.markets import trade
@@ -227,7 +227,7 @@ def test_a_policy_that_ranks_is_an_edge_that_rests_on_its_signal(ranked):
 
 
 def test_a_late_book_takes_the_same_levels_a_bar_later(ranked):
-    late = robustness.one_bar_late(ranked).log.action.reshape(6, -1)
+    late = what_if.one_bar_late(ranked).log.action.reshape(6, -1)
     assert np.array_equal(late[:, 1:], ranked.log.action.reshape(6, -1)[:, :-1])
 
 
@@ -240,11 +240,9 @@ def test_one_book_passes_between_the_policies_of_a_walk_forward(ranked, monkeypa
     )
     joined = run_relay([policy, Policy(manifest, policy.tensors)], scenario.bars, scenario.periods)
     assert np.array_equal(joined.curve.equity, ranked.curve.equity)
-    monkeypatch.setattr(feature_importance, "BOOK_STEPS", 0)
-    monkeypatch.setattr(
-        feature_importance, "FEWEST_STEPS", 30
-    )  # which the second policy never reaches
-    assert feature_importance.feature_use(joined)["bars"] == 6 * 31
+    monkeypatch.setattr(what_if, "BOOK_STEPS", 0)
+    monkeypatch.setattr(what_if, "FEWEST_STEPS", 30)  # which the second policy never reaches
+    assert what_if.feature_use(joined)["bars"] == 6 * 31
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -10,8 +10,9 @@ from sklearn.linear_model import Ridge
 
 from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.synthetic import Optimum, expected_gain
-from rllib_masked_trading.evaluation.backtest.engine import replay_in_turn
+from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_relay
+from rllib_masked_trading.evaluation.backtest.trades import trades_frame
 from rllib_masked_trading.evaluation.baselines import forecasts
 from rllib_masked_trading.evaluation.baselines.tuned import fit, run_tuned
 from rllib_masked_trading.evaluation.report import console
@@ -88,12 +89,12 @@ def test_the_test_period_has_no_say_in_them(book):
 
 
 def test_they_obey_the_rules_and_pay_the_costs(monkeypatch):
-    with_fills = lambda *given, brief: replay_in_turn(*given)  # noqa: E731
-    monkeypatch.setattr(f"{run_tuned.__module__}.replay_in_turn", with_fills)
+    with_fills = lambda *given, brief: simulate(*given)  # noqa: E731
+    monkeypatch.setattr(f"{run_tuned.__module__}.simulate", with_fills)
 
     def traded(account, rules):
         sections = SECTIONS | {"account": SECTIONS["account"] | account, "rules": rules}
-        return tuned(sections, "ridge").backtest.trades_frame()
+        return trades_frame(tuned(sections, "ridge").backtest)
 
     trades = traded({}, {"long_only": True, "min_hold_bars": 6, "min_confidence": 0.99})
     assert trades["quantity"].cumsum().min() > -1e-6 and len(trades) > 20

@@ -8,8 +8,8 @@ from rich.console import Console
 from benchmarks import tricks
 from rllib_masked_trading import Experiment, backtest, load_bars
 from rllib_masked_trading.evaluation.report.console import render
-from rllib_masked_trading.evaluation.statistics.robustness import one_bar_late
 from rllib_masked_trading.evaluation.statistics.summary import analyse
+from rllib_masked_trading.evaluation.statistics.what_if import one_bar_late
 from tests.data.helpers import SPX
 from tests.evaluation.markets import FREE, frame, trade
 from tests.evaluation.report.helpers import HOSTILE, Page

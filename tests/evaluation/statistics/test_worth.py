@@ -8,7 +8,7 @@ import pytest
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.evaluation.statistics import feature_importance
+from rllib_masked_trading.evaluation.statistics import what_if
 from rllib_masked_trading.evaluation.statistics.summary import analyse
 from tests.data.features.markets import session_hours, walk
 from tests.evaluation.statistics.following import SECTIONS, follower
@@ -21,7 +21,7 @@ def followed():
 
 
 def test_only_a_feature_that_the_policy_reads_costs_it_anything(followed):
-    use = feature_importance.feature_use(followed)
+    use = what_if.feature_use(followed)
     (label, signal), *others = use["features"].items()
     assert label == "signal" and signal["total_return"] == 0  # it stays flat
     assert signal["return_lost"] == followed.curve.total_return > 0
@@ -31,7 +31,7 @@ def test_only_a_feature_that_the_policy_reads_costs_it_anything(followed):
 
 def test_blanking_one_feature_leaves_the_others_as_they_were():
     policy, dataset = random_policy(SECTIONS)
-    found = feature_importance.feature_use(run_policy(policy, dataset, "test"))["features"]
+    found = what_if.feature_use(run_policy(policy, dataset, "test"))["features"]
     for i, label in enumerate(dataset.spec.labels):
         features = dataset.features * (np.arange(5) != i)
         expected = run_policy(policy, replace(dataset, features=features), "test").curve
@@ -39,9 +39,9 @@ def test_blanking_one_feature_leaves_the_others_as_they_were():
 
 
 def test_a_long_period_is_measured_on_its_first_bars(followed, monkeypatch):
-    monkeypatch.setattr(feature_importance, "BUDGET", 1)
-    use = feature_importance.feature_use(followed)
-    assert use["bars"] == feature_importance.FEWEST_BARS + 1 < len(followed.log.row)
+    monkeypatch.setattr(what_if, "BUDGET", 1)
+    use = what_if.feature_use(followed)
+    assert use["bars"] == what_if.FEWEST_BARS + 1 < len(followed.log.row)
     equity = followed.curve.equity
     assert use["features"]["signal"]["return_lost"] == equity[use["bars"] - 1] / equity[0] - 1
 
@@ -64,8 +64,5 @@ def test_a_book_loses_its_return_with_its_signal():
     data = {"source": "synthetic:planted?bars=1500&symbols=5", "window": 1}
     sections = {"data": data, "account": {"positions": [-0.3, 0, 0.3]}, "book": {"max_names": 2}}
     result = run_policy(*follower(sections), "test")
-    lost = {
-        k: row["return_lost"]
-        for k, row in feature_importance.feature_use(result)["features"].items()
-    }
+    lost = {k: row["return_lost"] for k, row in what_if.feature_use(result)["features"].items()}
     assert lost.pop("signal") == result.curve.total_return and not any(lost.values())
