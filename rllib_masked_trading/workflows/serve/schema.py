@@ -24,7 +24,17 @@ from rllib_masked_trading.workflows.serve.settings import (
 )
 
 Schema = dict[str, Any]
-NULL: Schema = {"type": "null"}
+NULL, NUMBER, AFRESH = {"type": "null"}, {"type": "number"}, {"const": recurrent_state.NEW}
+FLAG = {"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}]}
+BAR: Schema = {
+    "timestamp": {
+        "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
+        "type": ["string", "number"],
+    },
+    **dict.fromkeys(PRICES, NUMBER | {"exclusiveMinimum": 0}),
+    "volume": NUMBER | {"minimum": 0},
+    **dict.fromkeys(FLAG_DEFAULTS, FLAG),
+}
 MAX_ROWS = MAX_BODY_BYTES  # of a context, which only the size of the body limits
 
 
@@ -73,91 +83,99 @@ BATCH_REQUEST = TypeAdapter(BatchRequest)
 
 def request_schemas(policy: Policy) -> dict[str, Schema]:
     """Each POST route's body. They are checked by `Policy`, whose errors name the field."""
-    interface = policy.interface
-    flag = {"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}]}
-    mask, size = _of_space(interface.layout.mask_space, flag), interface.size
-    ready: Schema = {"observation": _array({"type": "number"}, size, size), "action_mask": mask}
-    if (own := _of_space(interface.space, {"type": "number"})) != ready["observation"]:
-        ready["observation"] = {"anyOf": [own, ready["observation"]]}
-    if interface.for_mask(interface.layout.mask_size + 1) is not interface:  # any number of items
-        item = ready["observation"]["anyOf"][0]["items"]
-        ready = {
-            "observation": _array(item, 1, MAX_ITEMS),
-            "action_mask": _array(flag, 1, MAX_ROWS),
-        }
-    state = NULL
-    if kept := policy.scorer.state_size:
-        state = {"anyOf": [_array({"type": "number"}, kept, kept), state]}
-    schemas = {OBSERVATION: _object(ready | {"state": state}, list(ready))}
+    schemas = {OBSERVATION: _observation(policy)}
     if not policy.manifest.features:
-        draws: Schema = {
-            "sample": {"type": "boolean"},
-            "seed": {"type": ["integer", "null"], "minimum": 0},
-        }
-        requests = {"requests": _array(schemas[OBSERVATION], 0, MAX_REQUESTS)}
-        return schemas | {BATCH: _object(requests | draws, ["requests"])}
-
-    afresh = {"const": recurrent_state.NEW}
-    if kept:
-        stamped = _array(
-            {"type": "number"}, kept + recurrent_state.STAMP, kept + recurrent_state.STAMP
-        )
-        state = {"anyOf": [stamped, afresh, *state["anyOf"]]}
-    fields: dict[str, Schema] = {name: {"type": "number"} for name in policy.columns}
-    fields |= {name: {"type": "number", "exclusiveMinimum": 0} for name in PRICES}
-    fields |= {"volume": {"type": "number", "minimum": 0}, **dict.fromkeys(FLAG_DEFAULTS, flag)}
-    if extras := policy.observer.reader.extras:
-        fields |= {name: {"type": ["number", "null"]} for name in extras.ever_needed}
-        fields |= {CONTRACT: {"type": ["string", "number", "null"]}}
-    fields["timestamp"] = {
-        "description": "When the bar began: ISO 8601, or s, ms, µs or ns since 1970.",
-        "type": ["string", "number"],
-    }
-    observer = policy.observer
-    # A symbol with too few bars for a decision still counts in the others' ranks.
-    fewest = 0 if observer.ranks else policy.lookback
-    series = {
-        name: _bars({k: fields[k] for k in ("timestamp", "volume")}, reader.columns, 1, MAX_ROWS)
-        for name, reader in observer.context_readers.items()
-    }
-    context = {"context": _object(series, list(series), extra=True)} if series else {}
-    if series:
-        context["complete_context"] = _array({"enum": list(series)}, 0, len(series))
-    account = snapshot.ACCOUNT.json_schema()
-    account["properties"]["level"] = {"enum": list(policy.positions)}
-    act = inputs.ACT_REQUEST.json_schema()
-    act["properties"] |= {
-        "bars": _bars(fields, policy.columns, fewest, observer.reader.most),
-        **context,
-        "account": {"anyOf": [account, NULL]},
-        "action_mask": {"anyOf": [mask, NULL]},
-        "state": state,
-    }
-    book = snapshot.BOOK.json_schema()
-    position = {"anyOf": [book.pop("$defs")["Position"], {"type": "number"}]}
-    book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
-    book |= {"required": ["cash"], "oneOf": [{"required": [n]} for n in ("names", "quantity")]}
-    fields |= {MEMBERSHIP: flag, SECTOR: {"type": "string"}}
-    by_name = {
-        "bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)),
-        **context,
-        "book": book,
-        "action_mask": {"anyOf": [_by_symbol(mask), NULL]},
-        "state": {"anyOf": [_by_symbol(state), afresh, NULL]},
-        "universe": _array({"type": "string"}, 0, MAX_NAMES),
-    }
-    batch = _object({"requests": _array(act, 0, MAX_REQUESTS), **context}, ["requests"])
-    shapes = {ACT: act, BATCH: batch, BOOK: _object(by_name, ["bars"])}
+        seed = {"type": ["integer", "null"], "minimum": 0}
+        draws: Schema = {"sample": {"type": "boolean"}, "seed": seed}
+        return schemas | {BATCH: _batch(schemas[OBSERVATION], draws)}
+    shapes = {ACT: _act(policy), BOOK: _book(policy)}
+    shapes[BATCH] = _batch(shapes[ACT], _contexts(policy))
     examples = example_bodies(policy).items()
     return schemas | {route: shapes[route] | {"examples": [body]} for route, body in examples}
 
 
+def _observation(policy: Policy) -> Schema:
+    interface = policy.interface
+    observation, mask = _numbers(interface.size), _mask(policy)
+    own = _of_space(interface.space, NUMBER)
+    if interface.for_mask(interface.layout.mask_size + 1) is not interface:  # any number of items
+        observation, mask = _array(own["items"], 1, MAX_ITEMS), _array(FLAG, 1, MAX_ROWS)
+    elif own != observation:
+        observation = _either(own, observation)
+    ready = {"observation": observation, "action_mask": mask}
+    return _object(ready | {"state": _state(policy, stamped=False)}, list(ready))
+
+
+def _act(policy: Policy) -> Schema:
+    act, account = inputs.ACT_REQUEST.json_schema(), snapshot.ACCOUNT.json_schema()
+    account["properties"]["level"] = {"enum": list(policy.positions)}
+    # A symbol with too few bars for a decision still counts in the others' ranks.
+    fewest = 0 if policy.observer.ranks else policy.lookback
+    act["properties"] |= {
+        "bars": _bars(_fields(policy), policy.columns, fewest, policy.observer.reader.most),
+        **_contexts(policy),
+        "account": _either(account, NULL),
+        "action_mask": _either(_mask(policy), NULL),
+        "state": _state(policy),
+    }
+    return act
+
+
+def _book(policy: Policy) -> Schema:
+    book = snapshot.BOOK.json_schema()
+    position = _either(book.pop("$defs")["Position"], NUMBER)
+    book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
+    book |= {"required": ["cash"], "oneOf": [{"required": [n]} for n in ("names", "quantity")]}
+    fields = _fields(policy) | {MEMBERSHIP: FLAG, SECTOR: {"type": "string"}}
+    parts = {
+        "bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)),
+        **_contexts(policy),
+        "book": book,
+        "action_mask": _either(_by_symbol(_mask(policy)), NULL),
+        "state": _either(_by_symbol(_state(policy)), AFRESH, NULL),
+        "universe": _array({"type": "string"}, 0, MAX_NAMES),
+    }
+    return _object(parts, ["bars"])
+
+
+def _batch(request: Schema, shared: Schema) -> Schema:
+    return _object({"requests": _array(request, 0, MAX_REQUESTS), **shared}, ["requests"])
+
+
+def _mask(policy: Policy) -> Schema:
+    return _of_space(policy.interface.layout.mask_space, FLAG)
+
+
+def _state(policy: Policy, *, stamped: bool = True) -> Schema:
+    if not (size := policy.scorer.state_size):
+        return NULL
+    of_bars = (_numbers(size + recurrent_state.STAMP), AFRESH) if stamped else ()
+    return _either(*of_bars, _numbers(size), NULL)
+
+
+def _fields(policy: Policy) -> Schema:
+    fields = dict.fromkeys(policy.columns, NUMBER) | BAR
+    if extras := policy.observer.reader.extras:
+        fields |= {name: {"type": ["number", "null"]} for name in extras.ever_needed}
+        fields |= {CONTRACT: {"type": ["string", "number", "null"]}}
+    return fields
+
+
+def _contexts(policy: Policy) -> Schema:
+    known = {name: BAR[name] for name in ("timestamp", "volume")}
+    readers = policy.observer.context_readers
+    if not (series := {name: _bars(known, r.columns, 1, MAX_ROWS) for name, r in readers.items()}):
+        return {}
+    complete = _array({"enum": list(series)}, 0, len(series))
+    return {"context": _object(series, list(series), extra=True), "complete_context": complete}
+
+
 def _bars(fields: dict[str, Schema], required: list[str], fewest: int, most: int) -> Schema:
     """As a list of bars, or as columns."""
-    fields = {name: {"type": "number"} for name in required} | fields
+    fields = dict.fromkeys(required, NUMBER) | fields
     columns = {name: _array(field, fewest, most) for name, field in fields.items()}
     rows = _array(_object(fields, required, extra=True), fewest, most)
-    return {"anyOf": [rows, _object(columns, required, extra=True)]}
+    return _either(rows, _object(columns, required, extra=True))
 
 
 def _by_symbol(item: Schema) -> Schema:
@@ -179,6 +197,14 @@ def _of_space(space: Any, item: Schema) -> Schema:
     for length in reversed(space.shape):
         item = _array(item, length, length)
     return item
+
+
+def _either(*schemas: Schema) -> Schema:
+    return {"anyOf": list(schemas)}
+
+
+def _numbers(count: int) -> Schema:
+    return _array(NUMBER, count, count)
 
 
 def _array(items: Schema, fewest: int, most: int) -> Schema:
