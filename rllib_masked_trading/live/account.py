@@ -5,7 +5,7 @@ from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.book import KeptBook, describe
-from rllib_masked_trading.live.broker import Difference
+from rllib_masked_trading.live.entries import Difference
 from rllib_masked_trading.market.orders import Fill
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import holdings, inputs

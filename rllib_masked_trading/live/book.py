@@ -7,10 +7,11 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live import broker
-from rllib_masked_trading.live.broker import CorporateAction, Difference
-from rllib_masked_trading.live.last_bar import Clock, Progress, interval_of
+from rllib_masked_trading.live import entries
+from rllib_masked_trading.live.clock import Clock, Progress
+from rllib_masked_trading.live.entries import CorporateAction, Difference
 from rllib_masked_trading.live.position import Move, Position
+from rllib_masked_trading.live.series import Series
 from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel import ledger, records
@@ -24,8 +25,8 @@ from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.universe import group_caps, make_limits
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request import holdings, inputs
-from rllib_masked_trading.policy.request.completeness import check_booked
 from rllib_masked_trading.policy.request.holdings import SHARED, Known
+from rllib_masked_trading.policy.request.names import check_booked
 
 Closed = Mapping[str, Mapping[str, Any]]  # one bar for each symbol
 BySymbol = Mapping[str, float | None] | None
@@ -76,9 +77,12 @@ class KeptBook:
         bars = {symbol: own[-1] for symbol, own in lists.items() if own}
         holdings.check_held(state, bars, {})
         self._names = {symbol: self._join(symbol, lists[symbol]) for symbol in sorted(_some(bars))}
+        self._resume(state, where)
+
+    def _resume(self, state: Mapping[str, Any], where: inputs.Where) -> None:
         held = holdings.read_holdings(state, self._names, self._account, where)
         now = max((each.bar for each in self._positions), key=lambda bar: bar.time)
-        clock = Clock.of(about, None if self._limits else self._positions[0].symbol)
+        clock = Clock.of(self._about, self._positions[0].symbol)
         self._progress = Progress.resume(clock, int(now.time), state, where)
         times = {symbol: np.array([each.bar.time]) for symbol, each in self._names.items()}
         check_booked(times, state, int(now.time))
@@ -86,14 +90,11 @@ class KeptBook:
         for (symbol, position), account in zip(self._names.items(), rows, strict=True):
             session = state.get("sessions", {}).get(symbol)
             position.resume(account, state["names"].get(symbol), session, now)
-        accounts, closes = zip(*((p.account, p.bar) for p in self._positions), strict=True)
-        cash = state["cash"] - self._futures(accounts, closes, self._positions)
-        for account in accounts:
-            account.cash = cash
-        ledger.pool(accounts, cash, closes, True)
+        closes = [position.bar for position in self._positions]
+        self._pool(self._accounts, closes, self._positions, state["cash"])
         for position in self._positions:
             position.catch_up()
-        ledger.mark_book([each.account for each in self._positions], closes)
+        ledger.mark_book(self._accounts, closes)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -121,6 +122,10 @@ class KeptBook:
     def symbols(self) -> list[str]:
         """The names of which it has seen a bar."""
         return list(self._names)
+
+    @property
+    def quantities(self) -> dict[str, float]:
+        return {symbol: position.quantity for symbol, position in self._names.items()}
 
     def __getitem__(self, symbol: str) -> Position:
         """To read a name's `stop_price`, `target_price`, `exit_at_close`, `exit_due`, `owed`."""
@@ -166,7 +171,9 @@ class KeptBook:
             move.position.after_fills(move, list(fills.get(symbol, ())), funds, len(moves))
             for symbol, move in moves.items()
         ]
-        solvent = self._mark([each.account for each in booked], closes, positions, cash) > 0
+        accounts = [each.account for each in booked]
+        self._pool(accounts, closes, positions, cash)
+        solvent = ledger.mark_book(accounts, closes) > 0
         for (symbol, move), own in zip(moves.items(), booked, strict=True):
             move.position.make(move, own, solvent)
             self._names[symbol] = move.position
@@ -183,35 +190,39 @@ class KeptBook:
     def reconcile(self, quantities: Mapping[str, float], cash: float | None = None) -> Difference:
         """As `LiveAccount.reconcile`, with all the broker's positions: one left out is flat."""
         _check_known({s: q for s, q in quantities.items() if q}, self._names, "quantities")
-        before, opening = self._quantities(), self.funds["cash"]
+        before, opening = self.quantities, self.funds["cash"]
         found = [own.at_quantity(quantities.get(s, 0)) for s, own in self._names.items()]
-        closes = [position.bar for position in self._positions]
-        self._mark([each.account for each in found], closes, self._positions, cash)
+        accounts, closes = [own.account for own in found], [own.bar for own in self._positions]
+        self._pool(accounts, closes, self._positions, cash)
+        ledger.mark_book(accounts, closes)
         for position, booked in zip(self._positions, found, strict=True):
             position.settle(*booked)
-        moved = {s: q - before[s] for s, q in self._quantities().items() if q != before[s]}
+        moved = {s: q - before[s] for s, q in self.quantities.items() if q != before[s]}
         return Difference(moved, self.funds["cash"] - opening)
 
     @property
     def _positions(self) -> list[Position]:
         return list(self._names.values())
 
-    def _quantities(self) -> dict[str, float]:
-        return {symbol: position.state["quantity"] for symbol, position in self._names.items()}
+    @property
+    def _accounts(self) -> list[Account]:
+        return [position.account for position in self._positions]
 
     def _join(self, symbol: str, bars: Sequence[Mapping[str, Any]]) -> Position:
-        return Position(self._about, self._account, self._limits, symbol, bars, self._tolerance)
+        return Position(
+            Series(self._about, self._account, self._limits, symbol, bars), self._tolerance
+        )
 
     def _open_sessions(self) -> dict[str, dict[str, float]]:
         """None where all bars begin together, since each then ends before the next order."""
         now, interval = self._progress.time, self._progress.clock.interval
-        if not any((now - each.own_bar.time) % interval for each in self._positions):
+        if not any((now - each.series.bar.time) % interval for each in self._positions):
             return {}
         running = {s: own.session for s, own in self._names.items() if own.session.ends > now}
         return {s: {f: float(own[f]) for f in get_args(Known)} for s, own in running.items()}
 
     def _transfer(self, amount: float, sign: int) -> None:
-        broker.book_transfer([each.account for each in self._positions], self.equity, amount, sign)
+        entries.book_transfer(self._accounts, self.equity, amount, sign)
         for position in self._positions:
             position.settle(position.account, position.owed_order, position.contract)
 
@@ -220,24 +231,18 @@ class KeptBook:
         cash, longs = ledger.financing(*zip(*each, strict=True))
         return float(cash), longs
 
-    @staticmethod
-    def _futures(accounts: Sequence[Account], closes: Sequence[Bar], of: list[Position]) -> float:
-        """Their value, which the ledger takes out of its cash and a broker does not."""
-        each = zip(accounts, closes, of, strict=True)
-        return sum(own.quantity * bar.close * name.terms.future for own, bar, name in each)
-
-    def _mark(
+    def _pool(
         self, accounts: list[Account], closes: list[Bar], of: list[Position], cash: float | None
-    ) -> float:
-        """Pool what each name did to the book's cash, unless the broker's `cash` replaces that."""
-        broker.check_number("cash", cash)
+    ) -> None:
+        """Add up what each name did to the cash, unless the broker's `cash` replaces that."""
+        entries.check_number("cash", cash)
         opening = self._positions[0].account.cash
-        if cash is not None:
-            opening = float(cash) - self._futures(accounts, closes, of)
+        if cash is not None:  # the ledger takes the futures' value out of it, and a broker does not
+            each = zip(accounts, closes, of, strict=True)
+            opening = float(cash) - sum(a.quantity * b.close * p.terms.future for a, b, p in each)
             for account in accounts:
                 account.cash = opening
         ledger.pool(accounts, opening, closes, True)
-        return ledger.mark_book(accounts, closes)
 
     def _on_paper(
         self, bars: Closed, targets: Mapping[str, float], *actions: BySymbol
@@ -245,7 +250,11 @@ class KeptBook:
         """The next close as a backtest would reach it, with any name that is new."""
         _check_known(targets, self._names, "targets")
         first, names, given = self._positions[0], dict(self._names), _by_name(_some(bars), actions)
-        nexts = {s: names[s].read_next(bars[s], given[s]) for s in bars if s in names}
+        nexts = {
+            s: names[s].series.read_next(bars[s], given[s], names[s].account.quantity != 0)
+            for s in bars
+            if s in names
+        }
         for symbol in sorted(bars.keys() - nexts.keys()):
             names[symbol] = self._join(symbol, [bars[symbol]])
             nexts[symbol] = names[symbol].enter(first)
@@ -256,14 +265,14 @@ class KeptBook:
                 f"{' and '.join(map(iso_time, times[:2]))}"
             )
         now, moves = next(iter(nexts.values())).bar, {}
-        wait = interval_of(self._about, None) + self._account.delist_after_days * DAY
+        wait = self._progress.clock.interval + self._account.delist_after_days * DAY
         sessions = np.array([position.session for position in names.values()], records.SESSION)
         for (symbol, position), session in zip(names.items(), sessions, strict=True):
             last = position.bar.copy()
             silent_until = last.time if symbol in nexts else now.time
-            last.delisted = silent_until >= position.own_bar.time + wait
+            last.delisted = silent_until >= position.series.bar.time + wait
             if (step := nexts.get(symbol)) is None:
-                step = position.staying(position.own_bar.copy())
+                step = position.series.staying()
                 stand_in(step.bar, now)
             target = position.target if last.absent else targets.get(symbol, position.target)
             moves[symbol] = position.order(last, step, target, session)
@@ -285,11 +294,13 @@ class KeptBook:
         room = Room(limits, caps, claims, total, np.zeros((len(caps), 2)), sessions)
         if not self._limits.max_volatility:
             return room
-        times, closes = zip(
-            *((b.time, b.worth) for b in map(Position.history, names.values())), strict=True
-        )
-        offsets = np.cumsum([0, *map(len, times)])
-        history = History(list(names), offsets, np.concatenate(times), np.concatenate(closes))
+        for position in names.values():
+            if position.account.quantity:
+                position.series.check_sized()
+        each = [position.series.history for position in names.values()]
+        times, closes = np.hstack([b.time for b in each]), np.hstack([b.worth for b in each])
+        offsets = np.cumsum([0, *map(len, each)])
+        history = History(list(names), offsets, times, closes)
         claims["row"], (returns, slots) = offsets[1:] - 1, book_returns(history, self._account)
         return room._replace(returns=returns, past=np.zeros((slots, 2)))
 
@@ -301,7 +312,7 @@ class LiveBook(KeptBook):
 
 
 def _read_tolerance(given: float | None, state: Mapping[str, Any]) -> float:
-    broker.check_number("tolerance", given)
+    entries.check_number("tolerance", given)
     if given is not None and not 0 <= given < 1:
         raise UserError(
             f"tolerance is a fraction of a level's quantity, from 0 to under 1: {given}"

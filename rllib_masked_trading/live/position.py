@@ -1,42 +1,26 @@
-"""One name of a kept book: its latest bars, its account and its open orders."""
+"""One name of a kept book: its account and its open orders."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from rllib_masked_trading.data.bars import MEMBERSHIP, Bars, iso_time
-from rllib_masked_trading.data.jumps import Jump, find_jumps
+from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live import broker
-from rllib_masked_trading.live.broker import CorporateAction
-from rllib_masked_trading.live.last_bar import interval_of
+from rllib_masked_trading.live import entries
+from rllib_masked_trading.live.series import NextBar, Series
 from rllib_masked_trading.market import orders, partial_fills, rates
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import exits, ledger, records
-from rllib_masked_trading.market.kernel.carry import pay_roll, revalue
-from rllib_masked_trading.market.kernel.costs import set_rate, terms_at
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.kernel.sessions import new_sessions
-from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
+from rllib_masked_trading.market.kernel.terms import make_levels
 from rllib_masked_trading.market.orders import WAITING, WAITING_EXIT, Fill, Order
-from rllib_masked_trading.market.rules.blocking import UNIVERSE, note_leaving
-from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.rules.blocking import note_leaving
 from rllib_masked_trading.market.sim.timeline import stand_in
-from rllib_masked_trading.market.tape import make_tape
-from rllib_masked_trading.policy.request import inputs, names
-from rllib_masked_trading.policy.request.bar_checks import CLOSE
-from rllib_masked_trading.policy.request.bar_window import (
-    Window,
-    WindowReader,
-    counts_traded_shares,
-)
-from rllib_masked_trading.policy.request.extras import Extras
 from rllib_masked_trading.policy.request.holdings import SHARED
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
@@ -45,15 +29,6 @@ class Booked(NamedTuple):
     account: Account  # not yet marked
     owed: Order | None
     contract: str  # in which a future is held
-
-
-class NextBar(NamedTuple):
-    bar: Bar
-    terms: Terms  # from the last close to this one
-    group: str | None
-    recent: list[Window]  # each of the latest bars, as many as impact and volatility need
-    cash_in_lieu: float | None = None
-    jump: Jump | None = None  # that looks like a split of which nothing was said
 
 
 class Move(NamedTuple):
@@ -74,53 +49,26 @@ class Position:
     """Its properties are for users, and mean what `LiveAccount`'s do. Its methods are for its
     book. While that moves on, only `make` changes it, so that an error loses nothing."""
 
-    def __init__(
-        self,
-        about: Mapping[str, Any],
-        settings: AccountSettings,
-        book: BookSettings | None,
-        symbol: str,
-        bars: Sequence[Mapping[str, Any]],
-        tolerance: float,
-    ) -> None:
-        """Flat, at the close of the last of `bars`."""
-        self.symbol = symbol or (str(bars[-1]["symbol"]) if "symbol" in bars[-1] else None)
-        inputs.check_symbol(self.symbol, settings)
-        self._about, self._settings, self._book, self._tolerance = about, settings, book, tolerance
-        self._rules = RuleSettings.parse(about["rules"])
-        self._levels = make_levels(settings, self._rules)
-        self._table = make_terms(settings, self._rules, 1.0)
-        self._own_terms = self._table[rates.own_terms(settings, [self.symbol])[0]]
-        self._interval = np.array([interval_of(about, self.symbol)])
-        self._reader = WindowReader(
-            timezone=about["timezone"],
-            needed=("close", "volume") if self._own_terms.impact else ("close",),
-            own=tuple(dict.fromkeys(settings.columns.values())),
-            outside_range=about["outside_range"],
-            calendar=about.get("calendar"),
-            costs=tuple(settings.columns.items()),
-            traded=settings.traded_prices,
-            per_share=counts_traded_shares(settings, self._rules),
-            extras=Extras.of(settings, about.get("futures_columns", {})),
-        )
-        own = settings.of(self.symbol)
-        limited = bool(book and book.max_volatility)
-        self._sized_by = 1 + settings.volatility_bars * (own.is_sized or limited)
-        # One more for the book's risk, while the last is still open.
-        self._kept = max(self._sized_by + limited, 1 + settings.impact_bars * bool(own.impact))
-        self._recent = [self._read(each) for each in bars[-self._kept :]]
-        self.terms = self._at_rate(self._recent[-1])
+    def __init__(self, series: Series, tolerance: float) -> None:
+        """Flat, at the series' last close."""
+        self.series, self.symbol, self._tolerance = series, series.symbol, tolerance
+        self._positions = series.settings.positions_of(self.symbol)
+        self._levels = make_levels(series.settings, series.rules)
         self.contract = ""  # in which a future is held
-        self.own_bar: Any = self._last_of(self._joined(self._recent[-1:]))  # its latest BAR record
-        self._group = self._place(self.own_bar, bars[-1])
-        # At its book's latest close: a stand-in, if it had none.
-        self.bar: Any = self.own_bar.copy()  # type: ignore[attr-defined]
-        known = about.get("symbols_with_volume", ())
-        self._has_volume = bool(self.bar.volume or (self.symbol in known if self.symbol else known))
-        self.session: Any = new_sessions(1, interval_of(about, None))[0]
+        self.bar: Any = series.bar.copy()  # at its book's latest close: a stand-in, if it had none
+        self.session: Any = new_sessions(1, series.interval)[0]
         self.account: Any = np.zeros(1, records.ACCOUNT)[0]
         self.owed_order: Order | None = None
         self.waiting_order: Order | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return self.series.terms
+
+    @property
+    def quantity(self) -> float:
+        """In shares or contracts."""
+        return self.state["quantity"]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -131,7 +79,7 @@ class Position:
 
     @property
     def equity(self) -> float:
-        return float(ledger.equity_at(self.account, self.own_bar.close))
+        return float(ledger.equity_at(self.account, self.series.bar.close))
 
     @property
     def unit(self) -> float:
@@ -155,7 +103,7 @@ class Position:
     @property
     def target_price(self) -> float | None:
         price = float(exits.target_price(self.account, self.terms))
-        return price if self._rules.take_profit and price > 0 else None
+        return price if self.series.rules.take_profit and price > 0 else None
 
     @property
     def exit_at_close(self) -> bool:
@@ -165,12 +113,6 @@ class Position:
     @property
     def exit_due(self) -> str | None:
         return exits.EXITS[self.account.exit_due] or None
-
-    def history(self) -> Bars:
-        """Its latest bars, for its book's risk."""
-        if self.account.quantity:
-            self._check_sized()
-        return self._joined(self._recent)
 
     def resume(self, account: Any, state: Mapping[str, Any] | None, session: Any, now: Bar) -> None:
         """From a stored book: its ACCOUNT row, which counts contracts, and its part of `names`
@@ -182,7 +124,7 @@ class Position:
             self.owed_order = orders.read_owed(state, self.symbol)
             self.waiting_order = orders.read_waiting(state, self.symbol)
             if state["quantity"]:
-                self.contract = state.get("contract", self._recent[-1].contract)
+                self.contract = state.get("contract", self.series.contract)
         if session:
             self.session.ends, self.session.day = self.bar.time + self.session.length, self.bar.day
             for field, value in session.items():
@@ -202,40 +144,14 @@ class Position:
         self.account.others = member.equity - member.account.cash
         for field in SHARED:
             self.account[field] = member.account[field]
-        return self.staying(self.own_bar)
-
-    def read_next(self, bar: Mapping[str, Any], action: CorporateAction) -> NextBar:
-        recent, last = [*self._recent, self._read(bar)], self.own_bar
-        pair = self._joined(recent[-2:])
-        # A backtest knows from all its bars whether a volume of 0 can mean a suspension.
-        volume = np.array([self._has_volume and pd.notna(bar.get("volume")), pair.volume[1]])
-        record = self._last_of(replace(pair, volume=volume))
-        if record.time <= last.time:
-            raise UserError(
-                f"the bar of {iso_time(record.time)} is not after that of "
-                f"{iso_time(last.time)}; give each bar once, when it has closed"
-            )
-        terms = action.applied_to(self._terms_after(recent, len(recent) - 2), last.close)
-        told = action.split is not None or action.dividend or self._about.get("real_jumps")
-        jumps = find_jumps(pair) if self.account.quantity and not (told or terms.future) else []
-        if self._sized_by > 1 and (action.split is not None or action.dividend):
-            restated = (last.close - terms.dividend) / terms.split
-            factor = restated / record.close * pair.close[1] / pair.close[0]
-            recent[:-1] = [self._adjusted(each, factor) for each in recent[:-1]]
-        group = self._place(record, bar)
-        return NextBar(record, terms, group, recent[-self._kept :], action.cash_in_lieu, *jumps)
-
-    def staying(self, record: Bar) -> NextBar:
-        """A step of its book in which it reads no new bar."""
-        terms = self._terms_after(self._recent, len(self._recent) - 1)
-        return NextBar(record, terms, self._group, self._recent)
+        return self.series.staying()
 
     def order(self, last: Bar, step: NextBar, target: float, session: Any) -> Move:
         """For the kernel. A hold orders what is owed."""
-        waiting, fills = self.waiting_order, broker.no_fills()
+        waiting, fills = self.waiting_order, entries.no_fills()
         level = self._levels[self._action(target)]
         if target not in (0, self.account.level):
-            self._check_sized()
+            self.series.check_sized()
         fills.reduce_only = bool(waiting and waiting.reason == WAITING_EXIT)
         fills.rebalance = partial_fills.resizes(
             self.account, last, level, step.terms, self.owed_order, self._tolerance
@@ -279,18 +195,12 @@ class Position:
                 f"count as profit or loss; give `split` as {jump.ratio:g} if it is one, or as 1 if "
                 "the price did move so"
             )
-        ledger.open_bar(account, last, bar)
-        ledger.accrue(account, last, bar, funds, names, terms, broker.no_fills())
-        revalue(account, last, terms, broker.no_fills())
-        if terms.rolls and not last.delisted:
-            pay_roll(account, last, terms, broker.no_fills())
-        if terms.split != 1 or terms.dividend:
-            broker.book_action(account, last, terms, cash_in_lieu)
+        entries.book_open(account, last, bar, terms, funds, names, cash_in_lieu)
         close = (last.close - terms.dividend) / terms.split
         landed = made.order_quantity or not (made.unfilled or move.target == account.level)
         on_paper = self.account.quantity + made.split_quantity + made.order_quantity
-        ordered_in, contract = self._recent[-1].contract, self.contract
-        if broker.has_rolled([fill for fill in fills if fill.roll], self.state["quantity"]):
+        ordered_in, contract = self.series.contract, self.contract
+        if entries.has_rolled([fill for fill in fills if fill.roll], self.quantity):
             contract = ordered_in
         fills = [_restated(fill, ordered_in, terms) for fill in fills if not fill.roll]
         # The partial fills of one order are one trade.
@@ -298,7 +208,7 @@ class Position:
             self._action(target := key[0])
             parts, before = list(group), account.quantity
             size = on_paper if landed and target and target == move.target else math.nan
-            owed = broker.book_order(account, parts, close, size, terms, owed, self._tolerance)
+            owed = entries.book_order(account, parts, close, size, terms, owed, self._tolerance)
             if before * account.quantity <= 0:
                 contract = parts[-1].contract or ordered_in
         # An exit falls due when the exchange would have refused it to a backtest.
@@ -311,26 +221,21 @@ class Position:
 
     def at_quantity(self, quantity: float) -> Booked:
         """With the broker's `quantity`."""
-        broker.check_number("quantity", math.nan if quantity is None else quantity)
+        entries.check_number("quantity", math.nan if quantity is None else quantity)
         if quantity and float(quantity) * self.account.quantity <= 0:
-            self._check_sized()
-        account, close, owed = self.account.copy(), self.own_bar.close, self.owed_order
-        terms, tolerance = self.staying(self.own_bar).terms, self._tolerance
-        levels = self._settings.positions_of(self.symbol)
-        owed = broker.book_difference(
-            account, float(quantity), close, levels, self._rules, terms, owed, tolerance
+            self.series.check_sized()
+        account, series, owed = self.account.copy(), self.series, self.owed_order
+        close, terms, levels = series.bar.close, series.staying().terms, self._positions
+        owed = entries.book_difference(
+            account, float(quantity), close, levels, series.rules, terms, owed, self._tolerance
         )
-        return Booked(account, owed, self.contract or self._recent[-1].contract)
+        return Booked(account, owed, self.contract or series.contract)
 
     def make(self, move: Move, booked: Booked, solvent: bool) -> None:
         """Go to the end of the `move`, with an account that has now been marked."""
-        self.bar, _, self._group, self._recent, *_ = move.next
-        self.terms = self._at_rate(self._recent[-1])
-        self.session, self.waiting_order = move.session, None
-        if not self.bar.absent:
-            self.own_bar = self.bar
-            self._has_volume |= bool(self.bar.volume)
-        elif solvent and not move.last.delisted:
+        self.series.advance(move.next)
+        self.bar, self.session, self.waiting_order = move.next.bar, move.session, None
+        if self.bar.absent and solvent and not move.last.delisted:
             reason = WAITING_EXIT if move.fills.reduce_only else WAITING
             self.waiting_order = Order.of(self.symbol, 0.0, float(move.target), reason)
         self.settle(*booked)
@@ -338,10 +243,8 @@ class Position:
     def settle(self, account: Account, owed: Order | None, contract: str) -> None:
         """Take an account that is marked at its last close, with the orders that still stand."""
         if owed:
-            owed, terms = replace(owed, symbol=self.symbol), self.staying(self.own_bar).terms
-            owed = partial_fills.still_owed(
-                account, self.own_bar.close, terms, owed, self._tolerance
-            )
+            bar, terms, *_ = self.series.staying()
+            owed = partial_fills.still_owed(account, bar.close, terms, owed, self._tolerance)
         if self.waiting_order and self.waiting_order.target == account.level:
             self.waiting_order = None
         self.account, self.owed_order = account, owed
@@ -349,58 +252,14 @@ class Position:
 
     def _roll(self, into: str = "") -> tuple[Order, ...]:
         """That a decision at its last close ordered, or else one `into` that contract."""
-        held, hold = self.state["quantity"], Order.of(self.symbol, 0.0, 0.0)
-        latest, level = self._recent[-1].contract, float(self.account.level)
-        return hold.in_contract(into or latest, held, self.contract or latest, level).roll
-
-    def _at_rate(self, bar: Window) -> Terms:
-        terms = self._own_terms.copy()
-        set_rate(terms, bar.fx_rate)
-        return terms
+        hold, latest = Order.of(self.symbol, 0.0, 0.0), self.series.contract
+        held_in, level = self.contract or latest, float(self.account.level)
+        return hold.in_contract(into or latest, self.quantity, held_in, level).roll
 
     def _action(self, target: float) -> int:
-        if target not in (positions := self._settings.positions_of(self.symbol)):
-            raise UserError(f"target {target!r} is not among the positions {list(positions)}")
-        return self._settings.levels.index(target)
-
-    def _check_sized(self) -> None:
-        if len(self._recent) < self._sized_by:
-            raise UserError(
-                f"an order needs the volatility of the last {self._sized_by} bars, and "
-                f"{self.symbol or 'this account'} has had {len(self._recent)}. Start it with them: "
-                "as `earlier` in a LiveAccount, or as a list for each name in a LiveBook"
-            )
-
-    def _adjusted(self, bar: Window, factor: float) -> Window:
-        """So that a split or a dividend that came after it is no return."""
-        values = bar.values.copy()
-        values[-1 if self._settings.traded_prices else slice(CLOSE + 1)] *= factor
-        return bar._replace(values=values)
-
-    def _place(self, record: Bar, bar: Mapping[str, Any]) -> str | None:
-        """Note in the `record` of a `bar` whether it is out of the universe. Returns its group."""
-        if not (self._book and self.symbol):
-            return None
-        member = names.is_member(self.symbol, [bar], MEMBERSHIP in self._about["columns"])
-        record.leave |= UNIVERSE * (not member)
-        capped = self._book.max_group is not None
-        return names.group_of(self.symbol, [bar], self._book) if capped else None
-
-    def _read(self, bar: Mapping[str, Any]) -> Window:
-        funding = self._settings.funding_column or ""
-        interval = int(self._interval[0])
-        blank = funding in bar and pd.isna(bar[funding]) is True
-        return self._reader.read([{**bar, funding: 0} if blank else bar], self.symbol, interval)
-
-    def _joined(self, recent: list[Window]) -> Bars:
-        return self._reader.join(recent, as_one=self.symbol or "")
-
-    def _last_of(self, bars: Bars) -> Bar:
-        return make_tape(bars, self._rules, self._interval, self._settings.traded_prices)[-1]
-
-    def _terms_after(self, recent: list[Window], row: int) -> Terms:
-        varying = rates.make_rates(self._joined(recent), self._settings, self._table)
-        return terms_at(self._table, varying, row, np.empty(1, records.TERMS), 0)
+        if target not in self._positions:
+            raise UserError(f"target {target!r} is not among the positions {list(self._positions)}")
+        return self.series.settings.levels.index(target)
 
 
 def _restated(fill: Fill, ordered_in: str, terms: Terms) -> Fill:

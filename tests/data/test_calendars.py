@@ -15,7 +15,7 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.targets import read_targets
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
-from rllib_masked_trading.live.last_bar import Clock
+from rllib_masked_trading.live.clock import Clock
 from rllib_masked_trading.market.settings import MarketSettings
 from tests.policies import random_policy
 

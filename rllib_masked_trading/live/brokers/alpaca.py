@@ -13,7 +13,7 @@ import pandas as pd
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.brokers import alpaca_bars
-from rllib_masked_trading.live.brokers.clients import TIMEOUT, Replies, library, read_keys
+from rllib_masked_trading.live.brokers.clients import ENDED, TIMEOUT, Replies, library, read_keys
 from rllib_masked_trading.live.brokers.interface import (
     Action,
     Broker,
@@ -29,12 +29,6 @@ NOT_FOUND = "40410000"  # Alpaca's own code, which a proxy's 404 lacks
 SYMBOLS_AT_ONCE = 100  # so that the address stays short
 DELAY = timedelta(minutes=15, seconds=30)  # of the consolidated feed on the free plan
 PAID_WITHIN = timedelta(days=90)  # actions are listed by the day of payment, and not the ex-date
-_ENDED: dict[str, Any] = {
-    "filled": "filled",
-    "canceled": "cancelled",
-    "expired": "cancelled",
-    "rejected": "rejected",
-}
 
 
 class Alpaca(Broker):
@@ -87,22 +81,20 @@ class Alpaca(Broker):
     def send(self, ticket: Ticket) -> None:
         from alpaca.trading import requests
 
+        kind: Any
         order: dict[str, Any] = {
             "symbol": ticket.symbol,
             "qty": abs(ticket.quantity),
             "side": "buy" if ticket.quantity > 0 else "sell",
             "client_order_id": ticket.client_id,
         }
+        if (stop := ticket.stop_price) is None:  # after the close, it waits for the next open
+            kind, order["time_in_force"] = requests.MarketOrderRequest, "day"
+        else:
+            kind, order["time_in_force"] = requests.StopOrderRequest, "gtc"
+            order["stop_price"] = round(stop, 2 if stop >= 1 else 4)
         try:
-            if ticket.stop_price is None:  # after the close, it waits for the next open
-                self._trading.submit_order(
-                    requests.MarketOrderRequest(**order, time_in_force="day")
-                )
-            else:
-                price = round(ticket.stop_price, 2 if ticket.stop_price >= 1 else 4)
-                self._trading.submit_order(
-                    requests.StopOrderRequest(**order, time_in_force="gtc", stop_price=price)
-                )
+            self._trading.submit_order(kind(**order))
         except self._error as error:
             if error.status_code in (400, 403, 404, 422):
                 raise RejectedError(_message(error)) from None
@@ -112,7 +104,7 @@ class Alpaca(Broker):
         if not (orders := self._orders(ticket)):
             return None
         last = orders[-1]
-        state = _ENDED.get(last["status"], "open")
+        state = ENDED.get(last["status"], "open")
         if last["status"] in ("done_for_day", "calculated") and last["time_in_force"] == "day":
             state = "filled" if float(last["filled_qty"]) == float(last["qty"]) else "cancelled"
         reason = last["status"] if state in ("cancelled", "rejected") else ""
@@ -167,12 +159,8 @@ class Alpaca(Broker):
             "end": end.date() + PAID_WITHIN,
             "limit": None,  # the library's default would end the list at 1,000
         }
-        found = self._in_parts(
-            lambda some: self._actions.get_corporate_actions(
-                CorporateActionsRequest(symbols=some, **query)
-            ),
-            symbols,
-        )
+        ask = self._actions.get_corporate_actions
+        found = _in_parts(lambda some: ask(CorporateActionsRequest(symbols=some, **query)), symbols)
         actions = [_action(kind, each) for kind, listed in found.items() for each in listed]
         return [action for action in actions if start <= action.time <= end]
 
@@ -202,19 +190,18 @@ class Alpaca(Broker):
             request = StockBarsRequest(symbol_or_symbols=some, adjustment=adjustment, **query)
             return self._stocks.get_stock_bars(request)
 
-        raw, adjusted = (self._in_parts(partial(fetch, kind), symbols) for kind in ("raw", "all"))
+        raw, adjusted = (_in_parts(partial(fetch, kind), symbols) for kind in ("raw", "all"))
         return alpaca_bars.table(raw, adjusted, self.setup, start, end)
 
-    def _in_parts(
-        self, fetch: Callable[[list[str]], Any], symbols: Sequence[str]
-    ) -> dict[str, list[Any]]:
-        if pair := next((symbol for symbol in symbols if "/" in symbol), None):
-            raise UserError(f"alpaca trades shares here, and {pair} is a coin; use ccxt:EXCHANGE")
-        found: dict[str, list[Any]] = {}
-        for first in range(0, len(symbols), SYMBOLS_AT_ONCE):
-            for key, rows in fetch(list(symbols[first : first + SYMBOLS_AT_ONCE])).items():
-                found.setdefault(key, []).extend(rows or ())
-        return found
+
+def _in_parts(fetch: Callable[[list[str]], Any], symbols: Sequence[str]) -> dict[str, list[Any]]:
+    if pair := next((symbol for symbol in symbols if "/" in symbol), None):
+        raise UserError(f"alpaca trades shares here, and {pair} is a coin; use ccxt:EXCHANGE")
+    found: dict[str, list[Any]] = {}
+    for first in range(0, len(symbols), SYMBOLS_AT_ONCE):
+        for key, rows in fetch(list(symbols[first : first + SYMBOLS_AT_ONCE])).items():
+            found.setdefault(key, []).extend(rows or ())
+    return found
 
 
 def _action(kind: str, listed: Mapping[str, Any]) -> Action:

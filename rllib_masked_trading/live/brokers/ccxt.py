@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from rllib_masked_trading.errors import UserError
+from rllib_masked_trading.live.brokers import clients
 from rllib_masked_trading.live.brokers.clients import COLUMNS, TIMEOUT, Replies, library, read_keys
 from rllib_masked_trading.live.brokers.interface import Broker, RejectedError, Setup, Status, Ticket
 
@@ -19,12 +20,6 @@ ID_LENGTH = 18  # Kraken's limit
 PAGE = 50  # the shortest page of orders or trades: a list this long may have been cut off
 FEWEST_BARS, MOST_BARS = 100, 1000  # in a page
 CLOCK_ERROR = timedelta(minutes=5)
-_ENDED: dict[str, Any] = {
-    "closed": "filled",
-    "canceled": "cancelled",
-    "expired": "cancelled",
-    "rejected": "rejected",
-}
 
 
 class Habits(NamedTuple):
@@ -154,7 +149,7 @@ class Ccxt(Broker):
         market = self._market(self._private, ticket.symbol)
         if (order := self._order(ticket, market["symbol"])) is None:
             return None
-        state = _ENDED.get(order["status"], "open")
+        state = clients.ENDED.get(order["status"], "open")
         reason = order["status"] if state in ("cancelled", "rejected") else ""
         if not (filled := order["filled"] or 0.0):
             return Status("open" if state == "filled" else state, reason=reason)
@@ -211,7 +206,7 @@ class Ccxt(Broker):
 
     def cancel(self, ticket: Ticket) -> None:
         symbol = self._market(self._private, ticket.symbol)["symbol"]
-        if (order := self._order(ticket, symbol)) and order["status"] not in _ENDED:
+        if (order := self._order(ticket, symbol)) and order["status"] not in clients.ENDED:
             with suppress(self._ccxt.InvalidOrder, self._ccxt.OperationRejected):  # it just ended
                 self._ask(self._private, "cancel_order", order["id"], symbol)
 

@@ -1,4 +1,4 @@
-"""What the brokers that go through a vendor's library share: keys, and rate limits."""
+"""What the brokers that go through a vendor's library share: keys, states and rate limits."""
 
 import os
 import time
@@ -15,6 +15,9 @@ TIMEOUT = 20  # seconds, for each request
 TRIES = 6  # of a request that meets a rate limit
 LONGEST_WAIT = 65.0  # seconds. Limits go by the minute, so a longer one is a ban
 COLUMNS = ["timestamp", "symbol", "open", "high", "low", "close", "volume"]
+# An order's final states, in the words of alpaca-py and of ccxt.
+ENDED: dict[str, Any] = dict.fromkeys(("filled", "closed"), "filled")
+ENDED |= dict.fromkeys(("canceled", "expired"), "cancelled") | {"rejected": "rejected"}
 
 
 def library(module: str, extra: str) -> ModuleType:

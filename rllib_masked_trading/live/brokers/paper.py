@@ -1,14 +1,9 @@
 """Brokers that send nothing anywhere: `paper`, and the stand-in of a dry run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
-from typing import TYPE_CHECKING
 
-from rllib_masked_trading.live.brokers.interface import Action, Broker, Setup, Status, Ticket
-
-if TYPE_CHECKING:
-    import pandas as pd
+from rllib_masked_trading.live.brokers.interface import Broker, Setup, Status, Ticket
 
 
 class Paper(Broker):
@@ -37,7 +32,7 @@ class Paper(Broker):
 
 
 class Rehearsal(Paper):
-    """Reads from another broker, and keeps to itself what it would send or cancel there."""
+    """Keeps to itself what a dry run would send or cancel at another broker."""
 
     def __init__(self, setup: Setup, broker: Broker) -> None:
         super().__init__(setup)
@@ -45,18 +40,3 @@ class Rehearsal(Paper):
 
     def status(self, ticket: Ticket) -> Status | None:
         return super().status(ticket) or self._broker.status(ticket)
-
-    def positions(self) -> Mapping[str, float] | None:
-        return self._broker.positions()
-
-    def cash(self) -> float | None:
-        return self._broker.cash()
-
-    def tradable(self, symbol: str, quantity: float, price: float) -> float:
-        return self._broker.tradable(symbol, quantity, price)
-
-    def actions(self, symbols: Sequence[str], start: datetime, end: datetime) -> list[Action]:
-        return self._broker.actions(symbols, start, end)
-
-    def bars(self, symbols: Sequence[str], start: datetime, end: datetime) -> "pd.DataFrame":
-        return self._broker.bars(symbols, start, end)

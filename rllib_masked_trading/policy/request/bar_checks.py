@@ -55,7 +55,7 @@ def check_bars(
     return SOUND, 0, 0
 
 
-def describe_fault(fault: int, column: int, times: np.ndarray, bar: np.ndarray) -> str:
+def describe(fault: int, column: int, times: np.ndarray, bar: np.ndarray) -> str:
     if fault == UNORDERED:
         relation = "repeats" if times[0] == times[1] else "is earlier than"
         return f"{iso_time(times[1])} {relation} the time before it; send bars once, oldest first"

@@ -31,22 +31,19 @@ from rllib_masked_trading.data.futures import continuous
 from rllib_masked_trading.data.reading.cleaning import costs
 from rllib_masked_trading.data.sessions import sessions_around
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel.terms import make_terms
 from rllib_masked_trading.market.rates import THINNESS, make_rates
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.policy.request.bar_checks import (
-    CLOSE,
-    FIELDS,
-    SOUND,
-    UNORDERED,
-    VOLUME,
-    check_bars,
-    describe_fault,
-)
+from rllib_masked_trading.policy.request import bar_checks
+from rllib_masked_trading.policy.request.bar_checks import CLOSE, FIELDS, VOLUME, check_bars
 from rllib_masked_trading.policy.request.cells import read_cells, read_numbers, read_times
 from rllib_masked_trading.policy.request.extras import NUMBERS, Extras
-from rllib_masked_trading.policy.request.inputs import NUMBER, InputError, TooFewBarsError, brief
+from rllib_masked_trading.policy.request.inputs import (
+    InputError,
+    TooFewBarsError,
+    blaming,
+    check_flag,
+)
 from rllib_masked_trading.policy.request.interval import Intervals
 from rllib_masked_trading.policy.saved.manifest import Manifest
 
@@ -99,6 +96,21 @@ class WindowReader:
     extras: Extras | None = None
 
     @classmethod
+    def of_account(
+        cls, account: AccountSettings, rules: RuleSettings, futures_columns: Any, **rest: Any
+    ) -> Self:
+        """One that also reads whatever the account's costs, limits and contracts need."""
+        priced = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
+        per_share = any((priced, account.spread_column, rules.max_volume_share))
+        return cls(
+            costs=tuple(account.columns.items()),
+            traded=account.traded_prices,
+            per_share=per_share and not account.traded_prices,
+            extras=Extras.of(account, futures_columns),
+            **rest,
+        )
+
+    @classmethod
     def of(cls, manifest: Manifest) -> Self:
         """Asks for a field only if the policy's decisions depend on it."""
         spec, data = manifest.features, manifest.data
@@ -112,7 +124,10 @@ class WindowReader:
         members = [MEMBERSHIP] if data.membership or MEMBERSHIP in (spec.fields or ()) else []
         kept = {key: data.settings[key] for key in READING if key in data.settings}
         reading = DataSettings.parse({"source": "live", **kept}, "policy.json is damaged")
-        return cls(
+        return cls.of_account(
+            account,
+            manifest.rules,
+            data.futures_columns,
             lookback=spec.lookback,
             timezone=reading.timezone,
             needed=tuple(name for name in FIELDS if name in needed),
@@ -122,12 +137,8 @@ class WindowReader:
             most=max(MAX_BARS, 2 * spec.lookback),
             keeps_all=bool(spec.universe),
             takes_short=bool(spec.universe),
-            costs=tuple(account.columns.items()),
             impact_bars=account.impact_bars * account.uses("impact"),
-            traded=manifest.account.traded_prices,
-            per_share=counts_traded_shares(manifest.account, manifest.rules),
             calendar=reading.calendar,
-            extras=Extras.of(manifest.account, data.futures_columns),
         )
 
     @classmethod
@@ -198,18 +209,35 @@ class WindowReader:
                 values[-1] = values[CLOSE]
         if self.per_share:
             np.copyto(values[-1], values[CLOSE], where=np.isnan(values[-1]))
-        closes_only = self.outside_range == "close-only"
         given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
+        self._check(time, values, skipped)
+        own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
+        time, calendars = self._by_calendar(time, symbol, own_interval or interval or DAY)
+        if self.outside_range == "close-only" and np.ptp(values[:VOLUME, -1]) == 0:
+            given = [False] * len(given)
+        flags = _read_flags(flags, given, len(time) + skipped - 1)
+        window = Window(time, values, flags, own_interval, None, (), time, calendars, *extra)
+        if window.is_future:
+            with blaming(f"bars.{ADJUSTED}"):
+                self.join([window])
+        if self.impact_bars:
+            recent = self.join([window.last(self.impact_bars + 1)])
+            flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
+        start = 0 if self.keeps_all else -self.lookback
+        return Window(time[start:], values[:, start:], flags, *window[3:])
+
+    def _check(self, time: np.ndarray, values: np.ndarray, skipped: int) -> None:
+        """It fills in the prices that the bars do without. `skipped` bars came before these."""
+        lookback = len(time) if MEMBERSHIP in self.own else self.lookback
+        closes_only = self.outside_range == "close-only"
+        tolerant = closes_only or self.outside_range == "widen"
+        flatten = closes_only and "high" not in self.needed
         fault, column, row = check_bars(
-            *(time, values, self._optional, len(time) if MEMBERSHIP in self.own else self.lookback),
-            self.any_sign,
-            closes_only or self.outside_range == "widen",
-            closes_only,
-            closes_only and "high" not in self.needed,
+            time, values, self._optional, lookback, self.any_sign, tolerant, closes_only, flatten
         )
-        if fault != SOUND:
-            name = "timestamp" if fault == UNORDERED else self._names[column]
-            problem = describe_fault(fault, column, time[row - 1 : row + 1], values[:, row])
+        if fault != bar_checks.SOUND:
+            name = "timestamp" if fault == bar_checks.UNORDERED else self._names[column]
+            problem = bar_checks.describe(fault, column, time[row - 1 : row + 1], values[:, row])
             raise InputError(f"bars[{row + skipped}].{name}", problem)
         both = self.traded or self.per_share
         if both and not (usable := (values[-1] > 0) & np.isfinite(values[-1])).all():
@@ -221,39 +249,17 @@ class WindowReader:
             if (wrong := costs.out_of_range(setting, own, close)).any():
                 problem = costs.describe(setting, own[wrong.argmax()])
                 raise InputError(f"bars[{wrong.argmax() + skipped}].{name}", problem)
-        own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
-        try:
-            calendars = calendars_of(self.calendar, self.timezone, [symbol])
-        except UserError as error:
-            raise InputError("symbol", f"the policy's {error}") from None
-        if calendars:
-            time = self._stamps(time, calendars[0], own_interval or interval or DAY)
-        if not all(map(is_, flags, FLAG_DEFAULTS.values())):
-            flags = _checked_flags(flags, len(time) + skipped - 1)
-        if closes_only and np.ptp(values[:VOLUME, -1]) == 0:
-            given = [False] * len(given)
-        if not all(given):
-            real = dict(zip(PRICE_FLAGS, given, strict=True))
-            each = zip(FLAG_DEFAULTS, flags, strict=True)
-            flags = tuple(flag * real.get(name, True) for name, flag in each)
-        window = Window(time, values, flags, own_interval, None, (), time, calendars, *extra)
-        if window.is_future:
-            try:
-                self.join([window])
-            except UserError as error:
-                raise InputError(f"bars.{ADJUSTED}", str(error)) from None
-        if self.impact_bars:
-            recent = self.join([window.last(self.impact_bars + 1)])
-            flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
-        start = 0 if self.keeps_all else -self.lookback
-        return Window(time[start:], values[:, start:], flags, *window[3:])
 
-    def _stamps(self, time: np.ndarray, calendar: MarketCalendar, interval: int) -> np.ndarray:
-        try:
-            sessions_around(calendar.name, time)
-        except UserError as error:
-            raise InputError("bars.timestamp", str(error)) from None
-        return calendar.stamps(time, interval)
+    def _by_calendar(
+        self, time: np.ndarray, symbol: str | None, interval: int
+    ) -> tuple[np.ndarray, tuple[MarketCalendar, ...]]:
+        if not self.calendar:
+            return time, ()
+        with blaming("symbol", "the policy's {}"):
+            (own,) = calendars_of(self.calendar, self.timezone, [symbol])
+        with blaming("bars.timestamp"):
+            sessions_around(own.name, time)
+        return own.stamps(time, interval), (own,)
 
     def too_short(self, count: int) -> InputError:
         return TooFewBarsError(
@@ -298,20 +304,16 @@ def _with_extras(
     return continuous(replace(bars, futures=Futures(are_futures, adjusted, contract, names)))
 
 
-def _checked_flags(flags: tuple[Any, ...], row: int) -> tuple[float, ...]:
-    flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
-    for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
-        if not isinstance(flag, NUMBER) or flag not in (0, 1):
-            raise InputError(f"bars[{row}].{name}", f"must be 0 or 1, not {brief(flag)}")
-    return flags
-
-
-def counts_traded_shares(account: AccountSettings, rules: RuleSettings) -> bool:
-    """Whether a policy at adjusted prices has a cost or a limit for each share."""
-    priced = any(account.uses(name) for name in ("spread", "fee_per_share", "impact"))
-    return not account.traded_prices and any(
-        (priced, account.spread_column, rules.max_volume_share)
-    )
+def _read_flags(flags: tuple[Any, ...], given: list[bool], row: int) -> tuple[float, ...]:
+    """Of the last bar. `given` says which of its open, high and low are no stand-ins."""
+    if not all(map(is_, flags, FLAG_DEFAULTS.values())):
+        flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
+        for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
+            check_flag(f"bars[{row}].{name}", flag)
+    if all(given):
+        return flags
+    real = dict(zip(PRICE_FLAGS, given, strict=True))
+    return tuple(f * real.get(name, True) for name, f in zip(FLAG_DEFAULTS, flags, strict=True))
 
 
 def _needed(spec: FeatureSpec, of: str | None) -> set[str]:

@@ -10,10 +10,9 @@ from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import holdings, inputs, recurrent_state, snapshot
 from rllib_masked_trading.policy.request.bar_window import Window
-from rllib_masked_trading.policy.request.completeness import check_names
 from rllib_masked_trading.policy.request.inputs import InputError, Where, field_of, validated
 from rllib_masked_trading.policy.request.last_bar import check_state
-from rllib_masked_trading.policy.request.names import by_symbol, group_of, is_member
+from rllib_masked_trading.policy.request.names import by_symbol, check_names, group_of, is_member
 from rllib_masked_trading.policy.request.observer import Sent
 
 
@@ -103,7 +102,7 @@ def check_book(policy: LoadedPolicy, given: object) -> tuple[list[Name], dict[st
     windows = {s: window._replace(interval=data.interval) for s, window in windows.items()}
     names = _names(policy, "book", windows, book, masks, request.get("state"))
     for k, symbol in enumerate(windows):
-        group = None if settings.max_group is None else group_of(symbol, sent[symbol], settings)
+        group = group_of(symbol, sent[symbol], settings)
         names[k] = names[k]._replace(is_member=is_member(symbol, sent[symbol]), group=group)
     return names, skipped
 
@@ -132,16 +131,8 @@ def _names(
         whole = snapshot.omitted(policy, windows)
     held = holdings.read_holdings(whole.state, windows, policy.manifest.account, where)
     return [
-        Name(
-            symbol,
-            window,
-            own,
-            allowed.get(symbol),
-            memory,
-            whole.guesses.get(symbol),
-            whole.lacking,
-        )
-        for (symbol, window), own, memory in zip(windows.items(), held, memories, strict=True)
+        Name(s, windows[s], own, allowed.get(s), memory, whole.guesses.get(s), whole.lacking)
+        for s, own, memory in zip(windows, held, memories, strict=True)
     ]
 
 

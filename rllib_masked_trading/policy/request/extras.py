@@ -7,23 +7,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, FX_RATE, Bars
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, FX_RATE
 from rllib_masked_trading.market.settings import AccountSettings
 from rllib_masked_trading.policy.request.inputs import InputError
 
 NUMBERS = (ADJUSTED, FX_RATE)
 MAX_NAME = 200  # characters of a contract's
-
-
-def futures_columns(bars: Bars) -> dict[str, tuple[str, ...]]:
-    """For each future, those of the two that its bars have, and so a request's must."""
-    found: dict[str, tuple[str, ...]] = {}
-    for i in np.flatnonzero(bars.futures.symbols).tolist() if bars.futures else ():
-        assert bars.futures
-        own, close = bars.futures.take(bars.rows(i)), bars.unrolled.close[bars.rows(i)]
-        has = {ADJUSTED: (own.adj_close != close).any(), CONTRACT: own.contract.any()}
-        found[bars.symbols[i]] = tuple(name for name in has if has[name] or has[CONTRACT])
-    return found
 
 
 @dataclass(frozen=True)

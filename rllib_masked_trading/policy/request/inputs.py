@@ -1,5 +1,7 @@
 """The shapes of requests, and errors that name the field at fault."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Required
 
 import numpy as np
@@ -95,6 +97,15 @@ def validated(shape: TypeAdapter, value: object, *within: str) -> Any:
     )
 
 
+@contextmanager
+def blaming(field: str, wording: str = "{}") -> Iterator[None]:
+    """A refusal from code that knows nothing of requests is one of that field."""
+    try:
+        yield
+    except UserError as error:
+        raise InputError(field, wording.format(error)) from None
+
+
 def brief(value: object) -> str:
     """A caller's value, short enough for a message."""
     return f"{value.item() if isinstance(value, np.generic) else value!r:.60}"
@@ -103,6 +114,11 @@ def brief(value: object) -> str:
 def check_symbol(symbol: str | None, account: AccountSettings) -> None:
     if symbol is None and account.by_symbol:
         raise InputError("symbol", "is missing, and this policy's account has terms by symbol")
+
+
+def check_flag(field: str, flag: object) -> None:
+    if not isinstance(flag, NUMBER) or flag not in (0, 1):
+        raise InputError(field, f"must be 0 or 1, not {brief(flag)}")
 
 
 def read_mask(field: str, mask: ArrayLike, actions: int) -> np.ndarray:

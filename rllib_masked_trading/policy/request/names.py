@@ -1,15 +1,17 @@
-"""A book's bars, name by name, with each name's membership and group."""
+"""A book's bars, name by name: that none is left out, and each one's membership and group."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rllib_masked_trading.data.bars import MEMBERSHIP, SECTOR
+from rllib_masked_trading.data.bars import MEMBERSHIP, SECTOR, iso_time
+from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.market.book_settings import MAX_NAMES, BookSettings
-from rllib_masked_trading.policy.request.inputs import NUMBER, InputError, brief
+from rllib_masked_trading.policy.request.inputs import InputError, brief, check_flag
+from rllib_masked_trading.policy.saved.timetable import Listing
 
 
 def by_symbol(bars: object) -> dict[str, Any]:
@@ -47,15 +49,68 @@ def _split_frame(frame: pd.DataFrame) -> dict[Any, Any]:
     }
 
 
+def check_names(
+    times: Mapping[str, np.ndarray],
+    book: Mapping[str, Any],
+    listings: Mapping[str, Listing],
+    universe: Collection[str] | None,
+    fewest: int,
+) -> None:
+    """Each name sees a summary of the others and shares their limits, so a flat one counts too.
+
+    `times` are those of each name's bars. A name with none was left out on purpose.
+    """
+    now = max(int(time[-1]) for time in times.values() if len(time))
+    if universe is None:
+        listed = {s for s, (first, last) in listings.items() if first <= now <= (last or now)}
+        others = listings.keys().isdisjoint(times)  # another universe altogether
+        universe = {*book.get("present", ()), *book["names"], *(() if others else listed)}
+    elif extra := times.keys() - universe:
+        raise InputError("universe", f"lacks {listing(sorted(extra))}, whose bars were sent")
+    if absent := sorted(set(universe) - times.keys()):
+        raise InputError(
+            f"bars.{absent[0]:.60}",
+            f"is missing, and each name's decision depends on the others, flat or not; send the "
+            f"bars of {listing(absent)}. If the book's names have changed, list them in `universe` "
+            "(or in `trade --symbols`)",
+        )
+    for symbol, time in times.items():
+        if 0 < len(time) < fewest and symbol in listings and listings[symbol].first < time[0]:
+            raise InputError(
+                f"bars.{symbol:.60}",
+                f"the policy needs the last {fewest} bars, and got {len(time)}, though this name "
+                "has earlier ones; send them, or leave it out of `bars` and of `universe`",
+            )
+    check_booked(times, book, now)
+
+
+def check_booked(times: Mapping[str, np.ndarray], book: Mapping[str, Any], now: int) -> None:
+    """That a kept book and the request agree on which names have the last bar."""
+    if "present" not in book:
+        return
+    booked = set(book["present"])
+    for symbol, time in times.items():
+        if len(time) and symbol in booked and time[-1] < now:
+            problem = f"lacks the bar of {iso_time(now)}, which the book has booked; send it"
+            raise InputError(f"bars.{symbol:.60}", problem)
+        if len(time) and symbol in book["names"] and symbol not in booked and time[-1] == now:
+            raise InputError(
+                f"book.names.{symbol:.60}",
+                f"skipped its bar of {iso_time(now)}; go back to the state before, and give "
+                "`update` the bars of all names at once",
+            )
+
+
 def is_member(symbol: str, bars: Any, required: bool = False) -> bool:
     flag = _latest(bars, MEMBERSHIP, None if required else 1)
-    if not isinstance(flag, NUMBER) or flag not in (0, 1):
-        raise InputError(f"bars.{symbol:.60}.{MEMBERSHIP}", f"must be 0 or 1, not {brief(flag)}")
+    check_flag(f"bars.{symbol:.60}.{MEMBERSHIP}", flag)
     return bool(flag)
 
 
-def group_of(symbol: str, bars: Any, book: BookSettings) -> str:
-    """For a book with `max_group`."""
+def group_of(symbol: str, bars: Any, book: BookSettings) -> str | None:
+    """None unless the book has `max_group`."""
+    if book.max_group is None:
+        return None
     group = book.groups.get(symbol) if book.groups else _latest(bars, SECTOR, None)
     if isinstance(group, float) and group.is_integer():  # a code, in a column that has gaps
         group = int(group)

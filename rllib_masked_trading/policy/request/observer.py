@@ -1,21 +1,19 @@
 """From callers' bars and context to the features that the backtest saw."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import Bars, Context, duration, iso_time
-from rllib_masked_trading.data.dataset.planning import needs_positive_closes
+from rllib_masked_trading.data.bars import Bars, iso_time
 from rllib_masked_trading.data.features.entries import FeatureError
 from rllib_masked_trading.data.features.series import rows_behind
 from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.policy.request.bar_window import Window, WindowReader
-from rllib_masked_trading.policy.request.completeness import ContextRows
+from rllib_masked_trading.policy.request.context import ContextRows, read_contexts
 from rllib_masked_trading.policy.request.inputs import InputError, brief
-from rllib_masked_trading.policy.request.interval import MIN_LONG_RUN, SHORT
 from rllib_masked_trading.policy.saved.feature_ranges import RangeWatch
 from rllib_masked_trading.policy.saved.manifest import Manifest
 
@@ -141,7 +139,7 @@ class Observer:
         bars = replace(
             self.reader.join(windows),
             symbols=tuple(sent[i].symbol or "" for i in used),
-            context=self._shared_context([sent[i].context for i in ready]),
+            context=read_contexts(spec, self.context_readers, [sent[i].context for i in ready]),
         )
         features, joins = spec.compute(bars), spec.joins(bars)
         blind, blindest = self._blind_until([sent[i] for i in used])
@@ -224,50 +222,3 @@ class Observer:
             "a feature is a rank across symbols, so every symbol must come in one request, to "
             f"POST /v1/act/batch or Policy.act_many. Here {problem}",
         )
-
-    def _shared_context(self, given: Iterable[object]) -> dict[str, Context]:
-        if not self._spec.context:
-            return {}
-        first, *others = map(self._read_context, {id(each): each for each in given}.values())
-        for other in others:
-            for name, context in first.items():
-                ours, theirs = context.bars, other[name].bars
-                if not all(
-                    np.array_equal(getattr(ours, field), getattr(theirs, field))
-                    for field in ("time", *self.context_readers[name].needed)
-                ):
-                    raise InputError(f"context.{name}", "differs between symbols that are ranked")
-        return first
-
-    def _read_context(self, given: object) -> dict[str, Context]:
-        context = {}
-        for name, reader in self.context_readers.items():
-            field, spec = f"context.{name}", self._spec.context[name]
-            if not isinstance(given, Mapping) or given.get(name) is None:
-                raise InputError(
-                    field,
-                    f"is missing; send its last {spec.lookback:,} rows beside the bars, as "
-                    f"context: {{{name}: [...]}}, each with {', '.join(reader.columns)}",
-                )
-            try:
-                bars = reader.join([reader.read(given[name])])
-            except InputError as error:
-                raise InputError(field + error.field.removeprefix("bars"), error.problem) from None
-            self._check_context(name, bars)
-            context[name] = Context(bars, spec.timing)
-        return context
-
-    def _check_context(self, name: str, bars: Bars) -> None:
-        field, spec, steps = f"context.{name}", self._spec.context[name], np.diff(bars.time)
-        shortest, longest = spec.steps
-        if len(steps) >= MIN_LONG_RUN and (
-            (typical := np.median(steps)) < SHORT * shortest or steps.min() > longest
-        ):
-            raise InputError(
-                f"{field}.timestamp",
-                f"these rows are {duration(int(typical))} apart, but the policy's were "
-                f"{duration(spec.timing.step)} apart",
-            )
-        priced = any(f.of == name and needs_positive_closes(f) for f in self._spec.declared)
-        if priced and (wrong := bars.close <= 0).any():
-            raise InputError(f"{field}[{wrong.argmax()}].close", "must be positive")

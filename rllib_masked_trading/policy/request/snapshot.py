@@ -11,7 +11,6 @@ import numpy as np
 from pydantic import Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.kernel import exits
 from rllib_masked_trading.market.partial_fills import TOLERANCE, nearest_level
@@ -226,10 +225,8 @@ class _Completion:
     ) -> dict[str, Any]:
         """As if at the last close, unless the day's counts say that it is older."""
         policy, quantity = self._policy, given["quantity"]
-        try:
+        with inputs.blaming(f"{where}.quantity", "{}; close it, or leave it out"):
             level = given.get("level", nearest_level(positions, policy.rules, weight, unit))
-        except UserError as error:
-            raise InputError(f"{where}.quantity", f"{error}; close it, or leave it out") from None
         older = given.get("bought_today", quantity) < quantity or given.get("trades_today") == 0
         age = max(policy.lookback + 1 if older else 1, given.get("bars_held", 0))
         age = given.get("bars_in_position", age)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from rllib_masked_trading.data.bars import MEMBERSHIP, Bars, same_interval
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, MEMBERSHIP, Bars, same_interval
 from rllib_masked_trading.data.dataset import Dataset, trading_fingerprints
 from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
@@ -27,10 +27,9 @@ from rllib_masked_trading.networks.settings import (
     Window,
     network_name,
 )
-from rllib_masked_trading.policy.request.extras import futures_columns
-from rllib_masked_trading.policy.request.interval import Spacing, find_spacings
 from rllib_masked_trading.policy.saved.feature_ranges import Range, find_ranges
 from rllib_masked_trading.policy.saved.spaces import EnvSpec, ModuleSpec
+from rllib_masked_trading.policy.saved.spacing import Spacing, find_spacings
 from rllib_masked_trading.policy.saved.timetable import Timetables, find_timetables
 from rllib_masked_trading.settings import Section
 
@@ -231,8 +230,19 @@ def trading_manifest(network: NetworkSpec, settings: MarketSettings, dataset: Da
             odd_runs=spacings[0].odd_runs if alike else (0, 0),
             spacings=() if alike else spacings,
             membership=bool(settings.book) and MEMBERSHIP in dataset.bars.columns,
-            futures_columns=futures_columns(dataset.bars),
+            futures_columns=_futures_columns(dataset.bars),
             feature_ranges=find_ranges(dataset),
             timetables=find_timetables(dataset, bool(settings.book), alike),
         ),
     )
+
+
+def _futures_columns(bars: Bars) -> dict[str, tuple[str, ...]]:
+    """For each future, those of the two that its bars have, and so a request's must."""
+    found: dict[str, tuple[str, ...]] = {}
+    for i, symbol in enumerate(bars.symbols):
+        if bars.futures and bars.futures.symbols[i]:
+            own, close = bars.futures.take(bars.rows(i)), bars.unrolled.close[bars.rows(i)]
+            has = {ADJUSTED: (own.adj_close != close).any(), CONTRACT: own.contract.any()}
+            found[symbol] = tuple(name for name in has if has[name] or has[CONTRACT])
+    return found

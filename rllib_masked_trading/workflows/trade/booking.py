@@ -10,10 +10,10 @@ from rllib_masked_trading.workflows.trade import fills as reported
 from rllib_masked_trading.workflows.trade.deciders import Decider, Json
 from rllib_masked_trading.workflows.trade.feed import Feed
 from rllib_masked_trading.workflows.trade.gap import Move, Side, split_gap
-from rllib_masked_trading.workflows.trade.journal import OPEN, Close, Head, Journal
+from rllib_masked_trading.workflows.trade.journal import OPEN, Close
 from rllib_masked_trading.workflows.trade.portfolio import Decided, Fills, Portfolio
 from rllib_masked_trading.workflows.trade.router import ACCEPTED, Router
-from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
+from rllib_masked_trading.workflows.trade.settings import NotYetError
 
 Actions = Mapping[str, Action]
 
@@ -22,20 +22,11 @@ class Bookkeeper:
     """It keeps the head up to date. Until the two differ, the live portfolio stands for the
     backtest too."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        router: Router,
-        head: Head,
-        feed: Feed,
-        settings: TradeSettings,
-        first: int,
-        on_paper: bool,
-        notes: list[str],
-    ) -> None:
+    def __init__(self, router: Router, feed: Feed, first: int, notes: list[str]) -> None:
         """A new state starts at the bar of `first`."""
-        self._journal, self._router, self._head, self._feed = journal, router, head, feed
-        self._settings, self._on_paper, self._notes = settings, on_paper, notes
+        self._router, self._feed, self._notes = router, feed, notes
+        head = self._head = router.head
+        self._on_paper = router.link.on_paper
         if head.portfolio:
             self._live = Portfolio.resume(feed, head.portfolio)
         else:
@@ -61,7 +52,7 @@ class Bookkeeper:
             targets |= {symbol: live.positions[symbol].target for symbol in unsent}
         if not self._backtest and (targets != live.targets or not self._on_paper):
             self._backtest = Portfolio.resume(self._feed, live.stored)
-        cash = self._settings.cash or head.cash
+        cash = self._router.settings.cash or head.cash
         deposit, head.cash = cash - head.cash, cash
         for portfolio in filter(None, (live, self._backtest) if deposit else ()):
             portfolio.deposit(deposit)
@@ -70,9 +61,8 @@ class Bookkeeper:
         close = Close(time, head.policy, live.equity, live.equity, deposit)
         if backtest := self._backtest:
             wanted, was = backtest.targets, backtest.quantities
-            backtest.update(
-                time, wanted, actions, made := backtest.paper_fills(time, wanted, actions)
-            )
+            made = backtest.paper_fills(time, wanted, actions)
+            backtest.update(time, wanted, actions, made)
             apart = [s for s in wanted if wanted[s] != head.ordered.get(s, wanted[s])]
             moves = {s: self._move(s, time) for s in self._feed.present(time) if s in held}
             ours, usual, theirs = (self._compared(own, time) for own in (fills, on_paper, made))
@@ -87,9 +77,7 @@ class Bookkeeper:
         if differences:
             self._live.reconcile(differences)
             self._note(self._head.bar)
-        for symbol, found in differences.items():
-            entry = self._router.record(symbol, found, 0.0, ACCEPTED, state="filled", filled=found)
-            self._router.mark_booked([entry], self._head.bar)
+            self._router.mark_booked(self._router.accept(differences), self._head.bar)
 
     def decide(self, decider: Decider, stated: Json) -> Decided:
         head = self._head
@@ -113,13 +101,12 @@ class Bookkeeper:
         live, router, present = self._live, self._router, set(self._feed.present(time))
         if self._on_paper:
             fills = on_paper = live.paper_fills(time, targets, actions)
-            reported.answer_on_paper(self._journal, router, present, fills)
+            reported.answer_on_paper(router, present, fills)
         until = self._feed.clock.closes(time)
         ended = [e for e in router.entries if e.symbol in present and e.has_ended]
         ended = [entry for entry in ended if is_last or (entry.time or 0) <= until]
         if not self._on_paper:
-            accept = self._settings.accept_positions
-            fills = reported.fills_of(ended, live.quantities, router, self._feed, time, accept)
+            fills = reported.fills_of(ended, live.quantities, router, self._feed, time)
             made = {s: f.target for s, each in fills.items() for f in each if not f.stop}
             on_paper = live.paper_fills(time, made, actions)
             self._in_profit = reported.add_missed_exits(fills, on_paper, live.quantities)
@@ -138,7 +125,7 @@ class Bookkeeper:
             names[symbol] = {
                 "time": int(self._feed.until(symbol, time)[-1]),
                 "closes": closes,
-                "quantity": position.state["quantity"],
+                "quantity": position.quantity,
                 "value": closes[-1] * position.unit,  # of one share
                 "stops": [position.stop_price, None],  # now, and after its order
                 "contracts": [position.contract or None, self._feed.contract(symbol, time)],

@@ -9,8 +9,8 @@ from rllib_masked_trading.data.bars import duration, iso_time, same_interval
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.last_bar import Clock, interval_of
-from rllib_masked_trading.policy.request.interval import LONG
+from rllib_masked_trading.live.clock import Clock, interval_of
+from rllib_masked_trading.policy.saved.spacing import LONG
 from rllib_masked_trading.workflows.trade.deciders import Json
 from rllib_masked_trading.workflows.trade.feed import Feed
 from rllib_masked_trading.workflows.trade.journal import Head
@@ -52,8 +52,7 @@ def check_policy(head: Head, about: Json) -> None:
     advice = "--flatten this state with its own policy, and start another"
     if (BOOK in head.portfolio["books"]) != ("book" in about):
         raise UserError(f"a book and separate accounts cannot take over from each other; {advice}")
-    symbol = None if "book" in about else min(head.names)
-    if not same_interval(interval_of(about, symbol), head.interval):
+    if not same_interval(interval_of(about, min(head.names)), head.interval):
         raise UserError(f"this policy has bars of another length; {advice}")
 
 
@@ -71,10 +70,9 @@ def new_times(feed: Feed, head: Head, settings: TradeSettings, now: int) -> list
     if not settings.flatten:
         _check_fresh(last, feed.clock, now, settings.max_bar_age)
     if times and not (settings.allow_gaps or settings.flatten):
-        _check_steps(
-            feed.times[-feed.about["lookback"] :] if is_new else [head.bar, *times], feed.clock
-        )
-        _check_names(feed, feed.about)
+        seen = feed.times[-feed.about["lookback"] :] if is_new else [head.bar, *times]
+        _check_steps(seen, feed.clock)
+        _check_names(feed)
         _check_unchanged(feed, head.names)
     return times
 
@@ -115,13 +113,13 @@ def _check_unchanged(feed: Feed, names: Mapping[str, Json]) -> None:
             )
 
 
-def _check_names(feed: Feed, about: Json) -> None:
+def _check_names(feed: Feed) -> None:
     """A name may lack the last bar if that is no surprise: it lacked the one before, or has had
     gaps, or left the policy's data. Otherwise its bar is more likely late."""
     if len(feed.times) < 2:
         return
     times, (before, last) = np.array(feed.times), feed.times[-2:]
-    universe = set(about.get("universe", ()))
+    universe = set(feed.about.get("universe", ()))
     late, known = [], not universe.isdisjoint(feed.present(last))
     for symbol in sorted({*feed.present(before)} - {*feed.present(last)}):
         own = feed.until(symbol, last)

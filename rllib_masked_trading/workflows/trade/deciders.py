@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from dataclasses import asdict
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.decide import acting
@@ -19,52 +19,22 @@ Json = dict[str, Any]
 PolicySource: TypeAlias = "str | os.PathLike[str] | Policy"
 
 
-class Decider(Protocol):
-    about: Json  # as `Policy.describe`
-    policy: Policy | None  # unless it is served
+class Local:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.about = copy.copy(policy), policy.describe()
+        self.policy.freshness = Freshness(closed_bars=False)  # the step judges that, by its clock
 
     def book(self, request: Json) -> Json:
-        """A `BookDecision`."""
+        return asdict(acting.act_book(self.policy, request))
 
     def accounts(self, requests: list[Json]) -> list[Json]:
         """A `Decision` for each, or else a `detail` that says why not."""
-
-
-def is_served(source: PolicySource) -> bool:
-    return isinstance(source, str) and source.startswith(("http://", "https://"))
-
-
-def open_decider(source: PolicySource, allow_imports: bool) -> Decider:
-    decider: Decider
-    if is_served(source):
-        decider = Served(str(source))
-    elif isinstance(source, Policy):
-        decider = Local(source)
-    else:
-        folder = local_copy(os.fspath(source))
-        decider = Local(Policy.load(folder, allow_imports=allow_imports))
-    if "account" not in decider.about:
-        raise UserError("this policy was not trained on bars, so it cannot trade")
-    return decider
-
-
-class Local:
-    def __init__(self, policy: Policy) -> None:
-        policy = copy.copy(policy)
-        policy.freshness = Freshness(closed_bars=False)  # the step judges that, by its own clock
-        self.policy: Policy | None = policy
-        self._policy, self.about = policy, policy.describe()
-
-    def book(self, request: Json) -> Json:
-        return asdict(acting.act_book(self._policy, request))
-
-    def accounts(self, requests: list[Json]) -> list[Json]:
-        results = self._policy.act_many(requests)
+        results = self.policy.act_many(requests)
         return [{"detail": str(r)} if isinstance(r, InputError) else asdict(r) for r in results]
 
 
 class Served:
-    policy: Policy | None = None
+    policy = None
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
@@ -105,3 +75,24 @@ class Served:
         if body and answer["fingerprint"] != self.about["fingerprint"]:
             raise NotYetError(f"{shown} was given another policy during this step; call again")
         return answer
+
+
+Decider = Local | Served
+
+
+def is_served(source: PolicySource) -> bool:
+    return isinstance(source, str) and source.startswith(("http://", "https://"))
+
+
+def open_decider(source: PolicySource, allow_imports: bool) -> Decider:
+    decider: Decider
+    if is_served(source):
+        decider = Served(str(source))
+    elif isinstance(source, Policy):
+        decider = Local(source)
+    else:
+        folder = local_copy(os.fspath(source))
+        decider = Local(Policy.load(folder, allow_imports=allow_imports))
+    if "account" not in decider.about:
+        raise UserError("this policy was not trained on bars, so it cannot trade")
+    return decider

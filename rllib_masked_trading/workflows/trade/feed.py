@@ -1,12 +1,11 @@
 """The bars that have closed, cut as a request and a kept book take them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, EPOCH, PRICES, SECTOR, TRADED, Bars
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, PRICES, SECTOR, TRADED, Bars
 from rllib_masked_trading.data.corporate_actions import (
     NOISE,
     SMALLEST_SPLIT,
@@ -14,8 +13,9 @@ from rllib_masked_trading.data.corporate_actions import (
     usual_ratio,
 )
 from rllib_masked_trading.live.brokers.interface import Action
-from rllib_masked_trading.live.last_bar import Clock
+from rllib_masked_trading.live.clock import Clock
 from rllib_masked_trading.workflows.trade.deciders import Json
+from rllib_masked_trading.workflows.trade.link import moment
 
 SPARE = 2  # bars beyond the lookback, which a book's risk needs
 COMPARED = 5  # closes, by which a restated history is known
@@ -36,7 +36,7 @@ class Feed:
     kept `as_traded`, and each request is scaled to end at the price that was traded."""
 
     def __init__(self, bars: Bars, about: Json, clock: Clock, now: int, on_paper: bool) -> None:
-        self._bars, self._about, self.clock, self._now = bars.unrolled, about, clock, now
+        self._bars, self.clock, self._now = bars.unrolled, clock, now
         self._compounded = bars.close  # in which no roll is a return
         self._sees_traded = about["account"]["traded_prices"]
         self._as_traded = self._sees_traded or bool(bars.traded and not (on_paper or bars.futures))
@@ -72,7 +72,7 @@ class Feed:
 
     def kept(self, symbol: str, time: int, count: int | None = None) -> list[Json]:
         """Its latest bars by `time`, as a kept book takes them."""
-        rows = self._last(symbol, time, count or self._about["lookback"] + SPARE)
+        rows = self._last(symbol, time, count or self.about["lookback"] + SPARE)
         columns = self._columns(symbol, rows, self._as_traded, 1.0)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -95,11 +95,7 @@ class Feed:
     def basis(self, symbol: str, contract: str | None, time: int) -> float:
         """What to add to a price of an earlier `contract`, for one of that of `time`."""
         held = self._bars.futures
-        if (
-            not held
-            or contract in (None, self.contract(symbol, time))
-            or contract not in held.names
-        ):
+        if not (held and contract in held.names) or contract == self.contract(symbol, time):
             return 0.0
         rows = self._last(symbol, time, len(self._bars))
         above = self._bars.close[rows] - held.adj_close[rows]
@@ -114,8 +110,9 @@ class Feed:
         for symbol in self.present(time):
             rows = self._last(symbol, time, 2)
             if split[rows.start] != 1 and rows.stop - rows.start == 2:
-                when = EPOCH + timedelta(microseconds=time)
-                found[symbol] = Action(symbol, when, split[rows.start], dividend[rows.start])
+                found[symbol] = Action(
+                    symbol, moment(time), split[rows.start], dividend[rows.start]
+                )
         return found
 
     def restated(self, symbol: str, time: int, were: Sequence[float]) -> Restated | None:
@@ -127,7 +124,7 @@ class Feed:
         near = min(AGREES * abs(ratio - 1), ROUNDED)
         if abs(ratio - 1) <= NOISE or any(abs(other / ratio - 1) > near for other in others):
             return None
-        if self._reinvests and not self._about["rules"]["lot_size"]:  # as a backtest's prices do
+        if self._reinvests and not self.about["rules"]["lot_size"]:  # as a backtest's prices do
             return Restated(ratio, now[-1])
         if max(ratio, 1 / ratio) < SMALLEST_SPLIT:
             return Restated(ratio, now[-1], were[-1] - now[-1])
@@ -135,9 +132,9 @@ class Feed:
 
     def windows(self, time: int, held: Collection[str]) -> dict[str, Any]:
         """The `bars` of a request at `time`, by symbol."""
-        lookback, symbols = self._about["lookback"], self.listed(time)
+        lookback, symbols = self.about["lookback"], self.listed(time)
         counts = dict.fromkeys(symbols, lookback + SPARE)
-        if "ranked_symbols" in self._about:  # each rank needs the others' bars of its own time
+        if "ranked_symbols" in self.about:  # each rank needs the others' bars of its own time
             own = {symbol: self.until(symbol, time) for symbol in symbols}
             recent = self.times[max(self.times.index(time) - lookback, 0)]
             alive = [s for s in symbols if s in held or own[s][-1] >= recent]
@@ -154,7 +151,7 @@ class Feed:
     def contexts(self, time: int, windows: Mapping[str, Any]) -> dict[str, Json]:
         """The rows that those `windows` need, and the next few, which show a holiday."""
         sent = {}
-        for name, about in self._about.get("context", {}).items():
+        for name, about in self.about.get("context", {}).items():
             bars, wait = self._bars.context[name].bars, about["known_after_seconds"] * 1e6
             oldest = min(self.until(symbol, time)[-1] for symbol, own in windows.items() if own)
             start = bars.time.searchsorted(oldest - wait) - about["lookback"] - SPARE

@@ -8,7 +8,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.orders import ROLL, Fill, Order
 from rllib_masked_trading.workflows.trade.carrying import Levels
 from rllib_masked_trading.workflows.trade.feed import Feed
-from rllib_masked_trading.workflows.trade.journal import OPEN, SKIPPED, Entry, Journal
+from rllib_masked_trading.workflows.trade.journal import OPEN, SKIPPED, Entry
 from rllib_masked_trading.workflows.trade.portfolio import Fills
 from rllib_masked_trading.workflows.trade.router import ACCEPTED, Router
 
@@ -17,19 +17,14 @@ THEN_DUE, TAKE_PROFIT = ("stop_loss", "trailing_stop", "max_hold_bars"), "take_p
 
 
 def fills_of(
-    entries: list[Entry],
-    held: Mapping[str, float],
-    router: Router,
-    feed: Feed,
-    time: int,
-    accept: bool,
+    entries: list[Entry], held: Mapping[str, float], router: Router, feed: Feed, time: int
 ) -> Fills:
     """Of the orders that ended in the bar of `time`, for positions that were `held` before it.
 
     An exit counts as whole if it leaves only dust: the broker's, and that of rounding.
     """
     fills: Fills = {}
-    held, levels = dict(held), Levels(feed.about)
+    held, levels, accept = dict(held), Levels(feed.about), router.settings.accept_positions
     for entry in entries:
         symbol, quantity, price, contract = entry.symbol, entry.filled, entry.price, entry.contract
         if router.is_mispriced(entry, close := feed.closes(symbol, time)[-1]) and not accept:
@@ -82,7 +77,7 @@ def add_missed_exits(fills: Fills, on_paper: Fills, held: Mapping[str, float]) -
     return in_profit
 
 
-def answer_on_paper(journal: Journal, router: Router, names: Collection[str], fills: Fills) -> None:
+def answer_on_paper(router: Router, names: Collection[str], fills: Fills) -> None:
     """A backtest's fills end the orders of those `names`. Its own exits are recorded as orders."""
     left = {symbol: [fill for fill in own if fill.quantity] for symbol, own in fills.items()}
     for entry in router.entries:
@@ -91,9 +86,9 @@ def answer_on_paper(journal: Journal, router: Router, names: Collection[str], fi
             fill = next((f for f in left.get(entry.symbol, ()) if f.reason in reasons), None)
             if fill and entry.state == OPEN:
                 left[entry.symbol].remove(fill)
-                journal.change(entry, **_filled(fill))
+                router.journal.change(entry, **_filled(fill))
             else:
-                journal.change(entry, state="cancelled" if entry.state == OPEN else SKIPPED)
+                router.journal.change(entry, state="cancelled" if entry.state == OPEN else SKIPPED)
     for symbol, own in left.items():
         for fill in own:
             rest = _filled(fill) | {"contract": fill.contract}

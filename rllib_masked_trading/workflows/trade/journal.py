@@ -7,7 +7,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,11 @@ class Entry:
     @property
     def has_ended(self) -> bool:
         return self.state not in (PLANNED, SENDING, OPEN)
+
+    @property
+    def committed(self) -> float:
+        """The value that it has traded, or may yet."""
+        return self.value if self.state == OPEN else self.value * self.filled / self.quantity
 
 
 @dataclass
@@ -197,21 +202,16 @@ def _locked(folder: Path, patience: float) -> Iterator[None]:
         raise UserError(f"--state must be a folder, and {folder} is or lies in a file") from None
     handle, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + patience
     try:
-        while not _takes_lock(handle):
+        while True:
+            with suppress(BlockingIOError):  # the kernel drops the lock however the process ends
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
             if time.monotonic() >= deadline:
                 raise NotYetError(f"another call is trading {folder}, so this one did nothing")
             time.sleep(0.2)
         yield
     finally:
         os.close(handle)
-
-
-def _takes_lock(handle: int) -> bool:
-    try:  # the kernel drops it however the process ends
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 @contextmanager

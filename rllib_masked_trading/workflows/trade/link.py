@@ -9,6 +9,7 @@ from rllib_masked_trading.credentials import without_keys
 from rllib_masked_trading.data.bars import EPOCH
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.brokers.interface import Action, Broker, RejectedError, Ticket
+from rllib_masked_trading.live.brokers.paper import Paper
 from rllib_masked_trading.workflows.trade.journal import OPEN, Entry
 from rllib_masked_trading.workflows.trade.settings import NotYetError
 
@@ -48,18 +49,21 @@ def _line(text: object) -> str:
 
 
 class Link:
-    def __init__(self, broker: Broker) -> None:
-        self.broker = broker
+    def __init__(self, broker: Broker, venue: Broker) -> None:
+        """Orders go to the `venue`, which is the `broker` unless this is a dry run."""
+        self._broker, self.venue = broker, venue
+        self.on_paper = isinstance(broker, Paper)
+        self.has_bars = type(broker).bars is not Broker.bars
 
     def send(self, entry: Entry) -> None:
-        guarded(f"confirm an order for {entry.symbol}", self.broker.send, _ticket(entry))
+        guarded(f"confirm an order for {entry.symbol}", self.venue.send, _ticket(entry))
 
     def cancel(self, entry: Entry) -> None:
-        guarded(f"cancel an order for {entry.symbol}", self.broker.cancel, _ticket(entry))
+        guarded(f"cancel an order for {entry.symbol}", self.venue.cancel, _ticket(entry))
 
     def status(self, entry: Entry) -> dict[str, Any] | None:
         """As the fields of an `Entry`."""
-        found = guarded(f"report an order for {entry.symbol}", self.broker.status, _ticket(entry))
+        found = guarded(f"report an order for {entry.symbol}", self.venue.status, _ticket(entry))
         if found is None:
             return None
         numbers = {key: float(getattr(found, key)) for key in ("filled", "price", "fee")}
@@ -74,7 +78,7 @@ class Link:
         return numbers | {"state": found.state, "time": time, "note": _line(found.reason)}
 
     def positions(self) -> dict[str, float] | None:
-        if (found := guarded("list its positions", self.broker.positions)) is None:
+        if (found := guarded("list its positions", self._broker.positions)) is None:
             return None
         held = {str(symbol): float(quantity) for symbol, quantity in found.items() if quantity}
         if not all(map(math.isfinite, held.values())):
@@ -82,17 +86,17 @@ class Link:
         return held
 
     def cash(self) -> float | None:
-        return guarded("give its cash", self.broker.cash)
+        return guarded("give its cash", self._broker.cash)
 
     def tradable(self, symbol: str, quantity: float, price: float) -> float:
-        return float(guarded(f"size {symbol}", self.broker.tradable, symbol, quantity, price))
+        return float(guarded(f"size {symbol}", self._broker.tradable, symbol, quantity, price))
 
     def actions(self, symbols: Sequence[str], start: int, end: int) -> list[Action]:
         span = moment(start), moment(end)
-        return guarded("list splits and dividends", self.broker.actions, symbols, *span)
+        return guarded("list splits and dividends", self._broker.actions, symbols, *span)
 
     def bars(self, symbols: Sequence[str], start: int, end: int) -> "pd.DataFrame":
-        return guarded("give bars", self.broker.bars, symbols, moment(start), moment(end))
+        return guarded("give bars", self._broker.bars, symbols, moment(start), moment(end))
 
 
 def _ticket(entry: Entry) -> Ticket:

@@ -27,9 +27,10 @@ def caps(about: Json, head: Head) -> tuple[int, tuple[float, float]]:
     return head.bar - hour, (order * head.equity, turnover * head.equity)
 
 
-def plan(router: Router, head: Head, decided: Decided, on_paper: bool) -> None:
+def plan(router: Router, decided: Decided) -> None:
     """Record a bar's orders: the rolls, and then each batch with its exits first. For a broker, a
     flip is an exit and then an entry. Paper fills a bar's orders together, so there it is one."""
+    head, on_paper = router.head, router.link.on_paper
 
     def record(order: Order, symbol: str, quantity: float, reduces: bool, batch: int) -> None:
         rest = {"value": abs(quantity) * head.names[symbol]["value"], "contract": order.contract}

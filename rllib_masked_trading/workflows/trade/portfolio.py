@@ -11,8 +11,8 @@ from rllib_masked_trading.live.book import KeptBook
 from rllib_masked_trading.live.brokers.interface import Action
 from rllib_masked_trading.live.position import Position
 from rllib_masked_trading.market.orders import Fill, Order
-from rllib_masked_trading.policy.request.cells import read_times
 from rllib_masked_trading.policy.request.inputs import InputError
+from rllib_masked_trading.policy.request.last_bar import read_time
 from rllib_masked_trading.workflows.trade.deciders import Decider, Json
 from rllib_masked_trading.workflows.trade.feed import Feed
 from rllib_masked_trading.workflows.trade.settings import NotYetError
@@ -47,7 +47,7 @@ class Portfolio:
     def resume(cls, feed: Feed, stored: Mapping[str, Any]) -> Self:
         books = {}
         for key, state in stored["books"].items():
-            time, bars = _time_of(state), {}
+            time, bars = read_time(state["last_bar"], "last_bar", "UTC"), {}
             for symbol in {*state["present"], *([] if key else feed.listed(time))}:
                 booked = symbol in state["present"]
                 if booked and not feed.has(symbol, time):
@@ -76,7 +76,7 @@ class Portfolio:
 
     @property
     def quantities(self) -> dict[str, float]:
-        return {symbol: own.state["quantity"] for symbol, own in self.positions.items()}
+        return {symbol: own.quantity for symbol, own in self.positions.items()}
 
     def deposit(self, amount: float) -> None:
         """Or withdraw. Accounts share it as they share the equity."""
@@ -160,10 +160,6 @@ class Portfolio:
                 splits = {symbol: action.split for symbol, action in acts.items()}
                 paid = {symbol: action.dividend for symbol, action in acts.items()}
                 yield book, bars, own, {"split": splits, "dividend": paid}
-
-
-def _time_of(state: Mapping[str, Any]) -> int:
-    return int(read_times([state["last_bar"]], "UTC")[0])
 
 
 def _order(fields: Json) -> Order:

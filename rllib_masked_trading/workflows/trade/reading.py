@@ -1,7 +1,5 @@
 """Where the latest bars come from, and reading them as the policy's own were read."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,48 +20,44 @@ from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.reading.merging import gather
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.live.last_bar import Clock, interval_of
+from rllib_masked_trading.live.clock import Clock, interval_of
 from rllib_masked_trading.market.settings import AccountSettings, MarketSettings
 from rllib_masked_trading.workflows.policy_settings import settings_of
 from rllib_masked_trading.workflows.trade.deciders import Decider, Json
-from rllib_masked_trading.workflows.trade.feed import SPARE
+from rllib_masked_trading.workflows.trade.feed import SPARE, Feed
 from rllib_masked_trading.workflows.trade.journal import Head
-from rllib_masked_trading.workflows.trade.link import Link
+from rllib_masked_trading.workflows.trade.router import Router
 from rllib_masked_trading.workflows.trade.settings import NotYetError, TradeSettings
 
 LONGER, TRIES = 4, 5  # how a request for history grows, where nights and holidays take most of it
 
 
-def latest_bars(
-    decider: Decider,
-    settings: TradeSettings,
-    head: Head,
-    ordered: set[str],
-    supplier: Link | None,
-    now: int,
-) -> Bars:
+def read_feed(decider: Decider, router: Router) -> Feed:
+    bars, about, settings = _latest_bars(decider, router), decider.about, router.settings
+    calendar = read_setting(settings.overrides.get("data.calendar")) or about.get("calendar")
+    session_close = settings.session_close or about.get("limits", {}).get("session_close")
+    clock = Clock.of(about | {"calendar": calendar}, bars.symbols[0], session_close)
+    return Feed(bars, about, clock, router.now, router.link.on_paper)
+
+
+def _latest_bars(decider: Decider, router: Router) -> Bars:
     """Of the symbols that the user chose, which the head then keeps, and those that are held or
-    `ordered`. They come from `--bars`, or else the `supplier`, or else the policy's source."""
+    ordered. They come from `--bars`, or else the broker, or else the policy's source."""
+    head, settings, now = router.head, router.settings, router.now
     about, is_book, source = decider.about, "book" in decider.about, settings.bars
-    held = ordered | {s for s, own in head.names.items() if own["quantity"] or not is_book}
+    held = {s for s, own in head.names.items() if own["quantity"] or not is_book}
+    held |= {entry.symbol for entry in router.entries}
     if held and not is_book and (more := {*(settings.symbols or ())} - held):
         raise UserError(f"this state has no account for {min(more)}; start another for it")
     head.symbols = sorted({*settings.symbols, *held}) if settings.symbols else head.symbols
-    if source is None and supplier:
+    if source is None and router.link.has_bars:
         if not (symbols := head.symbols or sorted({*about.get("universe", ()), *held})):
             raise UserError("say what to trade with --symbols, as the broker names it")
         since = min(head.bar, now) if head.portfolio else now - head.interval
         since = min([since, *(head.names[symbol]["time"] for symbol in held)])
         needed = (about["lookback"] + SPARE) * (1 + 2 * ("ranked_symbols" in about))
-        source = _download(partial(supplier.bars, symbols), since, now, needed, head.interval)
+        source = _download(router, symbols, since, needed)
     return _read(decider, settings, source, head)
-
-
-def clock_of(about: Json, settings: TradeSettings, symbol: str) -> Clock:
-    """Of bars that have been read, and so with a calendar that is known to be sound."""
-    calendar = read_setting(settings.overrides.get("data.calendar")) or about.get("calendar")
-    session_close = settings.session_close or about.get("limits", {}).get("session_close")
-    return Clock.of(about | {"calendar": calendar}, symbol, session_close)
 
 
 def _read(decider: Decider, settings: TradeSettings, source: Any, head: Head) -> Bars:
@@ -73,9 +67,7 @@ def _read(decider: Decider, settings: TradeSettings, source: Any, head: Head) ->
     if unknown := settings.context.keys() - contexts.keys():
         raise UserError(f"the policy has no context {min(unknown)!r}")
     overrides = {f"data.context.{key}.source": own for key, own in settings.context.items()}
-    if source is not None and not _is_own(decider, source):
-        overrides["data.source"] = source
-    data = _data_settings(decider, overrides | settings.overrides)
+    data = _data_settings(decider, source, overrides | settings.overrides)
     update: Json = {"end": None}
     if decider.about["real_jumps"] and data.jumps is None:
         update["jumps"] = "real"
@@ -119,13 +111,11 @@ def _meant(file_name: str, about: Json, head: Head) -> str:
     )
 
 
-def _download(
-    fetch: Callable[[int, int], Any], since: int, now: int, needed: int, step: int
-) -> Any:
-    """A broker's bars up to `now`, with at least `needed` times before `since` if it has them."""
-    span = 2 * needed * step
+def _download(router: Router, symbols: list[str], since: int, needed: int) -> Any:
+    """A broker's bars up to now, with at least `needed` times before `since` if it has them."""
+    span = 2 * needed * router.head.interval
     for _ in range(TRIES):
-        frame = fetch(since - span, now)
+        frame = router.link.bars(symbols, since - span, router.now)
         times = frame["timestamp"].drop_duplicates() if len(frame) else ()
         if sum(time.timestamp() * 1e6 < since for time in times) >= needed:
             break
@@ -135,23 +125,21 @@ def _download(
     return frame
 
 
-def _is_own(decider: Decider, source: Any) -> bool:
-    """The file that it was trained on, grown since, keeps all that was said of its layout."""
+def _data_settings(decider: Decider, source: Any, overrides: Json) -> DataSettings:
     trained = decider.policy and decider.policy.manifest.data
-    return bool(
-        trained
-        and isinstance(source, str | Path)
-        and absolute(str(source), Path.cwd()) == trained.settings["source"]
-    )
+    own = trained.settings["source"] if trained else None
+    # The file that it was trained on, grown since, keeps all that was said of its layout.
+    is_own = isinstance(source, str | Path) and absolute(str(source), Path.cwd()) == own
+    if source is not None and not is_own:
+        overrides = {"data.source": source} | overrides
+    if not decider.policy:
+        return _as_served(decider.about, overrides)
+    if "data.source" not in overrides and own == "DataFrame":
+        raise UserError("give the latest bars with --bars")
+    return settings_of(decider.policy, overrides).data
 
 
-def _data_settings(decider: Decider, overrides: Json) -> DataSettings:
-    about = decider.about
-    if decider.policy:
-        trained = decider.policy.manifest.data
-        if "data.source" not in overrides and trained and trained.settings["source"] == "DataFrame":
-            raise UserError("give the latest bars with --bars")
-        return settings_of(decider.policy, overrides).data
+def _as_served(about: Json, overrides: Json) -> DataSettings:
     if "data.source" not in overrides:
         raise UserError("a server has no bars; give them with --bars")
     for name in about.get("context", ()):
@@ -174,7 +162,7 @@ def _data_settings(decider: Decider, overrides: Json) -> DataSettings:
 
 
 def _check_interval(bars: Bars, about: Json, source: str) -> None:
-    known = {interval_of(about, None if "book" in about else symbol) for symbol in bars.symbols}
+    known = {interval_of(about, symbol) for symbol in bars.symbols}
     if len(known) > 1 or ("book" not in about and len(set(bars.calendars)) > 1):
         raise UserError(
             "these accounts differ in their calendars or the length of their bars; trade each kind "

@@ -5,7 +5,7 @@ from typing import Self
 
 from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.workflows.trade.deciders import Json
-from rllib_masked_trading.workflows.trade.journal import SKIPPED, Entry, Head
+from rllib_masked_trading.workflows.trade.journal import SKIPPED, Entry
 from rllib_masked_trading.workflows.trade.router import Router
 
 _SHOWN = ("target", "reason", "stop_price", "contract", "client_id", "state", "note")
@@ -37,7 +37,8 @@ class Traded:
     """Until there may be more to do."""
 
     @classmethod
-    def of(cls, head: Head, router: Router, booked: int, notes: list[str], left: float) -> Self:
+    def of(cls, router: Router, booked: int, notes: list[str], left: float) -> Self:
+        head = router.head
         own = [entry for entry in router.entries if entry.bar == head.bar]
         failed = [entry for entry in own if entry.state in ("rejected", SKIPPED)]
         notes = notes + [f"the order for {e.symbol} was {e.state}: {e.note}" for e in failed]

@@ -47,8 +47,8 @@ class Router:
     def __init__(
         self, journal: Journal, link: Link, head: Head, settings: TradeSettings, now: int
     ) -> None:
-        self._journal, self._link, self._head = journal, link, head
-        self._settings, self._now = settings, now
+        self.journal, self.link, self.head = journal, link, head
+        self.settings, self.now = settings, now
         self.entries = journal.entries("booked IS NULL")
         self.sent: list[Entry] = []  # by this call
         self.capped: list[str] = []  # why each order that is held back is
@@ -59,31 +59,36 @@ class Router:
         self, symbol: str, quantity: float, target: float, reason: str, **rest: Any
     ) -> Entry:
         """The same decision gets the same ids, even if the state has been lost."""
-        head, count = self._head, self._journal.count(self._head.bar)
+        head, count = self.head, self.journal.count(self.head.bar)
         key = f"{head.id} {head.bar} {count} {symbol} {quantity > 0} {reason}"
         client_id = "mt" + hashlib.sha256(key.encode()).hexdigest()[:18]
-        entry = Entry(client_id, head.bar, symbol, quantity, target, reason, self._now, **rest)
-        self._journal.add(entry)
+        entry = Entry(client_id, head.bar, symbol, quantity, target, reason, self.now, **rest)
+        self.journal.add(entry)
         self.entries.append(entry)
         return entry
 
+    def accept(self, differences: Mapping[str, float]) -> list[Entry]:
+        """Record what the broker holds beyond the book, as orders that have filled."""
+        each = differences.items()
+        return [self.record(s, q, 0.0, ACCEPTED, state="filled", filled=q) for s, q in each]
+
     def mark_booked(self, entries: Iterable[Entry], bar: int) -> None:
         for entry in entries:
-            self._journal.change(entry, booked=bar)
+            self.journal.change(entry, booked=bar)
         self.entries = [entry for entry in self.entries if entry.booked is None]
 
     def held(self, symbol: str) -> float:
         """With the fills that the book has yet to enter."""
-        parts = [self._head.names[symbol]["quantity"], *(e.filled for e in self._of(symbol))]
+        parts = [self.head.names[symbol]["quantity"], *(e.filled for e in self._of(symbol))]
         return 0.0 if abs(total := sum(parts)) <= SAME * max(map(abs, parts)) else total
 
     def tradable(self, symbol: str, quantity: float) -> float:
-        close = self._head.names[symbol]["closes"][-1]
-        return self._link.tradable(symbol, quantity, close) if quantity else 0.0
+        close = self.head.names[symbol]["closes"][-1]
+        return self.link.tradable(symbol, quantity, close) if quantity else 0.0
 
     def is_mispriced(self, entry: Entry, *later_closes: float) -> bool:
         """As in pence for pounds. That would change the equity, and so each later order's size."""
-        if not (entry.price and (own := self._head.names.get(entry.symbol))):
+        if not (entry.price and (own := self.head.names.get(entry.symbol))):
             return False
         closes = own["closes"][-1], *later_closes
         return not min(closes) / FAR < entry.price < max(closes) * FAR
@@ -92,7 +97,7 @@ class Router:
         for entry in self.entries:
             is_unsure = entry.state in (SENDING, OPEN) or self.is_mispriced(entry)
             lost = is_unsure and not self._look_up(entry)
-            if lost and entry.state == SENDING and (wait := self._link.broker.doubt_seconds):
+            if lost and entry.state == SENDING and (wait := self.link.venue.doubt_seconds):
                 time.sleep(wait)  # it may still be on its way
                 self._look_up(entry)
 
@@ -100,10 +105,10 @@ class Router:
         """Returns only when none of them can fill any more."""
         for entry in entries:
             if entry.state == OPEN:
-                self._link.cancel(entry)
+                self.link.cancel(entry)
             elif not entry.has_ended:
-                self._journal.change(entry, state=SKIPPED, note="it was not sent in its bar")
-        patience = max(self._settings.wait, CANCEL_SECONDS) * (not self._link.broker.keeps_batches)
+                self.journal.change(entry, state=SKIPPED, note="it was not sent in its bar")
+        patience = max(self.settings.wait, CANCEL_SECONDS) * (not self.link.venue.keeps_batches)
         for _ in _looks(patience):
             for entry in entries:
                 if entry.state == OPEN:
@@ -119,15 +124,15 @@ class Router:
         """The broker's positions less the book's, where no order and no split that has come since
         the last close explains that. Refused, unless the user accepts them."""
         for _ in range(LOOKS):
-            if (theirs := self._link.positions()) is None:
+            if (theirs := self.link.positions()) is None:
                 return {}
-            self.outside = {s: q for s, q in theirs.items() if s not in self._head.names}
-            found = {s: (theirs.get(s, 0.0), self.held(s)) for s in self._head.names}
+            self.outside = {s: q for s, q in theirs.items() if s not in self.head.names}
+            found = {s: (theirs.get(s, 0.0), self.held(s)) for s in self.head.names}
             found = {s: own for s, own in found.items() if not self._agree(s, *own, splitting)}
             if not found or not any(entry.state in (SENDING, OPEN) for entry in self.entries):
                 break
             self.sync()
-        if found and not self._settings.accept_positions:
+        if found and not self.settings.accept_positions:
             symbol, (there, here) = min(found.items())
             others = f" (as do {listing(sorted(found)[1:])})" if len(found) > 1 else ""
             raise UserError(
@@ -140,18 +145,17 @@ class Router:
     def flatten(self) -> None:
         """Put exits in place of all other orders."""
         self.cancel([e for e in self.entries if e.reason != FLATTEN and not e.has_ended])
-        with self._journal.together():
-            for symbol, own in self._head.names.items():
+        with self.journal.together():
+            for symbol, own in self.head.names.items():
                 held = self.held(symbol) * all(entry.has_ended for entry in self._of(symbol))
                 if quantity := held and self.tradable(symbol, -held - self.excess.get(symbol, 0.0)):
-                    rest = {"value": abs(quantity) * own["value"], "reduces": True}
-                    self.record(
-                        symbol, quantity, 0.0, FLATTEN, contract=self._contract(symbol), **rest
-                    )
+                    value, contract = abs(quantity) * own["value"], self._contract(symbol)
+                    rest = {"value": value, "contract": contract}
+                    self.record(symbol, quantity, 0.0, FLATTEN, reduces=True, **rest)
 
     def dispatch(self, splitting: Collection[str], caps: tuple[float, float]) -> None:
         """Send what is ready, and wait a while for the fills that the rest depend on."""
-        for look in _looks(self._settings.wait):
+        for look in _looks(self.settings.wait):
             for entry in self._orders() if look else ():
                 if entry.state == OPEN:
                     self._look_up(entry)
@@ -159,7 +163,7 @@ class Router:
             for entry in sorted(self._orders(), key=lambda entry: (entry.bar, entry.batch)):
                 if entry.state in (PLANNED, SENDING) and self._is_ready(entry, splitting, caps):
                     self._send(entry)
-            if self._link.broker.has_stops:
+            if self.link.venue.has_stops:
                 self._rest_stops(splitting)
             if not self.is_waiting:
                 return
@@ -167,14 +171,15 @@ class Router:
     @property
     def is_waiting(self) -> bool:
         """Whether an order or a stop is to follow one that is open."""
-        broker, orders = self._link.broker, self._orders()
+        broker, orders = self.link.venue, self._orders()
         if broker.keeps_batches or not (sent := [e for e in orders if e.state == OPEN]):
             return False
-        guarded = broker.has_stops and any(self._head.names[e.symbol]["stops"][1] for e in sent)
+        guarded = broker.has_stops and any(self.head.names[e.symbol]["stops"][1] for e in sent)
         return guarded or any(e.state == PLANNED and self._awaited(e) for e in orders)
 
-    def _orders(self) -> list[Entry]:
-        return [e for e in self.entries if e.stop_price is None and e.reason != ACCEPTED]
+    def _orders(self, symbol: str | None = None) -> list[Entry]:
+        entries = self.entries if symbol is None else self._of(symbol)
+        return [e for e in entries if e.stop_price is None and e.reason != ACCEPTED]
 
     def _of(self, symbol: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.symbol == symbol]
@@ -182,29 +187,29 @@ class Router:
     def _contract(self, symbol: str) -> str | None:
         """In which a future is held now."""
         opened = (e.contract for e in reversed(self._of(symbol)) if e.filled and not e.reduces)
-        return next(opened, None) or self._head.names[symbol]["contracts"][0]
+        return next(opened, None) or self.head.names[symbol]["contracts"][0]
 
     def _stops(self, symbol: str) -> list[Entry]:
         return [entry for entry in self._of(symbol) if entry.stop_price is not None]
 
     def _look_up(self, entry: Entry) -> bool:
         """Whether the broker has it."""
-        if found := self._link.status(entry):
+        if found := self.link.status(entry):
             self._update(entry, found)
-        elif entry.state == OPEN and not any(entry is own for own in self.sent):
-            if not self._settings.accept_positions:
+        elif entry.state == OPEN and entry not in self.sent:
+            if not self.settings.accept_positions:
                 raise UserError(
                     f"the broker took the order {entry.client_id} for {entry.symbol}, and no "
                     "longer knows it. If this is the right account, pass --accept-positions"
                 )
-            self._journal.change(entry, state="cancelled", note="the broker no longer knew it")
+            self.journal.change(entry, state="cancelled", note="the broker no longer knew it")
         return bool(found)
 
     def _update(self, entry: Entry, found: Mapping[str, Any]) -> None:
         """A fill that is no longer reported, as when a desk begins a new file, would be ordered
         again."""
-        if abs(found["filled"]) >= KEPT * abs(entry.filled) or self._settings.accept_positions:
-            self._journal.change(entry, **found)
+        if abs(found["filled"]) >= KEPT * abs(entry.filled) or self.settings.accept_positions:
+            self.journal.change(entry, **found)
         elif found["state"] != OPEN:
             raise UserError(
                 f"the broker had filled {entry.filled:.10g} of the order {entry.client_id} for "
@@ -215,14 +220,12 @@ class Router:
     def _agree(self, symbol: str, there: float, here: float, splits: Mapping[str, float]) -> bool:
         if math.isclose(there, here, rel_tol=SAME):
             return True
-        new_shares = self._head.names[symbol]["quantity"] * (splits.get(symbol, 1) - 1)
+        new_shares = self.head.names[symbol]["quantity"] * (splits.get(symbol, 1) - 1)
         has_split = new_shares and abs(there - here - new_shares) < 1
         if has_split or self.tradable(symbol, there - here) == 0:
             self.excess[symbol] = there - here
             return True
-        rests = (
-            e.quantity - e.filled for e in self._orders() if e.state == OPEN and e.symbol == symbol
-        )
+        rests = (e.quantity - e.filled for e in self._orders(symbol) if e.state == OPEN)
         return any(0 < (there - here) / rest <= 1 + SAME for rest in rests if rest)
 
     def _awaited(self, entry: Entry) -> list[Entry]:
@@ -242,56 +245,52 @@ class Router:
             return self._skip(entry, f"it follows one for {failed[0].symbol}, which did not fill")
         if entry.symbol in splitting and entry.reason != FLATTEN:
             return self._skip(entry, "a split comes first")
-        if any(e.state != OPEN or not self._link.broker.keeps_batches for e in awaited):
+        if any(e.state != OPEN or not self.link.venue.keeps_batches for e in awaited):
             return False
-        if not (entry.reduces or entry.reason == ROLL) and (
-            problem := self._over_a_cap(entry, *caps)
-        ):
+        if problem := self._over_a_cap(entry, *caps):
             self.capped.append(problem)
             return False
         self.cancel([stop for stop in self._stops(entry.symbol) if not stop.has_ended])
-        changed = (e for e in self._of(entry.symbol) if e.stop_price or e.reason == ACCEPTED)
-        if any(e.filled and (entry.reason != FLATTEN or self._is_after(e, entry)) for e in changed):
+        own = self._of(entry.symbol)
+        unseen = own[own.index(entry) :] if entry.reason == FLATTEN else own  # when it was sized
+        if any(e.filled and (e.stop_price or e.reason == ACCEPTED) for e in unseen):
             return self._skip(entry, "its position has changed since the close")
         return True
 
-    def _is_after(self, entry: Entry, other: Entry) -> bool:
-        return self.entries.index(entry) > self.entries.index(other)
-
     def _skip(self, entry: Entry, why: str) -> bool:
-        self._journal.change(entry, state=SKIPPED, note=why)
+        self.journal.change(entry, state=SKIPPED, note=why)
         return False
 
     def _over_a_cap(self, entry: Entry, order: float, turnover: float) -> str | None:
+        if entry.reduces or entry.reason == ROLL:
+            return None
         what = f"the order for {entry.symbol}, worth {entry.value:,.2f},"
         if entry.value > order:
             return f"{what} is over the cap of {order:,.2f} (--max-order)"
         if turnover < math.inf:
-            today = self._journal.entries("bar >= ? AND stop_price IS NULL", self._head.day)
-            shares = [1 if e.state == OPEN else e.filled / e.quantity for e in today if e.value]
-            values = [e.value for e in today if e.value]
-            if entry.value + sum(map(math.prod, zip(shares, values, strict=True))) > turnover:
+            today = self.journal.entries("bar >= ? AND stop_price IS NULL", self.head.day)
+            if entry.value + sum(e.committed for e in today if e.value) > turnover:
                 return f"{what} would pass the day's cap of {turnover:,.2f} (--max-turnover)"
         return None
 
     def _send(self, entry: Entry) -> None:
         if self._look_up(entry):
             return
-        self._journal.change(entry, state=SENDING)
+        self.journal.change(entry, state=SENDING)
         self.sent.append(entry)
         try:
-            self._link.send(entry)
+            self.link.send(entry)
         except RejectedError as error:
             if not self._look_up(entry):  # it may be refusing a second copy of one that was slow
-                self._journal.change(entry, state="rejected", note=str(error))
+                self.journal.change(entry, state="rejected", note=str(error))
             return
-        self._journal.change(entry, state=OPEN)
+        self.journal.change(entry, state=OPEN)
         self._look_up(entry)
 
     def _rest_stops(self, splitting: Collection[str]) -> None:
         """One for each position that no order is changing. One that the broker has refused or has
         begun to fill in this bar is left to the next close."""
-        for symbol in self._head.names:
+        for symbol in self.head.names:
             stops, wanted = self._stops(symbol), self._wanted_stop(symbol)
             if symbol in splitting or any(e.filled or e.state == "rejected" for e in stops):
                 continue
@@ -305,9 +304,8 @@ class Router:
                     self._send(stop)
 
     def _wanted_stop(self, symbol: str) -> dict[str, Any] | None:
-        own, held = self._head.names[symbol], self.held(symbol)
-        orders = [entry for entry in self._orders() if entry.symbol == symbol]
-        if self._head.flat or any(entry.state in (SENDING, OPEN) for entry in orders):
+        own, held, orders = self.head.names[symbol], self.held(symbol), self._orders(symbol)
+        if self.head.flat or any(entry.state in (SENDING, OPEN) for entry in orders):
             return None
         if self._contract(symbol) != own["contracts"][1]:  # its price is that of the next one
             return None

@@ -11,8 +11,8 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.brokers.interface import Broker, Setup
 from rllib_masked_trading.live.brokers.kinds import open_broker
-from rllib_masked_trading.live.brokers.paper import Paper, Rehearsal
-from rllib_masked_trading.live.last_bar import interval_of
+from rllib_masked_trading.live.brokers.paper import Rehearsal
+from rllib_masked_trading.live.clock import interval_of
 from rllib_masked_trading.policy.request.last_bar import read_time
 from rllib_masked_trading.workflows.trade import carrying, checks, planning, reading
 from rllib_masked_trading.workflows.trade.booking import Bookkeeper
@@ -21,7 +21,7 @@ from rllib_masked_trading.workflows.trade.feed import Feed
 from rllib_masked_trading.workflows.trade.journal import OPEN, Close, Entry, Head, Journal
 from rllib_masked_trading.workflows.trade.link import Link, guarded
 from rllib_masked_trading.workflows.trade.result import Traded
-from rllib_masked_trading.workflows.trade.router import ACCEPTED, Router
+from rllib_masked_trading.workflows.trade.router import Router
 from rllib_masked_trading.workflows.trade.settings import TradeSettings
 
 BUSY_SECONDS = 15  # to the next step, while an order or a stop waits for a fill
@@ -55,7 +55,7 @@ class Step:
             self._booked = 0
         if not self._booked:
             self._within_a_bar()
-        head, router = self._head, self._router
+        router = self._router
         with journal.together() if self._on_paper else nullcontext():
             self._send()
         if router.capped:
@@ -63,9 +63,9 @@ class Step:
                 f"{router.capped[0]}, so {len(router.capped)} order(s) were held back and "
                 f"{len(router.sent)} sent. To send them, raise the cap and call again"
             )
-        left = (self._next_close - self._now) / 1e6 - (monotonic() - began)
+        left = (self._next_close - router.now) / 1e6 - (monotonic() - began)
         left = min(left, BUSY_SECONDS) if router.is_waiting else left
-        return Traded.of(head, router, self._booked, self._notes, left)
+        return Traded.of(router, self._booked, self._notes, left)
 
     def _open(self, journal: Journal, head: Head | None, about: Json, elapsed: int) -> None:
         """With no `head`, `about` describes the policy that starts one."""
@@ -73,47 +73,42 @@ class Step:
         if head:
             interval, zone, symbols = head.interval, head.timezone, tuple(head.names)
         else:
-            first = None if "book" in about else next(iter(settings.symbols or ()), None)
+            first = next(iter(settings.symbols or ()), None)
             interval, zone = interval_of(about, first), about["timezone"]
             symbols = tuple(settings.symbols or about.get("universe", ()))
         setup = Setup(timedelta(microseconds=interval), settings.live, self._folder, zone, symbols)
         broker = given if isinstance(given, Broker) else guarded("open", open_broker, given, setup)
         name = given if isinstance(given, str) else type(given).__name__
         checks.check_money(broker.real_money, name, head, settings)
-        self._on_paper, self._now = isinstance(broker, Paper), time_ns() // 1000
+        now = time_ns() // 1000
         if settings.now is not None:
-            self._now = read_time(settings.now, "--now", zone) + elapsed
-        rehearsed = settings.dry_run and not self._on_paper
-        self._link = Link(Rehearsal(setup, broker) if rehearsed else broker)
-        self._has_bars = type(broker).bars is not Broker.bars
+            now = read_time(settings.now, "--now", zone) + elapsed
+        link = Link(broker, Rehearsal(setup, broker) if settings.dry_run else broker)
+        self._on_paper = link.on_paper
         if not head:
             place = "" if self._on_paper else str(self._folder.resolve())
             mark, cash = hashlib.sha256(place.encode()).hexdigest()[:16], about["account"]["cash"]
             head = Head(mark, name, broker.real_money, interval, zone, settings.cash or cash)
             if not settings.accept_positions:
-                checks.check_cash(head.cash, self._link.cash())
+                checks.check_cash(head.cash, link.cash())
         self._journal, self._head = journal, head
-        self._router = Router(journal, self._link, head, settings, self._now)
+        self._router = Router(journal, link, head, settings, now)
 
     def _catch_up(self, decider: Decider) -> None:
         head, settings, router, about = self._head, self._settings, self._router, decider.about
         checks.check_policy(head, about)
-        supplier = self._link if self._has_bars else None
-        ordered = {entry.symbol for entry in router.entries}
-        bars = reading.latest_bars(decider, settings, head, ordered, supplier, self._now)
-        clock = reading.clock_of(about, settings, bars.symbols[0])
-        feed, head.interval = Feed(bars, about, clock, self._now, self._on_paper), clock.interval
-        times = checks.new_times(feed, head, settings, self._now)
-        self._next_close = clock.next_close(feed.times[-1])
-        actions, self._splitting = carrying.corporate_actions(feed, self._link, head, times)
+        feed = reading.read_feed(decider, router)
+        head.interval = feed.clock.interval
+        times = checks.new_times(feed, head, settings, router.now)
+        self._next_close = feed.clock.next_close(feed.times[-1])
+        actions, self._splitting = carrying.corporate_actions(feed, router.link, head, times)
         if not times:
             return
         if not self._on_paper:
             moved = {symbol for time in times for symbol in feed.present(time)}
             router.cancel([entry for entry in router.entries if _has_expired(entry, moved)])
         self._notes += carrying.carry_over(head, feed, actions)
-        parts = self._journal, router, head, feed, settings
-        keeper = Bookkeeper(*parts, times[0], self._on_paper, self._notes)
+        keeper = Bookkeeper(router, feed, times[0], self._notes)
         for time in times:
             with self._journal.together():
                 close = keeper.book(time, actions.get(time, {}), time == times[-1])
@@ -134,7 +129,7 @@ class Step:
         decided = keeper.decide(decider, stated)
         head.day, head.caps = planning.caps(feed.about, head)
         if not head.flat and (is_last or self._on_paper):
-            planning.plan(router, head, decided, self._on_paper)
+            planning.plan(router, decided)
         close.warnings = "\n".join(decided.warnings)
         self._journal.add(close)
         self._journal.save_head(head)
@@ -149,8 +144,7 @@ class Step:
         """No bar is new, so the positions are only checked."""
         head, settings, differences = self._head, self._settings, self._differences()
         with self._journal.together():
-            for symbol, found in differences.items():
-                self._router.record(symbol, found, 0.0, ACCEPTED, state="filled", filled=found)
+            self._router.accept(differences)
             if head.flat != (flat := (head.flat or settings.flatten) and not settings.resume):
                 head.flat = flat
                 head.ordered |= dict.fromkeys(head.names if flat else (), 0.0)

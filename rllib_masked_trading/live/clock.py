@@ -1,4 +1,4 @@
-"""The last bar of a kept account or book, so that none is booked twice, late or never.
+"""When a kept book's bars close and which comes next, so that none is booked twice, late or never.
 
 A skip is known in two ways: at once, by the calendar or the policy's data, and otherwise when
 the bars of a later request show one that lies in the gap.
@@ -19,8 +19,8 @@ from rllib_masked_trading.data.clock import TO_MONDAY, WEEK
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.request.freshness import closing_time
 from rllib_masked_trading.policy.request.holdings import KEPT_GAPS, STATE_VERSION
-from rllib_masked_trading.policy.request.interval import LONG
 from rllib_masked_trading.policy.request.last_bar import check_state, read_gaps, read_time
+from rllib_masked_trading.policy.saved.spacing import LONG
 from rllib_masked_trading.policy.saved.timetable import Timetable
 
 

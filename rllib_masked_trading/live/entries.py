@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import rates
-from rllib_masked_trading.market.kernel import corporate_actions, exits, ledger, records
+from rllib_masked_trading.market.kernel import carry, corporate_actions, exits, ledger, records
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.orders import OWED, Fill, Order
 from rllib_masked_trading.market.partial_fills import near_enough, nearest_level
@@ -62,8 +62,24 @@ def check_number(name: str, value: object) -> None:
         raise UserError(f"{name} must be a finite number, not {brief(value)}")
 
 
-def book_action(account: Account, last: Bar, terms: Terms, cash_in_lieu: float | None) -> None:
-    """With `cash_in_lieu` only whole shares are kept, and it replaces the estimate of the rest."""
+def book_open(
+    account: Account,
+    last: Bar,
+    bar: Bar,
+    terms: Terms,
+    funds: tuple[float, float],
+    names: int,
+    cash_in_lieu: float | None,
+) -> None:
+    """All that happens before a bar's orders. With `cash_in_lieu` a split leaves only whole shares,
+    and it replaces the estimate of the rest."""
+    ledger.open_bar(account, last, bar)
+    ledger.accrue(account, last, bar, funds, names, terms, no_fills())
+    carry.revalue(account, last, terms, no_fills())
+    if terms.rolls and not last.delisted:
+        carry.pay_roll(account, last, terms, no_fills())
+    if terms.split == 1 and not terms.dividend:
+        return
     made = no_fills()
     if cash_in_lieu is not None:
         terms = terms.copy()  # type: ignore[attr-defined]
