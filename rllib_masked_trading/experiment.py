@@ -127,11 +127,8 @@ class Experiment(MarketSettings):
     def _check_sample_size(self) -> Self:
         data, steps = self.data, self.run.envs * self.algorithm.rollout_length
         values = steps * (data.window * (len(data.features) + len(data.feature_columns)) + 8)
-        if values > MAX_SAMPLE_VALUES and not self.env:  # whose size `EnvTask.check` knows
-            raise ValueError(
-                f"one runner's sample would hold {values:,} numbers, and the limit is "
-                f"{MAX_SAMPLE_VALUES:,}; lower run.envs, algorithm.rollout_length or data.window"
-            )
+        if not self.env:  # whose size `EnvTask.check` knows
+            check_sample_size(values, "run.envs, algorithm.rollout_length or data.window")
         return self
 
     @classmethod
@@ -231,6 +228,14 @@ class Experiment(MarketSettings):
         """Write every setting, or only those that were set. A URI loses its credentials."""
         values = self.model_dump(mode="json", exclude_unset=given_only)
         write_file(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
+
+
+def check_sample_size(values: int, settings: str) -> None:
+    if values > MAX_SAMPLE_VALUES:
+        raise UserError(
+            f"one runner's sample would hold {values:,} numbers, and the limit is "
+            f"{MAX_SAMPLE_VALUES:,}; lower {settings}"
+        )
 
 
 def _span_years_of_days(bars: Bars) -> bool:

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rllib_masked_trading.errors import NoRoomError, UnreadableError
+from rllib_masked_trading.errors import NoRoomError, UnreadableError, UserError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -48,6 +48,28 @@ def read_object(path: Path) -> dict[str, Any]:
     except (OSError, json.JSONDecodeError, UnicodeDecodeError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def read_stored(
+    path: Path, what: str, latest: int, damaged: Callable[[Exception], UserError], *keys: str
+) -> dict[str, Any]:
+    """A JSON object with `keys`, in a format up to `latest`. `damaged` names any other fault."""
+    try:
+        values = json.loads(read_file(path))
+        check_version(values["format_version"], what, latest)
+        return values | {key: values[key] for key in keys}
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(error) from None
+
+
+def check_version(version: object, what: str, latest: int) -> None:
+    if version not in range(1, latest + 1):
+        raise UserError(
+            f"{what} has format version {version!r:.20}, and this release reads up to {latest}; if "
+            "it comes from a newer release, upgrade rllib-masked-trading"
+        )
 
 
 def entries(folder: Path) -> list[Path]:

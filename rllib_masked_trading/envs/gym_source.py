@@ -57,7 +57,7 @@ def masked_spaces(env: gym.Env | VectorEnv) -> tuple[gym.spaces.Dict, gym.Space]
     return seen, actions  # type: ignore[return-value]
 
 
-class _Checked(gym.ObservationWrapper):
+class CheckedMask(gym.ObservationWrapper):
     """Names a bad mask before batching would cast or broadcast it."""
 
     def __init__(self, env: gym.Env) -> None:
@@ -80,12 +80,18 @@ class _Copied(gym.Wrapper):
 def checked(env: gym.Env) -> gym.Env:
     """The env with its mask in the observation, checked at each step."""
     accept_seeds(env)
-    return _Checked(env) if is_masked(env.observation_space) else MaskedEnv(env)
+    return CheckedMask(env) if is_masked(env.observation_space) else MaskedEnv(env)
 
 
 def vectorise(envs: list[gym.Env]) -> VectorEnv:
     makers = [lambda env=env: env for env in map(checked, envs)]
     return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+
+
+def autoreset_mode_of(env: VectorEnv) -> AutoresetMode:
+    """Gymnasium's own write theirs into a metadata dict that all envs of a class share."""
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
 def _resets_on_demand(env: VectorEnv) -> bool:
@@ -138,9 +144,7 @@ class GymSource(Source):
         seen, actions = masked_spaces(env)
         self.space, self.layout = seen[OBSERVATIONS], layout_of(seen, actions)
         self._in_observation = holds_mask(env.single_observation_space)
-        # Gymnasium's own vector envs share one metadata dict among all instances of an env class.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = autoreset_mode_of(env)
         if self._mode is AutoresetMode.NEXT_STEP and _resets_on_demand(env):
             self._mode = AutoresetMode.DISABLED  # which wastes no call
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -180,10 +184,8 @@ class GymSource(Source):
                 final = self._read_final(env, info, bool(out.terminated[env]))
                 out.final_observation[env], out.final_mask[env] = final
             return
-        out.final_observation[ended], out.final_mask[ended] = (
-            out.observation[ended],
-            out.mask[ended],
-        )
+        out.final_observation[ended] = out.observation[ended]
+        out.final_mask[ended] = out.mask[ended]
         if self._mode is AutoresetMode.DISABLED:
             observation, info = self.env.reset(options={"reset_mask": ended.copy()})
             fresh = self._read(observation, info, live=ended, only_live=True)
@@ -260,16 +262,15 @@ class GymSource(Source):
         final = info["final_obs"]
         if self._in_observation:
             mask = check_mask(final.get(ACTION_MASK), self.layout, live=False, leading=())
-            return _Inputs(self._flat(without_mask(final)), mask)
-        if (mask := info.get("final_info", {}).get(ACTION_MASK)) is not None:
-            return _Inputs(self._flat(final), check_mask(mask, self.layout, live=False))
-        if self._needs_final_mask and not terminated:
+            final = without_mask(final)
+        elif (given := info.get("final_info", {}).get(ACTION_MASK)) is not None:
+            mask = check_mask(given, self.layout, live=False)
+        elif self._needs_final_mask and not terminated:
             raise MaskError(
                 "DQN needs the mask of a truncated episode's final state, which a same-step vector "
                 f'env has lost by the time action_masks() is called. Give it in info["{ACTION_MASK}'
                 '"], or wrap each sub-env in MaskedEnv.'
             )
-        return _Inputs(self._flat(final), np.zeros(self.layout.mask_size, bool))
-
-    def _flat(self, observation: Any) -> np.ndarray:
-        return flat_rows(self.space, observation, ())
+        else:
+            mask = np.zeros(self.layout.mask_size, bool)
+        return _Inputs(flat_rows(self.space, final, ()), mask)

@@ -62,14 +62,6 @@ def masked_space(
     return spaces.Dict({OBSERVATIONS: inner, ACTION_MASK: mask})
 
 
-def split_space(
-    observation_space: spaces.Space, action_space: spaces.Space
-) -> tuple[spaces.Space, int]:
-    """Return the space of what the network sees and the flat mask's length."""
-    length = layout_of(observation_space, action_space).mask_size
-    return observation_space[OBSERVATIONS], length  # type: ignore[index]
-
-
 def layout_of(observation_space: spaces.Space, action_space: spaces.Space) -> ActionLayout:
     """Raises `MaskError` unless the observation holds a mask for these actions."""
     ActionLayout(action_space)  # an action space that no mask can serve is the first fault

@@ -13,7 +13,7 @@ from rllib_masked_trading.data.reading.load import load_bars, read_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
-from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
+from rllib_masked_trading.workflows.storage.resuming import check_fingerprint
 
 SOURCE = "synthetic:planted?bars=101&symbols=2&interval=1d"
 SETTINGS = DataSettings(source=SOURCE, split={"validation": 0.2, "test": 0.1})

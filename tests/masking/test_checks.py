@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.checks import check_mask, check_observation
-from rllib_masked_trading.masking.spaces import split_space
+from rllib_masked_trading.masking.spaces import layout_of
 
 BOX = spaces.Box(-1, 1, (2,))
 
@@ -63,9 +63,9 @@ def masked(length, **more):
     return spaces.Dict({"observations": BOX, "action_mask": spaces.MultiBinary(length), **more})
 
 
-def test_split_space_gives_the_inner_space_and_the_length():
-    assert split_space(masked(3), spaces.Discrete(3)) == (BOX, 3)
-    assert split_space(masked(7), spaces.MultiDiscrete([2, 5])) == (BOX, 7)
+def test_a_masked_space_gives_the_masks_length():
+    assert layout_of(masked(3), spaces.Discrete(3)).mask_size == 3
+    assert layout_of(masked(7), spaces.MultiDiscrete([2, 5])).mask_size == 7
 
 
 @pytest.mark.parametrize(
@@ -84,4 +84,4 @@ def test_split_space_gives_the_inner_space_and_the_length():
 )
 def test_bad_spaces_are_refused_by_name(observation_space, action_space, cause):
     with pytest.raises(MaskError, match=cause):
-        split_space(observation_space, action_space)
+        layout_of(observation_space, action_space)

@@ -3,7 +3,7 @@
 import pytest
 
 from rllib_masked_trading import Experiment, load_features
-from rllib_masked_trading.workflows.storage.checkpoints import resumed_experiment
+from rllib_masked_trading.workflows.storage.resuming import resumed_experiment
 from rllib_masked_trading.workflows.sweep.walk_forward import checked_folds
 from rllib_masked_trading.workflows.tasks.market import MarketTask
 from rllib_masked_trading.workflows.train.warm_start import Parent, experiment_of

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from rllib_masked_trading import Experiment, UserError, load_features
 from rllib_masked_trading.cli import app
-from rllib_masked_trading.workflows.storage.checkpoints import resumed_experiment
+from rllib_masked_trading.workflows.storage.resuming import resumed_experiment
 from rllib_masked_trading.workflows.submit.bundle import job_archive, parse_command
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 from rllib_masked_trading.workflows.tasks.market import MarketTask

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_masked_trading.envs.compiled_env.env import CompiledEnv
+from rllib_masked_trading.envs.gym_source import CheckedMask, autoreset_mode_of
 from rllib_masked_trading.errors import MaskError
 from rllib_masked_trading.masking.agents import ALL, AgentsStep, ByAgent, MaskedAgents, has_agents
 from rllib_masked_trading.masking.checks import check_observation
@@ -23,8 +24,8 @@ class MaskFault(BaseException):
     """Carries a `MaskError` past RLlib, which would drop its message or retry for ever."""
 
 
-class CheckedEnv(gym.ObservationWrapper):
-    """Checks a mask before Gymnasium stacks it, which would round it or fail obscurely."""
+class CheckedEnv(CheckedMask):
+    """One agent's env, under our keys."""
 
     def __init__(self, env: gym.Env) -> None:
         if has_agents(env):
@@ -35,11 +36,6 @@ class CheckedEnv(gym.ObservationWrapper):
         if isinstance(env.unwrapped, CompiledEnv) and isinstance(env.observation_space, Box):
             env = MaskedEnv(env)
         super().__init__(renamed(env))
-        self._layout = layout_of(self.observation_space, env.action_space)
-
-    def observation(self, observation: Any) -> dict[str, Any]:
-        legal = check_observation(observation, self._layout, live=False)
-        return {**observation, ACTION_MASK: self._layout.nested_mask(legal)}
 
 
 class CheckedVectorEnv(VectorWrapper):
@@ -49,9 +45,7 @@ class CheckedVectorEnv(VectorWrapper):
         super().__init__(env)
         self._layout = layout_of(env.single_observation_space, env.single_action_space)
         self._legal = np.zeros((env.num_envs, self._layout.mask_size), np.bool_)
-        # Gymnasium writes the mode into a metadata dict that all envs of a class share.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        _require_next_step(AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared)))
+        _require_next_step(autoreset_mode_of(env))
 
     def reset(self, **kwargs: Any) -> tuple[Any, Any]:
         with _escaping():

@@ -115,6 +115,8 @@ class DataSpec(Section):
     futures_columns: dict[str, tuple[str, ...]] = Field(default={})  # that each future's bars had
     inherited: tuple[Span, ...] = ()  # on which the policy's ancestors were trained or chosen
     trading_fingerprints: dict[str, str] = Field(default={})
+    feature_ranges: tuple[Range, ...] = ()  # for warnings alone, so no fingerprint covers them
+    timetables: Timetables = Timetables()  # for refusals alone, so the same holds
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -143,9 +145,6 @@ class DataSpec(Section):
 
     def has_seen(self, times: np.ndarray) -> bool:
         return any(((times >= start) & (times < end)).any() for start, end in self.seen)
-
-    feature_ranges: tuple[Range, ...] = ()  # for warnings alone, so no fingerprint covers them
-    timetables: Timetables = Timetables()  # for refusals alone, so the same holds
 
     @property
     def known_spacings(self) -> tuple[Spacing, ...]:

@@ -1,7 +1,7 @@
 """An env's spaces as JSON, and what comes between its observation and the network."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from gymnasium import spaces
@@ -15,13 +15,14 @@ from rllib_masked_trading.settings import Section
 MAX_VALUES = 1 << 24  # in one array of a space
 Size = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 Dtype = Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
-KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict")
+Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict"]
+KINDS = get_args(Kind)
 
 
 class SpaceSpec(Section):
     """A Gymnasium space. Its lists run through an array in C order, or hold one value for all."""
 
-    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict"]
+    kind: Kind
     shape: tuple[Size, ...] = ()
     dtype: Dtype | None = None
     low: tuple[int | float | None, ...] = ()  # None is no bound. A discrete space's `start`
@@ -40,11 +41,11 @@ class SpaceSpec(Section):
             parts = children_of(space)
             values["parts"] = [cls.of(part) for part in parts.values()]
             values["keys"] = list(parts) if kind == "Dict" else ()
-            return cls.parse(values, f"a policy cannot store the space {space}")
-        values |= {"shape": space.shape, "dtype": space.dtype.name}
+        else:
+            values |= {"shape": space.shape, "dtype": space.dtype.name}
         if kind == "Box":
             values |= {"low": _listed(space.low), "high": _listed(space.high)}
-        elif kind != "MultiBinary":
+        elif kind in ("Discrete", "MultiDiscrete"):
             sizes = space.n if kind == "Discrete" else space.nvec
             values |= {"low": _listed(space.start), "sizes": _listed(sizes)}
         return cls.parse(values, f"a policy cannot store the space {space}")

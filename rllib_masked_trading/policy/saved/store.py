@@ -9,7 +9,6 @@ replace them alone, in one step, each time it finds better ones.
 """
 
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +22,7 @@ from rllib_masked_trading.files import (
     explaining_a_full_disk,
     new_files,
     read_file,
+    read_stored,
     reading,
     write_file,
 )
@@ -123,20 +123,10 @@ def find_policy(path: Path) -> Path:
 
 
 def read_policy(folder: Path) -> tuple[Manifest, Tensors]:
-    try:
-        values = json.loads(read_file(folder / MANIFEST))
-        version = values["format_version"]
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise _damaged(folder / MANIFEST, repr(error)) from None
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{folder / MANIFEST} has format version {version!r}, and this release reads 1 to "
-            f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
-        )
+    path = folder / MANIFEST
+    values = read_stored(path, str(path), FORMAT_VERSION, lambda error: _damaged(path, repr(error)))
     values["format_version"] = FORMAT_VERSION
-    manifest = Manifest.parse(Manifest.completed(values), f"{folder / MANIFEST} is damaged")
+    manifest = Manifest.parse(Manifest.completed(values), f"{path} is damaged")
     try:
         tensors = load(read_file(folder / WEIGHTS))
         recorded = tensors.pop("checksum").tobytes()

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +18,12 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import entries, new_folder, reading, remove_folder
-from rllib_masked_trading.workflows.storage.resuming import (
-    kept_settings,
-    stored_settings,
-    unknown_format,
-)
+from rllib_masked_trading.files import entries, new_folder, read_stored, reading, remove_folder
 
-FORMAT_VERSION = 2
-READABLE = (1, 2)  # each part's `set_state` takes its older forms
+FORMAT_VERSION = 2  # each part's `set_state` takes its older forms
 HEADER, ARRAYS = "checkpoint.json", "state.safetensors"
-
-# A resume may change the keys under FREE, but for these.
-FIXED_RUN = ("run.seed", "run.seeds", "run.envs", "run.metric")
-FREE = (
-    "run.",
-    "walk_forward.",
-    "algorithm.compile",
-    "algorithm.cuda_graphs",
-    "env.episodes",
-    "env.max_steps",
-)
 
 
 def _arrays(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -98,25 +82,13 @@ def write_checkpoint(
 
 def read_header(folder: Path) -> dict[str, Any]:
     """The header, once the whole checkpoint is known to be sound."""
-    try:
-        with reading(folder):
-            header = json.loads((folder / HEADER).read_bytes())
-            version = header["format_version"]
-            sound = version not in READABLE or (
-                header["sha256"] == _digest(folder, header["state"])
-                and header.keys() >= {"data_fingerprint", "experiment"}
-            )
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        sound = False
-    if not sound:
-        raise UserError(
-            f"the checkpoint {folder} is damaged; delete that folder to resume from the one before"
-        )
-    if version not in READABLE:
-        raise unknown_format(f"the checkpoint {folder}", version, FORMAT_VERSION)
-    return header
+    what, keys = f"the checkpoint {folder}", ("sha256", "data_fingerprint", "experiment", "state")
+    damaged = UserError(f"{what} is damaged; delete that folder to resume from the one before")
+    header = read_stored(folder / HEADER, what, FORMAT_VERSION, lambda _: damaged, *keys)
+    with suppress(OSError), reading(folder):
+        if header["sha256"] == _digest(folder, header["state"]):
+            return header
+    raise damaged
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
@@ -145,21 +117,3 @@ def prune(run: Path, keep: int) -> None:
         remove_folder(old)
     for leftover in (run / "checkpoints").glob(".*.partial"):  # of a killed run
         remove_folder(leftover)
-
-
-def resumed_experiment(header: dict[str, Any], experiment: Experiment) -> Experiment:
-    """`experiment`, with the checkpoint's value for each key that it leaves unset."""
-    then = stored_settings(header["experiment"], "the checkpoint's experiment")
-    advice = "Resume with the run's own experiment.yaml, or start a new run with another --out"
-    return experiment.inheriting(kept_settings(experiment, then, advice, FREE, FIXED_RUN))
-
-
-def check_fingerprint(
-    header: dict[str, Any], experiment: Experiment, fingerprint: str, what: str
-) -> None:
-    made_alike = experiment.data.makes_the_bars_of(header["experiment"].get("data", {}))
-    if header["data_fingerprint"] != fingerprint and not made_alike:
-        raise UserError(
-            f"cannot resume: {what} has changed since this run "
-            "began. Restore it, or start a new run with another --out"
-        )

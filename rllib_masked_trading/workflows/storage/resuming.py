@@ -1,4 +1,8 @@
-"""The settings of a resumed run or sweep: what it keeps, and what it may not change."""
+"""What a resumed run, sweep or walk-forward keeps, and what it may not change.
+
+Each has a *record* of how it began, with its `experiment` and its `data_fingerprint`. A run's is
+the header of its checkpoint.
+"""
 
 import json
 from collections.abc import Mapping
@@ -6,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.data.features.entries import function_paths
-from rllib_masked_trading.errors import UnreadableError, UserError
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import read_file
+from rllib_masked_trading.files import read_stored, write_file
 from rllib_masked_trading.imports import import_paths_in
 from rllib_masked_trading.settings import Flat
 
@@ -23,44 +27,47 @@ FIXED_DATA = (
     "data.exchange_timezone",
     "data.reader_version",
 )
+# A run may change the keys under FREE_RUN, but for FIXED_RUN.
+FREE_RUN = (
+    *("run.", "walk_forward.", "env.episodes", "env.max_steps"),
+    *("algorithm.compile", "algorithm.cuda_graphs"),
+)
+FIXED_RUN = ("run.seed", "run.seeds", "run.envs", "run.metric")
 
 _CODE = ("env.name", "rules.mask_function", "reward.function", "algorithm.network")
-_FILE_LAYOUT = [
-    f"data.{key}"
-    for key in (
-        *("separator", "encoding", "skip_rows", "header", "roles", "symbol", "symbols"),
-        *(
-            "decimal",
-            "date_order",
-            "time_format",
-            "timezone",
-            "where",
-            "stamped",
-            "wide",
-            "returns",
-        ),
-    )
-]
+_FILE_LAYOUT = """separator encoding skip_rows header roles symbol symbols decimal date_order
+    time_format timezone where stamped wide returns"""
+
+
+def write_record(path: Path, version: int, values: Mapping[str, Any]) -> None:
+    write_file(path, json.dumps({"format_version": version, **values}, indent=1).encode())
 
 
 def read_record(path: Path, kind: str, name: str, latest: int, *keys: str) -> dict[str, Any]:
-    """What the sweep or walk-forward in the folder `name` began with. It must have `keys`."""
-    try:
-        record = dict(json.loads(read_file(path)))
-        if (version := record["format_version"]) in range(1, latest + 1):
-            return record | {key: record[key] for key in keys}
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        raise UserError(f"{name} holds no {kind} to resume; give another --out") from None
-    raise unknown_format(f"the {kind} in {name}", version, latest)
+    """That of the sweep or walk-forward in the folder `name`. It must have `keys`."""
+    missing = UserError(f"{name} holds no {kind} to resume; give another --out")
+    return read_stored(path, f"the {kind} in {name}", latest, lambda _: missing, *keys)
 
 
-def unknown_format(what: str, version: object, latest: int) -> UserError:
-    return UserError(
-        f"{what} has format version {version!r}, and this release reads up to {latest}; if it is "
-        "from a newer release, upgrade rllib-masked-trading"
-    )
+def resumed_experiment(
+    record: Mapping[str, Any], experiment: Experiment, free: Prefixes = FREE_RUN
+) -> Experiment:
+    """`experiment`, with the record's value for each key that it leaves unset."""
+    then = stored_settings(record["experiment"], "the stored experiment")
+    advice = "Resume with the run's own experiment.yaml, or start a new run with another --out"
+    return experiment.inheriting(kept_settings(experiment, then, advice, free, FIXED_RUN))
+
+
+def check_fingerprint(
+    record: Mapping[str, Any], experiment: Experiment, fingerprint: str, what: str
+) -> None:
+    """The same synthetic market passes, though its last bits vary with the CPU."""
+    made_alike = experiment.data.makes_the_bars_of(record["experiment"].get("data", {}))
+    if record["data_fingerprint"] != fingerprint and not made_alike:
+        raise UserError(
+            f"cannot resume: {what} has changed since this run began. Restore it, or start a new "
+            "run with another --out"
+        )
 
 
 def stored_settings(values: Mapping[str, Any], where: str) -> Flat:
@@ -88,9 +95,10 @@ def kept_settings(
     if any(key.startswith("book.") for key in stored) != bool(experiment.book):
         was = "was not set" if experiment.book else "was set, and is not now"
         raise UserError(f"cannot resume: book {was}. Start a new run with another --out")
-    moved = experiment.data.shareable()["source"] != stored.get("data.source")
-    skipped = {*experiment.flat(given_only=True), *(_FILE_LAYOUT if moved else ())}
+    skipped = set(experiment.flat(given_only=True))
     skipped |= {key for key in _CODE if ":" in str(stored.get(key))}
+    if experiment.data.shareable()["source"] != stored.get("data.source"):
+        skipped |= {f"data.{key}" for key in _FILE_LAYOUT.split()}
     if function_paths(stored.get("data.features", ())):
         skipped.add("data.features")
     if import_paths_in(stored.get("env.config")):

@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -48,6 +49,20 @@ class Command:
     resume: bool
     start_from: str | None = None
     refit: bool = False
+
+    @cached_property
+    def parent(self) -> Parent | None:
+        """Unless it is at a URI, which the cluster reads."""
+        source = self.start_from
+        return None if source is None or "://" in source else Parent.load(source)
+
+    @cached_property
+    def settings(self) -> tuple[Experiment, Sweep | None]:
+        overrides = parse_overrides(self.overrides)
+        if self.file is not None and self.name == "tune":
+            sweep = Sweep.load(self.file, overrides)
+            return sweep.experiment, sweep
+        return experiment_of(self.file, overrides, self.parent), None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,10 +107,10 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
 
     Each node unpacks it on its disk, so its URIs have no credentials.
     """
-    experiment, sweep = _load(command)
+    experiment, sweep = command.settings
     if command.name == "walk-forward" or command.refit:
         experiment.require_market("--refit" if command.refit else command.name)
-    if parent := _local_parent(command):
+    if parent := command.parent:
         parent.check(experiment)
     sources = experiment.sources
     files = _data_files(sources.values())
@@ -137,7 +152,7 @@ def job_archive(command: Command, local_out: Path | None) -> bytes:
 
 def private_arguments(command: Command) -> list[str]:
     """Those that give the job back each credential that its archive leaves out."""
-    experiment, sweep = _load(command)
+    experiment, sweep = command.settings
     as_typed: dict[str, Any] = {"mode": "json", "context": {"credentials": True}}
     values = dict(_leaves(experiment.model_dump(exclude_unset=True, **as_typed)))
     if sweep:
@@ -152,19 +167,6 @@ def private_arguments(command: Command) -> list[str]:
         if place != without_credentials(place):
             arguments.append(f"{option}={place}")
     return arguments
-
-
-def _load(command: Command) -> tuple[Experiment, Sweep | None]:
-    overrides = parse_overrides(command.overrides)
-    if command.file is not None and command.name == "tune":
-        sweep = Sweep.load(command.file, overrides)
-        return sweep.experiment, sweep
-    return experiment_of(command.file, overrides, _local_parent(command)), None
-
-
-def _local_parent(command: Command) -> Parent | None:
-    source = command.start_from
-    return None if source is None or "://" in source else Parent.load(source)
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -209,14 +211,14 @@ def _tree(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
             yield f"{prefix}/{inner.as_posix()}", path
 
 
-def _check_size(files: Mapping[str, Path | bytes]) -> None:
+def _check_size(files: Files) -> None:
     """Spares the reading of data that no compression of prices would bring under the limit."""
     size = sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
     if size > 10 * MAX_BYTES:
         raise _too_large()
 
 
-def _archive(files: Mapping[str, Path | bytes]) -> bytes:
+def _archive(files: Files) -> bytes:
     """A zip file that depends on nothing but the names and contents."""
     _check_size(files)
     buffer = io.BytesIO()

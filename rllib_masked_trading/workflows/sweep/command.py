@@ -40,6 +40,7 @@ from rllib_masked_trading.workflows.storage.folders import (
     is_remote,
     output_folder,
 )
+from rllib_masked_trading.workflows.storage.resuming import check_fingerprint
 from rllib_masked_trading.workflows.sweep import resuming
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore, ranked
 from rllib_masked_trading.workflows.sweep.settings import Sweep
@@ -96,9 +97,9 @@ def tune(
     if refit:
         sweep.experiment.require_market("--refit")
     with output_folder(out, resume=resume) as folder:
-        fingerprint = None
+        earlier = None
         if not is_empty(folder.path):
-            sweep, fingerprint = resuming.resumed_sweep(folder.path, sweep, display(out))
+            sweep, earlier = resuming.resumed_sweep(folder.path, sweep, display(out))
         else:
             warn_of_unused_keys(sweep.examples(), "sweep")
         extremes = [*sweep.extremes(), *sweep.largest()]
@@ -106,8 +107,8 @@ def tune(
         shared = kind_of(sweep.experiment).load_for_sweep(sweep.experiment, extremes)
         if sweep.experiment.book:  # some of whose defaults follow from its bars
             sweep = replace(sweep, experiment=shared.experiment)
-        if fingerprint:
-            resuming.check_fingerprint(fingerprint, shared.fingerprint)
+        if earlier:
+            check_fingerprint(earlier, sweep.experiment, shared.fingerprint, shared.fingerprinted)
         show_notes(shared.notes, progress)
         if not (folder.path / output.SUMMARY).exists():  # else the test period has had its look
             try:
@@ -170,7 +171,7 @@ def _search(
             require_resources(bundles, "one trial")
         sweep.save(folder.path)
         if not (folder.path / resuming.RECORD).exists():
-            resuming.write_record(folder.path, sweep, shared.fingerprint)
+            resuming.record_sweep(folder.path, sweep, shared.fingerprint)
         if progress:
             print(f"Running {count(len(numbers), 'trial')} of {settings.trials}", flush=True)
         configs: list[trainable.Config] | searcher.Searcher

@@ -1,11 +1,10 @@
 """sweep.json: what a sweep began with, so that a resumed one runs the same trials."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import write_file
 from rllib_masked_trading.settings import Flat, apply_overrides, read_yaml
 from rllib_masked_trading.workflows.storage.resuming import (
     fixed_settings,
@@ -13,6 +12,7 @@ from rllib_masked_trading.workflows.storage.resuming import (
     read_record,
     refuse_changes,
     stored_settings,
+    write_record,
 )
 from rllib_masked_trading.workflows.sweep.settings import Sweep, SweepSettings
 
@@ -31,21 +31,20 @@ _V1_DEFAULTS = {
 }
 
 
-def write_record(folder: Path, sweep: Sweep, fingerprint: str) -> None:
+def record_sweep(folder: Path, sweep: Sweep, fingerprint: str) -> None:
     record = {
-        "format_version": FORMAT_VERSION,
         FINGERPRINT: fingerprint,
         **_own(sweep.settings),
         **fixed_settings(sweep.experiment.flat(), free=("walk_forward.",)),
         "defaults": _defaults(sweep),
     }
-    write_file(folder / RECORD, json.dumps(record, indent=1).encode())
+    write_record(folder / RECORD, FORMAT_VERSION, record)
 
 
-def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | None]:
-    """`sweep` with the earlier value of each key that it leaves unset; and the bars'
-    fingerprint, unless they are the same synthetic market, whose last bits vary with the CPU."""
-    record = read_record(folder / RECORD, "sweep", name, FORMAT_VERSION)
+def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, dict[str, Any]]:
+    """`sweep` with the earlier value of each key that it leaves unset, and its bars as a run's
+    record has them."""
+    record = read_record(folder / RECORD, "sweep", name, FORMAT_VERSION, FINGERPRINT)
     given = Experiment.parse(read_yaml(folder / "experiment.yaml"), name)
     data = given.model_dump(mode="json", include={"data", "walk_forward"}, exclude_unset=True)
     if "data" in data:
@@ -73,11 +72,7 @@ def resumed_sweep(folder: Path, sweep: Sweep, name: str) -> tuple[Sweep, str | N
     for algorithm in {trial.algorithm.name for trial in sweep.examples()}:
         refuse_changes(unset | defaults.get(algorithm, {}), newly_set, _ADVICE)
     read = {k.removeprefix("data."): v for k, v in stored.items() if k.startswith("data.")}
-    return sweep, None if experiment.data.makes_the_bars_of(read) else record[FINGERPRINT]
-
-
-def check_fingerprint(then: str, now: str) -> None:
-    refuse_changes({FINGERPRINT: then}, {FINGERPRINT: now}, _ADVICE)
+    return sweep, {"data_fingerprint": record[FINGERPRINT], "experiment": {"data": read}}
 
 
 def _own(settings: SweepSettings) -> Flat:

@@ -32,14 +32,12 @@ from rllib_masked_trading.evaluation.statistics.summary import analyse, json_rea
 from rllib_masked_trading.evaluation.tuning_dates import spans
 from rllib_masked_trading.evaluation.wording import count, number, percent
 from rllib_masked_trading.experiment import Experiment
-from rllib_masked_trading.files import write_file
 from rllib_masked_trading.plugin.distributed.capacity import require_resources
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.workflows.backtest import inside, origin_of
 from rllib_masked_trading.workflows.cluster import ray_session
 from rllib_masked_trading.workflows.storage import resuming
-from rllib_masked_trading.workflows.storage.checkpoints import check_fingerprint
 from rllib_masked_trading.workflows.storage.folders import (
     OutputFolder,
     default_out,
@@ -55,6 +53,7 @@ from rllib_masked_trading.workflows.train.warm_start import Parent
 
 FORMAT_VERSION = 1
 RECORD = "walk_forward.json"  # what it began with, so that a resumed one has the same folds
+FREE = ("run.tuned_on",)  # a resume may change it, as it changes no fold
 
 
 class Slot(NamedTuple):
@@ -95,11 +94,17 @@ def walk_forward(
     with output_folder(out, resume=resume) as folder:
         earlier = None
         if not is_empty(folder.path):
-            earlier, experiment = _resumed(folder.path, display(out), experiment)
+            path, keys = folder.path / RECORD, ("data_fingerprint", "experiment")
+            earlier = resuming.read_record(
+                path, "walk-forward", display(out), FORMAT_VERSION, *keys
+            )
+            experiment = resuming.resumed_experiment(earlier, experiment, FREE)
         shared, folds = checked_folds(experiment)
         experiment, bars = shared.experiment, shared.dataset.bars
         if earlier:
-            check_fingerprint(earlier, experiment, shared.fingerprint, shared.fingerprinted)
+            resuming.check_fingerprint(
+                earlier, experiment, shared.fingerprint, shared.fingerprinted
+            )
         else:
             warn_of_unused_keys([experiment], "walk-forward")
         show_notes(bars.notes, progress)
@@ -124,25 +129,6 @@ def walk_forward(
         summary = json.loads((folder.path / output.SUMMARY).read_bytes())
         record, report = read_record(folder.path), inside(out, output.REPORT)
     return WalkForwardResult(inside(out), summary, report, bars.notes, _record=record)
-
-
-def _write_record(folder: Path, experiment: Experiment, fingerprint: str) -> None:
-    record = {
-        "format_version": FORMAT_VERSION,
-        "data_fingerprint": fingerprint,
-        "experiment": experiment.model_dump(mode="json"),
-    }
-    write_file(folder / RECORD, json.dumps(record, indent=1).encode())
-
-
-def _resumed(folder: Path, name: str, experiment: Experiment) -> tuple[dict[str, Any], Experiment]:
-    """The record, and `experiment` with the earlier value of each key that it leaves unset."""
-    keys = ("data_fingerprint", "experiment")
-    record = resuming.read_record(folder / RECORD, "walk-forward", name, FORMAT_VERSION, *keys)
-    then = resuming.stored_settings(record["experiment"], RECORD)
-    advice = "Resume with the experiment.yaml in that folder, or start anew with another --out"
-    free = ("run.tuned_on",)  # it changes no fold
-    return record, experiment.inheriting(resuming.kept_settings(experiment, then, advice, free))
 
 
 def checked_folds(experiment: Experiment) -> tuple[MarketTask, list[Fold]]:
@@ -220,7 +206,9 @@ def _train(
         from rllib_masked_trading.workflows.sweep.trainable import run_trials
 
         require_resources(experiment.run.bundles(), "one fold")
-        _write_record(folder.path, experiment, shared.fingerprint)
+        stored = experiment.model_dump(mode="json")
+        record = {"data_fingerprint": shared.fingerprint, "experiment": stored}
+        resuming.write_record(folder.path / RECORD, FORMAT_VERSION, record)
         experiment.save(folder.path / "experiment.yaml")
         if progress:
             sizes = f"{count(len(folds) - 1, 'fold')} × {count(len(seeds), 'seed')}"

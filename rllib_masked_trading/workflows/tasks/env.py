@@ -23,7 +23,7 @@ from rllib_masked_trading.evaluation.report.output import History
 from rllib_masked_trading.evaluation.report.returns import summarise, write_returns
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
 from rllib_masked_trading.evaluation.wording import Summary
-from rllib_masked_trading.experiment import MAX_SAMPLE_VALUES, Experiment
+from rllib_masked_trading.experiment import Experiment, check_sample_size
 from rllib_masked_trading.masking.parts import children_of
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
 from rllib_masked_trading.policy.policy import Policy
@@ -136,11 +136,8 @@ class EnvTask:
                 f"dqn needs Discrete actions, not {layout.action_space}; use ppo or a2c"
             )
         size = gym.spaces.flatdim(self.spaces.observation.build()) + layout.parameter_size
-        if (values := size * run.envs * algorithm.rollout_length) > MAX_SAMPLE_VALUES:
-            raise UserError(
-                f"one runner's sample would hold {values:,} numbers, and the limit is "
-                f"{MAX_SAMPLE_VALUES:,}; lower run.envs or algorithm.rollout_length"
-            )
+        steps = run.envs * algorithm.rollout_length
+        check_sample_size(steps * size, "run.envs or algorithm.rollout_length")
         Network(box_space(self.spaces.observation.build()), layout, algorithm.architecture())
 
     def share(self) -> None:

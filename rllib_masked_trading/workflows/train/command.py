@@ -26,7 +26,7 @@ from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.store import write_policy
 from rllib_masked_trading.workflows.backtest import inside, origin_of, settings_of_run
 from rllib_masked_trading.workflows.cluster import ray_session
-from rllib_masked_trading.workflows.storage import checkpoints
+from rllib_masked_trading.workflows.storage import checkpoints, resuming
 from rllib_masked_trading.workflows.storage.folders import (
     OutputFolder,
     default_out,
@@ -94,7 +94,7 @@ def train(
     with output_folder(out, resume=resume) as folder:
         latest = _checkpoint_to_resume(folder.path) if resume else None
         if header := checkpoints.read_header(latest) if latest else None:
-            experiment = checkpoints.resumed_experiment(header, experiment)
+            experiment = resuming.resumed_experiment(header, experiment)
         else:
             warn_of_unused_keys([experiment], "run")
         if resume:
@@ -103,7 +103,7 @@ def train(
             parent.check(experiment)
         task = load_task(experiment)
         if header:
-            checkpoints.check_fingerprint(header, experiment, task.fingerprint, task.fingerprinted)
+            resuming.check_fingerprint(header, experiment, task.fingerprint, task.fingerprinted)
         if parent:
             task = parent.scaled(task)
             parent.warn_of_seen_test(task)

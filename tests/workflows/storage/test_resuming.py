@@ -6,7 +6,7 @@ import yaml
 
 from rllib_masked_trading import Experiment, UserError
 from rllib_masked_trading.market.settings import RuleSettings
-from rllib_masked_trading.workflows.storage import checkpoints
+from rllib_masked_trading.workflows.storage import checkpoints, resuming
 
 V1 = Path(__file__).parents[2] / "formats" / "v1"
 SOURCE = {"data": {"source": "bars.csv"}}
@@ -18,7 +18,7 @@ def header(overrides):
 
 
 def resumed(stored, overrides=None):
-    return checkpoints.resumed_experiment(stored, Experiment.load(SOURCE, overrides)).flat()
+    return resuming.resumed_experiment(stored, Experiment.load(SOURCE, overrides)).flat()
 
 
 def test_an_unset_key_of_any_section_keeps_the_checkpoints_value():
@@ -76,9 +76,7 @@ def test_each_key_since_version_1_has_its_value_of_that_time():
 def test_the_same_synthetic_market_resumes_whatever_the_cpu_made_of_its_last_bits():
     source = {"data.source": "synthetic:planted?seed=1"}
     stored = header(source) | {"data_fingerprint": "there"}
-    checkpoints.check_fingerprint(stored, Experiment.load(SOURCE, source), "here", "the data")
+    resuming.check_fingerprint(stored, Experiment.load(SOURCE, source), "here", "the data")
     for other in ({"data.source": "synthetic:planted"}, source | {"data.end": "2001-01-01"}):
         with pytest.raises(UserError, match="has changed"):
-            checkpoints.check_fingerprint(
-                stored, Experiment.load(SOURCE, other), "here", "the data"
-            )
+            resuming.check_fingerprint(stored, Experiment.load(SOURCE, other), "here", "the data")

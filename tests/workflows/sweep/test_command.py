@@ -24,7 +24,7 @@ from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.workflows.backtest import backtest
 from rllib_masked_trading.workflows.compare import compare
-from rllib_masked_trading.workflows.storage import checkpoints
+from rllib_masked_trading.workflows.storage import checkpoints, resuming
 from rllib_masked_trading.workflows.sweep import trainable
 from rllib_masked_trading.workflows.sweep.command import tune
 from rllib_masked_trading.workflows.sweep.outcomes import Outcome, TrialStore
@@ -130,10 +130,8 @@ def test_best_is_laid_out_as_a_run_that_can_be_resumed(swept):
     experiment = Experiment.load(best / "experiment.yaml")
     assert experiment.algorithm.lr == result.trials["algorithm.lr"][0]
     header = checkpoints.read_header(checkpoints.list_checkpoints(best)[-1])
-    assert checkpoints.resumed_experiment(header, experiment).flat() == experiment.flat()
-    checkpoints.check_fingerprint(
-        header, experiment, prepare(experiment.data).fingerprint, "the data"
-    )
+    assert resuming.resumed_experiment(header, experiment).flat() == experiment.flat()
+    resuming.check_fingerprint(header, experiment, prepare(experiment.data).fingerprint, "the data")
     assert len((best / "result.json").read_text().splitlines()) == 4
     tested = json.loads((best / "test" / "summary.json").read_text())
     assert tested["total_return"] == result.summary["total_return"]

@@ -5,7 +5,7 @@ import yaml
 
 from rllib_masked_trading import UserError
 from rllib_masked_trading.learning.settings import DEFAULTS
-from rllib_masked_trading.workflows.sweep.resuming import RECORD, resumed_sweep, write_record
+from rllib_masked_trading.workflows.sweep.resuming import RECORD, record_sweep, resumed_sweep
 from rllib_masked_trading.workflows.sweep.settings import Sweep
 
 NAMES = {"algorithm.name": {"choice": ["ppo", "a2c", "dqn"]}}
@@ -20,7 +20,7 @@ def begin(tmp_path):
         path.write_text(yaml.safe_dump({"experiment": "planted", "space": space}))
         sweep = Sweep.load(path, overrides)
         sweep.save(out)
-        write_record(out, sweep, "bars")
+        record_sweep(out, sweep, "bars")
 
         def resume(overrides=None, path=path):
             resumed = resumed_sweep(out, Sweep.load(path, overrides), "out")[0]
