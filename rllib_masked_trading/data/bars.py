@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rllib_masked_trading.errors import UserError
 
@@ -79,6 +80,13 @@ class Bars:
     def rows(self, symbol: int) -> slice:
         return slice(int(self.offsets[symbol]), int(self.offsets[symbol + 1]))
 
+    def symbol_at(self, row: int | np.integer) -> str:
+        return self.symbols[np.searchsorted(self.offsets, row, "right") - 1]
+
+    def by_row(self, of_symbols: ArrayLike) -> np.ndarray:
+        """Each symbol's value at each of its rows."""
+        return np.repeat(of_symbols, np.diff(self.offsets))
+
     @property
     def rolls(self) -> np.ndarray:
         """bool [rows]: whether a bar's contract is another than that of its symbol's bar before."""
@@ -89,8 +97,7 @@ class Bars:
     @property
     def is_future(self) -> np.ndarray:
         """bool [rows]."""
-        symbols = self.futures.symbols if self.futures else np.zeros(len(self.symbols), bool)
-        return symbols.repeat(np.diff(self.offsets))
+        return self.by_row(self.futures.symbols) if self.futures else np.zeros(len(self), bool)
 
     @property
     def unrolled(self) -> "Bars":

@@ -137,7 +137,7 @@ def by_calendar(
     """Each calendar and interval of these bars, with a mask of its rows."""
     kinds = list(zip(bars.calendars, intervals.tolist(), strict=False))
     for kind in dict.fromkeys(kinds):
-        rows = np.repeat([own == kind for own in kinds], np.diff(bars.offsets))
+        rows = bars.by_row([own == kind for own in kinds])
         if rows.any():
             yield *kind, rows
 

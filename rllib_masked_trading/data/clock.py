@@ -8,11 +8,11 @@ import numpy as np
 from rllib_masked_trading.data.bars import DAY, NO_ZONE, UNITS, Bars, bar_interval
 from rllib_masked_trading.errors import UserError
 
-WEEK = 7 * DAY
+SECOND, MINUTE, HOUR, WEEK = UNITS["s"], UNITS["m"], UNITS["h"], 7 * DAY
 LONGEST = 36_600 * DAY
 MONTHS = {31 * DAY: 1, 92 * DAY: 3, 366 * DAY: 12}  # by their longest
 TO_MONDAY = 3 * DAY  # 1970 began on a Thursday
-_UNITS = UNITS | {"min": UNITS["m"], "w": WEEK, "H": UNITS["h"], "D": DAY, "W": WEEK}
+_UNITS = UNITS | {"min": MINUTE, "w": WEEK, "H": HOUR, "D": DAY, "W": WEEK}
 _PART = re.compile(rf"(\d{{1,9}}) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))}) ?")
 
 
@@ -24,6 +24,17 @@ def wall_clock(time: np.ndarray, timezone: str) -> np.ndarray:
 
     instants = pd.DatetimeIndex(time.view("M8[us]"), tz="UTC")
     return instants.tz_convert(timezone).tz_localize(None).asi8
+
+
+def from_wall_clock(clock: np.ndarray, timezone: str) -> np.ndarray:
+    """The inverse, to within the hour in which the clocks change."""
+    near = 2 * clock - wall_clock(clock, timezone)
+    return clock + near - wall_clock(near, timezone)
+
+
+def weekday(clock: np.ndarray) -> np.ndarray:
+    """From 0 for Monday."""
+    return (clock + TO_MONDAY) % WEEK // DAY
 
 
 def check_zone(bars: Bars, timezone: str | None, *, by_hour: bool, by_day: bool) -> None:

@@ -41,7 +41,7 @@ def continuous(bars: Bars) -> Bars:
         return bars
     steps = np.append(1, 1 + gaps[:-1] / bars.close[1:])
     for row in np.flatnonzero((steps[1:] <= 0) | (gaps >= bars.close)[:-1])[:1] + 1:
-        symbol = bars.symbols[np.searchsorted(bars.offsets, row, "right") - 1]
+        symbol = bars.symbol_at(row)
         raise UserError(
             f"at {iso_time(bars.time[row])} the adj_close of {symbol or 'a future'} moves by "
             f"{bars.close[row] - bars.close[row - 1] + gaps[row - 1]:g}, which is more than its "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.data.clock import TO_MONDAY, wall_clock
+from rllib_masked_trading.data.clock import from_wall_clock, weekday
 from rllib_masked_trading.errors import UserError
 
 YEARS = (1800, 2200)  # within what the library's nanoseconds can hold
@@ -69,13 +69,14 @@ def _sessions(name: str, first_year: int, last_year: int) -> Sessions:
     # Any other date keeps, on the wall clock, the hours of the last ordinary session before it.
     usual = np.flatnonzero(~schedule.index.isin(calendar.early_closes.union(calendar.late_opens)))
     like = usual[np.maximum(recorded[usual].searchsorted(dates) - 1, 0)]
-    table = hours[like] + (_noon(dates, zone) - _noon(recorded[like], zone))[:, None]
+    noon, its_noon = (from_wall_clock(d * DAY + DAY // 2, zone) for d in (dates, recorded[like]))
+    table = hours[like] + (noon - its_noon)[:, None]
     inside = (recorded >= dates[0]) & (recorded <= dates[-1])
     table[recorded[inside] - dates[0]] = hours[inside]
 
     bounds = ((calendar.bound_min(), dates[0]), (calendar.bound_max(), dates[-1]))
     low, high = (int(own if bound is None else bound.value // 1000 // DAY) for bound, own in bounds)
-    weekly = np.isin(_weekday(dates), _weekday(recorded[-30:]))
+    weekly = np.isin(weekday(dates * DAY), weekday(recorded[-30:] * DAY))
     is_session = np.isin(dates, recorded) | (weekly & ((dates < low) | (dates > high)))
     starts, ends = table[is_session].reshape(-1, 2).T
     starts, ends = starts[starts < ends], ends[starts < ends]
@@ -98,12 +99,3 @@ def _calendar(name: str, start: Any, end: Any) -> Any:
     low, high = plain.bound_min() or start - year, plain.bound_max() or end + year
     start, end = max(min(start, high - year), low), min(max(end, low + year), high)
     return exchange_calendars.get_calendar(name, start=start, end=end)
-
-
-def _noon(dates: np.ndarray, zone: str) -> np.ndarray:
-    noon = dates * DAY + DAY // 2
-    return 2 * noon - wall_clock(noon, zone)
-
-
-def _weekday(dates: np.ndarray) -> np.ndarray:
-    return (dates + TO_MONDAY // DAY) % 7

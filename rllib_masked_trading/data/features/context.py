@@ -60,7 +60,7 @@ class Join(NamedTuple):
             )
 
     def _bar(self, row: int) -> str:
-        symbol = self.bars.symbols[np.searchsorted(self.bars.offsets, row, "right") - 1]
+        symbol = self.bars.symbol_at(row)
         return f"the bar {f'of {symbol} ' if symbol else ''}at {iso_time(self.bars.time[row])}"
 
     def _refusal(self, problem: str) -> FeatureError:

@@ -123,8 +123,7 @@ class UsersFunction:
         return values.ravel()
 
     def _bar(self, row: int) -> str:
-        symbol = self._bars.symbols[np.searchsorted(self._bars.offsets, row, "right") - 1]
-        return f"{symbol or 'the bar'} at {iso_time(self._bars.time[row])}"
+        return f"{self._bars.symbol_at(row) or 'the bar'} at {iso_time(self._bars.time[row])}"
 
     def _refusal(self, problem: str) -> FeatureError:
         return FeatureError(f"the feature {self._feature.name} {problem}", self._feature.of)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from rllib_masked_trading.data.bars import DAY
-from rllib_masked_trading.data.clock import TO_MONDAY, WEEK
+from rllib_masked_trading.data.clock import weekday
 from rllib_masked_trading.data.features.rolling import (
     earlier,
     fading_mean,
@@ -218,7 +218,7 @@ def time_of_day(clock: Array) -> Array:
 
 @feature("day_of_week", history=0, any_sign=True)
 def day_of_week(clock: Array) -> Array:
-    return ((clock + TO_MONDAY) % WEEK // DAY).astype(np.float64)
+    return weekday(clock).astype(np.float64)
 
 
 @feature("level", history=0, any_sign=True)

@@ -34,7 +34,7 @@ def slower_bars(bars: Bars, clock: np.ndarray, step: int, interval: Interval) ->
     ends = np.append(starts[1:], len(bars)) - 1
     offsets = np.append(own[bars.offsets[:-1]], len(starts))
     seen = own - ~closes
-    seen[seen < np.repeat(offsets[:-1], np.diff(bars.offsets))] = -1
+    seen[seen < bars.by_row(offsets[:-1])] = -1
     slower = replace(
         bars,
         offsets=offsets,

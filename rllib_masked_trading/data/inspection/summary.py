@@ -18,7 +18,8 @@ from rllib_masked_trading.data.bars import (
 )
 from rllib_masked_trading.data.dataset import check_periods, split_times
 from rllib_masked_trading.data.dataset.planning import checked_bars, plan_features
-from rllib_masked_trading.data.reading.context import with_context
+from rllib_masked_trading.data.futures import continuous
+from rllib_masked_trading.data.reading.context import with_series
 from rllib_masked_trading.data.reading.load import Reading, read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
@@ -35,7 +36,7 @@ def inspect(settings: DataSettings, reading: Reading | None = None) -> Facts:
     problems = [reading.problem] if reading.problem else []
     features, lookback = {}, None
     try:
-        bars = with_context(bars, reading.clocks, settings)
+        bars = with_series(continuous(bars), reading.clocks, settings)
         spec = plan_features(settings, bars)
         bars, lookback = checked_bars(spec, bars), spec.lookback
         for label, raw in zip(spec.labels, spec.raw(bars), strict=True):

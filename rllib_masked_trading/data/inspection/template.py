@@ -10,9 +10,9 @@ import yaml
 
 from rllib_masked_trading.credentials import without_credentials
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS
+from rllib_masked_trading.data.inspection.proposal import Proposal, propose
 from rllib_masked_trading.data.inspection.summary import inspect
 from rllib_masked_trading.data.locations import is_local
-from rllib_masked_trading.data.reading.cleaning.trading_hours import Proposal, propose
 from rllib_masked_trading.data.reading.load import read_source
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError

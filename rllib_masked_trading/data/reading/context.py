@@ -1,19 +1,31 @@
-"""Reading the series of `data.context`: bars, or one value a row, of any sign."""
+"""Reading the series of `data.context` and `account.fx`: bars, or one value a row, of any sign."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, PRICE_FLAGS, Bars, Context, Timing, bar_interval
+from rllib_masked_trading.data.bars import (
+    DAY,
+    FX_RATE,
+    PRICE_FLAGS,
+    Bars,
+    Context,
+    Timing,
+    bar_interval,
+    iso_time,
+)
 from rllib_masked_trading.data.clock import read_duration, wall_clock, whole_step
+from rllib_masked_trading.data.features.context import join
 from rllib_masked_trading.data.features.entries import read_features
-from rllib_masked_trading.data.reading.cleaning import adjustment, clocks, returns, validation
+from rllib_masked_trading.data.reading.cleaning import adjustment, clocks, validation
 from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.merging import brief, gather, tables
+from rllib_masked_trading.data.reading.formats.opening import source_tables
+from rllib_masked_trading.data.reading.merging import brief, sorted_rows
 from rllib_masked_trading.data.reading.times.stamps import DATES, Clock
-from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.settings import CONTEXT_LAYOUT, DataSettings
 from rllib_masked_trading.data.synthetic.markets import synthetic_bars
 from rllib_masked_trading.errors import UserError
 
@@ -22,26 +34,71 @@ MONTH = 28 * DAY
 _OWN_CLOCK = {"timezone", "delay", "stamped"}
 
 
-def with_context(bars: Bars, their_clocks: Sequence[Clock], settings: DataSettings) -> Bars:
-    if not settings.context:
-        return bars
+def with_series(bars: Bars, their_clocks: Sequence[Clock], settings: DataSettings) -> Bars:
+    """With its contexts, and with the column FX_RATE if there are exchange rates."""
+    notes, costs, contexts = list(bars.notes), dict(bars.costs), {}
+    if settings.fx:
+        each = [settings.currencies.get(symbol, settings.currencies[""]) for symbol in bars.symbols]
+        costs[FX_RATE] = np.ones(len(bars))  # for a symbol in the account's own money
+        as_contexts = settings.model_copy(update={"context": settings.fx})
+        for name in filter(each.__contains__, settings.fx):
+            rows = bars.by_row([own == name for own in each])
+            try:
+                rate = _checked(name, bars, their_clocks, as_contexts)
+                costs[FX_RATE][rows] = _known_rates(name, rate, bars, rows)
+            except UserError as error:
+                raise UserError(_as_rate(str(error))) from None
+            notes += [_as_rate(_as_context(name, note)) for note in rate.bars.notes]
     used = {feature.of for feature in read_features(settings.features)}
-    context, notes = {}, list(bars.notes)
     for name in settings.context:
-        try:
-            context[name], own = read_context(name, settings, bar_interval(bars) < DAY)
-        except UserError as error:
-            # The reader names settings of `data`, and this series has its own.
-            problem = settings.in_context_terms(name, str(error))
-            raise UserError(f"the context {name}: {problem}") from None
-        clocks.check_context(name, context[name], own, bars, their_clocks, settings)
-        notes += [settings.in_context_terms(name, note) for note in context[name].bars.notes]
+        contexts[name] = _checked(name, bars, their_clocks, settings)
+        notes += [_as_context(name, note) for note in contexts[name].bars.notes]
         if name not in used:
             notes.append(f"data.context: no feature is `of` {name}, so the policy does not see it")
-    return replace(bars, context=context, notes=tuple(notes))
+    return replace(bars, context=contexts, costs=costs, notes=tuple(notes))
 
 
-def read_context(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, list[Clock]]:
+def _as_context(name: str, message: str) -> str:
+    """The reader names keys of `data`, and this series has its own."""
+    keys = rf"(?<![\w/.])data\.(?=({'|'.join(CONTEXT_LAYOUT)}|stamped)\b)"
+    return re.sub(keys, lambda _: f"data.context.{name}.", message)
+
+
+def _as_rate(message: str) -> str:
+    return message.replace("data.context.", "account.fx.").replace("the context ", "account.fx.")
+
+
+def _known_rates(name: str, rate: Context, bars: Bars, rows: np.ndarray) -> np.ndarray:
+    """For each of those `rows`, the last that was known when the bar closed."""
+    for row in np.flatnonzero(rate.bars.close <= 0)[:1]:
+        raise UserError(f"the context {name}: {rate.where(row)} is no positive rate")
+    joined = join(name, replace(bars, context={name: rate}), whole_step(bar_interval(bars)))
+    if (early := rows & (joined.rows < 0)).any():
+        raise UserError(
+            f"the context {name} has no rate yet at {iso_time(bars.time[early].max())}: it starts "
+            f"with {rate.where(0)}. Add earlier rows, or leave those bars out with data.start"
+        )
+    joined = joined._replace(rows=np.where(rows, joined.rows, -1))
+    joined.check_age(0)
+    joined.check_short_bars()
+    return joined.of(rate.bars.close)[rows]
+
+
+def _checked(name: str, bars: Bars, theirs: Sequence[Clock], settings: DataSettings) -> Context:
+    """The context of that name, if its clocks agree with those of the bars."""
+    called, compared = f"the context {name}", settings.reader_version > 1
+    try:
+        context, own = _read(name, settings, bar_interval(bars) < DAY)
+        if compared and (problem := clocks.zoneless(own, theirs)):
+            raise UserError(problem)
+    except UserError as error:
+        raise UserError(f"{called}: {_as_context(name, str(error))}") from None
+    if compared:
+        clocks.check_beside(called, context.timing.step, own, bars, theirs, settings.timezone)
+    return context
+
+
+def _read(name: str, settings: DataSettings, intraday: bool) -> tuple[Context, list[Clock]]:
     reading, given = settings.context_reading(name), settings.context[name]
     files: list[str] = []
     own = [Clock(reading.source_name)]
@@ -82,13 +139,9 @@ def read_context(name: str, settings: DataSettings, intraday: bool) -> tuple[Con
 
 
 def _rows(settings: DataSettings) -> Rows:
-    rows, roles = gather(_naming_its_one_value(settings), every_column=False)
-    validation.sort(rows)
-    clocks.settle_stamps(rows, settings)
+    rows, roles = sorted_rows(_naming_its_one_value(settings), every_column=False)
     if problem := clocks.mismatch(rows.clocks, settings):
         raise UserError(problem)
-    validation.drop_duplicates(rows, settings)
-    returns.settle(rows, settings)
     notes = len(rows.notes)
     if rows.fields.keys() & {"open", "high", "low", "adj_close"} or settings.bad_prices == "drop":
         validation.complete_prices(rows, settings)
@@ -128,9 +181,9 @@ def _complete_values(rows: Rows) -> None:
 
 def _naming_its_one_value(settings: DataSettings) -> DataSettings:
     """Beside its times, a rate's table has one column, under any heading."""
-    for table, _ in tables(settings, []):
-        names = {i: name for i, name in enumerate(table.header) if name}
-        if len(names) == 2 and not table.tickers and not any(settings.roles.values()):
+    for table, _ in source_tables(settings, []):
+        names = {i: name for i, name in table.names.items() if name}
+        if len(names) == 2 and not table.header.tickers and not any(settings.roles.values()):
             time = next(iter(headings.time_columns(names)), min(names))
             (value,) = (name for i, name in names.items() if i != time)
             roles = {"timestamp": names[time], "close": value, "volume": None}

@@ -4,33 +4,21 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from rllib_masked_trading.data.bars import ADJUSTED, MAX_SYMBOLS, PRICES
-from rllib_masked_trading.data.reading.cleaning import selection, split_factors
-from rllib_masked_trading.data.reading.cleaning.rows import (
-    Rows,
-    and_more,
-    read_symbols,
-    rows_with_values,
-)
+from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, MAX_SYMBOLS, PRICES, SECTOR
+from rllib_masked_trading.data.reading.cleaning import selection
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.reading.columns import headings, unused, wide
-from rllib_masked_trading.data.reading.columns.layout import (
-    ALIAS,
-    DELISTING,
-    ID,
-    RETURN,
-    TEXTS,
-    Layout,
-)
+from rllib_masked_trading.data.reading.columns.headings import ALIAS, DELISTING, ID, RETURN
+from rllib_masked_trading.data.reading.columns.layout import Layout
 from rllib_masked_trading.data.reading.columns.vendors import SUSPENDED
 from rllib_masked_trading.data.reading.formats import cells
 from rllib_masked_trading.data.reading.formats.cells import SAMPLE, Column, numbers
 from rllib_masked_trading.data.reading.formats.tables import Table, check_size
-from rllib_masked_trading.data.reading.times import stamps
+from rllib_masked_trading.data.reading.times import ends, stamps
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -38,66 +26,48 @@ Columns = Mapping[int, Column]
 
 
 def table_rows(
-    table: Table, symbol: str, settings: DataSettings, notes: list[str], *, every_column: bool
+    table: Table, symbol: str, settings: DataSettings, *, every_column: bool
 ) -> tuple[list[Rows], dict[str, str]]:
     """The table's rows, in one part for each ticker that has its own columns, and the heading
     taken for each role. `symbol` names rows that the table does not."""
-    layouts = {
-        ticker: Layout.find(table.name, names, settings, every_column)
-        for ticker, names in wide.by_symbol(
-            table.name, table.header, table.tickers, settings
-        ).items()
-    }
-    if table.guessed:
-        notes.append(
-            f"{table.name}: no header, so read as {table.guessed.name}: "
-            f"{', '.join(table.header)}. data.header overrides this"
-        )
+    header = table.header
+    groups = wide.by_symbol(table.name, table.names, header.tickers, settings)
+    layouts = {t: Layout.find(table.name, own, settings, every_column) for t, own in groups.items()}
+    if vendor := header.guessed:
+        names = ", ".join(header.names)
+        table.note(f"no header, so read as {vendor.name}: {names}. data.header overrides this")
     if table.length:
-        notes.append(
-            f"{table.name}: further tables follow row {table.first_row + table.length - 1}, and "
-            "are not read. data.skip_rows chooses one of them"
+        table.note(
+            f"further tables follow row {table.first_row + table.length - 1}, and are not read. "
+            "data.skip_rows chooses one of them"
         )
-    columns = _read(table, [*layouts.values()], settings)
-    kept = {ticker: _kept(layout, columns, notes) for ticker, layout in layouts.items()}
-    for ticker in filter(None, layouts):
-        close = columns[layouts[ticker].roles["close"]]
-        if close.is_text and kept[ticker].any() and not close.matches(r"\d").any():
-            if not (settings.wide or table.tickers):
-                raise UserError(f"{table.name}: the column {ticker!r} has no numbers. {wide.WHICH}")
-            notes.append(f"{table.name}: {ticker} was skipped, since it has no numbers")
-            kept[ticker][:] = False
+    columns = _read(table, [*layouts.values()])
+    kept = {ticker: _kept(table, ticker, layout, columns) for ticker, layout in layouts.items()}
     mark = settings.decimal or cells.decimal_mark(
         columns[i].only(kept[ticker]) for ticker, layout in layouts.items() for i in layout.numeric
     )
-    sharing: dict[int, list[str]] = {}
+    sharing: dict[int, list[str]] = {}  # a column of times, which is parsed once
     for ticker in (ticker for ticker in layouts if kept[ticker].any()):
         sharing.setdefault(layouts[ticker].roles["timestamp"], []).append(ticker)
     parts = {}
     for tickers in sharing.values():
         first, any_kept = layouts[tickers[0]], np.logical_or.reduce([kept[t] for t in tickers])
         own = {i: columns[i].only(any_kept) for i in first.names if i in columns}
-        times, clock = stamps.table_times(table, first.names, first.roles, own, settings, notes)
+        times, clock = stamps.table_times(table, first.names, first.roles, own, settings)
         for ticker in tickers:
             layout, time = layouts[ticker], times
             if len(tickers) > 1:
                 own = {i: columns[i].only(kept[ticker]) for i in layout.names if i in columns}
                 time = times[kept[ticker][any_kept]]
-            rows = parts[ticker] = _rows(
-                table, layout, own, mark, ticker or symbol, settings, notes
-            )
-            heading = first.names[first.roles["timestamp"]]
-            rows.fields["time"], settled = stamps.as_starts(
-                table, clock, heading, time, rows["symbol"], settings, notes
-            )
-            rows.clocks.append(settled)
-            rows.otherwise = symbol if ticker and len(layouts) == 1 and not table.tickers else ""
+            rows = parts[ticker] = _rows(table, layout, own, mark, ticker or symbol)
+            _set_starts(rows, time, clock, first.names[first.roles["timestamp"]], settings)
+            rows.otherwise = symbol if ticker and len(layouts) == 1 and not header.tickers else ""
     if len(parts) > 1 and all("open" not in part.fields for part in parts.values()):
         wide.check_symbols(table.name, {t: part["close"] for t, part in parts.items()}, settings)
     return list(parts.values()), next(iter(layouts.values())).describe()
 
 
-def _read(table: Table, layouts: list[Layout], settings: DataSettings) -> Columns:
+def _read(table: Table, layouts: list[Layout]) -> Columns:
     numeric: set[int] = set()
     labels: set[int] = set()
     for layout in layouts:
@@ -105,60 +75,91 @@ def _read(table: Table, layouts: list[Layout], settings: DataSettings) -> Column
         labels.update(i for role, i in layout.roles.items() if role not in headings.VALUES)
         labels.update(headings.time_columns(layout.names), layout.optional.values(), layout.where)
         labels.update({*layout.adjustments.values(), *layout.statuses.values()} - numeric)
-        labels.update(unused.suspects(layout, settings))
+        labels.update(unused.suspects(layout))
     columns = table.read([*numeric, *labels], () if numeric & labels else numeric)
     check_size(table.name, len(columns[min(labels)].cells) * len(layouts))
     return columns
 
 
-def _kept(layout: Layout, columns: Columns, notes: list[str]) -> np.ndarray:
-    roles = layout.roles
+def _kept(table: Table, ticker: str, layout: Layout, columns: Columns) -> np.ndarray:
+    roles, close = layout.roles, columns[layout.roles["close"]]
     values = [columns[roles[role]] for role in (RETURN, DELISTING, *PRICES) if role in roles]
     labels = [columns[roles[role]] for role in ("timestamp", "symbol") if role in roles]
     labels += [columns[i] for i in headings.time_columns(layout.names)]  # `Total` may be there
-    kept = rows_with_values(labels, values, notes)
+    kept = selection.with_values(labels, values, table.notes)
     for position, allowed in layout.where.items():
-        kept &= selection.matching(columns[position], allowed, notes)
+        kept &= selection.matching(columns[position], allowed, table.notes)
+    if ticker and close.is_text and kept.any() and not close.matches(r"\d").any():
+        if not (layout.settings.wide or table.header.tickers):
+            raise UserError(f"{table.name}: the column {ticker!r} has no numbers. {wide.WHICH}")
+        table.note(f"{ticker} was skipped, since it has no numbers")
+        kept[:] = False
     return kept
 
 
-def _rows(
-    table: Table,
-    layout: Layout,
-    columns: Columns,
-    mark: str,
-    symbol: str,
-    settings: DataSettings,
-    notes: list[str],
-) -> Rows:
+def _rows(table: Table, layout: Layout, columns: Columns, mark: str, symbol: str) -> Rows:
     """All but the times."""
     roles = layout.roles
-    fields = _values(layout, columns, mark, settings)
+    fields = _values(layout, columns, mark)
     others = {}
-    for i in unused.suspects(layout, settings):
+    for i in unused.suspects(layout):
         with suppress(UserError):
-            others[i] = numbers(replace(columns[i], cells=columns[i].cells[:SAMPLE]), mark)
+            others[i] = numbers(columns[i].sample, mark)
     if others:
-        unused.ask(table.name, layout, {k: v[:SAMPLE] for k, v in fields.items()}, others, settings)
+        unused.ask(layout, {role: values[:SAMPLE] for role, values in fields.items()}, others)
     own = {name: numbers(columns[i], mark) for name, i in layout.required.items()}
     for name, i in layout.optional.items():
         with suppress(UserError):  # words, which nobody asked for
-            if i != roles["timestamp"] and not columns[i].missing().all():
+            if i != roles["timestamp"] and not columns[i].missing.all():
                 own[name] = numbers(columns[i], mark)
     for key, i in layout.statuses.items():
-        _forbid_trading(own, columns[i], SUSPENDED[key], notes)
+        if (suspended := _marked(columns[i], SUSPENDED[key])).any():
+            own |= {n: np.where(suspended, 0.0, own.get(n, 1.0)) for n in ("can_buy", "can_sell")}
+            why = f"since {columns[i].name} marks a suspension"
+            table.notes.append(f"{columns[i].where(suspended)}: nothing trades, {why}")
     fields["row"] = columns[roles["close"]].rows
     symbols, fields["symbol"] = [symbol], np.zeros(len(fields["row"]), np.int32)
     if "symbol" in roles:
         symbols, fields["symbol"] = read_symbols(columns[roles["symbol"]])
         symbols = list(map(_label, symbols)) if ALIAS in roles else symbols
     texts = {}
-    for key in roles.keys() & TEXTS:
+    for key in roles.keys() & {SECTOR, CONTRACT, ID, ALIAS}:
         if key == ID and pc.count_distinct(columns[roles[key]].cells).as_py() > MAX_SYMBOLS:
             continue  # it numbers the rows
         found, fields[key] = columns[roles[key]].distinct()
         texts[key] = list(map(_label, found))
     return Rows(fields, own, symbols, [table.name], tables=[table], texts=texts)
+
+
+def _marked(column: Column, marks: tuple[str, ...]) -> np.ndarray:
+    return column.map(lambda text: text.lower() in marks)
+
+
+def _set_starts(
+    rows: Rows, times: np.ndarray, clock: stamps.Clock, heading: str, settings: DataSettings
+) -> None:
+    """The times are moved back if the settings or the table's layout say that they are ends."""
+    (table,) = rows.tables
+    sign, sure = ("", True) if settings.stamped else ends.by_layout(table, heading, times, settings)
+    if settings.stamped == "end" or (sign and sure and settings.reader_version > 1):
+        rows.fields["time"] = ends.starts_of(table.name, times, rows["symbol"], table.notes, sign)
+        rows.clocks = [clock._replace(moved=bool(sign))]
+    else:
+        rows.fields["time"] = times
+        rows.clocks = [clock._replace(settled=sure and not sign, doubt=sign)]
+
+
+def read_symbols(column: Column) -> tuple[list[str], np.ndarray]:
+    symbols, which = column.distinct()
+    spelled = [unicodedata.normalize("NFKC", symbol) for symbol in symbols]
+    numbering = {symbol: i for i, symbol in enumerate(dict.fromkeys(spelled))}
+    symbols, which = list(numbering), np.array([numbering[s] for s in spelled], np.int32)[which]
+    if "" in symbols:
+        column.refuse(
+            which == symbols.index(""),
+            "is empty, so the row has no symbol; fill it in, or set data.roles.symbol",
+        )
+    return symbols, which
 
 
 def _label(text: str) -> str:
@@ -168,10 +169,9 @@ def _label(text: str) -> str:
     return re.sub(r"\D", "", number[1]) if number else text
 
 
-def _values(
-    layout: Layout, columns: Columns, mark: str, settings: DataSettings
-) -> dict[str, np.ndarray]:
-    roles, percent = layout.roles, settings.returns == "percent"
+def _values(layout: Layout, columns: Columns, mark: str) -> dict[str, np.ndarray]:
+    roles, settings = layout.roles, layout.settings
+    percent = settings.returns == "percent"
     fields = {
         role: cells.returns(columns[roles[role]], mark, percent=percent)
         for role in roles.keys() & {RETURN, DELISTING}
@@ -184,7 +184,7 @@ def _values(
         moves = [np.count_nonzero(np.diff(fields[name])) for name in (ADJUSTED, "close")]
         if 2 * moves[0] < moves[1] and ADJUSTED not in settings.roles:
             del fields[ADJUSTED]  # a flag or a factor
-    fields |= {key: split_factors.read(columns[i], mark) for key, i in layout.adjustments.items()}
+    fields |= {key: cells.ratios(columns[i], mark) for key, i in layout.adjustments.items()}
     for name, i in (roles | layout.adjustments).items() if settings.reader_version > 1 else ():
         if name in fields and name != "volume" and columns[i].is_float32:
             cells.restore_decimals(fields[name])
@@ -193,16 +193,3 @@ def _values(
             fields[name] = np.where(fields[name] == 0, np.nan, np.abs(fields[name]))
         fields.setdefault(RETURN, np.full(len(fields["close"]), np.nan))
     return fields
-
-
-def _forbid_trading(
-    flags: dict[str, np.ndarray], status: Column, marks: tuple[str, ...], notes: list[str]
-) -> None:
-    texts, which = status.distinct()
-    if (suspended := np.isin([text.lower() for text in texts], marks)[which]).any():
-        for name in ("can_buy", "can_sell"):
-            flags[name] = np.where(suspended, 0.0, flags.get(name, 1.0))
-        notes.append(
-            f"{status.file}, row {status.rows[suspended.argmax()]}{and_more(suspended)}: nothing "
-            f"trades, since {status.name} marks a suspension"
-        )

@@ -17,15 +17,14 @@ from rllib_masked_trading.data.reading.cleaning import (
     contracts,
     costs,
     renames,
-    returns,
+    selection,
     trading_hours,
     validation,
 )
 from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.context import with_context
-from rllib_masked_trading.data.reading.currencies import with_rates
-from rllib_masked_trading.data.reading.merging import brief, gather
+from rllib_masked_trading.data.reading.context import with_series
+from rllib_masked_trading.data.reading.merging import brief, sorted_rows
 from rllib_masked_trading.data.reading.times.stamps import Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.data.synthetic.markets import synthetic_bars
@@ -49,8 +48,7 @@ class Reading:
 def read_bars(settings: DataSettings) -> Bars:
     """The bars of `settings.source`, with its feature columns, flags, context and rates."""
     reading = read_source(settings, every_column=False)
-    bars = with_rates(continuous(_sound(reading)), reading.clocks, settings)
-    return with_context(bars, reading.clocks, settings)
+    return with_series(continuous(_sound(reading)), reading.clocks, settings)
 
 
 def load_bars(
@@ -75,10 +73,8 @@ def load_bars(
     elif bars.traded and (bars.traded["close"] != bars.close).any():
         columns[TRADED] = bars.traded["close"]
     if held := bars.futures:
-        is_future = np.repeat(held.symbols, np.diff(bars.offsets))
-        columns[ADJUSTED] = np.where(
-            is_future, held.adj_close, np.asarray(columns.get(ADJUSTED, np.nan))
-        )
+        of_shares = np.asarray(columns.get(ADJUSTED, np.nan))
+        columns[ADJUSTED] = np.where(bars.is_future, held.adj_close, of_shares)
         columns[CONTRACT] = pd.array([None, *held.names[1:]], "str").take(held.contract)
     frame = pd.DataFrame(columns | {k: v for k, v in bars.columns.items() if k not in columns})
     if bars.sector is not None:
@@ -91,7 +87,7 @@ def load_bars(
 
 def row_names(bars: Bars) -> dict[str, object]:
     """The first two columns of a table with a row for each bar."""
-    owners = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
+    owners = bars.by_row(np.arange(len(bars.symbols)))
     return {
         "timestamp": pd.DatetimeIndex(bars.time.view("datetime64[us]"), tz="UTC"),
         "symbol": pd.array(bars.symbols, "str").take(owners),
@@ -107,22 +103,17 @@ def _sound(reading: Reading) -> Bars:
 def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     if settings.source_name.startswith("synthetic:"):
         return _synthetic(settings)
-    rows, roles = gather(settings, every_column)
-    validation.sort(rows)
-    clocks.settle_stamps(rows, settings)
-    validation.drop_duplicates(rows, settings)
-    returns.settle(rows, settings)
+    rows, roles = sorted_rows(settings, every_column)
     misfit = trading_hours.hold_to_calendars(rows, settings)
     contracts.set_apart(rows, settings, roles["close"])
     validation.complete_prices(rows, settings)
     problem = validation.outside_range(rows, settings)
-    costs.fill_blanks(rows, settings)
     validation.close_column_gaps(rows, settings)
-    costs.check_costs(rows, settings)
+    charges = costs.set_apart(rows, settings)
     if not len(rows):
         raise UserError(f"{settings.source_name} has no bars left: {rows.notes[-1]}")
     validation.complete_volume(rows)
-    closes = _end_closes(rows)
+    closes = rows["close"][np.stack(rows.ends(), axis=1)]
     renamed = renames.unsettled(rows, settings)
     # An open that does not belong to its bar shows no jump.
     traded, splits, jumps = adjustment.adjust(rows, settings, seek_jumps=not problem)
@@ -130,19 +121,14 @@ def read_source(settings: DataSettings, *, every_column: bool) -> Reading:
     problem = problem or misfit or clocks.mismatch(rows.clocks, settings)
     if "symbol" not in roles:
         problem = problem or anomalies.pieces_as_symbols(rows, settings)
-    problem = problem or renamed
-    cost_columns = costs.set_apart(rows, settings)
-    bars = replace(
-        rows.bars(settings.trusted_columns), costs=cost_columns, traded=traded, splits=splits
-    )
-    bars = replace(bars, loose_wicks=_LOOSE in getattr(settings.source, "attrs", ()))
+    bars = replace(rows.bars(settings.trusted_columns), costs=charges, traded=traded, splits=splits)
     bars = trading_hours.with_calendars(clocks.with_clocks(bars, rows.clocks, settings), settings)
     rows.notes += anomalies.look_ahead(bars, settings)
     rows.notes += anomalies.survivors(rows, settings.source_name)
     rows.notes += anomalies.respelled_symbols(rows, settings.source_name)
-    return Reading(
-        replace(bars, notes=brief(rows.notes)), roles, closes, problem, rows.clocks, jumps
-    )
+    loose = _LOOSE in getattr(settings.source, "attrs", ())
+    bars = replace(bars, loose_wicks=loose, notes=brief(rows.notes))
+    return Reading(bars, roles, closes, problem or renamed, rows.clocks, jumps)
 
 
 def _synthetic(settings: DataSettings) -> Reading:
@@ -154,22 +140,17 @@ def _synthetic(settings: DataSettings) -> Reading:
         if name not in bars.columns:
             raise headings.no_column(settings.source, dict(enumerate(bars.columns)), name, setting)
     fields = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
-    fields["symbol"] = np.repeat(np.arange(len(bars.symbols)), np.diff(bars.offsets))
+    fields["symbol"] = bars.by_row(np.arange(len(bars.symbols)))
     rows = Rows(fields, bars.columns, list(bars.symbols), [])
     if held := bars.futures:
         if not all((settings.futures or {}).values()):
             raise UserError(f"{settings.source} has only futures; set account.future to true")
-        fields[IN_POINTS] = np.where(held.symbols[fields["symbol"]], held.adj_close, np.nan)
+        fields[IN_POINTS] = np.where(bars.is_future, held.adj_close, np.nan)
         fields[CONTRACT], rows.texts[CONTRACT] = held.contract, list(held.names)
-    validation.select(rows, settings)
-    validation.check_selection(settings, set(bars.symbols), len(rows))
-    costs.check_costs(rows, settings)
+    selection.select(rows, settings)
+    selection.check_selection(settings, set(bars.symbols), len(rows))
     charges = costs.set_apart(rows, settings)
     selected = rows.bars([*rows.columns, *settings.trusted_columns])
     selected = replace(selected, costs=charges, loose_wicks=bars.loose_wicks)
-    return Reading(selected, {}, _end_closes(rows), None, [Clock(settings.source)])
-
-
-def _end_closes(rows: Rows) -> np.ndarray:
-    offsets = rows.offsets()
-    return rows["close"][np.stack([offsets[:-1], offsets[1:] - 1], axis=1)]
+    closes = rows["close"][np.stack(rows.ends(), axis=1)]
+    return Reading(selected, {}, closes, None, [Clock(settings.source)])

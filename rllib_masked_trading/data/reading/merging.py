@@ -1,27 +1,36 @@
 """The rows of all of a source's tables, put together."""
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from rllib_masked_trading.data.reading.cleaning import renames, validation
-from rllib_masked_trading.data.reading.cleaning.rows import Rows
-from rllib_masked_trading.data.reading.columns.layout import ALIAS, ID
-from rllib_masked_trading.data.reading.extraction import table_rows
-from rllib_masked_trading.data.reading.formats.opening import open_tables
-from rllib_masked_trading.data.reading.formats.sources import file_symbols, find_files
-from rllib_masked_trading.data.reading.formats.tables import (
-    EmptyFileError,
-    Table,
-    check_size,
-    frame_table,
+from rllib_masked_trading.data.reading.cleaning import (
+    clocks,
+    renames,
+    returns,
+    selection,
+    validation,
 )
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
+from rllib_masked_trading.data.reading.columns.headings import ALIAS, ID
+from rllib_masked_trading.data.reading.extraction import table_rows
+from rllib_masked_trading.data.reading.formats.opening import source_tables
+from rllib_masked_trading.data.reading.formats.tables import check_size
 from rllib_masked_trading.data.settings import DataSettings
 
 ALIKE_NOTES = 3  # a folder of a thousand files would otherwise say the same a thousand times
+
+
+def sorted_rows(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, str]]:
+    """One for each symbol and start, and the heading taken for each role in the first table."""
+    rows, roles = gather(settings, every_column)
+    validation.sort(rows)
+    clocks.settle_stamps(rows, settings)
+    validation.drop_duplicates(rows, settings)
+    returns.settle(rows, settings)
+    return rows, roles
 
 
 def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, str]]:
@@ -30,15 +39,16 @@ def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, 
     symbols: set[str] = set()
     roles: dict[str, str] = {}
     count, dates_only = 0, settings.model_copy(update={"symbols": None})
-    for table, symbol in tables(settings, notes):
-        found, described = table_rows(table, symbol, settings, notes, every_column=every_column)
+    for table, symbol in source_tables(settings, notes):
+        found, described = table_rows(table, symbol, settings, every_column=every_column)
+        notes += table.notes
         roles = roles or described
         if not found:
             notes.append(f"{table.name}: no bars")
         for part in found:
             symbols.update(part.symbols)
             renamed = ID in part.fields or settings.renames  # and so known only when all are read
-            validation.select(part, dates_only if renamed else settings)
+            selection.select(part, dates_only if renamed else settings)
             count += len(part)
             check_size(settings.source_name, count)
             parts += [part] if len(part) else []
@@ -47,13 +57,13 @@ def gather(settings: DataSettings, every_column: bool) -> tuple[Rows, dict[str, 
         for part in parts:
             part.symbols = [part.otherwise]
     symbols.update(filter(None, settings.renames.values()))
-    validation.check_selection(settings, symbols, count, notes)
+    selection.check_selection(settings, symbols, count, notes)
     rows = Rows.join(parts)
     rows.notes = notes
     if settings.renames or rows.fields.keys() & {ID, ALIAS}:
         renames.join(rows, settings)
-        validation.select(rows, settings)
-        validation.check_selection(settings, set(rows.symbols), len(rows))
+        selection.select(rows, settings)
+        selection.check_selection(settings, set(rows.symbols), len(rows))
     return rows, roles
 
 
@@ -66,23 +76,6 @@ def _share_a_heading(parts: list[Rows]) -> bool:
         if 2 * np.count_nonzero(one["close"][i] != other["close"][j]) > len(i):
             return True
     return False
-
-
-def tables(settings: DataSettings, notes: list[str]) -> Iterator[tuple[Table, str]]:
-    """Each table, with the symbol that its rows get if it names none."""
-    if not isinstance(settings.source, str):
-        yield frame_table(settings.source), settings.symbol or "bars"
-        return
-    files, passed_over = find_files(settings.source)
-    notes += passed_over
-    for file, symbol in zip(files, file_symbols(files), strict=True):
-        try:
-            for table in open_tables(file, settings, notes):
-                yield table, settings.symbol or table.symbol or symbol
-        except EmptyFileError:
-            if len(files) == 1:
-                raise
-            notes.append(f"{file.name}: skipped, since it is empty")
 
 
 def brief(notes: list[str]) -> tuple[str, ...]:

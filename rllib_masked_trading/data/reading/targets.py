@@ -3,35 +3,24 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from rllib_masked_trading.data.bars import DAY, Bars, iso_time, symbol_intervals
-from rllib_masked_trading.data.reading.cleaning.rows import read_symbols, rows_with_values
 from rllib_masked_trading.data.reading.columns import headings
+from rllib_masked_trading.data.reading.extraction import read_symbols
 from rllib_masked_trading.data.reading.formats.cells import Column, decimal_mark, numbers
-from rllib_masked_trading.data.reading.formats.opening import open_tables
-from rllib_masked_trading.data.reading.formats.sources import find_files
+from rllib_masked_trading.data.reading.formats.opening import only_table
 from rllib_masked_trading.data.reading.formats.tables import Table, frame_table
-from rllib_masked_trading.data.reading.times.stamps import table_times
+from rllib_masked_trading.data.reading.records import read_records
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 TOLERANCE = 1e-4  # 0.3333 means a third
 
 Targets: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series
-
-
-class _Targets(NamedTuple):
-    """The file's rows. Its columns are kept for the messages, which quote them."""
-
-    time: Column
-    target: Column
-    symbol: Column | None
-    times: np.ndarray  # int64 microseconds
-    levels: np.ndarray
 
 
 def read_targets(
@@ -42,17 +31,21 @@ def read_targets(
 
     A row without a symbol applies to every symbol that has a bar at its time.
     """
-    # Only what says how this user writes dates carries over; the rest describes the bars' file.
     if not isinstance(source, str | os.PathLike | pd.DataFrame | pd.Series):
         raise UserError(f"targets must be a file, a DataFrame or a Series, not {type(source)}")
+    # Only what says how this user writes dates carries over; the rest describes the bars' file.
     dates = {"timezone": settings.timezone, "date_order": settings.date_order}
     own = DataSettings.parse({"source": source, **dates})
     try:
-        table = _file_table(own) if isinstance(own.source, str) else _pandas_table(source, bars)
-        time, target, symbol, times, levels = _read(table, own)
+        framed = not isinstance(own.source, str)
+        table = _pandas_table(source, bars) if framed else only_table(own, "--targets")
+        of, times = read_records(table, own, ["target"], {}, "symbol")
+        time, target, symbol = of["timestamp"], of["target"], of.get("symbol")
+        levels = numbers(target, decimal_mark([target]))
     except UserError as error:
         raise UserError(_for_targets(str(error))) from None
-    if bars.moved_back and len(times) and np.isin(times, _ends(bars)).all():
+    intervals = symbol_intervals(bars)
+    if bars.moved_back and len(times) and np.isin(times, bars.time + bars.by_row(intervals)).all():
         raise UserError(
             f"the times of {settings.source_name} were moved back from each bar's end to its "
             "start, and those of the targets could be either. Give each target its bar's start, "
@@ -66,8 +59,8 @@ def read_targets(
     nearest_levels = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, levels)]
     wanted = nearest_levels if (np.abs(levels - nearest_levels) <= TOLERANCE).all() else levels
     matched = np.zeros(len(times), bool)
-    daily = symbol_intervals(bars) == DAY if bars.calendars else np.zeros(len(bars.symbols), bool)
-    rows_of = list(_rows_of_symbols(symbol, bars, len(times)))
+    daily = (intervals == DAY) & bool(bars.calendars)
+    rows_of = _rows_of_symbols(symbol, bars, len(times))
     for owner, rows in enumerate(rows_of):
         span = bars.rows(owner)
         stamps = bars.calendars[owner].stamps(times[rows], DAY) if daily[owner] else times[rows]
@@ -97,20 +90,6 @@ def read_targets(
     return asked
 
 
-def _ends(bars: Bars) -> np.ndarray:
-    return bars.time + np.repeat(symbol_intervals(bars), np.diff(bars.offsets))
-
-
-def _file_table(settings: DataSettings) -> Table:
-    files, _ = find_files(settings.source)
-    if len(files) > 1:
-        raise UserError(f"--targets takes one file, but {settings.source_name} names {len(files)}")
-    table, *others = open_tables(files[0], settings, [])
-    if others:
-        raise UserError(f"--targets takes one sheet, but {settings.source_name} has several")
-    return table
-
-
 def _pandas_table(given: pd.DataFrame | pd.Series, bars: Bars) -> Table:
     """With a file's columns. A Series that is named after a symbol is that symbol's alone."""
     symbols = {symbol.casefold() for symbol in bars.symbols}
@@ -135,26 +114,6 @@ def _pandas_table(given: pd.DataFrame | pd.Series, bars: Bars) -> Table:
         if sum(timed := [kind.startswith("date") for kind in kinds]) == 1:
             frame = frame.rename_axis(["timestamp" if one else "symbol" for one in timed])
     return replace(frame_table(frame), name="targets")
-
-
-def _read(table: Table, settings: DataSettings) -> _Targets:
-    names = dict(enumerate(table.header))
-    roles = headings.find_roles(table.name, names, dict.fromkeys(headings.VALUES))
-    if not {"timestamp", "target"} <= roles.keys():
-        raise UserError(
-            f"{table.name} needs the header timestamp,target (and optionally symbol), but has "
-            f"{headings.listing(table.header)}"
-        )
-    columns = table.read([*roles.values(), *headings.time_columns(names)])
-    labels = [columns[roles[role]] for role in ("timestamp", "symbol") if role in roles]
-    kept = rows_with_values(labels, [columns[roles["target"]]], [])
-    columns = {position: column.only(kept) for position, column in columns.items()}
-    time, target = columns[roles["timestamp"]], columns[roles["target"]]
-    symbol = columns[roles["symbol"]] if "symbol" in roles else None
-    if not kept.any():
-        return _Targets(time, target, symbol, np.zeros(0, np.int64), np.zeros(0))
-    times, _ = table_times(table, names, roles, columns, settings, [])
-    return _Targets(time, target, symbol, times, numbers(target, decimal_mark([target])))
 
 
 def _for_targets(message: str) -> str:

@@ -1,22 +1,12 @@
 """The `data` section of an experiment."""
 
-import codecs
-import os
-import re
 import zoneinfo
 from collections.abc import Collection, Mapping
-from datetime import date, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainSerializer, field_serializer, model_validator
 
 from rllib_masked_trading.credentials import without_secrets
 from rllib_masked_trading.data.bars import FLAG_DEFAULTS, MAX_BARS, MEMBERSHIP
@@ -24,94 +14,36 @@ from rllib_masked_trading.data.calendars import read_setting
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.data.features.entries import MAX_WINDOW, Entries, read_features
 from rllib_masked_trading.data.locations import absolute
+from rllib_masked_trading.data.settings import values
+from rllib_masked_trading.data.settings.values import Names
 from rllib_masked_trading.data.synthetic.markets import SyntheticMarket
 from rllib_masked_trading.settings import Flat, Section
 
 MAX_COLUMNS = 256
 MAX_CONTEXTS = 32
 FIRST_FEATURES = ("returns", "volatility", "range", "volume")
-# A context's own keys, and those of `data` that it may have to say how it is read.
-_TIMING = ("delay", "max_age", "stamped")
-_LAYOUT = (
+# The keys of `data` that a context may have, to say how it is read.
+CONTEXT_LAYOUT = (
     *("source", "symbols", "separator", "encoding", "skip_rows", "header", "roles", "decimal"),
     *("date_order", "time_format", "timezone", "adjust", "duplicates", "bad_prices"),
     *("outside_range", "where", "jumps", "returns", "wide"),
 )
-JUMP_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_CONTEXT_KEYS = ("delay", "max_age", "stamped", *CONTEXT_LAYOUT)
 
-Role = Literal[
-    "timestamp",
-    "time",
-    "symbol",
-    "open",
-    "high",
-    "low",
-    "close",
-    "adj_close",
-    "volume",
-    "contract",
-    "id",
-]
-
-
-def _listed(value: object) -> object:
-    """`--set data.columns=rsi` means a list of one, and YAML reads the ticker 7203 as a number."""
-    items = [value] if isinstance(value, str | int) else value
-    if not isinstance(items, list | tuple):
-        return value
-    names = [str(item) if type(item) is int else item for item in items]
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"{name!r} is listed twice")
-    return names
-
-
-def _moment(value: object) -> object:
-    if isinstance(value, date | None):
-        return value
-    try:
-        return datetime.fromisoformat(str(value))
-    except ValueError:
-        raise ValueError(f"{value!r} is not a date written like 2024-01-31") from None
-
-
-def _share_or_moment(value: object) -> object:
-    try:
-        share = float(str(value))
-    except ValueError:
-        return _moment(value or "")
-    if not 0 <= share < 1:
-        raise ValueError(f"{value} is neither a fraction under 1 (0.15) nor a date (2024-01-31)")
-    return share
-
-
-def _jumps(value: object) -> object:
-    if not isinstance(value, Mapping):
-        if value not in ("adjust", "real", None):
-            raise ValueError(f"write adjust or real, not {value!r:.60}")
-        return value
-    for key, answer in value.items():
-        day = str(key).rpartition(" ")[2]
-        dated = JUMP_DAY.fullmatch(day) and _moment(day)
-        ratio = dated and type(answer) in (int, float) and 1e-9 < answer < 1e9
-        if not (ratio or answer in ("adjust", "real")):
-            raise ValueError(
-                f"{key} is {answer!r:.60}; write adjust or real, or after a date the new shares "
-                "for one old"
-            )
-    return {str(key): answer for key, answer in value.items()}
+Price = Literal["open", "high", "low", "close", "adj_close"]
+Role = Literal["timestamp", "time", "symbol", Price, "volume", "contract", "id"]
 
 
 def _context(value: object) -> object:
     given = dict(value) if isinstance(value, Mapping) else {"source": value}
     for key in given:
-        if key not in (*_TIMING, *_LAYOUT):
-            raise ValueError(f"unknown key {key!r}; a context takes {', '.join(_TIMING + _LAYOUT)}")
+        if key not in _CONTEXT_KEYS:
+            raise ValueError(f"unknown key {key!r}; a context takes {', '.join(_CONTEXT_KEYS)}")
     for key in given.keys() & {"delay", "max_age"}:
         read_duration(given[key])
     if given.get("stamped", "start") not in ("start", "end"):
         raise ValueError(f"stamped is start or end, not {given['stamped']!r:.60}")
-    layout = DataSettings.parse({key: given[key] for key in given if key in _LAYOUT})
+    layout = DataSettings.parse({key: given[key] for key in given if key in CONTEXT_LAYOUT})
     return given | layout.model_dump(exclude_unset=True)
 
 
@@ -126,19 +58,15 @@ Series = Annotated[
     dict[str, Annotated[dict[str, Any], BeforeValidator(_context)]],
     PlainSerializer(_names_of_sources, when_used="json"),
 ]
-Jumps = Annotated[str | dict[str, str | float] | None, BeforeValidator(_jumps)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Moment = Annotated[datetime | None, BeforeValidator(_moment)]
-Cut = Annotated[float | datetime, BeforeValidator(_share_or_moment)]
 
 
 class SplitSettings(Section):
     """Training comes first, then validation, then test. Every symbol is cut at the same times."""
 
-    validation: Cut = 0.15
+    validation: values.Cut = 0.15
     """The period that selects the best checkpoint, as a fraction of the time span or a start
     date."""
-    test: Cut = 0.15
+    test: values.Cut = 0.15
     """The held-out period that is reported, as a fraction of the time span or a start date."""
 
     @model_validator(mode="after")
@@ -168,7 +96,7 @@ class DataSettings(Section):
         "off_calendar": "error",
     }
 
-    source: Any  # str or DataFrame; naming the latter would import pandas with the settings
+    source: values.Source
     """A [file](data.md#sources), a folder, a glob, a URI such as `s3://bucket/bars`,
     `sample:sp500`, `sample:nasdaq`, `synthetic:planted`, `synthetic:random-walk`,
     `synthetic:panel`, `synthetic:costly` or `synthetic:futures`. From Python, a DataFrame."""
@@ -182,7 +110,7 @@ class DataSettings(Section):
     calendar: Annotated[str | dict[str, str] | None, BeforeValidator(read_setting)] = None
     """The exchange's [calendar](calendars.md), such as `XNYS`, or one for each symbol:
     `{SONY: XTKS, default: XNYS}`. It gives each bar its true open and close."""
-    exchange_timezone: str | None = None
+    exchange_timezone: values.Zone | None = None
     """The time zone in which days begin, for resampled bars and time-of-day features. Default:
     `rules.timezone` if that is not UTC, else `data.timezone`."""
     book_columns: bool = False
@@ -204,9 +132,9 @@ class DataSettings(Section):
     where: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default={})
     """Keep only rows in which each given column has the given value, or one from a list, such as
     `{publisher_id: 41}`."""
-    start: Moment = None
+    start: values.Moment = None
     """Keep only bars at or after this time."""
-    end: Moment = None
+    end: values.Moment = None
     """Keep only bars before this time."""
     cost_columns: dict[str, str] = Field(default={}, exclude=True, repr=False)
     """No setting: a copy of `AccountSettings.columns`, for the reader."""
@@ -220,16 +148,16 @@ class DataSettings(Section):
     currencies: dict[str, str | None] = Field(default={}, exclude=True, repr=False)
     """No setting: `account.currency`, in the form of `futures`."""
 
-    separator: str | None = Field(default=None, min_length=1, max_length=1)
+    separator: values.Separator = None
     """The character between fields; write `tab` for a tab. Default: detected from the file."""
-    encoding: str = "utf-8"
+    encoding: values.Encoding = "utf-8"
     """The encoding of a text file, such as `utf-16` or `cp1252`."""
     skip_rows: int | None = Field(default=None, ge=0, le=MAX_BARS)
     """The number of lines above the header, or above the first bar if there is no header. Default:
     detected from the file."""
     header: Names | None = None
     """The names of the columns, in order, for a file that has no header."""
-    roles: dict[Role, str | None] = Field(default={})
+    roles: Annotated[dict[Role, str | None], values.AS_TEXT] = Field(default={})
     """Which column holds what, such as `{close: Last, timestamp: Day}`. `time` is a separate
     column for the time of day, and `id` stays the same when a ticker is renamed. `null` ignores a
     column that was recognised."""
@@ -239,19 +167,19 @@ class DataSettings(Section):
     returns: Literal["percent", "fraction", None] = None
     """Set this if the table holds [returns](data.md#returns) in this unit. They are compounded into
     prices that start at 100."""
-    renames: dict[str, str | None] = Field(default={})
+    renames: Annotated[dict[str, str | None], values.AS_TEXT] = Field(default={})
     """Tickers that were [renamed](data.md#renamed-tickers), such as `{FB: META}`. Map a ticker to
     `null` if it really was delisted."""
     symbol: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The symbol for files that have no symbol column. Default: taken from each file's name."""
-    decimal: Literal[".", ",", None] = None
+    decimal: Annotated[Literal[".", ",", None], values.BY_NAME] = None
     """The decimal mark; write `point` or `comma` on a command line."""
     date_order: Literal["day-first", "month-first", "year-first", None] = None
     """How to read a date such as 01/02/2024."""
     time_format: str | None = None
     """A `strptime` format for the times, or the unit of numeric ones: `s`, `ms`, `us`, `ns`
     since 1970, or `excel` for a spreadsheet's day numbers."""
-    timezone: str = "UTC"
+    timezone: values.Zone = "UTC"
     """The time zone of timestamps that have none, such as `America/New_York`. Such intraday
     timestamps need it when they are combined with a series that has a zone."""
     stamped: Literal["start", "end", None] = None
@@ -260,7 +188,7 @@ class DataSettings(Section):
     adjust: bool = True
     """Adjust prices for [splits and dividends](data.md#splits-and-dividends), where an adjusted
     close or another column shows them."""
-    jumps: Jumps = None
+    jumps: values.Jumps = None
     """How to treat a price jump that looks like a split: `adjust` if it is a split, or `real` if
     the price really moved. You can answer by symbol, date or both: `{ACME 2020-08-31: adjust, BUST:
     real}`."""
@@ -281,14 +209,6 @@ class DataSettings(Section):
     """Leave this unset. A stored run [records its version](data.md#stored-runs), so that it always
     reads the bars that it was trained on."""
 
-    @field_validator("source")
-    @classmethod
-    def _text_or_frame(cls, value: object) -> object:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if not (value.strip() if isinstance(value, str) else hasattr(value, "iloc")):
-            raise ValueError(f"give a path, a URI or sample:sp500, not {value!r:.80}")
-        return value
-
     @field_serializer("source", when_used="json")
     def _name_of_source(self, value: object) -> str:
         return value if isinstance(value, str) else self.source_name
@@ -302,43 +222,6 @@ class DataSettings(Section):
                     + (", ".join(self.context) or f"nothing; add {{{feature.of}: FILE}} there")
                 )
         return self
-
-    @field_validator("separator", "decimal", mode="before")
-    @classmethod
-    def _named_character(cls, value: object) -> object:
-        names = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
-        return names.get(value, value) if isinstance(value, str) else value
-
-    @field_validator("separator")
-    @classmethod
-    def _usable_separator(cls, value: str | None) -> str | None:
-        if value and (value in '"\r\n\0' or not value.isascii()):
-            raise ValueError(f"{value!r} cannot separate fields")
-        return value
-
-    @field_validator("roles", "renames", mode="before")
-    @classmethod
-    def _names_are_text(cls, value: object) -> object:
-        if not isinstance(value, Mapping):
-            return value
-        return {str(key): str(name) if type(name) is int else name for key, name in value.items()}
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, value: str) -> str:
-        try:
-            "".encode(value)
-        except LookupError:
-            raise ValueError(f"unknown encoding {value!r}; try utf-16 or cp1252") from None
-        return codecs.lookup(value).name
-
-    @field_validator("timezone", "exchange_timezone")
-    @classmethod
-    def _known_zone(cls, value: str | None) -> str | None:
-        try:
-            return value if value is None or value == "UTC" else zoneinfo.ZoneInfo(value).key
-        except (KeyError, ValueError, OSError):
-            raise ValueError(f"unknown zone {value!r}; use one like America/New_York") from None
 
     @property
     def source_name(self) -> str:
@@ -360,10 +243,7 @@ class DataSettings(Section):
         return (*FLAG_DEFAULTS, *([MEMBERSHIP] if self.book_columns else []))
 
     def for_book(self) -> Self:
-        """With `book_columns`, which still counts as unset."""
-        settings = self.model_copy()
-        settings.__dict__["book_columns"] = True
-        return settings
+        return self.for_account(book_columns=True)
 
     def shareable(self) -> dict[str, Any]:
         """These settings as JSON, less any credentials in the URI. Its other options stay."""
@@ -400,7 +280,7 @@ class DataSettings(Section):
 
     def context_reading(self, name: str) -> "DataSettings":
         """How to read a context. Only how this user writes dates carries over."""
-        own = {key: value for key, value in self.context[name].items() if key in _LAYOUT}
+        own = {key: value for key, value in self.context[name].items() if key in CONTEXT_LAYOUT}
         # A context's times stay as they are, and its own `stamped` says when a row is known.
         stamped = {"stamped": "start"} if "stamped" in self.context[name] else {}
         shared = self.model_dump(
@@ -408,22 +288,14 @@ class DataSettings(Section):
         )
         return DataSettings.parse({**shared, "symbol": name, "columns": [], **own, **stamped})
 
-    @staticmethod
-    def in_context_terms(name: str, message: str) -> str:
-        """A reader's message, with the keys of `data` that it names made those of a context."""
-        keys = rf"(?<![\w/.])data\.(?=({'|'.join(_LAYOUT)}|stamped)\b)"
-        return re.sub(keys, lambda _: f"data.context.{name}.", message)
-
     def on_exchange(self, timezone: str) -> Self:
-        """With the rules' zone for an unset `exchange_timezone`, which still counts as unset."""
+        """With the rules' zone for an unset `exchange_timezone`."""
         if self.exchange_timezone or timezone == "UTC" or self.has_first_features:
             return self
-        settings = self.model_copy()
-        settings.__dict__["exchange_timezone"] = timezone
-        return settings
+        return self.for_account(exchange_timezone=timezone)
 
     def for_account(self, **copies: Any) -> Self:
-        """With those of the fields that are no settings."""
+        """A copy with what follows from other sections, in fields that still count as unset."""
         settings = self.model_copy()
         settings.__dict__.update(copies)
         return settings

@@ -11,9 +11,10 @@ from rllib_masked_trading.data.jumps import BODY, LARGE, Jump, find_jumps, is_cl
 from rllib_masked_trading.data.reading.cleaning import split_factors
 from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.columns.layout import ADJUSTING, RETURN
+from rllib_masked_trading.data.reading.columns.layout import ADJUSTING
 from rllib_masked_trading.data.reading.columns.vendors import DIVIDENDS, FACTORS
-from rllib_masked_trading.data.settings import JUMP_DAY, DataSettings
+from rllib_masked_trading.data.settings import DataSettings
+from rllib_masked_trading.data.settings.values import JUMP_DAY
 
 LISTED = 200  # jumps in one message
 
@@ -116,11 +117,9 @@ def _adjust_by_columns(
     for key in filter(rows.fields.__contains__, ADJUSTING):
         steps = np.zeros(len(rows))
         for own in _shares(rows):
-            close = rows["close"][own]
-            if len(close) > 1 and not _is_adjusted(close, traded_close[own]):
-                opens = rows["open"][own] * traded_close[own] / close
-                bars = rows["time"][own], opens, traded_close[own], settings.reader_version
-                steps[own][1:] = split_factors.shown_steps(key, rows[key][own], *bars)
+            close, version = traded_close[own], settings.reader_version
+            if len(close) > 1 and not _is_adjusted(rows["close"][own], close):
+                steps[own][1:] = split_factors.shown_steps(rows, own, key, close, version)
         _take_column(rows, settings, key, steps)
         if FACTORS.get(key, "multiplier") != "multiplier":
             splits = steps if splits is None else splits + steps
@@ -213,7 +212,7 @@ def _adjust_jumps(
     thorough = settings.reader_version > 1
     within = {jump.row: jump for jump in moves_within(bars)} if thorough else {}
     # A future's close jumps at its rolls, and a return that is given needs no guess.
-    vouched = [rows[key] for key in (IN_POINTS, RETURN) if key in rows.fields]
+    vouched = [rows[key] for key in (IN_POINTS, headings.RETURN) if key in rows.fields]
     jumps = {
         jump.row: jump
         for jump in (*find_jumps(bars, settings.reader_version), *within.values())

@@ -37,9 +37,9 @@ def look_ahead(bars: Bars, settings: DataSettings) -> list[str]:
 
 def survivors(rows: Rows, source: str) -> list[str]:
     """Several symbols, of which none ends more than one of its own bars before the last."""
-    offsets = rows.offsets()
-    starts, ends = rows["time"][offsets[:-1]], rows["time"][offsets[1:] - 1]
-    steps = (ends - starts) / np.maximum(np.diff(offsets) - 1, 1)
+    firsts, lasts = rows.ends()
+    ends = rows["time"][lasts]
+    steps = (ends - rows["time"][firsts]) / np.maximum(lasts - firsts, 1)
     if len(ends) < SEVERAL or (ends + steps < ends.max()).any():
         return []
     return [
@@ -52,19 +52,13 @@ def survivors(rows: Rows, source: str) -> list[str]:
 def pieces_as_symbols(rows: Rows, settings: DataSettings) -> str | None:
     """Files that each go on where another ends are more likely one symbol. As several, each would
     get a share of the cash and leave it idle for the rest of the time."""
-    offsets = rows.offsets()
-    order = np.argsort(rows["time"][offsets[:-1]])
-    firsts, lasts = offsets[:-1][order][1:], offsets[1:][order][:-1] - 1
-    follows = (rows["time"][firsts] > rows["time"][lasts]) & (
-        rows["file"][firsts] != rows["file"][lasts]
-    )
+    (firsts, lasts), time, file = rows.ends(), rows["time"], rows["file"]
+    order = np.argsort(time[firsts])
+    firsts, lasts = firsts[order[1:]], lasts[order[:-1]]
+    follows = (time[firsts] > time[lasts]) & (file[firsts] != file[lasts])
     joins = np.abs(np.log(rows["open"][firsts] / rows["close"][lasts])) < JOINS
-    if (
-        settings.symbols
-        or settings.reader_version == 1
-        or not len(firsts)
-        or not all(follows & joins)
-    ):
+    is_chain = len(firsts) and all(follows & joins)
+    if settings.symbols or settings.reader_version == 1 or not is_chain:
         return None
     return (
         f"{settings.source_name}: each of its {len(order)} files starts where another ends. If "
@@ -78,10 +72,9 @@ def respelled_symbols(rows: Rows, source: str) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for symbol in rows.symbols:
         spellings.setdefault(re.sub(r"\W", "", symbol.casefold()), []).append(symbol)
-    alike = next((names for names in spellings.values() if len(names) > 1), None)
-    if not alike:
-        return []
+    alike = [names for names in spellings.values() if len(names) > 1]
     return [
-        f"{source}: warning: {listing(alike)} differ only in case or punctuation, and count as "
+        f"{source}: warning: {listing(names)} differ only in case or punctuation, and count as "
         "different symbols. If they are one, spell them alike"
+        for names in alike[:1]
     ]

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, NO_ZONE, Bars, Context, bar_interval
+from rllib_masked_trading.data.bars import DAY, NO_ZONE, Bars, bar_interval
 from rllib_masked_trading.data.calendars import calendars_of
-from rllib_masked_trading.data.clock import TO_MONDAY, WEEK, wall_clock
-from rllib_masked_trading.data.reading.cleaning import validation
+from rllib_masked_trading.data.clock import HOUR, wall_clock, weekday
+from rllib_masked_trading.data.reading.cleaning import selection
 from rllib_masked_trading.data.reading.cleaning.rows import Rows
-from rllib_masked_trading.data.reading.cleaning.trading_hours import stamped_by_calendar
-from rllib_masked_trading.data.reading.times.ends import HOUR, stamped_by_sessions
-from rllib_masked_trading.data.reading.times.stamps import DATES, KNOWN_ZONE, Clock, starts_of
+from rllib_masked_trading.data.reading.times import ends
+from rllib_masked_trading.data.reading.times.stamps import DATES, KNOWN_ZONE, Clock
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -33,55 +32,44 @@ def settle_stamps(rows: Rows, settings: DataSettings) -> None:
 
 
 def _by_sessions(rows: Rows, settings: DataSettings) -> None:
-    unsettled = np.array([not clock.settled for clock in rows.clocks])
-    doubted = np.array([bool(clock.doubt) for clock in rows.clocks])
-    time, file, offsets = rows["time"], rows["file"], rows.offsets().tolist()
-    found: dict[str | None, list[slice]] = {"start": [], "end": [], None: []}
-    either: list[slice] = []
-    for own in map(slice, offsets[:-1], offsets[1:]):
-        if unsettled[file[own]].all():
-            in_doubt = bool(doubted[file[own]].all())
-            stamped: str | None = None
-            # Times in the wrong zone could fit a calendar as ends by chance.
-            if settings.calendar and rows.clocks[file[own.start]].zone == KNOWN_ZONE:
-                symbols = [rows.symbols[rows["symbol"][own.start]]]
-                (calendar,) = calendars_of(settings.calendar, settings.timezone, symbols)
-                stamped = stamped_by_calendar(time[own], calendar)
-            stamped = stamped or stamped_by_sessions(
-                time[own], settings.timezone, in_doubt=in_doubt
-            )
-            found.get(stamped, found[None]).append(own)
-            either += [own] * (stamped == "either")
-    for stamped in ("end", "start"):
-        if not found[stamped] or not (stamped == "end" or doubted.any()):
+    time, file, clocks = rows["time"], rows["file"], rows.clocks
+    unsettled = np.array([not clock.settled for clock in clocks])
+    doubted = np.array([bool(clock.doubt) for clock in clocks])
+    symbols = [own for own in rows.by_symbol() if unsettled[file[own]].all()]
+    found = [_stamped(rows, own, settings, bool(doubted[file[own]].all())) for own in symbols]
+    for stamped in ("end", "start") if doubted.any() else ("end",):
+        shown = np.zeros(len(rows), bool)
+        for own, its in zip(symbols, found, strict=True):
+            shown[own] = its == stamped
+        if not shown.any():
             continue
-        shown = _mask(found[stamped], len(rows))
         # A symbol with too few bars to show it follows those whose times of day it shares.
         moments = np.unique(time[shown] % DAY)
-        alike = [own for own in found[None] if np.isin(time[own] % DAY, moments).all()]
-        found[None] = [own for own in found[None] if own not in alike]
-        shown |= _mask(alike, len(rows))
+        for i, own in enumerate(symbols):
+            if found[i] in (None, "either") and np.isin(time[own] % DAY, moments).all():
+                found[i], shown[own] = stamped, True
         for i in np.unique(file[shown]).tolist():
-            moved = rows.clocks[i].moved or stamped == "end"
-            rows.clocks[i] = rows.clocks[i]._replace(settled=True, doubt="", moved=moved)
+            moved = clocks[i].moved or stamped == "end"
+            clocks[i] = clocks[i]._replace(settled=True, doubt="", moved=moved)
         if stamped == "end":
-            name, sign = rows.files[file[shown.argmax()]], "they fit the sessions only as ends"
-            time = time.copy()
-            time[shown] = starts_of(name, time[shown], rows["symbol"][shown], rows.notes, sign)
-    for own in either:
-        for i in np.unique(file[own]).tolist() if own in found[None] else ():
+            name, sign = rows.file_at(int(shown.argmax())), "they fit the sessions only as ends"
+            time = rows.fields["time"] = time.copy()
+            time[shown] = ends.starts_of(name, time[shown], rows["symbol"][shown], rows.notes, sign)
+    for own, its in zip(symbols, found, strict=True):
+        for i in np.unique(file[own]).tolist() if its == "either" else ():
             doubt = "its times fit the sessions as ends, and as starts too"
-            rows.clocks[i] = rows.clocks[i]._replace(doubt=doubt)
-    if found["end"]:
-        rows.fields["time"] = time
-        validation.select(rows, settings)
+            clocks[i] = clocks[i]._replace(doubt=doubt)
+    if "end" in found:
+        selection.select(rows, settings)
 
 
-def _mask(parts: list[slice], length: int) -> np.ndarray:
-    mask = np.zeros(length, bool)
-    for part in parts:
-        mask[part] = True
-    return mask
+def _stamped(rows: Rows, own: slice, settings: DataSettings, in_doubt: bool) -> str | None:
+    # Times in the wrong zone could fit a calendar as ends by chance.
+    if settings.calendar and rows.clocks[rows["file"][own.start]].zone == KNOWN_ZONE:
+        calendars = calendars_of(settings.calendar, settings.timezone, [rows.symbol_at(own.start)])
+        if stamped := ends.by_calendar(rows["time"][own], *calendars):
+            return stamped
+    return ends.by_sessions(rows["time"][own], settings.timezone, in_doubt=in_doubt)
 
 
 def with_clocks(bars: Bars, clocks: Sequence[Clock], settings: DataSettings) -> Bars:
@@ -99,33 +87,23 @@ def mismatch(clocks: Sequence[Clock], settings: DataSettings) -> str | None:
     if settings.reader_version == 1:
         return None
     sure = next((clock for clock in clocks if clock.settled and clock.zone != DATES), None)
-    return _zoneless(clocks, clocks) or (_doubted(clocks, sure.file) if sure else None)
+    return zoneless(clocks, clocks) or (_doubted(clocks, sure.file) if sure else None)
 
 
-def check_context(
-    name: str,
-    context: Context,
-    own: Sequence[Clock],
-    bars: Bars,
-    clocks: Sequence[Clock],
-    settings: DataSettings,
+def check_beside(
+    name: str, step: int, own: Sequence[Clock], bars: Bars, clocks: Sequence[Clock], timezone: str
 ) -> None:
-    """`own` are the context's clocks, and `clocks` those of the bars. A context whose ends are
+    """Of the `bars` and their `clocks`, beside a series that has its `own`. One whose ends are
     taken for starts is only seen late, and so is let through."""
-    if settings.reader_version == 1:
-        return
-    if problem := _zoneless(own, clocks):
-        raise UserError(f"the context {name}: {settings.in_context_terms(name, problem)}")
-    beside = f"the context {name}"
-    if problem := _zoneless(clocks, own) or _doubted(clocks, beside):
+    if problem := zoneless(clocks, own) or _doubted(clocks, name):
         raise UserError(problem)
     unsettled = not all(clock.settled for clock in clocks)
-    if unsettled and context.timing.step < DAY and _at_closing_time(bars, settings.timezone):
+    if unsettled and step < DAY and _at_closing_time(bars, timezone):
         sign = "these daily bars are stamped at about the time that a market closes"
-        raise UserError(_doubted([clocks[0]._replace(doubt=sign)], beside))
+        raise UserError(_doubted([clocks[0]._replace(doubt=sign)], name))
 
 
-def _zoneless(clocks: Sequence[Clock], others: Sequence[Clock]) -> str | None:
+def zoneless(clocks: Sequence[Clock], others: Sequence[Clock]) -> str | None:
     zones = {other.zone: other for other in others if other.zone != DATES}
     for clock in (clock for clock in clocks if clock.zone not in (KNOWN_ZONE, DATES)):
         if other := next((zones[zone] for zone in zones if zone != clock.zone), None):
@@ -139,14 +117,11 @@ def _zoneless(clocks: Sequence[Clock], others: Sequence[Clock]) -> str | None:
 
 
 def _doubted(clocks: Sequence[Clock], beside: str) -> str | None:
-    return next(
-        (
-            f"{clock.file}: {clock.doubt}. If its times are ends and are taken for starts, "
-            f"{beside} shows each bar's future. {_SAY_WHICH}"
-            for clock in clocks
-            if clock.doubt
-        ),
-        None,
+    if not (clock := next((clock for clock in clocks if clock.doubt), None)):
+        return None
+    return (
+        f"{clock.file}: {clock.doubt}. If its times are ends and are taken for starts, {beside} "
+        f"shows each bar's future. {_SAY_WHICH}"
     )
 
 
@@ -154,5 +129,6 @@ def _at_closing_time(bars: Bars, timezone: str) -> bool:
     """A week of days that do start so late in the day starts on Sunday."""
     if bar_interval(bars) < DAY:
         return False
-    day, moment = np.divmod((wall_clock(bars.time, timezone) + TO_MONDAY) % WEEK, DAY)
-    return bool(CLOSING_HOURS[0] <= np.median(moment) <= CLOSING_HOURS[1] and day.max() < 5)
+    clock = wall_clock(bars.time, timezone)
+    late = CLOSING_HOURS[0] <= np.median(clock % DAY) <= CLOSING_HOURS[1]
+    return bool(late and weekday(clock).max() < 5)

@@ -12,6 +12,10 @@ NEEDS = (
     "a future needs the columns close (the held contract's price), adj_close (back-adjusted by "
     "differences, and of any sign) and contract"
 )
+_ONLY_ADJUSTED = (
+    "has only an adjusted close, which shows neither what a contract is worth nor when it rolls. "
+    "Add the unadjusted price as a column close, and a column contract"
+)
 
 
 def set_apart(rows: Rows, settings: DataSettings, close_heading: str) -> None:
@@ -24,8 +28,8 @@ def set_apart(rows: Rows, settings: DataSettings, close_heading: str) -> None:
     adjusted = rows.fields.get(ADJUSTED, np.full(len(rows), np.nan))
     contract = rows.fields.get(CONTRACT, np.zeros(len(rows), np.int32))
     for own in rows.by_symbol():
-        symbol = rows.symbols[rows["symbol"][own.start]]
-        about = f"{rows.files[rows['file'][own.start]]}: {symbol}"
+        symbol = rows.symbol_at(own.start)
+        about = f"{rows.file_at(own.start)}: {symbol}"
         by = _adjusted_by(close[own], adjusted[own], contract[own])
         shown = by == "differences" and contract[own].any()
         if not declared.get(symbol, declared.get("", shown)):
@@ -36,14 +40,18 @@ def set_apart(rows: Rows, settings: DataSettings, close_heading: str) -> None:
                 )
             continue
         unadjusted, rolls = np.isnan(adjusted[own]).all(), np.diff(contract[own]).any()
+        unnamed = by and not contract[own].any() and CONTRACT not in settings.roles
         for wrong, what in (
-            (by == "ratios", "is adjusted by ratios"),
-            (only_adjusted, "has only an adjusted close"),
-            (unadjusted and rolls, "has rolls and no adjusted close"),
-            (by and not contract[own].any() and CONTRACT not in settings.roles, "has no contract"),
+            (by == "ratios", "is adjusted by ratios, which misstates the points gained"),
+            (only_adjusted, _ONLY_ADJUSTED),
+            (unadjusted and rolls, "has rolls and no adjusted close. Add a column adj_close"),
+            (unnamed, "has no contract, and so no rolls to pay for. Add a column contract"),
         ):
             if wrong:
-                raise UserError(f"{about} {what}, and with account.future {NEEDS}; see data.roles")
+                raise UserError(
+                    f"{about} {what}. With account.future, {NEEDS}. Under other headings, name "
+                    "them in data.roles"
+                )
         is_future[own] = True
         if unadjusted:
             adjusted[own] = close[own]

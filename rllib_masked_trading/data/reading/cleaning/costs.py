@@ -1,9 +1,8 @@
-"""The columns that say what trading costs, and when a position must be closed."""
+"""The columns that say what trading costs."""
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import MUST_EXIT
-from rllib_masked_trading.data.reading.cleaning.rows import Rows, and_more
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -16,25 +15,14 @@ _WANTED = {
 }
 
 
-def fill_blanks(rows: Rows, settings: DataSettings) -> None:
-    """These two mark events, and so are empty on most bars."""
-    for name in (MUST_EXIT, settings.cost_columns.get("funding_column")):
-        if name in rows.columns:
-            rows.columns[name] = np.where(np.isnan(rows.columns[name]), 0.0, rows.columns[name])
-
-
-def check_costs(rows: Rows, settings: DataSettings) -> None:
-    for setting, name in settings.cost_columns.items():
-        if (wrong := out_of_range(setting, rows.columns[name], rows["close"])).any():
-            i = int(wrong.argmax())
-            problem = describe(setting, rows.columns[name][i])
-            raise UserError(f"{rows.where(i)}{and_more(wrong)}: {name} {problem}")
-
-
 def set_apart(rows: Rows, settings: DataSettings) -> dict[str, np.ndarray]:
-    """The cost columns. Those that are no features too leave `rows`, so that a backtest
+    """The cost columns, checked. Those that are no features too leave `rows`, so that a backtest
     at other costs is still one on the policy's own bars, and tests the same for look-ahead."""
     costs = {name: rows.columns[name] for name in settings.cost_columns.values()}
+    for setting, name in settings.cost_columns.items():
+        if (wrong := out_of_range(setting, costs[name], rows["close"])).any():
+            i, where = rows.first(wrong)
+            raise UserError(f"{where}: {name} {describe(setting, costs[name][i])}")
     for name in costs.keys() - set(settings.feature_columns):
         del rows.columns[name]
     return costs

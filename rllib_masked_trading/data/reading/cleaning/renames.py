@@ -4,7 +4,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.reading.cleaning.rows import Rows
-from rllib_masked_trading.data.reading.columns.layout import ALIAS, ID
+from rllib_masked_trading.data.reading.columns.headings import ALIAS, ID
 from rllib_masked_trading.data.reading.columns.vendors import PREVIOUS_CLOSES
 from rllib_masked_trading.data.settings import DataSettings
 
@@ -69,21 +69,17 @@ def unsettled(rows: Rows, settings: DataSettings) -> str | None:
     as among many symbols with no previous close, it is a warning. `rows` are sorted."""
     if settings.reader_version < 3 or rows.fields.keys() & {ID, ALIAS}:
         return None
-    offsets, time, close = rows.offsets(), rows["time"], rows["close"]
-    firsts, lasts = offsets[:-1], offsets[1:] - 1
+    (firsts, lasts), time, close = rows.ends(), rows["time"], rows["close"]
     previous = next((rows[key] for key in PREVIOUS_CLOSES if key in rows.fields), None)
     waits = np.maximum(1.5 * (time[lasts] - time[firsts]) / np.maximum(lasts - firsts, 1), BETWEEN)
     sure: dict[str, str] = {}
     unsure: dict[str, str] = {}
     for i in np.flatnonzero(time[lasts] < time[firsts].max()).tolist():
-        last, old = lasts[i], rows.symbols[rows["symbol"][lasts[i]]]
+        last, old = lasts[i], rows.symbol_at(lasts[i])
         after = time[firsts] - time[last]
         alone = np.count_nonzero((after <= 0) & (time[lasts] >= time[last])) == 1
         for first in firsts[(after > 0) & (after <= waits[i]) & (old not in settings.renames)]:
-            new, gap = (
-                rows.symbols[rows["symbol"][first]],
-                abs(rows["open"][first] / close[last] - 1),
-            )
+            new, gap = rows.symbol_at(first), abs(rows["open"][first] / close[last] - 1)
             said = np.nan if previous is None else abs(previous[first] / close[last] - 1)
             own_file = alone and rows["file"][first] == rows["file"][last]
             if said < 1e-6 or (own_file and gap < JOINS_ALONE and new.lower() != old.lower()):

@@ -4,7 +4,7 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, PRICES
 from rllib_masked_trading.data.reading.cleaning.rows import Rows
-from rllib_masked_trading.data.reading.columns.layout import DELISTING, RETURN
+from rllib_masked_trading.data.reading.columns.headings import DELISTING, RETURN
 from rllib_masked_trading.data.settings import DataSettings
 
 START = 100.0
@@ -30,21 +30,17 @@ def settle(rows: Rows, settings: DataSettings) -> None:
 
 def _add_delistings(rows: Rows) -> None:
     """A last bar, with only a close, at what was paid for a share. No order can escape it."""
-    offsets, delisting = rows.offsets(), rows.fields.pop(DELISTING)
-    if not len(rows):
-        return
-    last = offsets[1:] - 1
+    (first, last), delisting = rows.ends(), rows.fields.pop(DELISTING)
     priced = ~np.isnan(rows["close"])
     latest = np.maximum.accumulate(np.where(priced, np.arange(len(rows)), -1))[last]
     returns = np.stack([delisting[last], np.where(priced[last], np.nan, rows[RETURN][last])])
     gain = np.maximum(np.nanprod(1 + returns, axis=0), LEAST)
-    ends = (latest >= offsets[:-1]) & (gain != 1)
+    ends = (latest >= first) & (gain != 1)
     if not ends.any():
         return
     last, gain, paid = last[ends], gain[ends], (rows["close"][latest] * gain)[ends]
-    times = np.where(
-        priced[last], _next_times(rows["time"], rows["time"][last]), rows["time"][last]
-    )
+    times = rows["time"][last]
+    times = np.where(priced[last], _next_times(rows["time"], times), times)
     copies = np.ones(len(rows), int)
     copies[last] += priced[last]
     rows.take(np.repeat(np.arange(len(rows)), copies))

@@ -1,6 +1,5 @@
 """Rows of numbers that remember where they came from."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -17,13 +16,12 @@ from rllib_masked_trading.data.bars import (
     Bars,
     Futures,
 )
-from rllib_masked_trading.data.reading.formats.cells import Column
+from rllib_masked_trading.data.reading.formats.cells import and_more
 from rllib_masked_trading.data.reading.formats.tables import Table
 from rllib_masked_trading.data.reading.times import stamps
 from rllib_masked_trading.errors import UserError
 
 IN_POINTS = "in_points"  # a field: the adjusted close of a future, and NaN for a share
-_SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|average|mean)\b"
 
 
 @dataclass
@@ -53,13 +51,24 @@ class Rows:
             for name in arrays:
                 arrays[name] = arrays[name][index]
 
+    def symbol_at(self, i: int) -> str:
+        return self.symbols[self["symbol"][i]]
+
+    def file_at(self, i: int) -> str:
+        return self.files[self["file"][i]]
+
     def where(self, i: int) -> str:
-        return f"{self.files[self['file'][i]]}, row {self['row'][i]}"
+        return f"{self.file_at(i)}, row {self['row'][i]}"
+
+    def first(self, rows: np.ndarray) -> tuple[int, str]:
+        """Of a mask: its first row, and where in the files its rows are."""
+        i = int(rows.argmax())
+        return i, self.where(i) + and_more(rows)
 
     def note(self, rows: np.ndarray, text: str) -> None:
         """Record what was done to the `rows` (a mask), if there are any."""
         if rows.any():
-            self.notes.append(f"{self.where(int(rows.argmax()))}{and_more(rows)}: {text}")
+            self.notes.append(f"{self.first(rows)[1]}: {text}")
 
     def drop(self, rows: np.ndarray, why: str) -> None:
         if rows.any():
@@ -72,6 +81,11 @@ class Rows:
         np.not_equal(symbol[1:], symbol[:-1], out=edges[1:-1])
         return np.flatnonzero(edges)
 
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each symbol's first row, and its last."""
+        offsets = self.offsets()
+        return offsets[:-1], offsets[1:] - 1
+
     def by_symbol(self) -> Iterator[slice]:
         offsets = self.offsets().tolist()
         return map(slice, offsets[:-1], offsets[1:])
@@ -81,7 +95,7 @@ class Rows:
         return np.isin(self["symbol"], np.unique(self["symbol"][rows]))
 
     def bars(self, trusted: Sequence[str] = ()) -> Bars:
-        """Of sorted rows that have every price."""
+        """Of sorted rows."""
         offsets, futures = self.offsets(), None
         if IN_POINTS in self.fields:
             is_future = ~np.isnan(self[IN_POINTS])
@@ -91,9 +105,9 @@ class Rows:
                 contract=(is_future * self.fields.get(CONTRACT, 0)).astype(np.int32),
                 names=tuple(self.texts.get(CONTRACT, [""])),
             )
-        arrays: dict[str, Any] = {name: self[name] for name in ("time", *PRICES, "volume")}
+        arrays: dict[str, Any] = {n: self.fields.get(n) for n in ("time", *PRICES, "volume")}
         return Bars(
-            symbols=tuple(self.symbols[code] for code in self["symbol"][offsets[:-1]]),
+            symbols=tuple(map(self.symbol_at, offsets[:-1])),
             offsets=offsets,
             **arrays,
             columns=self.columns,
@@ -137,54 +151,12 @@ class Rows:
         )
 
 
-def and_more(rows: np.ndarray) -> str:
-    return f" and {rows.sum() - 1:,} more" if rows.sum() > 1 else ""
-
-
 def _joined(parts: list[dict[str, np.ndarray]], sizes: list[int]) -> dict[str, np.ndarray]:
     if len(parts) == 1:
         return parts[0]
-    ones = (*FLAGS, MEMBERSHIP)
-    return {
-        name: np.concatenate(
-            [
-                part.pop(name) if name in part else np.full(size, 1.0 if name in ones else np.nan)
-                for part, size in zip(parts, sizes, strict=True)
-            ]
-        )
-        for name in dict.fromkeys(name for part in parts for name in part)
-    }
-
-
-def rows_with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:
-    """A mask without blank lines, holidays, footers, totals and repeats of the header."""
-    empty = np.logical_and.reduce([column.missing() for column in values])
-    repeated = values[-1].matches(rf"^\Q{values[-1].name}\E$")
-    time = labels[0]
-    summary = time.matches(_SUMMARY) & ~empty if time.may_have_words else np.zeros_like(empty)
-    for label in labels[1:]:  # SUM is a ticker too
-        if (untimed := time.missing() & ~empty).any():
-            summary |= untimed & label.matches(_SUMMARY)
-    for rows, why in (
-        (empty, "being empty"),
-        (repeated, "being a repeat of the header"),
-        (summary, "being a total"),
-    ):
-        if rows.any():
-            notes.append(
-                f"{time.file}, row {time.rows[rows.argmax()]}{and_more(rows)}: dropped, {why}"
-            )
-    return ~(empty | repeated | summary)
-
-
-def read_symbols(column: Column) -> tuple[list[str], np.ndarray]:
-    symbols, which = column.distinct()
-    spelled = [unicodedata.normalize("NFKC", symbol) for symbol in symbols]
-    numbering = {symbol: i for i, symbol in enumerate(dict.fromkeys(spelled))}
-    symbols, which = list(numbering), np.array([numbering[s] for s in spelled], np.int32)[which]
-    if "" in symbols:
-        column.refuse(
-            which == symbols.index(""),
-            "is empty, so the row has no symbol; fill it in, or set data.roles.symbol",
-        )
-    return symbols, which
+    joined = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        blank = 1.0 if name in (*FLAGS, MEMBERSHIP) else np.nan
+        each = zip(parts, sizes, strict=True)
+        joined[name] = np.concatenate([p.pop(name, np.broadcast_to(blank, n)) for p, n in each])
+    return joined

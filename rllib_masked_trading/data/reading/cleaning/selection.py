@@ -1,27 +1,45 @@
-"""`data.where`: keeping the rows in which a column has one of some values."""
+"""Which rows are kept: those that hold a bar, and that the settings ask for."""
 
+from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from rllib_masked_trading.data.reading.columns import headings
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
+from rllib_masked_trading.data.reading.columns.headings import listing
 from rllib_masked_trading.data.reading.formats.cells import Column
-from rllib_masked_trading.data.reading.formats.tables import Table
+from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
-UNMATCHED = "which data.where asks for"
-MOST_COLUMNS, MOST_VALUES = 32, 100  # in the search for a column that tells duplicates apart
+_UNMATCHED = "which data.where asks for"
+_SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|average|mean)\b"
+
+
+def with_values(labels: list[Column], values: list[Column], notes: list[str]) -> np.ndarray:
+    """A mask without blank lines, holidays, footers, totals and repeats of the header."""
+    empty = np.logical_and.reduce([column.missing for column in values])
+    repeated = values[-1].matches(rf"^\Q{values[-1].name}\E$")
+    time = labels[0]
+    summary = time.matches(_SUMMARY) & ~empty if time.may_have_words else np.zeros_like(empty)
+    for label in labels[1:]:  # SUM is a ticker too
+        if (untimed := time.missing & ~empty).any():
+            summary |= untimed & label.matches(_SUMMARY)
+    dropped = {"empty": empty, "a repeat of the header": repeated, "a total": summary}
+    for what, rows in dropped.items():
+        if rows.any():
+            notes.append(f"{time.where(rows)}: dropped, being {what}")
+    return ~(empty | repeated | summary)
 
 
 def matching(column: Column, allowed: list[str], notes: list[str]) -> np.ndarray:
-    """A mask of the rows. Another file of the source may have what this one lacks."""
+    """A mask, for `data.where`. Another file of the source may have what this one lacks."""
     texts, which = column.distinct()
     wanted = set(map(_comparable, allowed))
     hits = np.array([_comparable(text) in wanted for text in texts], bool)
     if texts and not hits.any():
         notes.append(
-            f"{column.file}: {column.name} is never {headings.listing(allowed)}, {UNMATCHED}; "
-            f"it is {headings.listing(sorted(texts))}"
+            f"{column.file}: {column.name} is never {listing(allowed)}, {_UNMATCHED}; "
+            f"it is {listing(sorted(texts))}"
         )
     return hits[which]
 
@@ -34,23 +52,29 @@ def _comparable(text: str) -> Decimal | str:
         return text.lower() if text.lower() in ("true", "false") else text
 
 
-def telling_column(
-    table: Table, rows: np.ndarray, twins: np.ndarray
-) -> tuple[str, list[str]] | None:
-    """The column with the fewest values that sets each of `rows` apart from its twin, and those
-    values, commonest first."""
-    others = [i for i, n in enumerate(table.header) if n and not headings.role_in_any_language(n)]
-    if table.tickers or not others:
-        return None
-    found = []
-    for column in table.read(others[:MOST_COLUMNS]).values():
-        try:
-            texts, which = column.distinct()
-        except UserError:  # of lists, say
-            continue
-        differ = which[rows - table.first_row] != which[twins - table.first_row]
-        repeats = len(texts) <= min(MOST_VALUES, len(which) / 2)  # as a venue does, and no price
-        if repeats and differ.all():
-            order = np.argsort(-np.bincount(which), kind="stable")
-            found.append((column.name, [texts[i] for i in order]))
-    return min(found, key=lambda candidate: len(candidate[1]), default=None)
+def select(rows: Rows, settings: DataSettings) -> None:
+    """Keep `data.symbols` between `data.start` and `data.end`."""
+    kept = np.ones(len(rows), bool)
+    if settings.symbols:
+        kept &= np.isin([*rows.symbols], settings.symbols)[rows["symbol"]]
+    if settings.start:
+        kept &= rows["time"] >= settings.microseconds(settings.start)
+    if settings.end:
+        kept &= rows["time"] < settings.microseconds(settings.end)
+    if not kept.all():
+        rows.take(kept)
+
+
+def check_selection(
+    settings: DataSettings, symbols: set[str], count: int, notes: Sequence[str] = ()
+) -> None:
+    for symbol in (symbols and settings.symbols) or ():
+        if symbol not in symbols:
+            raise UserError(
+                f"{settings.source_name} has no symbol {symbol!r}, which data.symbols names; "
+                f"it has {listing(sorted(symbols))}"
+            )
+    if not count:
+        limited = " between data.start and data.end" if settings.start or settings.end else ""
+        unmatched = [note for note in notes if _UNMATCHED in note and not symbols]
+        raise UserError(next(iter(unmatched), f"{settings.source_name} has no bars{limited}"))

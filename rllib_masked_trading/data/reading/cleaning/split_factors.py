@@ -5,42 +5,24 @@ Vendors differ in what such a column means, and in whether their prices already 
 each reading is held against the prices.
 """
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.corporate_actions import NOISE, SMALLEST_SPLIT
-from rllib_masked_trading.data.reading.columns.layout import RETURN
+from rllib_masked_trading.data.reading.cleaning.rows import Rows
+from rllib_masked_trading.data.reading.columns.headings import RETURN
 from rllib_masked_trading.data.reading.columns.vendors import FACTORS, PREVIOUS_CLOSES
-from rllib_masked_trading.data.reading.formats.cells import Column, numbers
-from rllib_masked_trading.errors import UserError
 
 ROUNDING = 1e-3  # how far a previous close may be from the last close, and be the same
 DOUBT = 9  # squared deviations by which a factor's unusual reading must fit better than its usual
-_TERMS = re.compile(r"(\d+\.?\d*) ?(?::|/|-?for-?) ?([1-9]\d*\.?\d*)")
 
 
-def read(column: Column, mark: str) -> np.ndarray:
-    """Numbers, or terms such as 2:1. A column of other words shows nothing."""
-    try:
-        return numbers(column, mark)
-    except UserError:
-        texts, which = column.distinct()
-        terms = (_TERMS.fullmatch(text) for text in texts)
-        return np.array([float(t[1]) / float(t[2]) if t else np.nan for t in terms])[which]
-
-
-def shown_steps(
-    key: str,
-    values: np.ndarray,
-    time: np.ndarray,
-    opens: np.ndarray,
-    close: np.ndarray,
-    version: int,
-) -> np.ndarray:
-    """[bars - 1], of one symbol: the steps that the column headed `key` shows."""
+def shown_steps(rows: Rows, own: slice, key: str, close: np.ndarray, version: int) -> np.ndarray:
+    """[bars - 1], of the symbol whose `close` was as traded: the steps that the column shows."""
+    values, time = rows[key][own], rows["time"][own]
+    opens = rows["open"][own] * close / rows["close"][own]
     gaps = np.log(close[:-1] / opens[1:])
     with np.errstate(all="ignore"):
         if key == RETURN:
@@ -88,9 +70,7 @@ def _of_previous_closes(
         return np.zeros(len(steps))
     days = (time // DAY).astype("M8[D]")
     follows = np.busday_count(days[:-1], days[1:]) <= 1  # or it may be a missing row's close
-    if version > 2 and np.count_nonzero(~follows & ~differs) > 2 * np.count_nonzero(
-        ~follows & differs
-    ):
+    if version > 2 and (~follows & ~differs).sum() > 2 * (~follows & differs).sum():
         follows[:] = True  # its other gaps are holidays, or its bars are weeks
     return np.where(sound & (large | follows), steps, 0.0)
 

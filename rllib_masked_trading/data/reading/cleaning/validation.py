@@ -1,48 +1,20 @@
 """Rows become sound bars, or an error that names the file, the row and the setting that helps."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from rllib_masked_trading.data.bars import PRICES, iso_time
-from rllib_masked_trading.data.reading.cleaning import selection
+from rllib_masked_trading.data.bars import MUST_EXIT, PRICES, iso_time
 from rllib_masked_trading.data.reading.cleaning.contracts import NEEDS
-from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows, and_more
-from rllib_masked_trading.data.reading.columns.headings import listing
+from rllib_masked_trading.data.reading.cleaning.rows import IN_POINTS, Rows
+from rllib_masked_trading.data.reading.columns.headings import VALUES, listing, role_in_any_language
+from rllib_masked_trading.data.reading.formats.cells import and_more
+from rllib_masked_trading.data.reading.formats.tables import Table
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 ROUNDING = 1e-6  # how far outside its bar a price may be, as a share: float32 is this coarse
 PRICE_RANGE = (1e-100, 1e100)  # so that every ratio of two prices is finite
+MOST_COLUMNS, MOST_VALUES = 32, 100  # in the search for a column that tells duplicates apart
 MOVES_TO_TELL = 100  # no real price equals its stand-in through this many moves of the close
-
-
-def select(rows: Rows, settings: DataSettings) -> None:
-    """Keep `data.symbols` between `data.start` and `data.end`."""
-    kept = np.ones(len(rows), bool)
-    if settings.symbols:
-        kept &= np.isin([*rows.symbols], settings.symbols)[rows["symbol"]]
-    if settings.start:
-        kept &= rows["time"] >= settings.microseconds(settings.start)
-    if settings.end:
-        kept &= rows["time"] < settings.microseconds(settings.end)
-    if not kept.all():
-        rows.take(kept)
-
-
-def check_selection(
-    settings: DataSettings, symbols: set[str], count: int, notes: Sequence[str] = ()
-) -> None:
-    for symbol in (symbols and settings.symbols) or ():
-        if symbol not in symbols:
-            raise UserError(
-                f"{settings.source_name} has no symbol {symbol!r}, which data.symbols names; "
-                f"it has {listing(sorted(symbols))}"
-            )
-    if not count:
-        limited = " between data.start and data.end" if settings.start or settings.end else ""
-        unmatched = [note for note in notes if selection.UNMATCHED in note and not symbols]
-        raise UserError(next(iter(unmatched), f"{settings.source_name} has no bars{limited}"))
 
 
 def sort(rows: Rows) -> None:
@@ -62,9 +34,7 @@ def drop_duplicates(rows: Rows, settings: DataSettings) -> None:
     same = (np.diff(rows["time"]) == 0) & (np.diff(rows["symbol"]) == 0)
     earlier = np.flatnonzero(same)
     if settings.duplicates == "error":
-        compared = {
-            name: rows[name] for name in (*PRICES, "adj_close", "volume") if name in rows.fields
-        }
+        compared = {name: rows[name] for name in VALUES if name in rows.fields}
         compared |= {name: rows.columns[name] for name in _required(rows, settings)}
         for name, values in compared.items():
             a, b = values[earlier], values[earlier + 1]
@@ -85,7 +55,7 @@ def _remedy(rows: Rows, earlier: np.ndarray) -> str:
     file = rows["file"][earlier[0]]
     inside = earlier[(rows["file"][earlier] == file) & (rows["file"][earlier + 1] == file)]
     pairs = rows["row"][inside], rows["row"][inside + 1]
-    if len(inside) and (found := selection.telling_column(rows.tables[file], *pairs)):
+    if len(inside) and (found := _telling_column(rows.tables[file], *pairs)):
         name, values = found
         return (
             f"The column {name} tells them apart: set data.where to {{{name!r}: {values[0]!r}}} "
@@ -95,6 +65,28 @@ def _remedy(rows: Rows, earlier: np.ndarray) -> str:
         "Set data.duplicates to first or last to keep one; or, if a column tells them apart, name "
         "it in data.where, data.roles.symbol or data.roles.time"
     )
+
+
+def _telling_column(
+    table: Table, rows: np.ndarray, twins: np.ndarray
+) -> tuple[str, list[str]] | None:
+    """The column with the fewest values that sets each of `rows` apart from its twin, and those
+    values, commonest first."""
+    others = [i for i, name in table.names.items() if name and not role_in_any_language(name)]
+    if table.header.tickers or not others:
+        return None
+    found = []
+    for column in table.read(others[:MOST_COLUMNS]).values():
+        try:
+            texts, which = column.distinct()
+        except UserError:  # of lists, say
+            continue
+        differ = which[rows - table.first_row] != which[twins - table.first_row]
+        repeats = len(texts) <= min(MOST_VALUES, len(which) / 2)  # as a venue does, and no price
+        if repeats and differ.all():
+            order = np.argsort(-np.bincount(which), kind="stable")
+            found.append((column.name, [texts[i] for i in order]))
+    return min(found, key=lambda candidate: len(candidate[1]), default=None)
 
 
 def complete_prices(rows: Rows, settings: DataSettings) -> None:
@@ -124,10 +116,8 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
     if no_open.any() and (no_open & rows.whole_symbols(~no_open)).any():
         rows.note(no_open, "no open, so orders fill at the close")
     elif no_open.any():
-        rows.notes.append(
-            f"{rows.files[rows['file'][no_open.argmax()]]}: close-only data, with no open, so "
-            "orders fill at the next close"
-        )
+        file = rows.file_at(int(no_open.argmax()))
+        rows.notes += [f"{file}: close-only data, with no open, so orders fill at the next close"]
     for name, extreme, side in (("high", np.maximum, "short"), ("low", np.minimum, "long")):
         missing = _stand_in(rows, name, extreme(fields["open"], fields["close"]))
         rows.note(missing & ~no_open, f"no real {name}, so a {side}'s stop fills at a close")
@@ -135,25 +125,23 @@ def complete_prices(rows: Rows, settings: DataSettings) -> None:
 
 def _not_a_price(rows: Rows, name: str, wrong: np.ndarray) -> str:
     """Only stray errors may be dropped. What is often negative is valid, and no price."""
-    negative = wrong & (rows[name] < 0)
-    if name == "close" and "low" in rows.fields:
-        negative &= ~(rows["low"] > 0)
+    ranged = name == "close" and "low" in rows.fields
+    negative = wrong & (rows[name] < 0) & ~(rows["low"] > 0 if ranged else np.False_)
     i = int((negative if negative.any() else wrong).argmax())
     value = "empty" if np.isnan(rows[name][i]) else f"{rows[name][i]:.10g}"
-    other = "" if name == "close" else f", or data.roles.{name} to null to ignore it"
-    advice = f"Set data.bad_prices to drop to leave the bar out{other}"
-    if (
-        name == "close"
-        and "low" in rows.fields
-        and rows["low"][i] <= -rows[name][i] <= rows["high"][i]
-    ):
-        advice = "If a minus marks a quote, as in CRSP, head it PRC. If not, see data.bad_prices"
-    if negative.any() or (IN_POINTS in rows.fields and not np.isnan(rows[IN_POINTS][i])):
+    if IN_POINTS in rows.fields and not np.isnan(rows[IN_POINTS][i]):
+        advice = f"If it is back-adjusted, head it adj_close: {NEEDS}. Otherwise mend the row"
+    elif negative.any():
         advice = f"If it is back-adjusted, set account.future: {NEEDS}. "
         if name == "close" and IN_POINTS not in rows.fields:
             advice += "If these are returns, set data.returns to percent or fraction. If a minus "
             advice += "marks a quote, as in CRSP, head the column PRC. "
         advice += "Otherwise mend the row"
+    elif ranged and rows["low"][i] <= -rows[name][i] <= rows["high"][i]:
+        advice = "If a minus marks a quote, as in CRSP, head it PRC. If not, see data.bad_prices"
+    else:
+        other = "" if name == "close" else f", or data.roles.{name} to null to ignore it"
+        advice = f"Set data.bad_prices to drop to leave the bar out{other}"
     return (
         f"{rows.where(i)}{and_more(wrong)}: {name} is {value} for {_bar(rows, i)}, but prices must "
         f"be positive. {advice}"
@@ -182,12 +170,10 @@ def _stand_in(rows: Rows, name: str, values: np.ndarray) -> np.ndarray:
     missing = np.isnan(rows[name])
     copied = rows[name] == values
     if copied.any():
-        offsets = rows.offsets()
-        moved = np.append(False, rows["close"][1:] != rows["close"][:-1])
-        always = np.logical_and.reduceat(copied, offsets[:-1])
-        for symbol in np.flatnonzero(always):
-            own = slice(offsets[symbol], offsets[symbol + 1])
-            missing[own] = np.count_nonzero(moved[own][1:]) >= MOVES_TO_TELL
+        for own in rows.by_symbol():
+            if copied[own].all():
+                close = rows["close"][own]
+                missing[own] = np.count_nonzero(close[1:] != close[:-1]) >= MOVES_TO_TELL
     np.copyto(rows[name], values, where=missing)
     _flag_missing(rows, name, missing)
     return missing
@@ -215,10 +201,10 @@ def outside_range(rows: Rows, settings: DataSettings) -> str | None:
     for name in ("close", "open"):
         wrong = (rows[name] > high * (1 + ROUNDING)) | (rows[name] < low * (1 - ROUNDING))
         if wrong.any() and settings.outside_range == "error" and not problem:
-            i = int(wrong.argmax())
+            i, where = rows.first(wrong)
             problem = (
-                f"{rows.where(i)}{and_more(wrong)}: the {name} {rows[name][i]:.10g} of "
-                f"{_bar(rows, i)} is outside its bar, low {low[i]:.10g} to high {high[i]:.10g}. "
+                f"{where}: the {name} {rows[name][i]:.10g} of {_bar(rows, i)} is outside its bar, "
+                f"low {low[i]:.10g} to high {high[i]:.10g}. "
                 "Set data.outside_range: close-only if only the closes are adjusted, as in "
                 "FinRL's files; widen or drop if these are stray errors"
             ) + ". If each column is a symbol, set data.wide" * bool(wrong.all() and len(rows) > 1)
@@ -240,6 +226,9 @@ def outside_range(rows: Rows, settings: DataSettings) -> str | None:
 
 
 def close_column_gaps(rows: Rows, settings: DataSettings) -> None:
+    for name in rows.columns.keys() & {MUST_EXIT, settings.cost_columns.get("funding_column")}:
+        # These two mark events, and so are empty on most bars.
+        rows.columns[name] = np.where(np.isnan(rows.columns[name]), 0.0, rows.columns[name])
     for name in _required(rows, settings):
         gaps = ~(np.abs(rows.columns[name]) < PRICE_RANGE[1])
         if gaps.any():
@@ -256,10 +245,10 @@ def _close_gaps(rows: Rows, name: str, gaps: np.ndarray, settings: DataSettings)
     # Empty cells before the first value are an indicator warming up, and no gap.
     holes = gaps & ~(leading & rows.whole_symbols(~gaps) & (name not in settings.flags))
     if holes.any() and settings.column_gaps == "error":
-        i = int(holes.argmax())
+        i, where = rows.first(holes)
         raise UserError(
-            f"{rows.where(i)}{and_more(holes)}: the column {name!r} is empty or infinite for "
-            f"{_bar(rows, i)}. Set data.column_gaps to fill (with the last value) or drop"
+            f"{where}: the column {name!r} is empty or infinite for {_bar(rows, i)}. Set "
+            "data.column_gaps to fill (with the last value) or drop"
         )
     if settings.column_gaps == "fill":
         rows.note(gaps & ~leading, f"{name!r} was filled with its last value")
@@ -273,4 +262,4 @@ def _required(rows: Rows, settings: DataSettings) -> list[str]:
 
 
 def _bar(rows: Rows, i: int) -> str:
-    return f"{rows.symbols[rows['symbol'][i]]} at {iso_time(rows['time'][i])}"
+    return f"{rows.symbol_at(i)} at {iso_time(rows['time'][i])}"

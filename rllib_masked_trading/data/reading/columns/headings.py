@@ -7,20 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from rllib_masked_trading.data.reading.columns.vendors import (
-    BAR_ENDS,
-    FIRST_HEADINGS,
-    HEADINGS,
-    LANGUAGES,
-    PERIODS,
-    VENDORS,
-    Vendor,
-)
+from rllib_masked_trading.data.reading.columns import vendors
+from rllib_masked_trading.data.reading.columns.vendors import FIRST_HEADINGS, HEADINGS, Vendor
 from rllib_masked_trading.errors import UserError
 
 Headings = Mapping[str, tuple[str, ...]]  # by role, best first
 
 VALUES = ("open", "high", "low", "close", "adj_close", "volume")
+# Roles that few tables have: a permanent id beside the tickers, or a ticker beside CRSP's ids; ...
+ID, ALIAS = "id", "alias"
+# ... and a holder's return that needs no checking: over the bar, and from the last to a delisting.
+RETURN, DELISTING = "return to a holder", "delisting return"
 UNNAMED = ("", "index", "unnamed0")
 _ROLES = {heading: role for role in reversed(HEADINGS) for heading in HEADINGS[role]}
 
@@ -47,18 +44,11 @@ def _unaccented(text: str) -> str:
 
 
 def _in_every_language(known: Headings) -> dict[str, tuple[str, ...]]:
-    world = {
-        role: (
-            *english,
-            *(
-                _unaccented(plain(h))
-                for row in LANGUAGES.values()
-                for h in row.get(role, "").split()
-            ),
-        )
-        for role, english in known.items()
-    }
-    return world | {"timestamp": (*world["timestamp"], *PERIODS)}
+    world = dict(known)
+    for language in vendors.LANGUAGES.values():
+        for role, foreign in language.items():
+            world[role] += tuple(_unaccented(plain(heading)) for heading in foreign.split())
+    return world | {"timestamp": (*world["timestamp"], *vendors.PERIODS)}
 
 
 _WORLD, _FIRST_WORLD = _in_every_language(HEADINGS), _in_every_language(FIRST_HEADINGS)
@@ -110,12 +100,15 @@ def listing(names: Iterable[str], most: int = 12) -> str:
 
 def vendor_of(names: list[str]) -> Vendor | None:
     present, line = {plain(name) for name in names}, ",".join(names)
-    for vendor in VENDORS:
-        if (vendor.headings and present >= set(vendor.headings)) or (
-            vendor.line and re.fullmatch(vendor.line, line)
-        ):
+    for vendor in vendors.VENDORS:
+        headed = vendor.headings and present >= set(vendor.headings)
+        if headed or (vendor.line and re.fullmatch(vendor.line, line)):
             return vendor
     return None
+
+
+def without(names: Mapping[int, str], roles: Mapping[str, int]) -> dict[int, str]:
+    return {i: name for i, name in names.items() if i not in roles.values()}
 
 
 def time_columns(names: Mapping[int, str], known: Headings = HEADINGS) -> list[int]:
@@ -151,7 +144,8 @@ def find_roles(
     foreign = any(role_in_any_language(n) in lacking and not role_of(n) for n in names.values())
     if "timestamp" in roles and roles.keys() & {"close", "adj_close", "target"} and not foreign:
         return roles
-    return _roles_by({**world, "timestamp": world["timestamp"] + BAR_ENDS}, file, names, chosen)
+    times = world["timestamp"] + vendors.BAR_ENDS
+    return _roles_by({**world, "timestamp": times}, file, names, chosen)
 
 
 def _roles_by(
@@ -168,7 +162,7 @@ def _roles_by(
     for role in HEADINGS:
         if role in chosen or role in roles:
             continue
-        free = {i: name for i, name in names.items() if i not in roles.values()}
+        free = without(names, roles)
         found = time_columns(free, known) if role == "timestamp" else _candidates(free, role, known)
         if role in VALUES and not terse:  # beside `close`, a column `v` is the user's own
             found = [i for i in found if len(plain(names[i]).encode()) > 1]

@@ -7,21 +7,18 @@ from typing import Self
 
 from rllib_masked_trading.data.bars import ADJUSTED, CONTRACT, SECTOR, TRADED
 from rllib_masked_trading.data.reading.columns import headings, vendors
-from rllib_masked_trading.data.reading.columns.headings import plain
+from rllib_masked_trading.data.reading.columns.headings import ALIAS, DELISTING, ID, RETURN, plain
 from rllib_masked_trading.data.settings import MAX_COLUMNS, DataSettings
 from rllib_masked_trading.errors import UserError
 
-# Roles that few tables have: a permanent id beside the tickers, or a ticker beside CRSP's ids; ...
-ID, ALIAS = "id", "alias"
-# ... and a holder's return that needs no checking: over the bar, and from the last to a delisting.
-RETURN, DELISTING = "return to a holder", "delisting return"
-TEXTS = (SECTOR, CONTRACT, ID, ALIAS)
 # The columns that may show splits, the most telling first.
 ADJUSTING = (RETURN, *vendors.PREVIOUS_CLOSES, *vendors.FACTORS, *vendors.RETURNS)
 
 
 @dataclass(frozen=True)
 class Layout:
+    file: str
+    settings: DataSettings
     names: dict[int, str]
     roles: dict[str, int]
     required: dict[str, int]  # feature columns and flags
@@ -57,8 +54,7 @@ class Layout:
             for name, allowed in settings.where.items()
         }
         optional = dict(list(optional.items())[:MAX_COLUMNS])
-        free = {i: name for i, name in names.items() if i not in roles.values()}
-        free = free if settings.reader_version > 1 else {}
+        free = headings.without(names, roles) if settings.reader_version > 1 else {}
         shown = [*ADJUSTING, *vendors.DIVIDENDS, plain(TRADED)]
         if settings.reader_version < 3:
             shown = [key for key in shown if key not in vendors.LATER_COLUMNS]
@@ -66,22 +62,18 @@ class Layout:
             shown = [key for key in shown if key not in vendors.DIVIDENDS]
         adjustments = headings.by_heading(free, shown * (settings.adjust and not settings.returns))
         statuses = headings.by_heading(free, vendors.SUSPENDED)
-        return cls(names, roles, required, optional, where, adjustments, statuses)
+        return cls(file, settings, names, roles, required, optional, where, adjustments, statuses)
 
     @property
     def numeric(self) -> list[int]:
-        return [
-            *(self.roles[r] for r in headings.VALUES if r in self.roles),
-            *self.required.values(),
-        ]
+        values = [self.roles[role] for role in headings.VALUES if role in self.roles]
+        return [*values, *self.required.values()]
 
     @property
     def unused(self) -> dict[int, str]:
         taken = (self.roles, self.required, self.adjustments, self.statuses)
         used = {i for each in taken for i in each.values()} | self.where.keys()
-        used.update(
-            headings.time_columns(self.names), headings.headed(self.names, vendors.BAR_ENDS)
-        )
+        used |= {*headings.time_columns(self.names), *headings.headed(self.names, vendors.BAR_ENDS)}
         return {i: name for i, name in self.names.items() if i not in used}
 
     @property
@@ -97,7 +89,7 @@ def _roles(file: str, names: dict[int, str], settings: DataSettings) -> dict[str
     chosen: dict[str, str | None] = {"target": None}
     chosen.update(settings.roles.items())
     roles = headings.find_roles(file, names, chosen, settings.reader_version)
-    free = {i: name for i, name in names.items() if i not in roles.values()}
+    free = headings.without(names, roles)
     if settings.returns:  # any prices beside them are not those that they compound to
         named = [] if "close" in chosen else headings.headed(free, vendors.HOLDING_RETURNS)
         close = [*named, *(roles[role] for role in ("close", ADJUSTED) if role in roles)]
@@ -127,7 +119,7 @@ def _roles(file: str, names: dict[int, str], settings: DataSettings) -> dict[str
 def _add_rare_roles(
     roles: dict[str, int], names: dict[int, str], chosen: Mapping[str, str | None]
 ) -> None:
-    free = {i: name for i, name in names.items() if i not in roles.values()}
+    free = headings.without(names, roles)
     permno = headings.headed(free, ["permno"])
     crsp = bool(permno) or plain(names[roles["close"]]) in vendors.CRSP_PRICES
     for role, known in {

@@ -10,7 +10,6 @@ from rllib_masked_trading.data.bars import PRICES
 from rllib_masked_trading.data.reading.columns import headings
 from rllib_masked_trading.data.reading.columns.layout import Layout
 from rllib_masked_trading.data.reading.columns.vendors import NOT_PRICES
-from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
 NEAR = 4  # columns from the close, within which one of any heading may be a price
@@ -22,8 +21,9 @@ _SOUNDS = {
 }
 
 
-def suspects(layout: Layout, settings: DataSettings) -> list[int]:
+def suspects(layout: Layout) -> list[int]:
     """The columns that are worth reading for `ask`."""
+    settings = layout.settings
     missing = _SOUNDS.keys() - layout.roles.keys() - settings.roles.keys()
     if not missing or settings.reader_version < 3 or settings.returns:
         return []
@@ -36,13 +36,7 @@ def suspects(layout: Layout, settings: DataSettings) -> list[int]:
     ]
 
 
-def ask(
-    file: str,
-    layout: Layout,
-    known: Mapping[str, np.ndarray],
-    others: Mapping[int, np.ndarray],
-    settings: DataSettings,
-) -> None:
+def ask(layout: Layout, known: Mapping[str, np.ndarray], others: Mapping[int, np.ndarray]) -> None:
     """`known` are some rows of the roles, and `others` of the suspects that hold numbers."""
     close, prices = known["close"], [layout.roles[role] for role in PRICES if role in known]
     priced = {i: values for i, values in others.items() if _is_a_price(values, close)}
@@ -71,20 +65,16 @@ def ask(
         for i, own in others.items()
         if _is_a_count(own) or ("volum" in layout.names[i].lower() and not (own < 0).any())
     ]
-    found = {
-        role: layout.names[fits[0]]
-        for role in _SOUNDS
-        if role not in known and role not in settings.roles
-        if (
-            fits := [i for i in by_heading[role] if _sounds(role, layout.names[i])]
-            + by_values[role]
-        )
-    }
+    found = {}
+    for role in _SOUNDS:
+        fits = [i for i in by_heading[role] if _sounds(role, layout.names[i])] + by_values[role]
+        if fits and role not in known and role not in layout.settings.roles:
+            found[role] = layout.names[fits[0]]
     if found:
         likely = ", and ".join(f"{name!r} looks like the {role}" for role, name in found.items())
         role, name = next(iter(found.items()))
         raise UserError(
-            f"{file}: no {' or '.join(found)} was found by its heading, but {likely}. Set "
+            f"{layout.file}: no {' or '.join(found)} was found by its heading, but {likely}. Set "
             f"data.roles.{role} to {name!r}, or to null if it is something else"
             + "".join(f"; likewise data.roles.{other}" for other in list(found)[1:])
         )

@@ -31,12 +31,12 @@ WHICH = "Set data.wide to true if each column is a symbol, or else name one in d
 
 
 def by_symbol(
-    file: str, header: list[str], tickers: list[str] | None, settings: DataSettings
+    file: str, names: dict[int, str], tickers: list[str] | None, settings: DataSettings
 ) -> Groups:
     """Each symbol's columns, if they are side by side; else all under ''."""
+    header = list(names.values())
     if tickers:
         return _grouped(list(zip(header, tickers, strict=False)))
-    names = dict(enumerate(header))
     if settings.wide is False or settings.roles.get("close") in header:
         return {"": names}
     if pairs := _unflattened(header):

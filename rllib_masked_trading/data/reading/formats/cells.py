@@ -1,6 +1,7 @@
 """A column as the file has it, and the numbers in it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeAlias
@@ -25,6 +26,7 @@ _MULTIPLES |= {"万": 1e4, "萬": 1e4, "亿": 1e8, "億": 1e8}
 _DECORATION = r"""^[A-Z]{3}\s|\s[A-Z]{3}$|^[A-Z]{1,2}\$|[\p{Sc}\p{Z}\s'’"=]"""
 # A number or a date, as a Chinese or Japanese keyboard types it. Words stay as they are.
 _FULL_WIDTH = r"^[\PL年月日]*[\x{FF10}-\x{FF19}][\PL年月日万萬亿億]*$"
+_TERMS = re.compile(r"(\d+\.?\d*) ?(?::|/|-?for-?) ?([1-9]\d*\.?\d*)")
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,12 @@ class Column:
             return self
         return replace(self, cells=self.cells.filter(kept), rows=self.rows[kept])
 
-    def missing(self) -> np.ndarray:
-        return self._missing
+    @property
+    def sample(self) -> Self:
+        return replace(self, cells=self.cells[:SAMPLE])
 
     @cached_property
-    def _missing(self) -> np.ndarray:
+    def missing(self) -> np.ndarray:
         absent = pc.is_null(self.cells, nan_is_null=True)
         if self.is_text and (pc.min(pc.binary_length(self.cells)).as_py() or 0) <= _LONGEST_MISSING:
             absent = pc.or_(absent, pc.is_in(pc.ascii_lower(self.cells), _MISSING))
@@ -90,6 +93,14 @@ class Column:
                 f"{self.file}: {self.name!r} holds {self.cells.type}, not text"
             ) from None
 
+    def map(self, function: Callable[[str], object]) -> np.ndarray:
+        """Of each cell's text. It is called once for each that is different."""
+        texts, which = self.distinct()
+        return np.array([function(text) for text in texts])[which]
+
+    def where(self, rows: np.ndarray) -> str:
+        return f"{self.file}, row {self.rows[rows.argmax()]}{and_more(rows)}"
+
     def refuse(self, bad: np.ndarray, problem: str) -> None:
         """Raise for the first `bad` cell, if there is one."""
         if bad.any():
@@ -99,9 +110,17 @@ class Column:
             raise UserError(f"{self.file}, row {self.rows[first]}: {name} {value!r:.60} {problem}")
 
 
+def and_more(rows: np.ndarray) -> str:
+    return f" and {rows.sum() - 1:,} more" if rows.sum() > 1 else ""
+
+
+def _chunks(cells: Cells) -> list[pa.Array]:
+    return cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
+
+
 def _is_bare_figures(cells: Cells) -> bool:
     """Whether each cell begins with a digit and ends in no space. It reads just those two bytes."""
-    for chunk in filter(len, cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]):
+    for chunk in filter(len, _chunks(cells)):
         _, offsets, content = chunk.buffers()
         starts = np.frombuffer(offsets, np.int32)[chunk.offset :][: len(chunk) + 1]
         if chunk.null_count or (starts[1:] == starts[:-1]).any():
@@ -115,12 +134,6 @@ def _is_bare_figures(cells: Cells) -> bool:
 
 def as_numpy(array: Cells) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
-
-
-def _own_array(cells: Cells) -> np.ndarray:
-    """One that may be written to, in one copy."""
-    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
-    return np.concatenate([np.zeros(0), *map(as_numpy, chunks)])
 
 
 def distinct(cells: Cells) -> tuple[list[str], np.ndarray]:
@@ -174,11 +187,12 @@ def decimal_mark(columns: Iterable[Column]) -> str:
 
 def numbers(column: Column, mark: str) -> np.ndarray:
     """float64, NaN where a cell is empty."""
-    missing = column.missing()
+    missing = column.missing
     cells = pc.if_else(missing, None, column.cells) if missing.any() else column.cells
     if mark == "." or not column.is_text:
         try:
-            return _own_array(pc.cast(cells, pa.float64(), safe=False))
+            chunks = _chunks(pc.cast(cells, pa.float64(), safe=False))
+            return np.concatenate([np.zeros(0), *map(as_numpy, chunks)])  # which may be written to
         except pa.ArrowException:
             if not column.is_text:
                 column.refuse(~missing, "is not a number")
@@ -233,3 +247,13 @@ def restore_decimals(values: np.ndarray) -> None:
                 fits = short.astype(np.float32) == wide
             block[left] = np.where(fits, short, wide)
             left = left[~fits]
+
+
+def ratios(column: Column, mark: str) -> np.ndarray:
+    """Numbers, or the terms of splits, such as 2:1. Other words are NaN."""
+    try:
+        return numbers(column, mark)
+    except UserError:
+        texts, which = column.distinct()
+        terms = map(_TERMS.fullmatch, texts)
+        return np.array([float(t[1]) / float(t[2]) if t else np.nan for t in terms])[which]

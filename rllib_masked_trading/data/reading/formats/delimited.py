@@ -34,14 +34,6 @@ BATCH = 32  # blocks that are parsed side by side, and so held as text at once
 _END = "\0"  # a line put after each block: a quote that is left open takes it in
 
 
-class _Head(NamedTuple):
-    """The first lines of a text file, split into cells."""
-
-    separator: str
-    rows: list[list[str]]
-    starts: list[int]  # the line at which each row starts, and the last one ends
-
-
 def text_table(file: File, settings: DataSettings) -> Table:
     skipped = settings.skip_rows or 0
     with file.open_text(settings.encoding) as text:
@@ -76,7 +68,7 @@ def text_table(file: File, settings: DataSettings) -> Table:
         with file.open_text(settings.encoding) as text:
             return read(text, ())
 
-    return Table.headed(file.name, header, fetch, above + 1, length)
+    return Table(file.name, header, fetch, above + 1, length)
 
 
 def _refuse_points(name: str, cells: list[str]) -> None:
@@ -90,7 +82,10 @@ def _refuse_points(name: str, cells: list[str]) -> None:
         )
 
 
-def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
+def _split(
+    name: str, lines: list[str], settings: DataSettings
+) -> tuple[str, list[list[str]], list[int]]:
+    """The separator, the rows, and the line at which each row starts and the last one ends."""
     candidates = []
     for separator in settings.separator or SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -105,7 +100,7 @@ def _split(name: str, lines: list[str], settings: DataSettings) -> _Head:
         widths = Counter(len(row) for row in (dated if len(dated) > 1 else rows) if any(row))
         split = 2 * widths[1] <= widths.total()
         headed = separator != " " and any(is_header(row, settings) for row in rows)
-        candidates.append(((headed, split), _Head(separator, rows, starts)))
+        candidates.append(((headed, split), (separator, rows, starts)))
     if not any(any(score) for score, _ in candidates):
         raise UserError(f"{name} does not split into columns; if it is a table, set data.separator")
     return max(candidates, key=lambda candidate: candidate[0])[1]

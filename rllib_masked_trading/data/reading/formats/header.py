@@ -21,10 +21,10 @@ HEAD = 100  # rows searched for the header
 
 class Header(NamedTuple):
     names: list[str]
-    body: int  # the first row of values
-    tickers: list[str] | None = None
-    guessed: Vendor | None = None
-    symbol: str = ""  # that a title names
+    body: int = 0  # the first row of values
+    tickers: list[str] | None = None  # the second level of a two-level header
+    guessed: Vendor | None = None  # where the names came from, if the file has none
+    symbol: str = ""  # that a title names, or one sheet among several
     may_end: bool = False  # further tables may follow, as in Kenneth French's files
 
 
@@ -125,10 +125,6 @@ def _two_levels(rows: list[list[str]], top: int) -> Header | None:
     return None
 
 
-def _or_before(before: str, cell: str) -> str:
-    return cell or before
-
-
 def _describes(row: list[str]) -> bool:
     return any(len(cell) > 4 and role_of(cell) == "close" for cell in row[1:])
 
@@ -143,7 +139,7 @@ def _side_by_side(rows: list[list[str]], top: int, blocks: list[int]) -> Header 
     for row in above if closes else ():
         row = [cell * (plain(cell) not in (*TICKER_ROW, "security", "name")) for cell in row]
         row += [""] * (len(fields) - len(row))
-        names = list(accumulate(row[: len(fields)], _or_before))
+        names = list(accumulate(row[: len(fields)], lambda before, cell: cell or before))
         for start, stop in pairwise([*blocks, len(fields)]):
             names[start:stop] = [next(filter(None, row[start:stop]), "")] * (stop - start)
         own = {names[i] for i in closes}

@@ -5,13 +5,12 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from rllib_masked_trading.data.reading.formats.cells import Cells
 from rllib_masked_trading.data.reading.formats.header import (
     HEAD,
     Header,
@@ -47,11 +46,10 @@ def sheet_tables(file: File, settings: DataSettings, notes: list[str]) -> list[T
     if len(tables) == 1:
         return tables
     # A year or `Sheet2` is a piece of the file's one history.
-    symbols = (without_period(re.sub(r"^Sheet ?\d+$", "", name)) for name in taken)
-    return [
-        replace(table, symbol=table.symbol or symbol)
-        for table, symbol in zip(tables, symbols, strict=True)
-    ]
+    for i, (table, name) in enumerate(zip(tables, taken, strict=True)):
+        symbol = table.header.symbol or without_period(re.sub(r"^Sheet ?\d+$", "", name))
+        tables[i] = replace(table, header=table.header._replace(symbol=symbol))
+    return tables
 
 
 def _sheets(file: File) -> dict[str, Grid]:
@@ -88,23 +86,18 @@ def _has_bars(grid: Grid, settings: DataSettings) -> bool:
 
 
 def json_table(file: File, settings: DataSettings) -> Table:
+    content = _content(file)
     try:
-        text = _content(file).decode(
-            "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
-        )
-        if not text.strip():
-            raise EmptyFileError(f"{file.name} is empty")
-        value = json.loads(text)
+        text = content.decode("utf-8-sig" if settings.encoding == "utf-8" else settings.encoding)
+        value = json.loads(text) if text.strip() else []
     except UnicodeError:
         raise not_text(file.name, settings.encoding) from None
-    except UserError:
-        raise
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file.name} is not JSON: {error}. Is the file complete?") from None
     names, rows = _json_rows(file.name, value)
     if not (grid := _grid(file.name, rows)):
         raise EmptyFileError(f"{file.name} is empty")
-    return _table(file.name, grid, settings, Header(names, 0) if names else None)
+    return _table(file.name, grid, settings, Header(names) if names else None)
 
 
 def _json_rows(name: str, value: object) -> tuple[list[str], Iterable[Sequence[object]]]:
@@ -129,12 +122,9 @@ def _json_rows(name: str, value: object) -> tuple[list[str], Iterable[Sequence[o
 
 def _content(file: File) -> bytes:
     with file.open() as stream:
-        content = bytearray()
-        while block := stream.read(1 << 20):
-            content += block
-            if len(content) > MAX_BYTES:
-                raise _too_large(file.name)
-    return bytes(content)
+        if len(content := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise _too_large(file.name)
+    return content
 
 
 def _too_large(name: str) -> UserError:
@@ -185,8 +175,4 @@ def _table(name: str, grid: Grid, settings: DataSettings, header: Header | None 
     columns = [
         pa.array([r[i] if i < len(r) else "" for r in body], pa.string()) for i in range(width)
     ]
-
-    def fetch(positions: list[int], _: Collection[int]) -> list[Cells]:
-        return [columns[i] for i in positions]
-
-    return Table.headed(name, header, fetch, above + 1, length)
+    return Table(name, header, lambda wanted, _: [columns[i] for i in wanted], above + 1, length)

@@ -1,8 +1,8 @@
 """One kind of table for every source; and the sources whose columns have names and types."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_masked_trading.data.bars import MAX_BARS
-from rllib_masked_trading.data.reading.columns.headings import unique
+from rllib_masked_trading.data.reading.columns.headings import unique, vendor_of
 from rllib_masked_trading.data.reading.columns.vendors import Vendor
 from rllib_masked_trading.data.reading.formats.cells import Cells, Column
 from rllib_masked_trading.data.reading.formats.header import Header
@@ -30,29 +30,31 @@ class EmptyFileError(UserError):
 @dataclass(frozen=True)
 class Table:
     name: str
-    header: list[str]
+    header: Header
     fetch: Fetch
-    tickers: list[str] | None = None  # the second level of a two-level header
     first_row: int = 1  # the number that the user's editor gives the first row of values
-    guessed: Vendor | None = None  # where the header came from, if the file has none
-    symbol: str = ""  # of one sheet among several, or from a title
     length: int | None = None  # if further tables follow, which are not read
+    notes: list[str] = field(default_factory=list)
 
-    @classmethod
-    def headed(
-        cls, name: str, header: Header, fetch: Fetch, first_row: int, length: int | None
-    ) -> Self:
-        names = header.names if header.tickers else unique(header.names)
-        return cls(
-            name, names, fetch, header.tickers, first_row, header.guessed, header.symbol, length
-        )
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The headings, by position."""
+        names = self.header.names
+        return dict(enumerate(names if self.header.tickers else unique(names)))
 
-    def read(self, positions: Sequence[int], numeric: Collection[int] = ()) -> dict[int, Column]:
+    def vendor(self, reader_version: int) -> Vendor | None:
+        vendor = self.header.guessed or vendor_of([*self.names.values()])
+        return vendor if vendor and vendor.since <= reader_version else None
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.name}: {text}")
+
+    def read(self, positions: Iterable[int], numeric: Collection[int] = ()) -> dict[int, Column]:
         wanted = sorted(set(positions))
         arrays = self.fetch(wanted, numeric)
         rows = np.arange(len(arrays[0]), dtype=np.int32) + self.first_row
         return {
-            position: Column.of(self.name, self.header[position], array, rows)
+            position: Column.of(self.name, self.names[position], array, rows)
             for position, array in zip(wanted, arrays, strict=True)
         }
 
@@ -73,7 +75,7 @@ def frame_table(frame: pd.DataFrame | pd.Series) -> Table:
         return [_arrow(levels[i] if i < count else frame.iloc[:, i - count]) for i in positions]
 
     names = [level.name or "" for level in levels] + list(frame.columns)
-    return Table("DataFrame", unique([str(name) for name in names]), fetch)
+    return Table("DataFrame", Header([str(name) for name in names]), fetch)
 
 
 def _arrow(values: pd.Series | pd.Index) -> Cells:
@@ -120,5 +122,5 @@ def feather_table(file: File) -> Table:
     return Table(file.name, _stored_header(names), fetch)
 
 
-def _stored_header(names: list[str]) -> list[str]:
-    return unique(["" if name.startswith("__index_level_") else name for name in names])
+def _stored_header(names: list[str]) -> Header:
+    return Header(["" if name.startswith("__index_level_") else name for name in names])

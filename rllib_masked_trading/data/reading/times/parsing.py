@@ -5,6 +5,7 @@ million minute bars have 7,000 days and 1,440 times.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
 from itertools import pairwise
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rllib_masked_trading.data.bars import DAY
+from rllib_masked_trading.data.clock import SECOND
 from rllib_masked_trading.data.reading.formats.cells import (
     SAMPLE,
     Cells,
@@ -30,22 +32,13 @@ from rllib_masked_trading.data.reading.times.zones import NONE
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
-SECOND = 1_000_000
 UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}  # in microseconds
 EXCEL_1970 = 25569
 EARLIEST, FAR_OFF, LATEST = np.array(["1700", "2100", "9999"], "datetime64[us]").view(np.int64)
 
 # Formats apply to a day's words and numbers with single spaces between them.
-ANY_ORDER = (
-    "%Y %m %d",
-    "%b %d %Y",
-    "%d %b %Y",
-    "%Y %b %d",
-    "%d %b %y",
-    "%b %d %y",
-    "%Y %m",
-    "%b %Y",
-)
+WITH_MONTHS = ("%b %d %Y", "%d %b %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+ANY_ORDER = ("%Y %m %d", *WITH_MONTHS, "%Y %m", "%b %Y")
 ORDERS = {
     "month-first": ("%m %d %Y", "%m %d %y"),
     "day-first": ("%d %m %Y", "%d %m %y"),
@@ -67,9 +60,12 @@ _FIX = "fix it, or set data.time_format or data.roles.timestamp"
 Distinct = tuple[list[str], np.ndarray]  # the different texts, and which of them each row has
 
 
-class _Zones(NamedTuple):
-    offset: np.ndarray  # from UTC, or `NONE`
-    named: Distinct | None = None
+class _Wall(NamedTuple):
+    """Times as a clock shows them, and which clock that is."""
+
+    time: np.ndarray
+    offset: np.ndarray | int = NONE  # from UTC
+    zones: Distinct | None = None  # that are given by name
 
 
 class RoundedTimesError(UserError):
@@ -81,15 +77,15 @@ def read_times(
 ) -> tuple[np.ndarray, bool]:
     """The times, and whether any had no zone. `clock` is a separate time of day; `usual_order` is
     the vendor's, for dates that could be read either way."""
-    column.refuse(column.missing(), "is empty, so the row has no time; fix or delete the row")
-    wall, zone = _wall_times(column, settings, usual_order)
+    column.refuse(column.missing, "is empty, so the row has no time; fix or delete the row")
+    wall, offset, named = _wall_times(column, settings, usual_order)
     column.refuse((wall < EARLIEST) | (wall > LATEST), f"is not a time after 1700; {_FIX}")
     if clock is not None and not (wall % DAY).any():
-        since, zone = _clock_column(clock)
+        since, offset, named = _clock_column(clock)
         wall = wall + since
-    naive = zone.offset == NONE
-    times = wall - np.where(naive, 0, zone.offset)
-    names, which = zone.named or ([], None)
+    naive = np.full(len(wall), offset == NONE)
+    times = wall - np.where(offset == NONE, 0, offset)
+    names, which = named or ([], None)
     unsaid = settings.reader_version > 2 and "timezone" not in settings.model_fields_set
     if not names and unsaid and (name := zones.in_heading((clock or column).name)):
         names, which = [name] * bool((wall % DAY).any()), np.zeros(len(wall), int)
@@ -102,38 +98,35 @@ def read_times(
     return times, bool(naive.any())
 
 
-def _wall_times(
-    column: Column, settings: DataSettings, usual_order: str | None
-) -> tuple[np.ndarray, _Zones]:
-    """The time on the clock, and which clock that is."""
+def _wall_times(column: Column, settings: DataSettings, usual_order: str | None) -> _Wall:
     kind, form = column.cells.type, settings.time_format
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        zone = getattr(kind, "tz", None)
-        cells = pc.cast(column.cells, pa.timestamp("us", zone), safe=False)
-        return _with_offset(as_numpy(pc.cast(cells, pa.int64())), zoned=bool(zone))
+        return _cast(column.cells, getattr(kind, "tz", None))
     if form and form not in (*UNITS, "excel"):
         return _formatted(column, form)
     if form or not column.is_text or _mostly(column, _NUMBER):
         return _numeric(column, settings)
     for zone in (None, "UTC"):
-        try:  # ISO 8601, by far the most common and the fastest
-            pc.cast(column.cells[:1], pa.timestamp("us", zone))  # failing is slow, cell by cell
-            cells = pc.cast(column.cells, pa.timestamp("us", zone))
-            return _with_offset(as_numpy(pc.cast(cells, pa.int64())), zoned=bool(zone))
-        except pa.ArrowInvalid:
-            continue
+        with suppress(pa.ArrowInvalid):  # ISO 8601, by far the most common and the fastest
+            _cast(column.cells[:1], zone)  # failing is slow, cell by cell
+            return _cast(column.cells, zone)
     cells = column.cells
     if _mostly(column, _YEAR_LAST):
         cells = pc.replace_substring_regex(cells, _YEAR_LAST, r"\1 \3 \2")
     day, clock = _cut_at_a_space(cells) or _cut(cells)
-    days = _days(column, *day, settings, usual_order)
-    since, zone = _clocks(*clock)
+    days = _days(column, day, settings, usual_order)
+    since = _clocks(*clock)
     column.refuse(
-        since == NONE,
+        since.time == NONE,
         "has a time of day or a zone that is not understood. Write zones like +01:00 or "
         "Europe/Paris, or give data.time_format and data.timezone",
     )
-    return days + since, zone
+    return since._replace(time=days + since.time)
+
+
+def _cast(cells: Cells, zone: str | None) -> _Wall:
+    moments = pc.cast(cells, pa.timestamp("us", zone), safe=False)
+    return _Wall(as_numpy(pc.cast(moments, pa.int64())), 0 if zone else NONE)
 
 
 def _cut(cells: Cells) -> tuple[Distinct, Distinct]:
@@ -162,30 +155,25 @@ def _cut_at_a_space(cells: Cells) -> tuple[Distinct, Distinct] | None:
 
 
 def _mostly(column: Column, pattern: str) -> bool:
-    return bool(replace(column, cells=column.cells[:SAMPLE]).matches(pattern).mean() > 0.5)
+    return bool(column.sample.matches(pattern).mean() > 0.5)
 
 
-def _with_offset(wall: np.ndarray, *, zoned: bool) -> tuple[np.ndarray, _Zones]:
-    return wall, _Zones(np.broadcast_to(np.int64(0 if zoned else NONE), wall.shape))
-
-
-def _formatted(column: Column, form: str) -> tuple[np.ndarray, _Zones]:
+def _formatted(column: Column, form: str) -> _Wall:
     texts, which = column.distinct()
     try:
         wall = _parse(texts, form)[which]
     except (ValueError, re.error) as error:
         raise UserError(f"data.time_format {form!r} is not a strptime format: {error}") from None
     column.refuse(wall == NONE, f"does not match data.time_format {form!r}")
-    return _with_offset(wall, zoned="%z" in form.lower())
+    return _Wall(wall, 0 if "%z" in form.lower() else NONE)
 
 
 def _parse(texts: list[str], form: str) -> np.ndarray:
-    return np.array(
-        pd.to_datetime(texts, format=form, errors="coerce", utc=True).as_unit("us").asi8
-    )
+    moments = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    return np.array(moments.as_unit("us").asi8)
 
 
-def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, _Zones]:
+def _numeric(column: Column, settings: DataSettings) -> _Wall:
     exponent = column.matches("[eE]")
     if exponent.any() and not column.matches(r"\d{6}[eE]").any():
         first = int(exponent.argmax())
@@ -196,15 +184,15 @@ def _numeric(column: Column, settings: DataSettings) -> tuple[np.ndarray, _Zones
     values = numbers(column, decimal_mark([column]))
     size, form = np.abs(values), settings.time_format
     if form == "excel" or (not form and values.min() >= 10_000 and values.max() < 80_000):
-        return _with_offset(_integers((values - EXCEL_1970) * 86_400, SECOND), zoned=False)
+        return _Wall(_integers((values - EXCEL_1970) * 86_400, SECOND))
     if not form:
         if (wall := _as_calendar(column, values, settings.reader_version)) is not None:
-            return _with_offset(wall, zoned=False)
+            return _Wall(wall)
         column.refuse(np.full(len(size), size.max() < 1e8), f"is too small to be a time; {_FIX}")
     wall = _integers(values * (UNITS[form] if form else _epoch_scale(size)))
     if not form and settings.reader_version > 2 and wall.min() > FAR_OFF:
         column.refuse(wall > FAR_OFF, f"is not a date, and is out of range as a Unix time; {_FIX}")
-    return _with_offset(wall, zoned=True)
+    return _Wall(wall, offset=0)
 
 
 def _as_calendar(column: Column, values: np.ndarray, version: int) -> np.ndarray | None:
@@ -213,9 +201,8 @@ def _as_calendar(column: Column, values: np.ndarray, version: int) -> np.ndarray
     centuries = values.min() / 10 ** (digits - 2), values.max() / 10 ** (digits - 2)
     # From 2027 a count since 1970 also begins with 18.
     first = 18 if digits in (6, 8, 12, 14, 17) else 19 if version > 2 else 22
-    if not first <= centuries[0] <= centuries[1] < 22 or (
-        digits < 14 and digits not in (6, 8, 10, 12)
-    ):
+    whole_fields = digits >= 14 or digits in (6, 8, 10, 12)
+    if not (whole_fields and first <= centuries[0] <= centuries[1] < 22):
         return None
     exact = digits > 14 and not column.matches(r"\D").any()  # a float holds 15 figures
     if not exact or pa.types.is_floating(column.cells.type):
@@ -246,13 +233,9 @@ def _integers(values: np.ndarray, times: int = 1) -> np.ndarray:
 
 
 def _days(
-    column: Column,
-    texts: list[str],
-    which: np.ndarray,
-    settings: DataSettings,
-    usual_order: str | None,
+    column: Column, written: Distinct, settings: DataSettings, usual_order: str | None
 ) -> np.ndarray:
-    words = [_words(text) for text in texts]
+    words, which = [_words(text) for text in written[0]], written[1]
     known = _first_match(words, ANY_ORDER)
     readings = {
         order: np.where(known == NONE, _first_match(words, ORDERS[order]), known)
@@ -311,23 +294,23 @@ def _first_match(words: list[str], forms: tuple[str, ...]) -> np.ndarray:
     return days
 
 
-def _clock_column(column: Column) -> tuple[np.ndarray, _Zones]:
+def _clock_column(column: Column) -> _Wall:
     texts, which = column.distinct()
     if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's share of a day
         texts = [str(timedelta(seconds=round(float(t.replace(",", ".")) * 86_400))) for t in texts]
     digits = 4 if max(map(len, texts)) <= 4 else 6  # a spreadsheet drops leading zeros
     texts = [text.zfill(digits) if text.isdigit() else text for text in texts]
-    since, zone = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
-    column.refuse(since == NONE, "is not a time of day; fix it, or set data.roles.time")
-    return since, zone
+    since = _clocks([re.sub(r"^1899\S+[T ]", "", text) for text in texts], which)
+    column.refuse(since.time == NONE, "is not a time of day; fix it, or set data.roles.time")
+    return since
 
 
-def _clocks(texts: list[str], which: np.ndarray) -> tuple[np.ndarray, _Zones]:
+def _clocks(texts: list[str], which: np.ndarray) -> _Wall:
     clocks, names = zip(*map(zones.split, texts), strict=True)
     parsed = np.array([_clock(text) for text in clocks], np.int64)
     kinds, kind = np.unique(names, return_inverse=True)
     named = (kinds.tolist(), kind[which]) if any(names) else None
-    return parsed[which, 0], _Zones(parsed[which, 1], named)
+    return _Wall(parsed[which, 0], parsed[which, 1], named)
 
 
 def _clock(text: str) -> tuple[int, int]:

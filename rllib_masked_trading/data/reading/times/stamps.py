@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.data.bars import DAY, duration
+from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.clock import wall_clock
 from rllib_masked_trading.data.reading.columns import headings
-from rllib_masked_trading.data.reading.columns.vendors import BAR_ENDS, BAR_STARTS, Vendor
+from rllib_masked_trading.data.reading.columns.vendors import BAR_ENDS, BAR_STARTS
 from rllib_masked_trading.data.reading.formats.cells import SAMPLE, Column
 from rllib_masked_trading.data.reading.formats.tables import Table
 from rllib_masked_trading.data.reading.times import zones
-from rllib_masked_trading.data.reading.times.parsing import SECOND, RoundedTimesError, read_times
+from rllib_masked_trading.data.reading.times.parsing import RoundedTimesError, read_times
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
-MINUTE = 60 * SECOND
 KNOWN_ZONE, DATES = "known", "dates"
 _OFFSET = re.compile(r"\d:\d\d[^-+]*([-+]\d\d?(:?\d\d)?)\D*$")
 
@@ -40,20 +39,19 @@ def table_times(
     roles: dict[str, int],
     columns: Mapping[int, Column],
     settings: DataSettings,
-    notes: list[str],
 ) -> tuple[np.ndarray, Clock]:
     """The time of each row, from its `timestamp` and `time` roles. If another column has the
     bar's start, that becomes the `timestamp` of `roles`."""
-    if "timestamp" not in settings.roles and columns[roles["timestamp"]].missing().all():
+    if "timestamp" not in settings.roles and columns[roles["timestamp"]].missing.all():
         spare = (i for i in headings.time_columns(names) if i != roles.get("time"))
-        filled = (i for i in spare if not columns[i].missing().all())
+        filled = (i for i in spare if not columns[i].missing.all())
         roles["timestamp"] = next(filled, roles["timestamp"])
     column = columns[roles["timestamp"]]
     clock = columns[roles["time"]] if "time" in roles else None
     if clock is not None and _is_whole_time(clock):
         only_day = headings.plain(column.name) == "date" and "timestamp" not in settings.roles
         column, clock = clock if only_day else column, None
-    vendor = _vendor(table, settings)
+    vendor = table.vendor(settings.reader_version)
     order = vendor.date_order if vendor else None
     try:
         times, naive = read_times(column, clock, settings, order)
@@ -62,7 +60,7 @@ def table_times(
         if not others:
             raise
         times, naive = read_times(others[0], clock, settings, order)
-        notes.append(f"{table.name}: {column.name} was rounded, so times are from {others[0].name}")
+        table.note(f"{column.name} was rounded, so times are from {others[0].name}")
     else:
         rivals = {*headings.time_columns(names), *headings.headed(names, BAR_ENDS)}
         rivals -= {roles["timestamp"], roles.get("time"), *headings.headed(names, ["day"])}
@@ -71,16 +69,13 @@ def table_times(
             if start := _earlier_start(times, starts, settings, order):
                 column, times, naive = start
                 roles["timestamp"] = next(i for i in rivals if columns.get(i) is column)
-            notes.append(
-                f"{table.name}: of its several times, {column.name} was taken as the bar's start; "
+            table.note(
+                f"of its several times, {column.name} was taken as the bar's start; "
                 "data.roles.timestamp chooses another"
             )
     if naive and settings.timezone == "UTC" and (times % DAY).any():
         advice = f" ({vendor.zone})" if vendor and vendor.zone else ""
-        notes.append(
-            f"{table.name}: times have no zone and are read as UTC; "
-            f"data.timezone changes that{advice}"
-        )
+        table.note(f"times have no zone and are read as UTC; data.timezone changes that{advice}")
     if naive and not (wall_clock(times[:SAMPLE], settings.timezone) % DAY).any():
         return times, Clock(table.name, DATES)
     says_utc = re.search(r"(?i)(?<![a-z])(utc|gmt)|(utc|gmt)$", column.name)
@@ -102,14 +97,8 @@ def _offset(column: Column) -> str:
 def _is_whole_time(column: Column) -> bool:
     """A column headed `time` may hold the day too. Excel's day zero, 1899-12-30, is no day."""
     first = str(column.cells[0])
-    return sum(map(str.isdigit, first.partition(":")[0])) >= 8 and not first.startswith(
-        ("1899", "0.", "0,")
-    )
-
-
-def _vendor(table: Table, settings: DataSettings) -> Vendor | None:
-    vendor = table.guessed or headings.vendor_of(table.header)
-    return vendor if vendor and vendor.since <= settings.reader_version else None
+    digits = sum(map(str.isdigit, first.partition(":")[0]))
+    return digits >= 8 and not first.startswith(("1899", "0.", "0,"))
 
 
 def _earlier_start(
@@ -123,66 +112,3 @@ def _earlier_start(
             if as_fine and (own <= times).all() and (own < times).any():
                 return column, own, naive
     return None
-
-
-def as_starts(
-    table: Table,
-    clock: Clock,
-    heading: str,
-    times: np.ndarray,
-    symbol: np.ndarray,
-    settings: DataSettings,
-    notes: list[str],
-) -> tuple[np.ndarray, Clock]:
-    """The times, moved back if the settings or the table's layout say that they are ends."""
-    sign, sure = "", True
-    if not settings.stamped:
-        sign, sure = _sign_of_ends(table, heading, times[:SAMPLE], settings)
-    if settings.stamped == "end" or (sign and sure and settings.reader_version > 1):
-        return starts_of(table.name, times, symbol, notes, sign), clock._replace(moved=bool(sign))
-    return times, clock._replace(settled=sure and not sign, doubt=sign)
-
-
-def _sign_of_ends(
-    table: Table, heading: str, some: np.ndarray, settings: DataSettings
-) -> tuple[str, bool]:
-    """What suggests that the times are the bars' ends, if anything, and whether that is sure."""
-    vendor, moments = _vendor(table, settings), len(np.unique(some % DAY))
-    if headings.plain(heading) in BAR_ENDS:  # but a date may be the bar's last day
-        timed = (wall_clock(some, settings.timezone) % DAY).any()
-        return f"{heading} sounds like a bar's end", bool(timed) and len(some) > 1
-    if _in_last_second(some):
-        return "each time is in the last second of a minute, like a bar's end", len(some) > 1
-    if vendor and vendor.stamps and moments > 2:  # two, with summer time
-        return vendor.stamps, vendor.always_ends
-    return "", headings.plain(heading) in BAR_STARTS
-
-
-def _in_last_second(times: np.ndarray) -> bool:
-    return bool((times % MINUTE >= MINUTE - SECOND).all())
-
-
-def starts_of(
-    file: str, ends: np.ndarray, symbol: np.ndarray, notes: list[str], sign: str = ""
-) -> np.ndarray:
-    """A bar lasts its symbol's commonest step, or less if the one before ended since."""
-    if _in_last_second(ends):  # 23:59:59.999 is midnight
-        ends = ends - ends % MINUTE + MINUTE
-    order, starts, lengths = np.argsort(symbol, kind="stable"), ends.copy(), []
-    for rows in np.split(order, np.flatnonzero(np.diff(symbol[order])) + 1):
-        own, which = np.unique(ends[rows], return_inverse=True)
-        if len(own) > 1:
-            steps, counts = np.unique(np.diff(own), return_counts=True)
-            lengths.append(int(steps[counts.argmax()]))
-            earliest = np.append(own[0] - lengths[-1], own[:-1])
-            starts[rows] = np.maximum(own - lengths[-1], earliest)[which]
-    if not lengths:
-        raise UserError(
-            f"{file} has one bar of each symbol, which does not show how long a bar is. Join it "
-            "with the next file, or set data.stamped to start"
-        )
-    starts[starts == ends] -= min(lengths)  # a symbol's only bar
-    shown = " or ".join(map(duration, sorted(set(lengths))[:3]))
-    why = f", since {sign}; data.stamped changes that" if sign else ""
-    notes.append(f"{file}: times were moved back by {shown}, from each bar's end to its start{why}")
-    return starts

@@ -7,11 +7,11 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
+from rllib_masked_trading.data.clock import HOUR, wall_clock
 from rllib_masked_trading.data.reading.formats.cells import Column
 from rllib_masked_trading.data.settings import DataSettings
 
 NONE = np.iinfo(np.int64).min  # also NumPy's NaT
-HOUR = 3_600_000_000
 
 # Each zone's short names, with their hours from UTC unless they mean whichever is in force.
 _SHORT = {
@@ -53,9 +53,8 @@ def split(text: str) -> tuple[str, str]:
 def in_heading(heading: str) -> str:
     """`Time (ET)` names one, and `Trade Time` or `Bar Date/Time` do not."""
     name = split(heading)[1]
-    return (
-        name if name in _KNOWN or ("/" in name and name in zoneinfo.available_timezones()) else ""
-    )
+    is_zone = name in _KNOWN or ("/" in name and name in zoneinfo.available_timezones())
+    return name if is_zone else ""
 
 
 def from_named(
@@ -68,8 +67,7 @@ def from_named(
     if short == "IST" or (short == "CST" and "CDT" not in beside):  # or Israel's, or China's
         pass
     elif offset is not None:  # many write EST all year, and mean New York's clock
-        moments = pd.DatetimeIndex((wall - offset).view("datetime64[us]"), tz="UTC")
-        wrong = moments.tz_convert(zone).tz_localize(None).asi8 != wall
+        wrong = wall_clock(wall - offset, zone) != wall
         doubt = f"is of a day when {zone} was not on {name}"
         if not wrong.any():
             return wall - offset
