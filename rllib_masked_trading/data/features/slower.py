@@ -45,5 +45,6 @@ def slower_bars(bars: Bars, clock: np.ndarray, step: int, interval: Interval) ->
         close=bars.close[ends],
         volume=np.bincount(own, bars.volume),
         columns={name: values[ends] for name, values in bars.columns.items()},
+        held={"close": bars.contract_close[ends]},
     )
     return Slower(slower, starts, seen)

@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 
 from rllib_masked_trading import UserError, load_bars
+from rllib_masked_trading.data.dataset.planning import plan_features
+from rllib_masked_trading.data.inspection.summary import inspect
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.data.settings import DataSettings
 
@@ -47,3 +49,32 @@ def test_a_future_keeps_its_prices_beside_a_share_that_is_scaled():
 def test_bars_that_would_misstate_a_future_are_refused(frame, future, problem):
     with pytest.raises(UserError, match=rf"GRAIN .*{problem}.*account\.future"):
         read(frame, {"": future})
+
+
+def test_a_future_with_only_an_adjusted_close_is_told_what_to_add():
+    adjusted = GRAIN[["date", "symbol", "adj_close"]]
+    with pytest.raises(UserError, match="Add the unadjusted price as a column close, and a column"):
+        read(adjusted, {"": True})
+    with pytest.raises(UserError, match=r"close is -2 .* head it adj_close: a future needs"):
+        read(adjusted.rename(columns={"adj_close": "close"}), {"": True})
+
+
+def test_inspect_shows_the_returns_that_a_holder_had():
+    settings = DataSettings(source=GRAIN, features=["returns"]).for_account(futures={"": True})
+    # Not the roll from 13 to 26. The best bar gains 2 points on a price of 11.
+    assert inspect(settings)["features"]["returns"]["most"] == pytest.approx(np.log(13 / 11))
+
+
+def test_the_carry_of_slower_bars_is_that_of_their_own_closes():
+    entry = {"name": "carry", "bars": 2}
+    daily = GRAIN.assign(date=pd.date_range("2024-01-01", periods=6))
+    hourly = daily.loc[daily.index.repeat(2)]
+    hourly["date"] = pd.date_range("2024-01-01", periods=12, freq="12h")
+
+    def carry(frame, feature):
+        bars = read(frame, {"": True})
+        return next(plan_features(DataSettings(source=frame, features=[feature]), bars).raw(bars))
+
+    expected = carry(daily, entry)
+    assert expected[3] < 0
+    np.testing.assert_allclose(carry(hourly, entry | {"interval": "1d"})[1::2], expected)
