@@ -28,10 +28,9 @@ class Jump(NamedTuple):
 
     @classmethod
     def at(cls, bars: Bars, row: int, *, within: bool = False) -> "Jump":
-        symbol = bars.symbols[np.searchsorted(bars.offsets, row, "right") - 1]
         prices = bars.close[row - 1], bars.open[row], bars.close[row]
         before, after = map(float, prices[1:] if within else prices[:2])
-        return cls(row, symbol, iso_time(bars.time[row])[:10], before, after, within)
+        return cls(row, bars.symbol_at(row), iso_time(bars.time[row])[:10], before, after, within)
 
     @property
     def name(self) -> str:
@@ -48,6 +47,11 @@ class Jump(NamedTuple):
         ratio = float(RATIOS[np.abs(np.log(RATIOS / self.size)).argmin()])
         unlisted = self.size >= LARGE and abs(np.log(ratio / self.size)) > 0.07
         return float(f"{round(self.size):.2g}") if unlisted else ratio
+
+    @property
+    def rest(self) -> float:
+        """The price's own move, as a log, if it was that split."""
+        return abs(np.log(self.size / self.nearest))
 
     @property
     def ratio(self) -> float:
@@ -79,13 +83,11 @@ def moves_within(bars: Bars) -> list[Jump]:
 def is_clear(bars: Bars, jump: Jump) -> bool:
     """The stricter test, for where a real move is likelier: a usual ratio of 2 or more, far beyond
     the moves around it, and on a bar that is otherwise ordinary."""
-    own, before, after = _around(bars, jump)
-    others, row = np.append(before[1:], after), jump.row
-    if jump.nearest not in USUAL or len(others) < NEARBY // 3:
+    if jump.nearest not in USUAL or not (around := _standing_out(bars, jump)):
         return False
-    usual = _usual_move(bars.open[others], bars.close[others if jump.within else others - 1])
-    size, off = np.log(jump.size), abs(np.log(jump.size / jump.nearest))
-    if size < STANDS_OUT * usual or off > min(max(2.5 * usual, 0.07), size / 7):
+    before, after, usual = around
+    others, row, size = np.append(before[1:], after), jump.row, np.log(jump.size)
+    if len(others) < NEARBY // 3 or jump.rest > min(max(2.5 * usual, 0.07), size / 7):
         return False
     width = np.log(bars.high[row] / bars.low[row]) - size * jump.within
     if width > max(4 * np.median(np.log(bars.high[others] / bars.low[others])), 0.1):
@@ -93,9 +95,7 @@ def is_clear(bars: Bars, jump: Jump) -> bool:
     # A split takes the volume from one level to another, and news makes a peak above both.
     earlier = np.median(bars.volume[before])
     level = max(earlier, np.median(bars.volume[after]) if len(after) else earlier * jump.ratio)
-    if bars.volume[row] > (2 if jump.size < NEWS_UP_TO else 4) * level:
-        return False
-    return not _is_a_tick_or_two(bars.close[own], row - own.start, jump)
+    return bool(bars.volume[row] <= (2 if jump.size < NEWS_UP_TO else 4) * level)
 
 
 def _apart(one: np.ndarray, other: np.ndarray, ratio: float) -> np.ndarray:
@@ -103,51 +103,48 @@ def _apart(one: np.ndarray, other: np.ndarray, ratio: float) -> np.ndarray:
     return (change > ratio) | (change < 1 / ratio)
 
 
-def _usual_move(one: np.ndarray, other: np.ndarray) -> float:
-    moves = np.sort(np.abs(np.log(one / other)))
-    return float(moves[int(0.9 * (len(moves) - 1))]) if len(moves) else 0.0
-
-
-def _around(bars: Bars, jump: Jump) -> tuple[slice, np.ndarray, np.ndarray]:
-    """The rows of its symbol, and those near it on each side."""
-    own = bars.rows(int(np.searchsorted(bars.offsets, jump.row, "right")) - 1)
-    before = np.arange(max(own.start, jump.row - NEARBY), jump.row)
-    return own, before, np.arange(jump.row + 1, min(own.stop, jump.row + NEARBY))
-
-
-def _is_like_a_split(bars: Bars, jump: Jump, version: int) -> bool:
-    own, before, after = _around(bars, jump)
+def _standing_out(bars: Bars, jump: Jump) -> tuple[np.ndarray, np.ndarray, float] | None:
+    """The rows near it on each side, and their usual move; or None, if it is not far beyond it."""
+    own, row = bars.rows(int(np.searchsorted(bars.offsets, jump.row, "right")) - 1), jump.row
+    before = np.arange(max(own.start, row - NEARBY), row)
+    after = np.arange(row + 1, min(own.stop, row + NEARBY))
     others = np.append(before[1:], after)
-    usual = _usual_move(bars.open[others], bars.close[others - 1])
-    if np.log(jump.size) < STANDS_OUT * usual or _is_a_tick_or_two(
-        bars.close[own], jump.row - own.start, jump
-    ):
-        return False
-    if jump.size >= LARGE:
-        return True
-    volumes = bars.volume[before], bars.volume[after]
-    # News leaves the volume higher. A reverse split may bring a peak too, and then leaves it lower.
-    fewer = version > 2 and jump.ratio < 1 and _volume_follows(*volumes, jump.ratio)
-    if jump.size < NEWS_UP_TO and not fewer and _is_news(bars, jump, before, 4):
-        return False
-    off = abs(np.log(jump.size / jump.nearest))  # the price's own move, if it was that split
-    if jump.nearest in USUAL:
-        return bool(off < np.clip(2.5 * usual, 0.07, 0.12))
-    if jump.ratio == 3 / 2:
-        return bool(off < 0.045)
-    calm = off < 0.02 and not _is_news(bars, jump, before, 1)
-    return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
+    moves = np.abs(np.log(bars.open[others] / bars.close[others if jump.within else others - 1]))
+    usual = float(np.quantile(moves, 0.9, method="lower")) if len(moves) else 0.0
+    closes = bars.close[max(row - 8 * NEARBY, own.start) : min(row + 8 * NEARBY, own.stop)]
+    if np.log(jump.size) < STANDS_OUT * usual or _is_a_tick_or_two(closes, jump):
+        return None
+    return before, after, usual
 
 
-def _is_a_tick_or_two(closes: np.ndarray, at: int, jump: Jump) -> bool:
+def _is_a_tick_or_two(closes: np.ndarray, jump: Jump) -> bool:
     """A price of 0.02 cannot move by less than half, and nor can one that was scaled from it."""
-    moves = np.abs(np.diff(closes[max(at - 8 * NEARBY, 0) : at + 8 * NEARBY]))
+    moves = np.abs(np.diff(closes))
     moves = moves[moves > 0]
     if len(moves) > 4 and abs(jump.after - jump.before) < 2.5 * np.median(moves):
         return True
     tick = 10.0 ** min(np.floor(np.log10(min(jump.before, jump.after)) + 1e-9), 0)
     ticks = np.array([jump.before, jump.after]) / tick
     return bool(np.allclose(ticks, ticks.round(), rtol=1e-6) and np.ptp(ticks) < 2.5)
+
+
+def _is_like_a_split(bars: Bars, jump: Jump, version: int) -> bool:
+    if not (around := _standing_out(bars, jump)):
+        return False
+    if jump.size >= LARGE:
+        return True
+    before, after, usual = around
+    volumes = bars.volume[before], bars.volume[after]
+    # News leaves the volume higher. A reverse split may bring a peak too, and then leaves it lower.
+    fewer = version > 2 and jump.ratio < 1 and _volume_follows(*volumes, jump.ratio)
+    if jump.size < NEWS_UP_TO and not fewer and _is_news(bars, jump, before, 4):
+        return False
+    if jump.nearest in USUAL:
+        return bool(jump.rest < np.clip(2.5 * usual, 0.07, 0.12))
+    if jump.ratio == 3 / 2:
+        return bool(jump.rest < 0.045)
+    calm = jump.rest < 0.02 and not _is_news(bars, jump, before, 1)
+    return bool(calm) and jump.ratio > 1 and _volume_follows(*volumes, jump.ratio)
 
 
 def _is_news(bars: Bars, jump: Jump, before: np.ndarray, times: float) -> bool:

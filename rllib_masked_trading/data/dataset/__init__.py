@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -43,11 +44,6 @@ class Dataset:
     def fingerprint(self) -> str:
         """Of all in the data that moves a result. A resumed run must find it unchanged."""
         return "-".join([self.bars_fingerprint, *self.trading_fingerprints.values()])
-
-    @property
-    def boundaries(self) -> tuple[int, int]:
-        """When validation and test start."""
-        return self.spans["validation"][0], self.spans["test"][0]
 
 
 def prepare(
@@ -98,20 +94,16 @@ def prepare(
 
 def fingerprint(bars: Bars) -> str:
     """A hash of the times, prices, columns and context. Not of symbols: they follow file names."""
-    digest = hashlib.sha256()
-    arrays = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
+    parts = [getattr(bars, name) for name in ("offsets", "time", *PRICES, "volume")]
     names = sorted(bars.columns.keys() - PRICE_FLAGS)  # those follow from the prices
-    for array in arrays + [bars.columns[name] for name in names]:
-        digest.update(np.ascontiguousarray(array).data)
+    parts += [bars.columns[name] for name in names]
     if bars.sector is not None:
-        digest.update(repr(bars.sectors).encode() + bars.sector.tobytes())
+        parts += [repr(bars.sectors), bars.sector]
     if bars.futures is not None:
-        for array in (bars.futures.symbols, bars.futures.adj_close, bars.rolls):
-            digest.update(np.ascontiguousarray(array).data)
-    for name, context in sorted(bars.context.items()):
-        timing = context.timing
-        digest.update(f"{name} {fingerprint(context.bars)} {timing.wait - timing.step}".encode())
-    return digest.hexdigest()[:16]
+        parts += [bars.futures.symbols, bars.futures.adj_close, bars.rolls]
+    for name, (series, timing, *_) in sorted(bars.context.items()):
+        parts.append(f"{name} {fingerprint(series)} {timing.wait - timing.step}")
+    return _digest(parts)[:16]
 
 
 def trading_fingerprints(bars: Bars) -> dict[str, str]:
@@ -124,15 +116,14 @@ def trading_fingerprints(bars: Bars) -> dict[str, str]:
         "0/1 columns": flags,
         **{f"values of {name!r}": {name: bars.costs[name]} for name in sorted(bars.costs)},
     }
-    return {what: _digest(arrays) for what, arrays in parts.items()}
+    return {what: _digest(chain(*arrays.items()))[:8] for what, arrays in parts.items()}
 
 
-def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+def _digest(parts: Iterable[str | np.ndarray]) -> str:
     digest = hashlib.sha256()
-    for name, array in arrays.items():
-        digest.update(name.encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:8]
+    for part in parts:
+        digest.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data)
+    return digest.hexdigest()
 
 
 def _selected(period: np.ndarray, length: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from rllib_masked_trading.data.bars import (
@@ -114,19 +114,9 @@ def render(summary: Facts) -> Group:
     ):
         if value:
             facts.add_row(Text(label, "bold"), _literal(value))
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Symbol", "Bars", "First (UTC)", "Last", "Closes", "Gaps"):
-        table.add_column(heading, overflow="fold")
-    for name, symbol in list(symbols.items())[:SHOWN_SYMBOLS]:
-        gap = symbol["longest_gap"]
-        table.add_row(
-            _literal(name),
-            f"{symbol['bars']:,}",
-            _short(symbol["first"]),
-            _short(symbol["last"]),
-            f"{symbol['first_close']:.7g} to {symbol['last_close']:.7g}",
-            f"{symbol['gaps']:,}, up to {gap['length']}" if gap else "none",
-        )
+    parts: list[RenderableType] = [facts, "", _symbols_table(symbols)]
+    if summary["features"]:
+        parts += ["", _features_table(summary["features"])]
     lines = [
         _literal(f"Cannot train: {note}", "red")
         if note in summary["problems"]
@@ -135,20 +125,29 @@ def render(summary: Facts) -> Group:
     ]
     if len(symbols) > SHOWN_SYMBOLS:
         lines.insert(0, Text(f"and {len(symbols) - SHOWN_SYMBOLS:,} more; --json lists them all"))
-    features: list[RenderableType] = (
-        ["", _features_table(summary["features"])] if summary["features"] else []
-    )
-    return Group(facts, "", table, *features, *([""] if lines else []), *lines)
+    return Group(*parts, *([""] if lines else []), *lines)
+
+
+def _symbols_table(symbols: dict[str, Facts]) -> Table:
+    table = _table("Symbol", "Bars", "First (UTC)", "Last", "Closes", "Gaps")
+    for name, facts in list(symbols.items())[:SHOWN_SYMBOLS]:
+        times, gap = (_short(facts["first"]), _short(facts["last"])), facts["longest_gap"]
+        closes = f"{facts['first_close']:.7g} to {facts['last_close']:.7g}"
+        gaps = f"{facts['gaps']:,}, up to {gap['length']}" if gap else "none"
+        table.add_row(_literal(name), f"{facts['bars']:,}", *times, closes, gaps)
+    return table
 
 
 def _features_table(features: dict[str, Facts]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Feature", "Known for", "Mean", "Deviation", "Least", "Most"):
-        table.add_column(heading, overflow="fold")
+    table = _table("Feature", "Known for", "Mean", "Deviation", "Least", "Most")
     for label, facts in features.items():
         figures = (facts["mean"], facts["deviation"], facts["least"], facts["most"])
         table.add_row(_literal(label), f"{facts['bars']:,} bars", *(f"{x:.3g}" for x in figures))
     return table
+
+
+def _table(*headings: str) -> Table:
+    return Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
 
 
 def _short(time: str) -> str:

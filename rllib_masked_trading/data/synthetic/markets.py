@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from rllib_masked_trading.data.bars import DAY, MAX_BARS, MAX_SYMBOLS, PRICES, Bars, Futures
-from rllib_masked_trading.data.clock import WEEK
+from rllib_masked_trading.data.clock import WEEK, read_duration
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.settings import Section
 
@@ -19,7 +19,6 @@ MAX_SIGNAL = 5  # of a panel
 SPREAD = "spread_bps"
 START = 946_684_800_000_000  # 2000-01-01
 END, EARLIEST = START + 9132 * DAY, START - 109_000 * DAY  # 2025-01-01, and in 1701
-UNITS = {"s": DAY // 86_400, "m": DAY // 1440, "min": DAY // 1440, "h": DAY // 24, "d": DAY}
 
 Columns = Mapping[str, np.ndarray]
 
@@ -51,7 +50,7 @@ class SyntheticMarket(Section):
     @field_validator("interval")
     @classmethod
     def _count_and_unit(cls, value: str) -> str:
-        if not re.fullmatch(rf"[1-9][0-9]*({'|'.join(UNITS)})", value.lower()):
+        if not re.fullmatch("[1-9][0-9]*(s|m|min|h|d)", value.lower()):
             raise ValueError(f"write it like 30s, 5m, 1h or 1d, not {value!r}")
         return value.lower()
 
@@ -83,8 +82,7 @@ class SyntheticMarket(Section):
 
     @property
     def step(self) -> int:
-        unit = self.interval.lstrip("0123456789")
-        return int(self.interval.removesuffix(unit)) * UNITS[unit]
+        return read_duration(self.interval)
 
     @property
     def start(self) -> int:
@@ -246,9 +244,8 @@ def synthetic_bars(source: str, reader_version: int = 2) -> Bars:
     market = SyntheticMarket.from_source(source, reader_version)
     arrays = np.empty((5 + len(market.features), market.symbols, market.bars))
     for symbol in range(market.symbols):
-        arrays[:, symbol] = _one_symbol(market, np.random.default_rng([market.seed, symbol]))[
-            : len(arrays)
-        ]
+        rng = np.random.default_rng([market.seed, symbol])
+        arrays[:, symbol] = _one_symbol(market, rng)[: len(arrays)]
     opens, high, low, close, volume, *features = arrays.reshape(len(arrays), -1)
     columns = dict(zip(market.features, features, strict=True))
     if SPREAD in columns:

@@ -2,19 +2,24 @@
 
 from typing import NamedTuple
 
+
+def _listed(headings: str) -> tuple[str, ...]:
+    return tuple(headings.split())
+
+
 # Headings of a bar's start and of its end, best first. `time_open` may be that of its first trade.
-BAR_STARTS = (
-    *("timeperiodstart", "periodstart", "windowstart", "barstart", "starttime", "timestart"),
-    *("opentime", "timeopen", "klineopentime", "candlebegintime", "begin", "start"),
+BAR_STARTS = _listed(
+    "timeperiodstart periodstart windowstart barstart starttime timestart opentime timeopen "
+    "klineopentime candlebegintime begin start"
 )
-BAR_ENDS = (
-    *("timeperiodend", "periodend", "windowend", "barend", "endtime", "timeend", "closetime"),
-    *("timeclose", "klineclosetime", "end"),
+BAR_ENDS = _listed(
+    "timeperiodend periodend windowend barend endtime timeend closetime timeclose klineclosetime "
+    "end"
 )
 
 # The headings that mark each role, best first, in lower case without spaces or punctuation.
 FIRST_HEADINGS = {
-    role: tuple(headings.split())
+    role: _listed(headings)
     for role, headings in {
         "timestamp": "timestamp datetime opentime unix unixtimestamp windowstart tsevent date "
         "tradedate tradingdate observationdate dtyyyymmdd datum fecha time gmttime localtime "
@@ -54,28 +59,25 @@ SOME_VALUE = ("value", "rate", "level", "nav", "px")  # the close, where there i
 
 CONTRACTS = ("contract", "contractmonth", "pricecontract", "deliverymonth", "contractcode")
 # What stays the same when a ticker is renamed.
-IDS = (
-    *("permno", "permanentid", "permid", "permaticker", "compositefigi", "figi", "securityid"),
-    *("assetid", "secid", "sid", "conid", "isin", "id"),
+IDS = _listed(
+    "permno permanentid permid permaticker compositefigi figi securityid assetid secid sid conid "
+    "isin id"
 )
 CRSP_PRICES, CRSP_RETURNS = ("prc", "dlyprc", "mthprc"), ("ret", "dlyret", "mthret")
 HOLDING_RETURNS = (*CRSP_RETURNS, "return", "returns", "totalreturn", "dailyreturn", "pctchg")
 DELISTING_RETURNS = ("dlret", "delistingreturn")
 # Words of headings that may hold what looks like a price or a volume, and is neither role.
-NOT_PRICES = (
-    *("bid", "ask", "offer", "mid", "midpoint", "vwap", "twap", "wap", "vw", "average", "avg"),
-    *("mean", "median", "typical", "hl2", "hlc3", "ohlc4", "ma", "sma", "ema", "upper", "lower"),
-    *("prev", "previous", "next", "lag", "last", "settle", "settlement", "close", "mark", "ltp"),
-    *("interest", "openint", "oi", "turnover", "amount", "value", "trades", "count", "spread"),
-    *("outstanding", "shrout", "cap", "marketcap", "ratio", "change", "forecast", "signal"),
+NOT_PRICES = _listed(
+    "bid ask offer mid midpoint vwap twap wap vw average avg mean median typical hl2 hlc3 ohlc4 "
+    "ma sma ema upper lower prev previous next lag last settle settlement close mark ltp interest "
+    "openint oi turnover amount value trades count spread outstanding shrout cap marketcap ratio "
+    "change forecast signal"
 )
 
 # Columns that show splits and dividends: the last close as the exchange restated it, ...
-PREVIOUS_CLOSES = (
-    *("preclose", "prevclose", "previousclose", "priorclose"),
-    *("前收盘", "前收盘价", "昨收", "昨收价"),
-    *(_PREVIOUS := ("precloseprice", "prevcloseprice", "previouscloseprice", "prvsclsgpric")),
-)
+_FIRST_PREVIOUS = _listed("preclose prevclose previousclose priorclose 前收盘 前收盘价 昨收 昨收价")
+_LATER_PREVIOUS = _listed("precloseprice prevcloseprice previouscloseprice prvsclsgpric")
+PREVIOUS_CLOSES = _FIRST_PREVIOUS + _LATER_PREVIOUS
 # ... a factor, with how it is usually meant (see `split_factors.py`), ...
 FACTORS = {
     **dict.fromkeys(("adjfactor", "adjustmentfactor", "adjustfactor", "复权因子"), "multiplier"),
@@ -85,16 +87,15 @@ FACTORS = {
     **dict.fromkeys(("stocksplits", "stocksplit", "factor", "ratio"), "applied"),
 }
 # ... the cash for a share, on the first bar that trades without it, ...
-DIVIDENDS = (
-    *("dividends", "dividend", "divcash", "cashdividend", "dividendamount", "exdividend", "div"),
-    *("divamt", "dividendpershare"),
+DIVIDENDS = _listed(
+    "dividends dividend divcash cashdividend dividendamount exdividend div divamt dividendpershare"
 )
 # ... or the bar's return to its holder.
-RETURNS = (
-    *("ret", "return", "returns", "totalreturn", "dailyreturn", "dlyret", "pctchg", "pctchange"),
-    *("changepercent", "changepct", "percentchange", "涨跌幅", "change", "chg", "涨跌额"),
+RETURNS = _listed(
+    "ret return returns totalreturn dailyreturn dlyret pctchg pctchange changepercent changepct "
+    "percentchange 涨跌幅 change chg 涨跌额"
 )
-LATER_COLUMNS = (*_PREVIOUS, *DIVIDENDS)  # since version 3 of the reader
+LATER_COLUMNS = (*_LATER_PREVIOUS, *DIVIDENDS)  # since version 3 of the reader
 
 # Columns that mark a suspension, each with the cells that do, in lower case.
 _YES = ("1", "1.0", "true", "yes", "y")
@@ -173,7 +174,9 @@ class Vendor(NamedTuple):
 
 
 _NUMBER = r"\|[^|:]*"
+_OHLCV = "open high low close volume"
 _SERVER_TIME = "MetaTrader writes the broker's server time"
+_EST = "HistData writes EST all year, which is Etc/GMT+5"
 
 VENDORS = (
     Vendor("Nasdaq.com", headings=("closelast",), date_order="month-first"),
@@ -207,44 +210,40 @@ VENDORS = (
     Vendor(
         "MetaTrader",
         row=rf"[^|]+\|\d\d?:[^|]+({_NUMBER}){{4,7}}",
-        header="date time open high low close volume real_volume spread",
+        header=f"date time {_OHLCV} real_volume spread",
         zone=_SERVER_TIME,
     ),
     Vendor(
         "NinjaTrader",  # HistData's layout, but for a volume above 0
         row=rf"\d{{8}} \d{{6}}({_NUMBER}){{4}}\|[^|:]*[1-9][^|:]*",
-        header="timestamp open high low close volume",
+        header=f"timestamp {_OHLCV}",
         stamps="NinjaTrader stamps a bar with its end",
         always_ends=True,
     ),
     Vendor(
         "HistData",
         row=rf"\d{{8}} \d{{6}}({_NUMBER}){{4,5}}",
-        header="timestamp open high low close volume",
-        zone="HistData writes EST all year, which is Etc/GMT+5",
+        header=f"timestamp {_OHLCV}",
+        zone=_EST,
     ),
     Vendor(
         "HistData for MetaStock",
         row=rf"[A-Za-z][^|]*\|\d{{12}}({_NUMBER}){{4,5}}",
-        header="symbol timestamp open high low close volume",
-        zone="HistData writes EST all year, which is Etc/GMT+5",
+        header=f"symbol timestamp {_OHLCV}",
+        zone=_EST,
     ),
     Vendor(
         "MetaTrader 5",
         row=rf"\d{{4}}\.\d\d\.\d\d[^|]*({_NUMBER}){{6,7}}",
-        header="timestamp open high low close volume real_volume spread",
+        header=f"timestamp {_OHLCV} real_volume spread",
         zone=_SERVER_TIME,
     ),
     Vendor(
         "Kraken",
         row=rf"\d(\W?\d{{3}}){{3}}(\.0*)?({_NUMBER}){{6}}",
-        header="timestamp open high low close volume trades",
+        header=f"timestamp {_OHLCV} trades",
     ),
-    Vendor(
-        "plain OHLCV",
-        row=rf"[^|]+({_NUMBER}){{4,5}}",
-        header="timestamp open high low close volume",
-    ),
+    Vendor("plain OHLCV", row=rf"[^|]+({_NUMBER}){{4,5}}", header=f"timestamp {_OHLCV}"),
 )
 
 # File names that hold a symbol among other things. The symbol is the first group.

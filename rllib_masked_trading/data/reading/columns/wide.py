@@ -5,13 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.data.reading.columns import headings
+from rllib_masked_trading.data.reading.columns import headings, vendors
 from rllib_masked_trading.data.reading.columns.headings import plain, role_in_any_language, role_of
-from rllib_masked_trading.data.reading.columns.vendors import (
-    HOLDING_RETURNS,
-    NOT_PRICES,
-    SOME_VALUE,
-)
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import UserError
 
@@ -106,11 +101,11 @@ def _times(names: dict[int, str], settings: DataSettings) -> list[int]:
 def _are_symbols(file: str, names: list[str], dated: bool, settings: DataSettings) -> bool:
     """LOW, OPEN, C and V are tickers too. CLOSE, HIGH and VOLUME are not."""
     keys = [plain(name) for name in names]
-    of_one = {*HOLDING_RETURNS, "permno", "symbol", "ticker"}.intersection(keys)
+    of_one = {*vendors.HOLDING_RETURNS, "permno", "symbol", "ticker"}.intersection(keys)
     if settings.returns:
         return not of_one
     in_a_row = any(sorted(keys[i : i + 4]) == [*"chlo"] for i in range(len(keys)))
-    if in_a_row or (len(keys) == 1 and keys[0] in SOME_VALUE):
+    if in_a_row or (len(keys) == 1 and keys[0] in vendors.SOME_VALUE):
         return False
     fields = [key for key in keys if role_in_any_language(key) or key in of_one]
     words = {key for key in fields if len(key.encode()) > 1} - {"target"}
@@ -127,7 +122,12 @@ def _are_symbols(file: str, names: list[str], dated: bool, settings: DataSetting
     # Any other names will do, if nothing among them sounds like a part of one bar.
     parts = {word for name in names for word in headings.words(name)}
     of_a_bar = "c" in keys or parts & {"close", "closing"} or parts >= {"high", "low"}
-    if of_a_bar or len(words) > 1 or words - {"low", "open", "high"} or {*keys} & {*NOT_PRICES}:
+    if (
+        of_a_bar
+        or len(words) > 1
+        or words - {"low", "open", "high"}
+        or {*keys} & {*vendors.NOT_PRICES}
+    ):
         return False
     return len(keys) > 1 or not dated
 

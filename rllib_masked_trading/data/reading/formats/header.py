@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from rllib_masked_trading.data.reading.columns.headings import (
@@ -139,7 +139,9 @@ def _side_by_side(rows: list[list[str]], top: int, blocks: list[int]) -> Header 
     for row in above if closes else ():
         row = [cell * (plain(cell) not in (*TICKER_ROW, "security", "name")) for cell in row]
         row += [""] * (len(fields) - len(row))
-        names = list(accumulate(row[: len(fields)], lambda before, cell: cell or before))
+        names = row[: len(fields)]
+        for i in range(1, len(names)):
+            names[i] = names[i] or names[i - 1]
         for start, stop in pairwise([*blocks, len(fields)]):
             names[start:stop] = [next(filter(None, row[start:stop]), "")] * (stop - start)
         own = {names[i] for i in closes}
