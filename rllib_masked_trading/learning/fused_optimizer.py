@@ -36,7 +36,10 @@ def blend(target: np.ndarray, weights: np.ndarray, share: float) -> None:
 
 
 @compiled(allocates=False, reorders=True)
-def shrink(weight: np.ndarray, step: float) -> None:
+def shrink(weight: np.ndarray, step: float, unused: np.ndarray) -> None:
+    for i in unused:
+        for j in range(weight.shape[1]):
+            weight[i, j] = 0
     for i in range(weight.shape[0]):
         square = np.float32(0)
         for j in range(weight.shape[1]):

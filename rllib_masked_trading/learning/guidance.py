@@ -6,15 +6,16 @@ policy is drawn toward the guide's softmax, as in kickstarting (Schmitt et al. 2
 loss corrects that where the guide is wrong.
 """
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_masked_trading.compiled import compiled
+from rllib_masked_trading.learning.fused_masking import softmax
 from rllib_masked_trading.learning.rollout.batch import Column
 from rllib_masked_trading.masking.categorical import log_probabilities
+from rllib_masked_trading.networks import devices
+from rllib_masked_trading.networks.fused import lanes
 
 # These four are in the units of the guide, which are also those of the reward.
 TEMPERATURE = 0.15
@@ -34,33 +35,30 @@ def guided_reward(guide: Column, action: Column) -> Column:
 
 
 def guide_policy(guide: Column, mask: Column) -> Column:
-    """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`.
-
-    For a short rollout on the CPU, give arrays: torch's calls would take longer than the work.
-    """
+    """q = softmax(guide / temperature) over the legal actions. All are `[..., A]`."""
     if not guide.shape[-1]:
         return guide
     if isinstance(guide, np.ndarray):
-        q = guide.copy()
-        _softmax(q.reshape(-1, q.shape[-1]), np.ascontiguousarray(mask).reshape(-1, q.shape[-1]))
+        q = np.empty(guide.shape, np.float32)
+        actions = q.shape[-1]
+        guide, mask = (np.require(c, None, ["C", "W"]).reshape(-1, actions) for c in (guide, mask))
+        _softmax(guide, mask, q.reshape(-1, actions), lanes.room(actions))
         return q
+    if devices.compiles(guide):
+        return torch.from_numpy(guide_policy(guide.numpy(), mask.numpy()))
     logits, legal = (column.movedim(-1, 0).contiguous() for column in (guide / TEMPERATURE, mask))
     p = log_probabilities(logits, legal, 0).clamp_(min=-40).exp_()
     return torch.threshold_(p, _TINY, 0).movedim(0, -1).contiguous()
 
 
 @compiled(allocates=False)
-def _softmax(guide: np.ndarray, mask: np.ndarray) -> None:
-    for i in range(len(guide)):
-        top, total = np.float32(-np.inf), np.float32(0)
-        for a in range(guide.shape[1]):
-            top = max(top, guide[i, a]) if mask[i, a] else top
-        for a in range(guide.shape[1]):
-            below = max((guide[i, a] - top) / np.float32(TEMPERATURE), np.float32(-40))
-            guide[i, a] = math.exp(below) if mask[i, a] else 0
-            total += guide[i, a]
-        for a in range(guide.shape[1]):
-            guide[i, a] = guide[i, a] / total if guide[i, a] > _TINY * total else 0
+def _softmax(guide: np.ndarray, mask: np.ndarray, q: np.ndarray, room: np.ndarray) -> None:
+    for first in range(0, len(guide), lanes.LANES):
+        own = lanes.span(first, len(guide))
+        total, _ = softmax(guide, own, mask, own, 1 / TEMPERATURE, room)
+        for a in range(len(room)):
+            p = lanes.exp(lanes.kept(room, a)) / total
+            lanes.put(q, own, a, lanes.where(p > _TINY, p, 0))
 
 
 def q_guidance(values: Tensor, mask: Tensor, q: Tensor) -> Tensor:

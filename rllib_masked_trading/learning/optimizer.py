@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.learning.fused_optimizer import BETAS, TINY, adam_step, blend, shrink
+from rllib_masked_trading.learning.rollout.batch import Column
 from rllib_masked_trading.learning.settings import AlgorithmSettings, Schedule
 from rllib_masked_trading.networks import devices
 
@@ -46,14 +47,12 @@ def epsilon(settings: AlgorithmSettings, steps: int) -> float:
     return 1 - (1 - settings.epsilon_end) * min(steps / settings.epsilon_steps, 1)
 
 
-def shrink_inputs(weight: Tensor, amount: float | Tensor, unused: Sequence[int] = ()) -> None:
+def shrink_inputs(weight: Column, amount: float | Tensor, unused: Sequence[int] = ()) -> None:
     """A group-lasso step on a first layer `[inputs, outputs]`: each row's RMS falls by `amount`,
     and the `unused` rows' to 0."""
     step = amount * math.sqrt(weight.shape[1])
-    if devices.compiles(weight):
-        shrink(array := weight.numpy(), float(step))
-        for index in unused:
-            array[index] = 0
+    if isinstance(weight, np.ndarray):
+        shrink(weight, float(step), np.array(unused, np.int64))
         return
     for index in unused:
         weight[index].zero_()

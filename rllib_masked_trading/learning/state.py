@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 
-def snapshot(state: Any) -> Any:
-    """A copy that later training leaves alone, with tensors turned into arrays."""
+def snapshot(state: Any, copy: bool = True) -> Any:
+    """With tensors turned into arrays. Later training leaves a `copy` alone."""
     if isinstance(state, dict):
-        return {key: snapshot(value) for key, value in state.items()}
+        return {key: snapshot(value, copy) for key, value in state.items()}
     if isinstance(state, torch.Tensor):
         state = state.detach().cpu().numpy()
-    return state.copy() if isinstance(state, np.ndarray) else state
+    return state.copy() if copy and isinstance(state, np.ndarray) else state
 
 
 def new_generator(seed: np.random.SeedSequence, device: torch.device) -> torch.Generator:

@@ -77,6 +77,9 @@ class Trainer(ABC):
             self.adam.use_muon(network.matrices)
         self._forecaster_adam = Adam(network.forecaster.data, None)
         network.attach(self.adam.gradient, self._forecaster_adam.gradient)
+        view: Any = Tensor.numpy if devices.compiles(self.adam.weights) else Tensor.detach
+        towers = filter(None, (network.actor, network.critic, network.predictor))
+        self._input_weights = {tower: list(map(view, tower.input_weights())) for tower in towers}
         self.clamp = None
         if plan.reward and plan.reward.clamp:
             self.clamp = RewardClamp(
@@ -92,7 +95,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def learn(self, shards: list[Rollout], sampled: int) -> None:
-        """Learn from this learner's part of `sampled` new steps."""
+        """Learn from this learner's part of `sampled` new steps, as arrays or as tensors."""
 
     @torch.no_grad()
     def update(
@@ -128,7 +131,7 @@ class Trainer(ABC):
     def train_on(self, rollouts: Sequence[Rollout], sampled: int) -> None:
         """On a GPU, with a perceptron, the host never waits in here."""
         draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
-        shards = self._clamped([rollout.to(self.device) for rollout in rollouts])
+        shards = self._clamped(rollouts)
         self.guided = any(shard.guide.shape[-1] for shard in shards)
         self._unused_inputs = shards[0].unused_inputs if shards else ()
         with seeded(self.generator) if draws else nullcontext():
@@ -203,7 +206,7 @@ class Trainer(ABC):
         decay = self.settings.input_decay * (DECAY_SHARE if self.guided else 1)
         for tower in towers:
             unused = self._unused_inputs if isinstance(tower, Perceptron) else ()
-            for weight in tower.input_weights() if decay or unused else ():
+            for weight in self._input_weights[tower] if decay or unused else ():
                 shrink_inputs(weight, rate * decay, unused)
 
     def mean(self, values: Tensor) -> Tensor:
@@ -234,9 +237,10 @@ class Trainer(ABC):
         self.descend(self._forecaster_adam, lr, predictor, rows=known.sum())
         self.log({"forecast_loss": error.square().sum() / count})
 
-    def _clamped(self, rollouts: list[Rollout]) -> list[Rollout]:
+    def _clamped(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         if not self.clamp:
-            return rollouts
+            return list(rollouts)
+        rollouts = [rollout.to(self.device) for rollout in rollouts]
         rewards = self.clamp(join([rollout.reward for rollout in rollouts], 1), self.peers)
         self.log(self.clamp.metrics())
         parts = rewards.split([rollout.reward.shape[1] for rollout in rollouts], 1)
@@ -279,7 +283,8 @@ class Trainer(ABC):
         for name, part in self._parts().items():
             part.set_state(state[name])
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self, copy: bool = True) -> dict[str, Any]:
+        """Without a `copy`, its large arrays are good only until the next update."""
         return self.shared_state() | {"random": snapshot(self.generator.get_state())}
 
     def set_state(self, state: dict[str, Any]) -> None:

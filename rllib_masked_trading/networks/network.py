@@ -108,6 +108,9 @@ class Network(nn.Module):
             self.critic.attach(weights[count:], None if gradient is None else gradient[count:])
         if self.forecasts:
             self.predictor.attach(self.forecaster.data, d_forecaster)
+        self._acting = {"weights": weights if self.is_q or self.state_size else weights[:count]}
+        self._acting |= {"forecaster": self.forecaster.data} if self.forecasts else {}
+        self._acting |= {"support": self.support} if self.atoms > 1 else {}
 
     def matrices(self, flat: Tensor) -> list[Tensor]:
         """Where the towers' linear layers lie in a vector that is laid out as `weights` is."""
@@ -203,10 +206,9 @@ class Network(nn.Module):
 
     def acting_weights(self) -> dict[str, Tensor]:
         """All that a runner needs, not copied. It steps a recurrent critic too, for its state."""
-        whole = self.is_q or self.state_size
-        weights = self.weights.data if whole else self.weights.data[: self.actor.count]
-        vectors = {"weights": weights, "forecaster": self.forecaster.data, "support": self.support}
-        return vectors | dict(self.actor.named_buffers("actor"))
+        if isinstance(self.actor, Perceptron):
+            return self._acting
+        return self._acting | dict(self.actor.named_buffers("actor"))  # a module may replace them
 
     def load_acting_weights(self, weights: Mapping[str, Any]) -> None:
         for name, mine in self.acting_weights().items():

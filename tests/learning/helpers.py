@@ -10,6 +10,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from rllib_masked_trading.envs.gym_source import GymSource, vectorise
 from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
+from rllib_masked_trading.learning.fused_random import uniform
 from rllib_masked_trading.learning.on_policy.trainer import OnPolicyTrainer
 from rllib_masked_trading.learning.optimizer import epsilon
 from rllib_masked_trading.learning.rollout.collector import Collector
@@ -17,6 +18,7 @@ from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.learning.trainer import Plan
 from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 from tests.learning.logged_env import ACTIONS, LoggedEnv
 
@@ -49,6 +51,14 @@ def logged_collector(network, length=5, count=6):
 def market_collector(market, network, envs, length):
     source = Books(market, envs, seed())
     return Collector(source, network, envs, length, seed(), market.reward_scale)
+
+
+def use_torch_with_the_same_draws(patch):
+    def rand(count, generator, device):
+        return torch.from_numpy(uniform(count, generator))
+
+    patch.setattr(devices, "compiles", lambda tensor: False)
+    patch.setattr(torch, "rand", rand)
 
 
 def run(trainer, collector, steps):

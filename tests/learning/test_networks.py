@@ -88,7 +88,8 @@ def test_sampling_and_learning_both_see_the_episode_so_far_and_nothing_before_it
     rollout, _ = collector.collect(0)  # whose episodes began in the one before
     sequences = cut(rollout, 3)
     chosen = torch.randperm(len(sequences.length))
-    rows, inputs = minibatch(trainer.rows(rollout), sequences, chosen)
+    taken, inputs = minibatch(rows := trainer.rows(rollout), sequences, chosen)
+    rows = rows._make(column[taken] for column in rows)
     assert len(rows.action) == rollout.steps == len(rows.features.unique(dim=0))
     logits = net.actor.record(inputs._replace(state=net.actor_state(inputs.state))).T
     values = net.critic.record(inputs._replace(state=net.critic_state(inputs.state)))[0]

@@ -7,7 +7,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from rllib_masked_trading import Experiment
 from rllib_masked_trading.envs.source import Source, new_step
-from rllib_masked_trading.learning.on_policy.trainer import minibatch
 from rllib_masked_trading.learning.optimizer import MUON_DECAY, MUON_SIZE
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
@@ -70,11 +69,11 @@ def test_it_learns_what_only_the_others_can_tell_and_keeps_it_at_another_size(se
 def test_the_compiled_losses_give_the_general_steps_gradient():
     trainer = make_trainer((6, 1), 6, network="set", scrambled=True, grad_clip=None, lr=1e-12)
     rows = trainer.rows(Collector(Outlier(), trainer.network, 32, 8, seed()).collect(0)[0])
-    chosen, general = torch.arange(3, 200), trainer.gradient_step
-    general(minibatch(rows, None, chosen), False)
-    expected, trainer.gradient_step = trainer.adam.gradient.clone(), None
+    chosen = torch.arange(3, 200)
+    trainer._gradient(rows, None, None, chosen, False)
+    expected, trainer._gradient = trainer.adam.gradient.clone(), None
     trainer.adam.gradient.zero_()
-    trainer.step_on(rows, None, chosen, log=False)
+    trainer.step_on(rows, None, chosen, logged=0)
     assert (trainer.adam.gradient - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -6,6 +6,7 @@ import functools
 import re
 
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 import pytest
 import torch
@@ -192,8 +193,8 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
 def in_bfloat16(tower, x, d_output):
     """A ReLU network's output and gradient, with each long product's factors rounded by torch."""
 
-    def product(a, b, always=False):
-        rounds = always or len(b) >= fused.MIN_PAIRED
+    def product(a, b, rounds=None):
+        rounds = len(b) >= fused.MIN_PAIRED if rounds is None else rounds
         return torch.mm(*((m.bfloat16() if rounds else m).double() for m in (a, b))).float()
 
     layers, values, gradient = tower.layers(tower.initial()), [x], []
@@ -202,9 +203,17 @@ def in_bfloat16(tower, x, d_output):
         values.append(output.relu())
     d = d_output.T
     for (weight, _), value in zip(layers[::-1], values[-2::-1], strict=True):
-        gradient[:0] = product(value.T, d, True).flatten(), d.bfloat16().double().sum(0)
+        with_ones = torch.cat([value, torch.ones(len(value), 1)], 1).T
+        gradient[:0] = [
+            product(with_ones, d, min(len(with_ones), d.shape[1]) > products.TILE_ROWS).flatten()
+        ]
         d = product(d, weight.T) * (value > 0)
-    return output.T.double(), torch.cat(gradient)
+    return output.T.double(), torch.cat(gradient).double()
+
+
+def transfer(native, source, target, runs, then, zeroed):
+    native(source, target, runs, then[:0], zeroed)
+    portable(ZEN)(target, then)
 
 
 @pytest.mark.parametrize("emulated", [False, True])
@@ -212,10 +221,10 @@ def test_bfloat16_rounds_the_factors_and_nothing_else(emulated, monkeypatch):
     assert vectors_of("x86_64", "+avx512f,+avx512bf16,+sse4a") == ZEN
     if emulated:
         monkeypatch.setattr(fused, "VECTORS", ZEN)
-        monkeypatch.setattr(fused, "_multiply", portable(ZEN))
+        monkeypatch.setattr(fused, "_transfer", functools.partial(transfer, fused._transfer))
     elif not products.VECTORS.pairs:
         pytest.skip("this CPU trains in float32")
-    multiply = portable(ZEN) if emulated else fused._multiply
+    multiply = portable(ZEN) if emulated else numba.njit(lambda *given: products.multiply(*given))
     random = np.random.default_rng(0)
     for seed, rows in enumerate([1, 2, 7, 13, 47, 48] * 3):
         sizes = random.choice([1, 5, 16, 17, 33, 35, 64, 113], 2 + seed % 3).tolist()

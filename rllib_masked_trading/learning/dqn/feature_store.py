@@ -6,12 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rllib_masked_trading.compiled import compiled, copy
 from rllib_masked_trading.envs.source import Windows
 from rllib_masked_trading.learning.dqn.transitions import Steps
 from rllib_masked_trading.learning.rollout.batch import Column
 
 State = dict[str, Any]
 _OBSERVED = ("observation", "next_observation")
+
+
+@compiled(allocates=False)
+def _keep(values: np.ndarray, row: np.ndarray, later: int, shape: tuple, seen: np.ndarray) -> None:
+    size, width = shape
+    for i, bar in enumerate(row.flat):
+        copy(seen, i * seen.shape[-1], values, max((bar + later + 1) * width - size, 0), size)
 
 
 class WindowTable:
@@ -29,8 +37,12 @@ class WindowTable:
         """Keep the windows of `steps`, and return the rest."""
         size, rest = self.shape.size, {}
         for later, name in enumerate(_OBSERVED):
-            self._windows[self._start(steps.row + later)] = getattr(steps, name)[..., :size]
-            rest[name] = getattr(steps, name)[..., size:]
+            seen = getattr(steps, name)
+            if isinstance(seen, np.ndarray):
+                _keep(self.values, steps.row, later, self.shape[:2], np.ascontiguousarray(seen))
+            else:
+                self._windows[self._start(steps.row + later)] = seen[..., :size]
+            rest[name] = seen[..., size:]
         return steps._replace(**rest)
 
     def at(self, row: Column) -> Column:

@@ -8,8 +8,10 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy, inlined
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions
+from rllib_masked_trading.learning.fused_masking import greedy, rows_at, softmax
 from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
-from rllib_masked_trading.learning.on_policy.fused import Softmax, masked_softmax, softmax_room
+from rllib_masked_trading.networks.fused import lanes
+from rllib_masked_trading.networks.fused.lanes import LANES, Vector, keep, kept, put, take, where
 from rllib_masked_trading.networks.fused.passes import (
     ROWS,
     Fused,
@@ -18,9 +20,6 @@ from rllib_masked_trading.networks.fused.passes import (
     forward_block,
 )
 from rllib_masked_trading.networks.fused.prefetch import prefetch
-
-_LOWEST = np.float32(-np.inf)
-_Row = np.uint64  # as an index, it needs no test for a negative one
 
 
 class Switches(NamedTuple):
@@ -61,12 +60,12 @@ def link(
 
 @inlined
 def _observation(
-    kept: np.ndarray, row: int, bars: np.ndarray, end: int, out: np.ndarray, i: int
+    rest: np.ndarray, row: int, bars: np.ndarray, end: int, out: np.ndarray, i: int
 ) -> None:
-    """`out[i]` is the window of `bars` before `end`, and then `kept[row]`."""
-    size = out.shape[1] - kept.shape[1]
+    """`out[i]` is the window of `bars` before `end`, and then `rest[row]`."""
+    size = out.shape[1] - rest.shape[1]
     copy(bars, end - size if end > size else 0, out, i * out.shape[1], size)
-    copy(kept, row * kept.shape[1], out, i * out.shape[1] + size, kept.shape[1])
+    copy(rest, row * rest.shape[1], out, i * out.shape[1] + size, rest.shape[1])
 
 
 @compiled(allocates=False)
@@ -77,14 +76,14 @@ def gather(
     and width, or 0 for none, and `summing` is n and gamma."""
     steps, out, spans = Steps(*columns), Transitions(*batch[0]), batch[1]
     (bars, width), (n, gamma), actions = table, summing, steps.mask.shape[1]
-    kept, guides = steps.observation.shape[1], steps.guide.shape[1]
+    held, guides = steps.observation.shape[1], steps.guide.shape[1]
     for row in rows:  # or each would wait for its own dozen cache misses
         for numbers in (steps.reward, steps.continuation, steps.label):
             prefetch(numbers, row)
         for masks in (steps.mask, steps.next_mask):
             prefetch(masks, row * actions)
         for observations in (steps.observation, steps.next_observation):
-            prefetch(observations, row * kept)
+            prefetch(observations, row * held)
         prefetch(steps.action, row)
         prefetch(steps.guide, row * guides)
         prefetch(bars, steps.row[row] * width if width else 0)
@@ -107,86 +106,66 @@ def gather(
 
 
 @inlined
-def _q(outputs: np.ndarray, r: int, mask: np.ndarray, row: _Row, action: int, duel: bool) -> float:
-    """As `heads.q_head`."""
-    if not duel:
-        return outputs[r, action]
-    total, legal = 0.0, 0
+def _q(
+    outputs: np.ndarray, here: tuple, mask: np.ndarray, own: tuple, action: Vector, dueling: bool
+) -> tuple[Vector, Vector]:
+    """As `heads.q_head`. Also returns each legal action's share in a dueling head's mean."""
+    q = total = count = lanes.full(0)
     for a in range(mask.shape[1]):
-        if mask[row, a]:
-            total, legal = total + outputs[r, a], legal + 1
-    return outputs[r, action] + outputs[r, mask.shape[1]] - (total / legal if legal else 0.0)
-
-
-@inlined
-def _best(values: np.ndarray, r: int, mask: np.ndarray, row: _Row) -> int:
-    """The legal action of the highest value. A branch would be mispredicted."""
-    best, top = 0, _LOWEST
-    for a in range(mask.shape[1]):
-        value = values[r, a] if mask[row, a] else _LOWEST
-        best += (a - best) * (value > top)  # type: ignore[assignment]
-        top = value if value > top else top
-    return best
+        value = take(outputs, here, a)
+        q = where(action == a, value, q)
+        if dueling:
+            legal = take(mask, own, a)
+            total, count = total + where(legal > 0, value, 0), count + legal
+    share = where(count > 0, 1 / count, 0)
+    return q + take(outputs, here, mask.shape[1]) - total * share if dueling else q, share
 
 
 @compiled(allocates=False)
 def _gradient(
-    towers: tuple, columns: tuple, weight: np.ndarray, rows: np.ndarray, on: tuple, room: tuple
+    towers: tuple, columns: tuple, weights: np.ndarray, rows: np.ndarray, on: tuple, out: tuple
 ) -> tuple[float, float]:
-    """Writes the TD errors, first in `room`, and returns the sums of the loss and of Q."""
+    """Writes the TD errors, first in `out`, and returns the sums of the loss and of Q."""
     online, target = Passes(*towers[0]), Passes(*towers[1])
-    batch, (double, dueling, huber, cap) = Transitions(*columns), on
-    td, slopes, softmax = room[0], room[1], Softmax(*room[2])
-    chooser, out = online.outputs if double else target.outputs, online.outputs
-    actions, guided, losses, values = batch.mask.shape[1], batch.guide.shape[1] > 0, 0.0, 0.0
-    limit, share = 1.0 if huber else math.inf, np.float32(1 / len(weight))
+    batch, (double, dueling, huber, cap), (td, room) = Transitions(*columns), on, out
+    chooser, outputs = online.outputs if double else target.outputs, online.outputs
+    guided, limit, losses, values = batch.guide.shape[1] > 0, 1.0 if huber else math.inf, 0.0, 0.0
     for first in range(0, len(rows), ROWS):
         count = forward_block(target, batch.next_observation, rows, first)
         if double:
             forward_block(online, batch.next_observation, rows, first)
-        for r in range(count):
-            row = np.uint64(rows[first + r])
-            best = _best(chooser, r, batch.next_mask, row)
-            following = _q(target.outputs, r, batch.next_mask, row, best, dueling)
-            td[row] = batch.reward[row] + batch.discount[row] * following
+        for r in range(0, count, LANES):
+            here, own = rows_at(rows, first, r, count)
+            for a in range(len(room)):
+                keep(room, a, take(chooser, here, a))
+            best = greedy(room, batch.next_mask, own)
+            following, _ = _q(target.outputs, here, batch.next_mask, own, best, dueling)
+            put(td, own, 0, take(batch.reward, own, 0) + take(batch.discount, own, 0) * following)
 
         forward_block(online, batch.observation, rows, first)
-        for r in range(count):
-            row = np.uint64(rows[first + r])
-            q = _q(out, r, batch.mask, row, batch.action[row], dueling)
-            td[row] = error = _within(q - td[row], cap)
-            slope = _within(error, limit)
-            losses += weight[row] * slope * (error - slope / 2)
-            values += q
-            slopes[r] = weight[row] * slope * share
-        for a in range(actions):
-            for r in range(count):
-                out[r, a] = out[r, a] * np.float32(1 / TEMPERATURE) if guided else 0
-        if guided:  # as `guidance.q_guidance`
-            masked_softmax(out, batch.mask, rows, first, count, softmax)
-            for a in range(actions):
-                for r in range(count):
-                    row = np.uint64(rows[first + r])
-                    pull = softmax.e[a, r] / softmax.total[r] - batch.guide[row, a]
-                    out[r, a] = np.float32(Q_WEIGHT) * share * weight[row] * pull
-        for r in range(count):
-            row = np.uint64(rows[first + r])
-            out[r, np.uint64(batch.action[row])] += slopes[r]
+        for r in range(0, count, LANES):
+            here, own = rows_at(rows, first, r, count)
+            action, weight = take(batch.action, own, 0), take(weights, own, 0)
+            q, share = _q(outputs, here, batch.mask, own, action, dueling)
+            error = lanes.clip(q - take(td, own, 0), -cap, cap)
+            put(td, own, 0, error)
+            slope, total = lanes.clip(error, -limit, limit), lanes.full(1)
+            losses += lanes.total(weight * slope * (error - slope / 2), count - r)
+            values += lanes.total(q, count - r)
+            weight /= len(weights)
+            if guided:
+                total, _ = softmax(outputs, here, batch.mask, own, 1 / TEMPERATURE, room)
+            for a in range(len(room)):
+                d = where(action == a, slope, 0)
+                if guided:  # as `guidance.q_guidance`
+                    d += Q_WEIGHT * (lanes.exp(kept(room, a)) / total - take(batch.guide, own, a))
+                if dueling:
+                    d -= slope * share * take(batch.mask, own, a)
+                put(outputs, here, a, weight * d)
             if dueling:
-                out[r, actions], legal = slopes[r], 0
-                for a in range(actions):
-                    legal += batch.mask[row, a]
-                for a in range(actions):
-                    out[r, a] -= slopes[r] / legal if batch.mask[row, a] else 0.0
+                put(outputs, here, len(room), weight * slope)
         backward_block(online, count)
     return losses, values
-
-
-@inlined
-def _within(x: float, limit: float) -> float:
-    """A NaN passes through."""
-    x = limit if x > limit else x
-    return -limit if x < -limit else x
 
 
 def q_gradient(
@@ -197,8 +176,8 @@ def q_gradient(
 
     def loss(thread: int, passes: tuple, rows: np.ndarray) -> tuple[float, float]:
         towers = (passes, target.passes(thread))
-        room = td, np.empty(ROWS, np.float32), softmax_room(batch.mask.shape[1])
-        return _gradient(towers, columns, weight, rows, tuple(switches), room)
+        out = td, lanes.room(batch.mask.shape[1])
+        return _gradient(towers, columns, weight, rows, tuple(switches), out)
 
     losses, values = zip(*online.differentiate(online.rows_of(columns[0]), loss), strict=True)
     return td, {"q_loss": sum(losses) / len(td), "q_mean": sum(values) / len(td)}

@@ -22,12 +22,13 @@ def _children(node: int) -> int:
     return 8 * (node - 6)
 
 
-@compiled(allocates=False)
+@compiled
 def _write(
-    trees: tuple, nodes: np.ndarray, bases: np.ndarray, alpha: float, values: np.ndarray
+    trees: tuple, rows: np.ndarray, bases: np.ndarray, alpha: float, values: np.ndarray
 ) -> None:
-    """Each of the leaves `nodes` gets its value, and as its mass its base to the power `alpha`."""
-    sums, maxima = trees
+    """The leaf of each row gets its value, and as its mass its base to the power `alpha`."""
+    sums, maxima, leaves = trees
+    nodes = rows + leaves
     for node in nodes:
         prefetch(sums, node)
         prefetch(maxima, node)
@@ -91,8 +92,8 @@ class Priorities:
             leaves = _children(leaves)
         self._leaves, size = leaves, leaves + capacity + 8
         self._sums, self._maxima = aligned_zeros(size, np.float64), aligned_zeros(size, np.float32)
-        self._trees = (self._sums, self._maxima)
-        self.masses, self.values = (tree[leaves:][:capacity] for tree in self._trees)
+        self._trees = (self._sums, self._maxima, leaves)
+        self.masses, self.values = (tree[leaves:][:capacity] for tree in self._trees[:2])
         self._fresh = np.zeros(capacity, bool)
         self._sorted = np.zeros(0, np.float32)
         self._size = self._changed = self._updates = 0
@@ -103,7 +104,7 @@ class Priorities:
         self._set(rows, np.full(len(rows), self._maxima[_ROOT] or 1, np.float32))
 
     def update(self, rows: np.ndarray, td_errors: np.ndarray) -> None:
-        self._set(rows, (np.abs(td_errors) + MIN_PRIORITY).astype(np.float32))
+        self._set(rows, np.abs(td_errors, dtype=np.float32) + MIN_PRIORITY)
         self._updates += 1
         decay, period = self._settings.priority_decay, self._settings.priority_decay_after
         if decay < 1 and self._updates % period == 0:
@@ -130,7 +131,7 @@ class Priorities:
         base = values.astype(np.float64)
         if self._settings.replay == "rank":
             base = 1 / (1 + len(self._sorted) - np.searchsorted(self._sorted, values, "right"))
-        _write(self._trees, rows + self._leaves, base, float(self._settings.replay_alpha), values)
+        _write(self._trees, rows, base, float(self._settings.replay_alpha), values)
         self._changed += len(rows)
         if self._settings.replay == "rank" and self._changed >= self._size:
             self._rank()
@@ -140,7 +141,7 @@ class Priorities:
         order = np.argsort(values, kind="stable")
         masses = np.empty(self._size)
         masses[order] = np.arange(self._size, 0, -1.0) ** -self._settings.replay_alpha
-        _write(self._trees, self._leaves + np.arange(self._size), masses, 1.0, values)
+        _write(self._trees, np.arange(self._size), masses, 1.0, values)
         self._sorted, self._changed = values[order], 0
 
     def get_state(self) -> dict[str, Any]:
@@ -156,7 +157,7 @@ class Priorities:
         self._size = len(state["values"])
         self._sums[:], self._maxima[:] = 0, 0
         masses, values = np.array(state["masses"]), np.array(state["values"])
-        _write(self._trees, self._leaves + np.arange(self._size), masses, 1.0, values)
+        _write(self._trees, np.arange(self._size), masses, 1.0, values)
         self._fresh[: self._size] = state["fresh"]
         self._sorted = np.array(state["sorted"])
         self._changed, self._updates = state["changed"], state["updates"]

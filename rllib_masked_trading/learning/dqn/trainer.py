@@ -90,7 +90,8 @@ class DQNTrainer(Trainer):
 
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         settings, network, replay = self.settings, self.network, self.replay
-        for shard in shards if replay.on_device else map(Rollout.numpy, shards):
+        for shard in shards:
+            shard = shard.to(self.device) if replay.on_device else shard.numpy()
             steps = single_steps(shard)
             steps = steps._replace(guide=guide_policy(steps.guide, steps.mask))
             replay.add(steps, shard.ended, shard.stream, shard.index, shard.windows)
@@ -227,8 +228,8 @@ class DQNTrainer(Trainer):
         super().set_shared_state(state)
         self._steps_due, self._ready = state["owed"], False
 
-    def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"replay": snapshot(self.replay.get_state())}
+    def get_state(self, copy: bool = True) -> dict[str, Any]:
+        return super().get_state() | {"replay": snapshot(self.replay.get_state(), copy)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)

@@ -1,22 +1,19 @@
 """The fast case of `policy_loss` and of the critic's loss: each is one compiled call, from the
 rows' observations to the gradient of the weights of a perceptron or a set network."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_masked_trading.compiled import compiled, inlined, shared
-from rllib_masked_trading.networks.fused import blocks
+from rllib_masked_trading.compiled import compiled, shared
+from rllib_masked_trading.learning.fused_masking import ILLEGAL, rows_at, softmax
+from rllib_masked_trading.networks.fused import blocks, lanes
+from rllib_masked_trading.networks.fused.lanes import LANES, kept, take, where
 from rllib_masked_trading.networks.fused.passes import ROWS, Fused
 from rllib_masked_trading.networks.fused.prefetch import prefetch
 from rllib_masked_trading.networks.fused.sets import FusedSet
 
 POLICY_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction")
-ILLEGAL = np.float32(-1e37)  # as a logit. Unlike -inf, it can be multiplied by 0
-_ZERO, _ONE, _LN2 = np.float32(0), np.float32(1), math.log(2)
-_PENALTY = np.array([-np.inf, 0], np.float32)
-_UNDERFLOW = np.float32(-60)  # smaller probabilities are 0, or gradients would be subnormal
 
 
 class Drawn(NamedTuple):
@@ -28,154 +25,87 @@ class Drawn(NamedTuple):
     log_p: np.ndarray
     advantage: np.ndarray
     guide: np.ndarray
+    taken: np.ndarray  # `log_p` of the action
 
 
-class Coefficients(NamedTuple):
-    clip: np.float32  # 0 for A2C
-    entropy: np.float32
-    kl: np.float32
-    share: np.float32  # of one row in the mean
-
-
-@inlined
-def _exp(x: np.float32) -> np.float32:
-    """2ⁿ × a Taylor series, up to x = 60. Unlike the library's, a loop of it runs in vectors."""
-    x = -_UNDERFLOW if x > -_UNDERFLOW else x
-    above = x * np.float32(1 / _LN2) + np.float32(127.5) if x > _UNDERFLOW else np.float32(127)
-    n = np.int32(np.int32(above) - 127)
-    f = x - np.float32(n) * np.float32(_LN2)
-    series = _ONE + f * np.float32(1 / 7)
-    for k in (6, 5, 4, 3, 2, 1):
-        series = _ONE + f * np.float32(1 / k) * series
-    return _ZERO if x <= _UNDERFLOW else series * np.int32((n + 127) << 23).view(np.float32)
-
-
-class Softmax(NamedTuple):
-    """Of a block. A column for each row, so that loops over the rows run in vectors."""
-
-    z: np.ndarray  # [A, ROWS]: logits, with a largest of 0, and `ILLEGAL` where they are masked
-    e: np.ndarray  # [A, ROWS]: their exp, which is exactly 0 where they are masked
-    total: np.ndarray  # [ROWS]: the sum of e
-    mean: np.ndarray  # [ROWS]: of z, under the policy
-
-
-def softmax_room(actions: int) -> tuple:
-    return *np.zeros((2, actions, ROWS), np.float32), *np.zeros((2, ROWS), np.float32)
+@compiled
+def _forced_moves(mask: np.ndarray) -> np.ndarray:
+    """Whether each row has but one legal action."""
+    forced = np.empty(len(mask), np.bool_)
+    for row in range(len(mask)):
+        legal = 0
+        for a in range(mask.shape[1]):
+            legal += mask[row, a]
+        forced[row] = legal == 1
+    return forced
 
 
 @shared
-def masked_softmax(
-    logits: np.ndarray, mask: np.ndarray, rows: np.ndarray, first: int, count: int, out: Softmax
+def _policy_loss(
+    logits: np.ndarray, drawn: Drawn, rows: np.ndarray, numbers: tuple, out: tuple
 ) -> None:
-    """A branch on the mask would be mispredicted."""
-    z, e, total, mean = out
-    top = mean
-    for r in range(count):
-        top[r] = ILLEGAL
-    for a in range(len(z)):
-        for r in range(count):
-            z[a, r] = logits[r, a] + _PENALTY[np.uint8(mask[np.uint64(rows[first + r]), a])]
-        for r in range(count):
-            top[r] = z[a, r] if z[a, r] > top[r] else top[r]
-    for a in range(len(z)):
-        for r in range(count):
-            shifted = z[a, r] - top[r]
-            z[a, r] = shifted = ILLEGAL if shifted < ILLEGAL else shifted
-            e[a, r] = _exp(shifted)
-    for r in range(count):
-        total[r] = mean[r] = _ZERO
-    for a in range(len(z)):
-        for r in range(count):
-            total[r] += e[a, r]
-            mean[r] += e[a, r] * z[a, r]
-    for r in range(count):
-        mean[r] /= total[r]
+    """`policy_loss`, which has the formulas. Turns the `logits [rows, A]` into their gradient, and
+    adds to the `sums` of `POLICY_METRICS` if there are any.
 
-
-@compiled(allocates=False)
-def _choices(
-    mask: np.ndarray, advantage: np.ndarray, rows: np.ndarray, out: np.ndarray
-) -> tuple[int, float]:
-    """Write the `rows` that have several legal actions. Returns their count, and the sum of the
-    others' advantages."""
-    count, forced = 0, 0.0
-    for row in rows:
-        legal = 0
-        for a in range(mask.shape[1]):
-            legal += mask[np.uint64(row), a]
-        out[count] = row
-        count += legal != 1
-        forced += advantage[np.uint64(row)] * (legal == 1)
-    return count, forced
+    `clip` is 0 for A2C, and `share` is that of one row in the mean.
+    """
+    (clip, entropy_coeff, kl_coeff, share), (sums, room) = numbers, out
+    guides, measure = drawn.guide.shape[1], len(sums) > 0
+    for r in range(0, len(rows), LANES):
+        here, own = rows_at(rows, 0, r, len(rows))
+        total, mean = softmax(logits, here, drawn.mask, own, 1.0, room)
+        action, advantage = take(drawn.action, own, 0), take(drawn.advantage, own, 0)
+        log_total = lanes.log(total) if measure else total
+        taken = kl = clipped = lanes.full(0)
+        for a in range(len(room)):
+            taken = where(action == a, kept(room, a), taken)
+        gain, d_taken = advantage * (taken - log_total), advantage
+        if clip:
+            ratio = lanes.exp(taken - take(drawn.taken, own, 0)) / total
+            near, free = lanes.clip(ratio, 1 - clip, 1 + clip), ratio * advantage
+            held, clipped = near * advantage < free, where(near == ratio, 0, 1)
+            gain, d_taken = where(held, near * advantage, free), where(held, 0, free)
+        for a in range(len(room)):
+            z = kept(room, a)
+            pull = d_taken + kl_coeff + min(guides, 1) + entropy_coeff * (z - mean)
+            d = lanes.exp(z) / total * pull - where(action == a, d_taken, 0)
+            if guides:
+                d -= take(drawn.guide, own, a)
+            if measure and clip:
+                old = lanes.clip(take(drawn.log_p, own, a), ILLEGAL, 0)
+                kl += lanes.exp(old) * (old - z + log_total)
+                d -= kl_coeff * lanes.exp(old)
+            lanes.put(logits, here, a, d * share)
+        metrics = (0 - gain, log_total - mean, kl, clipped)
+        for i in range(len(sums)):
+            sums[i] += lanes.total(metrics[i], len(rows) - r)
 
 
 @compiled(allocates=False)
 def _policy_gradient(
-    given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, measure: bool, room: tuple
-) -> tuple[float, float, float, float]:
-    """Returns the sums of `POLICY_METRICS`, if told to `measure` them. What reads a row's own
-    memory is kept apart from the arithmetic, whose loops then run in vectors."""
-    passes, drawn, coeff = blocks.passes_of(given), Drawn(*columns), Coefficients(*numbers)
-    softmax, own = Softmax(*room[0]), room[2]
-    log_total, old, ratio, advantage, d_taken, kl = room[1]
-    (z, e, total, mean), outputs = softmax, passes.outputs
-    losses = entropies = divergence = clipped = 0.0
-    guided = drawn.guide.shape[1] > 0
-    pull = coeff.kl + (_ONE if guided else _ZERO)
-    low, high = _ONE - coeff.clip, _ONE + coeff.clip
-    first = 0
+    given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, out: tuple
+) -> None:
+    passes, drawn, first = blocks.passes_of(given), Drawn(*columns), 0
     while first < len(rows):
-        for r in range(min(ROWS, len(rows) - first)):  # they arrive during the pass
-            own[r] = row = rows[first + r]
-            prefetch(drawn.mask, row * len(z))
-            prefetch(drawn.log_p, row * len(z))
+        for row in rows[first : first + ROWS]:  # they arrive during the pass
+            prefetch(drawn.mask, row * drawn.mask.shape[1])
             prefetch(drawn.guide, row * drawn.guide.shape[1])
             prefetch(drawn.action, row)
             prefetch(drawn.advantage, row)
+            prefetch(drawn.taken, row)
+            if len(out[0]):
+                prefetch(drawn.log_p, row * drawn.log_p.shape[1])
         count = blocks.forward(passes, drawn.features, rows, first)
-        masked_softmax(outputs, drawn.mask, rows, first, count, softmax)
-        for r in range(count):
-            action = np.uint64(drawn.action[own[r]])
-            d_taken[r] = advantage[r] = drawn.advantage[own[r]]
-            old[r] = z[action, r] - (drawn.log_p[own[r], action] if coeff.clip else _ZERO)
-        for r in range(count if coeff.clip else 0):
-            ratio[r] = _exp(old[r]) / total[r]
-        for r in range(count if coeff.clip else 0):
-            free = ratio[r] * advantage[r]
-            d_taken[r] = _ZERO if min(max(ratio[r], low), high) * advantage[r] < free else free
-        for r in range(count * measure):
-            log_total[r], kl[r] = math.log(total[r]), 0
-            entropies += log_total[r] - mean[r]
-            if coeff.clip:
-                near = min(max(ratio[r], low), high)
-                losses -= min(ratio[r] * advantage[r], near * advantage[r])
-                clipped += near != ratio[r]
-            else:
-                losses -= advantage[r] * (old[r] - log_total[r])
-
-        for a in range(len(z)):  # the formulas are in `policy_loss`
-            for r in range(count):
-                e[a, r] *= (d_taken[r] + pull + coeff.entropy * (z[a, r] - mean[r])) / total[r]
-            if measure and coeff.clip:
-                for r in range(count):
-                    old[r] = drawn.log_p[own[r], a]
-                for r in range(count):
-                    old[r] = log_p = ILLEGAL if old[r] < ILLEGAL else old[r]
-                    ratio[r] = _exp(log_p)
-                for r in range(count):
-                    kl[r] += ratio[r] * (old[r] - z[a, r] + log_total[r])
-                for r in range(count):
-                    e[a, r] -= coeff.kl * ratio[r]
-            for r in range(count):
-                outputs[r, a] = (
-                    e[a, r] - (drawn.guide[own[r], a] if guided else _ZERO)
-                ) * coeff.share
-        for r in range(count):
-            outputs[r, np.uint64(drawn.action[own[r]])] -= d_taken[r] * coeff.share
-            divergence += kl[r]
+        _policy_loss(passes.outputs, drawn, rows[first : first + count], numbers, out)
         blocks.backward(passes, count)
         first += count
-    return losses, entropies, divergence, clipped
+
+
+@compiled(allocates=False)
+def _logits_gradient(
+    logits: np.ndarray, columns: tuple, rows: np.ndarray, numbers: tuple, out: tuple
+) -> None:
+    _policy_loss(logits, Drawn(*columns), rows, numbers, out)
 
 
 @compiled(allocates=False)
@@ -197,30 +127,46 @@ def _value_gradient(
     return squares
 
 
-def policy_gradient(
-    actor: Fused | FusedSet,
-    drawn: Drawn,
-    rows: np.ndarray,
-    coefficients: tuple[float | None, float, float],
-    measure: bool,
-) -> dict[str, float]:
-    """`coefficients` are `policy_loss`'s last three arguments. Returns its metrics, if told to
-    `measure` them."""
-    clip, entropy, kl = coefficients
-    share = 1 / max(len(rows), 1)
-    numbers = tuple(map(np.float32, (clip or 0, entropy, kl, share)))
+class PolicyGradient:
+    """Of any of the rows that were `drawn`. The numbers are `policy_loss`'s. Each method returns
+    that loss's metrics, if told to `measure` them."""
 
-    def loss(_: int, passes: tuple, own: np.ndarray) -> tuple[float, ...]:
-        each = tuple(np.zeros((6, ROWS), np.float32))
-        room = softmax_room(drawn.mask.shape[1]), each, np.empty(ROWS, np.uint64)
-        return _policy_gradient(passes, tuple(drawn), own, numbers, measure or bool(kl), room)
+    def __init__(self, drawn: Drawn, clip: float | None, entropy: float, kl: float) -> None:
+        self._drawn, self._columns, self._numbers = (
+            drawn,
+            tuple(drawn),
+            (float(clip or 0), entropy, float(kl)),
+        )
+        self._names, forced = POLICY_METRICS[: 4 if clip else 2], _forced_moves(drawn.mask)
+        self._forced = forced if forced.any() else None
 
-    # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
-    count, forced = _choices(drawn.mask, drawn.advantage, rows, free := np.empty_like(rows))
-    unmoved = (-forced if clip else 0, 0, 0, 0)
-    sums = zip(*actor.differentiate(free[:count], loss), unmoved, strict=True)
-    names = POLICY_METRICS[: 4 if clip else 2] if measure else ()
-    return {name: sum(parts) * share for name, parts in zip(names, sums, strict=False)}
+    def of_weights(
+        self, actor: Fused | FusedSet, rows: np.ndarray, measure: bool
+    ) -> dict[str, float]:
+        def loss(_: int, passes: tuple, own: np.ndarray) -> np.ndarray:
+            return self._run(_policy_gradient, passes, own, len(rows), measure)
+
+        # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
+        forced, clip = self._forced, self._numbers[0]
+        sums = actor.differentiate(rows if forced is None else rows[~forced[rows]], loss)
+        if measure and clip and forced is not None:
+            sums[0][0] -= self._drawn.advantage[rows] @ forced[rows]
+        return self._means(sums, len(rows)) if measure else {}
+
+    def of_logits(self, logits: np.ndarray, rows: np.ndarray, measure: bool) -> dict[str, float]:
+        """For any other tower. The gradient takes the place of the `logits [rows, A]`."""
+        assert logits.shape == (len(rows), self._drawn.mask.shape[1])
+        sums = self._run(_logits_gradient, logits, rows, len(rows), measure)
+        return self._means([sums], len(rows)) if measure else {}
+
+    def _run(self, loss: Any, given: Any, rows: np.ndarray, count: int, measure: bool) -> Any:
+        sums = np.zeros(len(self._names) if measure or self._numbers[2] else 0)
+        numbers, room = (*self._numbers, 1 / max(count, 1)), lanes.room(self._drawn.mask.shape[1])
+        loss(given, self._columns, rows, numbers, (sums, room))
+        return sums
+
+    def _means(self, sums: list[np.ndarray], count: int) -> dict[str, float]:
+        return dict(zip(self._names, (np.sum(sums, 0) / max(count, 1)).tolist(), strict=True))
 
 
 def value_gradient(

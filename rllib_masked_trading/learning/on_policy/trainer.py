@@ -1,16 +1,21 @@
 """The update of PPO and of A2C, which is one unclipped step on the whole sample."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_masked_trading.envs.source import is_step
+from rllib_masked_trading.learning.fused_random import permutation
 from rllib_masked_trading.learning.guidance import ADVANTAGE_FLOOR, guide_policy
-from rllib_masked_trading.learning.on_policy.fused import Drawn, policy_gradient, value_gradient
+from rllib_masked_trading.learning.on_policy.fused import (
+    Drawn,
+    PolicyGradient,
+    value_gradient,
+)
 from rllib_masked_trading.learning.on_policy.loss import (
     PolicyBatch,
     advantages,
@@ -23,6 +28,7 @@ from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.trainer import Plan, Trainer
 from rllib_masked_trading.masking.distribution import MaskedDistribution
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import fused_of
@@ -40,14 +46,6 @@ class Rows(NamedTuple):
     guide: Tensor  # [B, A]: its probabilities; or [B, 0]
     value_target: Tensor  # [B]
     label: Tensor  # [B]
-
-    def take(self, chosen: Tensor) -> "Rows":
-        return Rows._make(column.index_select(0, chosen) for column in self)
-
-
-class Minibatch(NamedTuple):
-    rows: Rows
-    inputs: Inputs  # whose outputs are those of `rows`; with the state of actor and critic both
 
 
 class OnPolicyTrainer(Trainer):
@@ -71,6 +69,7 @@ class OnPolicyTrainer(Trainer):
     def learn(self, shards: list[Rollout], sampled: int) -> None:
         if not sampled:  # every env spent a short rollout on its reset
             return
+        shards = [shard.to(self.device) for shard in shards]
         if not (self.graphs and all(shard.has_fixed_shapes for shard in shards)):
             self._learn(shards, sampled)
             return
@@ -95,13 +94,13 @@ class OnPolicyTrainer(Trainer):
             shortfall = (self._floor.tensor - self._entropy_of(rows)).clamp(min=0)
             self._entropy_coeff = self._entropy.tensor + shortfall
         if not self._is_ppo:
-            self.step_on(rows, sequences, None, log=True)
+            self.step_on(rows, sequences, None)
             return
         # From the count over all learners, which must take their steps together.
         parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
         count = len(sequences.length if sequences else rows.action)
-        for remaining in reversed(range(self.settings.epochs)):
-            self.step_on(rows, sequences, *self._shuffled(count, parts), log=remaining == 0)
+        epochs = (self._shuffled(count, parts) for _ in range(self.settings.epochs))
+        self.step_on(rows, sequences, *chain.from_iterable(epochs), logged=parts)
 
     def rows(self, rollout: Rollout) -> Rows:
         """Step by step, or for a recurrent network env by env, as `cut` counts them."""
@@ -139,32 +138,75 @@ class OnPolicyTrainer(Trainer):
         return centred / (self.mean(centred.square()).sqrt() + floor)
 
     def step_on(
-        self, rows: Rows, sequences: Sequences | None, *parts: Tensor | None, log: bool
+        self, rows: Rows, sequences: Sequences | None, *parts: Tensor | None, logged: int = 1
     ) -> None:
-        """A `gradient_step` on each `minibatch`. Compiled code reads its rows where they lie.
-
-        A step sweeps all other code out of the cache, so what can be is done before the first.
-        """
-        inputs = Inputs(rows.features, rows.mask)
-        actor, critic = self._actor.fused_over(inputs), self._critic.fused_over(inputs)
-        if not (actor and critic) or self.network.layout or self.settings.compile:
-            for chosen in parts:
-                self.gradient_step(minibatch(rows, sequences, chosen), log)
-            return
-        *columns, target, _ = (column.contiguous().numpy() for column in rows)
-        drawn, (clip, entropy, kl) = Drawn(*columns), self._coefficients()
-        coefficients, every = (clip, float(entropy), kl), actor.rows_of(drawn.features)
-        # In order, the rows come from memory sooner.
-        for taken in [every if chosen is None else np.sort(chosen.numpy()) for chosen in parts]:
-            metrics = policy_gradient(actor, drawn, taken, coefficients, log)
-            metrics["value_loss"] = value_gradient(
-                critic, drawn.features, target, taken, self.settings.vf_loss_coeff
-            )
+        """A gradient step on each of the `parts`, which are rows or else `sequences`, and all of
+        them if None. The last few steps are `logged`."""
+        gradient = self._gradient_over(rows, sequences)
+        for remaining, chosen in zip(range(len(parts), 0, -1), parts, strict=True):
+            taken, metrics = gradient(chosen, remaining <= logged)
             self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(taken))
-            if log:
+            if remaining <= logged:
                 self.log(metrics)
             if self.forecaster_is_due():
                 self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
+
+    def _gradient_over(self, rows: Rows, sequences: Sequences | None) -> Callable[..., tuple]:
+        """A function like `_gradient`, of its last two arguments.
+
+        Compiled code reads its rows where they lie. A step sweeps all other code out of the cache,
+        so what can be is done before the first.
+        """
+        if self.network.layout or self.settings.compile or not devices.compiles(rows.features):
+            return partial(self._gradient, rows, sequences, None)
+        *columns, target, _ = (column.contiguous().numpy() for column in rows)
+        drawn, (clip, entropy, kl) = (
+            Drawn._make([*columns, _taken(rows).numpy()]),
+            self._coefficients(),
+        )
+        policy = PolicyGradient(drawn, clip, float(entropy), kl)
+        inputs = Inputs(rows.features, rows.mask)
+        actor, critic = self._actor.fused_over(inputs), self._critic.fused_over(inputs)
+        if not (actor and critic):
+            return partial(self._gradient, rows, sequences, policy)
+        every, coefficient = actor.rows_of(drawn.features), self.settings.vf_loss_coeff
+
+        def fused(chosen: Tensor | None, measure: bool) -> tuple:
+            taken = every if chosen is None else chosen.numpy()
+            metrics = policy.of_weights(actor, taken, measure)
+            metrics["value_loss"] = value_gradient(
+                critic, drawn.features, target, taken, coefficient
+            )
+            return taken, metrics
+
+        return fused
+
+    def _gradient(
+        self,
+        rows: Rows,
+        sequences: Sequences | None,
+        compiled: PolicyGradient | None,
+        chosen: Tensor | None,
+        measure: bool,
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Write that of one minibatch. Returns its rows, and metrics if told to `measure` them."""
+        network, (taken, inputs) = self.network, minibatch(rows, sequences, chosen)
+        # One tower after the other, so that each one's activations stay in the cache.
+        logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
+        metrics: dict[str, Any]
+        if compiled:
+            d_logits = logits.T.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            metrics = compiled.of_logits(d_logits.numpy(), taken.numpy(), measure)
+            self._actor.backward(d_logits.T)
+        else:
+            drawn, coefficients = _policy_batch(rows, taken), self._coefficients()
+            loss = self._loss(logits, drawn, *coefficients)
+            metrics = policy_metrics(loss, drawn, coefficients[0]) if measure else {}
+            self._actor.backward(loss.d_logits)
+        value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
+        error = value - rows.value_target[taken]
+        self._critic.backward(error * (2 * self.settings.vf_loss_coeff / max(len(taken), 1)))
+        return taken, metrics | ({"value_loss": error.square().mean()} if measure else {})
 
     def _coefficients(self) -> tuple[float | None, Tensor, float]:
         """The clip, and the weights of the entropy and of the KL."""
@@ -176,34 +218,16 @@ class OnPolicyTrainer(Trainer):
         """The mean −log p of the actions that were drawn, and not forced, over all learners."""
         if layout := self.network.layout:
             return -self.mean(MaskedDistribution(layout, rows.log_p).log_prob(rows.action))
-        taken = rows.log_p.gather(1, rows.action.unsqueeze(1))[:, 0]
-        return -self.mean(taken) / self.mean((rows.mask.sum(1) > 1).float()).clamp(min=1e-9)
+        return -self.mean(_taken(rows)) / self.mean((rows.mask.sum(1) > 1).float()).clamp(min=1e-9)
 
-    def gradient_step(self, batch: Minibatch, log: bool) -> None:
-        settings, network, (rows, inputs) = self.settings, self.network, batch
-        clip, entropy_coeff, kl_coeff = self._coefficients()
-        mask, guide = rows.mask.T.contiguous(), rows.guide.T if rows.guide.shape[1] else None
-        drawn = PolicyBatch(mask, rows.action, rows.log_p.T, rows.advantage, guide)
-
-        # One tower after the other, so that each one's activations stay in the cache.
-        logits = self._actor.record(inputs._replace(state=network.actor_state(inputs.state)))
-        loss = self._loss(logits, drawn, clip, entropy_coeff, kl_coeff)
-        self._actor.backward(loss.d_logits)
-        value = self._critic.record(inputs._replace(state=network.critic_state(inputs.state)))
-        error = value - rows.value_target
-        self._critic.backward(error * (2 * settings.vf_loss_coeff / max(len(rows.action), 1)))
-        self.descend(self.adam, self.lr, self._actor, self._critic, rows=len(rows.action))
-
-        if log:
-            self.log(policy_metrics(loss, drawn, clip) | {"value_loss": error.square().mean()})
-        if self.forecaster_is_due():
-            self.train_forecaster(rows.features[:, :-1], rows.label)
-
-    def _shuffled(self, count: int, parts: int) -> Iterator[Tensor]:
-        order = torch.randperm(count, generator=self.generator, device=self.device)
+    def _shuffled(self, count: int, parts: int) -> Sequence[Tensor]:
+        if devices.compiles(self.adam.weights):
+            order = torch.from_numpy(permutation(count, self.generator))
+        else:
+            order = torch.randperm(count, generator=self.generator, device=self.device)
         if 0 < count < parts:  # or some would be empty
             order = order.repeat(parts)[:parts]
-        yield from order.tensor_split(parts)
+        return order.tensor_split(parts)
 
     def _values(self, features: Tensor, mask: Tensor, state: Tensor) -> Tensor:
         """`[...]` from `features [..., D]`. A recurrent critic takes one step from each state."""
@@ -220,13 +244,32 @@ class OnPolicyTrainer(Trainer):
         return join(values).view(shape)
 
 
-def minibatch(rows: Rows, sequences: Sequences | None, chosen: Tensor | None = None) -> Minibatch:
-    """The `chosen` sequences if there are any, or else rows; all of them unless told."""
-    if sequences is None:
-        rows = rows if chosen is None else rows.take(chosen)
-        return Minibatch(rows, Inputs(rows.features, rows.mask))
+def _taken(rows: Rows) -> Tensor:
+    return rows.log_p.gather(1, rows.action.unsqueeze(1))[:, 0]
+
+
+def _policy_batch(rows: Rows, taken: Tensor) -> PolicyBatch:
+    columns = rows.mask, rows.action, rows.log_p, rows.advantage, rows.guide
+    mask, action, log_p, advantage, guide = (column.index_select(0, taken) for column in columns)
+    return PolicyBatch(
+        mask.T.contiguous(), action, log_p.T, advantage, guide.T if guide.shape[1] else None
+    )
+
+
+def minibatch(
+    rows: Rows, sequences: Sequences | None, chosen: Tensor | None
+) -> tuple[Tensor, Inputs]:
+    """The rows of the `chosen` sequences if there are any, or else the `chosen` rows; and inputs
+    whose outputs are theirs, with the state of actor and critic both."""
     if chosen is None:
-        chosen = torch.arange(len(sequences.length), device=rows.action.device)
+        chosen = torch.arange(
+            len(sequences.length if sequences else rows.action), device=rows.action.device
+        )
+    if sequences is None:
+        return chosen, Inputs(
+            rows.features.index_select(0, chosen), rows.mask.index_select(0, chosen)
+        )
     padded = pad(sequences, chosen)
-    inputs = Inputs(rows.features[padded.rows], None, sequences.state[chosen], padded.real)
-    return Minibatch(rows.take(padded.rows.flatten()[padded.real]), inputs)
+    every = padded.rows.flatten()
+    features = rows.features.index_select(0, every).unflatten(0, padded.rows.shape)
+    return every[padded.real], Inputs(features, None, sequences.state[chosen], padded.real)

@@ -1,12 +1,15 @@
 """How each algorithm picks actions while sampling. No call here makes a device wait."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_masked_trading.learning.fused_random import uniform
 from rllib_masked_trading.masking.categorical import greedy
 from rllib_masked_trading.masking.distribution import MaskedDistribution
+from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.noise import NoisyTower
@@ -43,11 +46,13 @@ class Actor:
         self._explores = epsilon is not None
         if epsilon is None or self._network.layout:
             return
-        self.noise = self._uniform(length, envs, self._network.actions)
-        if self._network.is_q:
-            self.at_random = self._uniform(length, envs, 1) < self.epsilon.set(epsilon)
-        else:
-            self.noise.clamp_(min=1e-30).log_().neg_().log_().neg_()
+        count, is_q = length * envs * self._network.actions, self._network.is_q
+        xp, drawn = self._uniform(count + length * envs * is_q)
+        noise = drawn[:count].reshape(length, envs, -1)
+        self.noise = torch.as_tensor(noise if is_q else -xp.log(-xp.log(noise)))
+        if is_q:
+            chance = epsilon if xp is np else self.epsilon.set(epsilon)
+            self.at_random = torch.as_tensor(drawn[count:].reshape(length, envs, 1) < chance)
         if self._noisy:
             self.tower = self._noisy.draw(self._generator)
 
@@ -74,5 +79,9 @@ class Actor:
             perturbed = self.noise[t] + scores.T
         return Choice(greedy(perturbed, mask), scores, state if after is None else after, perturbed)
 
-    def _uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator, device=self._network.weights.device)
+    def _uniform(self, count: int) -> tuple[Any, Any]:
+        """NumPy or torch, and its numbers in (0, 1). NumPy's calls take far less time."""
+        if devices.compiles(place := self.epsilon.tensor):
+            return np, uniform(count, self._generator)
+        drawn = torch.rand(count, generator=self._generator, device=place.device)
+        return torch, drawn.clamp_(min=1e-30)

@@ -9,7 +9,7 @@ import torch
 
 from rllib_masked_trading.envs.source import Windows, is_step
 
-Column = Any  # a tensor, or a NumPy array on its way between processes
+Column = Any  # a tensor, or a NumPy array
 
 CARRIED = ("observation", "mask", "label", "guide", "state")  # with a row more than there are steps
 FINAL = ("final_observation", "final_mask", "final_state")
@@ -88,13 +88,15 @@ class Rollout:
         return after
 
     def numpy(self) -> Self:
-        return self.compact().map(lambda c: c if isinstance(c, np.ndarray) else c.cpu().numpy())
+        if isinstance(self.reward, np.ndarray):
+            return self
+        return self.compact().map(lambda column: column.cpu().numpy())
 
     def to(self, device: torch.device) -> Self:
-        if isinstance(self.reward, torch.Tensor) and self.reward.device == device:
-            return self
+        if isinstance(self.reward, torch.Tensor):
+            return self if self.reward.device == device else self.map(lambda c: c.to(device))
         # Arrays from Ray's object store are read-only, so they are copied.
-        return self.map(lambda c: (torch.tensor(c) if isinstance(c, np.ndarray) else c).to(device))
+        return self.map(lambda c: torch.from_numpy(np.require(c, requirements="W")).to(device))
 
     def shard(self, rank: int, count: int) -> Self:
         """Every `count`-th env, from `rank`. For tensors."""

@@ -11,7 +11,7 @@ from rllib_masked_trading.envs.source import Source, Step, is_step, new_step, st
 from rllib_masked_trading.learning.graphs import graphs_for
 from rllib_masked_trading.learning.guidance import guided_reward
 from rllib_masked_trading.learning.rollout.actor import Actor
-from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Rollout
+from rllib_masked_trading.learning.rollout.batch import CARRIED, FINAL, Column, Rollout
 from rllib_masked_trading.learning.rollout.fused import FusedRollout
 from rllib_masked_trading.learning.state import new_generator, restore_generator, snapshot
 from rllib_masked_trading.masking.categorical import log_probabilities
@@ -158,26 +158,21 @@ class Collector:
         restarts |= ~is_step(columns["action"][t], 1)
         columns["state"][t + 1] = columns["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
 
-    def collect(
-        self, epsilon: float | None, destination: torch.device | None = None
-    ) -> tuple[Rollout, Tensor]:
-        """A rollout on `destination`, and its raw rewards. `epsilon=None` acts greedily."""
+    def collect(self, epsilon: float | None, as_arrays: bool = False) -> tuple[Rollout, Column]:
+        """A rollout on the network's device, and its raw rewards. `epsilon=None` acts greedily."""
         with self.source.checking():
             self.roll(epsilon)
-        destination, arrays = destination or self.device, self._arrays
-        if not arrays and destination.type == self.device.type:
+        if not (as_arrays or self._arrays):
             return self._rollout(_columns(self._block.clone(), self._layout))
-        if not arrays:
-            arrays = {k: c.numpy() for k, c in _columns(self._block.cpu(), self._layout).items()}
+        arrays = self._arrays or snapshot(_columns(self._block.cpu(), self._layout), copy=False)
         ended = (arrays["terminated"] | arrays["truncated"]).nonzero()
-        columns = {
-            name: torch.from_numpy(array[ended] if name in FINAL else array.copy())
-            for name, array in arrays.items()
-        }
+        columns = {name: c[ended] if name in FINAL else c.copy() for name, c in arrays.items()}
         rollout, raw_reward = self._rollout(columns, np.count_nonzero(is_step(arrays["action"])))
-        return rollout.to(destination), raw_reward
+        if as_arrays:
+            return rollout, raw_reward
+        return rollout.to(self.device), torch.from_numpy(raw_reward)
 
-    def _rollout(self, columns: dict[str, Any], steps: Any = None) -> tuple[Rollout, Tensor]:
+    def _rollout(self, columns: dict[str, Any], steps: Any = None) -> tuple[Rollout, Column]:
         raw_reward = columns.pop("raw_reward")
         if not self._windows:
             del columns["row"]

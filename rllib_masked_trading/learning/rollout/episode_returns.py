@@ -1,11 +1,11 @@
 """Returns and lengths of episodes, which span rollouts."""
 
 import numpy as np
-from torch import Tensor
 
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.envs.source import is_step
-from rllib_masked_trading.learning.rollout.batch import Rollout
+from rllib_masked_trading.learning.rollout.batch import Column, Rollout
+from rllib_masked_trading.learning.state import snapshot
 
 FINISHED = np.dtype([("return", "f8"), ("length", "f8"), ("env", "i8")])
 
@@ -35,10 +35,10 @@ class EpisodeTally:
     def __init__(self, envs: int) -> None:
         self.running = np.zeros((envs, 2))  # each env's return and length so far; it is stored
 
-    def __call__(self, rollout: Rollout, raw_reward: Tensor) -> np.ndarray:
+    def __call__(self, rollout: Rollout, raw_reward: Column) -> np.ndarray:
         """A FINISHED record for each episode that ended, in order of time."""
         columns = (raw_reward, rollout.terminated, rollout.truncated, rollout.action)
-        reward, terminated, truncated, action = (column.cpu().numpy() for column in columns)
+        reward, terminated, truncated, action = (snapshot(c, copy=False) for c in columns)
         ended, real = terminated | truncated, is_step(action)
         if (names := rollout.names) > 1:  # a book's episode is that of all its names
             reward = reward.reshape(len(reward), -1, names).sum(2)

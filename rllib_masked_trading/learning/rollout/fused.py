@@ -8,7 +8,9 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined, shared
 from rllib_masked_trading.envs.source import CompiledStep, Source, Step, step_at
-from rllib_masked_trading.learning.on_policy.fused import Softmax, masked_softmax, softmax_room
+from rllib_masked_trading.learning.fused_masking import ILLEGAL, greedy, rows_at, softmax
+from rllib_masked_trading.networks.fused import lanes
+from rllib_masked_trading.networks.fused.lanes import LANES, Vector, keep, kept, take, where
 from rllib_masked_trading.networks.fused.passes import ROWS, Fused, Passes, forward_block
 
 
@@ -34,13 +36,52 @@ def _force(
 
 @inlined
 def _perturbed(
-    score: np.float32, is_policy: bool, randomness: tuple, t: int, i: int, a: int
-) -> np.float32:
+    score: Vector, is_policy: bool, randomness: tuple, t: int, own: tuple, a: int
+) -> Vector:
     """`Actor` explains the draw. A dueling head would add the same to each score."""
     noise, at_random = randomness
-    if len(noise) and is_policy:
-        return score + noise[t, i, a]
-    return noise[t, i, a] if len(noise) and at_random[t, i, 0] else score
+    if not len(noise):
+        return score
+    drawn = take(noise[t], own, a)
+    return score + drawn if is_policy else where(take(at_random[t], own, 0) > 0, drawn, score)
+
+
+@shared
+def _draw(
+    passes: Passes, seen: tuple, rows: np.ndarray, chance: tuple, out: tuple, room: np.ndarray
+) -> None:
+    """For each of `rows` by itself. Whatever the scores are, the action is a legal one."""
+    (observation, mask), (action, log_p), (randomness, t) = seen, out, chance
+    is_policy = log_p.shape[1] > 0
+    for first in range(0, len(rows), ROWS):
+        count = forward_block(passes, observation, rows, first)
+        for r in range(0, count, LANES):
+            here, own = rows_at(rows, first, r, count)
+            log_total = lanes.full(0)
+            if is_policy:
+                log_total = lanes.log(softmax(passes.outputs, here, mask, own, 1.0, room)[0])
+            for a in range(len(room)):
+                score = kept(room, a) if is_policy else take(passes.outputs, here, a)
+                if is_policy:
+                    lanes.put(log_p, own, a, where(score == ILLEGAL, -math.inf, score - log_total))
+                keep(room, a, _perturbed(score, is_policy, randomness, t, own, a))
+            lanes.put(action, own, 0, greedy(room, mask, own))
+
+
+@shared
+def _prefer(
+    passes: Passes, seen: np.ndarray, rows: np.ndarray, chance: tuple, out: tuple, is_policy: bool
+) -> None:
+    """Score the `rows` of a joint source, which then chooses for them."""
+    (scores, preference), (randomness, t) = out, chance
+    for first in range(0, len(rows), ROWS):
+        count = forward_block(passes, seen, rows, first)
+        for r in range(0, count, LANES):
+            here, own = rows_at(rows, first, r, count)
+            for a in range(len(scores)):
+                score = take(passes.outputs, here, a)
+                lanes.put(scores[a], own, 0, score)
+                lanes.put(preference, own, a, _perturbed(score, is_policy, randomness, t, own, a))
 
 
 @cache
@@ -50,40 +91,19 @@ def _compile(step: CompiledStep) -> Callable[..., None]:
     advance, choose, locate = step
 
     def play(
-        given: tuple, envs: np.ndarray, arguments: tuple, steps: tuple, own: tuple, room: tuple
+        given: tuple, envs: np.ndarray, arguments: tuple, steps: tuple, own: tuple, room: np.ndarray
     ) -> None:
-        """Whatever the scores are, the action is a legal one."""
-        passes, columns, softmax = Passes(*given), Step(*steps), Softmax(*room)
+        passes, columns = Passes(*given), Step(*steps)
         action, log_p, places, randomness, scores, preference, rows = own
-        outputs, actions, is_policy = passes.outputs, columns.mask.shape[2], log_p.shape[2] > 0
         for t in range(len(action)):
-            mask, out = columns.mask[t], step_at(columns, t)
+            observation, mask, out = columns.observation[t], columns.mask[t], step_at(columns, t)
+            chance = randomness, t
             if choose is None:
                 free = rows[: _force(mask, envs, action[t], log_p[t], rows)]
-                for first in range(0, len(free), ROWS):
-                    count = forward_block(passes, columns.observation[t], free, first)
-                    if is_policy:
-                        masked_softmax(outputs, mask, free, first, count, softmax)
-                    for r in range(count):
-                        i, best, top = free[first + r], -1, np.float32(0)
-                        for a in range(actions):
-                            score = softmax.z[a, r] if is_policy else outputs[r, a]
-                            score = _perturbed(score, is_policy, randomness, t, i, a)
-                            if mask[i, a] and (best < 0 or score > top):
-                                best, top = a, score
-                        if is_policy:
-                            log_total = math.log(softmax.total[r])
-                            for a in range(actions):
-                                z = softmax.z[a, r]
-                                log_p[t, i, a] = z - log_total if mask[i, a] else -math.inf
-                        action[t, i] = best
+                _draw(passes, (observation, mask), free, chance, (action[t], log_p[t]), room)
             else:
-                for first in range(0, len(rows), ROWS):
-                    for r in range(forward_block(passes, columns.observation[t], rows, first)):
-                        i = rows[first + r]
-                        for a in range(actions):
-                            scores[t, a, i] = score = outputs[r, a]
-                            preference[i, a] = _perturbed(score, is_policy, randomness, t, i, a)
+                is_policy = log_p.shape[2] > 0
+                _prefer(passes, observation, rows, chance, (scores[t], preference), is_policy)
                 for env in envs:
                     choose(arguments, env, preference, len(randomness[0]) == 0, action[t], mask)
             for env in envs:
@@ -118,7 +138,7 @@ class FusedRollout:
 
         def work(thread: int, share: np.ndarray) -> None:
             envs = share[-share[0] % names :: names] // names  # those whose first row it has
-            rows, room = (envs[:, None] * names + np.arange(names)).ravel(), softmax_room(actions)
+            rows, room = (envs[:, None] * names + np.arange(names)).ravel(), lanes.room(actions)
             self._play(actor.passes(thread), envs, source.arguments, steps, (*own, rows), room)
 
         actor.split(actor.rows_of(columns["observation"][0]), work, times=length)

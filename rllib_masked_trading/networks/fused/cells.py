@@ -1,113 +1,92 @@
 """One step of a GRU or an LSTM for one row, as torch defines them, and its gradient.
 
 `inward` is the input's product with its weights, `onward` that of the state, each with its bias.
-The state is h, and for an LSTM then c. Each loop touches few arrays, so that it runs in vectors.
+The state is h, and for an LSTM then c. Each of these arrays is some parts of `size` numbers, and
+`at` picks the same lanes of any part.
 """
-
-import math
 
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.networks.fused import lanes
+from rllib_masked_trading.networks.fused.lanes import LANES, Vector, sigmoid, tanh
 
-_ONE, _TWO, _LN2, _LIMIT = map(np.float32, (1, 2, math.log(2), 40))
-_SERIES = tuple(np.float32((-1) ** k / math.factorial(k)) for k in range(5, -1, -1))  # of exp(-x)
+At = tuple[int, int]  # the first lane's place in a part, and `size`
 
 
 @inlined
-def _squash(x: np.float32, scale: np.float32) -> np.float32:
-    """The sigmoid at a `scale` of 1, and tanh at 2. Unlike the library's, it runs in vectors."""
-    x *= scale
-    x = _LIMIT if x > _LIMIT else -_LIMIT if x < -_LIMIT else x
-    exponent = np.int32(np.float32(127.5) - x * (_ONE / _LN2))  # of exp(-x), as a float32 has it
-    rest, series = x + (np.float32(exponent) - np.float32(127)) * _LN2, np.float32(1 / 720)
-    for coefficient in _SERIES:
-        series = series * rest + coefficient
-    return scale / (_ONE + series * np.int32(exponent << 23).view(np.float32)) - (scale - _ONE)
+def _get(array: np.ndarray, part: int, at: At) -> Vector:
+    return lanes.load(array, part * at[1] + at[0], at[1] - at[0])
+
+
+@inlined
+def _set(array: np.ndarray, part: int, at: At, x: Vector) -> None:
+    lanes.store(array, part * at[1] + at[0], at[1] - at[0], x)
+
+
+@inlined
+def _parts(array: np.ndarray, at: At) -> tuple[Vector, ...]:
+    return _get(array, 0, at), _get(array, 1, at), _get(array, 2, at), _get(array, 3, at)
+
+
+@inlined
+def _set_parts(array: np.ndarray, at: At, parts: tuple) -> None:
+    for part in range(len(parts)):
+        _set(array, part, at, parts[part])
 
 
 @inlined
 def step(
     size: int, inward: np.ndarray, onward: np.ndarray, state: np.ndarray, gates: np.ndarray
 ) -> None:
-    """Move `state` on. Writes `gates [4 × size]`, which the gradient needs, and spoils `onward`."""
-    lstm = len(state) > size
-    second, new, last = gates[size:], gates[2 * size :], gates[3 * size :]
-    for gate in range(3 + lstm):
-        start = gate * size
-        first, other, out = inward[start:], onward[start:], gates[start:]
-        if gate == 2 and not lstm:  # the reset gate scales what the state adds
-            for j in range(size):
-                last[j] = other[j]
-                other[j] *= gates[j]
-        scale = _TWO if gate == 2 else _ONE
-        for j in range(size):
-            out[j] = _squash(first[j] + other[j], scale)
-    if not lstm:
-        for j in range(size):
-            state[j] = new[j] + second[j] * (state[j] - new[j])
-        return
-    cell = state[size:]
-    for j in range(size):
-        cell[j] = second[j] * cell[j] + gates[j] * new[j]
-    for j in range(size):
-        state[j] = last[j] * _squash(cell[j], _TWO)
+    """Move `state` on. Writes `gates [4 × size]`, which the gradient needs."""
+    for first in range(0, size, LANES):
+        at = first, size
+        gate = sigmoid(_get(inward, 0, at) + _get(onward, 0, at))
+        keep = sigmoid(_get(inward, 1, at) + _get(onward, 1, at))
+        if len(state) > size:  # an LSTM, whose first gate lets the new values in
+            new = tanh(_get(inward, 2, at) + _get(onward, 2, at))
+            show = sigmoid(_get(inward, 3, at) + _get(onward, 3, at))
+            cell = keep * _get(state, 1, at) + gate * new
+            _set_parts(state, at, (show * tanh(cell), cell))
+            _set_parts(gates, at, (gate, keep, new, show))
+        else:  # a GRU, whose first gate scales what the state adds
+            added = _get(onward, 2, at)
+            new = tanh(_get(inward, 2, at) + gate * added)
+            _set(state, 0, at, new + keep * (_get(state, 0, at) - new))
+            _set_parts(gates, at, (gate, keep, new, added))
 
 
 @inlined
-def gru_back(
-    gates: np.ndarray,
-    before: np.ndarray,
-    d_h: np.ndarray,
-    carry: np.ndarray,
-    d_inward: np.ndarray,
-    d_onward: np.ndarray,
+def step_back(
+    gates: np.ndarray, states: tuple, d_hs: tuple, carry: np.ndarray, d_products: tuple
 ) -> None:
-    """`carry` is the gradient that passes from state to state, and not through `onward`."""
-    size = len(carry)
-    keep, new, added = gates[size:], gates[2 * size :], gates[3 * size :]
-    d_keep, d_new, d_added = d_inward[size:], d_inward[2 * size :], d_onward[2 * size :]
-    for j in range(size):
-        carry[j] += d_h[j]
-    for j in range(size):
-        d_new[j] = carry[j] * (_ONE - keep[j]) * (_ONE - new[j] * new[j])
-    for j in range(size):
-        d_keep[j] = carry[j] * (before[j] - new[j]) * keep[j] * (_ONE - keep[j])
-    for j in range(size):
-        d_inward[j] = d_new[j] * added[j] * gates[j] * (_ONE - gates[j])
-    for j in range(size):
-        d_added[j] = d_new[j] * gates[j]
-    for j in range(2 * size):
-        d_onward[j] = d_inward[j]
-    for j in range(size):
-        carry[j] *= keep[j]
+    """Write the gradients of `inward` and `onward`, from the two parts of that of h.
 
-
-@inlined
-def lstm_back(
-    gates: np.ndarray,
-    before: np.ndarray,
-    after: np.ndarray,
-    d_h: np.ndarray,
-    carry: np.ndarray,
-    d_gates: np.ndarray,
-) -> None:
-    """`carry` is the gradient of c. `d_gates` is that of `inward` and of `onward` alike."""
-    size = len(carry)
-    keep, new, show = gates[size:], gates[2 * size :], gates[3 * size :]
-    d_keep, d_new, d_show = d_gates[size:], d_gates[2 * size :], d_gates[3 * size :]
-    old, cell = before[size:], after[size:]
-    for j in range(size):
-        d_show[j] = _squash(cell[j], _TWO)
-    for j in range(size):
-        carry[j] += d_h[j] * show[j] * (_ONE - d_show[j] * d_show[j])
-    for j in range(size):
-        d_show[j] *= d_h[j] * show[j] * (_ONE - show[j])
-    for j in range(size):
-        d_gates[j] = carry[j] * new[j] * gates[j] * (_ONE - gates[j])
-    for j in range(size):
-        d_keep[j] = carry[j] * old[j] * keep[j] * (_ONE - keep[j])
-    for j in range(size):
-        d_new[j] = carry[j] * gates[j] * (_ONE - new[j] * new[j])
-    for j in range(size):
-        carry[j] *= keep[j]
+    `states` are before and after the step. `carry` is the gradient that passes from state to state
+    and not through `onward`: an LSTM's is that of c.
+    """
+    (before, after), (d_inward, d_onward), size = states, d_products, len(carry)
+    for first in range(0, size, LANES):
+        at = first, size
+        gate, keep, new, last = _parts(gates, at)
+        d_h, d = _get(d_hs[0], 0, at) + _get(d_hs[1], 0, at), _get(carry, 0, at)
+        if len(before) > size:
+            shown = tanh(_get(after, 1, at))
+            d += d_h * last * (1 - shown * shown)
+            d_gates = (
+                d * new * gate * (1 - gate),
+                d * _get(before, 1, at) * keep * (1 - keep),
+                d * gate * (1 - new * new),
+                d_h * shown * last * (1 - last),
+            )
+            _set_parts(d_inward, at, d_gates)
+            _set_parts(d_onward, at, d_gates)
+        else:
+            d += d_h
+            d_new = d * (1 - keep) * (1 - new * new)
+            d_gate = d_new * last * gate * (1 - gate)
+            d_keep = d * (_get(before, 0, at) - new) * keep * (1 - keep)
+            _set_parts(d_inward, at, (d_gate, d_keep, d_new))
+            _set_parts(d_onward, at, (d_gate, d_keep, d_new * gate))
+        _set(carry, 0, at, d * keep)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from rllib_masked_trading.compiled import compiled, copy, inlined, shared
-from rllib_masked_trading.networks.fused import products
+from rllib_masked_trading.networks.fused import lanes, products
 from rllib_masked_trading.networks.fused.prefetch import LINE_BYTES, aligned_zeros, prefetch
 from rllib_masked_trading.networks.fused.products import (
     BLOCK,
@@ -52,13 +52,22 @@ def forward_inputs(passes: Passes, count: int) -> None:
     multiply(passes.memory, passes.forward, count)
 
 
+@inlined
+def give_row(passes: Passes, r: int, table: np.ndarray, row: int, width: int) -> None:
+    """The inputs of the block's row `r` are the first `width` of that `row` of `table`."""
+    start, place = row * table.shape[1], r * passes.inputs.shape[1] + 1
+    for j in range(0, width, lanes.LANES):  # zeros follow them, where there is room for that
+        values = lanes.load(table, start + j, width - j)
+        lanes.store(passes.inputs, place + j, lanes.LANES, values)
+
+
 @shared
 def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first: int) -> int:
     """Fill `outputs` from `features[rows[first:][:ROWS]]`, and return how many rows that is."""
     count = ROWS if first + ROWS < len(rows) else len(rows) - first
-    width, stride = features.shape[1], passes.inputs.shape[1]
+    width = features.shape[1]
     for r in range(count):
-        copy(features, rows[first + r] * width, passes.inputs, r * stride + 1, width)
+        give_row(passes, r, features, rows[first + r], width)
     for r in range(first + ROWS, min(first + 2 * ROWS, len(rows))):  # for the next block
         for place in range(0, min(width, _AHEAD) + _LINE - 1, _LINE):
             prefetch(features, rows[r] * width + place)
@@ -93,21 +102,29 @@ def _backward(given: tuple, features: np.ndarray, rows: np.ndarray, d_output: np
         backward_block(passes, count)
 
 
-@compiled(allocates=False)
-def _copy(source: np.ndarray, target: np.ndarray, runs: np.ndarray) -> None:
+@inlined
+def _copy_runs(source: np.ndarray, target: np.ndarray, runs: np.ndarray) -> None:
     """Each run is the place in `source`, that in `target`, a length, and the step in `target`."""
     for run in range(len(runs)):
         start, place, length, step = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         if step == 1:
-            copy(source, start, target, place, length)
+            for j in range(0, length, lanes.LANES):
+                values = lanes.load(source, start + j, length - j)
+                lanes.store(target, place + j, length - j, values)
         else:
             for i in range(length):
                 copy(source, start + i, target, place + i * step, 1)
 
 
 @compiled(allocates=False)
-def _multiply(memory: np.ndarray, table: np.ndarray, block: int) -> None:
-    multiply(memory, table, block)
+def _transfer(
+    source: np.ndarray, target: np.ndarray, runs: np.ndarray, then: np.ndarray, zeroed: np.ndarray
+) -> None:
+    """Copy the runs, and `then` work out a table of products over the target."""
+    _copy_runs(source, target, runs)
+    multiply(target, then, 0)
+    for i in range(len(zeroed)):
+        zeroed[i] = 0
 
 
 def _rounded(size: int, unit: int) -> int:
@@ -118,6 +135,10 @@ def _sparse(product: Product, has_zeros: bool, rows: int) -> Product:
     depth = rows if product.depth == BLOCK else product.depth
     sparse = has_zeros and skips_zeros(VECTORS, product.columns, depth)
     return product._replace(kind=products.SPARSE) if sparse else product
+
+
+def _table(rows: list[Product]) -> np.ndarray:
+    return np.array(rows, np.int64).reshape(-1, len(Product._fields))
 
 
 class _Matrix(NamedTuple):
@@ -150,7 +171,10 @@ class Workspace:
         zeros = self._matrix(1, max(sizes))
         weights = [self._matrix(1 + m, n) for m, n in layers]
         first = self._size
-        gradients = [self._matrix(1 + m, n) for m, n in layers]
+        gradients = [
+            self._matrix(n, VECTORS.lanes + m) if n <= TILE_ROWS else self._matrix(1 + m, n)
+            for m, n in layers
+        ]
         last = self._size
         transposed = [self._matrix(n, m) for m, n in layers]
         values = [self._activation(size) for size in sizes]
@@ -171,13 +195,22 @@ class Workspace:
                 product = Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish)
                 backward.append(_sparse(product, relu and hidden, rows))
                 turn += [(flat + i * n, t.start + i, n, t.stride) for i in range(m)]
-            ones_first = (x.start - 1, 1, x.stride)
-            product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
-            backward.append(_sparse(product, relu and index > 0, rows))
-            for row in (*range(1, 1 + m), 0):  # the flat vector has the bias last
-                load.append((flat, w.start + row * w.stride, n, 1))
-                store.append((g.start + row * g.stride, flat, n, 1))
-                flat += n
+            # The flat vector has the bias last.
+            rows_at = [(flat + i * n, row) for i, row in enumerate((*range(1, 1 + m), 0))]
+            load += [(place, w.start + row * w.stride, n, 1) for place, row in rows_at]
+            if n <= TILE_ROWS:  # so few would leave most of a vector idle, so it is transposed
+                early, size = VECTORS.lanes, _rounded(m, VECTORS.lanes)
+                factors = y.start, 1, y.stride, x.start - early, x.stride
+                backward.append(Product(n, early + size, BLOCK, *factors, *g, *g, products.KEEP))
+                for o in range(n):
+                    start = g.start + o * g.stride + early
+                    store += [(start, flat + o, m, n), (start - 1, flat + m * n + o, 1, 1)]
+            else:
+                ones_first = (x.start - 1, 1, x.stride)
+                product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
+                backward.append(_sparse(product, relu and index > 0, rows))
+                store += [(g.start + row * g.stride, place, n, 1) for place, row in rows_at]
+            flat += (1 + m) * n
 
         backward.reverse()
         pairing: list[list[Product]] = [[], []]
@@ -185,11 +218,11 @@ class Workspace:
             spare = [self._matrix(rows, 2 * _LINE + max(sizes)) for _ in range(2)]
             forward, pairing[0] = self._in_pairs(forward, *spare)
             backward, pairing[1] = self._in_pairs(backward, *spare)
-        self._pair, self._pair_both = np.array(pairing[0]), np.array(pairing[0] + pairing[1])
 
         self._memory = memory = aligned_zeros(self._size + 2 * _LINE, np.float32)
-        self._gradients = memory[first:last]
-        self._load, self._load_both, self._store = map(np.array, (load, load + turn, store))
+        self._acting = np.array(load), _table(pairing[0]), memory[:0]
+        self._learning = np.array(load + turn), _table(pairing[0] + pairing[1]), memory[first:last]
+        self._storing = np.array(store), _table([]), memory[:0]
         for value in values[:-1]:
             self._view(value._replace(start=value.start - 1))[:, 0] = 1
         inputs = self._view(values[0]._replace(start=values[0].start - 1))
@@ -198,15 +231,11 @@ class Workspace:
 
     def load(self, weights: np.ndarray, learning: bool = False) -> tuple:
         """The passes, ready to compute with `weights`; if `learning`, from a gradient of 0."""
-        _copy(weights, self._memory, self._load_both if learning else self._load)
-        if len(pairing := self._pair_both if learning else self._pair):
-            _multiply(self._memory, pairing, 0)
-        if learning:
-            self._gradients.fill(0)
+        _transfer(weights, self._memory, *(self._learning if learning else self._acting))
         return self.passes
 
     def store(self, gradient: np.ndarray) -> None:
-        _copy(self._memory, gradient, self._store)
+        _transfer(self._memory, gradient, *self._storing)
 
     def _in_pairs(
         self, table: list[Product], left: _Matrix, right: _Matrix
@@ -216,7 +245,9 @@ class Workspace:
         steps, loading = [], []
         for p in table:
             b = _Matrix(p.b, p.b_row)
-            if p.depth == BLOCK:  # A is stored by columns, and begins one before a vector
+            if (
+                p.depth == BLOCK and p.rows > TILE_ROWS
+            ):  # A is stored by columns, and begins one before a vector
                 early = p.a % VECTORS.lanes
                 a = _Matrix(p.a - early, p.a_column)
                 steps.append(_pairing(products.PAIR_ROWS, BLOCK, early + p.rows, a, left))

@@ -118,6 +118,16 @@ def define(module: ir.Module, vectors: Vectors) -> ir.Function:
     return function
 
 
+def call(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return code.call(cgutils.get_or_insert_function(code.module, kind, name), arguments)
+
+
+def spread(code: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
+    one = code.insert_element(ir.VectorType(value.type, count)(None), value, _INT(0))
+    return code.shuffle_vector(one, one, ir.VectorType(_INT, count)(None))
+
+
 class _Writer:
     def __init__(self, function: ir.Function, vectors: Vectors) -> None:
         self._code = code = ir.IRBuilder(function.append_basic_block())
@@ -182,7 +192,7 @@ class _Writer:
     def _pair_columns(self) -> None:
         code, p, count = self._code, self._product, 2 * self._vectors.lanes
         with self._loop(_INDEX(0), p.columns, count) as column:
-            left = self._spread(code.trunc(code.sub(p.columns, column), _INT), count)
+            left = spread(code, code.trunc(code.sub(p.columns, column), _INT), count)
             within = code.icmp_signed("<", left.type(list(range(count))), left)
             with self._loop(_INDEX(0), p.rows, 1) as row:
                 both = self._rounded(*map(self._load, self._row(p.a, p.a_row, row, column, 2)))
@@ -279,7 +289,7 @@ class _Writer:
             right = [self._load(place) for place in self._row(p.b, p.b_row, k, column, width)]
             for index, i in enumerate(rows):
                 left = code.load(self._at(p.a, p.a_row, i, code.mul(k, p.a_column)))
-                left = self._spread(left, self._vector.count)
+                left = spread(code, left, self._vector.count)
                 for total, b in zip(sums[index * width :], right, strict=False):
                     code.store(step(left, b, code.load(total)), total)
 
@@ -328,21 +338,16 @@ class _Writer:
         return total
 
     def _fma(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
-        return self._call(f"llvm.fmuladd.v{self._vector.count}f32", self._vector, a, b, total)
+        return call(self._code, f"llvm.fmuladd.v{self._vector.count}f32", self._vector, a, b, total)
 
     def _dot(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         pairs = (self._code.bitcast(x, ir.VectorType(_INT, self._vector.count)) for x in (a, b))
-        return self._call("llvm.x86.avx512bf16.dpbf16ps.512", self._vector, total, *pairs)
+        return call(self._code, "llvm.x86.avx512bf16.dpbf16ps.512", self._vector, total, *pairs)
 
     def _rounded(self, first: ir.Value, second: ir.Value) -> ir.Value:
         """One vector of bfloat16, from two of float32."""
         halves = ir.VectorType(ir.IntType(16), 2 * self._vector.count)
-        return self._call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, second, first)
-
-    def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self._code.module, kind, name)
-        return self._code.call(function, arguments)
+        return call(self._code, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, second, first)
 
     def _is(self, kind: int) -> ir.Value:
         return self._code.icmp_signed("==", self._product.kind, _INDEX(kind))
@@ -366,10 +371,6 @@ class _Writer:
 
     def _load(self, place: ir.Value) -> ir.Value:
         return self._code.load(place, align=4)
-
-    def _spread(self, value: ir.Value, count: int) -> ir.Value:
-        one = self._code.insert_element(ir.VectorType(value.type, count)(None), value, _INT(0))
-        return self._code.shuffle_vector(one, one, ir.VectorType(_INT, count)(None))
 
     def _constant(self, value: float) -> ir.Constant:
         return self._vector([float(value)] * self._vector.count)

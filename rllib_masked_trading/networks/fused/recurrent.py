@@ -17,6 +17,7 @@ from rllib_masked_trading.networks.fused.passes import (
     backward_block,
     forward_block,
     forward_inputs,
+    give_row,
 )
 
 
@@ -30,8 +31,7 @@ class Unrolled(NamedTuple):
 def _load(passes: Passes, table: np.ndarray, first: int, count: int, width: int) -> None:
     """The inputs, from the start of each of `count` rows of `table`."""
     for r in range(count):
-        place = r * passes.inputs.shape[1] + 1
-        copy(table, (first + r) * table.shape[1], passes.inputs, place, width)
+        give_row(passes, r, table, first + r, width)
 
 
 @compiled(allocates=False)
@@ -65,7 +65,7 @@ def _backward(
     """`carry` is `[B, size]` zeros. Each part leaves the gradient of its inputs in their place."""
     inward, onward, head = Passes(*parts[0]), Passes(*parts[1]), Passes(*parts[2])
     features, states, gates = unrolled
-    size, stride = carry.shape[1], inward.outputs.shape[1]
+    size = carry.shape[1]
     for start in range(0, len(rows), ROWS):
         first, count = rows[start], min(ROWS, len(rows) - start)
         _load(onward, carry, first, count, size)  # nothing comes from beyond the last step
@@ -78,15 +78,9 @@ def _backward(
                     head.outputs[r, o] = d_output[o, t, first + r]
             backward_block(head, count)
             for r in range(count):
-                b, d_h, later = first + r, head.inputs[r, 1:], onward.inputs[r, 1:]
-                for j in range(size):
-                    d_h[j] += later[j]
-                own, d_inward = gates[t, b], inward.outputs[r]
-                if states.shape[2] > size:
-                    cells.lstm_back(own, before[b], after[b], d_h, carry[b], d_inward)
-                    copy(d_inward, 0, onward.outputs, r * stride, 4 * size)
-                else:
-                    cells.gru_back(own, before[b], d_h, carry[b], d_inward, onward.outputs[r])
+                b, d_hs = first + r, (head.inputs[r, 1:], onward.inputs[r, 1:])
+                d_products = inward.outputs[r], onward.outputs[r]
+                cells.step_back(gates[t, b], (before[b], after[b]), d_hs, carry[b], d_products)
             _load(inward, features[t], first, count, features.shape[2])
             backward_block(inward, count)
             _load(onward, before, first, count, size)

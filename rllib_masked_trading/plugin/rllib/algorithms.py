@@ -17,7 +17,7 @@ from ray.rllib.utils.metrics import (
     LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
-from ray.tune import PlacementGroupFactory
+from ray.tune import PlacementGroupFactory, Trainable
 from ray.tune.result import TRAINING_ITERATION
 
 from rllib_masked_trading.envs.info_numbers import Totals, logged_means, summed
@@ -74,6 +74,7 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         if self._editable:
             refuse_bypassed_overrides(self.config)
         self.config.freeze()
+        self._as_dict = self.config.to_dict()
         self._gpu = Reservation(driver_share(self.config))
         if self._gpu.index is not None and torch.cuda.is_available():
             torch.cuda.set_device(self._gpu.index)
@@ -181,6 +182,10 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self._start_window()
         return _finite(result)
 
+    def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """RLlib would copy the frozen config for each result, which takes a millisecond."""
+        return Trainable.get_auto_filled_metrics(self, *args, **kwargs) | {"config": self._as_dict}
+
     def _episode_metrics(self) -> dict[str, float]:
         ended = np.concatenate(self._episodes)
         if window := self.config.metrics_num_episodes_for_smoothing:
@@ -219,12 +224,12 @@ class ArrayAlgorithm(ray_private.NoLogFolder, Algorithm):
         self.env_runner.set_state(self.learner_group.get_state("learner/rl_module")["learner"])
         return super().get_module(module_id)
 
-    def training_state(self) -> dict[str, Any]:
-        """All that training needs to go on, as arrays and JSON values."""
+    def training_state(self, copy: bool = True) -> dict[str, Any]:
+        """All that training needs to go on, as arrays and JSON values. See `Trainer.get_state`."""
         if group := self.learner_group.remote:
             states, samplers = group.get_state()
         else:
-            states, samplers = [self._learner.trainer.get_state()], {}
+            states, samplers = [self._learner.trainer.get_state(copy)], {}
         return {
             "steps": self.steps,
             "iteration": self.iteration,

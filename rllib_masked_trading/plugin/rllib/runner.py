@@ -89,19 +89,17 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         set_exploring(collector.network, self.config.explore)
         beside_learner = self.config.workers or not (self.worker_index or self.config.num_learners)
         stays = beside_learner and self.config.num_gpus_per_learner
-        rollout, raw_reward = collector.collect(
-            epsilon(self._settings, request.steps) if self.config.explore else None,
-            None if stays else torch.device("cpu"),
-        )
+        chance = epsilon(self._settings, request.steps) if self.config.explore else None
+        rollout, raw_reward = collector.collect(chance, as_arrays=not stays)
         if self.config.clip_rewards is True:
-            rollout.reward.sign_()
+            torch.as_tensor(rollout.reward).sign_()
         elif bounds := self.config.reward_bounds():
-            rollout.reward.clamp_(*bounds)
+            torch.as_tensor(rollout.reward).clamp_(*bounds)
         episodes = self._tally(rollout, raw_reward)
         if self._recorder:
             self._recorder.end_sample()
         numbers = collector.source.episode_numbers()
-        return Sample(rollout if beside_learner else rollout.numpy(), episodes, self.node, numbers)
+        return Sample(rollout, episodes, self.node, numbers)
 
     def start(self, request: SampleRequest) -> Collector:
         if not self.collector:
@@ -137,12 +135,12 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         tally, rollouts, episodes = EpisodeTally(collector.envs), [], []
         steps = 1 if num_timesteps is None and num_episodes is None else num_timesteps or 0
         while steps > 0 or quota.max() > 0:
-            rollout, raw_reward = collector.collect(chance if explores else None)
+            rollout, raw_reward = collector.collect(chance if explores else None, as_arrays=True)
             for episode in tally(rollout, raw_reward):
                 if num_episodes is None or quota[episode["env"]] > 0:
                     episodes.append(episode)
                     quota[episode["env"]] -= 1
-            rollouts.append(rollout.numpy())
+            rollouts.append(rollout)
             steps -= rollout.steps
         if recorder:
             recorder.end_sample()

@@ -158,7 +158,7 @@ class Worker:
     def get_state(self) -> tuple[State, State]:
         """What it alone has of its trainer's state, and its sampler's."""
         trainer = self.learner.trainer
-        state, shared = trainer.get_state(), trainer.shared_state()
+        state, shared = trainer.get_state(copy=False), trainer.shared_state()
         own = {k: v for k, v in state.items() if k not in shared}
         return own, self.runner.sampling_state() if self.runner else {}
 

@@ -135,7 +135,7 @@ class Training:
         return Policy(self.manifest, store.joined([m.network.tensors() for m in self.members]))
 
     def save(self, folder: Path) -> None:
-        state, *others = (member.training_state() for member in self.members)
+        state, *others = (member.training_state(copy=False) for member in self.members)
         if others:
             members = {str(i): own for i, own in enumerate([state, *others])}
             state = {"steps": self.steps, "members": members}

@@ -15,6 +15,7 @@ from rllib_masked_trading.learning.on_policy.trainer import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
+from rllib_masked_trading.networks import devices, perceptron
 from rllib_masked_trading.networks.fused.products import VECTORS
 from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, market_of, run
@@ -58,7 +59,11 @@ def test_kl_is_finite_where_a_probability_underflows():
 @pytest.mark.parametrize("legal", [0, 0.2, 0.6, 1])  # with 0, each move is forced
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
-def test_the_written_out_gradient_equals_autograds(name, activation, legal, either_code):
+@pytest.mark.parametrize("fused", [True, False])  # the towers; the loss may be compiled either way
+def test_the_written_out_gradient_equals_autograds(
+    name, activation, legal, fused, either_code, monkeypatch
+):
+    monkeypatch.setattr(perceptron, "MAX_FUSED_WEIGHTS", 10**6 * fused)
     coefficients = {"entropy_coeff": 0.3, "kl_coeff": 0.7, "vf_loss_coeff": 0.4}
     trainer = make_trainer(
         name=name, activation=activation, scrambled=True, grad_clip=None, **coefficients
@@ -84,7 +89,7 @@ def test_the_written_out_gradient_equals_autograds(name, activation, legal, eith
     log_p = old.logits.masked_fill(~mask, -math.inf)
     with torch.no_grad():
         rows = Rows(x, mask, action, log_p, advantage, guide, target, target)
-        trainer.step_on(rows, None, torch.randperm(50), log=True)
+        trainer.step_on(rows, None, torch.randperm(50))
     torch.testing.assert_close(trainer.adam.gradient, expected)
     metrics = trainer._drain()
     assert metrics["entropy"] == approx(new.entropy().mean().item())
@@ -104,7 +109,7 @@ def test_the_compiled_loss_ignores_illegal_logits_and_stays_finite_where_p_under
         mask, log_p = torch.tensor([[0, 1, 1, 1]]).bool(), torch.tensor([[-math.inf, -150, -1, -1]])
         one = torch.ones(1)
         rows = Rows(torch.ones(1, 3), mask, torch.tensor([2]), log_p, one, log_p[:, :0], one, one)
-        trainer.step_on(rows, None, None, log=True)
+        trainer.step_on(rows, None, None)
         return trainer.network.actor.layers(trainer.adam.gradient)[-1].bias, trainer._drain()["kl"]
 
     (gradient, kl), (same, _) = step(3e38), step(-3e38)
@@ -247,8 +252,8 @@ def test_adam_equals_torchs(either_code):
 
 def test_input_decay_shortens_each_inputs_weights_and_stops_at_zero(either_code):
     weight = torch.tensor([[3.0, -3.0], [0.5, 0.5], [0.0, 0.0]])
-    shrink_inputs(weight, 0)
-    shrink_inputs(weight, 1)
+    for amount in (0, 1):
+        shrink_inputs(weight.numpy() if devices.compiles(weight) else weight, amount)
     torch.testing.assert_close(weight, torch.tensor([[2.0, -2.0], [0, 0], [0, 0]]))
 
 

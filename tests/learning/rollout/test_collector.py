@@ -13,13 +13,13 @@ from rllib_masked_trading.learning.rollout.actor import Actor
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.learning.rollout.episode_returns import EpisodeTally
 from rllib_masked_trading.market.envs import build_market
-from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.fused import passes
 from tests.learning.helpers import (
     logged_collector,
     make_trainer,
     market_collector,
     seed,
+    use_torch_with_the_same_draws,
     vector_source,
 )
 from tests.learning.logged_env import LoggedEnv, stored_rows
@@ -152,7 +152,7 @@ def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(
         patch.setattr(torch, "get_num_threads", lambda: 2)
         patch.setattr(passes, "MIN_WORK", 1)
         got = rollouts()
-    monkeypatch.setattr(devices, "compiles", lambda tensor: False)
+    use_torch_with_the_same_draws(monkeypatch)
     for mine, expected in zip(got, rollouts(), strict=True):
         np.testing.assert_allclose(mine.pop("log_p"), expected.pop("log_p"), atol=1e-5)
         np.testing.assert_equal(mine, expected)

@@ -217,7 +217,7 @@ def test_without_exploration_training_takes_the_greedy_action():
         rounds = recorded(algorithm)
         algorithm.train()
     rollout = rounds[0][0][0]
-    assert torch.equal(rollout.action, rollout.log_p.argmax(-1))
+    assert np.array_equal(rollout.action, rollout.log_p.argmax(-1))
 
 
 def test_dqns_unset_schedules_fit_the_run_and_set_ones_stay():
