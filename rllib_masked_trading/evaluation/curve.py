@@ -107,3 +107,14 @@ def sharpe_per_bar(returns: np.ndarray) -> float:
     """mean / sd of `[T]` returns, with T − 1 degrees of freedom; 0 if they never vary."""
     spread = returns.std(ddof=1) if len(returns) > 1 else 0.0
     return float(returns.mean() / spread) if spread > ROUNDING else 0.0
+
+
+def sharpe_of_sums(
+    count: np.ndarray, total: np.ndarray, squares: np.ndarray, ddof: int = 0
+) -> np.ndarray:
+    """m / √((Σ r² − m Σ r) / (count − ddof)) with m = Σ r / count, element by element."""
+    mean = total / np.maximum(count, 1)
+    spread = np.sqrt(np.maximum(squares - total * mean, 0) / np.maximum(count - ddof, 1))
+    # That difference keeps only half of the digits, so equal returns leave a spread of rounding.
+    varies = spread > np.maximum(ROUNDING, 1e-6 * np.abs(mean))
+    return np.divide(mean, spread, out=np.zeros(total.shape), where=varies)

@@ -30,6 +30,17 @@ from rllib_masked_trading.masking.spaces import (
 )
 from rllib_masked_trading.outputs import has_columns, output_file
 
+STEP_COLUMNS = (
+    "timestamp",
+    "symbol",
+    "close",
+    "equity",
+    "account",
+    "action_mask",
+    "action",
+    "target",
+)
+
 
 class Row(NamedTuple):
     """Under RLlib's names."""
@@ -99,19 +110,9 @@ def _played(env: gym.Env, decide: Callable[[Any], Any], steps: int, seed: int) -
 
 
 def _traded(experiment: MarketSettings, frame: pd.DataFrame) -> Iterator[Row]:
-    needed = [
-        "timestamp",
-        "symbol",
-        "close",
-        "equity",
-        "account",
-        "action_mask",
-        "action",
-        "target",
-    ]
-    if missing := [name for name in needed if name not in frame]:
+    if missing := [name for name in STEP_COLUMNS if name not in frame]:
         raise UserError(f"these are not a backtest's steps: they have no column {missing[0]!r}")
-    if getattr(experiment, "book", None) is not None:
+    if experiment.book is not None:
         raise UserError("a book's names decide together, so its backtest cannot be recorded")
     dataset = prepare(experiment.data)
     market = Market.build(experiment, dataset)

@@ -1,6 +1,6 @@
 """Figures as people read them, alike on the page and in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 MISSING = "–"
@@ -80,6 +80,18 @@ def dates(ends: list[str]) -> str:
     return " to ".join(map(moment, ends))
 
 
+def mean_book(book: Summary) -> str:
+    return (
+        f"On average the book held {number(book['names']['mean'], 1)} names, "
+        f"{share(book['gross']['mean'])} of equity gross and {percent(book['net']['mean'])} net."
+    )
+
+
+def lead(summary: Summary) -> str:
+    """Older summaries compare with the regression alone, and the first with nothing."""
+    return (summary.get("best_baseline") or summary.get("ridge") or {}).get("verdict", "")
+
+
 def still_open(summary: Summary) -> str:
     """The win rate is of closed trades, so these may hold most of the result."""
     trades, profit = summary["open_trades"], summary["open_profit"]
@@ -96,6 +108,22 @@ def subject(summary: Summary) -> str:
 
 def baseline_names(summary: Summary) -> dict[str, str]:
     return BASELINES | BOOK_BASELINES if "book" in summary else BASELINES
+
+
+def beside_baselines(summary: Summary) -> list[tuple[str, Summary]]:
+    """The names and the figures of a backtest, and then of its baselines."""
+    names, baselines = baseline_names(summary), summary["baselines"].items()
+    return [(subject(summary), summary), *((names[key], figures) for key, figures in baselines)]
+
+
+def by_seed(rows: list[Summary], word: str = "") -> list[tuple[str, Summary]]:
+    return [(f"{word}{row['seed']}", row) for row in rows]
+
+
+def multiples(again: Summary) -> list[tuple[str, Summary]]:
+    """The rows of `cost_sensitivity`. The cash as it is would repeat the costs as they are."""
+    larger = [(f"{n} × the cash", row) for n, row in again["times_cash"].items() if n != "1"]
+    return [(f"{n} × the costs", row) for n, row in again["times_costs"].items()] + larger
 
 
 def period(summary: Summary) -> str:
@@ -116,3 +144,16 @@ def what_is_left(summary: Summary) -> list[tuple[str, Summary]]:
         ("With every decision one bar late", found["one_bar_late"]),
         *((f"With {name!r} held at its mean", figures) for name, figures in blanked),
     ]
+
+
+# The heading of each figure in a table, and how it is written.
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "total_return": ("Return", percent),
+    "sharpe": ("Sharpe", number),
+    "sortino": ("Sortino", number),
+    "max_drawdown": ("Max drawdown", share),
+    "trades": ("Fills", "{:,}".format),
+    "agreement": ("Agrees", share),
+    "return_lost": ("Return lost", share),
+    "decisions_changed": ("Decisions changed", share),
+}

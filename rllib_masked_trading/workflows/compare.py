@@ -51,7 +51,7 @@ class Comparison:
         return pd.DataFrame(differing.values(), list(differing), list(self._records), object)
 
     def _repr_html_(self) -> str:
-        return notebook.render_comparison(self.summary, comparison.rebased(self._records)[0])
+        return notebook.render_notebook(self.summary, comparison.rebased(self._records)[0])
 
 
 def compare(

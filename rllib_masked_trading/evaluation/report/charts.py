@@ -13,9 +13,10 @@ import numpy as np
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report.packing import floats, milliseconds
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
-from rllib_masked_trading.evaluation.wording import baseline_names, setting
+from rllib_masked_trading.evaluation.wording import baseline_names, setting, subject
 
 Figure = dict[str, Any]
+History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 POINTS = 2000  # of one line on the screen
 BARS = 250_000  # that the page holds of a main line; of a baseline, it holds a fifth
@@ -64,7 +65,7 @@ def thin(values: np.ndarray, points: int = POINTS) -> np.ndarray:
     return np.unique(np.concatenate([*kept, [0, len(values) - 1]]))
 
 
-def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure:
+def equity(analysis: Analysis, seeds: Sequence[Curve] = ()) -> Figure:
     curve, names = analysis.backtest.curve, baseline_names(analysis.summary)
     lines = [
         line(other.time, other.equity, names[key], BASELINES[key], BARS // 5)
@@ -76,12 +77,12 @@ def equity(analysis: Analysis, name: str, seeds: Sequence[Curve] = ()) -> Figure
         for i, other in enumerate(others[:LINES]):
             pale = line(other.time, other.equity, group, {"color": tint}, points)
             lines.append(pale | {"legendgroup": group, "showlegend": i == 0, "hoverinfo": "skip"})
-    lines.append(line(curve.time, curve.equity, name, {"color": BLUE, "width": 2.2}))
-    lines[-1]["legendrank"] = 1
+    own = line(curve.time, curve.equity, subject(analysis.summary), {"color": BLUE, "width": 2.2})
+    lines.append(own | {"legendrank": 1})
     axis: Figure = {"hoverformat": ",.0f"}
     # Scaled to the policy and the market: random play can lose so much that it flattens both.
     both = np.concatenate([curve.equity, analysis.baselines["buy_and_hold"].equity])
-    if both.min() > 0 and both.max() > 20 * both.min():
+    if _needs_log_scale(both):
         axis |= {"type": "log", "range": np.log10([both.min() / 4, both.max() * 2]).tolist()}
     return figure(lines, 340, yaxis=axis, showlegend=True, **fold_marks(analysis))
 
@@ -92,13 +93,13 @@ def runs(curves: Mapping[str, Curve]) -> Figure:
         style = {"color": colour(i), "width": 1.6, "dash": "dot" if i >= len(RUNS) else "solid"}
         lines.append(line(curve.time, curve.equity, escaped(name, 30), style, points))
     every = np.concatenate([curve.equity for curve in curves.values()])
-    kind = "log" if every.min() > 0 and every.max() > 20 * every.min() else "linear"
+    kind = "log" if _needs_log_scale(every) else "linear"
     return figure(lines, 340, yaxis={"hoverformat": ",.1f", "type": kind}, showlegend=True)
 
 
-def drawdown(analysis: Analysis, name: str) -> Figure:
+def drawdown(analysis: Analysis) -> Figure:
     curve, held = analysis.backtest.curve, analysis.baselines["buy_and_hold"]
-    own = line(curve.time, -curve.drawdown, name, {"color": BLUE})
+    own = line(curve.time, -curve.drawdown, subject(analysis.summary), {"color": BLUE})
     own |= {"fill": "tozeroy", "fillcolor": WASH, "legendrank": 1}
     label = baseline_names(analysis.summary)["buy_and_hold"]
     lines = [line(held.time, -held.drawdown, label, {"color": GREY}, BARS // 5), own]
@@ -110,7 +111,9 @@ def fold_marks(analysis: Analysis) -> Figure:
     """For a layout: each test period of a walk-forward, numbered, and every other one shaded."""
     if not (walk := analysis.summary.get("walk_forward")):
         return {}
-    folds, (first, last) = walk["folds"], dates(analysis.backtest.curve.time[[0, -1]])
+    ends = analysis.backtest.curve.time[[0, -1]].astype("M8[us]")
+    # As text: Plotly would shift numbers to the reader's time zone.
+    folds, (first, last) = walk["folds"], np.datetime_as_string(ends, "auto").tolist()
     cuts = [first, *(fold["bars"]["test"][0][:19] for fold in folds[1:]), last]
     tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     look = {"type": "rect", "line": {"width": 0}, "fillcolor": "rgba(125,133,148,0.13)"}
@@ -125,7 +128,7 @@ def fold_marks(analysis: Analysis) -> Figure:
     }
 
 
-def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figure]:
+def learning(histories: Sequence[History]) -> dict[str, Figure]:
     """A chart for each logged metric, with the first history drawn over the others."""
     figures = {}
     for key, title in LEARNING.items():
@@ -144,16 +147,17 @@ def learning(histories: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Figu
     return figures
 
 
-def scores_by_setting(values: Sequence[Any], scores: Sequence[float], best: int) -> Figure:
+def scores_by_setting(values: Sequence[Any], scores: Sequence[float]) -> Figure:
+    """Of trials, best first."""
     numeric = all(isinstance(value, int | float) and type(value) is not bool for value in values)
     axis: Figure = {"type": "category"}
     if numeric:
-        wide = min(values) > 0 and max(values) > 20 * min(values)
+        wide = _needs_log_scale(np.array(values))
         axis = {"type": "log" if wide else "linear", "exponentformat": "e"}
         axis |= {"dtick": 1} if wide and max(values) > 100 * min(values) else {}  # for a phone
         axis["minorloglabels"] = "complete"  # not a bare 2 for 2e-3
     x = list(values) if numeric else [escaped(setting(value), 60) for value in values]
-    marker = {"color": [BLUE if i == best else GREY for i in range(len(x))], "size": 8}
+    marker = {"color": [GREY if i else BLUE for i in range(len(x))], "size": 8}
     points = {"x": x, "y": rounded(np.array(scores)), "mode": "markers", "marker": marker}
     return figure([points | {"name": ""}], 220, xaxis=axis, hovermode="closest")
 
@@ -176,9 +180,8 @@ def escaped(text: str, letters: int) -> str:
     return html.escape(text if len(text) <= letters else f"{text[: letters - 1]}…", quote=False)
 
 
-def dates(time: np.ndarray) -> list[str]:
-    """As text: Plotly would shift numbers to the reader's time zone."""
-    return np.datetime_as_string(time.astype("M8[us]"), unit="auto").tolist()
+def _needs_log_scale(values: np.ndarray) -> bool:
+    return values.min() > 0 and values.max() > 20 * values.min()
 
 
 def rounded(values: np.ndarray) -> list[float | None]:

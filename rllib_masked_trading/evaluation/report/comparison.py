@@ -134,7 +134,7 @@ def _differing(records: Records) -> dict[str, Summary]:
 def rebased(records: Records) -> tuple[list[Curve], str]:
     """Each curve from 100, over the times that all share if there are any; and that in words."""
     curves, scope = [record.curve for record in records.values()], "over its own period"
-    times = reduce(lambda a, b: np.intersect1d(a, b), (curve.time for curve in curves))
+    times = reduce(np.intersect1d, [curve.time for curve in curves])
     if len(times) > 1 and all(paired.on_times(c, times[:1]).equity > 0 for c in curves):
         curves = [paired.on_times(curve, times) for curve in curves]
         scope = f"on the {len(times):,} bars that all share"

@@ -9,28 +9,17 @@ from rllib_masked_trading.data.bars import iso_time
 from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report import charts
-from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.rendering import render
 
 WIDTH, HEIGHT, LEFT, TOP = 640, 170, 70, 10  # of the lines' area, and its margins
 
 
-def render_result(record: Record) -> str:
-    summary = record.summary
-    return render(
-        "notebook.html",
-        s=summary,
-        name=wording.subject(summary),
-        baseline_names=wording.baseline_names(summary),
-        picture=picture([record.curve]),
-    )
+def render_notebook(summary: wording.Summary, curves: Sequence[Curve]) -> str:
+    """Of a backtest, or of a comparison."""
+    return render("notebook.html", s=summary, picture=_picture(curves))
 
 
-def render_comparison(summary: wording.Summary, curves: Sequence[Curve]) -> str:
-    return render("notebook.html", s=summary, picture=picture(curves))
-
-
-def picture(curves: Sequence[Curve]) -> str:
+def _picture(curves: Sequence[Curve]) -> str:
     """Their equity as an SVG, in a `data:` URI."""
     start, end = min(c.time[0] for c in curves), max(c.time[-1] for c in curves)
     low, high = min(c.equity.min() for c in curves), max(c.equity.max() for c in curves)

@@ -1,7 +1,7 @@
 """A backtest's folder."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.report import charts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
+from rllib_masked_trading.evaluation.report.charts import History
 from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
 from rllib_masked_trading.evaluation.wording import Summary
@@ -23,15 +23,12 @@ BOOK, ABOUT, ACTIONS = "book.parquet", "about.json", "corporate_actions.parquet"
 ROLLS = "rolls.parquet"
 FILES = (REPORT, SUMMARY, STEPS, TRADES, BOOK, ABOUT, ACTIONS, ROLLS)
 
-History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
-
 
 def write_analysis(
-    analysis: Analysis, folder: Path, *, history: History | None = None, origin: Origin = UNKNOWN
+    analysis: Analysis, folder: Path, *, history: History = (), origin: Origin = UNKNOWN
 ) -> None:
     write_tables(analysis, folder)
-    learning = charts.learning([history] if history else [])
-    write_report(analysis, folder, learning=learning, origin=origin)
+    write_report(analysis, folder, histories=[history], origin=origin)
 
 
 def write_tables(analysis: Analysis, folder: Path) -> None:
@@ -50,12 +47,12 @@ def write_report(
     analysis: Analysis,
     folder: Path,
     *,
-    learning: Mapping[str, charts.Figure],
+    histories: Sequence[History],
     seeds: Sequence[Curve] = (),
     trials: Sequence[Summary] = (),
     origin: Origin = UNKNOWN,
 ) -> None:
-    page = render_page(analysis, learning=learning, seeds=seeds, trials=trials, origin=origin)
+    page = render_page(analysis, histories=histories, seeds=seeds, trials=trials, origin=origin)
     write_file(folder / ABOUT, json.dumps(describe(analysis.backtest, origin), indent=2).encode())
     write_page(folder, page, analysis.summary)
 

@@ -1,6 +1,7 @@
 """The templates' one environment, in which every value is escaped."""
 
 import base64
+import inspect
 from functools import cache
 from importlib import resources
 
@@ -25,13 +26,16 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": packed}
-    figures = ("percent", "share", "number", "signed", "amount", "price", "p_value")
-    for name in (*figures, "setting", "period", "count", "moment", "dates", "still_open"):
-        environment.filters[name] = getattr(wording, name)
-    environment.filters.update(label=labels.label, value_of=labels.value_of)
-    environment.filters["metric"] = labels.METRICS.get
-    environment.filters["without_folders"] = messages.without_folders
-    environment.globals.update(asset=_asset, colour=charts.colour, warnings=messages.warnings)
+    environment.filters.update(inspect.getmembers(wording, inspect.isfunction))
+    environment.filters.update(
+        label=labels.label,
+        value_of=labels.value_of,
+        metric=labels.METRICS.get,
+        without_folders=messages.without_folders,
+        warnings=messages.warnings,
+        notes=messages.notes,
+    )
+    environment.globals.update(asset=_asset, colour=charts.colour, COLUMNS=wording.COLUMNS)
     return environment
 
 

@@ -25,9 +25,9 @@ class Result:
         return pd.Series(record_of(self).curve.returns, self.equity.index[1:], name="returns")
 
     def _repr_html_(self) -> str | None:
-        from rllib_masked_trading.evaluation.report.notebook import render_result
+        from rllib_masked_trading.evaluation.report.notebook import render_notebook
 
-        return render_result(self._record) if self._record else None
+        return self._record and render_notebook(self._record.summary, [self._record.curve])
 
 
 def record_of(result: Result) -> Record:

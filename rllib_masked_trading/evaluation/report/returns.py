@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
 
 from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
 from rllib_masked_trading.evaluation.episodes import Episode, figures
-from rllib_masked_trading.evaluation.report import facts
+from rllib_masked_trading.evaluation.report import console, facts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
-from rllib_masked_trading.evaluation.report.console import printable
 from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History, write_page
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.wording import Summary, amount, count, setting
+from rllib_masked_trading.evaluation.wording import Summary, amount, count
 
 # Of what `evaluate` writes.
 FORMAT_VERSION, KIND, ACTIONS = 1, "episodes", "actions.json"
@@ -126,19 +123,12 @@ def write_returns(
 
 
 def render_returns(summary: Summary) -> RenderableType:
-    table = Table("", *COLUMNS, box=None, padding=(0, 2, 0, 0))
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for row in _rows(summary):
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    style = "bold green" if summary["edge"] else "bold yellow"
+    best = [console.best_trial(summary["sweep"])] if "sweep" in summary else []
     return Group(
-        *(Text(printable(line)) for line in _lines(summary)),
-        table,
-        Text(),
-        Text.assemble((summary["verdict"], style), " ", summary["reason"]),
-        *(Text(f"Warning: {printable(warning)}", "yellow") for warning in summary["warnings"]),
-        *(Text(note) for note in summary["notes"]),
+        *console.lines([*best, f"{summary['env']}: {count(summary['episodes'], 'test episode')}"]),
+        *console.table(("", *COLUMNS), _rows(summary)),
+        *console.verdict(summary),
+        *console.lines(summary["notes"]),
     )
 
 
@@ -151,11 +141,3 @@ def _rows(summary: Summary) -> list[tuple[str, ...]]:
             own = [side["info"].get(name, {}).get(key) for side in sides]
             rows.append((f"{key.capitalize()} {name:.80}", own))
     return [(label, *("" if n is None else amount(n, 5) for n in own)) for label, own in rows]
-
-
-def _lines(summary: Summary) -> list[str]:
-    lines = [f"{summary['env']}: {count(summary['episodes'], 'test episode')}"]
-    if sweep := summary.get("sweep"):
-        chosen = ", ".join(f"{k}={setting(v)}" for k, v in sweep["best_settings"].items())
-        lines.insert(0, f"Best of {count(sweep['trials'], 'trial')}: {chosen}")
-    return lines

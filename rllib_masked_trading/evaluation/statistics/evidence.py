@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from rllib_masked_trading.evaluation.backtest.run import Backtest
-from rllib_masked_trading.evaluation.curve import ROUNDING
+from rllib_masked_trading.evaluation.curve import sharpe_of_sums
 from rllib_masked_trading.evaluation.statistics.book_sources import sources
 from rllib_masked_trading.evaluation.statistics.resampling import block_length, resample
 
@@ -92,10 +92,7 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
     samples = (resample(size, round(block), random) for _ in range(RESAMPLES))
     drawn = (np.bincount(sample, minlength=size) for sample in samples)
     count, total, squares, timed = np.array([times @ pieces for times in drawn]).T
-    mean = total / count
-    spread = np.sqrt(np.maximum(squares - total * mean, 0) / (count - 1))
-    varies = spread > np.maximum(ROUNDING, 1e-6 * np.abs(mean))  # it has half the digits
-    sharpe = np.divide(mean, spread, out=np.zeros(RESAMPLES), where=varies)
+    sharpe = sharpe_of_sums(count, total, squares, ddof=1)
     low, high = np.quantile(sharpe, [LEVEL, 1 - LEVEL]) * math.sqrt(bars_per_year)
     return Evidence(
         p_profit=_p_value(total, size / block),

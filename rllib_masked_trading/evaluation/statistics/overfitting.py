@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from rllib_masked_trading.evaluation.curve import ROUNDING, sharpe_per_bar
+from rllib_masked_trading.evaluation.curve import sharpe_of_sums, sharpe_per_bar
 
 _NORMAL = NormalDist()
 BLOCKS = 16
@@ -68,17 +68,9 @@ def block_sums(returns: np.ndarray, blocks: int = BLOCKS) -> BlockSums:
     return [[float(np.sum(part**power)) for part in parts] for power in range(3)]
 
 
-def _sharpe(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """m / √(squares / count − m²) with m = total / count, element by element."""
-    count = np.maximum(count, 1)
-    mean = total / count
-    spread = np.sqrt(np.maximum(squares / count - mean**2, 0))
-    # That difference keeps only half of the digits, so equal returns leave a spread of rounding.
-    varies = spread > np.maximum(ROUNDING, 1e-6 * np.abs(mean))
-    return np.divide(mean, spread, out=np.zeros(total.shape), where=varies)
-
-
-def overfitting_probability(trials: Sequence[TrialSums], score: Score = _sharpe) -> float | None:
+def overfitting_probability(
+    trials: Sequence[TrialSums], score: Score = sharpe_of_sums
+) -> float | None:
     """How often the winner on half of the blocks is no better than the median on the rest.
 
     For `[trials][seeds][checkpoints, 3, blocks]` sums, it is the mean over halves of
@@ -119,7 +111,4 @@ def _best_checkpoint(sums: np.ndarray, score: Score) -> np.ndarray:
 @cache
 def _halves(blocks: int) -> np.ndarray:
     """0 or 1 [halves, blocks]. Read backwards, the rows are their own complements."""
-    chosen = np.array(list(itertools.combinations(range(blocks), blocks // 2)))
-    halves = np.zeros((len(chosen), blocks))
-    np.put_along_axis(halves, chosen, 1, axis=1)
-    return halves
+    return np.eye(blocks)[np.array([*itertools.combinations(range(blocks), blocks // 2)])].sum(1)

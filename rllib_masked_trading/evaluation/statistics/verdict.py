@@ -23,11 +23,9 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
         f"{whose} returned {percent(figures['total_return'])} after costs, and {held} "
         f"returned {percent(figures['baselines']['buy_and_hold']['total_return'])}."
     )
-    doubt = " ".join(
-        filter(None, [_look_ahead(figures), _doubt(figures) or _wicks(figures, backtest)])
-    )
+    doubts = look_ahead(figures["suspect_columns"]), _doubt(figures) or _wicks(figures, backtest)
     needed = {"p_needed": level(figures["test_looks"])}
-    if doubt:
+    if doubt := " ".join(filter(None, doubts)):
         headline = "No evidence of an edge." if figures["held_out"] else NO_TEST
         return {"edge": False, "verdict": headline, "reason": f"{result} {doubt}"} | needed
     found = figures["evidence"]
@@ -60,10 +58,6 @@ def passes(figures: Summary) -> bool:
 
 def _skill(figures: Summary) -> str:
     return "picking names and timing" if "book" in figures else "timing"
-
-
-def _look_ahead(figures: Summary) -> str | None:
-    return look_ahead(figures.get("suspect_columns", {}))
 
 
 def _wicks(figures: Summary, backtest: Backtest) -> str | None:
@@ -131,7 +125,7 @@ def judge_sweep(test: Summary, sweep: Summary) -> Summary:
     )
     if test["edge"]:
         headline = "The winner shows evidence of an edge on the test period."
-    elif _look_ahead(test):
+    elif look_ahead(test.get("suspect_columns", {})):
         headline = "The winner may have seen the future: no evidence of an edge."
     elif test["verdict"] == NO_TEST:
         headline = "The winner was not put to a fair test: no evidence of an edge."

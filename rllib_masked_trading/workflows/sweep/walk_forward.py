@@ -24,7 +24,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.folds import Fold, make_folds
 from rllib_masked_trading.evaluation.backtest.run import Backtest, run_relay
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.evaluation.report import charts, output
+from rllib_masked_trading.evaluation.report import output
 from rllib_masked_trading.evaluation.report.about import Origin, ends_within
 from rllib_masked_trading.evaluation.report.record import read_record
 from rllib_masked_trading.evaluation.report.result import Result
@@ -297,7 +297,7 @@ def _conclude(
     output.write_report(
         replace(analysis, summary=summary),
         folder,
-        learning=charts.learning([outcomes[key].history for key in order]),
+        histories=[outcomes[key].history for key in order],
         seeds=[curve for seed, curve in curves.items() if seed != median],
         origin=origin,
     )

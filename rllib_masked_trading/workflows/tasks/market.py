@@ -21,7 +21,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.run import Backtest, relay, run_policy, scenario_of
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.tables import timestamps
-from rllib_masked_trading.evaluation.report import backtest_history, charts, output
+from rllib_masked_trading.evaluation.report import backtest_history, output
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.statistics import collapse, selection, verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
@@ -62,7 +62,7 @@ class TestBacktest:
         output.write_report(
             replace(self.analysis, summary=json_ready(summary)),
             folder,
-            learning=charts.learning(search.histories),
+            histories=search.histories,
             trials=search.trials,
             origin=origin,
         )

@@ -260,4 +260,4 @@ def test_one_book_passes_between_the_policies_of_a_walk_forward(ranked, monkeypa
 def test_a_book_with_little_to_show_has_a_page(bars):
     analysis = book(bars, A=[-0.5])
     assert not analysis.summary["edge"] and analysis.summary["sharpe"] is not None
-    assert "On average the book held" in render_page(analysis, learning={})
+    assert "On average the book held" in render_page(analysis)

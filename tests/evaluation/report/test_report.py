@@ -61,7 +61,7 @@ def test_the_page_fetches_nothing_and_a_symbol_stays_text(written):
     assert not [tag for tag, attributes in page.tags if attributes.keys() & {"src", "href"}]
     assert (written[0] / "report.html").stat().st_size < 700_000
     assert page.texts.count(HOSTILE) == 2  # at the top, and in the table
-    labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2], 0)["data"][0]["x"]
+    labels = scores_by_setting([["<b>x</b>"], ["y"]], [1, 2])["data"][0]["x"]
     assert labels[0] == "['&lt;b&gt;x&lt;/b&gt;']"
 
 

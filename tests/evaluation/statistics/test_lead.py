@@ -139,7 +139,7 @@ def test_the_report_names_the_best_when_learning_adds_nothing():
         terminal = Console(width=500)
         with terminal.capture() as printed:
             terminal.print(console.render(summary))
-        return printed.get(), render_page(replace(analysis, summary=summary), learning={})
+        return printed.get(), render_page(replace(analysis, summary=summary))
 
     for text in shown(summary):
         assert "does not beat the tuned baselines" in text and lead.PHRASES[best["name"]] in text
