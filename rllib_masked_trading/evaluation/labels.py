@@ -89,7 +89,6 @@ LABELS = {
     "grad_clip": "Gradient limit",
     "gae_lambda": "Advantage λ",
     "entropy_coeff": "Entropy bonus",
-    "entropy_floor": "Entropy floor",
     "vf_loss_coeff": "Critic's weight",
     "clip_param": "PPO clip",
     "kl_coeff": "KL penalty",

@@ -1,6 +1,6 @@
 """Figures as people read them, alike on the page and in the terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 MISSING = "–"
@@ -21,6 +21,7 @@ BOOK_BASELINES = {
 }
 
 Summary = dict[str, Any]  # summary.json, or a part of it
+History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 
 def percent(value: float | None, sign: str = "+") -> str:
@@ -127,8 +128,8 @@ def multiples(again: Summary) -> list[tuple[str, Summary]]:
 
 
 def period(summary: Summary) -> str:
-    name = "Joined test periods" if summary["kind"] == "walk-forward" else None
-    name = name or f"{summary['split'].capitalize()} period".replace("All period", "All bars")
+    name = "All bars" if summary["split"] == "all" else f"{summary['split'].capitalize()} period"
+    name = "Joined test periods" if summary["kind"] == "walk-forward" else name
     return (
         f"{name}, {summary['first'][:10]} to {summary['last'][:10]}: "
         f"{count(summary['bars'], 'bar')} of {count(len(summary['symbols']), 'symbol')}"

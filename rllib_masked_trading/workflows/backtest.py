@@ -23,9 +23,8 @@ from rllib_masked_trading.evaluation.report import output
 from rllib_masked_trading.evaluation.report.about import Origin, describe
 from rllib_masked_trading.evaluation.report.record import Record
 from rllib_masked_trading.evaluation.report.result import Result
-from rllib_masked_trading.evaluation.statistics import verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.market.rates import check_symbols
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sizing import with_bars_per_year
@@ -49,6 +48,10 @@ if TYPE_CHECKING:
     from rllib_masked_trading.experiment import Experiment
 
 SPLITS = (*PERIODS, "all")
+UNCOUNTED = (
+    "But this evaluation on the test period could not be counted, as the run of {} cannot be "
+    "written to, and repeated evaluations find an edge by chance. Backtest a writable copy."
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def backtest(
     if data is not None:
         overrides["data.source"] = data
     with result_folder(out, output.FILES, overwrite) as staged:
-        history: output.History = []
+        history: History = []
         stored = None
         if targets is not None:
             result, origin = _of_targets(source, targets, split, overrides)
@@ -155,15 +158,8 @@ def inside(out: str | Path, name: str = "") -> Path | str:
 def _analysed(result: Backtest, stored: str | Path | None) -> Analysis:
     """`stored` is where its policy is, if it has one that is stored."""
     look, counted = count_look(stored, result) if stored and _is_a_look(result) else (None, True)
-    analysis = analyse(result, look=look, training_bars=_training_bars(result))
-    if counted:
-        return analysis
-    doubt = (
-        "But this evaluation on the test period could not be counted, as the run of "
-        f"{display(str(stored))} cannot be written to, and repeated evaluations find an edge by "
-        "chance. Backtest a writable copy."
-    )
-    return replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
+    doubt = None if counted else UNCOUNTED.format(display(str(stored)))
+    return analyse(result, look=look, training_bars=_training_bars(result), doubt=doubt)
 
 
 def _is_a_look(result: Backtest) -> bool:

@@ -13,10 +13,9 @@ import numpy as np
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report.packing import floats, milliseconds
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
-from rllib_masked_trading.evaluation.wording import baseline_names, setting, subject
+from rllib_masked_trading.evaluation.wording import History, baseline_names, setting, subject
 
 Figure = dict[str, Any]
-History = Sequence[Mapping[str, Any]]  # the lines of a run's result.json
 
 POINTS = 2000  # of one line on the screen
 BARS = 250_000  # that the page holds of a main line; of a baseline, it holds a fifth

@@ -12,10 +12,9 @@ import pyarrow.parquet as pq
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
-from rllib_masked_trading.evaluation.report.charts import History
 from rllib_masked_trading.evaluation.report.page import render_page
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.files import write_file
 
 REPORT, SUMMARY, STEPS, TRADES = "report.html", "summary.json", "steps.parquet", "trades.parquet"

@@ -14,7 +14,7 @@ from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, descri
 from rllib_masked_trading.evaluation.report.band import band
 from rllib_masked_trading.evaluation.report.rendering import render
 from rllib_masked_trading.evaluation.statistics.summary import Analysis
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 
 MAX_ROWS, MAX_YEARS = 200, 40  # of a table
 
@@ -22,7 +22,7 @@ MAX_ROWS, MAX_YEARS = 200, 40  # of a table
 def render_page(
     analysis: Analysis,
     *,
-    histories: Sequence[charts.History] = (),
+    histories: Sequence[History] = (),
     seeds: Sequence[Curve] = (),
     trials: Sequence[Summary] = (),
     origin: Origin = UNKNOWN,

@@ -11,9 +11,9 @@ from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
 from rllib_masked_trading.evaluation.episodes import Episode, figures
 from rllib_masked_trading.evaluation.report import console, facts
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin
-from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, History, write_page
+from rllib_masked_trading.evaluation.report.output import REPORT, SUMMARY, write_page
 from rllib_masked_trading.evaluation.report.rendering import render
-from rllib_masked_trading.evaluation.wording import Summary, amount, count
+from rllib_masked_trading.evaluation.wording import History, Summary, amount, count
 
 # Of what `evaluate` writes.
 FORMAT_VERSION, KIND, ACTIONS = 1, "episodes", "actions.json"

@@ -32,10 +32,15 @@ class Analysis:
 
 
 def analyse(
-    backtest: Backtest, *, look: int | None = None, training_bars: Bars | None = None
+    backtest: Backtest,
+    *,
+    look: int | None = None,
+    training_bars: Bars | None = None,
+    doubt: str | None = None,
 ) -> Analysis:
     """`look` says which of a run's backtests on its test period this is, if they are counted.
-    `training_bars` are the policy's own, where it traded others."""
+    `training_bars` are the policy's own, where it traded others. `doubt` rules out an edge, for a
+    reason that only the command knows."""
     log, curve = backtest.log, backtest.curve
     trades, others = backtest.trades_frame(), baselines(backtest)
     found = evidence.weigh(backtest)
@@ -78,7 +83,7 @@ def analyse(
     figures["robustness"] = what_if.what_is_left(backtest) if verdict.passes(figures) else None
     summary = {
         "format_version": FORMAT_VERSION,
-        **verdict.judge(figures, backtest),
+        **verdict.judge(figures, backtest, doubt),
         "warnings": verdict.warnings(figures, backtest),
         "notes": [*backtest.notes, *backtest.scenario.bars.notes],
         **figures,

@@ -15,8 +15,8 @@ DRIFT = 1.1  # times `max_leverage`, past which real leverage gets a warning
 CONFIDENCE = 0.95  # that a deflated Sharpe ratio must reach
 
 
-def judge(figures: Summary, backtest: Backtest) -> Summary:
-    """`edge`, a one-line `verdict`, and the `reason` for it."""
+def judge(figures: Summary, backtest: Backtest, unfair: str | None = None) -> Summary:
+    """`edge`, a one-line `verdict`, and the `reason` for it. `unfair` says why no edge counts."""
     whose = "The targets" if figures["kind"] == "targets" else "The policy"
     held = "an equal-weight buy-and-hold" if "book" in figures else "buy-and-hold"
     result = (
@@ -40,15 +40,9 @@ def judge(figures: Summary, backtest: Backtest) -> Summary:
         reason += f" This relies on trusting {trusted}, which shows signs of look-ahead."
     if figures["kind"] == "targets":
         reason += " That holds only if the targets were fixed without seeing these bars."
+    if unfair:
+        return {"edge": False, "verdict": NO_TEST, "reason": f"{reason} {unfair}"} | needed
     return {"edge": True, "verdict": "There is evidence of an edge.", "reason": reason} | needed
-
-
-def doubted(summary: Summary, doubt: str) -> Summary:
-    """The summary with no edge, for a reason that only the command knows."""
-    if not summary["edge"]:
-        return summary
-    reason = f"{summary['reason']} {doubt}"
-    return summary | {"edge": False, "verdict": NO_TEST, "reason": reason}
 
 
 def passes(figures: Summary) -> bool:

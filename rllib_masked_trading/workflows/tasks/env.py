@@ -19,10 +19,9 @@ from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
 from rllib_masked_trading.evaluation.episodes import Episode, Play
 from rllib_masked_trading.evaluation.repeatability import Repeatability, repeatability
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.report.output import History
 from rllib_masked_trading.evaluation.report.returns import summarise, write_returns
 from rllib_masked_trading.evaluation.statistics.summary import json_ready
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.experiment import Experiment, check_sample_size
 from rllib_masked_trading.masking.parts import children_of
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value

@@ -26,7 +26,7 @@ from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.statistics import collapse, selection, verdict
 from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse, json_ready
 from rllib_masked_trading.evaluation.tuning_dates import after_a_sweep
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.guide.building import guided, order_returns
@@ -49,7 +49,7 @@ LATEST_BARS = 200_000  # of all the symbols together
 class TestBacktest:
     analysis: Analysis
 
-    def write(self, folder: Path, history: output.History, origin: Origin) -> Summary:
+    def write(self, folder: Path, history: History, origin: Origin) -> Summary:
         output.write_analysis(self.analysis, folder, history=history, origin=origin)
         return self.analysis.summary
 
@@ -219,10 +219,7 @@ class MarketTask:
         if len(self.dataset.bars) > LARGE:
             gc.collect()  # RLlib's objects hold them in cycles
         result = run_policy(policy, self.dataset, "test")
-        analysis = analyse(result, look=backtest_history.record(run, result))
-        if doubt:
-            analysis = replace(analysis, summary=verdict.doubted(analysis.summary, doubt))
-        return TestBacktest(analysis)
+        return TestBacktest(analyse(result, look=backtest_history.record(run, result), doubt=doubt))
 
     def describe(self, network: NetworkSpec) -> Manifest:
         return trading_manifest(network, self.experiment, self.dataset)

@@ -8,9 +8,8 @@ import pandas as pd
 
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.evaluation.report.about import Origin
-from rllib_masked_trading.evaluation.report.output import History
 from rllib_masked_trading.evaluation.statistics.overfitting import BlockSums
-from rllib_masked_trading.evaluation.wording import Summary
+from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.experiment import Experiment
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
