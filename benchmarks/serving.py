@@ -22,8 +22,8 @@ from benchmarks.common import table
 from rllib_masked_trading import Policy, load_bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.market.arrays import ACCOUNT_FEATURES
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim.observation import ACCOUNT_FEATURES
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 from rllib_masked_trading.workflows.serve.server import running_server
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING

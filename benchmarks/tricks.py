@@ -11,7 +11,7 @@ from rllib_masked_trading import Experiment, load_bars
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.data.reading.load import read_bars
 from rllib_masked_trading.evaluation.backtest.run import run_policy, run_targets
-from rllib_masked_trading.market.sim.observation import ACCOUNT_FEATURES
+from rllib_masked_trading.market.arrays import ACCOUNT_FEATURES
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest
 

@@ -21,8 +21,8 @@ from rllib_masked_trading.evaluation.settings import METRICS, WalkForwardSetting
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.imports import allow_imports_from
 from rllib_masked_trading.learning.settings import GUIDED_LR, AlgorithmSettings
-from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.settings.book import NO_DQN
 from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.settings import Flat, Section, read_yaml

@@ -14,7 +14,8 @@ MOVED = {
     f"{__package__}.{old}": f"{__package__}.{new}"
     for old, new in {
         "learning.env_settings": "envs.settings",
-        "market.book": "market.sim.saved_state",
+        "market.book": "market.upgrades",
+        "market.book_settings": "market.settings.book",
         "plugin.algorithms": "plugin.rllib.algorithms",
         "plugin.learner": "plugin.rllib.learner",
         "plugin.modules": "plugin.rllib.modules",

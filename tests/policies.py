@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from rllib_masked_trading.data.dataset import prepare
+from rllib_masked_trading.market.arrays import observation_size
 from rllib_masked_trading.market.kernel.terms import make_terms
-from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec, trading_manifest

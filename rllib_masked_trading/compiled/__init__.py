@@ -12,6 +12,7 @@ from numba import extending
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rllib_masked_trading.compiled import ranges  # noqa: F401
 from rllib_masked_trading.compiled.cache import Cached
 from rllib_masked_trading.compiled.linking import OPTIONS, Inlining, by_address
 
@@ -39,6 +40,17 @@ def shared(function: Function) -> Function:
     _anywhere(function)(lambda *_: function)
     _on_cpu(function)(lambda *_: call)
     return function
+
+
+def replaced_on_cpu(code: Callable[..., Any]) -> Callable[[Function], Function]:
+    """As `inlined`, but CPU loops take in `code` in its place."""
+
+    def register(function: Function) -> Function:
+        _anywhere(function, forceinline=True)(lambda *_: function)
+        _on_cpu(function)(lambda *_: code)
+        return function
+
+    return register
 
 
 def bounds_checked(function: Function) -> Function:

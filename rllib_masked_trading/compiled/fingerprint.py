@@ -62,6 +62,7 @@ def _describe(thing: Any) -> tuple[str, list[Any]]:
     name = getattr(function, "__name__", None) or str(function).partition(" at 0x")[0]
     if (getattr(function, "__module__", None) or "numpy").partition(".")[0] in LIBRARIES:
         return name, []
+    name = f"{function.__module__}.{name}"  # by which the cache's pickles find it
     if isinstance(function, FunctionType):
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         return name, [function.__code__, function.__defaults__, *_named(function, cells)]

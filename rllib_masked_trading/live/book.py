@@ -12,7 +12,6 @@ from rllib_masked_trading.live.clock import Clock, Progress
 from rllib_masked_trading.live.entries import CorporateAction, Difference
 from rllib_masked_trading.live.position import Move, Position
 from rllib_masked_trading.live.series import Series
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel import ledger, records
 from rllib_masked_trading.market.kernel.records import Account, Bar
@@ -21,6 +20,7 @@ from rllib_masked_trading.market.partial_fills import TOLERANCE
 from rllib_masked_trading.market.risk import History, book_returns
 from rllib_masked_trading.market.rules.limits import Room
 from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.market.sim.timeline import stand_in
 from rllib_masked_trading.market.universe import group_caps, make_limits
 from rllib_masked_trading.policy.policy import Policy

@@ -13,13 +13,13 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.clock import interval_of
 from rllib_masked_trading.live.entries import CorporateAction
 from rllib_masked_trading.market import rates
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.costs import set_rate, terms_at
 from rllib_masked_trading.market.kernel.records import Bar, Terms
 from rllib_masked_trading.market.kernel.terms import make_terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.market.tape import make_tape
 from rllib_masked_trading.policy.request import inputs, names
 from rllib_masked_trading.policy.request.bar_checks import CLOSE

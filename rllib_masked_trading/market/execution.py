@@ -38,14 +38,6 @@ from rllib_masked_trading.market.rules.limits import (
 SIZING_ROUNDS = 200  # each divides the error by about 1 / (cost × turnover), so three are usual
 
 
-@inlined
-def advance(
-    account: Account, last: Bar, bar: Bar, target: float, terms: Terms, fills: Fills
-) -> float:
-    """`advance_book` for a book of one name."""
-    return advance_book((account,), (last,), (bar,), (target,), (terms,), (fills,), None)
-
-
 @shared
 def advance_book(
     accounts: Sequence[Account],
@@ -119,9 +111,9 @@ def _open(
     for k in range(len(accounts)):
         account, last, made, own = accounts[k], lasts[k], fills[k], terms_of(terms, k)
         made.pending = (targets[k] != account.level) | made.rebalance
-        if not last.absent:
+        if made.pending and not last.absent:
             at_close = sized_quantity(account, last.close, targets[k], own)
-            made.reduce_only = made.pending & ledger.is_exit(account, targets[k], at_close)
+            made.reduce_only = ledger.is_exit(account, targets[k], at_close)
         ledger.open_bar(account, last, bars[k])
         if own.accrues > 0 or account.quantity < 0 or funds[0] < 0:
             ledger.accrue(account, last, bars[k], funds, len(accounts), own, made)
@@ -214,8 +206,9 @@ def _size_orders(
                 paid -= made.order_fee
                 quantity = ledger.exact_quantity(account, price, targets[k], paid, own)
                 made.order_quantity = ledger.whole_lots(quantity, own)
-                made.order_fee = ledger.trading_cost(quantity - account.quantity, price, own)
-                paid += made.order_fee
+                if len(accounts) > 1:
+                    made.order_fee = ledger.trading_cost(quantity - account.quantity, price, own)
+                    paid += made.order_fee
         if len(accounts) == 1 or abs(paid - before) <= 1e-15 * equity:
             return
 

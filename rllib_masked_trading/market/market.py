@@ -12,6 +12,8 @@ from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.envs.source import Step, Windows, new_step
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.market import upgrades
+from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe, observation_size
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
@@ -20,9 +22,6 @@ from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.hooks import Closes, Hook
 from rllib_masked_trading.market.rules.limits import MODULUS
 from rllib_masked_trading.market.settings import MarketSettings
-from rllib_masked_trading.market.sim import saved_state
-from rllib_masked_trading.market.sim.observation import account_features, book_features
-from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe
 from rllib_masked_trading.market.sizing import typical_weight, with_bars_per_year
 from rllib_masked_trading.market.tape import check_tape, find_delistings, make_tape
 from rllib_masked_trading.market.universe import (
@@ -149,7 +148,7 @@ class Market:
         return vars(self) | {"universe": self.universe and self.universe._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(saved_state.restore_market(state))
+        vars(self).update(upgrades.restore_market(state))
 
     @property
     def guided(self) -> bool:
@@ -232,10 +231,6 @@ class Market:
 
     def new_step(self, rows: int) -> Step:
         return new_step(rows, self.observation_size, len(self.levels), self.guided)
-
-
-def observation_size(window: int, width: int, terms: np.ndarray, in_book: bool) -> int:
-    return window * width + account_features(terms[0]) + (book_features(width) if in_book else 0)
 
 
 def _one_span(rows: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from rllib_masked_trading.data.years import bars_per_year
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.settings import AccountSettings, MarketSettings
-from rllib_masked_trading.market.symbol_settings import SymbolSettings
+from rllib_masked_trading.market.settings.symbol import SymbolSettings
 
 SAME_CALENDAR = 0.1  # symbols whose bars a year are within this share of the usual number use it
 

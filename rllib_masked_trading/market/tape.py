@@ -20,13 +20,13 @@ from rllib_masked_trading.data.clock import check_zone, wall_clock
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.kernel.records import BAR
 from rllib_masked_trading.market.rules import blocking as bits
-from rllib_masked_trading.market.rules.schedule import (
+from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.settings.schedule import (
     Window,
     minute_of_day,
     next_start,
     read_window,
 )
-from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
 BLOCK = 1 << 16  # records that are written at once, while they are in the cache
 WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident

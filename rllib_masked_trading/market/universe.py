@@ -6,12 +6,12 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY, MEMBERSHIP, Bars, duration
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market.book_settings import MAX_GROUPS, MAX_NAMES, BookSettings
+from rllib_masked_trading.market.arrays import Universe
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.risk import book_returns
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.settings import AccountSettings
-from rllib_masked_trading.market.sim.timeline import Universe
+from rllib_masked_trading.market.settings.book import MAX_GROUPS, MAX_NAMES, BookSettings
 
 
 def make_universe(

@@ -17,10 +17,10 @@ from rllib_masked_trading.networks.settings import network_name
 from rllib_masked_trading.policy.decide import acting
 from rllib_masked_trading.policy.decide.decision import BookDecision, Choice, Decision
 from rllib_masked_trading.policy.decide.observations import EnvInterface
-from rllib_masked_trading.policy.loaded import NO_BARS, LoadedPolicy
 from rllib_masked_trading.policy.request import snapshot
 from rllib_masked_trading.policy.request.freshness import Freshness
 from rllib_masked_trading.policy.request.inputs import OBSERVATION_REQUEST, InputError, validated
+from rllib_masked_trading.policy.request.loaded import NO_BARS, LoadedPolicy
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.timetable import Timetable

@@ -27,8 +27,8 @@ from rllib_masked_trading.evaluation.statistics.summary import Analysis, analyse
 from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.market.rates import check_symbols
 from rllib_masked_trading.market.settings import MarketSettings
+from rllib_masked_trading.market.settings.values import MAX_LEVERAGE
 from rllib_masked_trading.market.sizing import with_bars_per_year
-from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import DataSpec
 from rllib_masked_trading.policy.saved.store import find_policy

@@ -188,6 +188,9 @@ def checks():
     found = {
         "accounts step as on the CPU": lambda device: check_parity(device, *accounts),
         "books step as on the CPU": lambda device: check_parity(device, *books, small_book()),
+        "books with no limits step as on the CPU": lambda device: check_parity(
+            device, *books, small_book(False)
+        ),
         "a compiled env steps as on the CPU": same_couriers,
     }
     kinds = {

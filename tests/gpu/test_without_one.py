@@ -41,7 +41,7 @@ def test_each_kind_of_env_steps_as_on_the_cpu_under_numbas_simulator_and_needs_n
         capture_output=True,
         text=True,
     )
-    assert len(result.stdout.splitlines()) == 4, result.stderr
+    assert len(result.stdout.splitlines()) == 5, result.stderr
 
 
 @pytest.fixture
@@ -75,6 +75,7 @@ def test_the_simulator_compiles_for_an_h100(make, h100):
     calls = [(step.locate, actions), (step.advance, actions, out)]
     if market.universe:
         calls = [(step.choose, np.zeros((2, 3)), True, actions, out.mask)]
+        calls += [(books.choose_name, *calls[0][1:])]
         calls += [(books.start_book, 0, out), (books.show_name, 0, out), (books.move_book, out)]
     for function, *own in calls:
         ptx, _ = compile_for(function, arguments, *own)

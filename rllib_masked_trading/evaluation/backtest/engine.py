@@ -17,8 +17,9 @@ from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.simulation import Simulation
 from rllib_masked_trading.evaluation.backtest.trader import Scratch, Trader, decide, offer
 from rllib_masked_trading.market.kernel.ledger import reset_account
-from rllib_masked_trading.market.sim import joint_mask, timeline
+from rllib_masked_trading.market.sim import timeline
 from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.own_mask import write_own
 from rllib_masked_trading.market.sim.timeline import book_at, names_in, unpack
 from rllib_masked_trading.policy.decide import step
 from rllib_masked_trading.policy.decide.step import Decisions
@@ -128,5 +129,5 @@ def _walk(
             if episode.row < episode.last:
                 timeline.move(book, market, universe)
                 offer(trader.targets, book)
-                joint_mask.write_own(book, market, universe)
+                write_own(book, market, universe)
     return -1

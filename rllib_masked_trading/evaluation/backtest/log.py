@@ -6,9 +6,10 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
+from rllib_masked_trading.market.arrays import Book, Universe
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.ledger import terms_of
-from rllib_masked_trading.market.sim.timeline import Book, Universe, level_of, names_in, profit
+from rllib_masked_trading.market.sim.timeline import level_of, names_in, profit
 from rllib_masked_trading.policy.decide.step import HELD, Decisions
 
 _SUMS = ("equity", "cash", "futures", "gross", "net", "borrowing", "funding", "interest")

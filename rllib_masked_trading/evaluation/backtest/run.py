@@ -22,8 +22,8 @@ from rllib_masked_trading.evaluation.backtest.simulation import Simulation
 from rllib_masked_trading.evaluation.backtest.trader import SPARE_LEVELS, Trader
 from rllib_masked_trading.evaluation.backtest.trades import trades_frame
 from rllib_masked_trading.evaluation.settings import METRICS
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import DataSpec
 

@@ -10,13 +10,13 @@ from rllib_masked_trading.data.bars import MUST_EXIT, Bars
 from rllib_masked_trading.data.years import bars_per_year
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.arrays import Universe
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import check_volume, contracts, make_rates, term
 from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
-from rllib_masked_trading.market.sim.timeline import Universe
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.market.tape import (
     Delistings,
     check_tape,

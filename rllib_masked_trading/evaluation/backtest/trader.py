@@ -8,22 +8,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.kernel.records import SPARE
 from rllib_masked_trading.market.rules.limits import breaches, lot
-from rllib_masked_trading.market.sim import joint_mask
+from rllib_masked_trading.market.sim import joint_mask, plan
+from rllib_masked_trading.market.sim.giving_way import give_way
 from rllib_masked_trading.market.sim.observation import observe_book
-from rllib_masked_trading.market.sim.timeline import (
-    Book,
-    MarketArrays,
-    Universe,
-    level_of,
-    names_in,
-    room_of,
-)
+from rllib_masked_trading.market.sim.timeline import level_of, names_in, room_of
 from rllib_masked_trading.policy.decide import step
-from rllib_masked_trading.policy.decide.scoring import Perceptron, Scorer, Space, write_values
 from rllib_masked_trading.policy.decide.step import Decisions
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.scorers.scoring import Perceptron, Scorer, Space, write_values
 
 SPARE_LEVELS = 2  # that `offer` writes in
 EVERY_LIMIT = -1  # as bits
@@ -138,10 +133,10 @@ def _write_values(
                 level = market.levels[action].value
                 own[action] += level * forecast - trader.hurdle * abs(level - held)
         elif len(trader.targets):  # or else a hold, or else an exit
-            own[joint_mask.flat_action(market.levels)] = 1
-            own[joint_mask.own_action(book, k, book.accounts[k].level)] = 2
+            own[plan.flat_action(market.levels)] = 1
+            own[plan.own_action(book, k, book.accounts[k].level)] = 2
             if present and not math.isnan(trader.targets[book.rows[k]]):
-                own[joint_mask.own_action(book, k, trader.targets[book.rows[k]])] = 3
+                own[plan.own_action(book, k, trader.targets[book.rows[k]])] = 3
         elif len(trader.draws) and universe is None:
             own[_pick(scratch.legal[0], trader.draws[entry])] = 1
         elif len(trader.draws):  # what is legal is known only at its turn
@@ -181,12 +176,13 @@ def _take_turns(
             book.targets[k] = level_of(book, k, joint_mask.best(preference[k], book.own[k])).value
             book.claims[k].rank, book.claims[k].lot = 0.0, lot(bar.close, bar.time)
         joint_mask.sort_turns(book)
-        joint_mask.reserve(book, market, room)
+        plan.reserve(book, market, room)
         if breaches(room):
             for k in range(len(book.rows)):
                 if book.claims[k].grows:
-                    joint_mask.take(book, market, room, k, book.accounts[k].level)
+                    plan.retake(book, room, k, book.accounts[k].level)
     else:
-        joint_mask.line_up(book, market, room, preference, greedy)
+        joint_mask.rank(book, market, preference, greedy)
+        joint_mask.line_up(book, market, room)
     joint_mask.take_turns(book, market, room, preference, patience, actions)
-    joint_mask.give_way(book, market, room, actions, False)
+    give_way(book, market, room, actions, False)

@@ -13,7 +13,7 @@ from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.simulation import Simulation
 from rllib_masked_trading.evaluation.wording import some
 from rllib_masked_trading.market.rules import hooks
-from rllib_masked_trading.market.rules.schedule import next_start, read_window
+from rllib_masked_trading.market.settings.schedule import next_start, read_window
 
 SAMPLE = 100_000  # closes that the mask function is asked about again
 

@@ -9,8 +9,8 @@ from rllib_masked_trading.evaluation.backtest.engine import simulate
 from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.curve import Curve
+from rllib_masked_trading.market.arrays import Book
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
-from rllib_masked_trading.market.sim.timeline import Book
 
 
 def held(scenario: Scenario) -> Curve:

@@ -11,8 +11,8 @@ from rllib_masked_trading.evaluation.backtest.scenario import Scenario
 from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.baselines import equal_weight
 from rllib_masked_trading.evaluation.curve import Curve
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 
 MAX_RANDOM_PLAYS = 15
 BOOK_STEP = 50  # what a step of a book counts for in the budget, in bars, beside its names

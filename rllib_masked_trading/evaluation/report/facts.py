@@ -10,8 +10,8 @@ from rllib_masked_trading.evaluation import wording
 from rllib_masked_trading.evaluation.labels import label, value_of
 from rllib_masked_trading.evaluation.report.about import Origin
 from rllib_masked_trading.evaluation.wording import Summary, count
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.settings import Flat, Section
 
 SYMBOLS = 12  # that are named

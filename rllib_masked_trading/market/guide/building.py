@@ -7,6 +7,7 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.data.dataset import Dataset
 from rllib_masked_trading.data.features import rolling
+from rllib_masked_trading.market.arrays import BOOK_FEATURES, account_features
 from rllib_masked_trading.market.guide.forecast import (
     MAX_NUMBERS,
     MAX_ROWS,
@@ -16,7 +17,6 @@ from rllib_masked_trading.market.guide.forecast import (
     windows,
 )
 from rllib_masked_trading.market.guide.limits import book_forecast, book_values
-from rllib_masked_trading.market.guide.regrets import expected_gain, order_cost
 from rllib_masked_trading.market.guide.values import Chain, Problem, transitions
 from rllib_masked_trading.market.guide.variance import foreseeable, share_risk
 from rllib_masked_trading.market.kernel import records
@@ -26,7 +26,7 @@ from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rates import term
 from rllib_masked_trading.market.risk import past_returns
 from rllib_masked_trading.market.rules.blocking import level_rules
-from rllib_masked_trading.market.sim.observation import BOOK_FEATURES, account_features
+from rllib_masked_trading.market.sim.regrets import expected_gain, order_cost
 
 MAX_BINS, MIN_BINS, COST_CLASSES = 121, 9, 4
 TAIL = 0.0005  # of the outlooks, on either side, that share the last bin

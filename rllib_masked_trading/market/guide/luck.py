@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rllib_masked_trading.market.guide.regrets import expected_gain
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.sim.regrets import expected_gain
 
 
 def forecast_luck(market: Market, rows: np.ndarray, actions: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.hints import rarely
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.market.kernel.costs import tiered_price_and_fee, tiered_quantity
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
@@ -76,7 +77,7 @@ def quantity_of_weight(
     account: Account, price: float, weight: float, paid: float, terms: Terms
 ) -> float:
     held, equity = account.quantity * price, equity_at(account, price) - paid
-    if terms.tiered > 0:
+    if rarely(terms.tiered > 0):
         return tiered_quantity(account.quantity, price, weight, equity, terms)
     equity -= terms.fee_fixed
     side = 1.0 if weight * equity > held else -1.0
@@ -86,7 +87,7 @@ def quantity_of_weight(
 
 @inlined
 def whole_lots(quantity: float, terms: Terms) -> float:
-    if terms.lot_size > 0:
+    if rarely(terms.lot_size > 0):
         lots = float(math.floor(abs(quantity) / terms.lot_size + ROUNDING))
         quantity = math.copysign(lots * terms.lot_size, quantity)
     return quantity
@@ -160,7 +161,7 @@ def trade(
 
 @inlined
 def price_and_fee(traded: float, quote: float, terms: Terms) -> tuple[float, float]:
-    if terms.tiered > 0:
+    if rarely(terms.tiered > 0):
         return tiered_price_and_fee(traded, quote, terms)
     price = quote * (1 + math.copysign(terms.slippage, traded))
     return price, abs(traded) * price * terms.fee + terms.fee_fixed

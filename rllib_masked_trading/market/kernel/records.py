@@ -4,6 +4,7 @@ Records, unlike arrays, pass between compiled functions at no cost, on the CPU a
 class here names the fields of one element of a NumPy record array, and is never instantiated.
 """
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -323,3 +324,13 @@ def read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def fields_of(array: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: array[name] for name in array.dtype.names or ()}
+
+
+def filled(array: np.ndarray, fields: Mapping[str, np.ndarray]) -> np.ndarray:
+    for name in fields.keys() & set(array.dtype.names or ()):
+        array[name] = fields[name]
+    return array

@@ -9,9 +9,10 @@ from rllib_masked_trading.market.kernel.ledger import (
     is_exit,
     sells_todays_purchase,
     sized_quantity,
+    trading_cost,
 )
 from rllib_masked_trading.market.kernel.records import TOUCH, WORD, Account, Bar, Level, Terms
-from rllib_masked_trading.market.symbol_settings import MAX_LEVERAGE
+from rllib_masked_trading.market.settings.values import MAX_LEVERAGE
 
 # The rules that want a name flat after a bar's close. They come first, as in `Bar.leave`.
 LEAVING = ("in_universe", "flat_during", "must_exit")
@@ -54,9 +55,32 @@ def rule_names(bits: int) -> list[str]:
 
 
 @inlined
-def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms) -> int:
-    """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal."""
-    return order_blocked_by(account, bar, level, level.value != account.level, terms)
+def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms, any_size: bool) -> int:
+    """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal.
+
+    Where the account `may_trade_any_size`, the order need not be sized, which is most of the work.
+    """
+    ordered = level.value != account.level
+    if any_size:
+        return ordered * _any_size_rules(account, level, terms)
+    return order_blocked_by(account, bar, level, ordered, terms)
+
+
+@inlined
+def may_trade_any_size(account: Account, bar: Bar, terms: Terms) -> bool:
+    """Whether no rule that reads an order's size or side can bind at this close."""
+    if terms.has_limits > 0 or bar.leave or account.exit_due:
+        return False
+    # Only the cost of closing the present position could leave nothing for the next.
+    least = max(terms.least_equity, 2 * trading_cost(-account.quantity, bar.close, terms))
+    is_open = bar.can_order & bar.can_buy & bar.can_sell & bar.can_short
+    return is_open & (equity_at(account, bar.close) > least)
+
+
+@inlined
+def _any_size_rules(account: Account, level: Level, terms: Terms) -> int:
+    locked = (account.level != 0) & (account.bars_held < terms.min_hold_bars)
+    return MIN_HOLD * locked | not_on_offer(level, terms)
 
 
 @inlined
@@ -75,8 +99,7 @@ def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, te
         return 0
     quantity = sized_quantity(account, bar.close, target, terms)
     traded = quantity - account.quantity
-    bits = MIN_HOLD * (account.level != 0 and account.bars_held < terms.min_hold_bars)
-    bits |= exchange_rules(account, bar, quantity, terms) | not_on_offer(level, terms)
+    bits = _any_size_rules(account, level, terms) | exchange_rules(account, bar, quantity, terms)
     if is_exit(account, target, quantity):
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):

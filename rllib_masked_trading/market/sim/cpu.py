@@ -14,7 +14,8 @@ from rllib_masked_trading.market.rules import hooks
 from rllib_masked_trading.market.rules.blocking import MASK_FUNCTION, rule_names
 from rllib_masked_trading.market.sim import joint_mask, saved_state, step, timeline
 from rllib_masked_trading.market.sim.observation import observe_book
-from rllib_masked_trading.market.sim.timeline import book_at, room_of, unpack
+from rllib_masked_trading.market.sim.own_mask import write_own
+from rllib_masked_trading.market.sim.timeline import book_at, unpack
 
 SKIP = -1  # as the action of its first name: leave this book as it is
 
@@ -57,7 +58,7 @@ def _seat(arguments: tuple, chosen: np.ndarray, anew: bool) -> None:
                 timeline.start(book, market, universe)
             else:
                 timeline.resume(book, market, universe)
-            joint_mask.write_own(book, market, universe)
+            write_own(book, market, universe)
 
 
 @compiled(allocates=False)
@@ -67,7 +68,7 @@ def _move(arguments: tuple, chosen: np.ndarray) -> None:
         if chosen[i]:
             book = book_at(books, i)
             timeline.move(book, market, universe)
-            joint_mask.write_own(book, market, universe)
+            write_own(book, market, universe)
 
 
 @compiled(allocates=False)
@@ -87,29 +88,6 @@ def _choose(
     for i in range(count):
         book, rows = book_at(books, i), slice(i * names, (i + 1) * names)
         joint_mask.choose(book, market, universe, preference[rows], greedy, actions[rows], as_drawn)
-
-
-@compiled(allocates=False)
-def _line_up(arguments: tuple, chosen: np.ndarray, preference: np.ndarray, greedy: bool) -> None:
-    market, universe, books = unpack(arguments)
-    for i in range(len(chosen)):
-        if chosen[i]:
-            book, names = book_at(books, i), books.rows.shape[1]
-            wanted = preference[i * names : (i + 1) * names]
-            joint_mask.line_up(book, market, room_of(book, universe), wanted, greedy)
-
-
-@compiled(allocates=False)
-def _take_turns(
-    arguments: tuple, preference: np.ndarray, patience: int, actions: np.ndarray, as_drawn: bool
-) -> None:
-    market, universe, books = unpack(arguments)
-    count, names = books.rows.shape
-    for i in range(count):
-        book, rows = book_at(books, i), slice(i * names, (i + 1) * names)
-        room = room_of(book, universe)
-        joint_mask.take_turns(book, market, room, preference[rows], patience, actions[rows])
-        joint_mask.give_way(book, market, room, actions[rows], as_drawn)
 
 
 class Books(Source):
@@ -160,7 +138,7 @@ class Books(Source):
         mask: np.ndarray | None = None,
     ) -> None:
         """What blocked each name's actions at its turn is then in `state.blocked`. A learner gives
-        a `mask`, and gets the actions as they were drawn: see `joint_mask.give_way`."""
+        a `mask`, and gets the actions as they were drawn: see `give_way`."""
         _choose(self.arguments, preference, greedy, actions, mask is not None)
         if mask is not None:
             mask[:] = self.state.blocked.reshape(mask.shape) == 0
@@ -211,14 +189,6 @@ class Books(Source):
 
     def observe(self, chosen: np.ndarray, observation: np.ndarray) -> None:
         _observe(self.arguments, chosen, observation)
-
-    def line_up(self, chosen: np.ndarray, preference: np.ndarray, greedy: bool) -> None:
-        _line_up(self.arguments, chosen, preference, greedy)
-
-    def take_turns(
-        self, preference: np.ndarray, patience: int, actions: np.ndarray, as_drawn: bool = False
-    ) -> None:
-        _take_turns(self.arguments, preference, patience, actions, as_drawn)
 
     def apply_mask_function(self, chosen: np.ndarray, mask: np.ndarray | None = None) -> None:
         if (function := self.market.mask_function) and chosen.any():

@@ -1,8 +1,8 @@
 """The same step as in `cpu.py`, on a GPU.
 
-An account has a thread. A book has one for what its names must do in order, since they share cash
-and limits: taking turns, and the ledger. Then each name has a thread of its own for all that it
-shows.
+An account has a thread. A book has one for what its names must do in order: the ledger, since they
+share cash, and their turns if they share limits. Each name has a thread of its own for all that it
+shows, and for a choice that no limit ties to the others'.
 """
 
 from typing import Any
@@ -13,10 +13,12 @@ from numba import cuda
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.cuda import CudaSource
 from rllib_masked_trading.envs.source import Step, Windows
+from rllib_masked_trading.market.arrays import Book
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.sim import joint_mask, saved_state, step, timeline
 from rllib_masked_trading.market.sim.observation import sum_book
-from rllib_masked_trading.market.sim.timeline import Book, book_at, unpack
+from rllib_masked_trading.market.sim.own_mask import write_legal, write_own
+from rllib_masked_trading.market.sim.timeline import book_at, unpack
 
 ALL, ENDED = 0, 1  # which books a kernel is for
 
@@ -25,7 +27,23 @@ ALL, ENDED = 0, 1  # which books a kernel is for
 def _resume(arguments: tuple, i: int) -> None:
     market, universe, books = unpack(arguments)
     timeline.resume(book_at(books, i), market, universe)
-    joint_mask.write_own(book_at(books, i), market, universe)
+    write_own(book_at(books, i), market, universe)
+
+
+@inlined
+def choose_name(
+    arguments: tuple,
+    row: int,
+    preference: np.ndarray,
+    greedy: bool,
+    actions: np.ndarray,
+    mask: np.ndarray,
+) -> None:
+    _, universe, books = unpack(arguments)
+    i, k = divmod(row, books.rows.shape[1])
+    book, first = book_at(books, i), row - k
+    joint_mask.choose_alone(book, universe, k, preference[first:], greedy, actions[first:])
+    write_legal(book.blocked, k, mask, row)
 
 
 @inlined
@@ -78,7 +96,10 @@ class CudaBooks(CudaSource):
     def choose(
         self, preference: np.ndarray, greedy: bool, actions: np.ndarray, mask: np.ndarray
     ) -> None:
-        self._launch(step.choose, preference, greedy, actions, mask)
+        if self.market.book_arrays().limits["has_limits"][0]:
+            self._launch(step.choose, preference, greedy, actions, mask)
+        else:
+            self._launch(choose_name, preference, greedy, actions, mask, each=self.names)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         if self.joint:

@@ -8,27 +8,22 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.market.arrays import (
+    ACCOUNT_FEATURES,
+    BOOK_FEATURES,
+    LIMIT_FEATURES,
+    Book,
+    MarketArrays,
+    Universe,
+    account_features,
+    book_features,
+)
 from rllib_masked_trading.market.kernel.exits import STOP_LOSS, stop_price
 from rllib_masked_trading.market.kernel.ledger import equity_at, terms_of, unrealized_return
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
 from rllib_masked_trading.market.rules.limits import claim_quantity, clear, count
-from rllib_masked_trading.market.sim.timeline import Book, MarketArrays, Universe, names_in, room_of
-
-ACCOUNT_FEATURES = 3
-LIMIT_FEATURES = 11  # with `rules.observe_limits`; docs/rules.md lists them
-BOOK_FEATURES = 7  # docs/book.md lists them
-
-
-@inlined
-def account_features(terms: Terms) -> int:
-    return ACCOUNT_FEATURES + (LIMIT_FEATURES if terms.observe_limits > 0 else 0)
-
-
-@inlined
-def book_features(width: int) -> int:
-    """How many values a name sees beyond those of an account of its own."""
-    return BOOK_FEATURES + 2 * width
+from rllib_masked_trading.market.sim.timeline import names_in, room_of
 
 
 @inlined
@@ -132,7 +127,9 @@ def _observe_together(
     total, limits = room.total[0], room.limits[0]
     slots = min(limits.max_names, max(members, total.names, 1))
     most = min(limits.max_gross, slots * terms.leverage)
-    at = out.shape[1] - book_features(width)
+    gross = _clipped(total.gross_value / equity / most)
+    net = _clipped(total.net_value / equity / min(limits.max_net, most))
+    taken, at = _clipped(total.names / slots), out.shape[1] - book_features(width)
     for k in names:
         seen, row, claim = out[first + k], book.rows[k], room.claims[k]
         if row < universe.names[k].first:
@@ -144,9 +141,7 @@ def _observe_together(
         seen[at] = member
         full = terms.leverage * terms_of(book.terms, k).level_weight
         seen[at + 1] = _clipped(claim.value / equity / max(full, 1e-100))
-        seen[at + 2] = _clipped(total.gross_value / equity / most)
-        seen[at + 3] = _clipped(total.net_value / equity / min(limits.max_net, most))
-        seen[at + 4] = _clipped(total.names / slots)
+        seen[at + 2], seen[at + 3], seen[at + 4] = gross, net, taken
         cap = max(room.caps[claim.group], 1e-100)
         seen[at + 5] = _clipped(room.groups[claim.group, 0] / equity / cap)
         seen[at + 6] = 1 - equity / book.accounts[k].peak_equity

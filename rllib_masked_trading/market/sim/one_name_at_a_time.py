@@ -7,6 +7,8 @@ from rllib_masked_trading.envs.source import Step
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.cpu import SKIP, Books, first_illegal, illegal_action
+from rllib_masked_trading.market.sim.giving_way import give_way
+from rllib_masked_trading.market.sim.plan import narrow, take
 from rllib_masked_trading.market.sim.timeline import book_at, room_of, unpack
 
 
@@ -14,24 +16,25 @@ from rllib_masked_trading.market.sim.timeline import book_at, room_of, unpack
 def _pass_turns(
     arguments: tuple, chosen: np.ndarray, actions: np.ndarray, place: np.ndarray
 ) -> None:
-    """The name at each `place`, if any, takes its action. On to the next that has a bar."""
+    """The name at each `place` takes its action; at -1 they line up. On to the next with a bar."""
     market, universe, books = unpack(arguments)
     for i in range(len(chosen)):
         if not chosen[i]:
             continue
         book = book_at(books, i)
         room, names = room_of(book, universe), len(book.turns)
-        if place[i] >= 0:
-            joint_mask.take(
-                book, market, room, book.turns[place[i]], market.levels[actions[i]].value
-            )
+        if place[i] < 0:
+            joint_mask.rank_at_random(book)
+            joint_mask.line_up(book, market, room)
+        else:
+            take(book, room, book.turns[place[i]], market.levels[actions[i]].value)
         place[i] += 1
         while place[i] < names and book.bars[book.turns[place[i]]].absent:
             place[i] += 1
         if place[i] < names:
-            joint_mask.narrow(book, market, room, book.turns[place[i]])
+            narrow(book, market, room, book.turns[place[i]])
         else:
-            joint_mask.give_way(book, market, room, place, True)
+            give_way(book, market, room, place, True)
 
 
 class Turns:
@@ -42,7 +45,6 @@ class Turns:
         self.state = self._books.state
         self._rows = market.new_step(count * market.names)
         self._place, self._envs = np.zeros(count, np.int64), np.arange(count)
-        self._no_preference = np.zeros(self._rows.mask.shape)
         self._no_mask = np.ones_like(self._rows.mask)
 
     def step(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
@@ -78,10 +80,8 @@ class Turns:
         return {"equity": state.equity[:, 1], "level": level, "name": name}
 
     def _begin_turns(self, chosen: np.ndarray) -> None:
-        books = self._books
-        books.line_up(chosen, self._no_preference, False)
         self._place[chosen] = -1
-        _pass_turns(books.arguments, chosen, self._envs, self._place)
+        _pass_turns(self._books.arguments, chosen, self._envs, self._place)
 
     def _choosing(self) -> np.ndarray:
         return self.state.turns[self._envs, self._place]

@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.envs.source import Step
-from rllib_masked_trading.market.guide.regrets import unplanned_cost, write_regrets
+from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.kernel.covariance import (
     clear_variance,
     count_variance,
@@ -21,10 +21,9 @@ from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_retu
 from rllib_masked_trading.market.kernel.records import Bar
 from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.observation import observe_names, sum_book
+from rllib_masked_trading.market.sim.own_mask import write_legal, write_own_of
+from rllib_masked_trading.market.sim.regrets import unplanned_cost, write_regrets
 from rllib_masked_trading.market.sim.timeline import (
-    Book,
-    MarketArrays,
-    Universe,
     bar_of,
     book_at,
     draw_episode,
@@ -54,8 +53,7 @@ def choose(
     wanted, chosen = preference[first:stop], actions[first:stop]
     joint_mask.choose(book, market, universe, wanted, greedy, chosen, True)
     for k in range(len(book.rows)):
-        for action in range(mask.shape[1]):
-            mask[first + k, action] = book.blocked[k, action] == 0
+        write_legal(book.blocked, k, mask, first + k)
 
 
 @inlined
@@ -190,7 +188,9 @@ def show_names(
     """The observation, the mask of each name's own rules, the label and the guide. After
     `sum_book`, no name writes what another reads, and a GPU shows them all at once."""
     observe_names(book, market, universe, names, out.observation, first)
-    joint_mask.write_own_of(book, market, universe, names, out.mask, first)
+    for k in names:
+        write_own_of(book, market, universe, k)
+        write_legal(book.own, k, out.mask, first + k)
     for k in names if market.horizon > 0 else range(0):
         end = book.episode[0].end
         if universe is not None:

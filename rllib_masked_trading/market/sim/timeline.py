@@ -5,12 +5,14 @@ the tape. Numba drops what only other books need, wherever it is an argument tha
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import types
 
 from rllib_masked_trading.compiled import inlined, inlined_for
+from rllib_masked_trading.compiled.hints import prefetch
+from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
 from rllib_masked_trading.market.kernel.ledger import equity_at, pool, reset_account
@@ -21,73 +23,9 @@ from rllib_masked_trading.market.kernel.records import (
     Fills,
     Level,
     Terms,
-    no_returns,
 )
 from rllib_masked_trading.market.kernel.sessions import NEVER
 from rllib_masked_trading.market.rules.limits import MODULUS, Room
-
-
-class MarketArrays(NamedTuple):
-    """What the kernel reads of a `Market`, which has an attribute of each name."""
-
-    tape: np.ndarray  # BAR [bars]
-    features: np.ndarray  # float32 [bars, width]
-    spans: np.ndarray  # SPAN [symbols]
-    levels: np.ndarray  # LEVEL [actions]
-    terms: np.ndarray  # TERMS: of any symbol, then of each that has its own
-    rates: np.ndarray  # RATES [bars], or [0]
-    returns: np.ndarray  # RETURN [bars], for a lone name whose risk is penalised; or [0]
-    episode_length: int
-    horizon: int
-    outlook: np.ndarray  # OUTLOOK [bars], or [0] with no guide
-    values: np.ndarray  # [states, 2, actions]: see `guide.values`
-    guide_scale: float
-
-
-class Universe(NamedTuple):
-    """What a book's kernel reads, beside the `MarketArrays`."""
-
-    times: np.ndarray  # int64 [T]: each at which a name has a bar
-    names: np.ndarray  # SPAN [K]: each name's rows of the tape
-    group: np.ndarray  # uint8 [bars], indexing `caps`; empty without groups
-    caps: np.ndarray  # [G]
-    limits: np.ndarray  # LIMITS [1]
-    wait: int  # from the start of a name's last bar until it is delisted
-    session: int = 0  # how long a bar lasts, if one can be open while another's order fills
-    returns: np.ndarray = no_returns()  # RETURN [bars], if its risk is limited or penalised
-    slots: int = 0  # that they take
-
-
-class Book(NamedTuple):
-    """What the kernel changes. For many books, each array has one more axis, in front.
-
-    A lone name uses only the first five, `equity`, `own` (which is its `blocked`) and the last two.
-    """
-
-    episode: (
-        np.ndarray
-    )  # EPISODE [1], whose rows are those of `Universe.times`, or else of the tape
-    accounts: np.ndarray  # ACCOUNT [K]
-    rows: np.ndarray  # [K]: each name's latest bar, or the row before its first
-    targets: np.ndarray  # [K]: the level that each last chose, which stands until its next bar
-    fills: np.ndarray  # FILLS [K]
-    sessions: np.ndarray  # SESSION [K]; or [1], where no bars overlap
-    # The rest follows from those.
-    bars: np.ndarray  # BAR [K], with a stand-in for each name that has none now
-    lasts: np.ndarray  # BAR [K], of the step before
-    equity: np.ndarray  # [2]: at the last close, and at this one
-    own: np.ndarray  # [K, A]: the bits of a name's own rules that block each action
-    blocked: np.ndarray  # [K, A]: those, and the limits as they stood at its turn
-    turns: np.ndarray  # [K]: the names, in the order of their ranks
-    claims: np.ndarray  # CLAIM [K]
-    total: np.ndarray  # TOTAL [1]
-    groups: np.ndarray  # [G, 2]
-    past: np.ndarray  # [slots, 2]: see `covariance`
-    moments: (
-        np.ndarray
-    )  # [width + 1, 2]: sums over the names of each feature and of its square; of 1
-    terms: np.ndarray  # TERMS [K], as of each name's latest bar; or [1], where they never vary
-    levels: np.ndarray  # LEVEL [1, A]: the market's; or [K, A], if it has spare ones to write in
 
 
 @inlined
@@ -227,13 +165,10 @@ def _compiled_move(book: Any, market: Any, universe: Any) -> Callable[..., None]
 
 def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
     account, row, terms = book.accounts[0], book.rows[0], terms_in(book, market, 0)
-    last, bar, target, fills = (
-        market.tape[row],
-        market.tape[row + 1],
-        book.targets[0],
-        book.fills[0],
-    )
+    last, bar = market.tape[row], market.tape[row + 1]
+    target, fills = book.targets[0], book.fills[0]
     book.episode[0].row = book.rows[0] = row + 1
+    _fetch(market, row + 2)
     book.equity[0] = equity_at(account, last.close)
     book.equity[1] = advance_book((account,), (last,), (bar,), (target,), (terms,), (fills,), None)
     book.targets[0] = account.level
@@ -250,6 +185,7 @@ def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
         book.lasts[k].delisted = declared and tape[row].delisted
         if row < name.last and tape[row + 1].time == now:
             book.rows[k] += 1
+            _fetch(market, row + 2)
     _gather(book, market, universe)
     accounts, lasts, bars, fills = book.accounts, book.lasts, book.bars, book.fills
     room, terms = room_of(book, universe), book.terms
@@ -259,6 +195,15 @@ def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
     for k in range(len(book.rows)):
         if not bars[k].absent or lasts[k].delisted or equity <= 0:
             book.targets[k] = accounts[k].level
+
+
+@inlined
+def _fetch(market: MarketArrays, row: int) -> None:
+    """For the next step. Hundreds of episodes are more streams than a CPU can foresee."""
+    end = row + 1  # a row begins in the line of the one before it, which is there already
+    prefetch(market.tape, end)
+    prefetch(market.features, end)
+    prefetch(market.outlook, end)
 
 
 @inlined

@@ -11,9 +11,9 @@ from ray import cloudpickle
 
 from rllib_masked_trading.envs.gym_source import masked_spaces
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.market.book_settings import NO_DQN
 from rllib_masked_trading.market.envs import trading_spaces
 from rllib_masked_trading.market.market import Market
+from rllib_masked_trading.market.settings.book import NO_DQN
 from rllib_masked_trading.networks.settings import OPTIONS, import_class, network_name
 from rllib_masked_trading.networks.tower import blamed
 from rllib_masked_trading.plugin.distributed.capacity import require_resources

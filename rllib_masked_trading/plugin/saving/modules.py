@@ -16,10 +16,10 @@ from rllib_masked_trading.plugin.stock.bc import MaskedBCModule
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
 from rllib_masked_trading.plugin.stock.ppo import MaskedPPOModule
-from rllib_masked_trading.policy.decide.module_scorer import PREFIX
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import ModuleSpec, SpaceSpec
 from rllib_masked_trading.policy.saved.store import Tensors
+from rllib_masked_trading.policy.scorers.module_scorer import PREFIX
 
 ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
 Layer = tuple[Tensor, Tensor]  # weight and bias

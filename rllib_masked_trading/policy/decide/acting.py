@@ -23,10 +23,10 @@ from rllib_masked_trading.market.universe import make_universe
 from rllib_masked_trading.policy.decide import decision, order_batches, orders, step
 from rllib_masked_trading.policy.decide.decision import BookDecision, Decision
 from rllib_masked_trading.policy.decide.orders import Planned
-from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import recurrent_state, snapshot, snapshot_gaps
 from rllib_masked_trading.policy.request.checker import Name, check_accounts, check_book
 from rllib_masked_trading.policy.request.inputs import InputError, Where, field_of
+from rllib_masked_trading.policy.request.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request.reconcile import reconcile
 
 Result = Decision | InputError

@@ -15,10 +15,10 @@ from rllib_masked_trading.masking.checks import check_mask, make_playable
 from rllib_masked_trading.masking.parts import Choices, children_of, shape_of
 from rllib_masked_trading.masking.spaces import ACTION_MASK, flat_rows, without_mask
 from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice
-from rllib_masked_trading.policy.decide.scoring import Scored, Scorer, score_batch
 from rllib_masked_trading.policy.request.inputs import InputError, brief, read_floats, read_state
 from rllib_masked_trading.policy.saved.manifest import Manifest
 from rllib_masked_trading.policy.saved.store import Tensors
+from rllib_masked_trading.policy.scorers.scoring import Scored, Scorer, score_batch
 
 STEP_TENSORS = {"reorder": ("order",), "standardise": ("mean", "deviation")}
 MAX_ITEMS = 100_000  # that a set network is asked about

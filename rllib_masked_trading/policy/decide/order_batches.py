@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rllib_masked_trading.market.arrays import Universe
 from rllib_masked_trading.market.kernel.covariance import SHRINKAGE
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
 from rllib_masked_trading.market.rates import contracts
 from rllib_masked_trading.market.sim.cpu import Books
-from rllib_masked_trading.market.sim.timeline import Universe
 from rllib_masked_trading.policy.decide.decision import Decision
 
 PARTS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of an order, where none fits whole

@@ -18,7 +18,7 @@ from rllib_masked_trading.market.rules.blocking import NAMES, exchange_rules
 from rllib_masked_trading.market.rules.limits import Room
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.market.sim.cpu import Books
-from rllib_masked_trading.market.sim.joint_mask import flat_action, take
+from rllib_masked_trading.market.sim.plan import flat_action, take
 from rllib_masked_trading.market.sim.timeline import book_at, room_of
 from rllib_masked_trading.policy.decide.step import Decisions
 from rllib_masked_trading.policy.request.holdings import Held
@@ -41,7 +41,7 @@ def shed_names(books: Books, made: Decisions) -> None:
     if excess > 0 and market.terms["limit_tolerance"][0] < math.inf:
         free = stays & ~book.bars["absent"] & (book.own[:, flat] == 0)
         for k in book.turns[free[book.turns]][-int(excess) :]:
-            take(book, market.arrays(), room, k, 0.0)
+            take(book, room, k, 0.0)
             book.blocked[k] |= NAMES
             made.action[k], book.blocked[k, flat] = flat, 0
             made.scores[k] = book.blocked[k] == 0

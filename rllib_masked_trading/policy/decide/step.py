@@ -11,21 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import adds_exposure
-from rllib_masked_trading.market.sim import joint_mask
+from rllib_masked_trading.market.sim import joint_mask, own_mask, plan
 from rllib_masked_trading.market.sim.cpu import Books
-from rllib_masked_trading.market.sim.timeline import (
-    Book,
-    MarketArrays,
-    Universe,
-    bar_of,
-    book_at,
-    names_in,
-    terms_in,
-    unpack,
-)
-from rllib_masked_trading.policy.decide.scoring import Scorer, choose
+from rllib_masked_trading.market.sim.timeline import bar_of, book_at, names_in, terms_in, unpack
+from rllib_masked_trading.policy.scorers.scoring import Scorer, choose
 
 GATES = ("open", "held", "no_hold")
 OPEN, HELD, NO_HOLD = range(len(GATES))
@@ -78,8 +70,7 @@ def score(
 @inlined
 def write_legal(blocked: np.ndarray, names: int, legal: np.ndarray) -> None:
     for k in range(names):
-        for action in range(legal.shape[1]):
-            legal[k, action] = blocked[k, action] == 0
+        own_mask.write_legal(blocked, k, legal, k)
 
 
 @inlined
@@ -127,7 +118,7 @@ def _strike_out(
         preference[action] = -math.inf if struck else values[action]
     if preference[best] != -math.inf:
         return OPEN
-    hold = joint_mask.action_of(levels, account.level)
+    hold = plan.action_of(levels, account.level)
     preference[hold] = np.nextafter(values[best], math.inf)  # above any exit that ties with it
     return HELD if legal[hold] else NO_HOLD
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import holdings, inputs, recurrent_state, snapshot
 from rllib_masked_trading.policy.request.bar_window import Window
 from rllib_masked_trading.policy.request.inputs import InputError, Where, field_of, validated
 from rllib_masked_trading.policy.request.last_bar import check_state
+from rllib_masked_trading.policy.request.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request.names import by_symbol, check_names, group_of, is_member
 from rllib_masked_trading.policy.request.observer import Sent
 

@@ -12,8 +12,8 @@ from pydantic import field_validator, model_validator
 from rllib_masked_trading.data.bars import DAY, EPOCH, duration, iso_time
 from rllib_masked_trading.data.calendars import next_step, step_closes
 from rllib_masked_trading.data.clock import MONTHS, read_duration, whole_step
-from rllib_masked_trading.market.rules.schedule import minute_of_day
 from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.market.settings.schedule import minute_of_day
 from rllib_masked_trading.policy.request.bar_window import Window
 from rllib_masked_trading.policy.request.cells import MICROSECOND
 from rllib_masked_trading.settings import Section

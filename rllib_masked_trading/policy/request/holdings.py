@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.kernel.exits import CAN_BE_DUE, EXITS
 from rllib_masked_trading.market.kernel.records import ACCOUNT
 from rllib_masked_trading.market.orders import Order, read_owed
 from rllib_masked_trading.market.partial_fills import TOLERANCE
 from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.settings.book import MAX_NAMES
 from rllib_masked_trading.policy.request.inputs import HUGE, InputError, Symbol, Symbols, Where
 
 STATE_VERSION = 2  # of a kept account or book. Format 1 names no version, and no last bar

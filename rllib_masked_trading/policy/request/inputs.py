@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field, StringConstraints, TypeAdapter, Validati
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.errors import MaskError, UserError
-from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.settings import AccountSettings
+from rllib_masked_trading.market.settings.book import MAX_NAMES
 from rllib_masked_trading.masking.checks import check_mask
 
 HUGE = 1e150  # beyond any account, yet every product with a price is finite

@@ -9,7 +9,7 @@ import pandas as pd
 
 from rllib_masked_trading.data.bars import MEMBERSHIP, SECTOR, iso_time
 from rllib_masked_trading.data.reading.columns.headings import listing
-from rllib_masked_trading.market.book_settings import MAX_NAMES, BookSettings
+from rllib_masked_trading.market.settings.book import MAX_NAMES, BookSettings
 from rllib_masked_trading.policy.request.inputs import InputError, brief, check_flag
 from rllib_masked_trading.policy.saved.timetable import Listing
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.data.bars import iso_time
-from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request.inputs import (
     BY_SYMBOL,
     InputError,
@@ -21,6 +20,7 @@ from rllib_masked_trading.policy.request.inputs import (
     validated,
 )
 from rllib_masked_trading.policy.request.last_bar import first_between
+from rllib_masked_trading.policy.request.loaded import LoadedPolicy
 
 NEW = "new"
 STAMP = 5  # numbers: three for the bar's time, the policy, and how many names were answered

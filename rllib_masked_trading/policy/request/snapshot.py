@@ -11,18 +11,18 @@ import numpy as np
 from pydantic import Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from rllib_masked_trading.market.book_settings import MAX_NAMES
 from rllib_masked_trading.market.kernel import exits
 from rllib_masked_trading.market.partial_fills import TOLERANCE, nearest_level
 from rllib_masked_trading.market.rates import own_terms
 from rllib_masked_trading.market.rules.hooks import Hook
 from rllib_masked_trading.market.settings import RuleSettings
+from rllib_masked_trading.market.settings.book import MAX_NAMES
 from rllib_masked_trading.market.sizing import level_weights
-from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request import holdings, inputs
 from rllib_masked_trading.policy.request.bar_window import Window
 from rllib_masked_trading.policy.request.holdings import SHARED
 from rllib_masked_trading.policy.request.inputs import InputError, Symbol, Where
+from rllib_masked_trading.policy.request.loaded import LoadedPolicy
 
 READ_BY = {
     "min_hold_bars": ("bars_held",),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rllib_masked_trading.policy.loaded import LoadedPolicy
 from rllib_masked_trading.policy.request.inputs import InputError, Where
+from rllib_masked_trading.policy.request.loaded import LoadedPolicy
 
 AGES = (1, 2, 4, 8, 16, 40, 160)  # in bars
 MOVES = (-3, -1.5, -0.5, 0, 0.5, 1.5, 3)  # since the entry, in standard deviations

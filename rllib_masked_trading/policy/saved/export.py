@@ -144,7 +144,7 @@ def _actor(node: _Graph, policy: Policy, x: str, *state: str) -> list[str]:
     if spec.name == "mlp":
         return [_perceptron(node, policy, "policy", x)]
     from rllib_masked_trading.networks.tracing import traced_actor  # these import torch
-    from rllib_masked_trading.policy.decide.torch_scorer import load_network
+    from rllib_masked_trading.policy.saved.network import load_network
 
     inputs = (x, *state)
     if items := spec.items:

@@ -11,13 +11,13 @@ from rllib_masked_trading.data.features.entries import function_paths
 from rllib_masked_trading.data.features.spec import FeatureSpec
 from rllib_masked_trading.data.periods import Span
 from rllib_masked_trading.data.settings import DataSettings
-from rllib_masked_trading.market.book_settings import BookSettings
 from rllib_masked_trading.market.settings import (
     AccountSettings,
     MarketSettings,
     RewardSettings,
     RuleSettings,
 )
+from rllib_masked_trading.market.settings.book import BookSettings
 from rllib_masked_trading.market.sizing import with_bars_per_year
 from rllib_masked_trading.networks.settings import (
     Architecture,

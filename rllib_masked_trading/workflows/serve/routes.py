@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 
-from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.market.settings.book import MAX_NAMES
 from rllib_masked_trading.policy.decide.decision import (
     BookDecision,
     Choice,

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
 from rllib_masked_trading.data.bars import CONTRACT, FLAG_DEFAULTS, MEMBERSHIP, PRICES, SECTOR
-from rllib_masked_trading.market.book_settings import MAX_NAMES
+from rllib_masked_trading.market.settings.book import MAX_NAMES
 from rllib_masked_trading.policy.decide.decision import Choice, CompositeChoice, Decision
 from rllib_masked_trading.policy.decide.observations import MAX_ITEMS
 from rllib_masked_trading.policy.policy import Policy

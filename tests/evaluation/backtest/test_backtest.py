@@ -13,8 +13,8 @@ from rllib_masked_trading.market.kernel.records import ACCOUNT_FIELDS
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sim.cpu import Books
-from rllib_masked_trading.policy.decide.scoring import score_batch
 from rllib_masked_trading.policy.policy import Policy
+from rllib_masked_trading.policy.scorers.scoring import score_batch
 from tests.evaluation.markets import FREE, frame, trade
 from tests.policies import random_policy
 

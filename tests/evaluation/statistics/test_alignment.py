@@ -12,7 +12,7 @@ from rllib_masked_trading import load_bars
 from rllib_masked_trading.evaluation.baselines import passive
 from rllib_masked_trading.evaluation.statistics.leak_suspects import suspect_columns
 from rllib_masked_trading.evaluation.statistics.summary import analyse
-from rllib_masked_trading.market.book_settings import BookSettings
+from rllib_masked_trading.market.settings.book import BookSettings
 from tests.data.helpers import SPX
 
 LATE = ["S001", "S003", "S005"]

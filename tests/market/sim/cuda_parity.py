@@ -38,15 +38,16 @@ def small_market():
     return Market.build(settings, prepare(settings.data), episode_length=15, horizon=3)
 
 
-def small_book():
+def small_book(limited=True):
     rng = np.random.default_rng(0)
     bars = random_panel(rng, 5, 100)
     groups = {symbol: "ab"[i % 2] for i, symbol in enumerate(bars["symbol"].unique())}
+    limits = {"max_names": 3, "max_net": 0.5, "max_group": 0.5, "groups": groups}
     market = build_market(
         data={"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
         account=random_account(rng, [-0.25, 0, 0.25]) | {"by_symbol": {"N1": {"fee_min": 300}}},
         rules={"stop_loss": 0.03, "min_hold_bars": 2},
-        book={"max_names": 3, "max_net": 0.5, "max_group": 0.5, "groups": groups},
+        book=limits if limited else {},
         episode_length=12,
     )
     return replace(market, horizon=2)

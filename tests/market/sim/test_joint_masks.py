@@ -8,8 +8,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.market.envs import build_market
+from rllib_masked_trading.market.sim import joint_mask
 from rllib_masked_trading.market.sim.cpu import Books
+from rllib_masked_trading.market.sim.giving_way import give_way
+from rllib_masked_trading.market.sim.timeline import book_at, room_of, unpack
 from tests.audit.book_auditor import grows
 from tests.audit.book_limits import limits_broken
 from tests.market.panels import FREE, panel, random_limits
@@ -44,12 +48,22 @@ def small_book(rng, costs):
     return bound, limits, bool(halted.any())
 
 
+@compiled(allocates=False)
+def take_turns_in(order, arguments, wanted, actions):
+    market, universe, books = unpack(arguments)
+    book = book_at(books, 0)
+    room = room_of(book, universe)
+    for place in range(len(order)):
+        book.claims[order[place]].rank = -place
+    joint_mask.line_up(book, market, room)
+    joint_mask.take_turns(book, market, room, wanted, 0, actions)
+    give_way(book, market, room, actions, True)
+
+
 def play(books, order, joint):
     """The masks that the names meet if they ask for `joint` in that order; None if one may not."""
     wanted, actions = np.eye(len(LEVELS))[list(joint)], np.zeros(len(NAMES), np.int64)
-    books.line_up(books.all, wanted, False)
-    books.state.turns[0] = order
-    books.take_turns(wanted, 0, actions, as_drawn=True)
+    take_turns_in(np.array(order), books.arguments, wanted, actions)
     assert (books.state.blocked[0] == 0).any(1).all()
     return books.state.blocked[0] == 0 if tuple(actions) == joint else None
 

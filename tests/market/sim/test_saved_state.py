@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from rllib_masked_trading.market.sim.timeline import Universe
+from rllib_masked_trading.market.arrays import Universe
 from tests.market.sim.cuda_parity import small_book
 
 

@@ -13,8 +13,9 @@ from rllib_masked_trading.data.reading.load import load_bars
 from rllib_masked_trading.data.settings import DataSettings
 from rllib_masked_trading.errors import IllegalActionError, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
-from rllib_masked_trading.market import book_settings, universe
-from rllib_masked_trading.policy.decide.scoring import Ensemble
+from rllib_masked_trading.market import universe
+from rllib_masked_trading.market.settings.book import MAX_NAMES
+from rllib_masked_trading.policy.scorers.scoring import Ensemble
 from tests.audit.book_auditor import audit_book
 from tests.market.panels import asking, panel, random_account, random_panel, trade
 from tests.policies import random_policy
@@ -232,7 +233,7 @@ def test_mixed_intervals_and_too_many_names_are_refused(monkeypatch):
     bars = asking(panel(A=[1] * 12, B=[2, None, None] * 4))
     with pytest.raises(UserError, match="those of A are 1d apart and those of B 3d"):
         trade(bars, {})
-    assert book_settings.MAX_NAMES == 5000
+    assert MAX_NAMES == 5000
     monkeypatch.setattr(universe, "MAX_NAMES", 1)
     with pytest.raises(UserError, match="at most 1 names, and these bars have 2"):
         trade(bars, {})

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.market.symbol_settings import Volatility
+from rllib_masked_trading.market.settings.values import Volatility
 from rllib_masked_trading.settings import Flat, Section
 
 MAX_NAMES = 5000

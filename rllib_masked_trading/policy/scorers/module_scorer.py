@@ -2,18 +2,19 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import tree
 from gymnasium import spaces
+from torch import Tensor
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.masking.flatten import unflatten
+from rllib_masked_trading.masking.flatten import box_space, unflatten
 from rllib_masked_trading.masking.spaces import ACTION_MASK, OBSERVATIONS
 from rllib_masked_trading.networks.settings import import_class, network_name
 from rllib_masked_trading.networks.tower import blamed
-from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.store import Tensors
+from rllib_masked_trading.policy.scorers.torch_scorer import TorchScorer
 
 PREFIX = "module."  # before each key of its `state_dict`, among a policy's tensors
 STATE_OUT, Q_VALUES = "state_out", "qf_preds"  # RLlib's names for these outputs
@@ -39,37 +40,29 @@ def load_module(manifest: Manifest, tensors: Tensors) -> Any:
     return module.eval()
 
 
-class ModuleScorer:
+class ModuleScorer(TorchScorer):
     """Its state is the module's, flat and less the initial one, so that it starts at zeros."""
 
-    def __init__(self, module: Any, is_q: bool, temperature: float) -> None:
-        self._module, self._is_q, self.temperature = module, is_q, temperature
+    def __init__(self, module: Any, spec: NetworkSpec, temperature: float) -> None:
+        weights = sum(weight.numel() for weight in module.parameters())
+        super().__init__(box_space(module.inner_space), spec.actions, weights, temperature)
+        self._module, self._is_q = module, spec.algorithm == "dqn"
         self._initial = tree.map_structure(torch.as_tensor, module.get_initial_state())
         self._sizes = [part.numel() for part in tree.flatten(self._initial)]
         self.state_size = sum(self._sizes)
 
-    @torch.inference_mode()
-    def values(self, observations: np.ndarray, masks: np.ndarray, state: np.ndarray) -> np.ndarray:
-        values, module = np.empty(masks.shape), self._module
-        for i in range(len(masks)):  # so that no row's last bit depends on its batch
-            seen = unflatten(module.inner_space, torch.tensor(observations[i : i + 1]))
-            if self._is_q:
-                mask = torch.tensor(masks[i : i + 1])
-                output = module.raw_q_values(seen, mask, target=False)[Q_VALUES]
-                output = torch.where(mask | output.isfinite(), output, 0.0)  # illegal: maybe -inf
-            elif self.state_size:
-                output = self._step(tree.map_structure(lambda part: part[:, None], seen), state[i])
-            else:
-                output = module.raw_logits(seen, None)[0]
-            values[i] = output.flatten().numpy()
-        return values
-
-    def _step(self, seen: Any, state: np.ndarray) -> torch.Tensor:
-        """For a sequence of one step. Moves `state` on."""
+    def _forward(self, observations: Tensor, masks: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        module, seen = self._module, unflatten(self._module.inner_space, observations)
+        if self._is_q:
+            output = module.raw_q_values(seen, masks, target=False)[Q_VALUES]
+            return torch.where(masks | output.isfinite(), output, 0.0), state  # illegal: maybe -inf
+        if not self.state_size:
+            return module.raw_logits(seen, None)[0], state
         initial = tree.flatten(self._initial)
-        pairs = zip(initial, torch.tensor(state).split(self._sizes), strict=True)
-        before = [first[None] + change.view(1, *first.shape) for first, change in pairs]
-        output, extras = self._module.raw_logits(seen, tree.unflatten_as(self._initial, before))
+        pairs = zip(initial, state.split(self._sizes, 1), strict=True)
+        before = [first + change.reshape(len(state), *first.shape) for first, change in pairs]
+        sequences = tree.map_structure(lambda part: part[:, None], seen)  # of one step each
+        output, extras = module.raw_logits(sequences, tree.unflatten_as(self._initial, before))
         after = zip(tree.flatten(extras[STATE_OUT]), initial, strict=True)
-        state[:] = torch.cat([(now[0] - first).flatten() for now, first in after]).numpy()
-        return output
+        changes = [(now - first).reshape(len(state), -1) for now, first in after]
+        return output[:, 0], torch.cat(changes, 1)

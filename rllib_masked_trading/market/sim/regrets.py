@@ -40,7 +40,7 @@ def expected_gain(level: Any, outlook: Any, terms: Terms) -> Any:
 @inlined
 def order_cost(change: float, equity: float, price: float, terms: Terms) -> float:
     """Of changing the weight by so much, as a share of equity."""
-    return trading_cost(change * equity / price, price, terms) / equity if change else 0.0
+    return trading_cost(change * equity / price, price, terms) / equity * (change != 0)
 
 
 @inlined
@@ -65,8 +65,8 @@ def write_regrets(
         worth += values[outlook.state, int(level != account.level), a] * unit * outlook.scale
         worth -= min(order_cost((level - account.level) * unit, equity, bar.close, terms), 1.0)
         out[a] = scale * worth
-        if out[a] > best and (level == account.level or not blocked[a] & PLANNED_FOR):
-            best = out[a]
+        counts = (level == account.level) | (blocked[a] & PLANNED_FOR == 0)
+        best = out[a] if counts & (out[a] > best) else best  # no branch, which no CPU could predict
     for a in range(len(levels)):
         out[a] -= best
 

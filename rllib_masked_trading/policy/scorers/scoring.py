@@ -12,7 +12,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined
 from rllib_masked_trading.compiled.pointers import address_of, call_at
-from rllib_masked_trading.policy.decide.encoders import ENCODERS, activate, affine
+from rllib_masked_trading.policy.scorers.encoders import ENCODERS, activate, affine
 
 
 class Scorer(Protocol):

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
+from rllib_masked_trading.market.arrays import observation_size
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
-from rllib_masked_trading.market.market import observation_size
 from rllib_masked_trading.market.settings import RuleSettings
-from rllib_masked_trading.policy.decide.loading import make_scorer
 from rllib_masked_trading.policy.request.freshness import Freshness
 from rllib_masked_trading.policy.request.inputs import InputError, brief
 from rllib_masked_trading.policy.request.observer import Observer
 from rllib_masked_trading.policy.saved import store
 from rllib_masked_trading.policy.saved.manifest import Manifest
+from rllib_masked_trading.policy.scorers.loading import make_scorer
 
 NO_BARS = (
     "this policy was not trained on bars; give it a ready observation and mask, through "

@@ -6,10 +6,10 @@ import numpy as np
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.networks.settings import Window, complete_options
-from rllib_masked_trading.policy.decide.encoders import ENCODERS
-from rllib_masked_trading.policy.decide.scoring import Ensemble, Perceptron, Scorer
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers, member_tensors, misfit
+from rllib_masked_trading.policy.scorers.encoders import ENCODERS
+from rllib_masked_trading.policy.scorers.scoring import Ensemble, Perceptron, Scorer
 
 
 def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
@@ -27,13 +27,14 @@ def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
 
 def _torch_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     if manifest.network.rl_module:
-        from rllib_masked_trading.policy.decide.module_scorer import ModuleScorer, load_module
+        from rllib_masked_trading.policy.scorers.module_scorer import ModuleScorer, load_module
 
-        is_q = manifest.network.algorithm == "dqn"
-        return ModuleScorer(load_module(manifest, tensors), is_q, manifest.temperature)
-    from rllib_masked_trading.policy.decide.torch_scorer import TorchScorer, load_network
+        return ModuleScorer(load_module(manifest, tensors), manifest.network, manifest.temperature)
+    from rllib_masked_trading.policy.saved.network import load_network
+    from rllib_masked_trading.policy.scorers.torch_scorer import NetworkScorer
 
-    return TorchScorer(load_network(manifest.network, tensors, manifest.env), manifest.temperature)
+    network = load_network(manifest.network, tensors, manifest.env)
+    return NetworkScorer(network, manifest.temperature)
 
 
 def make_perceptron(manifest: Manifest, tensors: Tensors) -> Perceptron:
