@@ -175,7 +175,7 @@ class KeptBook:
         self._pool(accounts, closes, positions, cash)
         solvent = ledger.mark_book(accounts, closes) > 0
         for (symbol, move), own in zip(moves.items(), booked, strict=True):
-            move.position.make(move, own, solvent)
+            move.position.advance(move, own, solvent)
             self._names[symbol] = move.position
         self._progress, self._is_new = progress, False
 

@@ -47,7 +47,7 @@ class Move(NamedTuple):
 
 class Position:
     """Its properties are for users, and mean what `LiveAccount`'s do. Its methods are for its
-    book. While that moves on, only `make` changes it, so that an error loses nothing."""
+    book. While that moves on, only `advance` changes it, so that an error loses nothing."""
 
     def __init__(self, series: Series, tolerance: float) -> None:
         """Flat, at the series' last close."""
@@ -231,7 +231,7 @@ class Position:
         )
         return Booked(account, owed, self.contract or series.contract)
 
-    def make(self, move: Move, booked: Booked, solvent: bool) -> None:
+    def advance(self, move: Move, booked: Booked, solvent: bool) -> None:
         """Go to the end of the `move`, with an account that has now been marked."""
         self.series.advance(move.next)
         self.bar, self.session, self.waiting_order = move.next.bar, move.session, None

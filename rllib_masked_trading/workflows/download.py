@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from rllib_masked_trading.data.bars import ADJUSTED, DAY, MAX_BARS, duration
 from rllib_masked_trading.data.clock import read_duration
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.files import explaining_a_full_disk, reading, write_file
+from rllib_masked_trading.files import check_version, explaining_a_full_disk, reading, write_file
 from rllib_masked_trading.live.brokers.interface import Broker, Setup
 from rllib_masked_trading.live.brokers.kinds import open_broker
 from rllib_masked_trading.outputs import local_output
@@ -60,9 +60,8 @@ def download(
             raise UserError(f"{path} has the {key} {about[key]}; download {value} to another file")
     about.setdefault("interval", duration(DAY))
     spans = stored.groupby("symbol")["timestamp"].agg(["min", "max"])
-    wanted = list(
-        dict.fromkeys([*spans.index, *([symbols] if isinstance(symbols, str) else symbols)])
-    )
+    named = [symbols] if isinstance(symbols, str) else symbols
+    wanted = list(dict.fromkeys([*spans.index, *named]))
     if not ("broker" in about and wanted and (start or "start" in about)):
         raise UserError("a new download needs its symbols, --broker and --start")
     first, last = _time(start or about["start"], "--start"), min(_time(end or now, "--end"), now)
@@ -138,8 +137,7 @@ def _read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         raise UserError(
             f"{path} already exists, and was not written by download. Choose another name"
         ) from None
-    if about["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a later release; upgrade to extend it")
+    check_version(about["format_version"], str(path), FORMAT_VERSION)
     return table.to_pandas(), about
 
 

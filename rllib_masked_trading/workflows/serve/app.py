@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from fastapi import FastAPI
@@ -30,17 +30,11 @@ from rllib_masked_trading.workflows.serve.log import DecisionLog
 from rllib_masked_trading.workflows.serve.settings import MAX_ONGOING, ServeSettings, token_digest
 from rllib_masked_trading.workflows.storage.folders import local_copy
 
-
-class Metric(NamedTuple):
-    label: str
-    help: str
-
-
-METRICS = {
-    "decisions": Metric("outcome", "Decisions, by buy, sell, hold, gated or observation."),
-    "blocks": Metric("rule", "Decisions in which this rule blocked an action."),
-    "refusals": Metric("field", "Requests that could not be decided, by the part at fault."),
-    "unlogged": Metric("path", "Requests that the decision log could not take."),
+METRICS = {  # each one's label, and its help
+    "decisions": ("outcome", "Decisions, by buy, sell, hold, gated or observation."),
+    "blocks": ("rule", "Decisions in which this rule blocked an action."),
+    "refusals": ("field", "Requests that could not be decided, by the part at fault."),
+    "unlogged": ("path", "Requests that the decision log could not take."),
 }
 
 
@@ -128,6 +122,6 @@ class PolicyServer:
         while True:
             await asyncio.sleep(1)
             for (name, value), count in self._tally.items():
-                tags = {METRICS[name].label: value, "fingerprint": self._policy.fingerprint}
+                tags = {METRICS[name][0]: value, "fingerprint": self._policy.fingerprint}
                 counters[name].inc(count, tags)
             self._tally.clear()

@@ -23,7 +23,7 @@ from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 from pydantic_core import from_json
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.files import entries, reading
+from rllib_masked_trading.files import check_version, entries, reading
 from rllib_masked_trading.market.partial_fills import TOLERANCE
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved import store
@@ -152,11 +152,7 @@ def _record(line: bytes, place: str) -> Record | None:
         version = values["format_version"]
     except (ValueError, TypeError, KeyError):
         return None
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{place} has format version {version!r:.20}, and this release reads up to "
-            f"{FORMAT_VERSION}; if it comes from a newer release, upgrade rllib-masked-trading"
-        )
+    check_version(version, place, FORMAT_VERSION)
     with suppress(ValidationError):
         record = Record.model_validate(values | {"place": place})
         return _upgraded(record) if version == 1 else record

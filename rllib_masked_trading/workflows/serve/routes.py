@@ -34,6 +34,12 @@ from rllib_masked_trading.workflows.serve.settings import (
 Tally = Counter[tuple[str, str]]  # by metric and label
 
 PARTS = ("bars", "account", "book", "action_mask", "observation", "state", "rules", "context")
+DESCRIPTIONS = {
+    ACT: "Decide for one symbol at the close of its last bar.",
+    BATCH: "Decide for many at once. A bad request gets a problem in its place and harms no other.",
+    BOOK: "Decide for all of a book's names, at the close of their latest bar.",
+    OBSERVATION: "The greedy legal action for an observation and a mask, as the env gives them.",
+}
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     401: {"model": Problem, "description": "The token is missing or wrong."},
     403: {"model": Problem, "description": "The server answers only its own machine."},
@@ -64,7 +70,7 @@ def make_api(
             return answers.decided(await batched(body))
         return answers.ANSWERS[route](policy, body)
 
-    def post(route: str, name: str, kind: type, description: str) -> None:
+    def post(route: str, name: str, kind: type) -> None:
         async def respond(request: Request) -> Response:
             sent = b"null"
             result: Answer | Problem
@@ -89,27 +95,18 @@ def make_api(
         api.post(
             route,
             name=name,
-            description=description,
+            description=DESCRIPTIONS[route],
             response_model=kind,
             responses=PROBLEMS,
             include_in_schema=route in bodies,
             openapi_extra={"requestBody": body, "security": [{"token": []}, {}]},
         )(respond)
 
-    post(ACT, "act", Decision, "Decide for one symbol at the close of its last bar.")
-    post(
-        *(BATCH, "act_for_many", BatchAnswer if policy.manifest.features else ChoiceBatch),
-        "Decide for many at once. A bad request gets a problem in its place and harms no other.",
-    )
-    post(
-        *(BOOK, "act_for_book", BookDecision),
-        "Decide for all of a book's names, at the close of their latest bar.",
-    )
-    choice = Choice if policy.interface.layout.is_flat else CompositeChoice
-    post(
-        *(OBSERVATION, "act_on_observation", choice),
-        "The greedy legal action for an observation and a mask, as the env gives them.",
-    )
+    post(ACT, "act", Decision)
+    post(BATCH, "act_for_many", BatchAnswer if policy.manifest.features else ChoiceBatch)
+    post(BOOK, "act_for_book", BookDecision)
+    is_flat = policy.interface.layout.is_flat
+    post(OBSERVATION, "act_on_observation", Choice if is_flat else CompositeChoice)
 
     @api.get("/v1/policy", openapi_extra={"security": [{"token": []}, {}]})
     async def describe() -> dict[str, Any]:

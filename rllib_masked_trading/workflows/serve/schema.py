@@ -126,7 +126,7 @@ def _book(policy: Policy) -> Schema:
     position = _either(book.pop("$defs")["Position"], NUMBER)
     book["properties"] |= dict.fromkeys(("names", "quantity"), _by_symbol(position))
     book |= {"required": ["cash"], "oneOf": [{"required": [n]} for n in ("names", "quantity")]}
-    fields = _fields(policy) | {MEMBERSHIP: FLAG, SECTOR: {"type": "string"}}
+    fields: Schema = _fields(policy) | {MEMBERSHIP: FLAG, SECTOR: {"type": "string"}}
     parts = {
         "bars": _by_symbol(_bars(fields, policy.columns, 0, MAX_ROWS)),
         **_contexts(policy),

@@ -28,14 +28,14 @@ class Bookkeeper:
         head = self._head = router.head
         self._on_paper = router.link.on_paper
         if head.portfolio:
-            self._live = Portfolio.resume(feed, head.portfolio)
+            self._live = Portfolio(feed, head.portfolio)
         else:
             self._live = Portfolio.start(feed, first, head.cash)
         self._backtest: Portfolio | None = None
         self._in_profit: list[str] = []  # the names that reached their take-profit in the last bar
         if head.backtest:
             try:
-                self._backtest = Portfolio.resume(feed, head.backtest)
+                self._backtest = Portfolio(feed, head.backtest)
             except UserError as error:
                 self._restart_backtest(error)
 
@@ -51,7 +51,7 @@ class Bookkeeper:
             unsent = (e.symbol for e in self._router.entries if e.state != OPEN and not e.has_ended)
             targets |= {symbol: live.positions[symbol].target for symbol in unsent}
         if not self._backtest and (targets != live.targets or not self._on_paper):
-            self._backtest = Portfolio.resume(self._feed, live.stored)
+            self._backtest = Portfolio(self._feed, live.stored)
         cash = self._router.settings.cash or head.cash
         deposit, head.cash = cash - head.cash, cash
         for portfolio in filter(None, (live, self._backtest) if deposit else ()):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.live.brokers.interface import Action
@@ -89,10 +88,7 @@ def _take_over(stored: Json, levels: Levels) -> None:
         for key in own.keys() & {"level", "owed_level", "waiting"}:
             own[key] = levels.nearest(symbol, own[key])
         if own["level"] != level:
-            own |= {
-                "owed": own["quantity"] * (own["level"] / level - 1),
-                "owed_level": own["level"],
-            }
+            own.update(owed=own["quantity"] * (own["level"] / level - 1), owed_level=own["level"])
 
 
 def _restate(stored: Json, changes: Mapping[str, Restated], names: Json, in_lots: bool) -> None:
@@ -113,7 +109,7 @@ def _restate(stored: Json, changes: Mapping[str, Restated], names: Json, in_lots
                 own |= {"quantity": whole, "bought_today": min(own["bought_today"], max(whole, 0))}
 
 
-def _names(stored: Json) -> Iterator[tuple[Json, str, dict[str, Any]]]:
+def _names(stored: Json) -> Iterator[tuple[Json, str, Json]]:
     for book in stored["books"].values():
         for symbol, own in book["names"].items():
             yield book, symbol, own

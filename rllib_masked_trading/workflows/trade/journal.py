@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rllib_masked_trading.errors import NoRoomError, UserError
+from rllib_masked_trading.files import check_version
 from rllib_masked_trading.workflows.trade.settings import NotYetError
 
 FORMAT_VERSION = 1
@@ -184,12 +185,9 @@ def _connect(path: Path | str) -> closing[sqlite3.Connection]:
 
 def _checked(connection: sqlite3.Connection, folder: Path) -> Journal:
     (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{folder / FILE} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade rllib-masked-trading"
-        )
-    if not version:
+    if version:
+        check_version(version, str(folder / FILE), FORMAT_VERSION)
+    else:
         connection.executescript(_SCHEMA)
     return Journal(connection)
 

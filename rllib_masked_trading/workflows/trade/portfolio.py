@@ -28,38 +28,19 @@ class Decided(NamedTuple):
 
 
 class Portfolio:
-    def __init__(self, feed: Feed, books: dict[str, KeptBook], stored: Mapping[str, Any]) -> None:
-        self._feed, self._books = feed, books
-        self.targets: dict[str, float] = dict(stored.get("targets", {}))
-        self._memory: Json = dict(stored.get("memory", {}))  # a recurrent policy's, by book
+    def __init__(self, feed: Feed, stored: Mapping[str, Any]) -> None:
+        self._feed, self.targets = feed, dict[str, float](stored["targets"])
+        self._memory: Json = dict(stored["memory"])  # a recurrent policy's, by book
+        self._books = {key: _resumed(feed, key, state) for key, state in stored["books"].items()}
 
     @classmethod
     def start(cls, feed: Feed, time: int, cash: float) -> Self:
         """Flat at the close of `time`. Accounts share the `cash` equally, as in a backtest."""
-        keys = [BOOK] if "book" in feed.about else feed.present(time)
-        books = {}
-        for key in keys:
+        new = cls(feed, {"books": {}, "targets": {}, "memory": {}})
+        for key in (keys := [BOOK] if "book" in feed.about else feed.present(time)):
             bars = {s: feed.kept(s, time) for s in ([key] if key else feed.listed(time))}
-            books[key] = KeptBook(feed.about, bars, cash=cash / len(keys))
-        return cls(feed, books, {})
-
-    @classmethod
-    def resume(cls, feed: Feed, stored: Mapping[str, Any]) -> Self:
-        books = {}
-        for key, state in stored["books"].items():
-            time, bars = read_time(state["last_bar"], "last_bar", "UTC"), {}
-            for symbol in {*state["present"], *([] if key else feed.listed(time))}:
-                booked = symbol in state["present"]
-                if booked and not feed.has(symbol, time):
-                    if not key and symbol not in feed.symbols:
-                        continue  # the book and the request say whether it may be left out
-                    raise NotYetError(
-                        f"the bars of {symbol} lack that of {iso_time(time)}, at which the state "
-                        "was last updated; give them from before then"
-                    )
-                bars[symbol] = feed.kept(symbol, time - (not booked))  # less one that came late
-            books[key] = KeptBook(feed.about, bars, state)
-        return cls(feed, books, stored)
+            new._books[key] = KeptBook(feed.about, bars, cash=cash / len(keys))
+        return new
 
     @property
     def stored(self) -> Json:
@@ -160,6 +141,21 @@ class Portfolio:
                 splits = {symbol: action.split for symbol, action in acts.items()}
                 paid = {symbol: action.dividend for symbol, action in acts.items()}
                 yield book, bars, own, {"split": splits, "dividend": paid}
+
+
+def _resumed(feed: Feed, key: str, state: Mapping[str, Any]) -> KeptBook:
+    time, bars = read_time(state["last_bar"], "last_bar", "UTC"), {}
+    for symbol in {*state["present"], *([] if key else feed.listed(time))}:
+        booked = symbol in state["present"]
+        if booked and not feed.has(symbol, time):
+            if not key and symbol not in feed.symbols:
+                continue  # the book and the request say whether it may be left out
+            raise NotYetError(
+                f"the bars of {symbol} lack that of {iso_time(time)}, at which the state was last "
+                "updated; give them from before then"
+            )
+        bars[symbol] = feed.kept(symbol, time - (not booked))  # less one that came late
+    return KeptBook(feed.about, bars, state)
 
 
 def _order(fields: Json) -> Order:
