@@ -33,10 +33,10 @@ class Backtest(Simulation):
     kind: Literal["policy", "targets", "walk-forward"]
     split: str = "all"
     held_out: bool = True  # False if any bar lies in the training or validation period
-    notes: tuple[str, ...] = ()
     policies: tuple[Policy, ...] = ()  # those that traded, in turn
     targets: np.ndarray | None = None  # or else the levels that were asked for, as in `Trader`
     known_features: np.ndarray | None = None  # of its one policy
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def features(self) -> list[np.ndarray]:
@@ -100,17 +100,10 @@ def run_policy(policy: Policy, dataset: Dataset, split: str) -> Backtest:
     if dataset.periods[split].max() < 0:
         raise UserError(f"the {split} period has no bars to trade; change data.split")
     scenario = scenario_of(policy, dataset.bars, dataset.periods[split])
-    log = relay(scenario, [policy], [dataset.features]).log
+    features = dataset.features
+    log = relay(scenario, [policy], [features]).log
     held_out = _unseen(policy, dataset.bars.time[log.row])
-    return Backtest(
-        scenario,
-        log,
-        "policy",
-        split,
-        held_out,
-        policies=(policy,),
-        known_features=dataset.features,
-    )
+    return Backtest(scenario, log, "policy", split, held_out, (policy,), known_features=features)
 
 
 def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Backtest:
@@ -120,7 +113,7 @@ def run_relay(policies: Sequence[Policy], bars: Bars, periods: np.ndarray) -> Ba
     times = bars.time[log.row]
     turn = np.searchsorted(handovers(policies), times, "right")
     held_out = all(_unseen(policy, times[turn == i]) for i, policy in enumerate(policies))
-    return Backtest(scenario, log, "walk-forward", "test", held_out, policies=tuple(policies))
+    return Backtest(scenario, log, "walk-forward", "test", held_out, tuple(policies))
 
 
 def _blanked(features: np.ndarray, column: int, scenario: Scenario) -> np.ndarray:

@@ -49,13 +49,10 @@ def feature_use(backtest: Backtest) -> Summary | None:
     Where that would take long, it is measured on the first `bars` of the period."""
     if not ((spec := backtest.spec) and spec.width):
         return None
-    budget = (
-        BUDGET if backtest.policies[0].manifest.network.name == "mlp" else BUDGET // ENCODER_COST
-    )
+    budget = BUDGET // (1 if backtest.policies[0].manifest.network.name == "mlp" else ENCODER_COST)
     most = max((SLOW_BUDGET if _is_slow(backtest) else budget) // spec.width, FEWEST_BARS)
-    whole = _first_dates(
-        backtest, min(most, MOST_BARS), max(BOOK_STEPS // spec.width, FEWEST_STEPS)
-    )
+    steps = max(BOOK_STEPS // spec.width, FEWEST_STEPS)
+    whole = _first_dates(backtest, min(most, MOST_BARS), steps)
     features: dict[str, Summary] = {}
     for label in spec.labels:
         blind = backtest.again(whole.scenario, without=label)
