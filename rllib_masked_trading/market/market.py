@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass, field
 from itertools import compress
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market import upgrades
 from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe, observation_size
 from rllib_masked_trading.market.kernel import records
+from rllib_masked_trading.market.kernel.records import read_only
 from rllib_masked_trading.market.kernel.sessions import new_sessions
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.rates import check_symbols, check_volume, futures_held, make_rates
@@ -32,6 +34,7 @@ from rllib_masked_trading.market.universe import (
 )
 
 EPISODE_LENGTH = 256
+_arrays_of = attrgetter(*MarketArrays._fields)
 
 
 @dataclass(frozen=True)
@@ -170,15 +173,15 @@ class Market:
         return len(self.universe.names) if self.universe else 1
 
     def arrays(self) -> MarketArrays:
-        return MarketArrays._make(_read_only(getattr(self, name)) for name in MarketArrays._fields)
+        return MarketArrays._make(_read_only(_arrays_of(self)))
 
     def book_arrays(self) -> Universe:
         assert self.universe
-        return Universe._make(map(_read_only, self.universe))
+        return Universe._make(_read_only(self.universe))
 
     def arguments(self, books: Book) -> tuple:
         """As compiled loops take them: see `timeline.unpack`."""
-        return tuple(self.arrays()), tuple(map(_read_only, self.universe or ())), tuple(books)
+        return _read_only(_arrays_of(self)), _read_only(self.universe or ()), tuple(books)
 
     def windows(self) -> Windows | None:
         """None in a book, where a step need not move a name's window."""
@@ -194,6 +197,7 @@ class Market:
         session, groups = (universe.session, len(universe.caps)) if universe else (0, 1)
         own = np.zeros((*names, len(self.levels)), np.int64)
         own_terms = self.names if len(self.rates) else 1
+        own_levels = self.names if self.has_spare_levels else 1
         return Book(
             episode=self.new_episodes(count, seed).reshape(count, 1),
             accounts=np.zeros(names, records.ACCOUNT),
@@ -213,7 +217,7 @@ class Market:
             past=np.zeros((count, universe.slots if universe else 0, 2)),
             moments=np.zeros((count, self.features.shape[1] + 1, 2)),
             terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
-            levels=np.tile(self.levels, (*names, 1) if self.has_spare_levels else (count, 1, 1)),
+            levels=self.levels[None].repeat(count * own_levels, 0).reshape(count, own_levels, -1),
         )
 
     def closes(self, books: Book, chosen: np.ndarray) -> Closes:
@@ -237,8 +241,10 @@ def _one_span(rows: int) -> np.ndarray:
     return np.array([(0, rows - 1, 0)], records.SPAN)
 
 
-def _read_only(part: Any) -> Any:
-    return records.read_only(part) if isinstance(part, np.ndarray) else part
+def _read_only(parts: tuple) -> tuple:
+    return tuple(
+        [read_only(x) if isinstance(x, np.ndarray) and x.flags.writeable else x for x in parts]
+    )
 
 
 def _imported(path: str | None, setting: str) -> Hook | None:

@@ -33,8 +33,8 @@ def make_rates(
     `symbols` stands in for the bars' own."""
     rolled, bars = bars, bars.unrolled
     _check_lots(bars, account, terms)
-    per_share = account.uses("impact") or (bars.traded and any(terms[n].any() for n in PER_SHARE))
-    by_bar = account.columns or per_share or account.traded_prices or account.is_sized
+    per_share = account.impact or (bars.traded and any(terms[n].any() for n in PER_SHARE))
+    by_bar = account.columns or per_share or account.traded_prices or account.target_volatility
     if not (account.by_symbol or by_bar or account.future or account.is_foreign):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs

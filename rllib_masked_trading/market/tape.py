@@ -59,18 +59,23 @@ def make_tape(
     for start in range(0, len(bars), BLOCK):
         rows = slice(start, start + BLOCK)
         if spans is None or ((spans[:, 0] - 1 < rows.stop) & (spans[:, 1] + 1 >= start)).any():
-            offsets = (bars.offsets - start).clip(0, len(idle[rows]))
-            timed = replace(bars, time=bars.time[rows], offsets=offsets)
             columns = {name: values[rows] for name, values in given.items()}
             _write_prices(tape[rows], columns, idle[rows])
-            _write_hours(tape[rows], timed, rules, intervals)
+            _write_hours(tape[rows], _times_of(bars, rows), rules, intervals)
     return tape
+
+
+def _times_of(bars: Bars, rows: slice) -> Bars:
+    if len(time := bars.time[rows]) == len(bars):
+        return bars
+    return replace(bars, time=time, offsets=(bars.offsets - rows.start).clip(0, len(time)))
 
 
 def _write_prices(tape: np.ndarray, columns: dict[str, np.ndarray], idle: np.ndarray) -> None:
     for name in ("time", *PRICES, "volume", *FLAGS):
         tape[name] = columns.get(name, True)
-    np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
+    if "has_open" in columns:
+        np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
     tape["can_trade"] = ~idle
     for name in ("open", "high", "low") if idle.any() else ():
         tape[name][idle] = tape["close"][idle]  # a copied range would set off a trailing stop
@@ -100,13 +105,15 @@ def _write_hours(tape: np.ndarray, bars: Bars, rules: RuleSettings, intervals: n
 def suspended(bars: Bars) -> np.ndarray:
     """bool [bars]: those with no volume and a copied price, of symbols that have volume at all, and
     whole copies of the bar before, whose open is a price from before the last close."""
-
     bars = bars.unrolled
 
     def copied(name: str) -> np.ndarray:
-        both = getattr(bars, name), bars.traded.get(name, getattr(bars, name))
-        same = np.logical_or(*(values[1:] == values[:-1] for values in both))
-        return np.append(False, same & within_symbol(bars.offsets))
+        same, values = np.zeros(len(bars), bool), getattr(bars, name)
+        same[1:] = values[1:] == values[:-1]
+        if name in bars.traded:
+            same[1:] |= bars.traded[name][1:] == bars.traded[name][:-1]
+        same[bars.offsets[1:-1]] = False  # a symbol's first
+        return same
 
     if not (same_close := copied("close")).any():
         return same_close

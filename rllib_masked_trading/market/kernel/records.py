@@ -5,6 +5,7 @@ class here names the fields of one element of a NumPy record array, and is never
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated
 
 import numpy as np
@@ -311,10 +312,12 @@ SPARE = 2 * WORD - 1  # the `bit` of a level that is none of the account's, and 
 TOUCH = 1e-13  # what is this near to a limit has reached it: 12 × 0.95 is 11.399999999999999
 
 
+@cache
 def no_rates() -> np.ndarray:
     return read_only(np.zeros(0, RATES))
 
 
+@cache
 def no_returns() -> np.ndarray:
     return read_only(np.zeros(0, RETURN))
 
@@ -322,7 +325,7 @@ def no_returns() -> np.ndarray:
 def read_only(array: np.ndarray) -> np.ndarray:
     """Ray's shared copies are read-only, and a second type of array would compile a loop again."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

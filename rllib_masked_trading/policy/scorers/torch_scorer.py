@@ -47,7 +47,8 @@ class TorchScorer:
         """`BATCH` if a row is seen to get the same bits at any place, and among any rows. Or 1."""
         if not self._may_batch:
             return 1
-        x, masks = examples(self._space, self._actions, BATCH)[:2]
+        x = examples(self._space, count=BATCH).features
+        masks = torch.ones(BATCH, self._actions, dtype=torch.bool)
         places = torch.arange(BATCH)
 
         def outputs(rows: Tensor) -> Tensor:
