@@ -21,7 +21,7 @@ from rllib_masked_trading.networks.settings import (
     Architecture,
     Hidden,
     NetworkKind,
-    Window,
+    WindowShape,
     complete_options,
 )
 from rllib_masked_trading.settings import Flat, Section, with_numbers
@@ -278,7 +278,7 @@ class AlgorithmSettings(Section):
     def recurrent(self) -> bool:
         return self.network in RECURRENT
 
-    def architecture(self, window: Window | None = None) -> Architecture:
+    def architecture(self, window: WindowShape | None = None) -> Architecture:
         """`window` is where an observation holds its bars, if the env says."""
         shared = Architecture(
             network=self.network,

@@ -22,7 +22,7 @@ from rllib_masked_trading.market.kernel.records import BAR
 from rllib_masked_trading.market.rules import blocking as bits
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 from rllib_masked_trading.market.settings.schedule import (
-    Window,
+    TimeRange,
     minute_of_day,
     next_start,
     read_window,
@@ -164,7 +164,7 @@ def _late_by_calendar(
     return leave
 
 
-def _windows(rules: RuleSettings) -> list[Window]:
+def _windows(rules: RuleSettings) -> list[TimeRange]:
     return [read_window(*times).within(rules.trading_hours) for times in rules.flat_during]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 
 Nonlinearity = Callable[[], nn.Module]
 
@@ -36,7 +36,7 @@ def _linear(inputs: int, outputs: int, gain: float = 1) -> nn.Linear:
     return layer
 
 
-def _bars(x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+def _bars(x: Tensor, window: WindowShape) -> tuple[Tensor, Tensor]:
     """The window `[B, bars, width]`, and what follows it `[B, rest]`, such as the account."""
     count = window.bars * window.width
     return x[:, :count].unflatten(1, (window.bars, window.width)), x[:, count:]
@@ -48,7 +48,7 @@ class Recurrent(nn.Module):
     input_names = ("cell.weight_ih_l0",)
 
     def __init__(
-        self, lstm: bool, inputs: int, window: Window, activation: Nonlinearity, size: int
+        self, lstm: bool, inputs: int, window: WindowShape, activation: Nonlinearity, size: int
     ) -> None:
         super().__init__()
         self.cell = (nn.LSTM if lstm else nn.GRU)(inputs, size)
@@ -90,7 +90,7 @@ class Conv(nn.Module):
     def __init__(
         self,
         inputs: int,
-        window: Window,
+        window: WindowShape,
         activation: Nonlinearity,
         channels: int,
         kernel: int,
@@ -121,7 +121,7 @@ class Attention(nn.Module):
     input_names = ("embedding.weight", "present.weight")
 
     def __init__(
-        self, inputs: int, window: Window, activation: Nonlinearity, size: int, heads: int
+        self, inputs: int, window: WindowShape, activation: Nonlinearity, size: int, heads: int
     ) -> None:
         super().__init__()
         self.window, self.heads, self.activation = window, heads, activation()

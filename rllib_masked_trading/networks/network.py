@@ -18,7 +18,7 @@ from rllib_masked_trading.networks.heads import expected, q_head
 from rllib_masked_trading.networks.noise import initial_scales
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.sets import SetTower
-from rllib_masked_trading.networks.settings import OPTIONS, Architecture, Window, network_name
+from rllib_masked_trading.networks.settings import OPTIONS, Architecture, WindowShape, network_name
 from rllib_masked_trading.networks.tower import Inputs, Outputs, Tower
 
 
@@ -49,7 +49,7 @@ class Network(nn.Module):
         """`towers` takes the place of those that the architecture names."""
         super().__init__()
         if architecture.window is None:
-            architecture = architecture.model_copy(update={"window": Window.of(space.shape)})
+            architecture = architecture.model_copy(update={"window": WindowShape.of(space.shape)})
         self.space, self.architecture = space, architecture
         self.actions = actions if isinstance(actions, int) else actions.mask_size
         self.layout = None if isinstance(actions, int) or actions.is_flat else actions

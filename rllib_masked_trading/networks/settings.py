@@ -63,7 +63,7 @@ OPTIONS: dict[str, type[Section]] = {
 RECURRENT = ("gru", "lstm")
 
 
-class Window(Section):
+class WindowShape(Section):
     """How an observation begins: `bars` rows of `width` values, oldest first."""
 
     bars: int = Field(ge=1)
@@ -90,7 +90,7 @@ class Architecture(Section):
     options: dict[str, Any] = Field(default={})
     hidden: Hidden = (64, 64)
     activation: Activation = "relu"
-    window: Window | None = None
+    window: WindowShape | None = None
     forecaster: Hidden | None = None
     """The widths of its hidden layers, if there is one."""
     critic: bool = False

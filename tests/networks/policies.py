@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.saved.manifest import NetworkSpec
 
@@ -18,7 +18,7 @@ def with_network(policy, kind, **settings):
     """(a policy like this one with another network, that network as training holds it)"""
     algorithm = AlgorithmSettings.parse({"network": kind, "hidden": [16]} | settings)
     old, features = policy.manifest.network, policy.manifest.features
-    window = Window(bars=features.window, width=features.width)
+    window = WindowShape(bars=features.window, width=features.width)
     space = Box(-10, 10, (old.observation_size,))
     network = Network(space, old.actions, algorithm.architecture(window))
     network.weights.data.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))

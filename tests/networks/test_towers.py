@@ -13,7 +13,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.networks.perceptron import Perceptron
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 from rllib_masked_trading.networks.tower import Inputs, ModuleTower
 from tests.networks.custom import Fancy
 from tests.networks.windows import SPACE, built
@@ -188,7 +188,7 @@ def test_a_class_is_tried_on_distinct_rows_inside_the_bounds():
 
 
 def test_a_window_with_no_features_is_refused_by_name():
-    architecture = AlgorithmSettings(network="conv").architecture(Window(bars=4, width=0))
+    architecture = AlgorithmSettings(network="conv").architecture(WindowShape(bars=4, width=0))
     with pytest.raises(UserError, match="conv reads a window of features"):
         Network(SPACE, 3, architecture)
 

@@ -15,7 +15,7 @@ WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", 
 ONCE = 2**62  # the period of a window with dates, which no clock lives to see again
 
 
-class Window(NamedTuple):
+class TimeRange(NamedTuple):
     """From `start` up to `end`, and again after every `period`."""
 
     start: int
@@ -26,7 +26,7 @@ class Window(NamedTuple):
         """Of its first occurrence that has not ended at each time."""
         return self.start + ((clock - self.end) // self.period + 1) * self.period
 
-    def within(self, hours: Sequence[str] | None) -> "Window":
+    def within(self, hours: Sequence[str] | None) -> "TimeRange":
         """If it starts outside the trading hours, the same from their last close."""
         if not hours:
             return self
@@ -44,13 +44,13 @@ def minute_of_day(clock: str) -> int:
 
 
 @lru_cache(4096)
-def read_window(start: str, end: str) -> Window:
+def read_window(start: str, end: str) -> TimeRange:
     (first, period), (last, other) = _moment(start), _moment(end)
     if period != other:
         raise ValueError(f"give both {start!r} and {end!r} a weekday, or a date, or neither")
     if first == last or (period == ONCE and last < first):
         raise ValueError(f"the window from {start!r} to {end!r} must end after it starts")
-    return Window(first, first + ((last - first) % period or period), period)
+    return TimeRange(first, first + ((last - first) % period or period), period)
 
 
 def _moment(text: str) -> tuple[int, int]:
@@ -70,7 +70,7 @@ def _moment(text: str) -> tuple[int, int]:
         ) from None
 
 
-def next_start(windows: Sequence[Window], clock: np.ndarray) -> np.ndarray:
+def next_start(windows: Sequence[TimeRange], clock: np.ndarray) -> np.ndarray:
     """Of any window that has not ended at each time. Inside one, it is no later than that time."""
     result = windows[0].next_start(clock)
     for window in windows[1:]:

@@ -18,7 +18,7 @@ from rllib_masked_trading.masking.categorical import greedy
 from rllib_masked_trading.masking.flatten import box_space, flatten
 from rllib_masked_trading.masking.spaces import layout_of
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 from rllib_masked_trading.networks.tower import Outputs
 from rllib_masked_trading.plugin.stock.dqn import MaskedDQNModule
 from rllib_masked_trading.plugin.stock.module import MaskedModule
@@ -31,7 +31,7 @@ class ArrayModule(MaskedModule):
     def setup(self) -> None:
         settings = AlgorithmSettings.parse(self.model_config["algorithm"])
         window = self.model_config.get("window")
-        architecture = settings.architecture(Window(**window) if window else None)
+        architecture = settings.architecture(WindowShape(**window) if window else None)
         space, seed = box_space(self.inner_space), self.model_config["seed"]
         layout = layout_of(self.observation_space, self.action_space)
         self.network = Network(space, layout, architecture, seed)

@@ -14,7 +14,7 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market.envs import TradingVectorEnv
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.sim.cpu import Books
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 
 
 def pick_device(gpus: float, setting: str) -> torch.device:
@@ -28,8 +28,8 @@ def pick_device(gpus: float, setting: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def window_of(market: Market) -> Window:
-    return Window(bars=market.window, width=market.features.shape[1])
+def window_of(market: Market) -> WindowShape:
+    return WindowShape(bars=market.window, width=market.features.shape[1])
 
 
 def market_source(

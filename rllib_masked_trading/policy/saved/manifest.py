@@ -24,7 +24,7 @@ from rllib_masked_trading.networks.settings import (
     Hidden,
     Items,
     NetworkKind,
-    Window,
+    WindowShape,
     network_name,
 )
 from rllib_masked_trading.policy.saved.feature_ranges import Range, find_ranges
@@ -67,7 +67,7 @@ class NetworkSpec(Section):
     name: NetworkKind = "mlp"  # a perceptron's weights say the rest
     options: dict[str, Any] = Field(default={})
     hidden: Hidden = ()
-    window: Window | None = None
+    window: WindowShape | None = None
     rl_module: ModuleSpec | None = None  # `name` is then its class, and `options` its model_config
     seeds: tuple[int, ...] = Field((), max_length=MAX_MEMBERS)  # of an ensemble's members
 

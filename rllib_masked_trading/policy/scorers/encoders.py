@@ -12,7 +12,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.networks.fused import cells
-from rllib_masked_trading.networks.settings import Window
+from rllib_masked_trading.networks.settings import WindowShape
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -61,7 +61,7 @@ def _linear(name: str, inputs: int, outputs: int) -> Shapes:
 
 
 def _plan_recurrent(gates: int) -> Callable[..., Plan]:
-    def plan(inputs: int, window: Window, size: int) -> Plan:
+    def plan(inputs: int, window: WindowShape, size: int) -> Plan:
         shapes: Shapes = {}
         for part, width in (("ih", inputs), ("hh", size)):
             shapes[f"cell.weight_{part}_l0"] = gates * size, width
@@ -82,7 +82,7 @@ def _recurrent(
     _put(state[:size], space)
 
 
-def _plan_conv(inputs: int, window: Window, channels: int, kernel: int, layers: int) -> Plan:
+def _plan_conv(inputs: int, window: WindowShape, channels: int, kernel: int, layers: int) -> Plan:
     shapes: Shapes = {}
     for layer, width in enumerate([window.width] + [channels] * (layers - 1)):
         shapes |= _linear(f"filters.{layer}", kernel * width, channels)
@@ -109,7 +109,7 @@ def _conv(
     _put(rest, space[bars * channels :])
 
 
-def _plan_attention(inputs: int, window: Window, size: int, heads: int) -> Plan:
+def _plan_attention(inputs: int, window: WindowShape, size: int, heads: int) -> Plan:
     bars, width = window.bars, window.width
     shapes = _linear("present", inputs - (bars - 1) * width, size) | _linear("query", size, size)
     shapes |= _linear("embedding", width, size) | {"position": (bars, size)}

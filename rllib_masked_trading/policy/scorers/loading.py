@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
-from rllib_masked_trading.networks.settings import Window, complete_options
+from rllib_masked_trading.networks.settings import WindowShape, complete_options
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.store import Tensors, layers, member_tensors, misfit
 from rllib_masked_trading.policy.scorers.encoders import ENCODERS
@@ -75,7 +75,7 @@ def _head(tensors: Tensors) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def _encoder(spec: NetworkSpec, tensors: Tensors, inputs: int) -> tuple[int, dict[str, Any]]:
     """How many outputs it has, and its fields of a `Perceptron`."""
-    name, window = str(spec.name), spec.window or Window.of((inputs,))
+    name, window = str(spec.name), spec.window or WindowShape.of((inputs,))
     plan = ENCODERS[name].plan(inputs, window, **complete_options(name, spec.options))
     prefix = "policy.encoder."
     own = {key.removeprefix(prefix): v for key, v in tensors.items() if key.startswith(prefix)}
