@@ -159,9 +159,10 @@ def _one_line(error: Exception) -> str:
 class _Launcher:
     """Stands in for Ray's `Popen` while Ray starts, and ends all that Ray started."""
 
-    # Ray's agents outlive a killed driver by a minute. This waits for the driver's end of a pipe
-    # to close, then kills the process groups that were written to it. No library in the driver
-    # can act after SIGKILL, and the kernel's parent-death signal reaches only direct children.
+    # Ray's agents outlive a killed driver by a minute (see `benchmarks.processes`). This waits for
+    # the driver's end of a pipe to close, then kills the process groups that were written to it.
+    # No library in the driver can act after SIGKILL, and the kernel's parent-death signal reaches
+    # only direct children.
     _WATCHDOG = 'groups=$(cat); kill -9 $groups; rm -rf "$0"'
 
     def __init__(self, private_home: str) -> None:

@@ -3,8 +3,9 @@
 The algorithms are those of Thakur, Rabenseifner and Gropp (2005). Members swap in pairs, log2 N
 times or twice that, where a ring takes 2 N steps. All end with the same bits.
 
-This is ours, and not Gloo's, for a guarantee: Gloo and torch's store take gradients from anyone
-who reaches their ports, and these links admit only members (see `rendezvous`). Whole GPUs use NCCL.
+This is ours, and not Gloo's, for its speed (see `benchmarks.processes`) and for a guarantee: Gloo
+and torch's store take gradients from anyone who reaches their ports, and these links admit only
+members (see `rendezvous`). Whole GPUs use NCCL.
 """
 
 from collections.abc import Sequence
