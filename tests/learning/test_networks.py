@@ -11,7 +11,7 @@ from pytest import approx
 
 from examples.network import Plain
 from rllib_masked_trading.envs.gym_source import GymSource, vectorise
-from rllib_masked_trading.learning.on_policy.sequences import cut
+from rllib_masked_trading.learning.on_policy.sequences import cut, pad
 from rllib_masked_trading.learning.on_policy.trainer import minibatch
 from rllib_masked_trading.learning.rollout.collector import Collector
 from rllib_masked_trading.networks.tower import Inputs
@@ -86,8 +86,8 @@ def test_sampling_and_learning_both_see_the_episode_so_far_and_nothing_before_it
     collector = Collector(source, net, 6, 8, seed())
     collector.collect(0)
     rollout, _ = collector.collect(0)  # whose episodes began in the one before
-    sequences = cut(rollout, 3)
-    chosen = torch.randperm(len(sequences.length))
+    sequences = pad(cut(rollout, 3))
+    chosen = torch.randperm(len(sequences.state))
     taken, inputs = minibatch(rows := trainer.rows(rollout), sequences, chosen)
     rows = rows._make(column[taken] for column in rows)
     assert len(rows.action) == rollout.steps == len(rows.features.unique(dim=0))

@@ -17,8 +17,11 @@ class Sequences(NamedTuple):
 
 
 class Padded(NamedTuple):
+    """The same, side by side."""
+
     rows: Tensor  # [L, M]: the row at each step. A short sequence repeats its last
-    real: Tensor  # [R]: where, among those L × M, the steps are that are no repeat
+    real: Tensor  # [L, M]: whether a step is no such repeat
+    state: Tensor  # [M, S]
 
 
 def cut(rollout: Rollout, length: int) -> Sequences:
@@ -28,11 +31,11 @@ def cut(rollout: Rollout, length: int) -> Sequences:
     first[::length] = True
     first &= real
     sequence = first.T[real.T].cumsum(0) - 1
-    return Sequences(torch.bincount(sequence), rollout.state[:-1].transpose(0, 1)[first.T])
+    env, step = first.T.nonzero().T
+    return Sequences(torch.bincount(sequence), rollout.state[step, env])
 
 
-def pad(sequences: Sequences, chosen: Tensor) -> Padded:
-    start = (sequences.length.cumsum(0) - sequences.length)[chosen]
-    length = sequences.length[chosen]
-    step = torch.arange(int(length.max()), device=length.device).unsqueeze(1)
-    return Padded(start + step.minimum(length - 1), (step < length).flatten().nonzero()[:, 0])
+def pad(sequences: Sequences) -> Padded:
+    length, state = sequences
+    step = torch.arange(max(length.tolist(), default=1), device=length.device).unsqueeze(1)
+    return Padded(length.cumsum(0) - length + step.minimum(length - 1), step < length, state)

@@ -23,7 +23,7 @@ from rllib_masked_trading.learning.on_policy.loss import (
     policy_loss,
     policy_metrics,
 )
-from rllib_masked_trading.learning.on_policy.sequences import Sequences, cut, pad
+from rllib_masked_trading.learning.on_policy.sequences import Padded, Sequences, cut, pad
 from rllib_masked_trading.learning.optimizer import scheduled
 from rllib_masked_trading.learning.rollout.batch import Rollout, join
 from rllib_masked_trading.learning.trainer import Plan, Trainer
@@ -87,7 +87,7 @@ class OnPolicyTrainer(Trainer):
         sequences = None
         if self.network.state_size:
             each = (cut(shard, self.settings.sequence_length) for shard in shards)
-            sequences = Sequences._make(map(join, zip(*each, strict=True)))
+            sequences = pad(Sequences._make(map(join, zip(*each, strict=True))))
         if self._is_ppo or self.guided:
             rows = rows._replace(advantage=self.standardised(rows.advantage))
         if self.settings.entropy_floor:
@@ -98,7 +98,7 @@ class OnPolicyTrainer(Trainer):
             return
         # From the count over all learners, which must take their steps together.
         parts = max(round(sampled * shards[0].names / self.settings.minibatch_size), 1)
-        count = len(sequences.length if sequences else rows.action)
+        count = len(sequences.state if sequences else rows.action)
         epochs = (self._shuffled(count, parts) for _ in range(self.settings.epochs))
         self.step_on(rows, sequences, *chain.from_iterable(epochs), logged=parts)
 
@@ -138,7 +138,7 @@ class OnPolicyTrainer(Trainer):
         return centred / (self.mean(centred.square()).sqrt() + floor)
 
     def step_on(
-        self, rows: Rows, sequences: Sequences | None, *parts: Tensor | None, logged: int = 1
+        self, rows: Rows, sequences: Padded | None, *parts: Tensor | None, logged: int = 1
     ) -> None:
         """A gradient step on each of the `parts`, which are rows or else `sequences`, and all of
         them if None. The last few steps are `logged`."""
@@ -151,7 +151,7 @@ class OnPolicyTrainer(Trainer):
             if self.forecaster_is_due():
                 self.train_forecaster(rows.features[taken, :-1], rows.label[taken])
 
-    def _gradient_over(self, rows: Rows, sequences: Sequences | None) -> Callable[..., tuple]:
+    def _gradient_over(self, rows: Rows, sequences: Padded | None) -> Callable[..., tuple]:
         """A function like `_gradient`, of its last two arguments.
 
         Compiled code reads its rows where they lie. A step sweeps all other code out of the cache,
@@ -184,7 +184,7 @@ class OnPolicyTrainer(Trainer):
     def _gradient(
         self,
         rows: Rows,
-        sequences: Sequences | None,
+        sequences: Padded | None,
         compiled: PolicyGradient | None,
         chosen: Tensor | None,
         measure: bool,
@@ -256,20 +256,19 @@ def _policy_batch(rows: Rows, taken: Tensor) -> PolicyBatch:
     )
 
 
-def minibatch(
-    rows: Rows, sequences: Sequences | None, chosen: Tensor | None
-) -> tuple[Tensor, Inputs]:
+def minibatch(rows: Rows, sequences: Padded | None, chosen: Tensor | None) -> tuple[Tensor, Inputs]:
     """The rows of the `chosen` sequences if there are any, or else the `chosen` rows; and inputs
     whose outputs are theirs, with the state of actor and critic both."""
     if chosen is None:
         chosen = torch.arange(
-            len(sequences.length if sequences else rows.action), device=rows.action.device
+            len(sequences.state if sequences else rows.action), device=rows.action.device
         )
     if sequences is None:
         return chosen, Inputs(
             rows.features.index_select(0, chosen), rows.mask.index_select(0, chosen)
         )
-    padded = pad(sequences, chosen)
-    every = padded.rows.flatten()
-    features = rows.features.index_select(0, every).unflatten(0, padded.rows.shape)
-    return every[padded.real], Inputs(features, None, sequences.state[chosen], padded.real)
+    every = sequences.rows.index_select(1, chosen).flatten()
+    real = sequences.real.index_select(1, chosen).flatten().nonzero()[:, 0]
+    features = rows.features.index_select(0, every).unflatten(0, (len(sequences.rows), -1))
+    state = sequences.state.index_select(0, chosen)
+    return every.index_select(0, real), Inputs(features, None, state, real)

@@ -152,11 +152,16 @@ class Collector:
 
     def _carry(self, t: int, state: Tensor) -> None:
         """Keep a recurrent network's state after step `t`. A new episode starts from zeros."""
-        columns = self._columns
-        columns["final_state"][t] = state
+        columns: dict[str, Any] = self._arrays or self._columns
         restarts = columns["terminated"][t] | columns["truncated"][t]
         restarts |= ~is_step(columns["action"][t], 1)
-        columns["state"][t + 1] = columns["final_state"][t].masked_fill(restarts.unsqueeze(1), 0)
+        if self._arrays:
+            columns["state"][t + 1] = after = state.cpu().numpy()
+            columns["final_state"][t][restarts] = after[restarts]
+            columns["state"][t + 1][restarts] = 0
+        else:  # with shapes that do not depend on what happened
+            columns["final_state"][t] = state
+            columns["state"][t + 1] = state.masked_fill(restarts.unsqueeze(1), 0)
 
     def collect(self, epsilon: float | None, as_arrays: bool = False) -> tuple[Rollout, Column]:
         """A rollout on the network's device, and its raw rewards. `epsilon=None` acts greedily."""

@@ -35,7 +35,7 @@ class Parts:
         self._weights, self._gradient = weights, gradient
         self._split = Fused(sizes[0], tanh, weights, None).split
         self._spaces: dict[int, list[Workspace]] = {}
-        self._seen, self._flat = np.zeros(0, np.float32), list[np.ndarray]()
+        self._seen, self._flat = b"", list[np.ndarray]()
         self._loaded: set[int] = set()  # the threads whose workspaces hold `_flat`
         self._spare = np.zeros(0, np.float32)
 
@@ -70,8 +70,8 @@ class Parts:
 
     def _gather(self) -> None:
         """Only if the weights have changed, as they do not between the steps of a rollout."""
-        if not np.array_equal(self._seen, self._weights):
-            self._seen, self._loaded = self._weights.copy(), set()
+        if (now := self._weights.tobytes()) != self._seen:
+            self._seen, self._loaded = now, set()
             self._flat = [self._weights.take(places) for places in self._order]
 
     def _passes(self, thread: int, learning: bool = False) -> tuple:
