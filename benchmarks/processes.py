@@ -55,7 +55,7 @@ def sums():
         meeting = Meeting.at([pipe.recv() for pipe in pipes])
         for pipe in pipes:
             pipe.send(meeting)
-        speeds = [(name, *pipes[0].recv().values()) for name in SIZES]
+        measured = [(name, *pipes[0].recv().values()) for name in SIZES]
         for process in members:
             process.join()
     rows = [
