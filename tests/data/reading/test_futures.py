@@ -78,3 +78,14 @@ def test_the_carry_of_slower_bars_is_that_of_their_own_closes():
     expected = carry(daily, entry)
     assert expected[3] < 0
     np.testing.assert_allclose(carry(hourly, entry | {"interval": "1d"})[1::2], expected)
+
+
+def test_beside_an_exchange_rate_each_source_is_asked_for_its_own_zone():
+    hours = pd.date_range("2024-01-02", periods=6, freq="h")
+    naive, zoned = (
+        pd.DataFrame({"date": t, "close": 1.5}) for t in (hours, hours.tz_localize("UTC"))
+    )
+    for bars, rate, key in ((naive, zoned, "data"), (zoned, naive, "account.fx.EUR")):
+        account = {"fx": {"EUR": {"source": rate}}, "currencies": {"": "EUR"}}
+        with pytest.raises(UserError, match=f"Set {key}.timezone"):
+            read_bars(DataSettings(source=bars).for_account(**account))
