@@ -69,13 +69,14 @@ def _on_cpu(function: Callable[..., Any], **options: Any) -> Any:
     return extending.overload(function, options, strict=False, target="cpu")
 
 
+@replaced_on_cpu(lambda source, at, target, place, count: _copy(source, at, target, place, count))
+def copy(source: Any, start: int, target: Any, place: int, count: int) -> None:
+    """Unchecked when compiled. A loop would be slower, and would take far longer to compile."""
+    target.flat[place : place + count] = source.flat[start : start + count]
+
+
 @intrinsic
-def copy(typing: Any, source: Any, start: Any, target: Any, place: Any, count: Any) -> Any:
-    """In compiled code: `target.flat[place:][:count] = source.flat[start:][:count]`, unchecked.
-
-    A loop would be slower, and would take far longer to compile.
-    """
-
+def _copy(typing: Any, source: Any, start: Any, target: Any, place: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         into, out_of = (
             builder.gep(

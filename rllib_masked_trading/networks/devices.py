@@ -1,5 +1,6 @@
 """Where compiled code stands in for torch, and what a CUDA graph needs where it does not."""
 
+import numba
 import torch
 from torch import Tensor
 
@@ -7,7 +8,7 @@ from torch import Tensor
 def compiles(tensor: Tensor) -> bool:
     """Whether the compiled CPU code works on this tensor. Call it as `devices.compiles`: the tests
     replace it, to run a GPU's code on the CPU."""
-    return tensor.is_cpu
+    return tensor.is_cpu and not numba.config.DISABLE_JIT
 
 
 class Dial:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy, inlined
+from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.learning.dqn.transitions import NO_ROW, Steps, Transitions
 from rllib_masked_trading.learning.fused_masking import greedy, rows_at, softmax
 from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
@@ -19,7 +20,6 @@ from rllib_masked_trading.networks.fused.passes import (
     backward_block,
     forward_block,
 )
-from rllib_masked_trading.networks.fused.prefetch import prefetch
 
 
 class Switches(NamedTuple):
@@ -76,16 +76,15 @@ def gather(
     and width, or 0 for none, and `summing` is n and gamma."""
     steps, out, spans = Steps(*columns), Transitions(*batch[0]), batch[1]
     (bars, width), (n, gamma), actions = table, summing, steps.mask.shape[1]
-    held, guides = steps.observation.shape[1], steps.guide.shape[1]
+    guides = steps.guide.shape[1]
     for row in rows:  # or each would wait for its own dozen cache misses
         for numbers in (steps.reward, steps.continuation, steps.label):
             prefetch(numbers, row)
         for masks in (steps.mask, steps.next_mask):
-            prefetch(masks, row * actions)
-        for observations in (steps.observation, steps.next_observation):
-            prefetch(observations, row * held)
+            prefetch(masks, row)
+        for vectors in (steps.observation, steps.next_observation, steps.guide):
+            prefetch(vectors, row)
         prefetch(steps.action, row)
-        prefetch(steps.guide, row * guides)
         prefetch(bars, steps.row[row] * width if width else 0)
     for i in range(len(rows)):
         first = last = rows[i]

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined
+from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.learning.settings import AlgorithmSettings
-from rllib_masked_trading.networks.fused.prefetch import aligned_zeros, prefetch
+from rllib_masked_trading.networks.fused.lanes import aligned_zeros
 
 MIN_PRIORITY = 1e-6
 _ROOT = 7

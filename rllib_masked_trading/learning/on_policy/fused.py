@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, shared
+from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.learning.fused_masking import ILLEGAL, rows_at, softmax
 from rllib_masked_trading.networks.fused import blocks, lanes
 from rllib_masked_trading.networks.fused.lanes import LANES, kept, take, where
 from rllib_masked_trading.networks.fused.passes import ROWS, Fused
-from rllib_masked_trading.networks.fused.prefetch import prefetch
 from rllib_masked_trading.networks.fused.sets import FusedSet
 
 POLICY_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction")
@@ -88,13 +88,13 @@ def _policy_gradient(
     passes, drawn, first = blocks.passes_of(given), Drawn(*columns), 0
     while first < len(rows):
         for row in rows[first : first + ROWS]:  # they arrive during the pass
-            prefetch(drawn.mask, row * drawn.mask.shape[1])
-            prefetch(drawn.guide, row * drawn.guide.shape[1])
+            prefetch(drawn.mask, row)
+            prefetch(drawn.guide, row)
             prefetch(drawn.action, row)
             prefetch(drawn.advantage, row)
             prefetch(drawn.taken, row)
             if len(out[0]):
-                prefetch(drawn.log_p, row * drawn.log_p.shape[1])
+                prefetch(drawn.log_p, row)
         count = blocks.forward(passes, drawn.features, rows, first)
         _policy_loss(passes.outputs, drawn, rows[first : first + count], numbers, out)
         blocks.backward(passes, count)

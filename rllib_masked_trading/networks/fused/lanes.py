@@ -20,7 +20,7 @@ from rllib_masked_trading.compiled import inlined
 from rllib_masked_trading.networks.fused.products import VECTORS, call, spread
 
 Vector = Any
-LANES = VECTORS.lanes
+LANES, LINE_BYTES = VECTORS.lanes, 64
 _INT, _INDEX = ir.IntType(32), ir.IntType(64)
 _FLOATS, _FLAGS, _INTS = (ir.VectorType(t, LANES) for t in (ir.FloatType(), ir.IntType(1), _INT))
 _EXP_LIMIT = 60.0  # past -60, exp is 0, or gradients would be subnormal
@@ -250,6 +250,12 @@ def put(typing: Any, array: Any, rows: Any, column: Any, x: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, ROWS, types.int64, FLOATS), generate
+
+
+def aligned_zeros(size: int, dtype: type) -> np.ndarray:
+    """They start at a cache line."""
+    spare: np.ndarray = np.zeros(size + LINE_BYTES, dtype)
+    return spare[-spare.ctypes.data % LINE_BYTES // spare.itemsize :]
 
 
 def room(count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy
+from rllib_masked_trading.networks.fused.lanes import aligned_zeros
 from rllib_masked_trading.networks.fused.passes import (
     ROWS,
     Fused,
@@ -13,7 +14,6 @@ from rllib_masked_trading.networks.fused.passes import (
     backward_block,
     forward_block,
 )
-from rllib_masked_trading.networks.fused.prefetch import aligned_zeros
 
 
 class Parts:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from rllib_masked_trading.compiled import compiled, copy, inlined, shared
+from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.networks.fused import lanes, products
-from rllib_masked_trading.networks.fused.prefetch import LINE_BYTES, aligned_zeros, prefetch
+from rllib_masked_trading.networks.fused.lanes import LINE_BYTES, aligned_zeros
 from rllib_masked_trading.networks.fused.products import (
     BLOCK,
     TILE_ROWS,
@@ -70,7 +71,7 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
         give_row(passes, r, features, rows[first + r], width)
     for r in range(first + ROWS, min(first + 2 * ROWS, len(rows))):  # for the next block
         for place in range(0, min(width, _AHEAD) + _LINE - 1, _LINE):
-            prefetch(features, rows[r] * width + place)
+            prefetch(features[rows[r]], place)
     forward_inputs(passes, count)
     return count
 

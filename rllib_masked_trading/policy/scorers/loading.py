@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from rllib_masked_trading.errors import UserError
@@ -14,7 +15,8 @@ from rllib_masked_trading.policy.scorers.scoring import Ensemble, Perceptron, Sc
 
 def make_scorer(manifest: Manifest, tensors: Tensors) -> Scorer:
     members = member_tensors(manifest, tensors)
-    if manifest.network.name in ("mlp", *ENCODERS):  # one scorer, which compiled loops can call
+    encoders = () if numba.config.DISABLE_JIT else ENCODERS  # whose vectors Python does not have
+    if manifest.network.name in ("mlp", *encoders):  # one scorer, which compiled loops can call
         each = [make_perceptron(manifest, own) for own in members]
         flat = ("weights", "forecaster_weights", "encoder_weights", "support")
         arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in each]) for n in flat}

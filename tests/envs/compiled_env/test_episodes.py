@@ -2,7 +2,10 @@
 
 import copy
 import math
+import os
 import pickle
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -195,3 +198,30 @@ def test_the_draws_have_their_distributions():
         orders.append(order)
     counts = np.unique(orders, axis=0, return_counts=True)[1]
     assert len(counts) == math.factorial(3) and stats.chisquare(counts).pvalue > 0.01
+
+
+WITHOUT_NUMBA = """
+from tests.envs.compiled_env.couriers import Courier
+from tests.learning.helpers import make_trainer, run, seed
+from rllib_masked_trading.envs.compiled_env.definition import Definition
+from rllib_masked_trading.envs.compiled_env.source import CompiledEnvs
+from rllib_masked_trading.learning.rollout.collector import Collector
+
+for name in ("ppo", "dqn"):
+    for network in ("mlp", "gru"):
+        trainer = make_trainer(21, 7, name=name, network=network, warmup_steps=0, batch_size=16)
+        source = CompiledEnvs(Definition.of(Courier()), 6, seed())
+        run(trainer, Collector(source, trainer.network, 6, 9, seed()), 100)
+        print(trainer.adam.steps > 0)
+"""
+
+
+def test_it_trains_with_numba_turned_off_as_an_error_advises(request):
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_NUMBA],
+        env=os.environ | {"NUMBA_DISABLE_JIT": "1"},
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split() == ["True"] * 4, done.stderr
