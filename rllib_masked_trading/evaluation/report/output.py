@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest import tables
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.report.about import UNKNOWN, Origin, describe
@@ -76,4 +77,9 @@ def write_parquet(path: Path, table: pa.Table | Iterator[pa.Table]) -> None:
 def read_history(path: Path) -> list[dict[str, Any]]:
     """The lines of a result.json, if there is one. A run in progress may have half a line."""
     lines = path.read_text().split("\n")[:-1] if path.is_file() else []
-    return [json.loads(line) for line in lines if line]
+    try:
+        return [json.loads(line) for line in lines if line]
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path} has a line that is damaged, so delete that line: {error.doc!r:.80}"
+        ) from None

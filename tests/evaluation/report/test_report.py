@@ -7,6 +7,7 @@ import pytest
 from rich.console import Console
 
 from rllib_masked_trading import Experiment, backtest
+from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.evaluation.backtest.round_trips import round_trips
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.report.charts import scores_by_setting, thin
@@ -96,6 +97,9 @@ def test_thinning_keeps_the_ends_and_the_extremes():
 def test_half_a_line_of_history_is_passed_over(tmp_path):
     (tmp_path / "result.json").write_text('{"steps": 1}\n{"ste')
     assert read_history(tmp_path / "result.json") == [{"steps": 1}]
+    (tmp_path / "result.json").write_text('{"ste\n{"steps": 2}\n')
+    with pytest.raises(UserError, match="delete that line: '{\"ste'"):
+        read_history(tmp_path / "result.json")
 
 
 def shown(result, folder):
