@@ -34,6 +34,7 @@ from rllib_masked_trading.market.universe import (
 )
 
 EPISODE_LENGTH = 256
+NO_OUTLOOK, NO_VALUES = read_only(np.zeros(0, records.OUTLOOK)), read_only(np.zeros((0, 2, 0)))
 _arrays_of = attrgetter(*MarketArrays._fields)
 
 
@@ -57,8 +58,8 @@ class Market:
     returns: np.ndarray = field(default_factory=records.no_returns)  # for a lone name's risk
     level_weight: float = 1.0  # that is typical of level 1
     # `guide.building.guided` adds these.
-    outlook: np.ndarray = field(default_factory=lambda: np.zeros(0, records.OUTLOOK))
-    values: np.ndarray = field(default_factory=lambda: np.zeros((0, 2, 0)))
+    outlook: np.ndarray = field(default_factory=lambda: NO_OUTLOOK)
+    values: np.ndarray = field(default_factory=lambda: NO_VALUES)
     guide_scale: float = 1.0
     unused_inputs: tuple[int, ...] = ()
 

@@ -161,7 +161,9 @@ def take_in_units(
     accounts: np.ndarray, terms: np.ndarray, rates: np.ndarray, rows: np.ndarray
 ) -> None:
     """The reverse of `contracts`, in place, for accounts at those rows."""
-    if (terms["multiplier"] != 1).any() or (len(rates) and (rates["rate"][rows] != 1).any()):
+    if set(terms["multiplier"].tolist()) != {1} or (
+        len(rates) and (rates["rate"][rows] != 1).any()
+    ):
         multiplier, lot = (term(name, terms, rates, rows) for name in ("multiplier", "lot_size"))
         for name in ("quantity", "bought_today"):
             accounts[name] = whole_if_near(accounts[name] * multiplier, lot * (multiplier != 1))

@@ -74,12 +74,12 @@ def _times_of(bars: Bars, rows: slice) -> Bars:
 def _write_prices(tape: np.ndarray, columns: dict[str, np.ndarray], idle: np.ndarray) -> None:
     for name in ("time", *PRICES, "volume", *FLAGS):
         tape[name] = columns.get(name, True)
-    if "has_open" in columns:
+    if np.count_nonzero(tape["has_open"]) < len(tape):
         np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
     tape["can_trade"] = ~idle
-    for name in ("open", "high", "low") if idle.any() else ():
+    for name in ("open", "high", "low") if np.count_nonzero(idle) else ():
         tape[name][idle] = tape["close"][idle]  # a copied range would set off a trailing stop
-    if MUST_EXIT in columns:
+    if np.count_nonzero(columns.get(MUST_EXIT, ())):
         tape["leave"][columns[MUST_EXIT] != 0] = bits.MUST_EXIT
 
 
@@ -93,8 +93,10 @@ def _write_hours(tape: np.ndarray, bars: Bars, rules: RuleSettings, intervals: n
     ends = begins + lasts
     tape["day"] = day = begins // DAY
     tape["ends_today"] = ends // DAY == day
-    tape["can_trade"] &= _within(begins, rules)
-    tape["can_order"] = _within(ends, rules)
+    tape["can_order"] = True
+    if rules.trading_hours:
+        tape["can_trade"] &= _within(begins, rules.trading_hours)
+        tape["can_order"] = _within(ends, rules.trading_hours)
     if rules.flat_during and not bars.calendars:
         _mark_windows(tape["leave"], begins, ends, rules)
     for calendar, interval, rows in by_calendar(bars, intervals) if rules.flat_during else ():
@@ -115,7 +117,7 @@ def suspended(bars: Bars) -> np.ndarray:
         same[bars.offsets[1:-1]] = False  # a symbol's first
         return same
 
-    if not (same_close := copied("close")).any():
+    if not np.count_nonzero(same_close := copied("close")):
         return same_close
     same_range, idle = copied("high") & copied("low"), bars.volume == 0
     idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
@@ -231,8 +233,6 @@ def find_delistings(
     return Delistings(row[time < limit[row]], time[time < limit[row]])
 
 
-def _within(clock: np.ndarray, rules: RuleSettings) -> np.ndarray | bool:
-    if not rules.trading_hours:
-        return True
-    opens, closes = (minute_of_day(text) * UNITS["m"] for text in rules.trading_hours)
+def _within(clock: np.ndarray, hours: tuple[str, str]) -> np.ndarray:
+    opens, closes = (minute_of_day(text) * UNITS["m"] for text in hours)
     return (clock - opens) % DAY < ((closes - opens) % DAY or DAY)

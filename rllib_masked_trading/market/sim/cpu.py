@@ -8,6 +8,7 @@ import numpy as np
 from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.envs.source import CompiledStep, Source, Step, Windows
 from rllib_masked_trading.errors import IllegalActionError
+from rllib_masked_trading.market.arrays import Book
 from rllib_masked_trading.market.kernel.records import LEVEL
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.rules import hooks
@@ -98,11 +99,15 @@ class Books(Source):
     """
 
     def __init__(
-        self, market: Market, count: int, seed: np.random.SeedSequence | None = None
+        self,
+        market: Market,
+        count: int,
+        seed: np.random.SeedSequence | None = None,
+        state: Book | None = None,
     ) -> None:
         self.market, self.names, self.joint = market, market.names, bool(market.universe)
         self.guided, self.unused_inputs = market.guided, market.unused_inputs
-        self.state, self.all = market.new_books(count, seed), np.ones(count, bool)
+        self.state, self.all = state or market.new_books(count, seed), np.ones(count, bool)
         self.arguments = market.arguments(self.state)
         self._calls_python = bool(market.mask_function or market.reward_function)
 

@@ -5,6 +5,7 @@ Separate accounts are books of one name. Every list and array here has a row for
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -36,7 +37,7 @@ _timestamp = lru_cache(64)(iso_time)  # the names of a request share theirs
 class _Answered(NamedTuple):
     books: Books
     results: list[Result]
-    memory: list[list[float]]
+    memory: np.ndarray
 
 
 def act_many(policy: LoadedPolicy, requests: Iterable[object]) -> list[Result]:
@@ -48,16 +49,19 @@ def act_many(policy: LoadedPolicy, requests: Iterable[object]) -> list[Result]:
 
 def _each_alone(policy: LoadedPolicy, names: Sequence[Name]) -> list[Result]:
     try:
-        return _answer(policy, "account", names).results
+        books, results, _ = _answer(policy, "account", names)
     except InputError as error:  # of the user's mask function: find out whose input it fails on
         return [error] if len(names) == 1 else [_each_alone(policy, [n])[0] for n in names]
+    if len(names) == 1:
+        policy.spare_books.append(books.state)
+    return results
 
 
 def act_book(policy: LoadedPolicy, request: object) -> BookDecision:
     names, skipped = check_book(policy, request)
     books, results, memory = _answer(policy, "book", names)
     now, decisions, state = max(name.window.time[-1] for name in names), {}, {}
-    for name, result, own in zip(names, results, memory, strict=True):
+    for name, result, own in zip(names, results, memory.tolist(), strict=True):
         if isinstance(result, InputError):
             raise result
         if name.window.time[-1] == now:
@@ -112,7 +116,7 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
             assumed=guess.assumed if guess else {},
         )
         results.append(result)
-    return _Answered(books, results, memory.tolist())
+    return _Answered(books, results, memory)
 
 
 def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.ndarray) -> Books:
@@ -122,32 +126,35 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     intervals = np.array([name.window.interval for name in names])
     tape = make_tape(bars, manifest.rules, intervals, manifest.account.traded_prices)
     rates = make_rates(bars, policy.costs, policy.terms, symbols=symbols)
-    accounts = np.array([name.held.account for name in names], ACCOUNT)
-    take_in_units(accounts, policy.terms, rates, rows)
-    if bars.futures:
-        futures = futures_held(accounts, tape, policy.terms, rates, rows)
-        accounts["cash"] -= futures.sum() if manifest.book else futures
     if book := manifest.book:
         if book.max_group is not None:
             book = book.model_copy(update={"groups": {name.symbol: name.group for name in names}})
         named, periods = replace(bars, symbols=symbols), np.stack([rows, rows], 1)
         universe = make_universe(named, periods, intervals, book, manifest.account)
         tape["leave"][rows[[not name.is_member for name in names]]] |= UNIVERSE
-        values = accounts["quantity"] * tape["close"][rows]
-        accounts["others"] = values.sum() - values
-    reconcile(accounts, tape, bars.offsets)
-
     function = policy.mask_function and snapshot.guarded(
         policy.mask_function, {field: at for name in names for field, at in name.lacking.items()}
     )
     arrays = tape, features, policy.levels, policy.terms
     market = Market.of_book(*arrays, universe, function, bars.columns, rates)
-    books = Books(market, len(names) // market.names, None)
-    state = books.state
-    state.rows.ravel()[:], state.accounts.ravel()[:] = rows, accounts
-    state.targets.ravel()[:] = [name.held.target for name in names]
+    spare = None
+    if len(names) == 1 and not universe:
+        with suppress(IndexError):
+            spare = policy.spare_books.pop()
+    books = Books(market, len(names) // market.names, state=spare)
+    state, accounts = books.state, books.state.accounts.ravel()
+    state.rows.ravel()[:] = rows
+    for k, name in enumerate(names):
+        accounts[k], state.targets.flat[k] = name.held.account, name.held.target
+    take_in_units(accounts, policy.terms, rates, rows)
+    if bars.futures:
+        futures = futures_held(accounts, tape, policy.terms, rates, rows)
+        accounts["cash"] -= futures.sum() if universe else futures
     if universe:
         state.episode["row"] = len(universe.times) - 1
+        values = accounts["quantity"] * tape["close"][rows]
+        accounts["others"] = values.sum() - values
+    reconcile(accounts, tape, bars.offsets)
     try:
         books.resume()
     except Exception as error:

@@ -55,11 +55,11 @@ def score(
     legal = books.state.own.reshape(-1, len(books.market.levels)) == 0
     observations = np.empty((len(legal), observation_size), np.float32)
     books.observe(chosen, observations)
-    seen = ~books.state.bars["absent"]
-    if scorer.state_size and (universe := books.market.universe):
-        seen = books.state.rows >= universe.names["first"]
-    scored = (chosen[:, None] & seen).ravel()
-    if scored.all():
+    scored, now = chosen, books.state
+    if universe := books.market.universe:
+        seen = now.rows >= universe.names["first"] if scorer.state_size else ~now.bars["absent"]
+        scored = (chosen[:, None] & seen).ravel()
+    if np.count_nonzero(scored) == len(scored):
         return scorer.values(observations, legal, state)
     values, memory = np.zeros(legal.shape), state[scored]
     values[scored] = scorer.values(observations[scored], legal[scored], memory)

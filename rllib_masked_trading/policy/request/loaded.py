@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.market.arrays import observation_size
+from rllib_masked_trading.market.arrays import Book, observation_size
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.request.freshness import Freshness
@@ -46,6 +46,7 @@ class LoadedPolicy:
                 )
         self._observer = Observer(manifest) if features else None
         self.levels = make_levels(account, rules)
+        self.spare_books: list[Book] = []  # of one account: new ones would add a tenth to `act`
         self.mask_function = None
         if rules.mask_function:
             self.mask_function = import_function(rules.mask_function, "rules.mask_function")
@@ -74,7 +75,7 @@ class LoadedPolicy:
         """What each of those bars must have."""
         return self.observer.reader.columns
 
-    @property
+    @cached_property
     def positions(self) -> tuple[float, ...]:
         """Action i asks for level `positions[i]`."""
         return self.manifest.account.levels

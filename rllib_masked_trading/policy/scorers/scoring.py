@@ -67,7 +67,7 @@ class Perceptron(NamedTuple):
         if self.state_size and state.shape != (len(masks), self.state_size):  # nothing else checks
             raise ValueError(f"a state of shape {state.shape} does not fit the network")
         values, moved = np.empty(masks.shape), np.array(state, np.float32, order="C")
-        _write_all_values(self, observations, masks, moved, self.new_space(), values)
+        _write_all_values(tuple(self), observations, masks, moved, tuple(self.new_space()), values)
         state[:] = moved
         return values
 
@@ -216,13 +216,14 @@ def choose(values: np.ndarray, mask: np.ndarray, temperature: float, scores: np.
 
 @compiled(allocates=False)
 def _write_all_values(
-    scorer: Perceptron,
+    fields: tuple,
     observations: np.ndarray,
     masks: np.ndarray,
     states: np.ndarray,
-    space: Space,
+    room: tuple,
     values: np.ndarray,
 ) -> None:
+    scorer, space = Perceptron(*fields), Space(*room)  # Numba is slower to recognise named tuples
     for i in range(len(masks)):
         write_values(scorer, observations[i], masks[i], states[i], space, values[i])
 
