@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.market import rates
-from rllib_masked_trading.market.kernel import carry, corporate_actions, exits, ledger, records
+from rllib_masked_trading.market.kernel import carry, exits, ledger, records
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 from rllib_masked_trading.market.orders import OWED, Fill, Order
 from rllib_masked_trading.market.partial_fills import near_enough, nearest_level
@@ -84,7 +84,7 @@ def book_open(
     if cash_in_lieu is not None:
         terms = terms.copy()  # type: ignore[attr-defined]
         terms.lot_size = terms.multiplier
-    corporate_actions.restate(account, last, terms, made)
+    carry.restate(account, last, terms, made)
     if cash_in_lieu is not None:
         estimate = made.cash_in_lieu - made.exit_quantity * made.exit_price
         account.cash += float(cash_in_lieu) - estimate

@@ -79,4 +79,5 @@ def resizes(
         return False
     # That rule keeps a level, and the rest of its order only reaches it.
     spared = blocking.MIN_HOLD * same_order
-    return not blocking.order_blocked_by(account, bar, level, True, terms) & ~spared
+    standing = blocking.standing_of(account, bar, terms)
+    return not blocking.blocked_by(account, bar, level, True, terms, standing) & ~spared

@@ -1,4 +1,4 @@
-"""A position meets a new exchange rate, and a future its next contract. Scalar, like the ledger.
+"""Between two bars a position meets a split, a dividend, a new exchange rate or its next contract.
 
 The ledger keeps a future as if it were a share that was paid for, so that equity is always
 cash + quantity × price. Its users' cash is that plus the futures' value. Whatever moves that value
@@ -8,9 +8,9 @@ and is no profit, a roll or an exchange rate, is made good in the ledger's cash.
 import math
 
 from rllib_masked_trading.compiled import inlined, shared
-from rllib_masked_trading.market.kernel.corporate_actions import restate
 from rllib_masked_trading.market.kernel.costs import set_rate
-from rllib_masked_trading.market.kernel.ledger import ROUNDING, trading_cost
+from rllib_masked_trading.market.kernel.exits import CASH_IN_LIEU, write_off
+from rllib_masked_trading.market.kernel.ledger import ROUNDING, floor, trading_cost
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
 
 
@@ -42,7 +42,7 @@ def revalue(account: Account, last: Bar, terms: Terms, fills: Fills) -> None:
 @inlined
 def _converted(quantity: float, change: float, lot: float, terms: Terms) -> float:
     """Whole lots stay whole to the last bit, or a hold would be an order of 1e-13."""
-    lots = float(math.floor(quantity / lot + 0.5)) if lot > 0 else 0.0
+    lots = floor(quantity / lot + 0.5) if lot > 0 else 0.0
     whole = lots != 0 and abs(quantity / lot - lots) < ROUNDING
     return lots * terms.lot_size if whole else quantity * change
 
@@ -56,3 +56,27 @@ def pay_roll(account: Account, last: Bar, terms: Terms, fills: Fills) -> None:
         fills.roll += trading_cost(held, last.close - terms.dividend, terms)
         fills.borrow_cost += fills.roll
         account.cash -= fills.roll
+
+
+@shared
+def restate(account: Account, last: Bar, terms: Terms, fills: Fills) -> None:
+    """Pay the dividend, split the shares, and move the stops as the last close moves. At that
+    restated close the equity is what it was."""
+    held = account.quantity
+    if held == 0 or last.delisted:
+        return
+    price = (last.close - terms.dividend) / terms.split
+    account.entry_price *= price / last.close
+    account.best_price *= price / last.close
+    shares = kept = held * terms.split
+    if terms.split != 1 and terms.lot_size > 0:  # a broker keeps odd lots, but no part of a share
+        unit = min(terms.lot_size, terms.multiplier)
+        kept = math.copysign(floor(abs(shares) / unit + ROUNDING) * unit, held)
+    account.quantity = kept if kept != 0 else shares
+    account.bought_today = min(account.bought_today * terms.split, max(kept, 0.0))
+    fills.dividend += held * terms.dividend
+    fills.split_quantity += account.quantity - held
+    fills.cash_in_lieu = (shares - account.quantity) * price
+    account.cash += held * terms.dividend + fills.cash_in_lieu
+    if kept == 0:
+        write_off(account, price, CASH_IN_LIEU, fills)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled import inlined, replaced_on_cpu
 from rllib_masked_trading.compiled.hints import rarely
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.market.kernel.costs import tiered_price_and_fee, tiered_quantity
@@ -85,10 +85,15 @@ def quantity_of_weight(
     return weight * max(equity + cost * held, 0.0) / ((1 + weight * cost) * price)
 
 
+@replaced_on_cpu(lambda value: np.floor(value))  # which makes no integer on the way
+def floor(value: float) -> float:
+    return float(math.floor(value))
+
+
 @inlined
 def whole_lots(quantity: float, terms: Terms) -> float:
-    if rarely(terms.lot_size > 0):
-        lots = float(math.floor(abs(quantity) / terms.lot_size + ROUNDING))
+    if terms.lot_size > 0:
+        lots = floor(abs(quantity) / terms.lot_size + ROUNDING)
         quantity = math.copysign(lots * terms.lot_size, quantity)
     return quantity
 

@@ -1,6 +1,9 @@
 """Which rules block a level: the one source of every mask. Scalar Python, like the ledger."""
 
+from typing import NamedTuple
+
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.hints import rarely
 from rllib_masked_trading.market.kernel import exits
 from rllib_masked_trading.market.kernel.ledger import (
     ROUNDING,
@@ -54,73 +57,69 @@ def rule_names(bits: int) -> list[str]:
     return [name for bit, name in enumerate(RULES) if bits >> bit & 1]
 
 
-@inlined
-def blocked_by(account: Account, bar: Bar, level: Level, terms: Terms, any_size: bool) -> int:
-    """The rules, as bits, that block an order for `level` at this bar's close. 0 means legal.
+class Standing(NamedTuple):
+    """The rules, as bits, that bind an account at a close whichever level it asks for."""
 
-    Where the account `may_trade_any_size`, the order need not be sized, which is most of the work.
-    """
-    ordered = level.value != account.level
-    if any_size:
-        return ordered * _any_size_rules(account, level, terms)
-    return order_blocked_by(account, bar, level, ordered, terms)
+    on_staying: int  # in its position, or any part of it
+    on_orders: int
+    on_entries: int  # orders that are no exit
+    any_size: bool  # no other rule can bind but a level's own, so no order need be sized
 
 
 @inlined
-def may_trade_any_size(account: Account, bar: Bar, terms: Terms) -> bool:
-    """Whether no rule that reads an order's size or side can bind at this close."""
-    if terms.has_limits > 0 or bar.leave or account.exit_due:
-        return False
-    # Only the cost of closing the present position could leave nothing for the next.
-    least = max(terms.least_equity, 2 * trading_cost(-account.quantity, bar.close, terms))
-    is_open = bar.can_order & bar.can_buy & bar.can_sell & bar.can_short
-    return is_open & (equity_at(account, bar.close) > least)
-
-
-@inlined
-def _any_size_rules(account: Account, level: Level, terms: Terms) -> int:
-    locked = (account.level != 0) & (account.bars_held < terms.min_hold_bars)
-    return MIN_HOLD * locked | not_on_offer(level, terms)
-
-
-@inlined
-def order_blocked_by(account: Account, bar: Bar, level: Level, ordered: bool, terms: Terms) -> int:
-    """The same, where the present level too can be `ordered`, to resize its position."""
-    target = level.value
-    # Where the exchange forbids leaving, the hold stays legal.
+def standing_of(account: Account, bar: Bar, terms: Terms) -> Standing:
     leave = int(bar.leave) & WANT_FLAT
     leave |= FLAT_DURING * (account.exit_due == exits.FLAT_DURING)
     leave |= MUST_EXIT * (account.exit_due == exits.MUST_EXIT)
+    # Where the exchange forbids leaving, the hold stays legal.
     leaving = leave != 0 and account.quantity != 0
     leaving = leaving and not exchange_rules(account, bar, 0.0, terms)
+    locked = (account.level != 0) & (account.bars_held < terms.min_hold_bars)
+    equity, any_size = equity_at(account, bar.close), False
+    entries = leave | EXIT_DUE * (account.exit_due != 0)
+    entries |= AFFORDABILITY * (equity <= terms.least_equity)
+    if terms.has_limits > 0:
+        entries |= COOLDOWN * (account.cooldown > 0)
+        entries |= daily_rules(account, account.day_loss, terms) * bar.ends_today
+        entries |= DRAWDOWN * (account.max_drawdown >= terms.max_drawdown)
+    elif not (entries or bar.leave):
+        # Only the cost of closing the present position could leave nothing for the next.
+        any_size = equity > 2 * trading_cost(-account.quantity, bar.close, terms)
+        any_size &= bar.can_order & bar.can_buy & bar.can_sell & bar.can_short
+    return Standing(leave * leaving, MIN_HOLD * locked, entries, any_size)
+
+
+@inlined
+def blocked_by(
+    account: Account, bar: Bar, level: Level, ordered: bool, terms: Terms, standing: Standing
+) -> int:
+    """The rules, as bits, that block `level` at this bar's close. 0 means legal. The present level
+    is a hold, unless it is `ordered` to resize its position."""
+    target, bits = level.value, standing.on_orders | not_on_offer(level, terms)
+    if standing.any_size:
+        return bits * ordered
     if not ordered:
-        return leave * leaving
-    if target == 0 and leaving:
+        return standing.on_staying
+    if target == 0 and standing.on_staying:
         return 0
     quantity = sized_quantity(account, bar.close, target, terms)
     traded = quantity - account.quantity
-    bits = _any_size_rules(account, level, terms) | exchange_rules(account, bar, quantity, terms)
+    bits |= exchange_rules(account, bar, quantity, terms)
     if is_exit(account, target, quantity):
         # Exits stay open. One to a larger level needs that level, and has a smaller one instead.
         if terms.has_limits > 0 and abs(target) > abs(account.level):
             bits |= level_rules(account.level, level, terms)
-        return bits | leave * leaving
+        return bits | standing.on_staying
 
-    bits |= leave | FLAT_DURING * (bar.leave & NO_BUY_AFTER != 0 and quantity > 0)
-    bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
-    nothing = quantity == 0 and terms.level_weight > 0
-    bits |= AFFORDABILITY * (nothing or equity_at(account, bar.close) <= terms.least_equity)
-    bits |= EXIT_DUE * (account.exit_due != 0)
+    bits |= standing.on_entries | AFFORDABILITY * (quantity == 0 and terms.level_weight > 0)
+    if rarely(bar.leave & NO_BUY_AFTER != 0 or not bar.can_short):
+        bits |= FLAT_DURING * (bar.leave & NO_BUY_AFTER != 0 and quantity > 0)
+        bits |= CAN_SHORT * (quantity < 0 and traded < 0 and not bar.can_short)
     if terms.has_limits == 0:
         return bits
-    bits |= level_rules(account.level, level, terms) | size_rules(
-        traded, bar.close, bar.volume, terms
-    )
-    bits |= LOT * (terms.lot_size > 0 and (traded == 0 or quantity == 0))
-    bits |= COOLDOWN * (account.cooldown > 0)
-    if bar.ends_today:
-        bits |= daily_rules(account, account.day_loss, terms)
-    return bits | DRAWDOWN * (account.max_drawdown >= terms.max_drawdown)
+    bits |= level_rules(account.level, level, terms)
+    bits |= size_rules(traded, bar.close, bar.volume, terms)
+    return bits | LOT * (terms.lot_size > 0 and (traded == 0 or quantity == 0))
 
 
 @inlined
@@ -159,8 +158,10 @@ def exchange_rules(account: Account, bar: Bar, quantity: float, terms: Terms) ->
     bits = HOURS * (not bar.can_order)
     if terms.t_plus_one > 0 and bar.ends_today:
         bits |= T_PLUS_ONE * sells_todays_purchase(account, quantity)
-    bits |= CAN_BUY * (quantity > account.quantity and not bar.can_buy)
-    return bits | CAN_SELL * (quantity < account.quantity and not bar.can_sell)
+    if rarely(not (bar.can_buy & bar.can_sell)):
+        bits |= CAN_BUY * (quantity > account.quantity and not bar.can_buy)
+        bits |= CAN_SELL * (quantity < account.quantity and not bar.can_sell)
+    return bits
 
 
 @inlined
@@ -180,11 +181,14 @@ def daily_rules(account: Account, day_loss: float, terms: Terms) -> int:
 @inlined
 def not_on_offer(level: Level, terms: Terms) -> int:
     """It is only other symbols' level, or there is too little volatility to size it by."""
+    weight = abs(level.value) * terms.level_weight
+    is_sized = terms.level_weight != 0 and weight <= MAX_LEVERAGE
+    if is_sized and not rarely(terms.barred_low | terms.barred_high != 0):
+        return 0
     word, bit = terms.barred_low, int(level.bit)
     if bit >= WORD:
         word, bit = terms.barred_high, bit - WORD
-    weight = abs(level.value) * terms.level_weight
-    unsized = (level.value != 0) & ((weight == 0) | (weight > MAX_LEVERAGE))
+    unsized = level.value != 0 and not is_sized
     return POSITIONS * (word >> bit & 1) | UNSIZED * unsized
 
 

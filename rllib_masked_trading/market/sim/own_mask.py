@@ -28,15 +28,16 @@ def write_own_of(book: Book, market: MarketArrays, universe: Universe | None, k:
         bar_of(book, market, universe, k),
         terms_in(book, market, k),
     )
-    any_size = blocking.may_trade_any_size(account, bar, terms)
+    standing = blocking.standing_of(account, bar, terms)
     for action in range(len(market.levels)):
         level = level_of(book, k, action)
         if universe is not None and bar.absent:
             bits = blocking.NO_BAR * (level.value != book.targets[k])
         else:
-            bits = blocking.blocked_by(account, bar, level, terms, any_size)
+            ordered = level.value != account.level
+            bits = blocking.blocked_by(account, bar, level, ordered, terms, standing)
             if universe is not None and level.value != 0 and _too_new(book, universe, k):
-                bits |= blocking.VOLATILITY * (level.value != account.level)
+                bits |= blocking.VOLATILITY * ordered
         book.own[k, action] = bits
 
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from rllib_masked_trading.market.kernel import records
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
-from rllib_masked_trading.market.rules.blocking import blocked_by, may_trade_any_size
+from rllib_masked_trading.market.rules.blocking import blocked_by, standing_of
 from rllib_masked_trading.market.settings import AccountSettings, RuleSettings
 
 COSTS = [
@@ -27,9 +27,10 @@ def test_a_mask_is_the_same_where_its_orders_are_not_sized():
                 account.quantity = account.bought_today = account.level * rng.uniform(1, 50)
                 account.cash = 10 ** rng.uniform(0, 5) - 100 * account.quantity  # often near ruin
                 account.exit_due = rng.random() < 0.05
-                if may_trade_any_size(account, bar, terms):
+                if (standing := standing_of(account, bar, terms)).any_size:
+                    sized = standing._replace(any_size=False)
                     skipped += 1
                     for level in levels:
-                        given = account, bar, level, terms
-                        assert blocked_by(*given, True) == blocked_by(*given, False)
+                        given = account, bar, level, level.value != account.level, terms
+                        assert blocked_by(*given, standing) == blocked_by(*given, sized)
     assert 200 < skipped < 700
