@@ -45,13 +45,13 @@ class Market:
     spans: np.ndarray
     levels: np.ndarray
     terms: np.ndarray
-    window: int
-    episode_length: int  # 0 runs each episode through a whole span
-    horizon: int  # of the forecaster's label; 0 for none
-    reward_scale: float
-    mask_function: Hook | None
-    reward_function: Hook | None
-    columns: dict[str, np.ndarray]  # for those two functions
+    window: int = 0
+    episode_length: int = 0  # 0 runs each episode through a whole span
+    horizon: int = 0  # of the forecaster's label; 0 for none
+    reward_scale: float = 1
+    mask_function: Hook | None = None
+    reward_function: Hook | None = None
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # for those two functions
     universe: Universe | None = None  # of a book, whose one span is then of `universe.times`
     symbols: tuple[str, ...] = ()  # a book's names
     rates: np.ndarray = field(default_factory=records.no_rates)
@@ -128,21 +128,13 @@ class Market:
         universe: Universe | None,
         mask_function: Hook | None,
         columns: dict[str, np.ndarray],
-        rates: np.ndarray | None = None,
+        rates: np.ndarray,
     ) -> Self:
         """For deciding, not learning: one episode through the whole timeline, with no reward."""
         spans = _one_span(len(universe.times if universe else tape))
+        arrays = tape, features, spans, levels, terms
         return cls(
-            *(tape, features, spans, levels, terms),
-            window=0,
-            episode_length=0,
-            horizon=0,
-            reward_scale=1,
-            mask_function=mask_function,
-            reward_function=None,
-            columns=columns,
-            rates=records.no_rates() if rates is None else rates,
-            universe=universe,
+            *arrays, mask_function=mask_function, columns=columns, rates=rates, universe=universe
         )
 
     def __deepcopy__(self, memo: dict) -> Self:

@@ -38,7 +38,7 @@ def make_rates(
     if not (account.by_symbol or by_bar or account.future or account.is_foreign):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
-    rates["terms"] = own_terms(account, symbols or bars.symbols).repeat(np.diff(bars.offsets))
+    rates["terms"] = bars.by_row(own_terms(account, symbols or bars.symbols))
     for name in (*PER_SHARE, "impact", "short_rate"):
         rates[name] = terms[name][rates["terms"]]
     if account.borrow_column:
@@ -77,10 +77,9 @@ def _check_lots(bars: Bars, account: AccountSettings, terms: np.ndarray) -> None
         return
     for row in np.flatnonzero(find_actions(bars)[0] != 1)[:1] if terms["lot_size"].any() else ():
         raise UserError(
-            f"{bars.symbols[np.searchsorted(bars.offsets, row, 'right') - 1]} split on "
-            f"{iso_time(bars.time[row + 1])[:10]}, so lot_size has two meanings. Set "
-            "account.traded_prices to true for lots of the shares that were traded, or to false "
-            "for lots of adjusted shares"
+            f"{bars.symbol_at(row)} split on {iso_time(bars.time[row + 1])[:10]}, so lot_size has "
+            "two meanings. Set account.traded_prices to true for lots of the shares that were "
+            "traded, or to false for lots of adjusted shares"
         )
 
 

@@ -24,8 +24,7 @@ def level_weights(
 
         target_volatility / √(bars_per_year × variance)
     """
-    each = [_target_per_bar(account, symbol) for symbol in symbols or bars.symbols]
-    target = np.repeat(each, np.diff(bars.offsets))
+    target = bars.by_row([_target_per_bar(account, symbol) for symbol in symbols or bars.symbols])
     returns = past_returns(bars, account.volatility_bars)
     volatility = np.sqrt(returns["variance"]) * (returns["count"] == account.volatility_bars)
     return np.where(target > 0, rolling.ratio(target, volatility), 1.0)

@@ -88,7 +88,7 @@ def _write_hours(tape: np.ndarray, bars: Bars, rules: RuleSettings, intervals: n
     opens, closes = bar_hours(bars, intervals)
     begins, lasts = wall_clock(opens, rules.timezone), closes - opens
     if bars.calendars:  # the order after a daily bar is for another day, however soon that closes
-        whole = intervals.repeat(np.diff(bars.offsets))
+        whole = bars.by_row(intervals)
         lasts = np.where(whole < DAY, lasts, whole)
     ends = begins + lasts
     tape["day"] = day = begins // DAY
@@ -120,7 +120,7 @@ def suspended(bars: Bars) -> np.ndarray:
     if not np.count_nonzero(same_close := copied("close")):
         return same_close
     same_range, idle = copied("high") & copied("low"), bars.volume == 0
-    idle &= np.logical_or.reduceat(~idle, bars.offsets[:-1]).repeat(np.diff(bars.offsets))
+    idle &= bars.by_row(np.logical_or.reduceat(~idle, bars.offsets[:-1]))
     filled_forward = same_range & copied("open") & copied("volume") & (bars.open != bars.close)
     return same_close & (filled_forward | (idle & ((bars.high == bars.low) | same_range)))
 
@@ -221,7 +221,7 @@ def find_delistings(
     last_rows = periods[periods[:, 0] >= 0, 1]
     until = bars.time[last_rows].max()
     waits = intervals + round(account.delist_after_days * DAY)
-    earliest = bars.time + np.repeat(waits, np.diff(bars.offsets))
+    earliest = bars.time + bars.by_row(waits)
     # The symbol's own next bar, or the first moment after the period.
     limit = np.append(np.where(within_symbol(bars.offsets), bars.time[1:], until + 1), until + 1)
     np.minimum(limit, until + 1, out=limit)

@@ -71,7 +71,7 @@ def find_groups(bars: Bars, book: BookSettings) -> tuple[list[str], np.ndarray]:
     if book.groups:
         names = sorted(set(book.groups.values()))
         code = {symbol: 1 + names.index(name) for symbol, name in book.groups.items()}
-        group = np.repeat([code.get(symbol, 0) for symbol in bars.symbols], np.diff(bars.offsets))
+        group = bars.by_row([code.get(symbol, 0) for symbol in bars.symbols])
     else:
         names, group = list(bars.sectors), np.zeros(0) if bars.sector is None else bars.sector
     if len(names) > MAX_GROUPS:
@@ -100,7 +100,7 @@ def check_book(bars: Bars, book: BookSettings, levels: Sequence[float], in_turn:
                 f"their groups are {', '.join(filled)[:300] or 'none'}"
             )
     if members[0]:
-        symbol = bars.symbols[np.searchsorted(bars.offsets, np.argmin(group), "right") - 1]
+        symbol = bars.symbol_at(np.argmin(group))
         raise UserError(
             f"{symbol} is in no group, so book.max_group would not bind it; give it one in "
             f"{'book.groups' if book.groups else 'the `sector` column, on every bar'}"

@@ -92,7 +92,7 @@ def test_in_a_book_it_counts_little_on_what_all_names_share():
 def test_checkpoints_are_scored_less_the_risk_that_they_took():
     sections = {"data": {"source": "synthetic:random-walk?bars=2000", "window": 1}}
     policy, dataset = random_policy(sections, seed=1)
-    (plain, returns), (averse, _) = (
+    (plain, returns, _), (averse, *_) = (
         MarketTask(Experiment(**sections, reward={"risk_aversion": n}), dataset).validate(policy)
         for n in (0, 8)
     )
