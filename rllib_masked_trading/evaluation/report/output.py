@@ -80,6 +80,4 @@ def read_history(path: Path) -> list[dict[str, Any]]:
     try:
         return [json.loads(line) for line in lines if line]
     except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path} has a line that is damaged, so delete that line: {error.doc!r:.80}"
-        ) from None
+        raise UserError(f"{path} is damaged; delete its line {error.doc!r:.80}") from None

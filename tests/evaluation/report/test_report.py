@@ -98,7 +98,7 @@ def test_half_a_line_of_history_is_passed_over(tmp_path):
     (tmp_path / "result.json").write_text('{"steps": 1}\n{"ste')
     assert read_history(tmp_path / "result.json") == [{"steps": 1}]
     (tmp_path / "result.json").write_text('{"ste\n{"steps": 2}\n')
-    with pytest.raises(UserError, match="delete that line: '{\"ste'"):
+    with pytest.raises(UserError, match=r"delete its line '\{.ste'"):
         read_history(tmp_path / "result.json")
 
 
