@@ -9,9 +9,11 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain
 
 import numpy as np
+import psutil
 
 from benchmarks.common import table
 from rllib_masked_trading import Callback, Experiment, train
@@ -47,6 +49,18 @@ def command(overrides, pipe):
         train(BASE, out, overrides=overrides, callbacks=[Turns(pipe)])
 
 
+@contextmanager
+def suspended(commands):
+    """An idle Ray takes a twentieth of a core, which no other side should have to pay."""
+    parents = [psutil.Process(command.pid) for command in commands]
+    with ExitStack() as stack:
+        for process in chain(*([parent, *parent.children(recursive=True)] for parent in parents)):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(process.resume)
+        yield
+
+
 def compare(name, options):
     settings, key, rows = WORKS[name]
     sides = {
@@ -55,12 +69,13 @@ def compare(name, options):
     }
     if not options.quick:
         sides[f"two workers, {rows:,} rows a gradient step"] = [{key: rows, "run.workers": 2}]
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    context, pipes, commands = multiprocessing.get_context("spawn"), {}, {}
     for side, runs in sides.items():
         for overrides in runs:
             ours, theirs = context.Pipe()
-            processes.append(context.Process(target=command, args=(settings | overrides, theirs)))
-            processes[-1].start()
+            process = context.Process(target=command, args=(settings | overrides, theirs))
+            process.start()
+            commands.setdefault(side, []).append(process)
             theirs.close()
             pipes.setdefault(side, []).append(ours)
     every = [pipe for own in pipes.values() for pipe in own]
@@ -70,12 +85,13 @@ def compare(name, options):
     rates = {side: [] for side in sides}
     for _ in range(options.turns + 1):
         for side, own in pipes.items():
-            for pipe in own:
-                pipe.send(options.seconds)
-            rates[side].append(sum(pipe.recv() for pipe in own))
+            with suspended(p for other in sides if other != side for p in commands[other]):
+                for pipe in own:
+                    pipe.send(options.seconds)
+                rates[side].append(sum(pipe.recv() for pipe in own))
     for pipe in every:
         pipe.send(None)
-    for process in processes:
+    for process in chain(*commands.values()):
         process.join()
     medians = {side: statistics.median(values[1:]) for side, values in rates.items()}
     whole = medians["two unrelated runs"]
