@@ -102,7 +102,7 @@ def compare(name, options):
 def _traced(worker, updates):
     """`[updates, exchanges]` of the seconds of work before each exchange; and its bytes."""
     peers, works, sizes = worker.learner.peers, [], []
-    reduce, ended = peers._on_host, time.perf_counter()
+    reduce, ended = peers.reduce, time.perf_counter()
 
     def timed(values, *args, **kwargs):
         nonlocal ended
@@ -111,10 +111,10 @@ def _traced(worker, updates):
         reduce(values, *args, **kwargs)
         ended = time.perf_counter()
 
-    peers._on_host = timed
+    peers.reduce = timed
     for _ in range(updates):
         worker.advance(0)
-    del peers._on_host
+    del peers.reduce
     return np.reshape(works, (updates, -1)), sizes[: len(sizes) // updates]
 
 

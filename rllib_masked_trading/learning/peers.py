@@ -1,6 +1,6 @@
 """What learners tell each other, so that together they make the update that one would."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -11,7 +11,6 @@ from rllib_masked_trading.compiled import compiled
 from rllib_masked_trading.networks import devices
 
 Reduction = Literal["sum", "max"]
-Meanwhile = Callable[[], None] | None
 
 
 class PeersLost(Exception):
@@ -31,13 +30,6 @@ class Peers:
     def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
         """In place. Unless `urgent`, a device may do it later, in its turn."""
 
-    def offer(self, values: np.ndarray) -> None:
-        """Start to send what `add_up` will be given next, without waiting."""
-
-    def add_up(self, values: np.ndarray) -> None:
-        """`reduce` to the sum, for an array."""
-        self.reduce(torch.from_numpy(values), "sum")
-
     def sum(self, values: Tensor) -> Tensor:
         return self._reduced(values, "sum")
 
@@ -52,10 +44,7 @@ class Peers:
         return number if self.count == 1 else int(self.totals([number])[0])
 
     def totals(self, numbers: Sequence[float]) -> list[float]:
-        if self.device.type == "cpu":
-            self.add_up(array := np.array(numbers, float))
-            return array.tolist()
-        message = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        message = torch.from_numpy(np.array(numbers, float)).to(self.device)
         self.reduce(message, "sum")
         return message.tolist()
 
@@ -63,29 +52,21 @@ class Peers:
         """This learner's part of so many rows, and at least one."""
         return max((rows + self.count - 1 - self.rank) // self.count, 1)
 
-    def average(
-        self, gradient: Tensor, rows: int | Tensor, scale: float = 1, meanwhile: Meanwhile = None
-    ) -> None:
+    def average(self, gradient: Tensor, rows: int | Tensor, scale: float = 1) -> None:
         """Turn the mean over this learner's `rows` into the mean over the rows of all, in place.
 
         If the rows' weights were divided by the largest of them, give that as `scale`, and they
-        come out divided by the largest of all. Work done `meanwhile` fills the wait.
+        come out divided by the largest of all.
         """
-        size, on_host = gradient.numel(), self.count > 1 and devices.compiles(gradient)
-        if on_host:  # torch's calls would take longer than the exchange
+        if self.count == 1:
+            return
+        size = gradient.numel()
+        if devices.compiles(gradient):  # torch's calls would take longer than the exchange
             own, parts = gradient.numpy(), np.empty(size + 1 + self.count, np.float32)
             _pack(own, parts, float(rows), float(scale), self.rank)
-            self.offer(parts)
-        if meanwhile:
-            meanwhile()
-        if on_host:
-            self.add_up(parts)
+            self.reduce(torch.from_numpy(parts), "sum")
             _unpack(own, parts)
-        elif self.count > 1:
-            self._average_on_device(gradient, rows, scale)
-
-    def _average_on_device(self, gradient: Tensor, rows: int | Tensor, scale: float) -> None:
-        size = gradient.numel()
+            return
         message = gradient.new_zeros(size + 1 + self.count)
         message[:size] = gradient * (rows * scale)
         message[size], message[size + 1 + self.rank] = rows, scale

@@ -15,7 +15,7 @@ from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.graphs import graphs_for
 from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
-from rllib_masked_trading.learning.peers import ALONE, Meanwhile, Peers, PeersLost
+from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
 from rllib_masked_trading.learning.reward_clamp import RewardClamp
 from rllib_masked_trading.learning.rollout.batch import Column, Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
@@ -198,16 +198,10 @@ class Trainer(ABC):
         return self._kept or live
 
     def descend(
-        self,
-        adam: Adam,
-        lr: float,
-        *towers: Tower,
-        rows: int | Tensor,
-        scale: float = 1,
-        meanwhile: Meanwhile = None,
+        self, adam: Adam, lr: float, *towers: Tower, rows: int | Tensor, scale: float = 1
     ) -> None:
-        """One step, from the gradient of a mean over `rows`. See `Peers.average` for the rest."""
-        self.peers.average(adam.gradient, rows, scale, meanwhile)
+        """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
+        self.peers.average(adam.gradient, rows, scale)
         rate = adam.step(lr)
         decay = self.settings.input_decay * (DECAY_SHARE if self.guided else 1)
         for tower in towers:
@@ -254,9 +248,8 @@ class Trainer(ABC):
 
     def _share_buffers(self) -> None:
         """Such as batch statistics, which follow each learner's own rows. As in torch's DDP."""
-        shares = self.peers.count > 1 and not isinstance(self.network.actor, Perceptron)
-        for tower in (self.network.actor, self.network.critic) if shares else ():
-            for buffer in tower.buffers() if tower else ():
+        for tower in (self.network.actor, self.network.critic):
+            for buffer in tower.buffers() if tower and self.peers.count > 1 else ():
                 buffer.copy_(self.peers.first(buffer))
 
     def _drain(self) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from rllib_masked_trading.learning.dqn import loss as q_loss
 from rllib_masked_trading.learning.dqn.fused import Switches, q_gradient
-from rllib_masked_trading.learning.dqn.replay_buffer import Draw, Replay, Unrolled, single_steps
+from rllib_masked_trading.learning.dqn.replay_buffer import Replay, Unrolled, single_steps
 from rllib_masked_trading.learning.dqn.transitions import Transitions
 from rllib_masked_trading.learning.guidance import guide_policy, q_guidance
 from rllib_masked_trading.learning.optimizer import epsilon
@@ -70,7 +69,7 @@ class DQNTrainer(Trainer):
         super().schedule(steps, sampled)
         if self.replay.on_device:
             self.replay.beta.set(self.beta)
-        self._replaced: list[Column] = []  # of each step, its rows and then their priorities
+        self._replaced: list[tuple[Column, Column]] = []  # rows, and their priorities
 
     def update(
         self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None
@@ -105,39 +104,27 @@ class DQNTrainer(Trainer):
             sample, count = replay.sample_sequences, -(-count // settings.sequence_length)
         self._steps_due += sampled * settings.replay_ratio / settings.batch_size
 
-        ahead: list[Draw] = []
-
-        def step(replaced: list[Column]) -> list[Column]:
-            """Adds the rows whose priorities it `replaced`, and what those were."""
-            draw = ahead.pop() if ahead else sample(count, self.beta)
-
-            def refresh(td_errors: Column) -> None:
-                if replay.priorities:
-                    replaced.extend((draw.rows, replay.priorities.values[draw.rows]))
-                    replay.priorities.update(draw.rows, td_errors)
-                if self._steps_due >= 1 and self.peers.count > 1:
-                    ahead.append(sample(count, self.beta))
-
-            self.gradient_step(draw.transitions, draw.weights, draw.unrolled, draw.scale, refresh)
-            return replaced
+        def step() -> tuple[Column, ...]:
+            """Returns the rows whose priorities it replaced, and what those were."""
+            draw = sample(count, self.beta)
+            td_errors = self.gradient_step(
+                draw.transitions, draw.weights, draw.unrolled, draw.scale
+            )
+            if not replay.priorities:
+                return ()
+            replaced = replay.priorities.values[draw.rows]
+            replay.priorities.update(draw.rows, td_errors)
+            return draw.rows, replaced
 
         while self._steps_due >= 1:
             self._steps_due -= 1
-            if self.graphs:
-                self._replaced += self.in_a_graph(replay.table is None, lambda: step([]))
-            else:
-                step(self._replaced)
+            replaced = self.in_a_graph(replay.table is None, step) if self.graphs else step()
+            self._replaced += [(replaced[0], replaced[1])] if replaced else []
 
     def gradient_step(
-        self,
-        batch: Transitions,
-        weight: Column,
-        unrolled: Unrolled | None = None,
-        scale: Any = 1,
-        refresh: Callable[[Column], None] | None = None,
+        self, batch: Transitions, weight: Column, unrolled: Unrolled | None = None, scale: Any = 1
     ) -> Column:
-        """Takes arrays or tensors, as replay holds them, and returns the TD errors in kind.
-        `refresh` gets them sooner, while the gradient travels to any other learners."""
+        """Takes arrays or tensors, as replay holds them, and returns the TD errors in kind."""
         network, adam = self.network, self.adam
         online, target = network.actor, self._target
         if self._noisy:
@@ -149,10 +136,7 @@ class DQNTrainer(Trainer):
             td_errors, metrics = self._gradient(online, target, batch, weight, unrolled)
         if self._noisy:
             self._noisy[0].backward()
-        meanwhile = partial(refresh, td_errors) if refresh else None
-        self.descend(
-            adam, self.lr, network.actor, rows=len(weight), scale=scale, meanwhile=meanwhile
-        )
+        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
         adam.pull(network.target, self.settings.tau)
 
         self.log(metrics)
@@ -233,8 +217,7 @@ class DQNTrainer(Trainer):
             undo_the_rest()
             self._steps_due = steps_due
             if self.replay.priorities:
-                rows, values = self._replaced[::2], self._replaced[1::2]
-                self.replay.priorities.restore(list(zip(rows, values, strict=True)))
+                self.replay.priorities.restore(self._replaced)
 
         return undo
 

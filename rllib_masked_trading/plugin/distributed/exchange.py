@@ -10,7 +10,6 @@ members (see `rendezvous`). Whole GPUs use NCCL.
 
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,23 +59,6 @@ class Exchange(Peers):
                 self._nccl = nccl_group(self.gather, *own)
         except (RuntimeError, OSError) as error:
             self.give_up()
-            raise PeersLost(str(error)) from None
-
-    def offer(self, values: np.ndarray) -> None:
-        rank, paired = self.rank, _paired(self.count)
-        if self._given_up:
-            return
-        if rank >= paired:
-            self.links[rank - paired].offer(values)
-        elif rank + paired >= self.count and values.nbytes <= SHORT_BYTES:  # it begins with a swap
-            self.links[rank ^ 1].offer(values)
-
-    def add_up(self, values: np.ndarray) -> None:
-        if self._given_up:
-            raise PeersLost("the group was abandoned")
-        try:
-            self._on_host(values, "sum")
-        except OSError as error:
             raise PeersLost(str(error)) from None
 
     def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
@@ -160,7 +142,6 @@ def _paired(count: int) -> int:
     return 1 << (count.bit_length() - 1)
 
 
-@cache
 def _pairs(rank: int, paired: int) -> list[int]:
     return [rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)]
 

@@ -28,21 +28,10 @@ class Link:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._poll = select.poll()
         self._socket, self._timeout_ms = connection, timeout // timedelta(milliseconds=1)
-        self._offered = 0  # bytes
-
-    def offer(self, send: np.ndarray) -> None:
-        """Send as much of the next swap's array as needs no waiting."""
-        with suppress(OSError):  # the swap meets any fault again
-            self._offered = self._socket.send(_bytes(send).data)
-
-    def _unsent(self, send: np.ndarray | None) -> np.ndarray:
-        offered, self._offered = self._offered, 0
-        return _bytes(send)[offered:]
 
     def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
         """Both at once, since each end may have more to send than the socket holds."""
-        out, into = self._unsent(send), _bytes(receive)
-        awake_until = time.monotonic() + POLL_SECONDS
+        out, into, awake_until = _bytes(send), _bytes(receive), time.monotonic() + POLL_SECONDS
         while len(out) or len(into):
             wanted = select.POLLOUT * bool(len(out)) | select.POLLIN * bool(len(into))
             if (ready := self._wait(wanted, awake_until)) & ~select.POLLIN and len(out):
@@ -79,11 +68,8 @@ class MemoryLink(Link):
         self._rings = ring_pair(connection)
         self._poll.register(connection, select.POLLIN)
 
-    def offer(self, send: np.ndarray) -> None:
-        self._offered, _ = move(*self._rings, _bytes(send), _NOTHING)
-
     def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
-        out, into, since, closed = self._unsent(send), _bytes(receive), 0.0, False
+        out, into, since, closed = _bytes(send), _bytes(receive), 0.0, False
         while (moved := move(*self._rings, out, into)) != (len(out), len(into)):
             if moved != (0, 0) or not since:
                 out, into, since = out[moved[0] :], into[moved[1] :], time.monotonic()

@@ -64,21 +64,6 @@ def test_all_get_the_same_sum_and_maximum_to_the_bit(count, size, pool, host_of)
     assert all(each.equal(values.amax(0)) for each in pool.map(Exchange.max, members, values))
 
 
-@pytest.mark.parametrize("size", [5, CAPACITY // 4 + 9, SHORT_BYTES // 4 - 9, SHORT_BYTES])
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_gradients_are_averaged_whole_while_other_work_goes_on(count, size, pool, host_of):
-    values = torch.randn(count, size, generator=torch.Generator().manual_seed(0))
-    members, expected, worked = group_of(count, pool, host_of), values.mean(0), []
-
-    def average(member, gradient):
-        for _ in range(2):
-            member.average(gradient, 7, meanwhile=lambda: worked.append(member.rank))
-
-    list(pool.map(average, members, values))
-    torch.testing.assert_close(values, expected.expand(count, size))
-    assert sorted(worked) == sorted(2 * list(range(count)))
-
-
 def test_messages_of_any_length_arrive_whole_one_after_another(pool, host_of):
     """Their ends fall all over a ring, and one member runs ahead where it only sends."""
     first, second = (each.links[1 - each.rank] for each in group_of(2, pool, host_of))
