@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
 	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 OUTER := audit cluster evaluation/report evaluation/statistics formats plugin workflows
 LOWEST ?= .venv/lowest
-SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/saved/test_export.py \
+SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/test_export.py \
 	tests/gpu/test_without_one.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
 .PHONY: demo setup docs lint check quick test lowest lowest-setup bench-setup plotly

@@ -109,8 +109,8 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a policy's network as ONNX, with the mask as an input."""
+    from rllib_masked_trading.policy.export import export_onnx
     from rllib_masked_trading.policy.policy import Policy
-    from rllib_masked_trading.policy.saved.export import export_onnx
     from rllib_masked_trading.workflows.storage.folders import local_copy
 
     loaded = Policy.load(local_copy(policy), allow_imports=allow_imports)

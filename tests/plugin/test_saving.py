@@ -34,7 +34,7 @@ from rllib_masked_trading import (
     record_episodes,
     save_policy,
 )
-from rllib_masked_trading.policy.saved.export import export_onnx
+from rllib_masked_trading.policy.export import export_onnx
 from tests.masking.envs import StrictEnv
 from tests.masking.games import Simultaneous
 from tests.masking.rich import RichEnv

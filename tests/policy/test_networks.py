@@ -12,8 +12,8 @@ import torch
 from examples.network import Plain
 from rllib_masked_trading import Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
+from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.request.inputs import InputError
-from rllib_masked_trading.policy.saved.export import export_onnx
 from tests.networks.policies import NETWORKS, RAINBOW, carrying_state, with_network
 from tests.policies import random_policy
 from tests.serving import backtest_requests, exchange_bars, strict_policy

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rllib_masked_trading import Experiment, Policy, UserError
 from rllib_masked_trading.masking.actions import ActionLayout
-from rllib_masked_trading.policy.saved.export import export_onnx
+from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.workflows.tasks.env import EnvTask

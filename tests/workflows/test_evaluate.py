@@ -28,7 +28,7 @@ from rllib_masked_trading.cli import app
 from rllib_masked_trading.evaluation.episode_metric import EpisodeMetric
 from rllib_masked_trading.evaluation.episodes import Episode, Play
 from rllib_masked_trading.imports import import_function
-from rllib_masked_trading.policy.saved.export import export_onnx
+from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.workflows.tasks.env import EnvTask
 from tests.serving import env_policy
 from tests.workflows.shops import Shop, Units, waiting

@@ -11,7 +11,7 @@ from rllib_masked_trading.evaluation.backtest.trader import Trader
 from rllib_masked_trading.evaluation.backtest.trades import trades_frame
 from rllib_masked_trading.evaluation.curve import Curve
 from rllib_masked_trading.evaluation.wording import Summary
-from rllib_masked_trading.policy.saved.ensemble import members
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.scorers.scoring import Perceptron
 
 TIMES_COSTS, TIMES_CASH = (0, 1, 2, 4), (1, 10, 100)

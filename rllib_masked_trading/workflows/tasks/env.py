@@ -25,8 +25,8 @@ from rllib_masked_trading.evaluation.wording import History, Summary
 from rllib_masked_trading.experiment import Experiment, check_sample_size
 from rllib_masked_trading.masking.parts import children_of
 from rllib_masked_trading.plugin.distributed.shipping import send_by_value
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.saved.ensemble import members
 from rllib_masked_trading.policy.saved.manifest import Manifest, NetworkSpec
 from rllib_masked_trading.policy.saved.spaces import EnvSpec
 from rllib_masked_trading.settings import Flat

@@ -13,9 +13,9 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.actions import ActionLayout
 from rllib_masked_trading.masking.distribution import MaskedDistribution, masked_parameters
 from rllib_masked_trading.policy.decide.decision import plain
+from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.policy import Policy
 from rllib_masked_trading.policy.request.inputs import InputError
-from rllib_masked_trading.policy.saved.export import export_onnx
 from rllib_masked_trading.policy.saved.spaces import SpaceSpec
 from rllib_masked_trading.workflows.serve.schema import request_schemas
 from tests.masking.envs import NESTED

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rllib_masked_trading import Callback, Policy, UserError, backtest, load_bars, train
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.plugin.settings import RunSettings
-from rllib_masked_trading.policy.saved.ensemble import members
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints, read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

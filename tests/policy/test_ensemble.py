@@ -7,7 +7,7 @@ import pytest
 from rllib_masked_trading import Policy, UserError
 from rllib_masked_trading.evaluation.backtest.run import run_policy
 from rllib_masked_trading.evaluation.statistics.what_if import member_figures
-from rllib_masked_trading.policy.saved.export import export_onnx
+from rllib_masked_trading.policy.export import export_onnx
 from tests.networks.policies import with_network
 from tests.policies import ensemble_of, random_policy, varied
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from rllib_masked_trading.cli import app
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.masking.actions import ActionLayout
+from rllib_masked_trading.policy.export import export_onnx
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.saved.export import export_onnx
 from rllib_masked_trading.policy.saved.network import load_network
 from tests.masking.rich import CASES
 from tests.policies import random_policy

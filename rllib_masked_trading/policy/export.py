@@ -14,8 +14,8 @@ from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.files import write_file
 from rllib_masked_trading.masking.parts import Choices
 from rllib_masked_trading.outputs import output_file
+from rllib_masked_trading.policy.ensemble import members
 from rllib_masked_trading.policy.policy import Policy
-from rllib_masked_trading.policy.saved.ensemble import members
 from rllib_masked_trading.policy.saved.store import layers
 
 if TYPE_CHECKING:
