@@ -4,7 +4,7 @@ import gymnasium as gym
 
 from rllib_masked_trading import MaskedPPOConfig, Policy
 
-STEPS = 100_000
+STEPS = 160_000
 
 config = (
     MaskedPPOConfig()

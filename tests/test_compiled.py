@@ -79,7 +79,7 @@ def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
         "from rllib_masked_trading.workflows.startup import announce_compiling\n"
         "from rllib_masked_trading.learning.fused_optimizer import shrink, np\n"
         "announce_compiling()\n"
-        "for kind in ('f4', 'f8'): shrink(np.ones((2, 2), kind), 0.1)\n"
+        "for kind in ('f4', 'f8'): shrink(np.ones((2, 2), kind), 0.1, np.arange(0))\n"
     )
     options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "capture_output": True}
     runs = [subprocess.run([sys.executable, "-c", script], check=True, **options) for _ in range(2)]

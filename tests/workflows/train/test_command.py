@@ -152,10 +152,13 @@ class Tracker(Callback):
 
 
 def test_callbacks_see_each_iteration_and_each_validation(tmp_path):
-    one, other = Tracker(), Tracker()
     noise = {"data.source": "synthetic:random-walk?bars=4000", "algorithm.lr": 0.02}
-    keys = noise | {"run.seed": 1, "run.validations": 16, "run.checkpoint_every": 256}
-    run = train(SMALL, tmp_path / "run", overrides=keys, callbacks=[one, other])
+    for seed in range(2, 7):  # until the last is not the best, which differs between CPUs
+        one, other = Tracker(), Tracker()
+        keys = noise | {"run.seed": seed, "run.validations": 16, "run.checkpoint_every": 256}
+        run = train(SMALL, tmp_path / str(seed), overrides=keys, callbacks=[one, other])
+        if max(v.score for v in one.validations) > one.validations[-1].score:
+            break
     assert one.lines == other.lines == lines(run.path) and len(one.lines) == 32
     scored = [line for line in one.lines if "validation_score" in line]
     scores = [line["validation_score"] for line in scored]
