@@ -35,6 +35,7 @@ BARS = {"data.source": "synthetic:random-walk?bars=20000", "data.columns": []}
 PPO = BARS | {"run.envs": 256, "algorithm.rollout_length": 64}
 DQN = BARS | {"run.envs": 64, "algorithm.rollout_length": 4, "algorithm.name": "dqn"}
 PPO_PEERS = {"stock RLlib": peers.rllib_ppo, "MaskablePPO": peers.maskable_ppo}
+RECURRENT_PEERS = {"RecurrentPPO": peers.recurrent_ppo}  # which has only an LSTM
 
 
 class Work(NamedTuple):
@@ -54,9 +55,8 @@ WORKS = {
         500_000,
         {"MaskablePPO": peers.maskable_ppo},
     ),
-    "LSTM": Work(
-        PPO | {"algorithm.network": "lstm"}, 200_000, {"RecurrentPPO": peers.recurrent_ppo}
-    ),
+    "LSTM": Work(PPO | {"algorithm.network": "lstm"}, 1_000_000, RECURRENT_PEERS),
+    "GRU": Work(PPO | {"algorithm.network": "gru"}, 1_000_000, RECURRENT_PEERS),
 }
 
 
