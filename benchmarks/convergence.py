@@ -1,6 +1,7 @@
 """Training time until the greedy policy has 95% of the planted optimum, beside MaskablePPO.
 
-Both sides have our defaults, our simulator and our scaled rewards. Scoring is not timed.
+Both sides have our simulator and our scaled rewards. The peer has our defaults for a run with no
+guide. Scoring is not timed.
 """
 
 import itertools
@@ -98,7 +99,8 @@ def peer(training):
 
 def race(side, seed):
     """Seconds, steps and the best share, at the goal or after twice the default run."""
-    experiment = Experiment(data={"source": PLANTED["hourly"]}, run={"seed": seed})
+    reward = {"guide": side is ours}  # the peer has none, and the defaults depend on that
+    experiment = Experiment(data={"source": PLANTED["hourly"]}, run={"seed": seed}, reward=reward)
     dataset, seconds, best = prepare(experiment.data), 0, 0
     with closing(Training(MarketTask(experiment, dataset))) as training:
         rounds = side(training)

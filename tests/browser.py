@@ -1,6 +1,7 @@
 """A real Chromium, for tests of what a page puts on the screen."""
 
 import shutil
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -40,11 +41,20 @@ def settle(page):
     page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
 
+def until(page, script):
+    """Playwright's own wait evaluates text in the page, which a report's own policy forbids."""
+    deadline = time.monotonic() + 60
+    while not page.evaluate(script):
+        assert time.monotonic() < deadline, script
+        page.wait_for_timeout(20)
+
+
 def fits(page, width):
     """No sideways scroll, and every chart is drawn as wide as its box."""
-    page.wait_for_function(
+    until(
+        page,
         """() => [...document.querySelectorAll(".chart")].every(
-            chart => Math.abs(chart.querySelector("svg").clientWidth - chart.clientWidth) < 2)"""
+            chart => Math.abs(chart.querySelector("svg").clientWidth - chart.clientWidth) < 2)""",
     )
     return page.evaluate("document.documentElement.scrollWidth") <= width
 

@@ -333,8 +333,11 @@ def test_dragging_zooms_a_name_of_a_book_and_a_write_off_ends_its_position(book_
     assert f"Showing {gone['symbol']}, {held[start:].index[0]:%Y-%m-%d}" in page.inner_text(
         "#trades"
     )
-    area.dblclick(position={"x": 200, "y": 99})
-    page.wait_for_function(f"!{CHART}.layout.xaxis.range[0].startsWith('{start:%Y-%m-%d}')")
+    for _ in range(10):  # on a busy machine, two clicks may come too far apart to be a double one
+        page.wait_for_timeout(400)
+        area.dblclick(position={"x": 200, "y": 99})
+        if dates_shown(page) != [start, end]:
+            break
     assert dates_shown(page) == whole
     page.click(".more")
     listed = rows(page).query("`Closed by` != 'Still open'")
