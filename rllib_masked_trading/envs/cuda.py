@@ -1,4 +1,4 @@
-"""Any source's step on a GPU, with a CUDA thread for each env, writing into torch tensors."""
+"""Any source's step on a GPU, with a thread or a team for each env, writing into torch tensors."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numba import config, cuda
 
+from rllib_masked_trading.compiled import teams
 from rllib_masked_trading.envs.source import Source
 
 # A block runs on one multiprocessor, so a few thousand books need small blocks to reach them all.
@@ -19,15 +20,19 @@ if not hasattr(np, "row_stack"):  # gone from NumPy 2.5, and numba-cuda 0.30 sti
 
 @cache
 def kernel_of(function: Callable[..., None]) -> Any:
-    """Calls `function(arguments, i, *own)` for each `i` below `count`."""
+    """Calls `function(arguments, i, *own)` in `team` threads, for each `i` below `count`."""
 
-    def kernel(arguments: tuple, count: int, own: tuple) -> None:
-        i = cuda.grid(1)
+    def kernel(arguments: tuple, count: int, team: int, own: tuple) -> None:
+        i = cuda.grid(1) // team
         if i < count:
             function(arguments, i, *own)
 
+    def simulated(*given: Any) -> None:
+        teams.thread.cuda = cuda  # for which the simulator has put its own
+        kernel(*given)
+
     if config.ENABLE_CUDASIM:
-        return cuda.jit(kernel)
+        return cuda.jit(simulated)
     from rllib_masked_trading.compiled.kernels import cached_kernel  # the simulator lacks its parts
 
     return cached_kernel(kernel)
@@ -60,11 +65,11 @@ class CudaSource(Source):
     def compiled_step(self) -> None:
         return None
 
-    def _launch(self, function: Callable[..., None], *own: Any, each: int = 1) -> None:
-        """With so many threads for `each` env."""
-        count = self._count * each
-        threads = min(max(count // MIN_BLOCKS, 1), MAX_THREADS)
-        shape: tuple = -(-count // threads), threads
+    def _launch(self, function: Callable[..., None], *own: Any, items: int = 1) -> None:
+        """With more `items` than one, each env has a block of threads that share them out."""
+        count, team, stream = self._count, min(items, MAX_THREADS), 0
+        threads = team if team > 1 else min(max(count // MIN_BLOCKS, 1), MAX_THREADS)
         if not config.ENABLE_CUDASIM:  # ask each time: torch records a graph on another stream
-            shape += (cuda.external_stream(torch.cuda.current_stream().cuda_stream),)
-        kernel_of(function)[shape](self.arguments, count, own)
+            stream = cuda.external_stream(torch.cuda.current_stream().cuda_stream)
+        shape = -(-count * team // threads), threads, stream, team * teams.BYTES_PER_THREAD
+        kernel_of(function)[shape](self.arguments, count, team, own)

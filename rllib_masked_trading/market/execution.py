@@ -2,12 +2,14 @@
 
 Each sequence has an entry for each name, but see `terms_of`; rules are the same in all terms. An
 account of its own passes tuples of one, whose length the compiler knows, so it pays for no loop.
+On a GPU a team of threads shares out the names: see `compiled.teams`.
 """
 
 import math
 from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined, shared
+from rllib_masked_trading.compiled.teams import added, anyone, leads, mine, wait
 from rllib_masked_trading.market.kernel import exits, ledger, sessions
 from rllib_masked_trading.market.kernel.carry import carry
 from rllib_masked_trading.market.kernel.exits import DELISTED, MAX_HOLD, NO_EXIT, RUIN
@@ -53,7 +55,7 @@ def advance_book(
     Writes what happened to `fills` and returns the equity. At or below 0 that is ruin: every
     position has been closed, and the book never changes again.
     """
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         _clear(fills[k], lasts[k])
     if equity_at(accounts[0], lasts[0].close) <= 0:
         return accounts[0].cash
@@ -62,12 +64,14 @@ def advance_book(
     if room is not None:
         overlap = len(room.sessions) > 1
         if overlap:
-            sessions.begin_step(accounts, lasts, bars, terms, fills, room.sessions)
+            if leads(len(accounts)):
+                sessions.begin_step(accounts, lasts, bars, terms, fills, room.sessions)
+            wait(len(accounts))
             hide_open_bars(room, bars, 1)
     # Without an open, orders fill at the close, and so the bar's range comes before them.
     meet_ranges(accounts, bars, False, terms, fills)
     meet_opens(accounts, bars, terms, fills)
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         if fills[k].exit != NO_EXIT or lasts[k].delisted:
             fills[k].unfilled = fills[k].pending and targets[k] != 0
     moment = AT_OPEN if overlap else TOGETHER
@@ -108,7 +112,7 @@ def _open(
 ) -> None:
     """Between the bars: the orders as they were placed, a new day, accruals, rolls, delisting."""
     cash, funds = accounts[0].cash, ledger.financing(accounts, lasts, terms)
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         account, last, made, own = accounts[k], lasts[k], fills[k], terms_of(terms, k)
         made.pending = (targets[k] != account.level) | made.rebalance
         if made.pending and not last.absent:
@@ -142,22 +146,25 @@ def _fill_orders(
     if room is not None and moment == AT_OPEN:
         unknown, drawdown, day_loss = sessions.known_at_open(accounts, bars, fills, room.sessions)
     to_size = False
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         stands = fills[k].exit == NO_EXIT and not lasts[k].delisted
         ordered = (targets[k] != accounts[k].level) | fills[k].rebalance
         # An absent name's order waits for its bar.
         fills[k].pending = stands and ordered and fills_now(bars[k], moment)
         to_size |= fills[k].pending
-    while to_size:  # an order that drops out pays no costs, so the rest are sized again
+    # An order that drops out pays no costs, so the rest are sized again.
+    to_size = anyone(len(accounts), to_size)
+    while to_size:
         _size_orders(accounts, bars, targets, terms, fills, unknown)
         to_size = False
-        for k in range(len(accounts)):
+        for k in mine(len(accounts)):
             made, own = fills[k], terms_of(terms, k)
             if made.pending:
                 _judge_order(
                     accounts[k], lasts[k], bars[k], targets[k], own, made, drawdown, day_loss
                 )
                 to_size |= not made.pending and len(accounts) > 1
+        to_size = anyone(len(accounts), to_size)
         if room is not None:
             to_size = to_size or cancel_misfits(accounts, bars, terms, fills, room, unknown)
     if room is not None and room.limits[0].has_limits and terms[0].limit_tolerance < math.inf:
@@ -165,11 +172,11 @@ def _fill_orders(
     if terms[0].max_real_leverage < math.inf and not fills[0].pending:  # refused in a book
         cuts.plan_leverage_cut(accounts[0], bars[0], terms[0], fills[0])
     traded = False
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         if (fills[k].pending or fills[k].cut) and fills_now(bars[k], moment):
             _fill(accounts[k], bars[k], targets[k], terms_of(terms, k), fills[k])
             traded = True
-    if traded:
+    if anyone(len(accounts), traded):
         pool(accounts, cash, bars, False)
 
 
@@ -195,12 +202,12 @@ def _size_orders(
     """So that after the costs of all, each has quantity × open = weight × equity. Each is sized
     given the costs of the others, until those stand still."""
     paid, equity = unknown, equity_at(accounts[0], bars[0].open)
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         if fills[k].pending:
             fills[k].order_fee = 0.0
     for _ in range(SIZING_ROUNDS):
         before = paid
-        for k in range(len(accounts)):
+        for k in mine(len(accounts)):
             account, price, made, own = accounts[k], bars[k].open, fills[k], terms_of(terms, k)
             if made.pending:
                 paid -= made.order_fee
@@ -209,6 +216,7 @@ def _size_orders(
                 if len(accounts) > 1:
                     made.order_fee = ledger.trading_cost(quantity - account.quantity, price, own)
                     paid += made.order_fee
+        paid = added(len(accounts), paid, before)
         if len(accounts) == 1 or abs(paid - before) <= 1e-15 * equity:
             return
 
@@ -253,7 +261,8 @@ def _close(
     accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
 ) -> float:
     cash = accounts[0].cash
-    for k in range(len(accounts)):
+    wait(len(accounts))
+    for k in mine(len(accounts)):
         account, bar, own = accounts[k], bars[k], terms_of(terms, k)
         if not bar.absent:
             if account.bars_in_position + 1 >= own.max_hold_bars and account.quantity != 0:
@@ -263,7 +272,8 @@ def _close(
     pool(accounts, cash, bars, True)
     if len(accounts) > 1 and equity_at(accounts[0], bars[0].close) <= 0:  # by some name's costs
         cash = accounts[0].cash
-        for k in range(len(accounts)):
+        wait(len(accounts))
+        for k in mine(len(accounts)):
             if accounts[k].quantity != 0:
                 exits.write_off(accounts[k], bars[k].close, RUIN, fills[k])
         pool(accounts, cash, bars, True)

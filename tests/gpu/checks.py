@@ -28,8 +28,9 @@ from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.rllib.sources import pick_device
 from tests.envs.compiled_env.couriers import Courier
+from tests.gpu.books import BOOKS
 from tests.learning.recorder import Recorder
-from tests.market.sim.cuda_parity import check_parity, small_book
+from tests.market.sim.cuda_parity import check_parity
 
 SIMULATED = bool(config.ENABLE_CUDASIM)  # where a thread takes a millisecond
 SEED = np.random.SeedSequence(0)
@@ -94,6 +95,10 @@ class Training:
         self._tally(rollout, raw_reward)
         self.steps += rollout.steps
         return self.trainer.update([rollout], self.steps)
+
+
+def same_books(kind, device):
+    check_parity(device, *((2, 14) if SIMULATED else (300, 100)), BOOKS[kind]())
 
 
 def same_couriers(device):
@@ -184,13 +189,10 @@ def follows_its_weights(network, device):
 
 def checks():
     """By title, each a function of the device."""
-    accounts, books = ((12, 40), (3, 30)) if SIMULATED else ((1000, 200), (300, 100))
+    accounts = (12, 40) if SIMULATED else (1000, 200)
     found = {
         "accounts step as on the CPU": lambda device: check_parity(device, *accounts),
-        "books step as on the CPU": lambda device: check_parity(device, *books, small_book()),
-        "books with no limits step as on the CPU": lambda device: check_parity(
-            device, *books, small_book(False)
-        ),
+        **{f"{kind} step as on the CPU": partial(same_books, kind) for kind in BOOKS},
         "a compiled env steps as on the CPU": same_couriers,
     }
     kinds = {

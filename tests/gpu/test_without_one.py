@@ -18,7 +18,8 @@ from rllib_masked_trading.envs.cuda import kernel_of
 from rllib_masked_trading.market.sim import cuda as books
 from rllib_masked_trading.market.sim import step
 from tests.envs.compiled_env.couriers import Courier
-from tests.market.sim.cuda_parity import small_book, small_market
+from tests.gpu.books import shares
+from tests.market.sim.cuda_parity import small_market
 
 pytestmark = pytest.mark.slowest
 
@@ -58,7 +59,7 @@ def h100(monkeypatch):
 def compile_for(function, arguments, *own):
     """In a new dispatcher, as another process would have."""
     dispatcher = kernel_of.__wrapped__(function)
-    kernel = dispatcher.compile(tuple(map(numba.typeof, (arguments, 2, own))))
+    kernel = dispatcher.compile(tuple(map(numba.typeof, (arguments, 2, 1, own))))
     ptx = kernel.inspect_asm((9, 0))
     assert ".target sm_90" in ptx and not re.search(r"\.extern\s+\.func", ptx)
     return ptx, sum(dispatcher.stats.cache_hits.values())
@@ -68,17 +69,17 @@ def in_float32(out):
     return out._replace(reward=np.zeros(2, "f4"), raw_reward=np.zeros(2, "f4"))
 
 
-@pytest.mark.parametrize("make", [small_market, small_book])
+@pytest.mark.parametrize("make", [small_market, shares])
 def test_the_simulator_compiles_for_an_h100(make, h100):
     market, actions = make(), np.zeros(2, np.int64)
     out, arguments = in_float32(market.new_step(2)), market.arguments(market.new_books(2, None))
     calls = [(step.locate, actions), (step.advance, actions, out)]
     if market.universe:
         calls = [(step.choose, np.zeros((2, 3)), True, actions, out.mask)]
-        calls += [(books.choose_name, *calls[0][1:])]
-        calls += [(books.start_book, 0, out), (books.show_name, 0, out), (books.move_book, out)]
+        calls += [(books.choose_at_once, *calls[0][1:]), (step.advance, actions, out)]
     for function, *own in calls:
         ptx, _ = compile_for(function, arguments, *own)
+        assert ("bar.sync" in ptx) == (function is step.advance and bool(market.universe))
     assert "div.rn.f64" in ptx  # money stays in double precision
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rllib_masked_trading.compiled import inlined, replaced_on_cpu
 from rllib_masked_trading.compiled.hints import rarely
+from rllib_masked_trading.compiled.teams import added, leads, mine, wait
 from rllib_masked_trading.data.bars import DAY
 from rllib_masked_trading.market.kernel.costs import tiered_price_and_fee, tiered_quantity
 from rllib_masked_trading.market.kernel.records import Account, Bar, Fills, Terms
@@ -37,17 +38,20 @@ def equity_at(account: Account, price: float) -> float:
 def pool(accounts: Sequence[Account], cash: float, bars: Sequence[Bar], at_close: bool) -> None:
     """Each name has changed its own copy of the book's `cash`. Give all of them the sum of those
     changes, and the value of the others at the open or the close."""
-    if len(accounts) == 1:
+    names = len(accounts)
+    if names == 1:
         return
     pooled, net, gross = cash, 0.0, 0.0
-    for k in range(len(accounts)):
+    for k in mine(names):
         value = accounts[k].quantity * (bars[k].close if at_close else bars[k].open)
         pooled, net, gross = pooled + (accounts[k].cash - cash), net + value, gross + abs(value)
+    pooled, net, gross = added(names, pooled, cash), added(names, net), added(names, gross)
     if abs(pooled) < 1e-13 * gross:  # levels that sum to 1 leave zero
         pooled = 0.0
-    for k in range(len(accounts)):
+    for k in mine(names):
         value = accounts[k].quantity * (bars[k].close if at_close else bars[k].open)
         accounts[k].cash, accounts[k].others = pooled, net - value
+    wait(names)
 
 
 @inlined
@@ -195,14 +199,14 @@ def financing(
     accounts: Sequence[Account], closes: Sequence[Bar], terms: Sequence[Terms]
 ) -> tuple[float, float]:
     """A book's cash as its broker counts it, and the value of the shares that it is long."""
-    cash, longs = accounts[0].cash, 0.0
-    for k in range(len(accounts)):
+    names, cash, longs = len(accounts), accounts[0].cash, 0.0
+    for k in mine(names):
         value = accounts[k].quantity * closes[k].close
         if terms_of(terms, k).future > 0:
             cash += value
         else:
             longs += max(value, 0.0)
-    return cash, longs
+    return added(names, cash, accounts[0].cash), added(names, longs)
 
 
 @inlined
@@ -262,13 +266,16 @@ def note_best(account: Account, high: float, low: float) -> None:
 @inlined
 def mark_book(accounts: Sequence[Account], bars: Sequence[Bar]) -> float:
     """`mark` for a pooled book. Once, so that no rounding lets its names disagree on a limit."""
-    first = accounts[0]
-    equity = mark(first, bars[0].close)
-    for k in range(1, len(accounts)):
-        account = accounts[k]
-        account.peak_equity, account.max_drawdown = first.peak_equity, first.max_drawdown
-        account.day_start_equity, account.day_loss = first.day_start_equity, first.day_loss
-    return equity
+    names, first = len(accounts), accounts[0]
+    if leads(names):
+        mark(first, bars[0].close)
+    wait(names)
+    for k in mine(names):
+        if k > 0:
+            account = accounts[k]
+            account.peak_equity, account.max_drawdown = first.peak_equity, first.max_drawdown
+            account.day_start_equity, account.day_loss = first.day_start_equity, first.day_loss
+    return equity_at(first, bars[0].close)
 
 
 @inlined

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rllib_masked_trading.compiled import inlined, shared
+from rllib_masked_trading.compiled.teams import added, anyone, mine, wait
 from rllib_masked_trading.market.kernel.exits import (
     LIQUIDATION,
     NO_EXIT,
@@ -24,12 +25,13 @@ def meet_opens(
     accounts: Sequence[Account], bars: Sequence[Bar], terms: Sequence[Terms], fills: Sequence[Fills]
 ) -> None:
     """What comes before the bar's orders: ruin, exits that are due, or a want of margin."""
-    cash, net, margin = accounts[0].cash, 0.0, 0.0
-    for k in range(len(accounts)):
+    names, cash, net, margin = len(accounts), accounts[0].cash, 0.0, 0.0
+    for k in mine(names):
         value = accounts[k].quantity * bars[k].open
         net, margin = net + value, margin + abs(value) * terms_of(terms, k).maintenance_margin
+    net, margin = added(names, net), added(names, margin)
     called = cash + net <= margin
-    for k in range(len(accounts)):
+    for k in mine(names):
         account, bar = accounts[k], bars[k]
         if account.quantity == 0 or not (called or account.exit_due):
             continue
@@ -51,19 +53,19 @@ def meet_ranges(
 ) -> None:
     """Hold through their ranges the positions whose bars have an open, or else those without."""
     cash = slack = accounts[0].cash
-    exposed = False
-    for k in range(len(accounts)):
+    names, exposed = len(accounts), False
+    for k in mine(names):
         account, bar = accounts[k], bars[k]
         moves = _moves(account, bar, opened)
         price = worst_price(account, bar) if moves else bar.open
         slack += _free(account, price, terms_of(terms, k).maintenance_margin)
         exposed |= moves
-    if not exposed:
+    if not anyone(names, exposed):
         return
-    if slack <= 0:
+    if added(names, slack, cash) <= 0:
         _meet_in_distress(accounts, bars, opened, terms, fills)
         return
-    for k in range(len(accounts)):
+    for k in mine(names):
         account, bar = accounts[k], bars[k]
         if _moves(account, bar, opened):
             stop, kind = reached_stop(account, bar, terms[0])
@@ -83,19 +85,20 @@ def _meet_in_distress(
 ) -> None:
     """The order of prices is unknown, so all names move together, each toward its worst or its
     stop. The book is liquidated, or ruined, where on that way its equity gives out."""
-    cash, count, margined = accounts[0].cash, len(accounts), False
+    cash, names, margined = accounts[0].cash, len(accounts), False
     # Until an exit fills, `exit_price` holds where a name's way ends.
-    for k in range(count):
+    for k in mine(names):
         if accounts[k].quantity != 0:
             fills[k].exit_price = _reach(accounts[k], bars[k], opened, terms[0])
             margined |= terms_of(terms, k).maintenance_margin > 0
+    margined = anyone(names, margined)
     call = _crossing(accounts, bars, opened, terms, 1.0, fills) if margined else math.inf
-    for k in range(count):
+    for k in mine(names):
         if _moves(accounts[k], bars[k], opened):
             fills[k].exit_price = _exit(accounts[k], bars[k], call, terms[0])[2]
     ruin = _crossing(accounts, bars, opened, terms, 0.0, fills)
     gapped = False
-    for k in range(count):
+    for k in mine(names):
         account, bar, made = accounts[k], bars[k], fills[k]
         if account.quantity == 0:
             continue
@@ -113,8 +116,10 @@ def _meet_in_distress(
             account.exit_due = LIQUIDATION
     pool(accounts, cash, bars, False)
     if ruin < math.inf:
-        for k in range(count):
+        gapped = anyone(names, gapped)
+        for k in mine(names):
             accounts[k].cash = min(accounts[k].cash, 0.0) if gapped else 0.0  # not 1e-11
+        wait(names)
 
 
 @inlined
@@ -139,13 +144,15 @@ def _crossing(
     fills: Sequence[Fills],
 ) -> float:
     """The share of the way at which equity falls to `times` × the margin, or infinity."""
-    first = last = accounts[0].cash
-    for k in range(len(accounts)):
+    names = len(accounts)
+    cash = first = last = accounts[0].cash
+    for k in mine(names):
         account, bar, margin = accounts[k], bars[k], times * terms_of(terms, k).maintenance_margin
         first += _free(
             account, _start(account, bar) if _moves(account, bar, opened) else bar.open, margin
         )
         last += _free(account, fills[k].exit_price, margin)
+    first, last = added(names, first, cash), added(names, last, cash)
     if last > 0:
         return math.inf
     return first / (first - last) if first > 0 else 0.0

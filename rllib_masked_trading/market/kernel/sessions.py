@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import mine
 from rllib_masked_trading.market.kernel.ledger import terms_of
 from rllib_masked_trading.market.kernel.records import SESSION, Account, Bar, Fills, Session, Terms
 
@@ -81,7 +82,7 @@ def pass_open(
     accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], sessions: np.ndarray
 ) -> None:
     """The orders that are left fill at the close, when all is known."""
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         sessions[k].running = False
         if fills_now(bars[k], AT_OPEN):
             _note(sessions[k], accounts[k], bars[k], fills[k], bars[k].open)
@@ -91,7 +92,7 @@ def pass_open(
 def end_step(
     accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], sessions: np.ndarray
 ) -> None:
-    for k in range(len(accounts)):
+    for k in mine(len(accounts)):
         if not bars[k].absent:
             sessions[k].gain = _worth(accounts[k], fills[k], bars[k].close) - sessions[k].worth
 

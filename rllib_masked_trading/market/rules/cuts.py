@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import added, leads, mine, wait
 from rllib_masked_trading.market.kernel.covariance import (
     clear_variance,
     count_variance,
@@ -69,34 +70,38 @@ def plan_cuts(
     Cuts have costs, which lower the equity and so call for a little more: hence the rounds.
     """
     claims, equity = room.claims, equity_at(accounts[0], bars[0].open) - unknown
-    left = equity
-    for k in range(len(accounts)):
+    names, left, held, risked = len(accounts), equity, (0.0, 0.0), 0.0
+    for k in mine(names):
         account, claim = accounts[k], claims[k]
         locked = terms[0].t_plus_one > 0 and account.bought_today > 0
         claim.can_shrink = fills_now(bars[k], moment) and not locked
         claim.can_shrink = claim.can_shrink and can_fill(account, bars[k], 0.0, terms[0])
         claim.value = _value(room, k, account.quantity, bars[k])
         claim.paid = 1 - terms_of(terms, k).future
-    held = _total(claims, NET), _total(claims, CASH)
-    risked = _tally_variance(room) if limits_risk(room) else 0.0
+    if leads(names):
+        held = _total(claims, NET), _total(claims, CASH)
+        risked = _tally_variance(room) if limits_risk(room) else 0.0
+    wait(names)
     for attempt in range(ROUNDS):
-        for k in range(len(accounts)):
+        for k in mine(names):
             quantity = fills[k].order_quantity if fills[k].pending else accounts[k].quantity
             claims[k].quantity, claims[k].cut = quantity, NO_CUT
             claims[k].value = _value(room, k, quantity, bars[k])
-        if attempt:  # the first only counts the orders' costs
+        if attempt and leads(names):  # the first only counts the orders' costs
             _shrink_to_limits(bars, terms, room, left, held)
             if limits_risk(room):
                 _shrink_to_volatility(bars, terms, room, left, held, risked)
+        wait(names)
         after = equity
-        for k in range(len(accounts)):
+        for k in mine(names):
             if claims[k].quantity != accounts[k].quantity:
                 traded = claims[k].quantity - accounts[k].quantity
                 after -= trading_cost(traded, bars[k].open, terms_of(terms, k))
+        after = added(names, after, equity)
         if after <= 0 or (attempt and after >= left * (1 - 1e-13)):
             break
         left = after
-    for k in range(len(accounts)):
+    for k in mine(names):
         if claims[k].cut and claims[k].quantity == accounts[k].quantity:  # no order is left
             drop_order(fills[k], CUT << int(claims[k].cut))
         elif claims[k].cut:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import anyone, leads, mine
 from rllib_masked_trading.market.kernel.covariance import (
     clear_variance,
     count_variance,
@@ -140,6 +141,13 @@ def count(room: Room, claim: Claim, times: int) -> None:
 
 
 @inlined
+def tally(room: Room, equity: float) -> None:
+    clear(room, equity)
+    for k in range(len(room.claims)):
+        count(room, room.claims[k], 1)
+
+
+@inlined
 def limits_risk(room: Room) -> bool:
     return room.limits[0].max_variance < math.inf
 
@@ -209,8 +217,8 @@ def cancel_misfits(
     add to it, and say so. Equal lots go together, as do all that grow where none is the cause."""
     if not room.limits[0].has_limits:
         return False
-    clear(room, equity_at(accounts[0], bars[0].open) - unknown)
-    for k in range(len(accounts)):
+    names, bits = len(accounts), 0
+    for k in mine(names):
         claim, made = room.claims[k], fills[k]
         quantity = made.order_quantity if made.pending else accounts[k].quantity
         claim_quantity(claim, accounts[k], quantity, bars[k].open, terms_of(terms, k))
@@ -218,10 +226,18 @@ def cancel_misfits(
             claim.value = room.sessions[k].value
         if not (made.pending or made.cut):  # its order filled at the open, and this is the close
             claim.traded_value = abs(made.order_quantity) * bars[k].open
-        count(room, claim, 1)
-    bits = breaches(room)
-    if bits == 0:
-        return False
+    if leads(names):
+        tally(room, equity_at(accounts[0], bars[0].open) - unknown)
+        bits = breaches(room)
+        if bits:
+            _cancel_by_lot(accounts, bars, fills, room, bits)
+    return anyone(names, bits != 0)
+
+
+@inlined
+def _cancel_by_lot(
+    accounts: Sequence[Account], bars: Sequence[Bar], fills: Sequence[Fills], room: Room, bits: int
+) -> None:
     loser = MODULUS
     for k in range(len(accounts)):
         claim = room.claims[k]
@@ -233,13 +249,12 @@ def cancel_misfits(
         if claim.grows and claim.lot == loser:
             causes = _adds_to(room, claim, accounts[k].quantity * bars[k].open) & bits
             drop_order(fills[k], causes if causes else bits)
-    return True
 
 
 @inlined
 def hide_open_bars(room: Room, bars: Sequence[Bar], times: int) -> None:
     """The return of a bar that is still open is not known yet. With `times` -1 it is again."""
-    for k in range(len(bars) * limits_risk(room)):
+    for k in mine(len(bars) * limits_risk(room)):
         room.claims[k].row -= times * (bars[k].absent and is_running(room.sessions, k))
 
 

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import leads, mine, part, wait
 from rllib_masked_trading.market.arrays import (
     ACCOUNT_FEATURES,
     BOOK_FEATURES,
@@ -22,8 +23,8 @@ from rllib_masked_trading.market.kernel.exits import STOP_LOSS, stop_price
 from rllib_masked_trading.market.kernel.ledger import equity_at, terms_of, unrealized_return
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
-from rllib_masked_trading.market.rules.limits import claim_quantity, clear, count
-from rllib_masked_trading.market.sim.timeline import names_in, room_of
+from rllib_masked_trading.market.rules.limits import claim_quantity, tally
+from rllib_masked_trading.market.sim.timeline import room_of
 
 
 @inlined
@@ -31,38 +32,27 @@ def observe_book(
     book: Book, market: MarketArrays, universe: Universe | None, out: np.ndarray, first: int
 ) -> None:
     """Write a row of `out [rows, D]` for each name, from `first`."""
-    sum_book(book, market, universe)
-    observe_names(book, market, universe, range(names_in(book, universe)), out, first)
-
-
-@inlined
-def sum_book(book: Book, market: MarketArrays, universe: Universe | None) -> None:
-    """What each name sees of all. After it, names can be observed in any order, or at once."""
-    if universe is not None:
-        room, terms = room_of(book, universe), market.terms[0]
-        clear(room, max(book.equity[1], 1e-100))
-        for k in range(len(book.accounts)):
-            account = book.accounts[k]
-            claim_quantity(room.claims[k], account, account.quantity, book.bars[k].close, terms)
-            count(room, room.claims[k], 1)
-        _sum_features(book, market.features)
-
-
-@inlined
-def observe_names(
-    book: Book,
-    market: MarketArrays,
-    universe: Universe | None,
-    names: range,
-    out: np.ndarray,
-    first: int,
-) -> None:
     if universe is None:
         row = book.rows[0]
         account, bar = book.accounts[0], market.tape[row]
         observe(account, bar, market.features, row, market.terms[0], out[first])
     else:
-        _observe_together(book, market, universe, names, out, first)
+        _sum_book(book, market, universe)
+        _observe_together(book, market, universe, out, first)
+
+
+@inlined
+def _sum_book(book: Book, market: MarketArrays, universe: Universe) -> None:
+    """What each name sees of all."""
+    room, terms, names = room_of(book, universe), market.terms[0], len(book.accounts)
+    for k in mine(names):
+        account = book.accounts[k]
+        claim_quantity(room.claims[k], account, account.quantity, book.bars[k].close, terms)
+    members = _sum_features(book, market.features)
+    if leads(names):
+        tally(room, max(book.equity[1], 1e-100))
+        book.moments[market.features.shape[1], 0] = members
+    wait(names)
 
 
 @inlined
@@ -116,7 +106,7 @@ def _observe_limits(account: Account, bar: Bar, terms: Terms, out: np.ndarray, a
 
 @inlined
 def _observe_together(
-    book: Book, market: MarketArrays, universe: Universe, names: range, out: np.ndarray, first: int
+    book: Book, market: MarketArrays, universe: Universe, out: np.ndarray, first: int
 ) -> None:
     """Each name's own observation, the book's state, and a summary of the others.
 
@@ -130,7 +120,7 @@ def _observe_together(
     gross = _clipped(total.gross_value / equity / most)
     net = _clipped(total.net_value / equity / min(limits.max_net, most))
     taken, at = _clipped(total.names / slots), out.shape[1] - book_features(width)
-    for k in names:
+    for k in mine(len(book.rows)):
         seen, row, claim = out[first + k], book.rows[k], room.claims[k]
         if row < universe.names[k].first:
             for i in range(len(seen)):
@@ -154,19 +144,19 @@ def _observe_together(
 
 
 @inlined
-def _sum_features(book: Book, features: np.ndarray) -> None:
-    """Over the names that have a bar and may be held."""
-    members = 0
-    for i in range(features.shape[1]):
+def _sum_features(book: Book, features: np.ndarray) -> int:
+    """Over the names that have a bar and may be held. Returns how many they are."""
+    members, names = 0, len(book.accounts)
+    for i in part(names, features.shape[1]):
         book.moments[i, 0] = book.moments[i, 1] = 0.0
-    for k in range(len(book.accounts)):
+    for k in range(names):
         if _is_member(book, k):
             members += 1
-            for i in range(features.shape[1]):
+            for i in part(names, features.shape[1]):
                 value = np.float64(features[book.rows[k], i])
                 book.moments[i, 0] += value
                 book.moments[i, 1] += value * value
-    book.moments[features.shape[1], 0] = members
+    return members
 
 
 @inlined

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import mine
 from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.rules import blocking
 from rllib_masked_trading.market.sim.timeline import (
@@ -17,7 +18,7 @@ from rllib_masked_trading.market.sim.timeline import (
 
 @inlined
 def write_own(book: Book, market: MarketArrays, universe: Universe | None) -> None:
-    for k in range(names_in(book, universe)):
+    for k in mine(names_in(book, universe)):
         write_own_of(book, market, universe, k)
 
 

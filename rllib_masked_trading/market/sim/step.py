@@ -1,7 +1,8 @@
 """One book's part in a step of a vector of episodes: its choice, its outcome and what it shows.
 
 The CPU's loop, the CUDA kernels and the fused rollout all call these. Those that take `arguments`
-are a `CompiledStep`'s. Each array in or out has a row for each name of each book.
+are a `CompiledStep`'s. Each array in or out has a row for each name of each book. On a GPU,
+`advance` and `restart` are run by a team of threads (`compiled.teams`), and `choose` by one.
 """
 
 import math
@@ -9,6 +10,7 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
+from rllib_masked_trading.compiled.teams import leads, mine, wait
 from rllib_masked_trading.envs.source import Step
 from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.kernel.covariance import (
@@ -20,7 +22,7 @@ from rllib_masked_trading.market.kernel.exits import LIQUIDATION, delisting_pric
 from rllib_masked_trading.market.kernel.ledger import equity_at, unrealized_return
 from rllib_masked_trading.market.kernel.records import Bar
 from rllib_masked_trading.market.sim import joint_mask
-from rllib_masked_trading.market.sim.observation import observe_names, sum_book
+from rllib_masked_trading.market.sim.observation import observe_book
 from rllib_masked_trading.market.sim.own_mask import write_legal, write_own_of
 from rllib_masked_trading.market.sim.regrets import unplanned_cost, write_regrets
 from rllib_masked_trading.market.sim.timeline import (
@@ -65,7 +67,7 @@ def advance(
     first = i * names_in(book, universe)
     _place_order(book, market, universe, actions[first])
     move(book, market, universe)
-    write_outcome(book, market, universe, out, first)
+    _write_outcome(book, market, universe, out, first)
     anew = restarts and (out.terminated[first] or out.truncated[first])
     while True:  # so that the view is compiled once
         _write_view(book, market, universe, out, first)
@@ -93,14 +95,17 @@ def locate(arguments: tuple, i: int, rows: np.ndarray) -> None:
 def _start_episode(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
-    for row in range(first, first + names_in(book, universe)):
-        keep_as_final(out, row)
-    draw_episode(book.episode[0], market.spans, market.episode_length)
+    names = names_in(book, universe)
+    for k in mine(names):
+        _keep_as_final(out, first + k)
+    if leads(names):
+        draw_episode(book.episode[0], market.spans, market.episode_length)
+    wait(names)
     start(book, market, universe)
 
 
 @inlined
-def keep_as_final(out: Step, row: int) -> None:
+def _keep_as_final(out: Step, row: int) -> None:
     for column in range(out.observation.shape[1]):
         out.final_observation[row, column] = out.observation[row, column]
     for action in range(out.mask.shape[1]):
@@ -114,7 +119,7 @@ def _place_order(book: Book, market: MarketArrays, universe: Universe | None, ac
 
 
 @inlined
-def write_outcome(
+def _write_outcome(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
     """Rewards and ends. Each name is credited with its own profit, scaled so that all sum to the
@@ -126,7 +131,7 @@ def write_outcome(
         if last.delisted and episode.row == episode.end:  # no later step would bear the loss
             worth = equity_at(book.accounts[0], delisting_price(last, terms))
     whole = math.log(max(worth / before, RUIN_FLOOR))
-    for k in range(names_in(book, universe)):
+    for k in mine(names_in(book, universe)):
         account, bar, raw = book.accounts[k], bar_of(book, market, universe, k), whole
         if universe is not None:
             scale = whole / (after - before) if abs(whole) > 1e-8 else 1 / before
@@ -142,6 +147,7 @@ def write_outcome(
         out.truncated[first + k] = after > 0 and episode.row == episode.last
     if terms.risk_aversion > 0 and not len(market.outlook):
         _charge_for_risk(book, market, universe, out, first)
+    wait(names_in(book, universe))
 
 
 @inlined
@@ -155,11 +161,13 @@ def _charge_for_risk(
         weight, row = _weight_and_row(book, market.tape[book.rows[0]], 0)
         out.reward[first] -= rate * weight * weight * market.returns[row].variance
         return
-    clear_variance(book.total[0], book.past)
-    for k in range(len(book.rows)):
-        weight, row = _weight_and_row(book, book.bars[k], k)
-        count_variance(book.total[0], book.past, universe.returns, row, weight, 0, 1)
-    for k in range(len(book.rows)):
+    if leads(len(book.rows)):
+        clear_variance(book.total[0], book.past)
+        for k in range(len(book.rows)):
+            weight, row = _weight_and_row(book, book.bars[k], k)
+            count_variance(book.total[0], book.past, universe.returns, row, weight, 0, 1)
+    wait(len(book.rows))
+    for k in mine(len(book.rows)):
         weight, row = _weight_and_row(book, book.bars[k], k)
         if weight != 0 and not book.bars[k].absent:  # or its next return will hold this time too
             with_book = covariance_with(book.past, universe.returns, row, weight)
@@ -177,17 +185,9 @@ def _weight_and_row(book: Book, bar: Bar, k: int) -> tuple[float, int]:
 def _write_view(
     book: Book, market: MarketArrays, universe: Universe | None, out: Step, first: int
 ) -> None:
-    sum_book(book, market, universe)
-    show_names(book, market, universe, range(names_in(book, universe)), out, first)
-
-
-@inlined
-def show_names(
-    book: Book, market: MarketArrays, universe: Universe | None, names: range, out: Step, first: int
-) -> None:
-    """The observation, the mask of each name's own rules, the label and the guide. After
-    `sum_book`, no name writes what another reads, and a GPU shows them all at once."""
-    observe_names(book, market, universe, names, out.observation, first)
+    """The observation, the mask of each name's own rules, the label and the guide."""
+    observe_book(book, market, universe, out.observation, first)
+    names = mine(names_in(book, universe))
     for k in names:
         write_own_of(book, market, universe, k)
         write_legal(book.own, k, out.mask, first + k)

@@ -12,6 +12,7 @@ from numba import types
 
 from rllib_masked_trading.compiled import inlined, inlined_for
 from rllib_masked_trading.compiled.hints import prefetch
+from rllib_masked_trading.compiled.teams import leads, mine, part, wait
 from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.execution import advance_book
 from rllib_masked_trading.market.kernel.costs import terms_at
@@ -115,12 +116,12 @@ def draw_episode(episode: Episode, spans: np.ndarray, length: int) -> None:
 @inlined
 def start(book: Book, market: MarketArrays, universe: Universe | None) -> None:
     """Flat, at the close of the episode's row."""
-    for k in range(names_in(book, universe)):
+    for k in mine(names_in(book, universe)):
         book.rows[k], book.targets[k] = book.episode[0].row, 0.0
         reset_account(book.accounts[k], market.terms[0].cash)
     if universe is not None:
         _find_rows(book, market, universe)
-        for k in range(len(book.sessions)):
+        for k in part(len(book.rows), len(book.sessions)):
             book.sessions[k].ends = NEVER
     resume(book, market, universe)
 
@@ -128,7 +129,7 @@ def start(book: Book, market: MarketArrays, universe: Universe | None) -> None:
 @inlined
 def _find_rows(book: Book, market: MarketArrays, universe: Universe) -> None:
     now = universe.times[book.episode[0].row]
-    for k in range(len(book.rows)):
+    for k in mine(len(book.rows)):
         low, high = universe.names[k].first - 1, universe.names[k].last
         while low < high:
             middle = (low + high + 1) // 2
@@ -148,8 +149,10 @@ def resume(book: Book, market: MarketArrays, universe: Universe | None) -> None:
         _gather(book, market, universe)
         pool(book.accounts, book.accounts[0].cash, book.bars, True)  # type: ignore[arg-type]
     _renew_terms(book, market, universe)
-    close = bar_of(book, market, universe, 0).close
-    book.equity[0] = book.equity[1] = equity_at(book.accounts[0], close)
+    if leads(names_in(book, universe)):
+        close = bar_of(book, market, universe, 0).close
+        book.equity[0] = book.equity[1] = equity_at(book.accounts[0], close)
+    wait(names_in(book, universe))
 
 
 def move(book: Book, market: MarketArrays, universe: Any) -> None:
@@ -176,9 +179,11 @@ def _move_alone(book: Book, market: MarketArrays, universe: Any) -> None:
 
 
 def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
-    book.episode[0].row += 1
+    if leads(len(book.rows)):
+        book.episode[0].row += 1
+    wait(len(book.rows))
     now, tape = universe.times[book.episode[0].row], market.tape
-    for k in range(len(book.rows)):
+    for k in mine(len(book.rows)):
         row, name = book.rows[k], universe.names[k]
         book.lasts[k] = book.bars[k]
         declared = row >= name.first and now >= tape[row].time + universe.wait
@@ -190,9 +195,11 @@ def _move_together(book: Book, market: MarketArrays, universe: Any) -> None:
     accounts, lasts, bars, fills = book.accounts, book.lasts, book.bars, book.fills
     room, terms = room_of(book, universe), book.terms
     equity = advance_book(accounts, lasts, bars, book.targets, terms, fills, room)  # type: ignore[arg-type]
-    book.equity[0], book.equity[1] = book.equity[1], equity
+    if leads(len(book.rows)):
+        book.equity[0], book.equity[1] = book.equity[1], equity
+    wait(len(book.rows))
     _renew_terms(book, market, universe)
-    for k in range(len(book.rows)):
+    for k in mine(len(book.rows)):
         if not bars[k].absent or lasts[k].delisted or equity <= 0:
             book.targets[k] = accounts[k].level
 
@@ -219,14 +226,16 @@ def profit(account: Account, last: Bar, bar: Bar, fills: Fills) -> float:
 
 @inlined
 def _gather(book: Book, market: MarketArrays, universe: Universe) -> None:
-    now, present = universe.times[book.episode[0].row], 0
-    for k in range(len(book.rows)):
+    now, present = universe.times[book.episode[0].row], len(book.rows) - 1
+    for k in mine(len(book.rows)):
         row = max(book.rows[k], universe.names[k].first)
         book.bars[k] = market.tape[row]
         book.claims[k].group = universe.group[row] if len(universe.group) else 0
-        if book.bars[k].time == now:
-            present = k
-    for k in range(len(book.rows)):
+    wait(len(book.rows))
+    while present and book.bars[present].time != now:
+        present -= 1
+    wait(len(book.rows))
+    for k in mine(len(book.rows)):
         if book.bars[k].time != now:
             stand_in(book.bars[k], book.bars[present])
 
@@ -234,9 +243,9 @@ def _gather(book: Book, market: MarketArrays, universe: Universe) -> None:
 @inlined
 def _renew_terms(book: Book, market: MarketArrays, universe: Universe | None) -> None:
     if universe is not None:
-        for k in range(len(book.rows) * (universe.slots > 0)):
+        for k in mine(len(book.rows) * (universe.slots > 0)):
             book.claims[k].row = max(book.rows[k], universe.names[k].first)
-    for k in range(names_in(book, universe) * (len(market.rates) > 0)):
+    for k in mine(names_in(book, universe) * (len(market.rates) > 0)):
         row = book.rows[k] if universe is None else max(book.rows[k], universe.names[k].first)
         terms_at(market.terms, market.rates, row, book.terms, k)
 

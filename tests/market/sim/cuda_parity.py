@@ -1,18 +1,14 @@
 """Compares the CUDA simulator with the CPU one."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.envs.source import Step
-from rllib_masked_trading.market.envs import build_market
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.settings import MarketSettings
 from rllib_masked_trading.market.sim.cpu import Books
 from tests.market.helpers import random_frame, sections
-from tests.market.panels import random_account, random_panel
 
 EVERY_RULE = {
     **{"min_hold_bars": 2, "stop_loss": 0.03, "take_profit": 0.04, "trailing_stop": 0.03},
@@ -36,21 +32,6 @@ def small_market():
     values = sections(bars, account, EVERY_RULE, reward, features=["returns"], window=2)
     settings = MarketSettings.parse(values)
     return Market.build(settings, prepare(settings.data), episode_length=15, horizon=3)
-
-
-def small_book(limited=True):
-    rng = np.random.default_rng(0)
-    bars = random_panel(rng, 5, 100)
-    groups = {symbol: "ab"[i % 2] for i, symbol in enumerate(bars["symbol"].unique())}
-    limits = {"max_names": 3, "max_net": 0.5, "max_group": 0.5, "groups": groups}
-    market = build_market(
-        data={"source": bars, "jumps": "real", "features": ["returns"], "window": 2},
-        account=random_account(rng, [-0.25, 0, 0.25]) | {"by_symbol": {"N1": {"fee_min": 300}}},
-        rules={"stop_loss": 0.03, "min_hold_bars": 2},
-        book=limits if limited else {},
-        episode_length=12,
-    )
-    return replace(market, horizon=2)
 
 
 def check_parity(device, envs, steps, market=None):

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from rllib_masked_trading.market.arrays import Universe
-from tests.market.sim.cuda_parity import small_book
+from tests.gpu.books import shares
 
 
 def of_another_release(records, *lacking):
@@ -14,7 +14,7 @@ def of_another_release(records, *lacking):
 
 
 def test_a_pickled_market_is_restored_by_name_and_a_rule_that_it_lacks_is_off():
-    market = small_book()
+    market = shares()
     universe = market.universe._replace(
         names=of_another_release(market.universe.names),
         limits=of_another_release(market.universe.limits, "max_gross"),
