@@ -25,13 +25,20 @@ def rows_at(rows: np.ndarray, first: int, r: int, count: int) -> tuple[tuple, tu
 def softmax(
     logits: np.ndarray, here: tuple, mask: np.ndarray, own: tuple, scale: float, room: np.ndarray
 ) -> tuple[Vector, Vector]:
-    """Of `scale` × logits. Keeps z, which is 0 at its largest and `ILLEGAL` where masked, and so
-    p = exp(z) / total. Returns that total, and the mean of z under p."""
+    """`normalise`, of `scale` × the legal logits."""
+    lanes.take_all(logits, here, room)
+    for a in range(len(room)):
+        keep(room, a, where(take(mask, own, a) > 0, kept(room, a) * scale, -math.inf))
+    return normalise(room)
+
+
+@inlined
+def normalise(room: np.ndarray) -> tuple[Vector, Vector]:
+    """Turn the kept logits, which are -inf where masked, into z. That is 0 at its largest and
+    `ILLEGAL` where masked, and p = exp(z) / total. Returns the total, and z's mean under p."""
     top = lanes.full(ILLEGAL)
     for a in range(len(room)):
-        z = where(take(mask, own, a) > 0, take(logits, here, a) * scale, -math.inf)
-        keep(room, a, z)
-        top = where(z > top, z, top)
+        top = where(kept(room, a) > top, kept(room, a), top)
     total = weighted = lanes.full(0)
     for a in range(len(room)):
         z = lanes.clip(kept(room, a) - top, ILLEGAL, 0)

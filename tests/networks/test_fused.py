@@ -13,10 +13,12 @@ import torch
 from llvmlite import ir
 
 from rllib_masked_trading.networks.fused import passes as fused
-from rllib_masked_trading.networks.fused import products
+from rllib_masked_trading.networks.fused import products, tiles, workspace
 from rllib_masked_trading.networks.fused.products import Vectors, vectors_of
 from rllib_masked_trading.networks.perceptron import Perceptron
 from rllib_masked_trading.networks.tower import Inputs
+
+KIND = products.Product._fields.index("kind")
 
 
 def case(sizes, tanh, rows, seed=0):
@@ -59,10 +61,10 @@ def test_skipping_zeros_changes_no_bit(sizes, monkeypatch):
     for rows in (1, 47, 150):
         tower, x, d_output, expected = case(sizes, False, rows)
         tables = fused.Workspace(sizes, False).passes[1:3]
-        assert any(products.SPARSE in t[:, -1] for t in tables) == (products.VECTORS.lanes == 8)
+        assert any(products.SPARSE in t[:, KIND] for t in tables) == (products.VECTORS.lanes == 8)
         assert_close(sparse := passes(tower, x, d_output), expected)
         with monkeypatch.context() as patch:
-            patch.setattr(fused, "skips_zeros", lambda *_: False)
+            patch.setattr(workspace, "skips_zeros", lambda *_: False)
             dense = passes(*case(sizes, False, rows)[:3])
         assert all(map(torch.equal, sparse, dense))
     x[3, 0] = torch.nan
@@ -141,7 +143,7 @@ ZEN = Vectors(16, (4, 2, 1), pairs=True)
 def portable(vectors):
     """`multiply(memory, table, block)` for these vectors, in instructions that any CPU has."""
     module = ir.Module()
-    products.define(module, vectors).linkage = ""
+    tiles.define(module, vectors).linkage = ""
     text = str(module).replace("llvm.x86.avx512bf16", "emulated")
     text = re.sub(r"(?m)^declare.*emulated.*$", "", text) + EMULATED
     plain = llvm.Target.from_default_triple().create_target_machine(opt=0)  # with no features
@@ -156,16 +158,16 @@ def portable(vectors):
     return multiply
 
 
-def through(workspace, multiply, tower, x, d_output):
+def through(space, multiply, tower, x, d_output):
     """The output and the gradient, of one block."""
     (count, width), gradient = x.shape, np.empty(tower.count, np.float32)
-    own = fused.Passes(*workspace.load(tower.initial().numpy(), learning=True))
+    own = fused.Passes(*space.load(tower.initial().numpy(), learning=True))
     own.inputs[:count, 1 : 1 + width] = x
     multiply(own.memory, own.forward, count)
     outputs = own.outputs[:count, : len(d_output)]
     output, outputs[:] = outputs.T.copy(), d_output.T
     multiply(own.memory, own.backward, count)
-    workspace.store(gradient)
+    space.store(gradient)
     return output, gradient
 
 
@@ -183,19 +185,18 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
     triple, features, vectors, tanh, monkeypatch
 ):
     assert vectors_of(triple, features) == vectors
-    monkeypatch.setattr(fused, "VECTORS", vectors)
+    monkeypatch.setattr(workspace, "VECTORS", vectors)
     sizes = (9, 110, 64, 64, 27, 5)  # which takes tiles of every width, and sparse ones
     tower, x, d_output, expected = case(sizes, tanh, 40)
-    workspace = fused.Workspace(sizes, tanh, bfloat16=True)  # which none of these is faster at
-    assert_close(through(workspace, portable(vectors), tower, x, d_output), expected)
+    space = fused.Workspace(sizes, tanh, bfloat16=True)  # which none of these is faster at
+    assert_close(through(space, portable(vectors), tower, x, d_output), expected)
 
 
 def in_bfloat16(tower, x, d_output):
-    """A ReLU network's output and gradient, with each long product's factors rounded by torch."""
+    """A ReLU network's output and gradient, with each product's factors rounded by torch."""
 
-    def product(a, b, rounds=None):
-        rounds = len(b) >= fused.MIN_PAIRED if rounds is None else rounds
-        return torch.mm(*((m.bfloat16() if rounds else m).double() for m in (a, b))).float()
+    def product(a, b):
+        return torch.mm(a.bfloat16().double(), b.bfloat16().double()).float()
 
     layers, values, gradient = tower.layers(tower.initial()), [x], []
     for weight, bias in layers:
@@ -204,9 +205,7 @@ def in_bfloat16(tower, x, d_output):
     d = d_output.T
     for (weight, _), value in zip(layers[::-1], values[-2::-1], strict=True):
         with_ones = torch.cat([value, torch.ones(len(value), 1)], 1).T
-        gradient[:0] = [
-            product(with_ones, d, min(len(with_ones), d.shape[1]) > products.TILE_ROWS).flatten()
-        ]
+        gradient[:0] = [product(with_ones, d).flatten()]
         d = product(d, weight.T) * (value > 0)
     return output.T.double(), torch.cat(gradient).double()
 
@@ -220,21 +219,21 @@ def transfer(native, source, target, runs, then, zeroed):
 def test_bfloat16_rounds_the_factors_and_nothing_else(emulated, monkeypatch):
     assert vectors_of("x86_64", "+avx512f,+avx512bf16,+sse4a") == ZEN
     if emulated:
-        monkeypatch.setattr(fused, "VECTORS", ZEN)
-        monkeypatch.setattr(fused, "_transfer", functools.partial(transfer, fused._transfer))
+        monkeypatch.setattr(workspace, "VECTORS", ZEN)
+        monkeypatch.setattr(
+            workspace, "_transfer", functools.partial(transfer, workspace._transfer)
+        )
     elif not products.VECTORS.pairs:
         pytest.skip("this CPU trains in float32")
-    multiply = portable(ZEN) if emulated else numba.njit(lambda *given: products.multiply(*given))
+    multiply = portable(ZEN) if emulated else numba.njit(lambda *given: tiles.multiply(*given))
     random = np.random.default_rng(0)
-    for seed, rows in enumerate([1, 2, 7, 13, 47, 48] * 3):
-        sizes = random.choice([1, 5, 16, 17, 33, 35, 64, 113], 2 + seed % 3).tolist()
+    for seed, rows in enumerate([1, 2, 7, 13, 47, 48] * 6):
+        sizes = random.choice([1, 2, 5, 8, 9, 16, 17, 33, 35, 64, 113], 2 + seed % 3).tolist()
         tower, x, d_output, _ = case(sizes, False, rows, seed)
         # On this grid a sum is exact in any order, so both sides round the same numbers.
         for values in (tower.initial(), x, d_output):
             values.mul_(16).round_().div_(16)
-        workspace = fused.Workspace(sizes, False, bfloat16=True)
+        space = fused.Workspace(sizes, False, bfloat16=True)
         nans = torch.full((48, sizes[0]), torch.nan), torch.full((sizes[-1], 48), torch.nan)
-        assert np.isnan(through(workspace, multiply, tower, *nans)[0]).all()  # and none stays
-        assert_close(
-            through(workspace, multiply, tower, x, d_output), in_bfloat16(tower, x, d_output)
-        )
+        assert np.isnan(through(space, multiply, tower, *nans)[0]).all()  # and none stays
+        assert_close(through(space, multiply, tower, x, d_output), in_bfloat16(tower, x, d_output))

@@ -13,13 +13,8 @@ from rllib_masked_trading.learning.fused_masking import greedy, rows_at, softmax
 from rllib_masked_trading.learning.guidance import Q_WEIGHT, TEMPERATURE
 from rllib_masked_trading.networks.fused import lanes
 from rllib_masked_trading.networks.fused.lanes import LANES, Vector, keep, kept, put, take, where
-from rllib_masked_trading.networks.fused.passes import (
-    ROWS,
-    Fused,
-    Passes,
-    backward_block,
-    forward_block,
-)
+from rllib_masked_trading.networks.fused.passes import Fused, backward_block, forward_block
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes
 
 
 class Switches(NamedTuple):

@@ -1,78 +1,79 @@
 """The fast case of `policy_loss` and of the critic's loss: each is one compiled call, from the
 rows' observations to the gradient of the weights of a perceptron or a set network."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rllib_masked_trading.compiled import compiled, shared
 from rllib_masked_trading.compiled.hints import prefetch
-from rllib_masked_trading.learning.fused_masking import ILLEGAL, rows_at, softmax
+from rllib_masked_trading.learning.fused_masking import ILLEGAL, normalise, rows_at
 from rllib_masked_trading.networks.fused import blocks, lanes
-from rllib_masked_trading.networks.fused.lanes import LANES, kept, take, where
-from rllib_masked_trading.networks.fused.passes import ROWS, Fused
+from rllib_masked_trading.networks.fused.lanes import LANES, LINE, keep, kept, where
+from rllib_masked_trading.networks.fused.passes import Fused
 from rllib_masked_trading.networks.fused.sets import FusedSet
+from rllib_masked_trading.networks.fused.workspace import ROWS
 
 POLICY_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction")
+# A step's numbers lie side by side, or each would miss the cache. From `_LOG_P` on, there come
+# each action's log p, which is -inf only if it was illegal, and then any guide's probabilities.
+_ACTION, _ADVANTAGE, _LOG_P = range(3)
 
 
-class Drawn(NamedTuple):
-    """With a row for each step."""
-
-    features: np.ndarray
-    mask: np.ndarray
-    action: np.ndarray
-    log_p: np.ndarray
-    advantage: np.ndarray
-    guide: np.ndarray
-    taken: np.ndarray  # `log_p` of the action
-
-
-@compiled
-def _forced_moves(mask: np.ndarray) -> np.ndarray:
-    """Whether each row has but one legal action."""
-    forced = np.empty(len(mask), np.bool_)
+@compiled(allocates=False)
+def _pack(columns: tuple, steps: np.ndarray, forced: np.ndarray) -> None:
+    """Also writes whether each row has but one legal action."""
+    mask, action, log_p, advantage, guide = columns
     for row in range(len(mask)):
-        legal = 0
+        steps[row, _ACTION], steps[row, _ADVANTAGE], legal = action[row], advantage[row], 0
         for a in range(mask.shape[1]):
+            steps[row, _LOG_P + a] = max(log_p[row, a], ILLEGAL) if mask[row, a] else -math.inf
             legal += mask[row, a]
+        for a in range(guide.shape[1]):
+            steps[row, _LOG_P + mask.shape[1] + a] = guide[row, a]
         forced[row] = legal == 1
-    return forced
 
 
 @shared
 def _policy_loss(
-    logits: np.ndarray, drawn: Drawn, rows: np.ndarray, numbers: tuple, out: tuple
+    logits: np.ndarray, steps: np.ndarray, rows: np.ndarray, numbers: tuple, out: tuple
 ) -> None:
     """`policy_loss`, which has the formulas. Turns the `logits [rows, A]` into their gradient, and
     adds to the `sums` of `POLICY_METRICS` if there are any.
 
     `clip` is 0 for A2C, and `share` is that of one row in the mean.
     """
-    (clip, entropy_coeff, kl_coeff, share), (sums, room) = numbers, out
-    guides, measure = drawn.guide.shape[1], len(sums) > 0
+    (clip, entropy_coeff, kl_coeff, share), (sums, room, step) = numbers, out
+    guided, measure = len(step) > _LOG_P + len(room), len(sums) > 0
     for r in range(0, len(rows), LANES):
         here, own = rows_at(rows, 0, r, len(rows))
-        total, mean = softmax(logits, here, drawn.mask, own, 1.0, room)
-        action, advantage = take(drawn.action, own, 0), take(drawn.advantage, own, 0)
+        lanes.take_all(steps, own, step)
+        lanes.take_all(logits, here, room)
+        for a in range(len(room)):
+            keep(room, a, where(kept(step, _LOG_P + a) == -math.inf, -math.inf, kept(room, a)))
+        total, mean = normalise(room)
+        action, advantage = kept(step, _ACTION), kept(step, _ADVANTAGE)
         log_total = lanes.log(total) if measure else total
-        taken = kl = clipped = lanes.full(0)
+        taken = before = kl = clipped = lanes.full(0)
         for a in range(len(room)):
             taken = where(action == a, kept(room, a), taken)
+            before = where(action == a, kept(step, _LOG_P + a), before)
         gain, d_taken = advantage * (taken - log_total), advantage
         if clip:
-            ratio = lanes.exp(taken - take(drawn.taken, own, 0)) / total
+            ratio = lanes.exp(taken - before) / total
             near, free = lanes.clip(ratio, 1 - clip, 1 + clip), ratio * advantage
             held, clipped = near * advantage < free, where(near == ratio, 0, 1)
             gain, d_taken = where(held, near * advantage, free), where(held, 0, free)
         for a in range(len(room)):
             z = kept(room, a)
-            pull = d_taken + kl_coeff + min(guides, 1) + entropy_coeff * (z - mean)
+            pull = d_taken + kl_coeff + int(guided) + entropy_coeff * (z - mean)
             d = lanes.exp(z) / total * pull - where(action == a, d_taken, 0)
-            if guides:
-                d -= take(drawn.guide, own, a)
+            if guided:
+                d -= kept(step, _LOG_P + len(room) + a)
             if measure and clip:
-                old = lanes.clip(take(drawn.log_p, own, a), ILLEGAL, 0)
+                old = lanes.clip(kept(step, _LOG_P + a), ILLEGAL, 0)
                 kl += lanes.exp(old) * (old - z + log_total)
                 d -= kl_coeff * lanes.exp(old)
             lanes.put(logits, here, a, d * share)
@@ -83,29 +84,23 @@ def _policy_loss(
 
 @compiled(allocates=False)
 def _policy_gradient(
-    given: tuple, columns: tuple, rows: np.ndarray, numbers: tuple, out: tuple
+    given: tuple, steps: np.ndarray, rows: np.ndarray, numbers: tuple, out: tuple
 ) -> None:
-    passes, drawn, first = blocks.passes_of(given), Drawn(*columns), 0
+    passes, features, first = blocks.passes_of(given[0]), given[1], 0
     while first < len(rows):
         for row in rows[first : first + ROWS]:  # they arrive during the pass
-            prefetch(drawn.mask, row)
-            prefetch(drawn.guide, row)
-            prefetch(drawn.action, row)
-            prefetch(drawn.advantage, row)
-            prefetch(drawn.taken, row)
-            if len(out[0]):
-                prefetch(drawn.log_p, row)
-        count = blocks.forward(passes, drawn.features, rows, first)
-        _policy_loss(passes.outputs, drawn, rows[first : first + count], numbers, out)
+            prefetch(steps, row)
+        count = blocks.forward(passes, features, rows, first)
+        _policy_loss(passes.outputs, steps, rows[first : first + count], numbers, out)
         blocks.backward(passes, count)
         first += count
 
 
 @compiled(allocates=False)
 def _logits_gradient(
-    logits: np.ndarray, columns: tuple, rows: np.ndarray, numbers: tuple, out: tuple
+    logits: np.ndarray, steps: np.ndarray, rows: np.ndarray, numbers: tuple, out: tuple
 ) -> None:
-    _policy_loss(logits, Drawn(*columns), rows, numbers, out)
+    _policy_loss(logits, steps, rows, numbers, out)
 
 
 @compiled(allocates=False)
@@ -128,45 +123,54 @@ def _value_gradient(
 
 
 class PolicyGradient:
-    """Of any of the rows that were `drawn`. The numbers are `policy_loss`'s. Each method returns
-    that loss's metrics, if told to `measure` them."""
+    """Of any of the rows of `columns`: the mask, action, log p, advantage and guide, as in `Rows`.
+    The numbers are `policy_loss`'s. Each method returns that loss's metrics, if told to `measure`
+    them."""
 
-    def __init__(self, drawn: Drawn, clip: float | None, entropy: float, kl: float) -> None:
-        self._drawn, self._columns, self._numbers = (
-            drawn,
-            tuple(drawn),
-            (float(clip or 0), entropy, float(kl)),
-        )
-        self._names, forced = POLICY_METRICS[: 4 if clip else 2], _forced_moves(drawn.mask)
+    def __init__(
+        self, columns: Sequence[np.ndarray], clip: float | None, entropy: float, kl: float
+    ) -> None:
+        count, self._actions = columns[0].shape
+        self._width = _LOG_P + self._actions + columns[-1].shape[1]
+        size = count * (stride := -(-self._width // LINE) * LINE)
+        self._steps = lanes.aligned_zeros(size, np.float32)[:size].reshape(count, stride)
+        _pack(tuple(columns), self._steps, forced := np.empty(count, bool))
         self._forced = forced if forced.any() else None
+        self._numbers = float(clip or 0), entropy, float(kl)
+        self._names = POLICY_METRICS[: 4 if clip else 2]
 
     def of_weights(
-        self, actor: Fused | FusedSet, rows: np.ndarray, measure: bool
+        self, actor: Fused | FusedSet, features: np.ndarray, rows: np.ndarray, measure: bool
     ) -> dict[str, float]:
         def loss(_: int, passes: tuple, own: np.ndarray) -> np.ndarray:
-            return self._run(_policy_gradient, passes, own, len(rows), measure)
+            return self._run(_policy_gradient, (passes, features), own, len(rows), measure)
 
         # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
         forced, clip = self._forced, self._numbers[0]
         sums = actor.differentiate(rows if forced is None else rows[~forced[rows]], loss)
         if measure and clip and forced is not None:
-            sums[0][0] -= self._drawn.advantage[rows] @ forced[rows]
+            sums[0][0] -= self._steps[rows, _ADVANTAGE] @ forced[rows]
         return self._means(sums, len(rows)) if measure else {}
 
     def of_logits(self, logits: np.ndarray, rows: np.ndarray, measure: bool) -> dict[str, float]:
         """For any other tower. The gradient takes the place of the `logits [rows, A]`."""
-        assert logits.shape == (len(rows), self._drawn.mask.shape[1])
+        assert logits.shape == (len(rows), self._actions)
         sums = self._run(_logits_gradient, logits, rows, len(rows), measure)
         return self._means([sums], len(rows)) if measure else {}
 
-    def _run(self, loss: Any, given: Any, rows: np.ndarray, count: int, measure: bool) -> Any:
+    def _run(
+        self, loss: Any, given: Any, rows: np.ndarray, count: int, measure: bool
+    ) -> np.ndarray:
         sums = np.zeros(len(self._names) if measure or self._numbers[2] else 0)
-        numbers, room = (*self._numbers, 1 / max(count, 1)), lanes.room(self._drawn.mask.shape[1])
-        loss(given, self._columns, rows, numbers, (sums, room))
+        numbers = *self._numbers, 1 / max(count, 1)
+        out = sums, lanes.room(self._actions), lanes.room(self._width)
+        loss(given, self._steps, rows, numbers, out)
         return sums
 
     def _means(self, sums: list[np.ndarray], count: int) -> dict[str, float]:
-        return dict(zip(self._names, (np.sum(sums, 0) / max(count, 1)).tolist(), strict=True))
+        return dict(
+            zip(self._names, (sum(sums[1:], sums[0]) / max(count, 1)).tolist(), strict=True)
+        )
 
 
 def value_gradient(

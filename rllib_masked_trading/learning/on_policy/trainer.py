@@ -11,11 +11,7 @@ from torch import Tensor
 from rllib_masked_trading.envs.source import is_step
 from rllib_masked_trading.learning.fused_random import permutation
 from rllib_masked_trading.learning.guidance import ADVANTAGE_FLOOR, guide_policy
-from rllib_masked_trading.learning.on_policy.fused import (
-    Drawn,
-    PolicyGradient,
-    value_gradient,
-)
+from rllib_masked_trading.learning.on_policy.fused import PolicyGradient, value_gradient
 from rllib_masked_trading.learning.on_policy.loss import (
     PolicyBatch,
     advantages,
@@ -159,24 +155,19 @@ class OnPolicyTrainer(Trainer):
         """
         if self.network.layout or self.settings.compile or not devices.compiles(rows.features):
             return partial(self._gradient, rows, sequences, None)
-        *columns, target, _ = (column.contiguous().numpy() for column in rows)
-        drawn, (clip, entropy, kl) = (
-            Drawn._make([*columns, _taken(rows).numpy()]),
-            self._coefficients(),
-        )
+        features, *drawn, target, _ = (column.contiguous().numpy() for column in rows)
+        clip, entropy, kl = self._coefficients()
         policy = PolicyGradient(drawn, clip, float(entropy), kl)
         inputs = Inputs(rows.features, rows.mask)
         actor, critic = self._actor.fused_over(inputs), self._critic.fused_over(inputs)
         if not (actor and critic):
             return partial(self._gradient, rows, sequences, policy)
-        every, coefficient = actor.rows_of(drawn.features), self.settings.vf_loss_coeff
+        every, coefficient = actor.rows_of(features), self.settings.vf_loss_coeff
 
         def fused(chosen: Tensor | None, measure: bool) -> tuple:
             taken = every if chosen is None else chosen.numpy()
-            metrics = policy.of_weights(actor, taken, measure)
-            metrics["value_loss"] = value_gradient(
-                critic, drawn.features, target, taken, coefficient
-            )
+            metrics = policy.of_weights(actor, features, taken, measure)
+            metrics["value_loss"] = value_gradient(critic, features, target, taken, coefficient)
             return taken, metrics
 
         return fused
@@ -218,7 +209,8 @@ class OnPolicyTrainer(Trainer):
         """The mean −log p of the actions that were drawn, and not forced, over all learners."""
         if layout := self.network.layout:
             return -self.mean(MaskedDistribution(layout, rows.log_p).log_prob(rows.action))
-        return -self.mean(_taken(rows)) / self.mean((rows.mask.sum(1) > 1).float()).clamp(min=1e-9)
+        taken = rows.log_p.gather(1, rows.action.unsqueeze(1))[:, 0]
+        return -self.mean(taken) / self.mean((rows.mask.sum(1) > 1).float()).clamp(min=1e-9)
 
     def _shuffled(self, count: int, parts: int) -> Sequence[Tensor]:
         if devices.compiles(self.adam.weights):
@@ -242,10 +234,6 @@ class OnPolicyTrainer(Trainer):
             for x, legal, before in zip(*pieces, strict=True)
         ]
         return join(values).view(shape)
-
-
-def _taken(rows: Rows) -> Tensor:
-    return rows.log_p.gather(1, rows.action.unsqueeze(1))[:, 0]
 
 
 def _policy_batch(rows: Rows, taken: Tensor) -> PolicyBatch:

@@ -11,7 +11,8 @@ from rllib_masked_trading.envs.source import CompiledStep, Source, Step, step_at
 from rllib_masked_trading.learning.fused_masking import ILLEGAL, greedy, rows_at, softmax
 from rllib_masked_trading.networks.fused import lanes
 from rllib_masked_trading.networks.fused.lanes import LANES, Vector, keep, kept, take, where
-from rllib_masked_trading.networks.fused.passes import ROWS, Fused, Passes, forward_block
+from rllib_masked_trading.networks.fused.passes import Fused, forward_block
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes
 
 
 @shared

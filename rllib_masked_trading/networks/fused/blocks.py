@@ -7,8 +7,9 @@ import numpy as np
 from numba import types
 
 from rllib_masked_trading.compiled import inlined_for
-from rllib_masked_trading.networks.fused.passes import Passes, backward_block, forward_block
+from rllib_masked_trading.networks.fused.passes import backward_block, forward_block
 from rllib_masked_trading.networks.fused.sets import backward_sets, forward_sets, set_passes
+from rllib_masked_trading.networks.fused.workspace import Passes
 
 
 def passes_of(given: tuple) -> Any:

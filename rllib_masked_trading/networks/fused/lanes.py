@@ -17,10 +17,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.networks.fused.products import VECTORS, call, spread
+from rllib_masked_trading.networks.fused.emitter import call, spread
+from rllib_masked_trading.networks.fused.products import VECTORS
 
 Vector = Any
 LANES, LINE_BYTES = VECTORS.lanes, 64
+LINE = LINE_BYTES // 4  # floats
 _INT, _INDEX = ir.IntType(32), ir.IntType(64)
 _FLOATS, _FLAGS, _INTS = (ir.VectorType(t, LANES) for t in (ir.FloatType(), ir.IntType(1), _INT))
 _EXP_LIMIT = 60.0  # past -60, exp is 0, or gradients would be subnormal
@@ -149,7 +151,9 @@ def total(typing: Any, x: Any, count: Any) -> Any:
     def generate(context: Any, code: Any, signature: Any, values: Any) -> Any:
         kept = code.select(_first(code, values[1]), values[0], _FLOATS(None))
         zero = ir.FloatType()(0)
-        return call(code, f"llvm.vector.reduce.fadd.v{LANES}f32", zero.type, zero, kept)
+        result = call(code, f"llvm.vector.reduce.fadd.v{LANES}f32", zero.type, zero, kept)
+        result.fastmath.add("reassoc")
+        return result
 
     return types.float32(x, types.int64), generate
 
@@ -165,13 +169,17 @@ def _place(context: Any, code: Any, kind: Any, array: Any, place: ir.Value) -> i
     return code.bitcast(code.gep(data, [place]), _FLOATS.as_pointer())
 
 
+def _load(code: Any, place: ir.Value, within: ir.Value) -> ir.Value:
+    given = place, _INT(4), within, _FLOATS(None)
+    return call(code, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, *given)
+
+
 @intrinsic
 def load(typing: Any, array: Any, place: Any, count: Any) -> Any:
     """`array.flat[place:][:count]`, as far as the lanes go, and zeros after it."""
 
     def generate(context: Any, code: Any, signature: Any, values: Any) -> Any:
-        given = _place(context, code, array, *values[:2]), _INT(4), _first(code, values[2])
-        return call(code, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, *given, _FLOATS(None))
+        return _load(code, _place(context, code, array, *values[:2]), _first(code, values[2]))
 
     return FLOATS(array, types.int64, types.int64), generate
 
@@ -239,6 +247,37 @@ def take(typing: Any, array: Any, rows: Any, column: Any) -> Any:
     return FLOATS(array, ROWS, types.int64), generate
 
 
+@inlined
+def take_all(array: np.ndarray, rows: tuple, room: np.ndarray) -> None:
+    """Keep `array[rows, column]` for each column that there is `room` for. Of floats alone, and
+    far sooner than by `take`."""
+    for first in range(0, len(room), LANES):
+        _transpose(array, rows, first, len(room) - first, room)
+
+
+@intrinsic
+def _transpose(typing: Any, array: Any, rows: Any, first: Any, count: Any, room: Any) -> Any:
+    """A square from column `first`, by perfect shuffles."""
+
+    def generate(context: Any, code: Any, signature: Any, values: Any) -> Any:
+        items, within = _items(context, code, array, *values[:3]), _first(code, values[3])
+        square = [_load(code, code.bitcast(item, _FLOATS.as_pointer()), within) for item in items]
+        order = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
+        for _ in range(LANES.bit_length() - 1):
+            square = [
+                code.shuffle_vector(a, b, _INTS(half))
+                for a, b in zip(square, square[LANES // 2 :], strict=False)
+                for half in (order[:LANES], order[LANES:])
+            ]
+        start = _place(context, code, room, values[4], code.mul(values[2], _INDEX(LANES)))
+        for i, column in enumerate(square):
+            code.store(column, code.gep(start, [_INDEX(i)]), align=4)
+        return context.get_dummy_value()
+
+    assert array.dtype == types.float32 and array.layout == "C"
+    return types.void(array, ROWS, types.int64, types.int64, room), generate
+
+
 @intrinsic
 def put(typing: Any, array: Any, rows: Any, column: Any, x: Any) -> Any:
     """`array[rows, column] = x`."""
@@ -259,8 +298,9 @@ def aligned_zeros(size: int, dtype: type) -> np.ndarray:
 
 
 def room(count: int) -> np.ndarray:
-    """For so many vectors, which `kept` and `keep` reach by their index."""
-    return np.empty((count, LANES), np.float32)
+    """For so many vectors, which `kept` and `keep` reach by their index. `take_all` writes past
+    the last."""
+    return np.empty((count + LANES, LANES), np.float32)[:count]
 
 
 @inlined

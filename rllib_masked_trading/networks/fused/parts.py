@@ -6,14 +6,8 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, copy
 from rllib_masked_trading.networks.fused.lanes import aligned_zeros
-from rllib_masked_trading.networks.fused.passes import (
-    ROWS,
-    Fused,
-    Passes,
-    Workspace,
-    backward_block,
-    forward_block,
-)
+from rllib_masked_trading.networks.fused.passes import Fused, backward_block, forward_block
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes, Workspace
 
 
 class Parts:

@@ -12,13 +12,12 @@ from rllib_masked_trading.compiled import compiled, copy, inlined
 from rllib_masked_trading.networks.fused import cells
 from rllib_masked_trading.networks.fused.parts import Parts
 from rllib_masked_trading.networks.fused.passes import (
-    ROWS,
-    Passes,
     backward_block,
     forward_block,
     forward_inputs,
     give_row,
 )
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes
 
 
 class Unrolled(NamedTuple):

@@ -12,15 +12,13 @@ import numpy as np
 
 from rllib_masked_trading.compiled import compiled, inlined, shared
 from rllib_masked_trading.networks.fused.passes import (
-    ROWS,
     Fused,
-    Passes,
     Result,
-    Workspace,
     add_gradients,
     backward_block,
     forward_inputs,
 )
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes, Workspace
 
 BLOCK_ITEMS = 144  # a block takes no more sets once it has so many items
 _ZERO, _ONE, _NEVER = np.float32(0), np.float32(1), np.float32(np.nan)

@@ -1,0 +1,223 @@
+"""A perceptron's passes as tables of products over one array, which holds all that they touch.
+
+So the compiled code is the same for any widths and depth, and is compiled once.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from rllib_masked_trading.compiled import compiled, copy, inlined
+from rllib_masked_trading.networks.fused import lanes, products
+from rllib_masked_trading.networks.fused.lanes import LINE, aligned_zeros
+from rllib_masked_trading.networks.fused.products import (
+    BLOCK,
+    TILE_ROWS,
+    VECTORS,
+    Product,
+    skips_zeros,
+)
+from rllib_masked_trading.networks.fused.tiles import multiply
+
+ROWS = 48  # in a block
+_TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
+
+
+class Passes(NamedTuple):
+    """What compiled code takes, as a plain tuple."""
+
+    memory: np.ndarray
+    forward: np.ndarray
+    backward: np.ndarray
+    inputs: np.ndarray  # [ROWS, 1 + features], of which the first column is 1
+    outputs: np.ndarray  # [ROWS, at least outputs]. A loss puts its gradient in their place
+
+
+@inlined
+def _copy_runs(source: np.ndarray, target: np.ndarray, runs: np.ndarray) -> None:
+    """Each run is the place in `source`, that in `target`, a length, and the step in `target`."""
+    for run in range(len(runs)):
+        start, place, length, step = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+        if step == 1:
+            for j in range(0, length, lanes.LANES):
+                values = lanes.load(source, start + j, length - j)
+                lanes.store(target, place + j, length - j, values)
+        else:
+            for i in range(length):
+                copy(source, start + i, target, place + i * step, 1)
+
+
+@compiled(allocates=False)
+def _transfer(
+    source: np.ndarray, target: np.ndarray, runs: np.ndarray, then: np.ndarray, zeroed: np.ndarray
+) -> None:
+    """Copy the runs, and `then` work out a table of products over the target."""
+    _copy_runs(source, target, runs)
+    multiply(target, then, 0)
+    for i in range(len(zeroed)):
+        zeroed[i] = 0
+
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _sparse(product: Product, has_zeros: bool, rows: int) -> Product:
+    depth = rows if product.depth == BLOCK else product.depth
+    sparse = has_zeros and skips_zeros(VECTORS, product.columns, depth)
+    return product._replace(kind=products.SPARSE) if sparse else product
+
+
+def _table(rows: list[Product]) -> np.ndarray:
+    return np.array(rows, np.int64).reshape(-1, len(Product._fields))
+
+
+class _Matrix(NamedTuple):
+    start: int
+    stride: int
+
+
+def _pairing(kind: int, rows: int, columns: int, source: _Matrix, target: _Matrix) -> Product:
+    return Product(rows, columns, 0, *source, 1, 0, 0, *target, 0, 0, products.KEEP, kind)
+
+
+class Workspace:
+    """For one thread. Each layer's weights are a matrix whose first row is the bias, and each
+    activation has a 1 before it, so that one product gives the gradient of both.
+
+    A block has up to `rows`. With `to_inputs`, the backward pass leaves the gradient of the inputs
+    in their place. With `bfloat16`, a CPU that is faster at it rounds the factors of the products
+    to that. All sums stay float32, as does all that a caller sees.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        tanh: bool,
+        rows: int = ROWS,
+        to_inputs: bool = False,
+        bfloat16: bool = False,
+    ) -> None:
+        self._size, self._rows, layers = 0, rows, list(pairwise(sizes))
+        zeros = self._matrix(1, max(sizes))
+        weights = [self._matrix(1 + m, n) for m, n in layers]
+        first = self._size
+        gradients = [
+            self._matrix(n, VECTORS.lanes + m) if n <= TILE_ROWS else self._matrix(1 + m, n)
+            for m, n in layers
+        ]
+        last = self._size
+        transposed = [self._matrix(n, m) for m, n in layers]
+        values = [self._activation(size) for size in sizes]
+
+        forward, backward, paired = [], [], bfloat16 and VECTORS.pairs
+        load, turn, store, flat = [], [], [], 0
+        for index, (m, n) in enumerate(layers):
+            x, y, w, g = values[index], values[index + 1], weights[index], gradients[index]
+            relu, hidden = not tanh, index < len(layers) - 1
+            finish = (products.RELU if relu else products.TANH) if hidden else products.KEEP
+            wide, below = _rounded(n, VECTORS.lanes), (w.start + w.stride, w.stride)
+            product = Product(BLOCK, wide, m, *x, 1, *below, *y, w.start, 0, finish)
+            if paired and 2 * n <= VECTORS.lanes and not hidden:
+                product = product._replace(kind=products.NARROW)
+            forward.append(_sparse(product, relu and index > 0, rows))
+            if index or to_inputs:  # in place of the activation, so after the product that reads it
+                finish = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
+                finish = finish if index else products.KEEP
+                t, narrow = transposed[index], _rounded(m, VECTORS.lanes)
+                product = Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish)
+                backward.append(_sparse(product, relu and hidden, rows))
+                turn += [(flat + i * n, t.start + i, n, t.stride) for i in range(m)]
+            # The flat vector has the bias last.
+            rows_at = [(flat + i * n, row) for i, row in enumerate((*range(1, 1 + m), 0))]
+            load += [(place, w.start + row * w.stride, n, 1) for place, row in rows_at]
+            if n <= TILE_ROWS:  # so few would leave most of a vector idle, so it is transposed
+                early, size = VECTORS.lanes, _rounded(m, VECTORS.lanes)
+                factors = y.start, 1, y.stride, x.start - early, x.stride
+                backward.append(Product(n, early + size, BLOCK, *factors, *g, *g, products.KEEP))
+                for o in range(n):
+                    start = g.start + o * g.stride + early
+                    store += [(start, flat + o, m, n), (start - 1, flat + m * n + o, 1, 1)]
+            else:
+                ones_first = (x.start - 1, 1, x.stride)
+                product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
+                backward.append(_sparse(product, relu and index > 0, rows))
+                store += [(g.start + row * g.stride, place, n, 1) for place, row in rows_at]
+            flat += (1 + m) * n
+
+        backward.reverse()
+        pairing: list[list[Product]] = [[], []]
+        hidden_relus = values[1:-1] if paired and not tanh else []
+        copies = {value.start: self._matrix(rows, value.stride).start for value in hidden_relus}
+        if paired:
+            spare = [self._matrix(rows, 2 * LINE + max(sizes)) for _ in range(2)]
+            forward, pairing[0] = self._in_pairs(forward, copies, *spare)
+            backward, pairing[1] = self._in_pairs(backward, copies, *spare)
+
+        self._memory = memory = aligned_zeros(self._size + 2 * LINE, np.float32)
+        self._acting = np.array(load), _table(pairing[0]), memory[:0]
+        self._learning = np.array(load + turn), _table(pairing[0] + pairing[1]), memory[first:last]
+        self._storing = np.array(store), _table([]), memory[:0]
+        for value in values[:-1]:
+            one = _TWO_ONES if value.start in copies else 1
+            self._view(value._replace(start=value.start - 1))[:, 0] = one
+        inputs = self._view(values[0]._replace(start=values[0].start - 1))
+        tables = np.array(forward), np.array(backward)
+        self.passes = tuple(Passes(memory, *tables, inputs, self._view(values[-1])))
+
+    def load(self, weights: np.ndarray, learning: bool = False) -> tuple:
+        """The passes, ready to compute with `weights`; if `learning`, from a gradient of 0."""
+        _transfer(weights, self._memory, *(self._learning if learning else self._acting))
+        return self.passes
+
+    def store(self, gradient: np.ndarray) -> None:
+        _transfer(self._memory, gradient, *self._storing)
+
+    def _in_pairs(
+        self, table: list[Product], copies: dict[int, int], left: _Matrix, right: _Matrix
+    ) -> tuple[list[Product], list[Product]]:
+        """The same products in bfloat16, and what rounds their weights after a load.
+
+        The activations that have `copies` are rounded as they are made: see `pairs.store_rounded`.
+        Any other is rounded into `left` or `right`, just before it is read.
+        """
+        steps, loading = [], []
+
+        def rows_paired(factor: _Matrix, columns: int, spare: _Matrix) -> _Matrix:
+            """It may begin up to a vector before an activation, to take in the 1."""
+            if any(0 <= start - factor.start <= VECTORS.lanes for start in copies):
+                return factor
+            early = factor.start % VECTORS.lanes
+            aligned = factor._replace(start=factor.start - early)
+            steps.append(_pairing(products.PAIR_ROWS, BLOCK, early + columns, aligned, spare))
+            return spare._replace(start=spare.start + early)
+
+        for p in table:
+            a, b = _Matrix(p.a, p.a_row), _Matrix(p.b, p.b_row)
+            if p.depth == BLOCK:  # a gradient of weights, whose A is stored by columns
+                a = rows_paired(_Matrix(p.a, p.a_column), p.rows, left)
+                b, p = rows_paired(b, p.columns, right), p._replace(a=a.start, a_column=a.stride)
+            else:
+                if p.a not in copies:
+                    steps.append(_pairing(products.PAIR_COLUMNS, BLOCK, p.depth, a, a := left))
+                paired = self._matrix(-(-p.depth // 2), p.columns)
+                loading.append(_pairing(products.PAIR_ROWS, p.depth, p.columns, b, b := paired))
+                p = p._replace(a=copies.get(p.a, a.start), a_row=a.stride, d=copies.get(p.c, 0))
+            steps.append(p._replace(b=b.start, b_row=b.stride, kind=p.kind or products.PAIRED))
+        return steps, loading
+
+    def _matrix(self, rows: int, columns: int) -> _Matrix:
+        # An odd count of lines, so that a column's lines spread over all the cache's sets.
+        matrix = _Matrix(self._size, _rounded(columns, LINE) | LINE)
+        self._size += _rounded(rows, TILE_ROWS) * matrix.stride
+        return matrix
+
+    def _activation(self, columns: int) -> _Matrix:
+        width = VECTORS.lanes + _rounded(columns, VECTORS.lanes)
+        start, stride = self._matrix(self._rows + 1, width)
+        return _Matrix(start + VECTORS.lanes, stride)
+
+    def _view(self, matrix: _Matrix) -> np.ndarray:
+        return self._memory[matrix.start :][: self._rows * matrix.stride].reshape(self._rows, -1)
