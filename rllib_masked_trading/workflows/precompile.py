@@ -4,8 +4,12 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from rllib_masked_trading.errors import UserError
+
+if TYPE_CHECKING:
+    from rllib_masked_trading.experiment import Experiment
 
 # Between them these call all that the default network's runs compile.
 RUNS = (("book", "ppo"), ("sp500", "ppo"), ("sp500", "dqn"))
@@ -26,21 +30,55 @@ def compile_all() -> None:
                 raise UserError(f"a trial run failed:\n{done.stderr}")
 
 
-def compile_backtest(source: str, *assignments: str) -> None:
-    """That of an experiment, which `train` needs only after it has compiled its rollout."""
+def compile_ahead(source: str, *assignments: str) -> None:
+    """What `train` needs for an experiment only after it has compiled its rollout."""
+    from rllib_masked_trading.experiment import Experiment
+    from rllib_masked_trading.settings import parse_overrides
+
+    experiment = Experiment.load(source, parse_overrides(assignments))
+    if not experiment.env:
+        _backtest(Experiment.load("book" if experiment.book else "random-walk"))
+    _update(experiment.algorithm.name)
+
+
+def _backtest(small: "Experiment") -> None:
     import numpy as np
 
     from rllib_masked_trading.data.dataset import prepare
     from rllib_masked_trading.evaluation.backtest.run import run_targets
-    from rllib_masked_trading.experiment import Experiment
-    from rllib_masked_trading.settings import parse_overrides
 
-    real = Experiment.load(source, parse_overrides(assignments))
-    if not real.env:
-        small = Experiment.load("book" if real.book else "random-walk")
-        bars = prepare(small.data).bars
-        run_targets(np.zeros(len(bars.time)), bars, small.account, small.rules, small.book)
+    bars = prepare(small.data).bars
+    run_targets(np.zeros(len(bars.time)), bars, small.account, small.rules, small.book)
+
+
+def _update(algorithm: str) -> None:
+    """Compiled code is the same for any sizes, so an env in which nothing happens will do."""
+    from gymnasium.spaces import Box
+    from numpy.random import SeedSequence
+
+    from rllib_masked_trading.envs.source import Source, Step
+    from rllib_masked_trading.learning.dqn.trainer import DQNTrainer
+    from rllib_masked_trading.learning.on_policy.trainer import OnPolicyTrainer
+    from rllib_masked_trading.learning.rollout.collector import Collector
+    from rllib_masked_trading.learning.settings import AlgorithmSettings
+    from rllib_masked_trading.learning.trainer import Plan
+    from rllib_masked_trading.networks.network import Network
+
+    class Idle(Source):
+        guided = True
+
+        def reset(self, out: Step) -> None:
+            out.mask[:] = True
+
+        def advance(self, actions: object, mask: object, out: Step) -> None:
+            self.reset(out)
+
+    settings = AlgorithmSettings.parse({"name": algorithm})
+    network = Network(Box(-1, 1, (2,)), 2, settings.architecture())
+    rollout, _ = Collector(Idle(), network, 64, 4, SeedSequence(0)).collect(1.0)
+    trainer = (DQNTrainer if network.is_q else OnPolicyTrainer)(network, Plan(settings))
+    trainer.update([rollout], trainer.plan.total_steps)
 
 
 if __name__ == "__main__":
-    compile_backtest(*sys.argv[1:])
+    compile_ahead(*sys.argv[1:])

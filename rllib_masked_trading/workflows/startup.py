@@ -29,7 +29,7 @@ def prepare_process() -> None:
 def announce_compiling(training: Sequence[str] = ()) -> None:
     """Say so, once, when Numba does not find a function in its cache.
 
-    For `training`, an experiment and its `--set`s, another core then compiles the backtest.
+    For `training`, an experiment and its `--set`s, another core then compiles what comes later.
     """
     _announcer().training = training
 
