@@ -24,6 +24,8 @@ from rllib_masked_trading.networks.fused.tiles import multiply
 ROWS = 48  # in a block
 _TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
 
+Run = tuple[int, int, int, int]  # see `_copy_runs`
+
 
 class Passes(NamedTuple):
     """What compiled code takes, as a plain tuple."""
@@ -64,12 +66,6 @@ def _rounded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _sparse(product: Product, has_zeros: bool, rows: int) -> Product:
-    depth = rows if product.depth == BLOCK else product.depth
-    sparse = has_zeros and skips_zeros(VECTORS, product.columns, depth)
-    return product._replace(kind=products.SPARSE) if sparse else product
-
-
 def _table(rows: list[Product]) -> np.ndarray:
     return np.array(rows, np.int64).reshape(-1, len(Product._fields))
 
@@ -83,9 +79,55 @@ def _pairing(kind: int, rows: int, columns: int, source: _Matrix, target: _Matri
     return Product(rows, columns, 0, *source, 1, 0, 0, *target, 0, 0, products.KEEP, kind)
 
 
+class _Layer(NamedTuple):
+    """`y = x w`, from `m` inputs to `n` outputs. The first row of `w` is the bias, and `x` has a 1
+    before it, so that one product gives the gradient of both."""
+
+    m: int
+    n: int
+    flat: int  # where it starts in the flat vector, which has the bias last
+    x: _Matrix
+    y: _Matrix
+    w: _Matrix
+    gradient: _Matrix
+    transposed: _Matrix  # of `w`
+
+    def forward(self, finish: int) -> Product:
+        w, wide = self.w, _rounded(self.n, VECTORS.lanes)
+        below = w.start + w.stride, w.stride
+        return Product(BLOCK, wide, self.m, *self.x, 1, *below, *self.y, w.start, 0, finish)
+
+    def to_inputs(self, finish: int, zeros: int) -> Product:
+        """Their gradient, in their place."""
+        factors, wide = (*self.y, 1, *self.transposed), _rounded(self.m, VECTORS.lanes)
+        return Product(BLOCK, wide, self.n, *factors, *self.x, zeros, 0, finish)
+
+    def to_weights(self) -> tuple[Product, list[Run]]:
+        """What adds to their gradient, and what then copies that to the flat vector."""
+        m, n, flat, x, y, _, g, _ = self
+        if n > TILE_ROWS:
+            factors, wide = (x.start - 1, 1, x.stride, *y), _rounded(n, VECTORS.lanes)
+            runs = [(place, own, n, 1) for own, place, _, _ in self.loading(g)]
+            return Product(1 + m, wide, BLOCK, *factors, *g, *g, products.KEEP), runs
+        # So few outputs would leave most of a vector idle, so the gradient is transposed.
+        early, runs = VECTORS.lanes, []
+        for o in range(n):
+            start = g.start + o * g.stride + early
+            runs += [(start, flat + o, m, n), (start - 1, flat + m * n + o, 1, 1)]
+        factors = y.start, 1, y.stride, x.start - early, x.stride
+        return Product(n, early + _rounded(m, early), BLOCK, *factors, *g, *g, products.KEEP), runs
+
+    def loading(self, target: _Matrix) -> list[Run]:
+        n, rows = self.n, enumerate((*range(1, 1 + self.m), 0))
+        return [(self.flat + i * n, target.start + row * target.stride, n, 1) for i, row in rows]
+
+    def transposing(self) -> list[Run]:
+        n, t = self.n, self.transposed
+        return [(self.flat + i * n, t.start + i, n, t.stride) for i in range(self.m)]
+
+
 class Workspace:
-    """For one thread. Each layer's weights are a matrix whose first row is the bias, and each
-    activation has a 1 before it, so that one product gives the gradient of both.
+    """For one thread.
 
     A block has up to `rows`. With `to_inputs`, the backward pass leaves the gradient of the inputs
     in their place. With `bfloat16`, a CPU that is faster at it rounds the factors of the products
@@ -100,58 +142,46 @@ class Workspace:
         to_inputs: bool = False,
         bfloat16: bool = False,
     ) -> None:
-        self._size, self._rows, layers = 0, rows, list(pairwise(sizes))
+        self._size, self._rows, shapes = 0, rows, list(pairwise(sizes))
         zeros = self._matrix(1, max(sizes))
-        weights = [self._matrix(1 + m, n) for m, n in layers]
+        weights = [self._matrix(1 + m, n) for m, n in shapes]
         first = self._size
         gradients = [
             self._matrix(n, VECTORS.lanes + m) if n <= TILE_ROWS else self._matrix(1 + m, n)
-            for m, n in layers
+            for m, n in shapes
         ]
         last = self._size
-        transposed = [self._matrix(n, m) for m, n in layers]
+        transposed = [self._matrix(n, m) for m, n in shapes]
         values = [self._activation(size) for size in sizes]
 
-        forward, backward, paired = [], [], bfloat16 and VECTORS.pairs
-        load, turn, store, flat = [], [], [], 0
-        for index, (m, n) in enumerate(layers):
-            x, y, w, g = values[index], values[index + 1], weights[index], gradients[index]
-            relu, hidden = not tanh, index < len(layers) - 1
-            finish = (products.RELU if relu else products.TANH) if hidden else products.KEEP
-            wide, below = _rounded(n, VECTORS.lanes), (w.start + w.stride, w.stride)
-            product = Product(BLOCK, wide, m, *x, 1, *below, *y, w.start, 0, finish)
-            if paired and 2 * n <= VECTORS.lanes and not hidden:
-                product = product._replace(kind=products.NARROW)
-            forward.append(_sparse(product, relu and index > 0, rows))
-            if index or to_inputs:  # in place of the activation, so after the product that reads it
-                finish = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
-                finish = finish if index else products.KEEP
-                t, narrow = transposed[index], _rounded(m, VECTORS.lanes)
-                product = Product(BLOCK, narrow, n, *y, 1, *t, *x, zeros.start, 0, finish)
-                backward.append(_sparse(product, relu and hidden, rows))
-                turn += [(flat + i * n, t.start + i, n, t.stride) for i in range(m)]
-            # The flat vector has the bias last.
-            rows_at = [(flat + i * n, row) for i, row in enumerate((*range(1, 1 + m), 0))]
-            load += [(place, w.start + row * w.stride, n, 1) for place, row in rows_at]
-            if n <= TILE_ROWS:  # so few would leave most of a vector idle, so it is transposed
-                early, size = VECTORS.lanes, _rounded(m, VECTORS.lanes)
-                factors = y.start, 1, y.stride, x.start - early, x.stride
-                backward.append(Product(n, early + size, BLOCK, *factors, *g, *g, products.KEEP))
-                for o in range(n):
-                    start = g.start + o * g.stride + early
-                    store += [(start, flat + o, m, n), (start - 1, flat + m * n + o, 1, 1)]
-            else:
-                ones_first = (x.start - 1, 1, x.stride)
-                product = Product(1 + m, wide, BLOCK, *ones_first, *y, *g, *g, products.KEEP)
-                backward.append(_sparse(product, relu and index > 0, rows))
-                store += [(g.start + row * g.stride, place, n, 1) for place, row in rows_at]
-            flat += (1 + m) * n
+        def sparse(product: Product, reads_hidden: bool) -> Product:
+            depth = rows if product.depth == BLOCK else product.depth
+            skips = reads_hidden and not tanh and skips_zeros(VECTORS, product.columns, depth)
+            return product._replace(kind=products.SPARSE) if skips else product
 
+        activation = products.TANH if tanh else products.RELU
+        slope = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
+        forward, backward, load, turn, store, flat = [], [], [], [], [], 0
+        for i, (m, n) in enumerate(shapes):
+            layer = _Layer(m, n, flat, *values[i : i + 2], weights[i], gradients[i], transposed[i])
+            hidden = i < len(shapes) - 1
+            forward.append(sparse(layer.forward(activation if hidden else products.KEEP), i > 0))
+            if i or to_inputs:  # in place of the activation, so after the product that reads it
+                product = layer.to_inputs(slope if i else products.KEEP, zeros.start)
+                backward.append(sparse(product, hidden))
+                turn += layer.transposing()
+            product, runs = layer.to_weights()
+            backward.append(sparse(product, i > 0 and n > TILE_ROWS))
+            load, store, flat = load + layer.loading(layer.w), store + runs, flat + (1 + m) * n
         backward.reverse()
+
         pairing: list[list[Product]] = [[], []]
-        hidden_relus = values[1:-1] if paired and not tanh else []
-        copies = {value.start: self._matrix(rows, value.stride).start for value in hidden_relus}
-        if paired:
+        copies: dict[int, int] = {}
+        if bfloat16 and VECTORS.pairs:
+            if 2 * sizes[-1] <= VECTORS.lanes:
+                forward[-1] = forward[-1]._replace(kind=products.NARROW)
+            if not tanh:
+                copies = {y.start: self._matrix(rows, y.stride).start for y in values[1:-1]}
             spare = [self._matrix(rows, 2 * LINE + max(sizes)) for _ in range(2)]
             forward, pairing[0] = self._in_pairs(forward, copies, *spare)
             backward, pairing[1] = self._in_pairs(backward, copies, *spare)
