@@ -9,7 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 ray
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/source/constraints.txt
-# Each image compiles for the CPU that builds it. A node with another kind compiles once more.
+# Each image is compiled for every family of CPUs that its builder can run: see docs/cluster.md.
 ENV NUMBA_CACHE_DIR=/home/ray/.cache/numba
 COPY constraints.txt /opt/source/
 
@@ -24,7 +24,7 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=/usr/local/nvidia/bin:$PATH
 USER ray
 WORKDIR /home/ray
-RUN masked-trading compile
+RUN masked-trading compile --portable
 
 FROM base AS cpu
 # boto3 is for the autoscaler of `ray up` on AWS.
@@ -34,4 +34,4 @@ COPY rllib_masked_trading /opt/source/rllib_masked_trading
 RUN pip install /opt/source
 USER ray
 WORKDIR /home/ray
-RUN masked-trading compile
+RUN masked-trading compile --portable

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from numba.extending import overload
 
+from rllib_masked_trading.compiled.families import FAMILIES, family_of, host_features
 from rllib_masked_trading.compiled.fingerprint import fingerprint
+from rllib_masked_trading.networks.fused.products import vectors_of
 
 SOURCES = {
     "__init__": "",
@@ -36,18 +38,36 @@ def test_one_process_compiles_for_all_until_a_constant_two_calls_away_changes(tm
     for name, source in SOURCES.items():
         (tmp_path / f"desk/{name}.py").write_text(source)
 
-    def run(processes=1):
+    def run(processes=1, **target):
         script = "from desk.loop import total; print(total(10), len(total.stats.cache_hits))"
-        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-        command = [sys.executable, "-B", "-c", script]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])} | target
+        env["NUMBA_CACHE_DIR"] = str(tmp_path / "cache")
+        bound = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)  # by file modes
+        command = [*bound, sys.executable, "-B", "-c", script]
         runs = [subprocess.Popen(command, env=env, stdout=-1, text=True) for _ in range(processes)]
         return sorted(run.communicate()[0].strip() for run in runs)
 
-    assert run(2) == ["20 0", "20 1"]
+    # As in an image: compiled for this CPU's family on another, and then read-only.
+    family = family_of(host_features())
+    assert run(2, **family.environment() if family else {}) == ["20 0", "20 1"]
+    subprocess.run(["chmod", "-R", "a-w", tmp_path / "cache"], check=True)
     (tmp_path / "desk/ledger.py").write_text("# A comment is no change.\n" + SOURCES["ledger"])
     assert run() == ["20 1"]
     (tmp_path / "desk/fees.py").write_text("RATE = 3\n")
     assert run() == ["30 0"]
+
+
+def test_a_cpu_loads_only_a_family_that_it_can_run_and_that_has_its_vectors():
+    amd, intel, avx2 = FAMILIES
+    for features, family in (
+        (f"{amd.features},+gfni", amd),
+        (f"{intel.features},+avx512bf16,-sse4a", intel),
+        (f"{avx2.features},+sse4a,-avx512f", avx2),
+        (intel.features.replace("+avx512vl", "-avx512vl"), None),
+        (avx2.features.replace("+fma", "-fma"), None),
+    ):
+        assert family_of(features) == family
+        assert not family or vectors_of("x86_64", features) == vectors_of("x86_64", family.features)
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,12 @@ def fetch(
     print(f"Results: {fetch(address, job, out)}")
 
 
-def compile() -> None:
+def compile(
+    portable: Annotated[
+        bool, flag("--portable", "For other x86 CPUs too: each family that this one can run.")
+    ] = False,
+) -> None:
     """Compile the simulator and the learners ahead of time, such as in a Docker image."""
     from rllib_masked_trading.workflows.precompile import compile_all
 
-    compile_all()
+    compile_all(portable)

@@ -3,7 +3,9 @@
 import os
 import stat
 import tempfile
+from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
+from rllib_masked_trading.compiled.families import family_of
 from rllib_masked_trading.compiled.fingerprint import fingerprint
 
 
@@ -38,24 +41,40 @@ class Files:
     """Named by a fingerprint, and so free of the paths and times that copying code changes."""
 
     cache_path: str
+    _impl: Any
 
-    def __init__(self, function: Any, options: dict[str, Any]) -> None:
+    def __init__(self, function: Any, options: dict[str, Any], usual: str) -> None:
+        """It reads the `usual` folder even if it must write elsewhere, as in a read-only image."""
         super().__init__(function)  # type: ignore[call-arg]
-        if numba.config.CACHE_DIR:  # the copy that `submit` ships then finds the image's
-            self._cache_path = os.path.join(numba.config.CACHE_DIR, function.__module__)
-            os.makedirs(self._cache_path, exist_ok=True)
+        if numba.config.CACHE_DIR and _can_write(folder := _folder_of(function)):
+            self._cache_path = folder
         name = f"{function.__name__}-{fingerprint(function, sorted(options.items()))}"
         if function.__closure__:  # or two from one factory could be loaded under the same symbol
             function.__qualname__ = name.replace("-", "_")
         self._cache_file = IndexDataCacheFile(self.cache_path, name, None)
+        self._usual_file = IndexDataCacheFile(usual, name, None)
         self.lock = FileLock(Path(self.cache_path, f"{name}.lock"))
 
     def _index_key(self, sig: Any, codegen: Any) -> tuple:
         return sig, codegen.magic_tuple()
 
+    def _keys(self, sig: Any, codegen: Any) -> list[tuple]:
+        """Of all the code that would serve, the best first."""
+        return [self._index_key(sig, codegen)]
+
+    def _load_overload(self, sig: Any, context: Any) -> Any:
+        keys = self._keys(sig, context.codegen())
+        for key, file in product(keys, (self._cache_file, self._usual_file)):
+            with suppress(OSError):
+                if (data := file.load(key)) is not None:
+                    return self._impl.rebuild(context, data)
+        return None
+
 
 class _FunctionFiles(Files, FunctionCache):
-    pass
+    def _keys(self, sig: Any, codegen: Any) -> list[tuple]:
+        own, (triple, _, features) = super()._keys(sig, codegen), codegen.magic_tuple()
+        return [*own, (sig, (triple, *family))] if (family := family_of(features)) else own
 
 
 class Cached(Caching, CPUDispatcher):
@@ -63,16 +82,29 @@ class Cached(Caching, CPUDispatcher):
 
 
 def _open(kind: type[Files], function: Any, options: dict[str, Any]) -> Files | None:
+    usual = _folder_of(function)
     try:
-        return kind(function, options)
+        return kind(function, options, usual)
     except RuntimeError:  # Numba can write neither beside the source nor in the home folder
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _private_folder()
+        given, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _private_folder()
     try:
-        return kind(function, options)
+        return kind(function, options, usual)
     except RuntimeError:  # nor there; or the function has no file
         return None
     finally:
-        numba.config.CACHE_DIR = usual
+        numba.config.CACHE_DIR = given
+
+
+def _folder_of(function: Any) -> str:
+    if numba.config.CACHE_DIR:  # by its module, so the copy that `submit` ships finds the image's
+        return os.path.join(numba.config.CACHE_DIR, str(function.__module__))
+    return str(Path(function.__code__.co_filename).absolute().parent / "__pycache__")
+
+
+def _can_write(folder: str) -> bool:
+    with suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Compiling ahead of need, on cores that would be idle. Each process fills the cache for all."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,15 +16,24 @@ if TYPE_CHECKING:
 RUNS = (("book", "ppo"), ("sp500", "ppo"), ("sp500", "dqn"))
 
 
-def compile_all() -> None:
-    """By a few steps of training of each kind, side by side."""
+def compile_all(portable: bool = False) -> None:
+    """For this CPU; or if `portable`, for each family of CPUs whose code this one can run."""
+    from rllib_masked_trading.compiled.families import host_features, runs_on
+
+    families = runs_on(host_features()) if portable else []
+    for target in [family.environment() for family in families] or [{}]:
+        _train_each_kind(os.environ | target)
+
+
+def _train_each_kind(environment: dict[str, str]) -> None:
+    """For a few steps, side by side."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
 
         def train(run: tuple[str, str]) -> "subprocess.CompletedProcess[str]":
             command = [sys.executable, "-m", "rllib_masked_trading", "train", run[0]]
             command += [f"--set=algorithm.name={run[1]}", "--set=run.steps=20000"]
             command += [f"--out={folder}/{'-'.join(run)}"]
-            return subprocess.run(command, capture_output=True, text=True)
+            return subprocess.run(command, env=environment, capture_output=True, text=True)
 
         for done in pool.map(train, RUNS):
             if done.returncode:
