@@ -4,8 +4,10 @@ A replay runs no Python. So the function must keep its shapes and its memory, re
 from the device, and take each number that changes from a `Dial`.
 """
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -64,7 +66,8 @@ class Graphs:
             self._rehearsed[key] += 1
             return self._recorder.rehearse(function)
         else:
-            self._recorded[key] = self._recorder.record(function)
+            with _no_collection():
+                self._recorded[key] = self._recorder.record(function)
         return self._recorded[key][1]
 
     def forget(self) -> None:
@@ -73,7 +76,23 @@ class Graphs:
         self._recorded.clear()
 
 
-def graphs_for(network: Network, generator: torch.Generator) -> Graphs | None:
-    """None where there is no GPU, or where the network may do what a graph cannot."""
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an earlier graph or Numba's memory, and to free either ends a recording."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def can_record(network: Network) -> bool:
+    """Not where there is no GPU, or where the network may do what a graph cannot."""
     is_known = isinstance(network.actor, Perceptron | SetTower) and not network.layout
-    return Graphs(generator) if is_known and Recorder.serves(network.weights.device) else None
+    return is_known and Recorder.serves(network.weights.device)
+
+
+def graphs_for(network: Network, generator: torch.Generator) -> Graphs | None:
+    return Graphs(generator) if can_record(network) else None

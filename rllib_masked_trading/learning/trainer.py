@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.errors import NonFiniteError
-from rllib_masked_trading.learning.graphs import graphs_for
+from rllib_masked_trading.learning.graphs import can_record, graphs_for
 from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
 from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
@@ -129,8 +129,9 @@ class Trainer(ABC):
             self._forecaster_adam.lr.set(self.settings.forecaster.lr * self._lr_share)
 
     def train_on(self, rollouts: Sequence[Rollout], sampled: int) -> None:
-        """On a GPU, with a perceptron, the host never waits in here."""
-        draws = not isinstance(self.network.actor, Perceptron)  # as dropout does
+        """On a GPU, with a network that `can_record`, the host never waits in here."""
+        # Others may draw, as dropout does, and their seed is read from the device.
+        draws = not (isinstance(self.network.actor, Perceptron) or can_record(self.network))
         shards = self._clamped(rollouts)
         self.guided = any(shard.guide.shape[-1] for shard in shards)
         self._unused_inputs = shards[0].unused_inputs if shards else ()

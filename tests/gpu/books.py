@@ -29,7 +29,7 @@ def shares(limited=True):
     )
 
 
-def futures():
+def futures(together=True):
     """In three currencies, with their risk limited and penalised."""
     bars, rates = world(0, symbols=("BUND", "KOSPI", "SAP"))
     risk = {"volatility_bars": 8, "bars_per_year": 365}
@@ -37,7 +37,7 @@ def futures():
         bars,
         account=account_of(bars, rates, positions=[-0.5, 0, 0.5], interest_rate=0.03, **risk),
         rules={"max_hold_bars": 3, "limit_tolerance": 0.001},
-        book={"max_volatility": 0.16, "max_position": 0.5},
+        book={"max_volatility": 0.16, "max_position": 0.5} if together else None,
         reward={"risk_aversion": 2},
     )
 
@@ -46,10 +46,15 @@ def reckless():
     """Often called for margin or ruined. Its learner has a guide."""
     rng = np.random.default_rng(5)
     account = {"positions": [-20, 0, 20], "maintenance_margin": 0.005, "fee_bps": 20}
-    market = _book(random_panel(rng, 3, 100), account=account, book={})
-    outlook = np.zeros(len(market.tape), OUTLOOK)
+    return guided(_book(random_panel(rng, 3, 100), account=account, book={}))
+
+
+def guided(market):
+    """With a guide of random numbers. `train` gives one wherever the features predict returns."""
+    rng, outlook = np.random.default_rng(0), np.zeros(len(market.tape), OUTLOOK)
     outlook["forecast"], outlook["scale"] = rng.normal(0, 1e-3, len(outlook)), 1
-    return replace(market, outlook=read_only(outlook), values=rng.normal(0, 1e-3, (1, 2, 3)))
+    values = rng.normal(0, 1e-3, (1, 2, len(market.levels)))
+    return replace(market, outlook=read_only(outlook), values=values, guide_scale=100.0)
 
 
 BOOKS = {

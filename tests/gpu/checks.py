@@ -1,5 +1,6 @@
 """What must hold on a GPU, or under Numba's simulator with torch on the CPU. It imports no Ray."""
 
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from unittest import mock
@@ -28,11 +29,13 @@ from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.network import Network
 from rllib_masked_trading.plugin.rllib.sources import pick_device
 from tests.envs.compiled_env.couriers import Courier
-from tests.gpu.books import BOOKS
-from tests.learning.recorder import Recorder
+from tests.gpu.books import BOOKS, futures, guided
+from tests.learning.recorder import Graph, Recorder
 from tests.market.sim.cuda_parity import check_parity
 
 SIMULATED = bool(config.ENABLE_CUDASIM)  # where a thread takes a millisecond
+if SIMULATED:  # it polls its threads at each barrier, and holds the interpreter's lock meanwhile
+    sys.setswitchinterval(1e-5)
 SEED = np.random.SeedSequence(0)
 WORKS = {
     "ppo, accounts": ("accounts", {}),
@@ -61,9 +64,15 @@ def code_for(device):
 @cache
 def market_of(kind):
     if kind == "accounts":
-        return build_market(data={"source": "synthetic:random-walk"}, rules={"min_hold_bars": 2})
-    data = {"source": f"synthetic:random-walk?bars=5000&symbols={3 if SIMULATED else 20}"}
-    return build_market(data=data, account={"positions": [-0.1, 0, 0.1]}, book={"max_names": 8})
+        sections = {"data": {"source": "synthetic:random-walk"}, "rules": {"min_hold_bars": 2}}
+    else:
+        data = {"source": f"synthetic:random-walk?bars=5000&symbols={3 if SIMULATED else 20}"}
+        sections = {
+            "data": data,
+            "account": {"positions": [-0.1, 0, 0.1]},
+            "book": {"max_names": 8},
+        }
+    return guided(build_market(**sections))
 
 
 class Training:
@@ -144,9 +153,10 @@ def same_update(work, device):
 
 @contextmanager
 def no_waiting():
-    """Under the simulator it is the recording of a graph that refuses to wait."""
     with ExitStack() as stack:
-        if not SIMULATED:
+        if SIMULATED:
+            stack.enter_context(Graph())  # which refuses what would wait
+        else:
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
         yield
@@ -192,6 +202,9 @@ def checks():
     accounts = (12, 40) if SIMULATED else (1000, 200)
     found = {
         "accounts step as on the CPU": lambda device: check_parity(device, *accounts),
+        "guided futures step as on the CPU": lambda device: check_parity(
+            device, *accounts, guided(futures(together=False))
+        ),
         **{f"{kind} step as on the CPU": partial(same_books, kind) for kind in BOOKS},
         "a compiled env steps as on the CPU": same_couriers,
     }

@@ -27,8 +27,10 @@ SIMULATE = """
 import sys
 sys.modules["ray"] = None
 from tests.gpu.checks import checks, the_device
+STEPS = "accounts", "books under limits", "books with no limits", "a compiled env"
+TRAINING = "ppo, a compiled env: graphs", "ppo with set, a compiled env: the host"
 for title, check in checks().items():
-    if "as on the CPU" in title or title.startswith("ppo, a compiled env: graphs"):
+    if title.startswith(STEPS + TRAINING):
         check(the_device())
         print(title)
 """
@@ -42,7 +44,7 @@ def test_each_kind_of_env_steps_as_on_the_cpu_under_numbas_simulator_and_needs_n
         capture_output=True,
         text=True,
     )
-    assert len(result.stdout.splitlines()) == 5, result.stderr
+    assert len(result.stdout.splitlines()) == 6, result.stderr
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """CUDA graphs on the CPU. A replay runs the recorded operations on the recorded memory, and no
 Python. So it goes wrong as a real one does if a shape, a buffer or a number was frozen into it."""
 
+import gc
 from functools import partial
 from unittest import mock
 
@@ -52,6 +53,7 @@ class Recorder:
         return function()
 
     def record(self, function):
+        assert not gc.isenabled(), "freeing an earlier graph would end the recording"
         graph, launch = Graph(), CudaSource._launch
 
         def recorded_launch(*args, **kwargs):
