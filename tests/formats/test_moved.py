@@ -24,6 +24,7 @@ ENV_CONFIG = {
     "learning.settings": "AlgorithmSettings ForecasterSettings",
     "market.book": "Universe",
     "market.book_settings": "BookSettings",
+    "market.kernel.records": "Record",  # in later checkpoints, as the type of a market's arrays
     "market.market": "Market",
     "market.settings": "AccountSettings RewardSettings RuleSettings SymbolSettings",
     "plugin.settings": "RunSettings",

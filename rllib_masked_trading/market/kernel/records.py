@@ -6,6 +6,7 @@ class here names the fields of one element of a NumPy record array, and is never
 
 from collections.abc import Mapping
 from functools import cache
+from operator import itemgetter, setitem
 from typing import Annotated
 
 import numpy as np
@@ -293,11 +294,24 @@ class Span:
     before: int  # the starts in earlier spans
 
 
+class Record(np.void):
+    """An element of any of their arrays, in plain Python. Its fields are attributes, as in
+    `np.record`, whose own take ten times as long."""
+
+    __slots__ = ()
+
+
+def _field(name: str) -> property:
+    return property(itemgetter(name), lambda record, value: setitem(record, name, value))
+
+
 def _dtype(record: type) -> np.dtype:
     kinds = {float: np.float64, int: np.int64, bool: np.bool_}
     fields = record.__annotations__.items()
     layout = [(name, kinds.get(kind) or kind.__metadata__[0]) for name, kind in fields]
-    return np.dtype((np.record, np.dtype(layout, align=True)))
+    for name, _ in layout:
+        setattr(Record, name, _field(name))
+    return np.dtype((Record, np.dtype(layout, align=True)))
 
 
 ACCOUNT, BAR, TERMS, LEVEL, FILLS, EPISODE, SPAN = map(
