@@ -85,7 +85,7 @@ class Bars:
 
     def by_row(self, of_symbols: ArrayLike) -> np.ndarray:
         """Each symbol's value at each of its rows."""
-        return np.repeat(of_symbols, np.diff(self.offsets))
+        return np.asarray(of_symbols).repeat(self.offsets[1:] - self.offsets[:-1])
 
     @property
     def rolls(self) -> np.ndarray:

@@ -144,8 +144,10 @@ def by_calendar(
 
 def bar_hours(bars: Bars, intervals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """When each bar opens and closes, given each symbol's interval, with calendars or without."""
-    opens = bars.time.copy() if bars.calendars else bars.time
-    closes = bars.time + intervals.repeat(bars.offsets[1:] - bars.offsets[:-1])
+    closes = bars.time + bars.by_row(intervals)
+    if not bars.calendars:
+        return bars.time, closes
+    opens = bars.time.copy()
     for calendar, interval, rows in by_calendar(bars, intervals):
         opens[rows], closes[rows], _ = calendar.hours(bars.time[rows], interval)
     return opens, closes

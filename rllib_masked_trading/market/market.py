@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import compress
 from operator import attrgetter
 from typing import Any, Self
@@ -174,7 +175,8 @@ class Market:
 
     def arguments(self, books: Book) -> tuple:
         """As compiled loops take them: see `timeline.unpack`."""
-        return _read_only(_arrays_of(self)), _read_only(self.universe or ()), tuple(books)
+        universe = _read_only(self.universe) if self.universe else ()
+        return _read_only(_arrays_of(self)), universe, tuple(books)
 
     def windows(self) -> Windows | None:
         """None in a book, where a step need not move a name's window."""
@@ -230,8 +232,9 @@ class Market:
         return new_step(rows, self.observation_size, len(self.levels), self.guided)
 
 
+@lru_cache(16)
 def _one_span(rows: int) -> np.ndarray:
-    return np.array([(0, rows - 1, 0)], records.SPAN)
+    return read_only(np.array([(0, rows - 1, 0)], records.SPAN))
 
 
 def _read_only(parts: tuple) -> tuple:

@@ -28,6 +28,7 @@ from rllib_masked_trading.market.settings.schedule import (
     read_window,
 )
 
+AS_GIVEN = ("time", *PRICES, "volume", *FLAGS)  # a flag that has no column is true
 BLOCK = 1 << 16  # records that are written at once, while they are in the cache
 WINDOWS_TO_TELL = 4  # so many without a bar to exit on are no accident
 
@@ -48,39 +49,36 @@ def make_tape(
 
     With `spans`, pairs of a first and a last row, those far from any stay 0 and take no memory.
     """
-    zone = rules.timezone if "timezone" in rules.model_fields_set else None
-    by_hour = bool(rules.trading_hours or rules.flat_during)
-    check_zone(bars, zone, by_hour=by_hour, by_day=rules.need_clock)
     tape, bars = np.zeros(len(bars), BAR), bars.unrolled
-    given = {name: getattr(bars, name) for name in ("time", *PRICES, "volume")}
-    given |= {name: bars.prices_as_traded()[name] for name in PRICES * traded_prices}
-    given |= {name: bars.columns[name] for name in (*FLAGS, MUST_EXIT) if name in bars.columns}
+    columns = bars.columns | vars(bars) | (bars.prices_as_traded() if traded_prices else {})
     idle = suspended(bars)
-    for start in range(0, len(bars), BLOCK):
+    for start in range(0, len(tape), BLOCK):
         rows = slice(start, start + BLOCK)
         if spans is None or ((spans[:, 0] - 1 < rows.stop) & (spans[:, 1] + 1 >= start)).any():
-            columns = {name: values[rows] for name, values in given.items()}
-            _write_prices(tape[rows], columns, idle[rows])
-            _write_hours(tape[rows], _times_of(bars, rows), rules, intervals)
+            block = tape[rows]
+            _write_prices(block, columns, rows, idle[rows])
+            times = bars if len(tape) <= BLOCK else _times_of(bars, rows)
+            _write_hours(block, times, rules, intervals)
     return tape
 
 
 def _times_of(bars: Bars, rows: slice) -> Bars:
-    if len(time := bars.time[rows]) == len(bars):
-        return bars
+    time = bars.time[rows]
     return replace(bars, time=time, offsets=(bars.offsets - rows.start).clip(0, len(time)))
 
 
-def _write_prices(tape: np.ndarray, columns: dict[str, np.ndarray], idle: np.ndarray) -> None:
-    for name in ("time", *PRICES, "volume", *FLAGS):
-        tape[name] = columns.get(name, True)
+def _write_prices(
+    tape: np.ndarray, columns: dict[str, np.ndarray], rows: slice, idle: np.ndarray
+) -> None:
+    for name in AS_GIVEN:
+        tape[name] = columns[name][rows] if name in columns else True
     if np.count_nonzero(tape["has_open"]) < len(tape):
         np.copyto(tape["open"], tape["close"], where=~tape["has_open"])
     tape["can_trade"] = ~idle
     for name in ("open", "high", "low") if np.count_nonzero(idle) else ():
         tape[name][idle] = tape["close"][idle]  # a copied range would set off a trailing stop
-    if np.count_nonzero(columns.get(MUST_EXIT, ())):
-        tape["leave"][columns[MUST_EXIT] != 0] = bits.MUST_EXIT
+    if MUST_EXIT in columns and np.count_nonzero(leaving := columns[MUST_EXIT][rows]):
+        tape["leave"][leaving != 0] = bits.MUST_EXIT
 
 
 def _write_hours(tape: np.ndarray, bars: Bars, rules: RuleSettings, intervals: np.ndarray) -> None:
@@ -171,7 +169,11 @@ def _windows(rules: RuleSettings) -> list[TimeRange]:
 
 
 def check_tape(bars: Bars, tape: np.ndarray, rules: RuleSettings, intervals: np.ndarray) -> None:
-    """Refuse a rule that would forbid every order on these bars, or could never be kept."""
+    """Refuse a rule that would keep another clock than these bars, would forbid every order on
+    them, or could never be kept."""
+    zone = rules.timezone if "timezone" in rules.model_fields_set else None
+    by_hour = bool(rules.trading_hours or rules.flat_during)
+    check_zone(bars, zone, by_hour=by_hour, by_day=rules.need_clock)
     finest = int(intervals.min())
     if rules.trading_hours and (finest >= DAY or not tape["can_order"].any()):
         raise UserError(

@@ -38,7 +38,7 @@ def make_universe(
     names = np.zeros(len(traded), records.SPAN)
     names["first"], names["last"] = periods[traded].T
     groups, group = find_groups(bars, book)
-    times = np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded]]))
+    times = np.unique(np.concatenate([bars.time[a : b + 1] for a, b in periods[traded].tolist()]))
     interval, opened = int(intervals[fastest]), bars.columns.get("has_open", np.ones(1)) != 0
     overlap = (np.diff(times) < interval).any() or opened.any() != opened.all()
     universe = Universe(

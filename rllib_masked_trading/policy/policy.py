@@ -161,10 +161,13 @@ class Policy(LoadedPolicy):
             "bars": bars,
             "account": account,
             "action_mask": action_mask,
+            "symbol": symbol,
+            "interval_seconds": interval_seconds,
             "state": state,
+            "context": context,
+            "complete_context": complete_context,
         }
-        request |= {"symbol": symbol, "interval_seconds": interval_seconds, "context": context}
-        (result,) = acting.act_many(self, [request | {"complete_context": complete_context}])
+        (result,) = acting.act_many(self, [request])
         if isinstance(result, InputError):
             raise result
         return result

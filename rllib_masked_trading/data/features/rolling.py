@@ -34,7 +34,7 @@ def log1p(values: np.ndarray) -> np.ndarray:
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray, otherwise: float = 0.0) -> np.ndarray:
-    return np.divide(top, bottom, out=np.full(len(top), otherwise), where=bottom > 0)
+    return _compiled(_ratio)(top, bottom, otherwise)
 
 
 def total(values: np.ndarray, bars: int) -> np.ndarray:
@@ -100,6 +100,13 @@ def _log(values: np.ndarray, plus_one: bool) -> np.ndarray:
     result = np.empty(len(values))
     for t in range(len(values)):
         result[t] = math.log1p(values[t]) if plus_one else math.log(values[t])
+    return result
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarray:
+    result = np.empty(len(top))
+    for t in range(len(top)):
+        result[t] = top[t] / bottom[t] if bottom[t] > 0 else otherwise
     return result
 
 

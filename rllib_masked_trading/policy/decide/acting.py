@@ -60,19 +60,20 @@ def _each_alone(policy: LoadedPolicy, names: Sequence[Name]) -> list[Result]:
 def act_book(policy: LoadedPolicy, request: object) -> BookDecision:
     names, skipped = check_book(policy, request)
     books, results, memory = _answer(policy, "book", names)
-    now, decisions, state = max(name.window.time[-1] for name in names), {}, {}
-    for name, result, own in zip(names, results, memory.tolist(), strict=True):
+    bars, decisions, state = books.state.bars[0], {}, {}
+    now, absent = int(bars["time"][0]), bars["absent"].tolist()
+    for name, result, own, waits in zip(names, results, memory.tolist(), absent, strict=True):
         if isinstance(result, InputError):
             raise result
-        if name.window.time[-1] == now:
-            decisions[name.symbol] = result
-        else:
+        if waits:
             skipped[name.symbol] = f"has had no bar since {result.timestamp}"
+        else:
+            decisions[name.symbol] = result
         if stamped := recurrent_state.stamped(policy, own, now, len(names)):
             state[name.symbol] = stamped
     batches = order_batches.of_book(books, [name.symbol for name in names], decisions)
     fingerprint = policy.fingerprint
-    return BookDecision(iso_time(now), decisions, batches, skipped, fingerprint, state or None)
+    return BookDecision(_timestamp(now), decisions, batches, skipped, fingerprint, state or None)
 
 
 def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answered:
@@ -86,7 +87,8 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
         orders.shed_names(books, made)
     planned = orders.plan(books, made.action, [name.held for name in names])
 
-    positions, has_q = policy.positions, policy.manifest.network.algorithm == "dqn"
+    positions, rules = policy.positions, policy.rules
+    has_q = policy.manifest.network.algorithm == "dqn"
     columns = books.state.blocked.reshape(len(names), -1), *made, memory
     rows = zip(names, planned, *(column.tolist() for column in columns), strict=True)
     results: list[Result] = []
@@ -94,10 +96,10 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
         if not math.isfinite(sum(values) + sum(kept)):
             problem = "the network gives NaN or infinity"
             faults.setdefault(k, InputError("state" if kept else "bars", problem))
-        time, target, guess = int(name.window.time[-1]), float(positions[action]), name.guess
+        time, target, guess = name.window.time.item(-1), float(positions[action]), name.guess
         if guess and (guess.tolerance or guess.dust):
             order = _from_held(order, target, guess, books.market.tape[bars.offsets[k + 1] - 1])
-        placed = orders.as_order(order, name.symbol, target, policy.rules)
+        placed = orders.as_order(order, name.symbol, target, rules)
         result = faults.get(k) or Decision(
             action=action,
             action_mask=[not row for row in bits],
@@ -145,7 +147,8 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     state, accounts = books.state, books.state.accounts.ravel()
     state.rows.ravel()[:] = rows
     for k, name in enumerate(names):
-        accounts[k], state.targets.flat[k] = name.held.account, name.held.target
+        accounts[k] = name.held.account
+    state.targets.flat = [name.held.target for name in names]
     take_in_units(accounts, policy.terms, rates, rows)
     if bars.futures:
         futures = futures_held(accounts, tape, policy.terms, rates, rows)
@@ -214,7 +217,7 @@ def _doubts(
 
 def _in_contract(order: Order, name: Name) -> Order:
     """A position that names no contract is taken to be in that of the bar before the last."""
-    window, (account,) = name.window, np.array([name.held.account], ACCOUNT).view(np.recarray)
+    window, (account,) = name.window, np.array([name.held.account], ACCOUNT)
     held_in = name.held.contract or window.earlier_contract or window.contract
     return order.in_contract(
         window.contract, float(account.quantity), held_in, float(account.level)

@@ -6,13 +6,15 @@ A batch takes only what fits if each of its orders fills whole, in part or not a
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from operator import gt
+from typing import NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.market.arrays import Universe
 from rllib_masked_trading.market.kernel.covariance import SHRINKAGE
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
+from rllib_masked_trading.market.kernel.records import Claim, Limits, Terms
 from rllib_masked_trading.market.rates import contracts
 from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.policy.decide.decision import Decision
@@ -24,6 +26,8 @@ class _Order(NamedTuple):
     name: int
     quantity: float  # still to trade, in units of the price
     forced: bool  # an exit that a rule calls for, which waits for nothing
+    claim: Claim  # its name's
+    terms: Terms
 
 
 class _Reach(NamedTuple):
@@ -35,27 +39,26 @@ class _Reach(NamedTuple):
     paid: float  # its net, but for futures
     margin: float
     names: float
-    groups: np.ndarray
+    groups: list[float]
 
     @classmethod
     def of(cls, values: np.ndarray, claims: np.ndarray, groups: int) -> "_Reach":
         sizes, net = np.abs(values), values.sum()
         needs = values @ claims["paid"], sizes @ claims["margin"]
-        by_group = np.bincount(claims["group"], sizes, groups)
-        return cls(sizes.sum(), net, -net, *needs, (sizes > 0).sum(), by_group)
+        sums = map(float, (sizes.sum(), net, -net, *needs, np.count_nonzero(sizes)))
+        return cls._make((*sums, np.bincount(claims["group"], sizes, groups).tolist()))
 
-    def with_order(self, held: float, traded: float, claim: Any) -> "_Reach":
+    def with_order(self, held: float, traded: float, claim: Claim) -> "_Reach":
         growth, groups = max(abs(held + traded) - abs(held), 0), self.groups.copy()
         groups[claim.group] += growth
         nets = self.longest + max(traded, 0), self.shortest - min(traded, 0)
         needs = self.paid + max(traded, 0) * claim.paid, self.margin + growth * claim.margin
         return _Reach(self.gross + growth, *nets, *needs, self.names + (held == 0), groups)
 
-    def passes(self, most: "_Reach", before: "_Reach") -> bool:
-        """A limit, by more than it did `before`."""
-        own = zip(self[:-1], most[:-1], before[:-1], strict=True)
-        over = any(now > max(limit, was) for now, limit, was in own)
-        return over or bool((self.groups > np.maximum(most.groups, before.groups)).any())
+    def passes(self, most: "_Reach", before: "_Reach", group: int) -> bool:
+        """A limit, by more than it did `before` an order in that `group`."""
+        over = any(map(gt, self[:-1], map(max, most[:-1], before[:-1])))
+        return over or self.groups[group] > max(most.groups[group], before.groups[group])
 
 
 class _Risk(NamedTuple):
@@ -104,39 +107,43 @@ def of_book(
 ) -> list[dict[str, float]]:
     """Of the one book in `books`."""
     state, universe, accounts = books.state, books.market.book_arrays(), books.state.accounts[0]
-    terms = [terms_of(state.terms[0], k) for k in range(len(symbols))]
+    signed = {k: decisions[s].order.signed for k, s in enumerate(symbols) if s in decisions}
+    terms = {k: terms_of(state.terms[0], k) for k, quantity in signed.items() if quantity}
+    claims, limits = state.claims[0], universe.limits[0]
     orders = [
-        _Order(k, quantity * terms[k].multiplier, bool(accounts[k].exit_due))
-        for k, symbol in enumerate(symbols)
-        if symbol in decisions and (quantity := decisions[symbol].order.signed)
+        _Order(k, signed[k] * own.multiplier, bool(accounts[k].exit_due), claims[k], own)
+        for k, own in terms.items()
     ]
     batches = [orders] if orders else []
-    if orders and universe.limits[0].has_limits:
-        closes, claims = state.bars["close"][0], state.claims[0]
-        held = accounts["quantity"].copy()
+    if orders and limits.has_limits:
+        closes, held = state.bars["close"][0], accounts["quantity"].copy()
         after = held.copy()
-        after[[order.name for order in orders]] += [order.quantity for order in orders]
-        costs = sum(trading_cost(q, closes[k], terms[k]) for k, q, _ in orders)
+        after[list(terms)] += [order.quantity for order in orders]
+        costs = sum(trading_cost(o.quantity, closes.item(o.name), o.terms) for o in orders)
         ends = _Reach.of(after * closes, claims, len(universe.caps))
-        equity, risk = state.equity[0, 1] - costs, None
-        most = _most(universe.limits[0], universe.caps, equity, ends)
-        if (limit := universe.limits[0].max_variance) < math.inf:
+        equity, risk = state.equity.item(0, 1) - costs, None
+        most = _most(limits, universe.caps, equity, ends)
+        if (limit := limits.max_variance) < math.inf:
             risk = _Risk.of(universe, state.rows[0])
             end = after * closes @ risk.with_book(after * closes)
             risk = risk._replace(most=max(limit * equity**2, end) * (1 + 1e3 * ROUNDING))
-        batches = _in_turn(orders, held, closes, claims, terms, most, risk)
-    sizes = [own.multiplier for own in terms]
-    return [{symbols[k]: float(contracts(q, sizes[k])) for k, q, _ in own} for own in batches]
+        batches = _in_turn(orders, held, closes, claims, most, risk)
+    return [{symbols[order.name]: _in_contracts(order) for order in own} for own in batches]
 
 
-def _most(limits: Any, caps: np.ndarray, equity: float, ends: _Reach) -> _Reach:
+def _in_contracts(order: _Order) -> float:
+    size = order.terms.multiplier
+    return float(order.quantity if size == 1 else contracts(order.quantity, size))
+
+
+def _most(limits: Limits, caps: np.ndarray, equity: float, ends: _Reach) -> _Reach:
     """The limits in cash, or where the book `ends` if that is past them."""
     equity = max(equity, 1e-100)
     shares = limits.max_gross, limits.max_net, limits.max_net, 1 - limits.min_cash, 1.0
     slack = 1e3 * ROUNDING * equity
     sizes = (max(share * equity, end) + slack for share, end in zip(shares, ends[:5], strict=True))
     groups = np.maximum(caps * equity, ends.groups) + slack
-    return _Reach._make((*sizes, max(limits.max_names, ends.names), groups))
+    return _Reach._make((*sizes, max(limits.max_names, ends.names), groups.tolist()))
 
 
 def _in_turn(
@@ -144,7 +151,6 @@ def _in_turn(
     held: np.ndarray,
     closes: np.ndarray,
     claims: np.ndarray,
-    terms: Sequence[Any],
     most: _Reach,
     risk: _Risk | None,
 ) -> list[list[_Order]]:
@@ -152,16 +158,17 @@ def _in_turn(
         reach, batch = _Reach.of(held * closes, claims, len(most.groups)), []
         risked = risk and _RiskReach(risk, held * closes)
         for order in candidates:
-            k = order.name
-            further = reach.with_order(held[k] * closes[k], order.quantity * closes[k], claims[k])
-            fits = order.forced or (order.quantity and not further.passes(most, reach))
-            if fits and (not risked or risked.takes(k, order.quantity * closes[k], order.forced)):
+            k, quantity, forced, claim, _ = order
+            traded = quantity * closes.item(k)
+            further = reach.with_order(held.item(k) * closes.item(k), traded, claim)
+            fits = forced or (quantity and not further.passes(most, reach, claim.group))
+            if fits and (not risked or risked.takes(k, traded, forced)):
                 reach = further
                 batch.append(order)
         return batch
 
     def parts(share: float) -> list[_Order]:
-        return [o._replace(quantity=whole_lots(share * o.quantity, terms[o.name])) for o in left]
+        return [o._replace(quantity=whole_lots(share * o.quantity, o.terms)) for o in left]
 
     left = sorted(orders, key=lambda o: (not o.forced, o.quantity * held[o.name] >= 0))
     batches: list[list[_Order]] = []
@@ -174,7 +181,7 @@ def _in_turn(
         for k, quantity in sent.items():
             rest = held[k] + quantity
             held[k] = rest if abs(rest) > ROUNDING * abs(quantity) else 0.0
-        rests = (o._replace(quantity=o.quantity - sent.get(o.name, 0)) for o in left)
-        left = [order for order in rests if order.quantity]
+        rests = [(order, order.quantity - sent.get(order.name, 0)) for order in left]
+        left = [_Order(order.name, rest, *order[2:]) for order, rest in rests if rest]
         batches.append(batch)
     return batches

@@ -38,7 +38,7 @@ def decide(scorer: Scorer, books: Books, observation_size: int, state: np.ndarra
     Moves the scorer's `state` (`[N, state_size]`) on, in place.
     """
     values = score(scorer, books, books.all, observation_size, state)
-    actions, gates = np.empty((2, len(values)), np.int64)
+    actions, gates = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
     made = Decisions(actions, gates, np.empty(values.shape), values)
     legal = np.empty((books.names, values.shape[1]), bool)
     _conclude(books.arguments, scorer.temperature, legal, tuple(made))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import is_
 from typing import Any, NamedTuple, Self
 
@@ -72,8 +72,10 @@ class Window(NamedTuple):
 
     def last(self, count: int) -> Self:
         """Its latest bars, and at least one."""
+        if len(self.time) <= count:
+            return self
         start = -max(count, 1)
-        return self._replace(time=self.time[start:], values=self.values[:, start:])
+        return self._make((self.time[start:], self.values[:, start:], *self[2:]))
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ class WindowReader:
         names += [*(self.extras.ever_needed if self.extras else ()), *FLAG_DEFAULTS]
         return [name for name in names if name not in self.columns]
 
-    @property
+    @cached_property
     def fewest(self) -> int:
         """The bars that the features need, and the estimate of impact."""
         return max(self.lookback, self.impact_bars + 1)
@@ -174,6 +176,10 @@ class WindowReader:
     def _names(self) -> tuple[str, ...]:
         last = *[ADJUSTED] * self.traded, *[TRADED] * self.per_share
         return (*FIELDS, *self.own, *(NUMBERS if self.extras else ()), *last)
+
+    @cached_property
+    def _headings(self) -> tuple[str, ...]:
+        return "timestamp", *self._names, *[CONTRACT] * bool(self.extras)
 
     @cached_property
     def _extra_rows(self) -> slice:
@@ -191,8 +197,7 @@ class WindowReader:
 
     def read(self, bars: object, symbol: str | None = None, interval: int | None = None) -> Window:
         """`bars` is a DataFrame, a list of bars or a mapping of columns, oldest first."""
-        names = ("timestamp", *self._names, *[CONTRACT] * bool(self.extras))
-        (stamps, *cells), flags, skipped = read_cells(bars, names, self.most)
+        (stamps, *cells), flags, skipped = read_cells(bars, self._headings, self.most)
         contracts = cells.pop() if self.extras else ()
         if len(stamps) < self.fewest and not self.takes_short:
             raise self.too_short(len(stamps))
@@ -209,22 +214,22 @@ class WindowReader:
                 values[-1] = values[CLOSE]
         if self.per_share:
             np.copyto(values[-1], values[CLOSE], where=np.isnan(values[-1]))
-        given = [not math.isnan(price) for price in values[:CLOSE, -1].tolist()]
+        lacking = list(map(math.isnan, values[:CLOSE, -1].tolist()))
         self._check(time, values, skipped)
         own_interval = self.intervals.of(time, symbol, interval) if self.intervals else 0
         time, calendars = self._by_calendar(time, symbol, own_interval or interval or DAY)
         if self.outside_range == "close-only" and np.ptp(values[:VOLUME, -1]) == 0:
-            given = [False] * len(given)
-        flags = _read_flags(flags, given, len(time) + skipped - 1)
+            lacking = [True] * len(lacking)
+        flags = _read_flags(flags, lacking, len(time) + skipped - 1)
         window = Window(time, values, flags, own_interval, None, (), time, calendars, *extra)
         if window.is_future:
             with blaming(f"bars.{ADJUSTED}"):
                 self.join([window])
         if self.impact_bars:
             recent = self.join([window.last(self.impact_bars + 1)])
-            flags = (*flags, make_rates(recent, *self._unit_impact)["impact"][-1])
-        start = 0 if self.keeps_all else -self.lookback
-        return Window(time[start:], values[:, start:], flags, *window[3:])
+            thinness = make_rates(recent, *self._unit_impact)["impact"][-1]
+            window = window._replace(flags=(*flags, thinness))
+        return window if self.keeps_all else window.last(self.lookback)
 
     def _check(self, time: np.ndarray, values: np.ndarray, skipped: int) -> None:
         """It fills in the prices that the bars do without. `skipped` bars came before these."""
@@ -273,15 +278,14 @@ class WindowReader:
         lengths = [len(window.time) for window in windows]
         symbols = windows if as_one is None else windows[-1:]
         flags = np.array([window.flags for window in windows], float).T.repeat(lengths, 1)
-        names = (*(*FLAG_DEFAULTS, THINNESS)[: len(flags)], *self.own)
-        columns = zip(names, (*flags, *values[len(FIELDS) :]), strict=False)
+        columns = _by_name((*FLAG_DEFAULTS, THINNESS)[: len(flags)], flags)
         bars = Bars(
             symbols=(as_one or "",) * len(symbols),
             offsets=np.array([0, *accumulate(lengths if as_one is None else [sum(lengths)])]),
             time=np.concatenate([window.time for window in windows]),
-            columns=dict(columns),
+            columns=columns | _by_name(self.own, values[len(FIELDS) :]),
             calendars=tuple(own for window in symbols for own in window.calendars),
-            **dict(zip(FIELDS, values, strict=False)),
+            **_by_name(FIELDS, values),
         )
         if self.per_share and (values[-1] != bars.close).any():
             traded = {name: getattr(bars, name) / bars.close * values[-1] for name in PRICES}
@@ -289,6 +293,10 @@ class WindowReader:
         elif self.traded:
             bars = bars.adjusted(values[-1])
         return _with_extras(bars, windows, *values[self._extra_rows]) if self.extras else bars
+
+
+def _by_name(names: Sequence[str], rows: np.ndarray) -> dict[str, Any]:
+    return dict(zip(names, rows, strict=False))
 
 
 def _with_extras(
@@ -304,16 +312,16 @@ def _with_extras(
     return continuous(replace(bars, futures=Futures(are_futures, adjusted, contract, names)))
 
 
-def _read_flags(flags: tuple[Any, ...], given: list[bool], row: int) -> tuple[float, ...]:
-    """Of the last bar. `given` says which of its open, high and low are no stand-ins."""
+def _read_flags(flags: tuple[Any, ...], lacking: list[bool], row: int) -> tuple[float, ...]:
+    """Of the last bar. Its open, high and low have stand-ins where they are `lacking`."""
     if not all(map(is_, flags, FLAG_DEFAULTS.values())):
         flags = (*flags[:-1], 0 if pd.isna(flags[-1]) is True else flags[-1])  # must_exit is sparse
         for name, flag in zip(FLAG_DEFAULTS, flags, strict=True):
             check_flag(f"bars[{row}].{name}", flag)
-    if all(given):
+    if not any(lacking):
         return flags
-    real = dict(zip(PRICE_FLAGS, given, strict=True))
-    return tuple(f * real.get(name, True) for name, f in zip(FLAG_DEFAULTS, flags, strict=True))
+    off = set(compress(PRICE_FLAGS, lacking))
+    return tuple(f * (name not in off) for name, f in zip(FLAG_DEFAULTS, flags, strict=True))
 
 
 def _needed(spec: FeatureSpec, of: str | None) -> set[str]:

@@ -1,7 +1,6 @@
 """A caller's bars, as a table, a list or columns: their cells, and those as times and numbers."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import date, datetime, timedelta
 from functools import lru_cache
 from operator import itemgetter
@@ -17,13 +16,15 @@ from rllib_masked_trading.policy.request.bar_checks import CLOSE
 from rllib_masked_trading.policy.request.inputs import InputError, brief
 
 MICROSECOND = timedelta(microseconds=1)
+KEPT_TIMES = 16_000
+LISTS = (list, tuple)
 
 
 def read_cells(
     bars: object, names: tuple[str, ...], most: int
 ) -> tuple[list[Any], tuple[Any, ...], int]:
     """Each name's last `most` cells, the last bar's flags, and how many bars were left out."""
-    if isinstance(bars, list | tuple) and bars:
+    if isinstance(bars, LISTS) and bars:
         recent = bars[-most:]
         try:
             cells = _transposed(recent, names)
@@ -32,7 +33,7 @@ def read_cells(
             raise InputError("bars", "each bar must be an object of names and values") from None
         flags = tuple(map(bars[-1].get, FLAG_DEFAULTS, FLAG_DEFAULTS.values()))
         return cells, flags, len(bars) - len(recent)
-    if isinstance(bars, list | tuple):
+    if isinstance(bars, LISTS):
         return [[] for _ in names], (), 0
     columns = _columns(bars, (*names, *FLAG_DEFAULTS, "symbol"))
     if "timestamp" not in columns:
@@ -44,7 +45,9 @@ def read_cells(
     if count and "symbol" in columns:
         _one_symbol(columns["symbol"][0], columns["symbol"][-1])
     absent = [None] * min(count, most)
-    cells = [columns.get(name, absent)[-most:] for name in names]
+    cells = [columns.get(name, absent) for name in names]
+    if count > most:
+        cells = [column[-most:] for column in cells]
     flags = tuple(
         columns[name][-1] if count and name in columns else usual
         for name, usual in FLAG_DEFAULTS.items()
@@ -53,23 +56,27 @@ def read_cells(
 
 
 def _transposed(bars: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
-    with suppress(KeyError, TypeError):  # three times as fast, if every bar has every name
+    try:  # three times as fast, if every bar has every name
         return list(zip(*map(itemgetter(*names), bars), strict=True))
-    return [[bar.get(name) for bar in bars] for name in names]
+    except (KeyError, TypeError):
+        return [[bar.get(name) for bar in bars] for name in names]
 
 
 def _columns(bars: object, names: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(bars, pd.DataFrame | Mapping):
+    if not isinstance(bars, (Mapping, pd.DataFrame)):
         raise InputError("bars", f"must be a list of bars, or named columns, not {brief(bars)}")
-    columns = {name: bars[name] for name in names if name in bars}
+    present = bars.keys()
+    columns = {name: bars[name] for name in names if name in present}
     if isinstance(bars, pd.DataFrame) and isinstance(bars.index, pd.DatetimeIndex):
         columns.setdefault("timestamp", bars.index)
     if isinstance(columns.get("symbol"), str):
         del columns["symbol"]
     for name, column in columns.items():
-        if isinstance(column, pd.Series | pd.Index):
+        if isinstance(column, LISTS):
+            continue
+        if isinstance(column, (pd.Series, pd.Index)):
             columns[name] = column.array if name in ("timestamp", "symbol") else column.to_numpy()
-        elif not isinstance(column, list | tuple) and getattr(column, "ndim", 0) != 1:
+        elif getattr(column, "ndim", 0) != 1:
             raise InputError(f"bars.{name}", "must be one list, with a value for each bar")
     return columns
 
@@ -105,17 +112,16 @@ def read_numbers(cells: list[Any], names: Sequence[str], skipped: int) -> np.nda
 def read_times(stamps: Any, timezone: str, skipped: int = 0) -> np.ndarray:
     """Microseconds since 1970. `timezone` is that of stamps that carry none."""
     if isinstance(stamps, pd.arrays.DatetimeArray) and (stamps.tz or timezone == "UTC"):
-        whole = np.array(stamps.as_unit("us").asi8)
+        whole = (stamps if stamps.unit == "us" else stamps.as_unit("us")).asi8.copy()
         if whole.min() >= EARLIEST and whole.max() <= LATEST:
             return whole
-    if type(stamps) in (list, tuple):
-        with suppress(ValueError, TypeError, OverflowError):  # the loop below says where
-            return _from_texts(tuple(stamps), timezone).copy()
-    time: list[int] = []
+    try:
+        return np.fromiter(map(_known_times(timezone).__getitem__, stamps), np.int64, len(stamps))
+    except (ValueError, TypeError, OverflowError):  # the loop says where
+        time: list[int] = []
     for stamp in stamps:
         try:
-            read = _from_text if type(stamp) is str and len(stamp) < 50 else _microseconds
-            time.append(read(stamp, timezone))
+            time.append(_microseconds(stamp, timezone))
         except (ValueError, TypeError, OverflowError):
             problem = "is missing" if stamp is None else f"{brief(stamp)} is not a time"
             raise InputError(
@@ -141,11 +147,19 @@ def _microseconds(stamp: Any, timezone: str) -> int:
     return time
 
 
-_from_text = lru_cache(16_000)(_microseconds)  # symbols and requests repeat the same times
+class _Times(dict[Any, int]):
+    """Any stamp's time. Texts are kept, since symbols and requests repeat the same ones."""
+
+    def __init__(self, timezone: str) -> None:
+        self._timezone = timezone
+
+    def __missing__(self, stamp: Any) -> int:
+        time = _microseconds(stamp, self._timezone)
+        if type(stamp) is str and len(stamp) < 50:
+            if len(self) >= KEPT_TIMES:
+                self.clear()
+            self[stamp] = time
+        return time
 
 
-@lru_cache(16)  # the names of a book send the same ones
-def _from_texts(stamps: tuple[str, ...], timezone: str) -> np.ndarray:
-    if any(type(stamp) is not str or len(stamp) >= 50 for stamp in stamps):
-        raise TypeError
-    return np.array([_from_text(stamp, timezone) for stamp in stamps], np.int64)
+_known_times = lru_cache(8)(_Times)

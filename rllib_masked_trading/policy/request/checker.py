@@ -87,10 +87,11 @@ def check_book(policy: LoadedPolicy, given: object) -> tuple[list[Name], dict[st
     holdings.check_held(stated, windows, skipped)
     if policy.checks_requests:
         times = {symbol: window.sent for symbol, window in read.items()}
-        now = max(int(time[-1]) for time in times.values() if len(time))
+        now = max(time.item(-1) for time in times.values() if len(time))
         booked = [times[symbol] for symbol in stated.get("present", ()) if symbol in times]
         check_state(stated, "book", now, booked, policy.observer.reader.timezone)
-        check_names(times, stated, data.timetables.names, request.get("universe"), policy.lookback)
+        listed, universe = data.timetables.names, request.get("universe")
+        check_names(times, now, stated, listed, universe, policy.lookback)
     latest = max(windows, key=lambda symbol: windows[symbol].time[-1])  # no older one is decided
     calendars = tuple({own for window in windows.values() for own in window.calendars})
     if error := _staleness(policy, "book", latest, windows[latest]._replace(calendars=calendars)):
@@ -99,11 +100,16 @@ def check_book(policy: LoadedPolicy, given: object) -> tuple[list[Name], dict[st
     masks = {} if masks is None else validated(inputs.BY_SYMBOL, masks, "action_mask")
     if strangers := sorted(masks.keys() - sent.keys()):
         raise InputError("action_mask", f"names {listing(strangers)}, whose bars were not sent")
-    windows = {s: window._replace(interval=data.interval) for s, window in windows.items()}
+    windows |= {
+        symbol: window._replace(interval=data.interval)
+        for symbol, window in windows.items()
+        if window.interval != data.interval
+    }
     names = _names(policy, "book", windows, book, masks, request.get("state"))
     for k, symbol in enumerate(windows):
         group = group_of(symbol, sent[symbol], settings)
-        names[k] = names[k]._replace(is_member=is_member(symbol, sent[symbol]), group=group)
+        if not (member := is_member(symbol, sent[symbol])) or group:
+            names[k] = names[k]._replace(is_member=member, group=group)
     return names, skipped
 
 

@@ -117,10 +117,10 @@ def flat_book(cash: float) -> dict[str, Any]:
     return marks | {"day_loss": 0.0, "max_drawdown": 0.0, "names": {}}
 
 
-def as_book(account: Mapping[str, Any], symbol: str | None) -> dict[str, Any]:
-    book = dict(account)
-    own = {field: book.pop(field) for field in Holding.__annotations__ if field in book}
-    return book | {"names": {symbol: own}}
+def as_book(account: dict[str, Any], symbol: str | None) -> dict[str, Any]:
+    """A validated `account` gives up the book's fields, and becomes its one name."""
+    book = {field: account.pop(field) for field in Funds.__annotations__ if field in account}
+    return book | {"names": {symbol: account}}
 
 
 def position_field(where: Where, symbol: str | None) -> str:
@@ -135,16 +135,18 @@ def read_holdings(
     where: Where = "book",
 ) -> list[Held]:
     """Of a validated `BookState`, unless no run of the ledger could end in it."""
-    made, tolerance = [], book.get("tolerance", TOLERANCE)
+    made, flat, tolerance = [], {**_FLAT, **book}, book.get("tolerance", TOLERANCE)
     for symbol in symbols:
-        if name := book["names"].get(symbol, {}):
+        own = flat
+        if name := book["names"].get(symbol):
             _check_position(name, account.positions_of(symbol), position_field(where, symbol))
-        own = {**_FLAT, **book, **name}
+            own = flat | name
         target, owed = own.get("waiting", own["level"]), read_owed(own, symbol)
         made.append(Held(_ROW(own), target, owed, tolerance, own.get("contract", "")))
-    holds = any(name["quantity"] for name in book["names"].values())
-    for field in ("day_start_equity",) if holds else ("cash", "day_start_equity"):
+    for field in ("cash", "day_start_equity"):
         if book[field] <= 0 and book["max_drawdown"] < 1:
+            if field == "cash" and any(name["quantity"] for name in book["names"].values()):
+                continue  # it has borrowed
             problem = f"must be positive, unless the {where} is ruined (max_drawdown of 1 or more)"
             raise InputError(f"{where}.{field}", problem)
     return made
@@ -162,13 +164,15 @@ def _check_position(name: Mapping[str, Any], positions: Sequence[float], at: str
             f"{quantity:g} contradicts {at}.level {level:g}; they have the same sign, and are "
             "both 0 when flat",
         )
-    for field in ("entry_price", "best_price"):
-        if quantity and name[field] < 1 / HUGE:
-            raise InputError(f"{at}.{field}", "must be positive while a position is open")
-    for field in ("entry_price", "best_price", "bars_in_position", "exit_due", "owed"):
-        if not quantity and name.get(field):
-            raise InputError(f"{at}.{field}", "must be 0 when the account is flat")
-    if name.get("exit_due", 0) not in (0, *CAN_BE_DUE):
+    if quantity:
+        for field in ("entry_price", "best_price"):
+            if name[field] < 1 / HUGE:
+                raise InputError(f"{at}.{field}", "must be positive while a position is open")
+    else:
+        for field in ("entry_price", "best_price", "bars_in_position", "exit_due", "owed"):
+            if name.get(field):
+                raise InputError(f"{at}.{field}", "must be 0 when the account is flat")
+    if name.get("exit_due") and name["exit_due"] not in CAN_BE_DUE:
         kinds = ", ".join(f"{kind} ({EXITS[kind]})" for kind in CAN_BE_DUE)
         raise InputError(f"{at}.exit_due", f"must be 0 or one of {kinds}")
     if name["bought_today"] > max(quantity, 0):

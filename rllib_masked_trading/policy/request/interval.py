@@ -32,7 +32,7 @@ class Intervals:
             return stated
         if own and own.fits(time):
             return own.interval
-        fitting = [spacing.interval for spacing in self._spacings if spacing.fits(time)]
+        fitting = [spacing for spacing in self._spacings if spacing.fits(time)]
         if not fitting:
             raise InputError(
                 "bars.timestamp",
@@ -46,9 +46,10 @@ class Intervals:
                 "and its rules depend on when a bar ends. Or name one of its own symbols",
             )
         # Format 1 gave daily and intraday symbols one interval, under which no daily rule binds.
-        if fitting[0] >= DAY and len(time) > 1 and (step := _typical_step(time)) <= DAY // 4:
-            return step
-        return fitting[0]
+        # Finer bars fit only such a spacing, which has seen short steps.
+        interval, (short, _) = fitting[0].interval, fitting[0].odd_runs
+        mixed = interval >= DAY and short and len(time) > 1
+        return step if mixed and (step := _typical_step(time)) <= DAY // 4 else interval
 
     @property
     def _known(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from rllib_masked_trading.errors import UserError
 from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.arrays import Book, observation_size
+from rllib_masked_trading.market.kernel.records import read_only
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.request.freshness import Freshness
@@ -31,7 +32,7 @@ class LoadedPolicy:
         self.scorer = make_scorer(manifest, tensors)
         account, rules, features = manifest.account, manifest.rules, manifest.features
         volatility = manifest.data.volatility if manifest.data else 1.0
-        self.terms = make_terms(account, rules, volatility)
+        self.terms = read_only(make_terms(account, rules, volatility))
         self.costs = account.for_deciding
         self.freshness = Freshness()
         self.checks_requests = True  # for what they lack; see `Policy.replaying`
@@ -45,7 +46,7 @@ class LoadedPolicy:
                     "policy.json is damaged: its features or positions do not match its network"
                 )
         self._observer = Observer(manifest) if features else None
-        self.levels = make_levels(account, rules)
+        self.levels = read_only(make_levels(account, rules))
         self.spare_books: list[Book] = []  # of one account: new ones would add a tenth to `act`
         self.mask_function = None
         if rules.mask_function:
@@ -56,7 +57,7 @@ class LoadedPolicy:
         known = self.observer.context_readers
         if not self.checks_requests:
             return known
-        if unknown := set(given or ()) - known.keys():
+        if given and (unknown := set(given) - known.keys()):
             raise InputError("complete_context", f"the policy has no context {brief(min(unknown))}")
         return given or ()
 

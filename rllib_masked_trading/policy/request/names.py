@@ -51,6 +51,7 @@ def _split_frame(frame: pd.DataFrame) -> dict[Any, Any]:
 
 def check_names(
     times: Mapping[str, np.ndarray],
+    now: int,
     book: Mapping[str, Any],
     listings: Mapping[str, Listing],
     universe: Collection[str] | None,
@@ -58,9 +59,8 @@ def check_names(
 ) -> None:
     """Each name sees a summary of the others and shares their limits, so a flat one counts too.
 
-    `times` are those of each name's bars. A name with none was left out on purpose.
+    `times` are those of each name's bars, up to `now`. A name with none was left out on purpose.
     """
-    now = max(int(time[-1]) for time in times.values() if len(time))
     if universe is None:
         listed = {s for s, (first, last) in listings.items() if first <= now <= (last or now)}
         others = listings.keys().isdisjoint(times)  # another universe altogether
@@ -126,4 +126,4 @@ def _latest(bars: Any, name: str, default: object) -> Any:
     if isinstance(bars, list | tuple):
         return bars[-1].get(name, default)
     column = bars.get(name, default)
-    return np.asarray(column, object).ravel()[-1] if np.size(column) else default
+    return np.asarray(column, object).ravel()[-1] if name in bars and np.size(column) else default

@@ -41,6 +41,7 @@ WHEN_OPEN = ("entry_price", "best_price", "bars_held", "bars_in_position", "boug
 OWN = (*WHEN_OPEN, "cooldown", "trades_today")
 HISTORY = ("entry_price", "bars_in_position")
 OBSERVED = ("level", *HISTORY)
+_FUNDS = frozenset(SHARED)
 DRIFT = 2  # the factor by which a price may have moved since a position was sized
 
 
@@ -129,7 +130,7 @@ def complete(
 ) -> Whole:
     """What `read_account` or `read_book` gave, with the `windows` of the names in it."""
     names, fields = given["names"], holdings.Position.__required_keys__
-    if given.keys() >= set(SHARED) and all(own.keys() >= fields for own in names.values()):
+    if given.keys() >= _FUNDS and all(own.keys() >= fields for own in names.values()):
         return Whole(given, {}, {})
     held = {symbol: names.get(symbol, {"quantity": 0.0}) for symbol in windows}
     shares = {symbol: window for symbol, window in windows.items() if not window.is_future}
