@@ -163,7 +163,8 @@ class Workspace:
         slope = products.TANH_GRADIENT if tanh else products.RELU_GRADIENT
         forward, backward, load, turn, store, flat = [], [], [], [], [], 0
         for i, (m, n) in enumerate(shapes):
-            layer = _Layer(m, n, flat, *values[i : i + 2], weights[i], gradients[i], transposed[i])
+            x, y = values[i : i + 2]
+            layer = _Layer(m, n, flat, x, y, weights[i], gradients[i], transposed[i])
             hidden = i < len(shapes) - 1
             forward.append(sparse(layer.forward(activation if hidden else products.KEEP), i > 0))
             if i or to_inputs:  # in place of the activation, so after the product that reads it
@@ -172,7 +173,9 @@ class Workspace:
                 turn += layer.transposing()
             product, runs = layer.to_weights()
             backward.append(sparse(product, i > 0 and n > TILE_ROWS))
-            load, store, flat = load + layer.loading(layer.w), store + runs, flat + (1 + m) * n
+            load += layer.loading(layer.w)
+            store += runs
+            flat += (1 + m) * n
         backward.reverse()
 
         pairing: list[list[Product]] = [[], []]
