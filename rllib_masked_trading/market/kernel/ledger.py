@@ -84,8 +84,9 @@ def quantity_of_weight(
     if rarely(terms.tiered > 0):
         return tiered_quantity(account.quantity, price, weight, equity, terms)
     equity -= terms.fee_fixed
-    side = 1.0 if weight * equity > held else -1.0
-    cost = side * (terms.slippage + terms.fee * (1 + side * terms.slippage))
+    buying = terms.slippage + terms.fee * (1 + terms.slippage)
+    selling = terms.slippage + terms.fee * (1 - terms.slippage)
+    cost = buying if weight * equity > held else -selling
     return weight * max(equity + cost * held, 0.0) / ((1 + weight * cost) * price)
 
 
