@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import optuna
 import ray
 from ray import tune
+from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, TrialScheduler
 from ray.tune.search.sample import Domain
 
@@ -67,11 +69,32 @@ class Searcher(tune.search.Searcher):
         self._live -= 1
 
 
+class _Population(PopulationBasedTraining):
+    """Runs the trial whose last result is of the earliest stage.
+
+    Ray's goes by the stage that a trial has copied. With room for only one, a trial could then
+    train, lose and copy the same checkpoint for ever, while the one that it copies never runs.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._reported: dict[Trial, int] = {}
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        self._reported[trial] = result.get("stage", 0)  # a failed trial has none
+        return super().on_trial_result(tune_controller, trial, result)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        trials = tune_controller.get_trials()
+        waiting = (trial for trial in trials if trial.status in (Trial.PENDING, Trial.PAUSED))
+        return min(waiting, key=lambda trial: self._reported.get(trial, 0), default=None)
+
+
 def make_scheduler(sweep: Sweep, finished: Iterable[Outcome]) -> TrialScheduler | None:
     stages = sweep.experiment.run.validations
     if sweep.settings.scheduler == "pbt":
         space = {key: sweep.settings.space[key] for key in sweep.settings.mutable}
-        return PopulationBasedTraining(
+        return _Population(
             time_attr="stage",
             metric="latest",  # it copies the present weights, not the best so far
             mode="max",

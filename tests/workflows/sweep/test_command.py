@@ -78,14 +78,19 @@ def swept(tmp_path_factory):
         "reward.function": {"choice": [None, None, None, "sweep_hooks:broken"]},
     }
     path = write(folder, experiment, space=space, trials=8, seeds=3, search="random", seed=1)
-    read = load.read_bars
+    read, draw = load.read_bars, Sweep.random_point
 
     def read_once(settings):
         bars = read(settings)
         (folder / "bars.parquet").rename(folder / "moved")
         return bars
 
+    def hopeless_last(sweep, number):
+        """It starts when most have ended, so ASHA stops it in whatever order they did."""
+        return draw(sweep, number) | ({"algorithm.lr": 1e-6} if number == 7 else {})
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sweep, "random_point", hopeless_last)
         patch.setattr("rllib_masked_trading.workflows.tasks.market.read_bars", read_once)
         result = tune(path, out=folder / "out")
     (folder / "moved").rename(folder / "bars.parquet")
@@ -224,10 +229,20 @@ def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
     assert {file: file.read_bytes() for file in before} == before  # they hold their own timings
 
 
+@pytest.fixture
+def one_at_a_time():
+    """Trials then take turns. Otherwise who can copy whom depends on how fast each actor is."""
+    other_cpu = ray.util.placement_group([{"CPU": 1}])
+    assert other_cpu.wait(200)
+    yield
+    ray.util.remove_placement_group(other_cpu)
+
+
+@pytest.mark.usefixtures("one_at_a_time")
 def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monkeypatch, capsys):
     space = {"algorithm.lr": {"choice": [1e-9, 1e-8, 1e-7, 1e-2]}}
     space |= {"algorithm.gamma": {"uniform": [0.85, 0.99]}, "account.fee_bps": {"choice": [1, 2]}}
-    keys = {"trials": 4, "scheduler": "pbt", "set": {"run.validations": 8, "run.steps": 8192}}
+    keys = {"trials": 4, "scheduler": "pbt", "set": {"run.validations": 6, "run.steps": 6144}}
     path, out = write(tmp_path, space=space, **keys), tmp_path / "out"
     record, handler = TrialStore.write, signal.getsignal(signal.SIGINT)
 
@@ -252,10 +267,10 @@ def test_pbt_copies_good_trials_and_resumes_from_its_checkpoints(tmp_path, monke
     trials = result.trials.set_index("trial").sort_index()
 
     assert signal.getsignal(signal.SIGINT) is handler
-    assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {8192}
+    assert set(trials["status"]) == {"completed"} and set(trials["steps"]) == {6144}
     histories = [outcome.history for outcome in TrialStore(out / "trials").read()]
     assert saved and {trial: first_results[trial][:-1] for trial in saved} == saved
-    assert {len(outcome.blocks[0]) for outcome in TrialStore(out / "trials").read()} == {8}
+    assert {len(outcome.blocks[0]) for outcome in TrialStore(out / "trials").read()} == {6}
     assert len({history[0]["time_this_iter_s"] for history in histories}) < 4  # a shared past
     first = [Sweep.load(path).random_point(n)["algorithm.gamma"] for n in range(4)]
     assert trials["algorithm.gamma"].tolist() != first
