@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import stdtr
@@ -87,10 +88,9 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
     starts = np.linspace(0, len(returns), min(len(returns), MAX_PIECES), endpoint=False).astype(int)
     series = np.stack([np.ones(len(returns)), returns, returns**2, timing], axis=1)
     pieces = np.add.reduceat(series, starts)
-    size, random = len(pieces), np.random.default_rng(0)
+    size = len(pieces)
     block = max(block_length(pieces[:, 1]), block_length(pieces[:, 3]), size ** (1 / 3))
-    samples = (resample(size, round(block), random) for _ in range(RESAMPLES))
-    drawn = (np.bincount(sample, minlength=size) for sample in samples)
+    drawn = _times_drawn(size, round(block))
     count, total, squares, timed = np.array([times @ pieces for times in drawn]).T
     sharpe = sharpe_of_sums(count, total, squares, ddof=1)
     low, high = np.quantile(sharpe, [LEVEL, 1 - LEVEL]) * math.sqrt(bars_per_year)
@@ -101,6 +101,14 @@ def bootstrap(returns: np.ndarray, timing: np.ndarray, bars_per_year: float) -> 
         sharpe_interval=(float(low), float(high)),
         block_bars=round(block) * len(returns) / len(pieces),
     )
+
+
+@lru_cache(8)  # a policy, its lead over each baseline and a book's sources mostly ask for the same
+def _times_drawn(size: int, block: int) -> list[np.ndarray]:
+    """For each resample, `[size]`: how often it holds each piece, which is once on average."""
+    random = np.random.default_rng(0)
+    samples = (resample(size, block, random) for _ in range(RESAMPLES))
+    return [np.bincount(sample, minlength=size).astype(np.uint8) for sample in samples]
 
 
 def _p_value(totals: np.ndarray, blocks: float) -> float:
