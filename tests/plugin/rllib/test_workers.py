@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import time
+from collections.abc import ValuesView
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +26,7 @@ from rllib_masked_trading.workflows.storage.checkpoints import list_checkpoints,
 from tests.learning.logged_env import LoggedEnv
 from tests.networks.custom import Fancy
 from tests.plugin.arrays import built, small
-from tests.processes import wait_for
+from tests.processes import psutil, read_each, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -86,8 +88,16 @@ def test_three_workers_make_the_updates_of_one_learner_that_is_given_their_rows(
 class Doomed(ArrayLearner):
     """A file named "RANK-SIGNAL" in its folder has it signal itself in the middle of an update."""
 
+    @property
+    def notes(self):
+        return Path(self.config.learner_config_dict["notes"])
+
+    def build(self):
+        wait_for(lambda: not (self.notes / "no newcomer").exists())
+        super().build()
+
     def learn(self, *args):
-        for note in Path(self.config.learner_config_dict["notes"]).glob(f"{self.rank}-*"):
+        for note in self.notes.glob(f"{self.rank}-*"):
             self.fail_soon(note)
         return super().learn(*args)
 
@@ -103,7 +113,37 @@ class Doomed(ArrayLearner):
         self.peers.reduce = failing
 
 
-def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_path, monkeypatch):
+@contextmanager
+def losing(notes, note, cause):
+    """The one that takes the lost one's place cannot join before the block ends."""
+    for name in (note, "no newcomer"):
+        (notes / name).touch()
+    with pytest.warns(UserWarning, match=cause):
+        yield
+    (notes / "no newcomer").unlink()
+
+
+@contextmanager
+def quick_to_miss_the_frozen(algorithm):
+    """Each look waits for the pings of all others, so that a busy machine silences none of them."""
+    workers = [*map(psutil.Process, on_workers(algorithm, lambda _: os.getpid()))]
+    ready = worker_group._ready
+
+    def frozen():
+        return read_each(workers, psutil.Process.status).count(psutil.STATUS_STOPPED)
+
+    def look(calls, seconds):
+        if isinstance(calls, ValuesView):  # the pings
+            wait_for(lambda: len(ready(calls, 0)) + frozen() >= len(calls), 60)
+        return ready(calls, seconds)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(worker_group, "_ready", look)
+        patch.setattr(worker_group, "SILENT_LOOKS", 3)
+        yield
+
+
+def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_path):
     config = small(MaskedDQNConfig).training(workers=3, iteration_steps=9 * ROLLOUT)
     config.learners(learner_class=Doomed, learner_config_dict={"notes": str(tmp_path)})
 
@@ -115,14 +155,11 @@ def test_the_rest_go_on_when_a_worker_dies_or_freezes_and_a_new_one_joins(tmp_pa
         # The first worker holds the meeting place and reports the weights.
         for note, cause in (("0-SIGKILL", "worker 1 was lost"), ("1-SIGSTOP", "2 .*silent")):
             sampled, steps = rollouts_of_the_last(), algorithm.steps
-            (tmp_path / note).touch()
-            with pytest.warns(UserWarning, match=cause), monkeypatch.context() as patch:
-                patch.setattr(worker_group, "SILENT_LOOKS", 8)
-                result = algorithm.train()
-            assert result["env_runners"]["workers"] == 2
-            assert algorithm.steps == steps + 5 * 2 * ROLLOUT
-            assert rollouts_of_the_last() == sampled + 5 + 1  # one update was lost
-            assert_in_step(algorithm)
+            with quick_to_miss_the_frozen(algorithm), losing(tmp_path, note, cause):
+                assert algorithm.train()["env_runners"]["workers"] == 2
+                assert algorithm.steps == steps + 5 * 2 * ROLLOUT
+                assert rollouts_of_the_last() == sampled + 5 + 1  # one update was lost
+                assert_in_step(algorithm)
             wait_for(lambda: algorithm.train()["env_runners"]["workers"] == 3 or time.sleep(0.5))
             assert_in_step(algorithm)
 
@@ -148,8 +185,7 @@ def test_learners_outlive_one_that_dies_and_never_join_steps_of_two_envs(tmp_pat
 
     with built(config) as algorithm:
         algorithm.train()
-        (tmp_path / "0-SIGKILL").touch()
-        with pytest.warns(UserWarning, match="learner 1 was lost"):
+        with losing(tmp_path, "0-SIGKILL", "learner 1 was lost"):
             algorithm.train()
         wait_for(lambda: len(on_workers(algorithm, lambda _: 0)) == 3 or time.sleep(0.5))
         algorithm.train()
