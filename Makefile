@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-# Every process that a test starts would otherwise compile the package, where it may not save that.
-PYTEST := $(BIN)/python -m compileall -q rllib_masked_trading && \
-	$(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
+# Without saved bytecode, every run rewrites each test's assertions, and every process that a test
+# starts compiles the package.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/python -m pytest -q --durations=15 -n 2 --dist loadfile --no-loadscope-reorder
 OUTER := audit cluster evaluation/report evaluation/statistics formats plugin workflows
 LOWEST ?= .venv/lowest
 SMOKE := tests/test_install.py tests/data/reading/test_formats.py tests/policy/test_export.py \
 	tests/gpu/test_without_one.py tests/plugin/stock/test_standalone.py tests/plugin/stock/test_offline.py
 
-.PHONY: demo setup docs lint check quick test lowest lowest-setup bench-setup plotly
+.PHONY: demo setup docs lint style types layers check quick compile test lowest lowest-setup \
+	bench-setup plotly
 
 demo: .venv/.product  ## Learn a market whose best policy is known, and then try real bars
 	@echo "1. A synthetic market, where a signal gains 3 bp a bar and a trade costs 12 bp."
@@ -24,10 +26,17 @@ setup: .venv/.dev  ## Install all that the tests need
 docs: setup  ## Build the manual as a site in site/, and fail on any warning
 	$(BIN)/mkdocs build --strict
 
-lint: setup
+lint: setup  ## The next three, side by side
+	@$(MAKE) --no-print-directory --jobs=3 style types layers
+
+style: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+types: setup
 	$(BIN)/mypy
+
+layers: setup
 	$(BIN)/lint-imports
 
 check: lint  ## Lint, and the tests that need no Ray, except the slowest
@@ -36,8 +45,10 @@ check: lint  ## Lint, and the tests that need no Ray, except the slowest
 quick: lint  ## The same for the inner layers, without the slow tests
 	$(PYTEST) --no-ray -m "not slow and not slowest" $(OUTER:%=--ignore=tests/%)
 
-test: setup
+compile: setup
 	$(BIN)/masked-trading compile
+
+test: compile
 	$(PYTEST)
 
 # Its own cache of compiled code, since each release of Numba overwrites that of another.
