@@ -1,18 +1,22 @@
 import gc
 import importlib.util
+import inspect
 import os
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from rllib_masked_trading.workflows.startup import prepare_process
 from tests.forking import forked_workers
 
 # Two test files run at a time, and threads that spin for a busy core only slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+prepare_process()
 
 RAY_FIXTURES = {"ray_cluster", "ray_folder", "two_cpus"}
 LONGEST = ("tests/cluster/", "tests/workflows/sweep/", "tests/workflows/serve/")
@@ -63,6 +67,17 @@ def seeded():
     np.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_connectors():
+    """Each connector looks up the source of all of pytest's stack, to read its caller's frame."""
+
+    def stack():
+        return [None, SimpleNamespace(frame=inspect.currentframe().f_back.f_back)]
+
+    if connectors := sys.modules.get("ray.rllib.connectors.connector_v2"):
+        connectors.inspect = SimpleNamespace(stack=stack, getargvalues=inspect.getargvalues)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,9 +1,9 @@
-"""Ray's workers, forked from a process that has already imported torch, RLlib and Serve.
+"""Ray's workers, forked from a process that has already imported torch, RLlib and this package.
 
 Those imports take an actor many times as long as most tests then use it. The raylet runs this file
 in place of Ray's `setup_worker.py`, and it stands in for the forked worker: when either dies, so
-does the other. Our own package is not preloaded, so each worker still has to find and import it.
-A Ray that a test starts in another process has ordinary workers, as has any with `--cold-workers`.
+does the other. A Ray that a test starts in another process has ordinary workers, which have to find
+and import the package, as has any Ray with `--cold-workers`.
 """
 
 import fcntl
@@ -25,10 +25,18 @@ FOLDER, OWNER = "FORKING_FOLDER", "FORKING_OWNER"
 PRELOADED = (
     *("pandas", "pyarrow.parquet", "torch._dynamo", "numba", "optuna", "fastapi", "safetensors"),
     *("ray.serve", "ray.tune", "ray.rllib.algorithms.ppo", "ray.rllib.algorithms.dqn"),
+    "scipy.signal",
+    "rllib_masked_trading.plugin.stock.config",
+    "rllib_masked_trading.plugin.rllib.algorithms",
+    "rllib_masked_trading.workflows.sweep.trainable",
+    "rllib_masked_trading.workflows.serve.server",
 )
 # A library reads its variables when it is imported, so each set of these has a server of its own.
 READ_ON_IMPORT = ("RAY_", "RLLIB_", "NUMBA_", "OMP_", "TORCH", "PYTHON", "CUDA_")
-READ_LATER = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_AUTH_TOKEN", "RAY_NODE_ID", "RAY_CLUSTER_ID")
+READ_LATER = (
+    *("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_AUTH_TOKEN", "RAY_NODE_ID", "RAY_CLUSTER_ID"),
+    "RAY_CHDIR_TO_TRIAL_DIR",
+)
 CONTEXT = "--serialized-runtime-env-context="
 
 

@@ -39,14 +39,14 @@ def audited(tmp_path_factory):
     return findings, +blocked, violations
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_no_promise_is_broken(audited):
     findings, _, first_violations = audited
     assert first_violations == {}
     assert findings.steps > 100_000
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_every_rule_and_exit_came_into_play(audited):
     findings, blocked, _ = audited
     others = {"order", "take_profit", "ruin", "max_leverage", "max_real_leverage", "delisted"}
@@ -56,7 +56,7 @@ def test_every_rule_and_exit_came_into_play(audited):
     assert set(blocked) == IN_THE_MASK
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_orders_and_the_exit_rules_met_every_subset_of_missing_prices(audited):
     reasons = ("order", "stop_loss", "trailing_stop", "take_profit", "max_hold_bars")
     assert set(itertools.product(reasons, *[(False, True)] * 3)) - audited[0].prices == set()

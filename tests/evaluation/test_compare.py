@@ -83,6 +83,7 @@ def test_the_same_run_twice_and_a_flat_one_and_one_on_other_dates(runs):
     assert compare(runs / "timed", early).summary["verdict"] == "Not tested."
 
 
+@pytest.mark.slow
 def test_the_command_takes_runs_of_the_first_release(tmp_path, monkeypatch, capsys):
     """One has only its policy, and the other the files that its `train` wrote."""
     monkeypatch.chdir(tmp_path)

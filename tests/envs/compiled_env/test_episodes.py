@@ -216,6 +216,7 @@ for name in ("ppo", "dqn"):
 """
 
 
+@pytest.mark.slowest
 def test_it_trains_with_numba_turned_off_as_an_error_advises(request):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_NUMBA],

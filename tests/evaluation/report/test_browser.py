@@ -124,6 +124,7 @@ def million(tmp_path_factory):
     return folder, analysis.summary
 
 
+@pytest.mark.slowest
 def test_a_million_bars_with_a_trade_on_most_give_a_small_page(million):
     folder, summary = million
     assert summary["bars"] == 1_000_000 and summary["trades"] > 750_000
@@ -145,6 +146,7 @@ def position_is_true(page, held):
     return "line" if len(traces) == 1 else "band"
 
 
+@pytest.mark.slowest
 def test_the_position_is_true_at_every_zoom_of_a_long_history(browser, million):
     folder, _ = million
     steps = pd.read_parquet(

@@ -44,7 +44,7 @@ def audited_case(seed):
     return bars.assign(target=asked), account, rules, book
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_an_independent_ledger_agrees_and_finds_no_promise_broken():
     fills, blocked, unfilled = Counter(), Counter(), 0
     for seed in (*range(40), *range(43, 80, 4)):

@@ -37,12 +37,12 @@ def test_changing_what_is_not_yet_known_changes_no_order(seed):
     account = {"positions": LEVELS, "borrow_rate": 0.5, "interest_rate": 0.2}
     rules = {"stop_loss": 0.05, "max_drawdown": 0.25, "daily_loss_limit": 0.03}
 
-    def at_opens(bars, now):
-        trades = trade(bars, book, account, rules).trades
+    def at_opens(trades, now):
         ordered = trades["reason"].isin(["order", *book]) & (trades["symbol"] != "N3")
         return trades[ordered & (trades["timestamp"] == now)][["symbol", "quantity", "reason"]]
 
-    compared = 0
+    same = bars.assign(open=bars["open"].where(bars["has_open"] == 1, bars["close"]))
+    usual, compared = trade(same, book, account, rules).trades, 0
     for day in range(5, 40, 3):
         now = START + pd.Timedelta(days=day, hours=7 * rng.integers(3))
         later = bars["timestamp"] + pd.Timedelta(days=1) > now
@@ -50,8 +50,8 @@ def test_changing_what_is_not_yet_known_changes_no_order(seed):
         changed["open"] = changed["open"].where(bars["has_open"] == 1, changed["close"])
         changed["high"] = changed[["high", "close"]].max(axis=1)
         changed["low"] = changed[["low", "close"]].min(axis=1)
-        same = bars.assign(open=bars["open"].where(bars["has_open"] == 1, bars["close"]))
-        one, other = (at_opens(each, now).reset_index(drop=True) for each in (same, changed))
+        trades = trade(changed, book, account, rules).trades
+        one, other = (at_opens(each, now).reset_index(drop=True) for each in (usual, trades))
         pd.testing.assert_frame_equal(one, other, rtol=1e-11)
         compared += len(one)
     assert compared

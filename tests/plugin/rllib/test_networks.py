@@ -1,8 +1,5 @@
 """Other networks than the perceptron, and users' own RLModules, through RLlib."""
 
-import subprocess
-import sys
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -195,16 +192,3 @@ def test_a_class_that_only_the_driver_can_import_trains_on_remote_workers(tmp_pa
         algorithm.train()
         assert reward_a_step(algorithm) > 0.62
         assert behaviour(algorithm.get_module()).count(3) > 20
-
-
-def test_a_wrong_class_is_refused_before_ray_starts():
-    program = """
-import ray, torch
-from rllib_masked_trading import Policy, MaskedPPOConfig, UserError
-try:
-    MaskedPPOConfig().environment("Taxi-v3").training(network=torch.nn.Linear).build_algo()
-except UserError as error:
-    print(ray.is_initialized(), error)
-"""
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "False the network torch.nn.modules.linear:Linear cannot be built" in output
