@@ -66,7 +66,7 @@ class Book(NamedTuple):
     total: np.ndarray  # TOTAL [1]
     groups: np.ndarray  # [G, 2]
     past: np.ndarray  # [slots, 2]: see `covariance`
-    moments: np.ndarray  # [width + 1, 2]: the names' sum of each feature and its square; of 1
+    moments: np.ndarray  # [width, 2]: the names' sum of each feature, and of its square
     terms: np.ndarray  # TERMS [K], as of each name's latest bar; or [1], where they never vary
     levels: np.ndarray  # LEVEL [1, A]: the market's; or [K, A], if it has spare ones to write in
 

@@ -210,7 +210,7 @@ class Market:
             total=np.zeros((count, 1), records.TOTAL),
             groups=np.zeros((count, groups, 2)),
             past=np.zeros((count, universe.slots if universe else 0, 2)),
-            moments=np.zeros((count, self.features.shape[1] + 1, 2)),
+            moments=np.zeros((count, self.features.shape[1], 2)),
             terms=self.terms[:1].repeat(count * own_terms).reshape(count, own_terms),
             levels=self.levels[None].repeat(count * own_levels, 0).reshape(count, own_levels, -1),
         )

@@ -141,13 +141,6 @@ def count(room: Room, claim: Claim, times: int) -> None:
 
 
 @inlined
-def tally(room: Room, equity: float) -> None:
-    clear(room, equity)
-    for k in range(len(room.claims)):
-        count(room, room.claims[k], 1)
-
-
-@inlined
 def limits_risk(room: Room) -> bool:
     return room.limits[0].max_variance < math.inf
 
@@ -227,7 +220,9 @@ def cancel_misfits(
         if not (made.pending or made.cut):  # its order filled at the open, and this is the close
             claim.traded_value = abs(made.order_quantity) * bars[k].open
     if leads(names):
-        tally(room, equity_at(accounts[0], bars[0].open) - unknown)
+        clear(room, equity_at(accounts[0], bars[0].open) - unknown)
+        for k in range(names):
+            count(room, room.claims[k], 1)
         bits = breaches(room)
         if bits:
             _cancel_by_lot(accounts, bars, fills, room, bits)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.compiled.teams import leads, mine, part, wait
+from rllib_masked_trading.compiled.teams import added, leads, mine, part
 from rllib_masked_trading.market.arrays import (
     ACCOUNT_FEATURES,
     BOOK_FEATURES,
@@ -23,8 +23,6 @@ from rllib_masked_trading.market.kernel.exits import STOP_LOSS, stop_price
 from rllib_masked_trading.market.kernel.ledger import equity_at, terms_of, unrealized_return
 from rllib_masked_trading.market.kernel.records import Account, Bar, Terms
 from rllib_masked_trading.market.rules.blocking import UNIVERSE
-from rllib_masked_trading.market.rules.limits import claim_quantity, tally
-from rllib_masked_trading.market.sim.timeline import room_of
 
 
 @inlined
@@ -37,22 +35,7 @@ def observe_book(
         account, bar = book.accounts[0], market.tape[row]
         observe(account, bar, market.features, row, market.terms[0], out[first])
     else:
-        _sum_book(book, market, universe)
         _observe_together(book, market, universe, out, first)
-
-
-@inlined
-def _sum_book(book: Book, market: MarketArrays, universe: Universe) -> None:
-    """What each name sees of all."""
-    room, terms, names = room_of(book, universe), market.terms[0], len(book.accounts)
-    for k in mine(names):
-        account = book.accounts[k]
-        claim_quantity(room.claims[k], account, account.quantity, book.bars[k].close, terms)
-    members = _sum_features(book, market.features)
-    if leads(names):
-        tally(room, max(book.equity[1], 1e-100))
-        book.moments[market.features.shape[1], 0] = members
-    wait(names)
 
 
 @inlined
@@ -112,16 +95,15 @@ def _observe_together(
 
     Nothing in it depends on the order of the names, or grows with their number.
     """
-    room, terms, width = room_of(book, universe), market.terms[0], market.features.shape[1]
-    equity, members = max(book.equity[1], 1e-100), int(book.moments[width, 0])
-    total, limits = room.total[0], room.limits[0]
-    slots = min(limits.max_names, max(members, total.names, 1))
+    terms, limits, width = market.terms[0], universe.limits[0], market.features.shape[1]
+    equity, members = max(book.equity[1], 1e-100), _sum_features(book, market.features)
+    gross, net, held = _sum_positions(book)
+    slots = min(limits.max_names, max(members, held, 1))
     most = min(limits.max_gross, slots * terms.leverage)
-    gross = _clipped(total.gross_value / equity / most)
-    net = _clipped(total.net_value / equity / min(limits.max_net, most))
-    taken, at = _clipped(total.names / slots), out.shape[1] - book_features(width)
+    gross, net = _clipped(gross / equity / most), _clipped(net / equity / min(limits.max_net, most))
+    taken, at = _clipped(held / slots), out.shape[1] - book_features(width)
     for k in mine(len(book.rows)):
-        seen, row, claim = out[first + k], book.rows[k], room.claims[k]
+        seen, row, claim = out[first + k], book.rows[k], book.claims[k]
         if row < universe.names[k].first:
             for i in range(len(seen)):
                 seen[i] = 0
@@ -132,8 +114,8 @@ def _observe_together(
         full = terms.leverage * terms_of(book.terms, k).level_weight
         seen[at + 1] = _clipped(claim.value / equity / max(full, 1e-100))
         seen[at + 2], seen[at + 3], seen[at + 4] = gross, net, taken
-        cap = max(room.caps[claim.group], 1e-100)
-        seen[at + 5] = _clipped(room.groups[claim.group, 0] / equity / cap)
+        cap = max(universe.caps[claim.group], 1e-100)
+        seen[at + 5] = _clipped(book.groups[claim.group, 0] / equity / cap)
         seen[at + 6] = 1 - equity / book.accounts[k].peak_equity
         others = max(members - member, 1)
         for i in range(width):
@@ -141,6 +123,21 @@ def _observe_together(
             seen[at + BOOK_FEATURES + i] = (book.moments[i, 0] - own) / others
             squares = max(book.moments[i, 1] - own * own, 0.0)
             seen[at + BOOK_FEATURES + width + i] = math.sqrt(squares / others)
+
+
+@inlined
+def _sum_positions(book: Book) -> tuple[float, float, float]:
+    """Their gross and net value, and their number. Writes each one's value, and each group's."""
+    names, gross, net, held = len(book.accounts), 0.0, 0.0, 0.0
+    for k in mine(names):
+        book.claims[k].value = value = book.accounts[k].quantity * book.bars[k].close
+        gross, net, held = gross + abs(value), net + value, held + (value != 0)
+    if leads(names):
+        for group in range(len(book.groups)):
+            book.groups[group, 0] = 0.0
+        for k in range(names):
+            book.groups[book.claims[k].group, 0] += abs(book.claims[k].value)
+    return added(names, gross), added(names, net), added(names, held)
 
 
 @inlined
