@@ -95,6 +95,7 @@ def ray_cluster():
 
     with ray_session(num_cpus=6, object_store_memory=500_000_000):
         yield
+        gc.collect()  # Ray Data's iterators call Ray when they are freed
 
 
 @pytest.fixture(scope="module")

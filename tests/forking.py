@@ -35,7 +35,7 @@ PRELOADED = (
 READ_ON_IMPORT = ("RAY_", "RLLIB_", "NUMBA_", "OMP_", "TORCH", "PYTHON", "CUDA_")
 READ_LATER = (
     *("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_AUTH_TOKEN", "RAY_NODE_ID", "RAY_CLUSTER_ID"),
-    "RAY_CHDIR_TO_TRIAL_DIR",
+    *("RAY_CHDIR_TO_TRIAL_DIR", "PYTHONBREAKPOINT"),
 )
 CONTEXT = "--serialized-runtime-env-context="
 
