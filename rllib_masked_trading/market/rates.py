@@ -22,6 +22,13 @@ WHOLE = 1e-12  # a count this near to a whole one, as a share of it, only differ
 NO_VOLUME = 1e30  # the thinness at which any order has the largest impact
 
 
+def terms_vary(account: AccountSettings, terms: np.ndarray, adjusted: bool) -> bool:
+    """By symbol or by bar. `adjusted` bars have other prices than those that were traded."""
+    per_share = account.impact or (adjusted and any(terms[n].any() for n in PER_SHARE))
+    by_bar = account.columns or per_share or account.traded_prices or account.target_volatility
+    return bool(account.by_symbol or by_bar or account.future or account.is_foreign)
+
+
 def make_rates(
     bars: Bars,
     account: AccountSettings,
@@ -33,9 +40,7 @@ def make_rates(
     `symbols` stands in for the bars' own."""
     rolled, bars = bars, bars.unrolled
     _check_lots(bars, account, terms)
-    per_share = account.impact or (bars.traded and any(terms[n].any() for n in PER_SHARE))
-    by_bar = account.columns or per_share or account.traded_prices or account.target_volatility
-    if not (account.by_symbol or by_bar or account.future or account.is_foreign):
+    if not terms_vary(account, terms, adjusted=bool(bars.traded)):
         return records.no_rates()
     rates, columns = np.zeros(len(bars), records.RATES), bars.columns | bars.costs
     rates["terms"] = bars.by_row(own_terms(account, symbols or bars.symbols))

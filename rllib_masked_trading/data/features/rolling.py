@@ -26,20 +26,20 @@ def earlier(values: np.ndarray, bars: int = 1) -> np.ndarray:
 
 def log(values: np.ndarray) -> np.ndarray:
     """The C library's. NumPy's own differs from one processor to the next."""
-    return _compiled(_log)(values, False)
+    return _written_by(_log, values, False)
 
 
 def log1p(values: np.ndarray) -> np.ndarray:
-    return _compiled(_log)(values, True)
+    return _written_by(_log, values, True)
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray, otherwise: float = 0.0) -> np.ndarray:
-    return _compiled(_ratio)(top, bottom, otherwise)
+    return _written_by(_ratio, top, bottom, otherwise)
 
 
 def total(values: np.ndarray, bars: int) -> np.ndarray:
     if bars <= SHORT:
-        return _compiled(_short_total)(values, bars)
+        return _written_by(_short_total, values, bars)
     return _fold(values, bars, lambda newer, older, *_: newer + older)
 
 
@@ -88,33 +88,35 @@ def _fold(values: np.ndarray, bars: int, merge: Merge) -> np.ndarray:
     return result
 
 
+def _written_by(loop: Callable[..., None], *given: Any) -> np.ndarray:
+    """NumPy makes the result, which Numba would take longer to compile, and to return."""
+    result = np.empty(len(given[0]))
+    _compiled(loop)(result, *given)
+    return result
+
+
 @cache
-def _compiled(loop: Callable[..., Any]) -> Callable[..., np.ndarray]:
+def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
     """On first use, so that reading settings does not import Numba."""
     from rllib_masked_trading.compiled import compiled
 
-    return compiled(loop)
+    return compiled(allocates=False)(loop)
 
 
-def _log(values: np.ndarray, plus_one: bool) -> np.ndarray:
-    result = np.empty(len(values))
+def _log(result: np.ndarray, values: np.ndarray, plus_one: bool) -> None:
     for t in range(len(values)):
         result[t] = math.log1p(values[t]) if plus_one else math.log(values[t])
-    return result
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarray:
-    result = np.empty(len(top))
+def _ratio(result: np.ndarray, top: np.ndarray, bottom: np.ndarray, otherwise: float) -> None:
     for t in range(len(top)):
         result[t] = top[t] / bottom[t] if bottom[t] > 0 else otherwise
-    return result
 
 
-def _short_total(values: np.ndarray, bars: int) -> np.ndarray:
+def _short_total(result: np.ndarray, values: np.ndarray, bars: int) -> None:
     """Newest first: saved policies depend on that order, to the last bit."""
-    result = np.zeros(len(values))
+    result[:] = 0
     for back in range(min(bars, len(values))):
         later = result[back:]
         for t in range(len(later)):
             later[t] += values[t]
-    return result

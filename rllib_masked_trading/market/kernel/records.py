@@ -294,7 +294,7 @@ class Span:
     before: int  # the starts in earlier spans
 
 
-class Record(np.void):
+class Record(np.void):  # type: ignore[misc]
     """An element of any of their arrays, in plain Python. Its fields are attributes, as in
     `np.record`, whose own take ten times as long."""
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from operator import not_
 from typing import NamedTuple
 
 import numpy as np
 
 from rllib_masked_trading.data.bars import Bars, iso_time
-from rllib_masked_trading.market.kernel.records import ACCOUNT, Bar
+from rllib_masked_trading.market.kernel.records import ACCOUNT, Bar, no_rates
 from rllib_masked_trading.market.market import Market
 from rllib_masked_trading.market.orders import Order
 from rllib_masked_trading.market.rates import futures_held, make_rates, take_in_units
@@ -102,14 +103,14 @@ def _answer(policy: LoadedPolicy, where: Where, names: Sequence[Name]) -> _Answe
         placed = orders.as_order(order, name.symbol, target, rules)
         result = faults.get(k) or Decision(
             action=action,
-            action_mask=[not row for row in bits],
+            action_mask=list(map(not_, bits)),
             scores=scores,
             confidence=max(scores),
             q_values=values if has_q else None,
             fingerprint=policy.fingerprint,
             target=target,
             gate=step.GATES[gate],  # type: ignore[arg-type]
-            blocked=[decision.blocked(i, float(positions[i]), b) for i, b in enumerate(bits) if b],
+            blocked=list(decision.blocked(positions, *bits)),
             order=_in_contract(placed, name) if name.window.contract else placed,
             symbol=name.symbol,
             timestamp=_timestamp(time),
@@ -127,7 +128,9 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     symbols = tuple(name.symbol for name in names)
     intervals = np.array([name.window.interval for name in names])
     tape = make_tape(bars, manifest.rules, intervals, manifest.account.traded_prices)
-    rates = make_rates(bars, policy.costs, policy.terms, symbols=symbols)
+    rates = no_rates()
+    if policy.terms_vary:
+        rates = make_rates(bars, policy.costs, policy.terms, symbols=symbols)
     if book := manifest.book:
         if book.max_group is not None:
             book = book.model_copy(update={"groups": {name.symbol: name.group for name in names}})
@@ -148,7 +151,7 @@ def _seat(policy: LoadedPolicy, names: Sequence[Name], bars: Bars, features: np.
     state.rows.ravel()[:] = rows
     for k, name in enumerate(names):
         accounts[k] = name.held.account
-    state.targets.flat = [name.held.target for name in names]
+    state.targets.ravel()[:] = [name.held.target for name in names]
     take_in_units(accounts, policy.terms, rates, rows)
     if bars.futures:
         futures = futures_held(accounts, tape, policy.terms, rates, rows)

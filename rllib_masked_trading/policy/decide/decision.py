@@ -99,6 +99,8 @@ class BookDecision:
         return {symbol: made.target for symbol, made in self.decisions.items()}
 
 
-@lru_cache(4096)
-def blocked(action: int, target: float, bits: int) -> Blocked:
-    return Blocked(action, target, tuple(rule_names(bits)))
+@lru_cache(1024)
+def blocked(positions: tuple[float, ...], *rules: int) -> tuple[Blocked, ...]:
+    """From the bits of the `rules` that block each action."""
+    each = enumerate(zip(positions, rules, strict=True))
+    return tuple(Blocked(i, float(to), tuple(rule_names(bits))) for i, (to, bits) in each if bits)

@@ -14,7 +14,7 @@ import numpy as np
 from rllib_masked_trading.market.arrays import Universe
 from rllib_masked_trading.market.kernel.covariance import SHRINKAGE
 from rllib_masked_trading.market.kernel.ledger import ROUNDING, terms_of, trading_cost, whole_lots
-from rllib_masked_trading.market.kernel.records import Claim, Limits, Terms
+from rllib_masked_trading.market.kernel.records import Limits, Terms
 from rllib_masked_trading.market.rates import contracts
 from rllib_masked_trading.market.sim.cpu import Books
 from rllib_masked_trading.policy.decide.decision import Decision
@@ -26,8 +26,11 @@ class _Order(NamedTuple):
     name: int
     quantity: float  # still to trade, in units of the price
     forced: bool  # an exit that a rule calls for, which waits for nothing
-    claim: Claim  # its name's
     terms: Terms
+    # Of its name's `Claim`:
+    group: int
+    paid: float
+    margin: float
 
 
 class _Reach(NamedTuple):
@@ -48,11 +51,11 @@ class _Reach(NamedTuple):
         sums = map(float, (sizes.sum(), net, -net, *needs, np.count_nonzero(sizes)))
         return cls._make((*sums, np.bincount(claims["group"], sizes, groups).tolist()))
 
-    def with_order(self, held: float, traded: float, claim: Claim) -> "_Reach":
+    def with_order(self, held: float, traded: float, order: _Order) -> "_Reach":
         growth, groups = max(abs(held + traded) - abs(held), 0), self.groups.copy()
-        groups[claim.group] += growth
+        groups[order.group] += growth
         nets = self.longest + max(traded, 0), self.shortest - min(traded, 0)
-        needs = self.paid + max(traded, 0) * claim.paid, self.margin + growth * claim.margin
+        needs = self.paid + max(traded, 0) * order.paid, self.margin + growth * order.margin
         return _Reach(self.gross + growth, *nets, *needs, self.names + (held == 0), groups)
 
     def passes(self, most: "_Reach", before: "_Reach", group: int) -> bool:
@@ -110,8 +113,9 @@ def of_book(
     signed = {k: decisions[s].order.signed for k, s in enumerate(symbols) if s in decisions}
     terms = {k: terms_of(state.terms[0], k) for k, quantity in signed.items() if quantity}
     claims, limits = state.claims[0], universe.limits[0]
+    due, needs = accounts["exit_due"], claims[["group", "paid", "margin"]]
     orders = [
-        _Order(k, signed[k] * own.multiplier, bool(accounts[k].exit_due), claims[k], own)
+        _Order(k, float(signed[k] * own.multiplier), due.item(k) != 0, own, *needs.item(k))
         for k, own in terms.items()
     ]
     batches = [orders] if orders else []
@@ -158,10 +162,10 @@ def _in_turn(
         reach, batch = _Reach.of(held * closes, claims, len(most.groups)), []
         risked = risk and _RiskReach(risk, held * closes)
         for order in candidates:
-            k, quantity, forced, claim, _ = order
+            k, quantity, forced = order[:3]
             traded = quantity * closes.item(k)
-            further = reach.with_order(held.item(k) * closes.item(k), traded, claim)
-            fits = forced or (quantity and not further.passes(most, reach, claim.group))
+            further = reach.with_order(held.item(k) * closes.item(k), traded, order)
+            fits = forced or (quantity and not further.passes(most, reach, order.group))
             if fits and (not risked or risked.takes(k, traded, forced)):
                 reach = further
                 batch.append(order)

@@ -70,12 +70,12 @@ class Window(NamedTuple):
         """The last bar's, as it was sent."""
         return float(self.values[CLOSE, -1])
 
-    def last(self, count: int) -> Self:
+    def last(self, count: int) -> "Window":
         """Its latest bars, and at least one."""
         if len(self.time) <= count:
             return self
         start = -max(count, 1)
-        return self._make((self.time[start:], self.values[:, start:], *self[2:]))
+        return Window(self.time[start:], self.values[:, start:], *self[2:])
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,8 @@ def read_times(stamps: Any, timezone: str, skipped: int = 0) -> np.ndarray:
         if whole.min() >= EARLIEST and whole.max() <= LATEST:
             return whole
     try:
-        return np.fromiter(map(_known_times(timezone).__getitem__, stamps), np.int64, len(stamps))
-    except (ValueError, TypeError, OverflowError):  # the loop says where
+        return _from_texts(tuple(stamps), timezone).copy()
+    except (ValueError, TypeError, OverflowError):  # they are no texts, or the loop says where
         time: list[int] = []
     for stamp in stamps:
         try:
@@ -147,19 +147,25 @@ def _microseconds(stamp: Any, timezone: str) -> int:
     return time
 
 
-class _Times(dict[Any, int]):
-    """Any stamp's time. Texts are kept, since symbols and requests repeat the same ones."""
+class _Times(dict[object, int]):
+    """Of texts, which symbols and requests repeat. Other stamps can be equal and yet differ, as
+    those of the hour that comes twice do."""
 
     def __init__(self, timezone: str) -> None:
         self._timezone = timezone
 
-    def __missing__(self, stamp: Any) -> int:
-        time = _microseconds(stamp, self._timezone)
-        if type(stamp) is str and len(stamp) < 50:
-            if len(self) >= KEPT_TIMES:
-                self.clear()
-            self[stamp] = time
+    def __missing__(self, stamp: object) -> int:
+        if type(stamp) is not str or len(stamp) >= 50:
+            raise TypeError
+        if len(self) >= KEPT_TIMES:
+            self.clear()
+        self[stamp] = time = _microseconds(stamp, self._timezone)
         return time
 
 
 _known_times = lru_cache(8)(_Times)
+
+
+@lru_cache(16)  # the names of a book send the same ones
+def _from_texts(stamps: tuple[object, ...], timezone: str) -> np.ndarray:
+    return np.fromiter(map(_known_times(timezone).__getitem__, stamps), np.int64, len(stamps))

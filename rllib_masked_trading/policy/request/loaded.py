@@ -9,6 +9,7 @@ from rllib_masked_trading.imports import import_function
 from rllib_masked_trading.market.arrays import Book, observation_size
 from rllib_masked_trading.market.kernel.records import read_only
 from rllib_masked_trading.market.kernel.terms import make_levels, make_terms
+from rllib_masked_trading.market.rates import terms_vary
 from rllib_masked_trading.market.settings import RuleSettings
 from rllib_masked_trading.policy.request.freshness import Freshness
 from rllib_masked_trading.policy.request.inputs import InputError, brief
@@ -34,6 +35,7 @@ class LoadedPolicy:
         volatility = manifest.data.volatility if manifest.data else 1.0
         self.terms = read_only(make_terms(account, rules, volatility))
         self.costs = account.for_deciding
+        self.terms_vary = terms_vary(self.costs, self.terms, adjusted=True)  # for any bars
         self.freshness = Freshness()
         self.checks_requests = True  # for what they lack; see `Policy.replaying`
         if features:

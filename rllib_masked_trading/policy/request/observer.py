@@ -82,6 +82,8 @@ class Observer:
         self, windows: Mapping[str, Window], context: object = None, complete: Collection[str] = ()
     ) -> dict[str, Observed]:
         """Ranked among just these. One with too few bars gets an error in its place."""
+        if not self.can_fail:
+            return {symbol: self._if_long_enough(window) for symbol, window in windows.items()}
         sent = [Sent(symbol, window, context, complete) for symbol, window in windows.items()]
         return dict(zip(windows, self._together(sent), strict=True))
 
@@ -112,14 +114,8 @@ class Observer:
 
     def _together(self, sent: Sequence[Sent]) -> list[Observed]:
         """Symbols that share their context."""
-        lookback = self._spec.lookback
-        results: dict[int, Observed] = {
-            i: self.reader.too_short(len(each.window.time))
-            for i, each in enumerate(sent)
-            if len(each.window.time) < lookback
-        }
-        ready = [i for i in range(len(sent)) if i not in results]
-        if self.can_fail and ready:
+        results = dict(enumerate(self._if_long_enough(each.window) for each in sent))
+        if ready := [i for i, window in results.items() if isinstance(window, Window)]:
             try:
                 results |= self._with_features(sent, ready)
             except InputError as error:
@@ -128,7 +124,11 @@ class Observer:
                 if len(sent) > 1 and not self.ranks:  # find out whose input it fails on
                     return [self._together([each])[0] for each in sent]
                 results |= dict.fromkeys(ready, InputError(error.field, str(error)))
-        return [results.get(i, each.window) for i, each in enumerate(sent)]
+        return list(results.values())
+
+    def _if_long_enough(self, window: Window) -> Observed:
+        count = len(window.time)
+        return window if count >= self._spec.lookback else self.reader.too_short(count)
 
     def _with_features(self, sent: Sequence[Sent], ready: list[int]) -> dict[int, Observed]:
         spec, used = self._spec, [i for i, each in enumerate(sent) if len(each.window.time)]
