@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rllib_masked_trading.experiment import Experiment
 
 # Between them these call all that the default network's runs compile.
-RUNS = (("book", "ppo"), ("sp500", "ppo"), ("sp500", "dqn"))
+RUNS = (("book", "ppo"), ("sp500", "ppo"), ("sp500", "dqn"), ("futures", "ppo"))
 
 
 def compile_all(portable: bool = False) -> None:
