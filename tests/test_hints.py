@@ -147,6 +147,7 @@ def test_tickers_stay_text_in_a_file_on_the_command_line_and_when_saved(tmp_path
     assert list(load_bars(tmp_path / "b.csv", symbols=["ON"])["close"]) == [1]
 
 
+@pytest.mark.slow
 def test_every_key_and_flag_that_an_error_names_exists():
     keys = [*Experiment.load("sp500").flat()]
     commands = typer.main.get_command(app).commands.values()

@@ -81,6 +81,7 @@ def judge(books, limits, halted, joint):
     return not (growing and broken) and not (halted and asked[0] != accounts["level"][0]), growing
 
 
+@pytest.mark.slow
 def test_drawn_joint_actions_are_legal_their_chances_sum_to_1_and_legal_ones_can_be_drawn():
     rng, seen = np.random.default_rng(0), Counter()
     joints = list(itertools.product(range(len(LEVELS)), repeat=len(NAMES)))
