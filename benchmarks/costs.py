@@ -199,8 +199,10 @@ def main():
                 shown = ", ".join(f"{key} {value:.1%}" for key, value in runs[-1].items())
                 seconds = time.process_time() - start
                 print(f"{name} {algorithm} seed {seed}: {shown} ({seconds:.0f} CPU-s)", flush=True)
-            rows.append((name, algorithm, *(spread([run[k] for run in runs]) for k in runs[0])))
-    table(("cell", "algorithm", *runs[0]), rows)
+            figures = {key: spread([run[key] for run in runs]) for key in runs[0]}
+            rows.append({"cell": name, "algorithm": algorithm} | figures)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table(columns, ([row.get(key, "") for key in columns] for row in rows))
 
 
 if __name__ == "__main__":
