@@ -25,9 +25,8 @@ class Peers:
     """
 
     rank, count = 0, 1
-    device = torch.device("cpu")
 
-    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
+    def reduce(self, values: Tensor | np.ndarray, how: Reduction, urgent: bool = True) -> None:
         """In place. Unless `urgent`, a device may do it later, in its turn."""
 
     def sum(self, values: Tensor) -> Tensor:
@@ -44,8 +43,7 @@ class Peers:
         return number if self.count == 1 else int(self.totals([number])[0])
 
     def totals(self, numbers: Sequence[float]) -> list[float]:
-        message = torch.from_numpy(np.array(numbers, float)).to(self.device)
-        self.reduce(message, "sum")
+        self.reduce(message := np.array(numbers, float), "sum")
         return message.tolist()
 
     def share(self, rows: int) -> int:
@@ -64,7 +62,7 @@ class Peers:
         if devices.compiles(gradient):  # torch's calls would take longer than the exchange
             own, parts = gradient.numpy(), np.empty(size + 1 + self.count, np.float32)
             _pack(own, parts, float(rows), float(scale), self.rank)
-            self.reduce(torch.from_numpy(parts), "sum")
+            self.reduce(parts, "sum")
             _unpack(own, parts)
             return
         message = gradient.new_zeros(size + 1 + self.count)

@@ -27,6 +27,7 @@ class Threads(Peers):
     def reduce(self, values, how, urgent=True):
         if len(self.sizes) == self.failing:
             raise PeersLost
+        values = torch.as_tensor(values)
         self.sizes.append(values.numel())
         self._table[self.rank] = values.clone()
         self._barrier.wait(60)

@@ -61,12 +61,14 @@ class Exchange(Peers):
             self.give_up()
             raise PeersLost(str(error)) from None
 
-    def reduce(self, values: Tensor, how: Reduction, urgent: bool = True) -> None:
+    def reduce(self, values: Tensor | np.ndarray, how: Reduction, urgent: bool = True) -> None:
         nccl = self._nccl
         if self._given_up:
             raise PeersLost("the group was abandoned")
         try:
-            if nccl is not None:
+            if isinstance(values, np.ndarray):
+                self._on_host(values, how)
+            elif nccl is not None:
                 _all_reduce(nccl, values, how, self.timeout)
                 if urgent:
                     torch.cuda.current_stream().synchronize()
