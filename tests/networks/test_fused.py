@@ -193,20 +193,22 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
 
 
 def in_bfloat16(tower, x, d_output):
-    """A ReLU network's output and gradient, with each product's factors rounded by torch."""
+    """A ReLU network's output and gradient, with the products' factors rounded by torch: all but
+    those of a short sum over the inputs or the outputs."""
 
-    def product(a, b):
-        return torch.mm(a.bfloat16().double(), b.bfloat16().double()).float()
+    def product(a, b, at_an_end=False):
+        rounds = not at_an_end or len(b) >= workspace.MIN_PAIRED
+        return torch.mm(*((m.bfloat16() if rounds else m).double() for m in (a, b))).float()
 
     layers, values, gradient = tower.layers(tower.initial()), [x], []
     for weight, bias in layers:
-        output = product(values[-1], weight) + bias
+        output = product(values[-1], weight, len(values) == 1) + bias
         values.append(output.relu())
     d = d_output.T
     for (weight, _), value in zip(layers[::-1], values[-2::-1], strict=True):
         with_ones = torch.cat([value, torch.ones(len(value), 1)], 1).T
         gradient[:0] = [product(with_ones, d).flatten()]
-        d = product(d, weight.T) * (value > 0)
+        d = product(d, weight.T, len(gradient) == 1) * (value > 0)
     return output.T.double(), torch.cat(gradient).double()
 
 

@@ -22,6 +22,7 @@ from rllib_masked_trading.networks.fused.products import (
 from rllib_masked_trading.networks.fused.tiles import multiply
 
 ROWS = 48  # in a block
+MIN_PAIRED = 16  # terms of a sum. Fewer would not repay their rounding to bfloat16
 _TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
 
 Run = tuple[int, int, int, int]  # see `_copy_runs`
@@ -232,6 +233,9 @@ class Workspace:
             if p.depth == BLOCK:  # a gradient of weights, whose A is stored by columns
                 a = rows_paired(_Matrix(p.a, p.a_column), p.rows, left)
                 b, p = rows_paired(b, p.columns, right), p._replace(a=a.start, a_column=a.stride)
+            elif p.depth < MIN_PAIRED and p.a not in copies:
+                steps.append(p._replace(kind=products.DENSE, d=copies.get(p.c, 0)))
+                continue
             else:
                 if p.a not in copies:
                     steps.append(_pairing(products.PAIR_COLUMNS, BLOCK, p.depth, a, a := left))

@@ -21,6 +21,7 @@ from rllib_masked_trading import (
 )
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.networks.fused.products import VECTORS
+from rllib_masked_trading.networks.tower import Inputs
 from rllib_masked_trading.plugin.rllib.unused_settings import (
     BOOKKEEPING,
     HONOURED,
@@ -245,3 +246,14 @@ def test_bfloat16_is_used_where_it_is_faster_can_be_turned_off_and_resumes_exact
             algorithm.train()
             weights.append(algorithm.network.weights)
     assert torch.equal(*weights)
+
+
+def test_an_evaluation_scores_in_float32_as_the_saved_policy_does():
+    config = small(MaskedPPOConfig).training(hidden=[64, 64]).evaluation(evaluation_interval=9)
+    with built(config) as algorithm:
+        runners = algorithm.eval_env_runner, algorithm.env_runner
+        x = torch.randn(50, algorithm.network.observation_size)
+        towers = [runner.network.actor for runner in runners]
+        errors = [(t.forward(Inputs(x)).output - t.of(t.initial(), x)).abs().max() for t in towers]
+    assert errors[0] < 1e-7
+    assert (errors[1] > 1e-6) == VECTORS.pairs
