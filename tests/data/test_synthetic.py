@@ -119,6 +119,7 @@ def test_a_second_signal_and_a_spread_are_as_stated():
         expected_gain(columns[:, 0], columns[:, 0], 0, RICH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hold", [0, 5])
 def test_the_optimum_beats_those_that_are_wrong_about_its_market(hold):
     table = load_bars(RICH)

@@ -41,9 +41,9 @@ class Shown(LoggedEnv):
         return shown
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("kind", VECTORS)
-@pytest.mark.slow
 def test_stored_transitions_equal_the_log(kind, mode):
     same_step = mode is AutoresetMode.SAME_STEP
     reuses = not (same_step and "async" in kind)  # the worker has reset before it sends

@@ -33,6 +33,7 @@ def gain(levels, signal):
     return (GAIN * signal * levels).sum() - FEE * np.abs(np.diff(levels, axis=0, prepend=0)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
 def test_each_algorithm_learns_the_band_of_a_slow_signal(name):
     task = task_of(name)

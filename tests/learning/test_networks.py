@@ -107,6 +107,7 @@ def test_sampling_and_learning_both_see_the_episode_so_far_and_nothing_before_it
         assert rows.value_target[i].item() == approx(reward + 0.5 * then * (not terminated), 1e-5)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(("n", "capacity"), [(1, 1000), (3, 1000), (2, 70)])
 @pytest.mark.parametrize("mode", AutoresetMode)

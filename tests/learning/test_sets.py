@@ -49,7 +49,7 @@ def share_right(network, items):
     return (np.where(out.mask, scores, -np.inf).argmax(1) == source.best).mean()
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     "settings",
     [

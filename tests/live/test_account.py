@@ -31,11 +31,11 @@ def part(account, *names):
 LOOSE = {"t_plus_one": False, "max_drawdown": None}
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("rules", "missing"),
     [({}, []), (LOOSE, []), ({}, ["open"]), (LOOSE, ["open", "high", "low"])],
 )
-@pytest.mark.slow
 def test_follows_the_backtests_account_on_every_bar_through_restarts(rules, missing):
     bars = exchange_bars(1000).drop(columns=missing)
     policy, dataset = strict_policy(bars, rules)

@@ -11,8 +11,8 @@ from tests.live.client import client_of
 from tests.market.panels import panel
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize("kind", ["plain", "costs and ranks", "gru"])
-@pytest.mark.slow
 def test_live_trading_makes_the_backtests_decisions_and_equity(kind):
     bars, rules = ragged(), {"stop_loss": 0.03, "cooldown_bars": 2, "min_hold_bars": 2}
     if kind == "costs and ranks":

@@ -22,7 +22,7 @@ def with_rates(bars, rates):
     return bars.astype(object).where(bars.notna(), None)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("lots", [{}, {"lot_size": 1}])
 def test_a_served_book_makes_the_backtests_decisions_rolls_and_equity(lots, tmp_path):
     bars, rates = world(4, days=45)

@@ -119,7 +119,7 @@ def test_a_rise_in_volatility_is_traded_back():
     assert traded.book["gross"][7] == approx(0.15 / np.sqrt(400 * (3 * 0.01**2 + 0.05**2) / 4))
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_kept_book_trades_as_its_backtest_does_and_no_batch_passes_the_limit():
     bars = ragged()
     policy, dataset = made(bars, ACCOUNT | RISK, {"max_volatility": 0.2})

@@ -45,6 +45,7 @@ def assert_parity(policy, dataset, bars, split="test"):
     return steps, requests, decisions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", NETWORKS)
 def test_decides_as_the_backtest_under_every_rule(network):
     bars = exchange_bars()

@@ -79,7 +79,7 @@ def test_a_policy_of_a_dataframe_needs_it_again():
     assert backtest(policy, data=walk()).summary["split"] == "test"
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_targets_on_a_handful_of_bars_need_neither_ray_nor_torch(tmp_path):
     frame([100, 110, 121, 100]).to_csv(tmp_path / "bars.csv", index=False)
     (tmp_path / "e.yaml").write_text("data: {source: bars.csv}\naccount: {slippage_bps: 0}\n")

@@ -126,6 +126,7 @@ def shown(ratio):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", shown(2)[1])
 @pytest.mark.parametrize("ratio", [2, 1 / 10, 1.1])
 def test_a_split_that_a_column_shows_is_adjusted_once(ratio, column, tmp_path):

@@ -67,6 +67,7 @@ def test_quarter_hours_that_may_be_ends_stay_and_are_asked_about_beside_a_contex
     assert read(prices(true), prices(HOURS), stamped="start")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [0, 0.02, 0.1])
 def test_times_with_no_regular_sessions_are_never_moved(missing):
     rng, symbols = np.random.default_rng(0), []

@@ -45,6 +45,7 @@ def test_a_broken_row_is_named_past_blank_and_short_ones(write, odd, problem):
         load_bars(write(f"{TOP}\n2024-01-03,3\n2024-01-04,4,1,\n{odd}\n" + "2024-01-06,6,1\n" * 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     ["%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%b %d, %Y %H:%M", "%Y%m%d %H%M%S", "%Y.%m.%dT%H:%M"],

@@ -18,6 +18,7 @@ CLEAN[["open", "high", "low", "close"]] *= 100
 CLEAN = CLEAN.round({"open": 2, "high": 2, "low": 2, "close": 2})
 
 
+@pytest.mark.slowest
 @settings(QUICK, max_examples=40)
 @given(
     separator=st.sampled_from(",;\t|"),
@@ -31,7 +32,6 @@ CLEAN = CLEAN.round({"open": 2, "high": 2, "low": 2, "close": 2})
     columns=st.permutations(list(CLEAN.columns)),
     rows=st.permutations(range(len(CLEAN))),
 )
-@pytest.mark.slow
 def test_any_mix_of_spellings_gives_the_clean_bars(
     load, separator, marks, dates, ending, case, title, columns, rows
 ):

@@ -82,6 +82,7 @@ def test_globs_and_uris(write, tmp_path):
     assert list(closes(uri)) == ["A", "AB", "C"]
 
 
+@pytest.mark.slow
 def test_s3(monkeypatch):
     import boto3
     from moto.server import ThreadedMotoServer

@@ -118,6 +118,7 @@ def test_helpers_and_globals_compile_and_no_edit_of_them_is_missed(game):
     assert key() == key(f"# a comment\n{RULES}")
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     "part, code, reason",
     [

@@ -17,7 +17,7 @@ from tests.evaluation.report.helpers import HOSTILE
 from tests.market.panels import random_panel
 from tests.policies import random_policy
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slowest
 CHART = "document.querySelector('#trades .chart')"
 PICKER = "[aria-label=Symbol]"
 
@@ -124,7 +124,6 @@ def million(tmp_path_factory):
     return folder, analysis.summary
 
 
-@pytest.mark.slowest
 def test_a_million_bars_with_a_trade_on_most_give_a_small_page(million):
     folder, summary = million
     assert summary["bars"] == 1_000_000 and summary["trades"] > 750_000
@@ -146,7 +145,6 @@ def position_is_true(page, held):
     return "line" if len(traces) == 1 else "band"
 
 
-@pytest.mark.slowest
 def test_the_position_is_true_at_every_zoom_of_a_long_history(browser, million):
     folder, _ = million
     steps = pd.read_parquet(

@@ -41,6 +41,7 @@ def test_days_that_end_at_different_hours_are_no_edge_until_they_are_vouched_for
     assert analyse(catching_up(frame, LATE, trusted_columns="other_symbols")).summary["edge"]
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("name", "suspect"),
     [
@@ -175,6 +176,7 @@ def test_a_context_of_another_interval_is_found_when_it_is_hours_early(slower):
     assert (suspects(0), suspects(12)) == ([], ["index_returns"])
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize("name", file_tricks.EDGES)
 def test_an_honest_signal_among_symbols_or_beside_a_context_is_an_edge(name):
     assert analyse(file_tricks.EDGES[name](1)).summary["edge"]

@@ -17,6 +17,7 @@ from tests.evaluation.report.helpers import HOSTILE, Page
 DAY = "a day's return, joined to its own hours"
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("name", "column"),
     [

@@ -92,6 +92,7 @@ def plain_head(network, flat, x, mask):
     return torch.stack(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize(("double", "dueling", "atoms"), SWITCHES)
 def test_the_written_out_gradient_equals_autograds(double, dueling, atoms, noisy, either_code):

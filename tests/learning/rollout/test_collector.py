@@ -75,6 +75,7 @@ def assert_n_step_transitions(trainer, envs, n, gamma):
     assert len({tuple(row[0]) for row in rows}) == len(rows) == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [1000, 50])
 @pytest.mark.parametrize("n", [1, 3, 7])
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -89,6 +89,7 @@ def desk(request, serve, tmp_path):
     return Desk(serve(request.param), tmp_path / "desk")
 
 
+@pytest.mark.slowest
 def test_the_book_stays_the_brokers_through_flips_partial_fills_rejections_and_stops(desk):
     venue, (first, second) = desk.venue, desk.names
     held = venue.ledger.held

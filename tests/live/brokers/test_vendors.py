@@ -65,6 +65,7 @@ def test_an_order_and_a_stop_agree_with_the_brokers_ledger(serve, kind):
     assert 400 - status.fee == pytest.approx(venue.ledger.cash - cash)
 
 
+@pytest.mark.slowest
 @every_venue
 @pytest.mark.parametrize(
     "fault",

@@ -184,6 +184,7 @@ CALENDARS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookback", [1, 2, 4, 28])
 @pytest.mark.parametrize("calendar", CALENDARS)
 def test_no_window_of_the_policys_own_bars_is_a_wrong_interval(calendar, lookback):
