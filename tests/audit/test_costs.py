@@ -12,7 +12,7 @@ from tests.audit.desk import EVERY_COST, account_case, assert_same_totals, book_
 from tests.market.panels import random_account, trade
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_accounts_of_their_own_pay_what_an_independent_ledger_says():
     costs, fills, unfilled = Counter(), Counter(), Counter()
     for seed in range(12):

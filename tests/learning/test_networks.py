@@ -30,6 +30,7 @@ RAINBOW = {"name": "dqn", "dueling": True, "noisy": True, "atoms": 11, "n_step":
 ALGORITHMS = {"ppo": {}, "a2c": {"name": "a2c"}, "dqn": {"name": "dqn"}, "rainbow": RAINBOW}
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("network", "algorithm"),
     [
@@ -37,7 +38,6 @@ ALGORITHMS = {"ppo": {}, "a2c": {"name": "a2c"}, "dqn": {"name": "dqn"}, "rainbo
         *product(["gru", Fancy], ["a2c", "dqn"]),  # the same two trainers, with other losses
     ],
 )
-@pytest.mark.slow
 def test_training_with_the_forecaster_goes_on_from_a_saved_state_as_if_never_stopped(
     network, algorithm
 ):

@@ -94,7 +94,7 @@ def test_a_split_is_no_volatility_and_a_snapshot_is_read_in_levels():
         assert order.side == "hold"
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_kept_book_trades_as_its_backtest_does():
     own = {"N1": {"positions": [0, 0.4]}, "N2": {"target_volatility": 0.1}}
     account = ACCOUNT | SIZED | {"target_volatility": 0.5, "by_symbol": own}

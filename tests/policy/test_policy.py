@@ -223,7 +223,7 @@ def test_a_bad_observation_or_mask_is_named(observation, mask, field):
     assert error.value.field == field
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_fresh_process_acts_without_torch_or_ray(tmp_path):
     fixed_policy([0, 0, 0, 1, 0]).save(tmp_path)
     script = (

@@ -180,7 +180,7 @@ def test_one_message_lists_every_jump_and_each_can_have_its_answer():
             load_bars(frame, jumps=wrong)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_inspect_shows_the_file_and_init_writes_the_setting(tmp_path):
     share(2).to_csv(path := tmp_path / "bars.csv", index=False)
     found = inspect(DataSettings(source=path))

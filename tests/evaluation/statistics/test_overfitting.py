@@ -58,8 +58,8 @@ def test_the_best_of_noise_is_luck_and_a_real_winner_is_not():
     assert overfitting_probability(trials_of(tables[0])) < 0.01
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(("trials", "seeds", "checkpoints"), [(12, 1, 10), (8, 3, 4), (3, 1, 1)])
-@pytest.mark.slow
 def test_noise_gives_a_half_however_many_checkpoints_a_trial_chose_from(trials, seeds, checkpoints):
     sweeps = np.random.default_rng(0).normal(0, 0.01, (100, trials, seeds, checkpoints, 80))
     found = [

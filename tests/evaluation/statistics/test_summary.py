@@ -103,6 +103,7 @@ def wanting(preference, market="costly?", split=None, **sections):
 FLAT = [0, 0, 1, 0, 0]
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("preference", "sections", "words"),
     [

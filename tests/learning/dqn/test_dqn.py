@@ -185,6 +185,7 @@ class Detour(gym.Env):
         return observation, reward, ended, False, info
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     "switches",
     [
@@ -194,7 +195,6 @@ class Detour(gym.Env):
         {"dueling": True, "noisy": True, "n_step": 2, "atoms": 21},
     ],
 )
-@pytest.mark.slow
 def test_it_learns_the_values_of_a_small_masked_task(switches):
     schedule = {"warmup_steps": 300, "batch_size": 32, "replay_ratio": 8, "lr": 0.01, "tau": 0.1}
     trainer = make_trainer(4, 3, {"total_steps": 2400}, name="dqn", **schedule, **switches)

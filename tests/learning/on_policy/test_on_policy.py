@@ -223,8 +223,8 @@ def test_all_that_a_diverging_update_changed_is_taken_back(settings, network):
     assert math.isfinite(trainer.update([collector.collect(0)[0]], 60)["weight_norm"])
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
-@pytest.mark.slow
 def test_a_compiled_loss_takes_the_same_step(name, monkeypatch):
     # This backend traces the loss as the default one does, and needs no C++ compiler.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))

@@ -31,7 +31,7 @@ def in_mode(mode):
     return vector
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("case", CASES)
 def test_stored_masks_and_actions_are_the_envs_own(case, mode):

@@ -190,7 +190,7 @@ def test_with_no_tolerance_set_a_limit_that_prices_pass_only_keeps_names_from_gr
     assert days.to_dict() == {"A": 5, "B": 4, "C": 5}
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_what_no_longer_fits_at_the_open_is_unfilled_by_a_lot_that_favours_no_ticker():
     rng, losers = np.random.default_rng(0), Counter()
     for _ in range(40):

@@ -213,9 +213,9 @@ ANY_RULES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slowest
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(ANY_RULES, st.integers(0, 1000))
-@pytest.mark.slow
 def test_no_mask_is_empty_and_exits_stay_open_under_any_rules(rules, seed):
     rng = np.random.default_rng(seed)
     account = {"positions": POSITIONS.tolist(), "fee_fixed": 20, "borrow_rate": 0.1}

@@ -25,7 +25,7 @@ def test_an_order_at_the_open_does_not_know_the_close_of_a_name_that_has_no_open
     assert trade(bars, {}, FREE).trades["quantity"].tolist() == pytest.approx([2500, 500])
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("seed", range(6))
 def test_changing_what_is_not_yet_known_changes_no_order(seed):
     rng = np.random.default_rng(seed)

@@ -148,6 +148,7 @@ def test_a_file_is_replaced_only_if_asked_and_only_by_its_like(run, tmp_path, co
     assert len(pd.read_csv(tmp_path / "bars.csv")) == 300
 
 
+@pytest.mark.slowest
 def test_the_same_holds_on_s3(run, monkeypatch):
     monkeypatch.setattr(folders, "RETRY_SECONDS", ())
     with s3_server(monkeypatch) as s3:

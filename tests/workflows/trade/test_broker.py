@@ -16,7 +16,7 @@ def check_ledger(days):
         assert done.positions == pytest.approx(held, rel=1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("stops", [True, False])
 def test_the_book_is_the_brokers_through_partial_fills_rejections_and_an_outage(
     bars, tmp_path, stops
