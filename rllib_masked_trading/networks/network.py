@@ -1,7 +1,8 @@
 """The towers of one algorithm, over its flat vectors of weights."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -122,9 +123,23 @@ class Network(nn.Module):
     def train_in_bfloat16(self) -> None:
         """For sampling and learning alike, so that PPO's ratio starts at 1. `forward`, `values` and
         a saved policy stay in float32. Call it before a trainer attaches."""
-        for tower in filter(None, (self.actor, self.critic)):
-            tower.rounds = True
-        self.attach()
+        self._set_rounding(True)
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Meanwhile it scores as a saved policy does."""
+        before = self.actor.rounds
+        self._set_rounding(False)
+        try:
+            yield
+        finally:
+            self._set_rounding(before)
+
+    def _set_rounding(self, rounds: bool) -> None:
+        if rounds != self.actor.rounds:
+            for tower in filter(None, (self.actor, self.critic)):
+                tower.rounds = rounds
+            self.attach(*self._gradients)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.weights.data_ptr()

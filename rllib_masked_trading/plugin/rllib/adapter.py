@@ -85,8 +85,7 @@ def build_module(config: ArrayConfig) -> tuple[MultiRLModule, Network]:
             modules = spec.build()
         network = _network_of(modules[DEFAULT_MODULE_ID], settings := config.algorithm_settings())
     gpus = config.num_gpus_per_learner or config.num_gpus_per_env_runner or config.gpus_per_worker
-    # A side that has a GPU would not round as the other does, and a saved policy never rounds.
-    if settings.bfloat16 and not gpus and not config.in_evaluation:
+    if settings.bfloat16 and not gpus:  # the side that has a GPU would not round as the other does
         network.train_in_bfloat16()
     return modules, network
 

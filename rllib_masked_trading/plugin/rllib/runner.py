@@ -122,6 +122,12 @@ class ArrayEnvRunner(EnvRunner, Checkpointable):
         **kwargs: Any,
     ) -> list[Rollout]:
         """Rollouts from fresh envs, for evaluation: greedy unless told to `explore`."""
+        with self.network.in_float32():
+            return self._evaluate(num_timesteps, num_episodes, explore)
+
+    def _evaluate(
+        self, num_timesteps: int | None, num_episodes: int | None, explore: bool | None
+    ) -> list[Rollout]:
         self.market = self.market or market_of(self.config)
         self._evaluations += 1
         envs = self._env_count()

@@ -21,7 +21,6 @@ from rllib_masked_trading import (
 )
 from rllib_masked_trading.data.dataset import prepare
 from rllib_masked_trading.networks.fused.products import VECTORS
-from rllib_masked_trading.networks.tower import Inputs
 from rllib_masked_trading.plugin.rllib.unused_settings import (
     BOOKKEEPING,
     HONOURED,
@@ -248,12 +247,18 @@ def test_bfloat16_is_used_where_it_is_faster_can_be_turned_off_and_resumes_exact
     assert torch.equal(*weights)
 
 
-def test_an_evaluation_scores_in_float32_as_the_saved_policy_does():
-    config = small(MaskedPPOConfig).training(hidden=[64, 64]).evaluation(evaluation_interval=9)
-    with built(config) as algorithm:
-        runners = algorithm.eval_env_runner, algorithm.env_runner
-        x = torch.randn(50, algorithm.network.observation_size)
-        towers = [runner.network.actor for runner in runners]
-        errors = [(t.forward(Inputs(x)).output - t.of(t.initial(), x)).abs().max() for t in towers]
-    assert errors[0] < 1e-7
-    assert (errors[1] > 1e-6) == VECTORS.pairs
+@pytest.mark.parametrize("interval", [None, 9])  # with None, the training runner evaluates
+def test_an_evaluation_scores_in_float32_and_leaves_training_as_it_was(interval):
+    config = small(MaskedPPOConfig).training(hidden=[64, 64])
+    config.evaluation(evaluation_interval=interval)
+    with (
+        built(config.copy().training(bfloat16=False)) as plain,
+        built(config.copy()) as rounded,
+        built(config.copy()) as undisturbed,
+    ):
+        runners = [
+            each.eval_env_runner if interval else each.env_runner for each in (plain, rounded)
+        ]
+        np.testing.assert_array_equal(*(runner.sample()[0].log_p for runner in runners))
+        rounded.train(), undisturbed.train()
+        assert torch.equal(rounded.network.weights, undisturbed.network.weights)
