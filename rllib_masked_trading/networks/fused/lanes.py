@@ -252,7 +252,10 @@ def take_all(array: np.ndarray, rows: tuple, room: np.ndarray) -> None:
     """Keep `array[rows, column]` for each column that there is `room` for. Of floats alone, and
     far sooner than by `take`."""
     for first in range(0, len(room), LANES):
-        _transpose(array, rows, first, len(room) - first, room)
+        if first + LANES <= array.shape[1]:  # whole vectors load sooner
+            _transpose(array, rows, first, LANES, room)
+        else:
+            _transpose(array, rows, first, len(room) - first, room)
 
 
 @intrinsic

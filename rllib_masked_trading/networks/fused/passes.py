@@ -15,12 +15,12 @@ import torch
 from rllib_masked_trading.compiled import compiled, inlined, shared
 from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.networks.fused import lanes
-from rllib_masked_trading.networks.fused.lanes import LINE
+from rllib_masked_trading.networks.fused.lanes import LANES, LINE
 from rllib_masked_trading.networks.fused.tiles import multiply
 from rllib_masked_trading.networks.fused.workspace import ROWS, Passes, Workspace
 
 MIN_WORK = 2_000_000  # rows × weights for a thread; less is over before it has woken
-_AHEAD = 4 * LINE  # of a longer row, the CPU fetches the rest by itself
+_AHEAD = 3 * LINE  # of a longer row, the CPU fetches the rest by itself
 
 Result = TypeVar("Result")
 
@@ -35,9 +35,12 @@ def forward_inputs(passes: Passes, count: int) -> None:
 def give_row(passes: Passes, r: int, table: np.ndarray, row: int, width: int) -> None:
     """The inputs of the block's row `r` are the first `width` of that `row` of `table`."""
     start, place = row * table.shape[1], r * passes.inputs.shape[1] + 1
-    for j in range(0, width, lanes.LANES):  # zeros follow them, where there is room for that
-        values = lanes.load(table, start + j, width - j)
-        lanes.store(passes.inputs, place + j, lanes.LANES, values)
+    if width < LANES:
+        lanes.store(passes.inputs, place, LANES, lanes.load(table, start, width))
+        return
+    for j in range(0, width, LANES):  # the last overlaps, as part of a vector loads more slowly
+        at = min(j, width - LANES)
+        lanes.store(passes.inputs, place + at, LANES, lanes.load(table, start + at, LANES))
 
 
 @shared
@@ -47,10 +50,14 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     width = features.shape[1]
     for r in range(count):
         give_row(passes, r, features, rows[first + r], width)
-    for r in range(first + ROWS, min(first + 2 * ROWS, len(rows))):  # for the next block
-        for place in range(0, min(width, _AHEAD) + LINE - 1, LINE):
-            prefetch(features[rows[r]], place)
-    forward_inputs(passes, count)
+    # The next block's rows, a few before each product: a CPU cannot wait for so many at once.
+    ahead, last = first + ROWS, min(width, _AHEAD) - 1
+    share = -(-min(ROWS, len(rows) - ahead) // len(passes.forward))
+    for i in range(len(passes.forward)):
+        for r in range(ahead + i * share, min(ahead + (i + 1) * share, len(rows))):
+            for line in range(_AHEAD // LINE + 1):
+                prefetch(features[rows[r]], min(line * LINE, last))
+        multiply(passes.memory, passes.forward[i : i + 1], count)
     return count
 
 
