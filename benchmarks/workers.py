@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import table
+from benchmarks.training import ratio
 from rllib_masked_trading import Callback, Experiment, train
 from rllib_masked_trading.plugin.settings import RunSettings
 from rllib_masked_trading.workflows.tasks.market import MarketTask
@@ -26,6 +27,7 @@ WORKS = {
     "PPO": ({"run.envs": 256, "rules.min_hold_bars": 2}, "algorithm.minibatch_size", 2048),
     "DQN": ({"run.envs": 64, "algorithm.name": "dqn"}, "algorithm.batch_size", 256),
 }
+SLOWER = "the slower of the two runs, twice"  # no workers that step together could do better
 LATENCY_S, BYTES_A_SECOND = 50e-6, 10e9 / 8  # assumed, of the network between two workers
 
 
@@ -82,20 +84,24 @@ def compare(name, options):
     for pipe in every:
         pipe.recv()
 
-    rates = {side: [] for side in sides}
+    rates = {side: [] for side in (*sides, SLOWER)}
     for _ in range(options.turns + 1):
         for side, own in pipes.items():
             with suspended(p for other in sides if other != side for p in commands[other]):
                 for pipe in own:
                     pipe.send(options.seconds)
-                rates[side].append(sum(pipe.recv() for pipe in own))
+                each = [pipe.recv() for pipe in own]
+            rates[side].append(sum(each))
+            rates[SLOWER] += [2 * min(each)] if len(each) == 2 else []
     for pipe in every:
         pipe.send(None)
     for process in chain(*commands.values()):
         process.join()
-    medians = {side: statistics.median(values[1:]) for side, values in rates.items()}
-    whole = medians["two unrelated runs"]
-    rows = [(side, f"{rate:,.0f}", f"{rate / whole:.0%}") for side, rate in medians.items()]
+    whole = rates["two unrelated runs"][1:]
+    rows = [
+        (side, f"{statistics.median(own[1:]):,.0f}", ratio(own[1:], whole, "{:.0%}"))
+        for side, own in rates.items()
+    ]
     table((name, "steps a second", "share"), rows)
 
 

@@ -83,6 +83,7 @@ class Adam:
         self.gradient, self._mean, self._square = state
         self.moments = (self._mean, self._square)
         self._arrays = (weights.numpy(), state.numpy()) if devices.compiles(weights) else None
+        self.gradient_column: Column = self._arrays[1][0] if self._arrays else self.gradient
         self._matrices: list[tuple[Tensor, Tensor]] = []  # Muon's: weights, and their momentum
         self.lr = devices.Dial(weights.device)
         self._steps, self._steps_on_device = 0, weights.new_zeros((), dtype=torch.float64)

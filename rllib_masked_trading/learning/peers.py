@@ -1,6 +1,6 @@
 """What learners tell each other, so that together they make the update that one would."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from rllib_masked_trading.compiled import compiled
-from rllib_masked_trading.networks import devices
+from rllib_masked_trading.learning.rollout.batch import Column
 
 Reduction = Literal["sum", "max"]
+Work = Callable[..., None]
+
+
+def nothing(*_: object) -> None:
+    pass
 
 
 class PeersLost(Exception):
@@ -26,8 +31,12 @@ class Peers:
 
     rank, count = 0, 1
 
-    def reduce(self, values: Tensor | np.ndarray, how: Reduction, urgent: bool = True) -> None:
-        """In place. Unless `urgent`, a device may do it later, in its turn."""
+    def reduce(
+        self, values: Column, how: Reduction, urgent: bool = True, meanwhile: Work = nothing
+    ) -> None:
+        """In place. Unless `urgent`, a device may do it later, in its turn. What is done
+        `meanwhile` hides the wait for a slower learner, or for the network."""
+        meanwhile()
 
     def sum(self, values: Tensor) -> Tensor:
         return self._reduced(values, "sum")
@@ -40,36 +49,35 @@ class Peers:
         return self.sum(torch.zeros_like(values) if self.rank else values)
 
     def total(self, number: int) -> int:
-        return number if self.count == 1 else int(self.totals([number])[0])
-
-    def totals(self, numbers: Sequence[float]) -> list[float]:
-        self.reduce(message := np.array(numbers, float), "sum")
-        return message.tolist()
+        self.reduce(message := np.array([number]), "sum")
+        return int(message[0])
 
     def share(self, rows: int) -> int:
         """This learner's part of so many rows, and at least one."""
         return max((rows + self.count - 1 - self.rank) // self.count, 1)
 
-    def average(self, gradient: Tensor, rows: int | Tensor, scale: float = 1) -> None:
+    def average(
+        self, gradient: Column, rows: int | Tensor, scale: float = 1, meanwhile: Work = nothing
+    ) -> None:
         """Turn the mean over this learner's `rows` into the mean over the rows of all, in place.
 
         If the rows' weights were divided by the largest of them, give that as `scale`, and they
         come out divided by the largest of all.
         """
         if self.count == 1:
-            return
-        size = gradient.numel()
-        if devices.compiles(gradient):  # torch's calls would take longer than the exchange
-            own, parts = gradient.numpy(), np.empty(size + 1 + self.count, np.float32)
-            _pack(own, parts, float(rows), float(scale), self.rank)
-            self.reduce(parts, "sum")
-            _unpack(own, parts)
-            return
-        message = gradient.new_zeros(size + 1 + self.count)
-        message[:size] = gradient * (rows * scale)
-        message[size], message[size + 1 + self.rank] = rows, scale
-        self.reduce(message, "sum", urgent=False)
-        gradient[:] = message[:size] / (message[size].clamp(min=1) * message[size + 1 :].max())
+            meanwhile()
+        elif isinstance(gradient, np.ndarray):  # torch's calls would take longer than the exchange
+            message: Column = np.empty(len(gradient) + 1 + self.count, np.float32)
+            _pack(gradient, message, float(rows), float(scale), self.rank)
+            self.reduce(message, "sum", False, meanwhile)
+            _unpack(gradient, message)
+        else:
+            size = len(gradient)
+            message = gradient.new_zeros(size + 1 + self.count)
+            message[:size] = gradient * (rows * scale)
+            message[size], message[size + 1 + self.rank] = rows, scale
+            self.reduce(message, "sum", False, meanwhile)
+            gradient[:] = message[:size] / (message[size].clamp(min=1) * message[size + 1 :].max())
 
     def _reduced(self, values: Tensor, how: Reduction) -> Tensor:
         if self.count > 1:

@@ -15,7 +15,7 @@ from rllib_masked_trading.errors import NonFiniteError
 from rllib_masked_trading.learning.graphs import can_record, graphs_for
 from rllib_masked_trading.learning.guidance import DECAY_SHARE
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, scheduled, shrink_inputs
-from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost
+from rllib_masked_trading.learning.peers import ALONE, Peers, PeersLost, Work, nothing
 from rllib_masked_trading.learning.reward_clamp import RewardClamp
 from rllib_masked_trading.learning.rollout.batch import Column, Rollout, join
 from rllib_masked_trading.learning.settings import AlgorithmSettings
@@ -103,7 +103,7 @@ class Trainer(ABC):
     ) -> dict[str, float]:
         """Learn from rollouts that bring the run to `steps`, and return what was logged.
 
-        With peers, they are this learner's own, and `sampled` counts the new steps of all.
+        With peers, both are this learner's own, and `sampled` counts the new steps of all.
         """
         sampled = sum(rollout.steps for rollout in rollouts) if sampled is None else sampled
         self.schedule(steps, sampled)
@@ -199,10 +199,16 @@ class Trainer(ABC):
         return self._kept or live
 
     def descend(
-        self, adam: Adam, lr: float, *towers: Tower, rows: int | Tensor, scale: float = 1
+        self,
+        adam: Adam,
+        lr: float,
+        *towers: Tower,
+        rows: int | Tensor,
+        scale: float = 1,
+        meanwhile: Work = nothing,
     ) -> None:
-        """One step, from the gradient of a mean over `rows`. `Peers.average` explains `scale`."""
-        self.peers.average(adam.gradient, rows, scale)
+        """One step, from the gradient of a mean over `rows`. `Peers.average` explains the rest."""
+        self.peers.average(adam.gradient_column, rows, scale, meanwhile)
         rate = adam.step(lr)
         decay = self.settings.input_decay * (DECAY_SHARE if self.guided else 1)
         for tower in towers:
@@ -261,13 +267,10 @@ class Trainer(ABC):
         logged, self._logged = self._logged, {}
         tensors = [v for values in logged.values() for v in values if isinstance(v, Tensor)]
         read = iter(torch.stack(tensors).tolist() if tensors else ())
-        means = [
-            sum(next(read) if isinstance(v, Tensor) else v for v in values) / len(values)
-            for values in logged.values()
-        ]
-        if self.peers.count > 1:  # so that all learners stop together
-            means = [total / self.peers.count for total in self.peers.totals(means)]
-        return dict(zip(logged, means, strict=True))
+        return {
+            name: sum(next(read) if isinstance(v, Tensor) else v for v in values) / len(values)
+            for name, values in logged.items()
+        }
 
     def _parts(self) -> dict[str, Any]:
         """The members that have state of their own."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rllib_masked_trading.learning.dqn.resharding import dealt, filled
-from rllib_masked_trading.learning.peers import Peers, PeersLost
+from rllib_masked_trading.learning.peers import Peers, PeersLost, nothing
 from rllib_masked_trading.market.settings import RewardSettings
 from tests.learning.helpers import logged_collector, make_trainer, run
 
@@ -24,7 +24,8 @@ class Threads(Peers):
         self.rank, self.count, self._table, self._barrier = rank, barrier.parties, table, barrier
         self.failing, self.sizes = failing, []
 
-    def reduce(self, values, how, urgent=True):
+    def reduce(self, values, how, urgent=True, meanwhile=nothing):
+        meanwhile()
         if len(self.sizes) == self.failing:
             raise PeersLost
         values = torch.as_tensor(values)
@@ -119,6 +120,21 @@ def test_dqn_learners_make_the_update_of_one(replay, either_code):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda trainer: trainer.update([], 200, 96), trainers))
     assert_same_state(trainers, one)
+
+
+def test_drawing_while_the_others_finish_draws_the_same_rows():
+    """Beside a peer that has no rows, a learner takes the steps that it would take alone."""
+    settings = {"name": "dqn", "replay": "proportional", "warmup_steps": 0, "scrambled": True}
+    idle = Peers()
+    idle.count = 2
+    one = make_trainer(batch_size=16, replay_ratio=1, **settings)
+    paired = make_trainer(plan={"peers": idle}, batch_size=32, replay_ratio=2, **settings)
+    for steps, rollout in enumerate(rollouts_of(one.network, (8, 8)), 1):
+        for trainer in (one, paired):
+            trainer.update([rollout], 96 * steps)
+    assert one.adam.steps == 12
+    assert_same_state([paired], one)
+    assert paired.replay.get_state()["random"] == one.replay.get_state()["random"]
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from rllib_masked_trading.learning.dqn import loss as q_loss
 from rllib_masked_trading.learning.dqn.fused import Switches, q_gradient
-from rllib_masked_trading.learning.dqn.replay_buffer import Replay, Unrolled, single_steps
+from rllib_masked_trading.learning.dqn.replay_buffer import Draw, Replay, Unrolled, single_steps
 from rllib_masked_trading.learning.dqn.transitions import Transitions
 from rllib_masked_trading.learning.guidance import guide_policy, q_guidance
 from rllib_masked_trading.learning.optimizer import epsilon
+from rllib_masked_trading.learning.peers import Work, nothing
 from rllib_masked_trading.learning.rollout.batch import Column, Rollout
 from rllib_masked_trading.learning.state import snapshot
 from rllib_masked_trading.learning.trainer import Plan, Trainer, not_finite
@@ -69,7 +71,7 @@ class DQNTrainer(Trainer):
         super().schedule(steps, sampled)
         if self.replay.on_device:
             self.replay.beta.set(self.beta)
-        self._replaced: list[tuple[Column, Column]] = []  # rows, and their priorities
+        self._replaced: list[Sequence[Column]] = []  # rows, and their priorities
 
     def update(
         self, rollouts: Sequence[Rollout], steps: int, sampled: int | None = None
@@ -104,27 +106,41 @@ class DQNTrainer(Trainer):
             sample, count = replay.sample_sequences, -(-count // settings.sequence_length)
         self._steps_due += sampled * settings.replay_ratio / settings.batch_size
 
-        def step() -> tuple[Column, ...]:
-            """Returns the rows whose priorities it replaced, and what those were."""
-            draw = sample(count, self.beta)
-            td_errors = self.gradient_step(
-                draw.transitions, draw.weights, draw.unrolled, draw.scale
-            )
-            if not replay.priorities:
-                return ()
-            replaced = replay.priorities.values[draw.rows]
-            replay.priorities.update(draw.rows, td_errors)
-            return draw.rows, replaced
+        drawn: list[Draw] = []  # for the next step
+
+        def step() -> None:
+            rows, *batch = drawn.pop() if drawn else sample(count, self.beta)
+
+            def meanwhile(td_errors: Column) -> None:
+                if replay.priorities:
+                    self._replaced.append((rows, replay.priorities.values[rows]))
+                    replay.priorities.update(rows, td_errors)
+                if self._steps_due >= 1 and self.peers.count > 1:
+                    drawn.append(sample(count, self.beta))
+
+            self.gradient_step(*batch, meanwhile=meanwhile)
+
+        def recorded() -> Sequence[Column]:
+            step()
+            return self._replaced.pop() if replay.priorities else ()
 
         while self._steps_due >= 1:
             self._steps_due -= 1
-            replaced = self.in_a_graph(replay.table is None, step) if self.graphs else step()
-            self._replaced += [(replaced[0], replaced[1])] if replaced else []
+            if self.graphs:
+                self._replaced.append(self.in_a_graph(replay.table is None, recorded))
+            else:
+                step()
 
     def gradient_step(
-        self, batch: Transitions, weight: Column, unrolled: Unrolled | None = None, scale: Any = 1
+        self,
+        batch: Transitions,
+        weight: Column,
+        unrolled: Unrolled | None = None,
+        scale: Any = 1,
+        meanwhile: Work = nothing,
     ) -> Column:
-        """Takes arrays or tensors, as replay holds them, and returns the TD errors in kind."""
+        """Takes arrays or tensors, as replay holds them, and returns the TD errors in kind. It
+        gives them to `meanwhile` too, for work that needs no new weights."""
         network, adam = self.network, self.adam
         online, target = network.actor, self._target
         if self._noisy:
@@ -136,7 +152,8 @@ class DQNTrainer(Trainer):
             td_errors, metrics = self._gradient(online, target, batch, weight, unrolled)
         if self._noisy:
             self._noisy[0].backward()
-        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale)
+        work = partial(meanwhile, td_errors)
+        self.descend(adam, self.lr, network.actor, rows=len(weight), scale=scale, meanwhile=work)
         adam.pull(network.target, self.settings.tau)
 
         self.log(metrics)

@@ -10,13 +10,15 @@ members (see `rendezvous`). Whole GPUs use NCCL.
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction
+from rllib_masked_trading.learning.peers import Peers, PeersLost, Reduction, Work, nothing
+from rllib_masked_trading.learning.rollout.batch import Column
 from rllib_masked_trading.plugin.distributed.links import Link, link_over
 from rllib_masked_trading.plugin.distributed.nccl import nccl_group
 from rllib_masked_trading.plugin.distributed.rendezvous import Door, Host, Meeting, Place
@@ -61,21 +63,24 @@ class Exchange(Peers):
             self.give_up()
             raise PeersLost(str(error)) from None
 
-    def reduce(self, values: Tensor | np.ndarray, how: Reduction, urgent: bool = True) -> None:
+    def reduce(
+        self, values: Column, how: Reduction, urgent: bool = True, meanwhile: Work = nothing
+    ) -> None:
         nccl = self._nccl
         if self._given_up:
             raise PeersLost("the group was abandoned")
         try:
             if isinstance(values, np.ndarray):
-                self._on_host(values, how)
+                self._on_host(values, how, meanwhile)
             elif nccl is not None:
                 _all_reduce(nccl, values, how, self.timeout)
+                meanwhile()
                 if urgent:
                     torch.cuda.current_stream().synchronize()
             else:
                 here = values.cpu()
                 here = here.float() if here.dtype == torch.bfloat16 else here  # NumPy has none
-                self._on_host(here.numpy(), how)
+                self._on_host(here.numpy(), how, meanwhile)
                 if here is not values:
                     values.copy_(here)
         except (RuntimeError, OSError) as error:
@@ -107,27 +112,29 @@ class Exchange(Peers):
             return {rank - paired}
         return {other for other in (*_pairs(rank, paired), rank + paired) if other < self.count}
 
-    def _on_host(self, values: np.ndarray, how: Reduction) -> None:
+    def _on_host(self, values: np.ndarray, how: Reduction, meanwhile: Work = nothing) -> None:
         rank, paired, combine = self.rank, _paired(self.count), _COMBINE[how]
         if rank >= paired:  # one of those that pair up stands in for it
             self.links[rank - paired].swap(send=values)
-            self.links[rank - paired].swap(receive=values)
+            self.links[rank - paired].swap(receive=values, meanwhile=meanwhile)
             return
         theirs, stands_in_for = np.empty_like(values), self.links.get(rank + paired)
         if stands_in_for:
             stands_in_for.swap(receive=theirs)
             combine(values, theirs, out=values)
         if values.nbytes > SHORT_BYTES:
+            meanwhile()
             self._in_halves(values.reshape(-1), theirs.reshape(-1), combine, _pairs(rank, paired))
         else:  # recursive doubling: both sides of a swap combine the same two numbers
             for other in _pairs(rank, paired):
-                self.links[other].swap(values, theirs)
+                self.links[other].swap(values, theirs, meanwhile)
                 combine(values, theirs, out=values)
+                meanwhile = nothing
         if stands_in_for:
             stands_in_for.swap(send=values)
 
     def _in_halves(
-        self, values: np.ndarray, spare: np.ndarray, combine: Any, others: list[int]
+        self, values: np.ndarray, spare: np.ndarray, combine: Any, others: Sequence[int]
     ) -> None:
         """Of a pair, each finishes one half with the other members, and then hands it over."""
         if others:
@@ -144,8 +151,9 @@ def _paired(count: int) -> int:
     return 1 << (count.bit_length() - 1)
 
 
-def _pairs(rank: int, paired: int) -> list[int]:
-    return [rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)]
+@cache
+def _pairs(rank: int, paired: int) -> tuple[int, ...]:
+    return tuple(rank ^ (1 << bit) for bit in range(paired.bit_length() - 1))
 
 
 def _all_reduce(group: Any, values: Tensor, how: Reduction, timeout: timedelta) -> None:

@@ -14,6 +14,7 @@ from datetime import timedelta
 
 import numpy as np
 
+from rllib_masked_trading.learning.peers import Work, nothing
 from rllib_masked_trading.plugin.distributed.rings import move, ring_pair
 
 POLL_SECONDS = 0.002  # before a member that waits goes to sleep
@@ -29,9 +30,16 @@ class Link:
         self._poll = select.poll()
         self._socket, self._timeout_ms = connection, timeout // timedelta(milliseconds=1)
 
-    def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
-        """Both at once, since each end may have more to send than the socket holds."""
-        out, into, awake_until = _bytes(send), _bytes(receive), time.monotonic() + POLL_SECONDS
+    def swap(
+        self, send: np.ndarray = _NOTHING, receive: np.ndarray = _NOTHING, meanwhile: Work = nothing
+    ) -> None:
+        """Both at once, since each end may have more to send than the socket holds. It sends what
+        it can, and then does what it may `meanwhile`, before it waits."""
+        out, into = np.frombuffer(send, np.uint8), np.frombuffer(receive, np.uint8)
+        with suppress(BlockingIOError):
+            out = out[self._socket.send(out.data) :] if len(out) else out
+        meanwhile()
+        awake_until = time.monotonic() + POLL_SECONDS
         while len(out) or len(into):
             wanted = select.POLLOUT * bool(len(out)) | select.POLLIN * bool(len(into))
             if (ready := self._wait(wanted, awake_until)) & ~select.POLLIN and len(out):
@@ -68,9 +76,13 @@ class MemoryLink(Link):
         self._rings = ring_pair(connection)
         self._poll.register(connection, select.POLLIN)
 
-    def swap(self, send: np.ndarray | None = None, receive: np.ndarray | None = None) -> None:
-        out, into, since, closed = _bytes(send), _bytes(receive), 0.0, False
-        while (moved := move(*self._rings, out, into)) != (len(out), len(into)):
+    def swap(
+        self, send: np.ndarray = _NOTHING, receive: np.ndarray = _NOTHING, meanwhile: Work = nothing
+    ) -> None:
+        out, into = np.frombuffer(send, np.uint8), np.frombuffer(receive, np.uint8)
+        moved, since, closed = move(*self._rings, out, into), 0.0, False
+        meanwhile()
+        while moved != (len(out), len(into)):
             if moved != (0, 0) or not since:
                 out, into, since = out[moved[0] :], into[moved[1] :], time.monotonic()
             elif closed:  # and all that it wrote before has been read
@@ -81,13 +93,10 @@ class MemoryLink(Link):
                 raise TimeoutError(f"no answer in {self._timeout_ms / 1000:g} s")
             elif not (closed := bool(self._poll.poll(0))):
                 time.sleep(min(waited / 16, MAX_NAP_SECONDS))  # nothing would wake it sooner
+            moved = move(*self._rings, out, into)
 
 
 def link_over(connection: socket.socket, timeout: timedelta) -> Link:
     """It may wait for the other end, so each member makes its links in the order of their ranks."""
     shares = connection.family == socket.AF_UNIX and sys.platform == "linux"
     return (MemoryLink if shares else Link)(connection, timeout)
-
-
-def _bytes(values: np.ndarray | None) -> np.ndarray:
-    return np.frombuffer(values.data, np.uint8) if values is not None and values.size else _NOTHING

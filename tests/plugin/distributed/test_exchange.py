@@ -64,6 +64,25 @@ def test_all_get_the_same_sum_and_maximum_to_the_bit(count, size, pool, host_of)
     assert all(each.equal(values.amax(0)) for each in pool.map(Exchange.max, members, values))
 
 
+@pytest.mark.parametrize("size", [5, SHORT_BYTES])
+@pytest.mark.parametrize("count", [2, 7])
+def test_each_member_works_once_meanwhile(count, size, pool, host_of):
+    values, worked = np.ones((count, size), "f4"), []
+
+    def add(member, own):
+        member.reduce(own, "sum", meanwhile=lambda: worked.append(member.rank))
+
+    list(pool.map(add, group_of(count, pool, host_of), values))
+    assert sorted(worked) == list(range(count)) and (values == count).all()
+
+
+def test_a_member_that_works_meanwhile_holds_nobody_up(pool, host_of):
+    first, second = group_of(2, pool, host_of, seconds=5)
+    mine, theirs = np.array([[1.0], [2.0]])
+    first.reduce(mine, "sum", meanwhile=lambda: second.reduce(theirs, "sum"))
+    assert mine == theirs == 3
+
+
 def test_messages_of_any_length_arrive_whole_one_after_another(pool, host_of):
     """Their ends fall all over a ring, and one member runs ahead where it only sends."""
     first, second = (each.links[1 - each.rank] for each in group_of(2, pool, host_of))
