@@ -88,10 +88,10 @@ def _policy_gradient(
 ) -> None:
     passes, features, first = blocks.passes_of(given[0]), given[1], 0
     while first < len(rows):
-        for row in rows[first : first + ROWS]:  # they arrive during the pass
-            prefetch(steps, row)
         count = blocks.forward(passes, features, rows, first)
         _policy_loss(passes.outputs, steps, rows[first : first + count], numbers, out)
+        for row in rows[first + count : first + count + ROWS]:  # they arrive during the pass
+            prefetch(steps, row)
         blocks.backward(passes, count)
         first += count
 
@@ -189,9 +189,19 @@ def value_gradient(
     return sum(squares) * share
 
 
-@compiled(allocates=False)
-def carry_back(estimate: np.ndarray, carry: np.ndarray) -> None:
-    """The recursion of `advantages`, in place. Both are `[T, N]`."""
-    for t in range(len(estimate) - 2, -1, -1):
-        for env in range(estimate.shape[1]):
-            estimate[t, env] += carry[t, env] * estimate[t + 1, env]
+@compiled
+def estimated(columns: tuple, gamma: np.float32, decay: np.float32) -> np.ndarray:
+    """`advantages`, where `decay` is γ λ."""
+    reward, terminated, truncated, value, final_value = columns
+    estimate, finals = np.empty(reward.shape, np.float32), len(final_value)
+    for t in range(len(reward) - 1, -1, -1):
+        for env in range(reward.shape[1] - 1, -1, -1):
+            following, ended = value[t + 1, env], terminated[t, env] | truncated[t, env]
+            if ended:
+                finals -= 1
+                following = np.float32(0) if terminated[t, env] else final_value[finals]
+            estimate[t, env] = reward[t, env] + gamma * following - value[t, env]
+            if t + 1 < len(reward) and not ended:
+                estimate[t, env] += decay * estimate[t + 1, env]
+    assert finals == 0
+    return estimate

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.on_policy.fused import carry_back
+from rllib_masked_trading.learning.on_policy.fused import estimated
+from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.masking import categorical
 from rllib_masked_trading.masking.distribution import MaskedDistribution
 from rllib_masked_trading.networks import devices
@@ -113,20 +115,23 @@ def policy_metrics(loss: PolicyLoss, batch: PolicyBatch, clip: float | None) -> 
 
 
 def advantages(
-    reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma: float, lam: float
+    rollout: Rollout, value: Tensor, final_value: Tensor, gamma: float, lam: float
 ) -> Tensor:
-    """Generalised advantage estimates (Schulman et al. 2016). Every tensor is `[T, N]`.
+    """Generalised advantage estimates (Schulman et al. 2016), `[T, N]`, from the values of the
+    rollout's observations and of its final ones.
 
         A[t] = reward[t] + γ next_value[t] − value[t] + γ λ A[t + 1]
 
-    Where an episode `ended`, `next_value` is that of its final observation (0 if it terminated),
+    Where an episode ended, `next_value` is that of its final observation (0 if it terminated),
     and nothing flows back from the next episode.
     """
-    estimate = reward + gamma * next_value - value
-    estimate, carry = estimate.contiguous(), (~ended * (gamma * lam)).contiguous()
-    if devices.compiles(estimate):
-        carry_back(estimate.numpy(), carry.numpy())
-    else:
-        for t in range(len(estimate) - 2, -1, -1):
-            estimate[t].addcmul_(carry[t], estimate[t + 1])
+    if devices.compiles(value) and not rollout.has_fixed_shapes:
+        given = rollout.reward, rollout.terminated, rollout.truncated, value, final_value
+        columns = tuple(column.contiguous().numpy() for column in given)
+        return torch.from_numpy(estimated(columns, np.float32(gamma), np.float32(gamma * lam)))
+    next_value = rollout.following(value, final_value).masked_fill_(rollout.terminated, 0)
+    estimate = (rollout.reward + gamma * next_value - value[:-1]).contiguous()
+    carry = ~rollout.ended * (gamma * lam)
+    for t in range(len(estimate) - 2, -1, -1):
+        estimate[t].addcmul_(carry[t], estimate[t + 1])
     return estimate

@@ -27,7 +27,7 @@ from rllib_masked_trading.masking.distribution import MaskedDistribution
 from rllib_masked_trading.networks import devices
 from rllib_masked_trading.networks.devices import Dial
 from rllib_masked_trading.networks.network import Network
-from rllib_masked_trading.networks.perceptron import fused_of
+from rllib_masked_trading.networks.perceptron import floats, fused_of
 from rllib_masked_trading.networks.tower import Inputs
 
 
@@ -100,17 +100,15 @@ class OnPolicyTrainer(Trainer):
 
     def rows(self, rollout: Rollout) -> Rows:
         """Step by step, or for a recurrent network env by env, as `cut` counts them."""
-        features, ended = self.network.features(rollout.observation), rollout.ended
+        features = self.network.features(rollout.observation)
         value = self._values(features, rollout.mask, rollout.state)
         final_value = self._values(
             self.network.features(rollout.final_observation),
             rollout.final_mask,
             rollout.final_state,
         )
-        next_value = rollout.following(value, final_value)
-        next_value.masked_fill_(rollout.terminated, 0)
         gamma, lam = self.settings.gamma, self.settings.gae_lambda
-        advantage = advantages(rollout.reward, value[:-1], next_value, ended, gamma, lam)
+        advantage = advantages(rollout, value, final_value, gamma, lam)
         steps = Rows(
             features=features[:-1],
             mask=rollout.mask[:-1],
@@ -124,7 +122,7 @@ class OnPolicyTrainer(Trainer):
         if self.network.state_size:
             steps = Rows._make(column.transpose(0, 1) for column in steps)
         rows = Rows._make(column.flatten(0, 1) for column in steps)
-        if rollout.steps == ended.numel() // rollout.names:
+        if rollout.steps == advantage.numel() // rollout.names:
             return rows
         return Rows._make(column[is_step(rows.action, 1)] for column in rows)
 
@@ -226,8 +224,11 @@ class OnPolicyTrainer(Trainer):
         shape = features.shape[:-1]
         if not shape.numel():
             return features.new_zeros(shape)
+        if fused := fused_of(self._critic):
+            rows = floats(features).reshape(-1, features.shape[-1])
+            return torch.from_numpy(fused.forward(rows).reshape(shape))
         # On a CPU, pieces that fit the cache are faster than the whole.
-        size = 2048 if features.is_cpu and not fused_of(self._critic) else shape.numel()
+        size = 2048 if features.is_cpu else shape.numel()
         pieces = (column.flatten(0, -2).split(size) for column in (features, mask, state))
         values = [
             self._critic.forward(Inputs(x, legal, self.network.critic_state(before))).output[0]

@@ -96,7 +96,8 @@ class Rollout:
         if isinstance(self.reward, torch.Tensor):
             return self if self.reward.device == device else self.map(lambda c: c.to(device))
         # Arrays from Ray's object store are read-only, so they are copied.
-        return self.map(lambda c: torch.from_numpy(np.require(c, requirements="W")).to(device))
+        tensors = self.map(lambda c: torch.from_numpy(c if c.flags.writeable else c.copy()))
+        return tensors.to(device)
 
     def shard(self, rank: int, count: int) -> Self:
         """Every `count`-th env, from `rank`. For tensors."""

@@ -66,5 +66,10 @@ class Emitter:
     def constant(self, value: float) -> ir.Constant:
         return self.vector([float(value)] * self.lanes)
 
+    def relu(self, x: ir.Value) -> ir.Value:
+        """A NaN passes through."""
+        zero = self.constant(0)
+        return self.code.select(self.code.fcmp_ordered(">", zero, x), zero, x)
+
     def fma(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         return call(self.code, f"llvm.fmuladd.v{self.lanes}f32", self.vector, a, b, total)

@@ -5,7 +5,8 @@ over half the depth. It needs neighbouring columns of `A` in pairs, and neighbou
 `PAIR_COLUMNS` and `PAIR_ROWS` are no products: they round `A`, of `rows` by `columns`, into `C`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -15,8 +16,9 @@ from rllib_masked_trading.networks.fused.products import RELU, TILE_ROWS
 
 _SHORT, _COUNT = ir.IntType(16), 32
 _HALVES, _ORDER = ir.VectorType(_SHORT, _COUNT), ir.VectorType(INT, _COUNT)
-# As a whole number, a bfloat16 is above -inf's bits only if it is positive or a NaN.
-_MINUS_INFINITY, _LEAST, _MOST = _SHORT(-128), _SHORT(-(2**15)), _SHORT(2**15 - 1)
+_SIZE = 0x7FFF  # the bits of a bfloat16, less its sign
+
+Values = list[ir.Value]
 
 
 def half(out: Emitter, index: ir.Value) -> ir.Value:
@@ -97,22 +99,40 @@ def store_rounded(
     read the result, so it is stored as they need it: with rows in pairs in `C`, and with columns
     in pairs at `d`, by the same stride. A row past the last is zero."""
     code, p, width = out.code, out.product, len(sums[0])
-    forward = out.equal(p.finish, RELU)
-    floor = code.select(forward, _MINUS_INFINITY, _LEAST)
-    least_held = spread(code, code.select(forward, _SHORT(0), _SHORT(1)), _COUNT)
-    for i in range(0, len(rows), 2):
-        below = code.select(code.icmp_signed("<", rows[i + 1], p.rows), floor, _MOST)
-        floors = code.or_(code.zext(floor, INT), code.shl(code.zext(below, INT), INT(16)))
-        floors, kept = code.bitcast(spread(code, floors, out.lanes), _HALVES), []
-        for j, place in enumerate(out.row(p.c, p.c_row, half(out, rows[i]), column, width)):
-            both = _interleaved(out, code.load(sums[i][j]), code.load(sums[i + 1][j]))
-            active = code.icmp_unsigned(">=", code.bitcast(out.load(place), _HALVES), least_held)
-            passes = code.and_(code.icmp_signed(">", both, floors), active)
-            kept.append(code.select(passes, both, _HALVES(None)))
-            out.store(kept[-1], place)
-        kept.append(_HALVES(None))
-        for k in (0, 1):
-            order = _ORDER(list(range(k, 2 * _COUNT, 2)))
-            places = out.row(p.d, p.c_row, rows[i + k], half(out, column), (width + 1) // 2)
-            for j, place in enumerate(places):
-                out.store(code.shuffle_vector(kept[2 * j], kept[2 * j + 1], order), place)
+    with code.if_else(out.equal(p.finish, RELU)) as branches:
+        for branch, finish in zip(branches, (_activated, _where_active), strict=True):
+            with branch:
+                for i in range(0, len(rows), 2):
+                    two = [[code.load(total) for total in row] for row in sums[i : i + 2]]
+                    places = out.row(p.c, p.c_row, half(out, rows[i]), column, width)
+                    by_rows, by_columns = finish(out, two, places, rows[i + 1])
+                    for row in rows[i : i + 2]:
+                        places += out.row(p.d, p.c_row, row, half(out, column), (width + 1) // 2)
+                    for value, place in zip(by_rows + by_columns, places, strict=True):
+                        out.store(value, place)
+
+
+def _activated(out: Emitter, two: list[Values], _: Values, below: ir.Value) -> tuple[Values, Values]:
+    """The ReLU of `two` rows, with the rows in pairs, and then of each with its columns in pairs."""
+    code, two = out.code, [[out.relu(x) for x in row] for row in two]
+    real = code.select(code.icmp_signed("<", below, out.product.rows), INT(-1), INT(0xFFFF))
+    real = code.bitcast(spread(code, real, out.lanes), _HALVES)
+    by_rows = [code.and_(_interleaved(out, *pair), real) for pair in zip(*two, strict=True)]
+    return by_rows, [_rounded(out, *pair) for row in two for pair in _in_twos(row)]
+
+
+def _where_active(
+    out: Emitter, two: list[Values], places: Values, _: ir.Value
+) -> tuple[Values, Values]:
+    """The same for a gradient, which passes where the activation at these `places` is not 0."""
+    code, by_rows = out.code, []
+    for place, *pair in zip(places, *two, strict=True):
+        held = code.and_(code.bitcast(out.load(place), _HALVES), _HALVES([_SIZE] * _COUNT))
+        active = code.icmp_unsigned("!=", held, _HALVES(None))
+        by_rows.append(code.select(active, _interleaved(out, *pair), _HALVES(None)))
+    orders = (_ORDER(list(range(k, 2 * _COUNT, 2))) for k in (0, 1))
+    return by_rows, [code.shuffle_vector(*pair, k) for k in orders for pair in _in_twos(by_rows)]
+
+
+def _in_twos(values: Values) -> Iterator[tuple[ir.Value, ir.Value]]:
+    return zip_longest(values[::2], values[1::2], fillvalue=values[0].type(None))

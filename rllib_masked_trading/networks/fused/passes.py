@@ -50,14 +50,14 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     width = features.shape[1]
     for r in range(count):
         give_row(passes, r, features, rows[first + r], width)
-    # The next block's rows, a few before each product: a CPU cannot wait for so many at once.
+    # The next block's rows, a few after each product: a CPU cannot wait for so many at once.
     ahead, last = first + ROWS, min(width, _AHEAD) - 1
     share = -(-min(ROWS, len(rows) - ahead) // len(passes.forward))
     for i in range(len(passes.forward)):
+        multiply(passes.memory, passes.forward[i : i + 1], count)
         for r in range(ahead + i * share, min(ahead + (i + 1) * share, len(rows))):
             for line in range(_AHEAD // LINE + 1):
                 prefetch(features[rows[r]], min(line * LINE, last))
-        multiply(passes.memory, passes.forward[i : i + 1], count)
     return count
 
 

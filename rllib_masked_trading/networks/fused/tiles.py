@@ -147,7 +147,7 @@ def _store(out: Emitter, rows: list[ir.Value], column: ir.Value, sums: list[list
     """A finish is of a sum and of what `C` held. A NaN passes through."""
     code, p, zero, one = out.code, out.product, out.constant(0), out.constant(1)
     finishes = {
-        products.RELU: lambda x, _: code.select(code.fcmp_ordered(">", zero, x), zero, x),
+        products.RELU: lambda x, _: out.relu(x),
         products.RELU_GRADIENT: lambda x, y: code.select(code.fcmp_ordered("<=", y, zero), zero, x),
         products.TANH_GRADIENT: lambda x, y: code.fmul(x, code.fsub(one, code.fmul(y, y))),
     }

@@ -21,7 +21,7 @@ from rllib_masked_trading.networks.fused.products import (
 )
 from rllib_masked_trading.networks.fused.tiles import multiply
 
-ROWS = 48  # in a block
+ROWS = 96 if VECTORS.pairs else 48  # in a block. Pairs take half the room in the cache
 MIN_PAIRED = 16  # terms of a sum. Fewer would not repay their rounding to bfloat16
 _TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
 
