@@ -109,7 +109,9 @@ class DQNTrainer(Trainer):
         drawn: list[Draw] = []  # for the next step
 
         def step() -> None:
-            rows, *batch = drawn.pop() if drawn else sample(count, self.beta)
+            rows, batch, weight, unrolled, scale = (
+                drawn.pop() if drawn else sample(count, self.beta)
+            )
 
             def meanwhile(td_errors: Column) -> None:
                 if replay.priorities:
@@ -118,7 +120,7 @@ class DQNTrainer(Trainer):
                 if self._steps_due >= 1 and self.peers.count > 1:
                     drawn.append(sample(count, self.beta))
 
-            self.gradient_step(*batch, meanwhile=meanwhile)
+            self.gradient_step(batch, weight, unrolled, scale, meanwhile)
 
         def recorded() -> Sequence[Column]:
             step()

@@ -112,8 +112,10 @@ def store_rounded(
                         out.store(value, place)
 
 
-def _activated(out: Emitter, two: list[Values], _: Values, below: ir.Value) -> tuple[Values, Values]:
-    """The ReLU of `two` rows, with the rows in pairs, and then of each with its columns in pairs."""
+def _activated(
+    out: Emitter, two: list[Values], _: Values, below: ir.Value
+) -> tuple[Values, Values]:
+    """The ReLU of `two` rows: with the rows in pairs, and then each with its columns in pairs."""
     code, two = out.code, [[out.relu(x) for x in row] for row in two]
     real = code.select(code.icmp_signed("<", below, out.product.rows), INT(-1), INT(0xFFFF))
     real = code.bitcast(spread(code, real, out.lanes), _HALVES)
