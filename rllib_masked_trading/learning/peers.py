@@ -34,9 +34,12 @@ class Peers:
     def reduce(
         self, values: Column, how: Reduction, urgent: bool = True, meanwhile: Work = nothing
     ) -> None:
-        """In place. Unless `urgent`, a device may do it later, in its turn. What is done
-        `meanwhile` hides the wait for a slower learner, or for the network."""
+        """In place. Unless `urgent`, a device may do it later, in its turn. With an array, what is
+        done `meanwhile` hides the wait for a slower learner, or for the network."""
         meanwhile()
+
+    def confirm(self) -> None:
+        """Once the device has finished: raise `PeersLost` if a sum left to it was cut short."""
 
     def sum(self, values: Tensor) -> Tensor:
         return self._reduced(values, "sum")
@@ -76,7 +79,8 @@ class Peers:
             message = gradient.new_zeros(size + 1 + self.count)
             message[:size] = gradient * (rows * scale)
             message[size], message[size + 1 + self.rank] = rows, scale
-            self.reduce(message, "sum", False, meanwhile)
+            meanwhile()
+            self.reduce(message, "sum", urgent=False)
             gradient[:] = message[:size] / (message[size].clamp(min=1) * message[size + 1 :].max())
 
     def _reduced(self, values: Tensor, how: Reduction) -> Tensor:

@@ -112,6 +112,7 @@ class Trainer(ABC):
             self.train_on(rollouts, sampled)
             self._share_buffers()
             metrics = self._drain()
+            self.peers.confirm()
         except PeersLost:
             undo()
             raise

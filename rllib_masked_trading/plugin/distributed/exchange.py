@@ -74,19 +74,22 @@ class Exchange(Peers):
                 self._on_host(values, how, meanwhile)
             elif nccl is not None:
                 _all_reduce(nccl, values, how, self.timeout)
-                meanwhile()
                 if urgent:
                     torch.cuda.current_stream().synchronize()
             else:
                 here = values.cpu()
                 here = here.float() if here.dtype == torch.bfloat16 else here  # NumPy has none
-                self._on_host(here.numpy(), how, meanwhile)
+                self._on_host(here.numpy(), how)
                 if here is not values:
                     values.copy_(here)
         except (RuntimeError, OSError) as error:
             raise PeersLost(str(error)) from None
         if nccl is not None and self._given_up:  # an aborted sum ends with no error
             raise PeersLost("the group was abandoned")
+
+    def confirm(self) -> None:
+        if self._wants_nccl:  # a sum on the host is over when it returns
+            self.total(0)
 
     def gather(self, message: bytes) -> list[bytes]:
         """Each member's, by rank."""

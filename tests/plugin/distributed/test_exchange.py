@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ import torch
 from torch import distributed
 
 from rllib_masked_trading.learning.peers import PeersLost
-from rllib_masked_trading.plugin.distributed import rendezvous
+from rllib_masked_trading.networks import devices
+from rllib_masked_trading.plugin.distributed import exchange, rendezvous
 from rllib_masked_trading.plugin.distributed.exchange import SHORT_BYTES, Exchange
 from rllib_masked_trading.plugin.distributed.nccl import with_shared_store
 from rllib_masked_trading.plugin.distributed.rendezvous import Host, Meeting
 from rllib_masked_trading.plugin.distributed.rings import CAPACITY
+from tests.learning.helpers import logged_collector, make_trainer
 from tests.processes import psutil
 
 
@@ -40,9 +43,9 @@ def host_of(request, folder):
     return lambda rank: Host("127.0.0.1", folder, (0, rank * (request.param == "a host each")))
 
 
-def waiting_to_meet(count, host_of, seconds=120):
+def waiting_to_meet(count, host_of, seconds=120, gpus=0):
     hosts = [host_of(rank) for rank in range(count)]
-    members = [Exchange(0, torch.device("cpu"), seconds) for _ in hosts]
+    members = [Exchange(gpus, torch.device("cpu"), seconds) for _ in hosts]
     places = [member.listen(host, hosts) for member, host in zip(members, hosts, strict=True)]
     return members, Meeting.at(places)
 
@@ -137,6 +140,23 @@ def test_a_member_that_leaves_or_never_answers_fails_the_exchange(leaves, pool, 
         second.give_up()
     with pytest.raises(PeersLost):
         waiting.result(60)
+
+
+def test_an_update_whose_last_sum_is_aborted_on_the_device_is_taken_back(
+    pool, host_of, monkeypatch
+):
+    """NCCL's sums are only queued, and an aborted one ends with no error."""
+    monkeypatch.setattr(devices, "compiles", lambda _: False)
+    monkeypatch.setattr(exchange, "nccl_group", lambda *_: SimpleNamespace(abort=lambda: None))
+    monkeypatch.setattr(exchange, "_all_reduce", lambda *_: None)
+    members, meeting = waiting_to_meet(2, host_of, gpus=1)
+    list(pool.map(lambda member: member.join(meeting), members))
+    trainer = make_trainer(name="a2c", plan={"peers": members[0], "learners": 2})
+    before, drain = trainer.shared_state(), trainer._drain
+    monkeypatch.setattr(trainer, "_drain", lambda: members[0].give_up() or drain())
+    with pytest.raises(PeersLost):
+        trainer.update([logged_collector(trainer.network)[0].collect(0)[0]], 30)
+    np.testing.assert_equal(trainer.shared_state(), before)
 
 
 def listening():
