@@ -161,8 +161,6 @@ class OnPolicyTrainer(Trainer):
         if not (actor and critic):
             return partial(self._gradient, rows, sequences, policy)
         every, coefficient = actor.rows_of(features), self.settings.vf_loss_coeff
-        if self._is_ppo and (perceptron := fused_of(self._actor)):  # as the critic then is
-            features = perceptron.compact(features)
 
         def fused(chosen: Tensor | None, measure: bool) -> tuple:
             taken = every if chosen is None else chosen.numpy()

@@ -25,8 +25,6 @@ LANES, LINE_BYTES = VECTORS.lanes, 64
 LINE = LINE_BYTES // 4  # floats
 _INT, _INDEX = ir.IntType(32), ir.IntType(64)
 _FLOATS, _FLAGS, _INTS = (ir.VectorType(t, LANES) for t in (ir.FloatType(), ir.IntType(1), _INT))
-_HALVES = ir.VectorType(ir.IntType(16), LANES)
-_STORED = {types.float32: _FLOATS, types.uint16: _HALVES}
 _EXP_LIMIT = 60.0  # past -60, exp is 0, or gradients would be subnormal
 
 
@@ -166,9 +164,9 @@ def _first(code: Any, count: ir.Value) -> ir.Value:
 
 
 def _place(context: Any, code: Any, kind: Any, array: Any, place: ir.Value) -> ir.Value:
-    assert kind.dtype in _STORED and kind.layout == "C"
+    assert kind.dtype == types.float32 and kind.layout == "C"
     data = context.make_array(kind)(context, code, array).data
-    return code.bitcast(code.gep(data, [place]), _STORED[kind.dtype].as_pointer())
+    return code.bitcast(code.gep(data, [place]), _FLOATS.as_pointer())
 
 
 def _load(code: Any, place: ir.Value, within: ir.Value) -> ir.Value:
@@ -178,16 +176,10 @@ def _load(code: Any, place: ir.Value, within: ir.Value) -> ir.Value:
 
 @intrinsic
 def load(typing: Any, array: Any, place: Any, count: Any) -> Any:
-    """`array.flat[place:][:count]`, as far as the lanes go, and zeros after it. An array of
-    uint16 holds bfloat16."""
+    """`array.flat[place:][:count]`, as far as the lanes go, and zeros after it."""
 
     def generate(context: Any, code: Any, signature: Any, values: Any) -> Any:
-        source, within = _place(context, code, array, *values[:2]), _first(code, values[2])
-        if array.dtype == types.float32:
-            return _load(code, source, within)
-        given = source, _INT(2), within, _HALVES(None)
-        halves = call(code, f"llvm.masked.load.v{LANES}i16.p0", _HALVES, *given)
-        return code.bitcast(code.shl(code.zext(halves, _INTS), _INTS([16] * LANES)), _FLOATS)
+        return _load(code, _place(context, code, array, *values[:2]), _first(code, values[2]))
 
     return FLOATS(array, types.int64, types.int64), generate
 

@@ -15,14 +15,13 @@ import torch
 from rllib_masked_trading.compiled import compiled, inlined, shared
 from rllib_masked_trading.compiled.hints import prefetch
 from rllib_masked_trading.networks.fused import lanes
-from rllib_masked_trading.networks.fused.lanes import LANES, LINE_BYTES
-from rllib_masked_trading.networks.fused.products import VECTORS
+from rllib_masked_trading.networks.fused.lanes import LANES, LINE
 from rllib_masked_trading.networks.fused.tiles import multiply
-from rllib_masked_trading.networks.fused.workspace import MIN_PAIRED, ROWS, Passes, Workspace
+from rllib_masked_trading.networks.fused.workspace import ROWS, Passes, Workspace
 
 MIN_WORK = 2_000_000  # rows × weights for a thread; less is over before it has woken
 MIN_ROWS = 48  # for a thread, which first loads all the weights
-_AHEAD = 4  # cache lines of a row. The CPU fetches any more by itself
+_AHEAD = 3 * LINE  # of a longer row, the CPU fetches the rest by itself
 
 Result = TypeVar("Result")
 
@@ -53,13 +52,13 @@ def forward_block(passes: Passes, features: np.ndarray, rows: np.ndarray, first:
     for r in range(count):
         give_row(passes, r, features, rows[first + r], width)
     # The next block's rows, a few after each product: a CPU cannot wait for so many at once.
-    ahead, line = first + ROWS, LINE_BYTES // features.itemsize
+    ahead, last = first + ROWS, min(width, _AHEAD) - 1
     share = -(-min(ROWS, len(rows) - ahead) // len(passes.forward))
     for i in range(len(passes.forward)):
         multiply(passes.memory, passes.forward[i : i + 1], count)
         for r in range(ahead + i * share, min(ahead + (i + 1) * share, len(rows))):
-            for j in range(_AHEAD):
-                prefetch(features[rows[r]], min(j * line, width - 1))
+            for line in range(_AHEAD // LINE + 1):
+                prefetch(features[rows[r]], min(line * LINE, last))
     return count
 
 
@@ -122,13 +121,6 @@ class Fused:
         if features.shape[1:] != (self._sizes[0],):
             raise ValueError(f"the network reads {self._sizes[0]} values, not {features.shape[1:]}")
         return np.arange(len(features))
-
-    def compact(self, features: np.ndarray) -> np.ndarray:
-        """For `forward_block`, if it is to read them many times: in bfloat16 where the first layer
-        would round them anyway. That halves the cache misses, and changes no result."""
-        if not (self._bfloat16 and VECTORS.pairs and self._sizes[0] >= MIN_PAIRED):
-            return features
-        return torch.from_numpy(features).bfloat16().view(torch.uint16).numpy()
 
     def forward(self, features: np.ndarray) -> np.ndarray:
         """`[outputs, B]` from `features [B, D]`."""

@@ -1,7 +1,6 @@
 import functools
 import math
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,14 +10,12 @@ from torch.distributions import Categorical, kl_divergence
 
 from rllib_masked_trading.errors import NonFiniteError, UserError
 from rllib_masked_trading.learning.dqn.replay_buffer import Replay
-from rllib_masked_trading.learning.on_policy.fused import value_gradient
 from rllib_masked_trading.learning.on_policy.loss import PolicyBatch, policy_loss, policy_metrics
 from rllib_masked_trading.learning.on_policy.trainer import Rows
 from rllib_masked_trading.learning.optimizer import Adam, lr_share, shrink_inputs
 from rllib_masked_trading.learning.settings import AlgorithmSettings
 from rllib_masked_trading.market.settings import RewardSettings
 from rllib_masked_trading.networks import devices, perceptron
-from rllib_masked_trading.networks.fused.passes import Fused
 from rllib_masked_trading.networks.fused.products import VECTORS
 from rllib_masked_trading.networks.tower import Inputs
 from tests.learning.helpers import logged_collector, make_trainer, market_collector, market_of, run
@@ -160,21 +157,6 @@ def test_in_bfloat16_too_the_ratio_is_1_and_the_module_stays_in_float32():
     assert torch.allclose(rounded, exact, atol=1e-4) != VECTORS.pairs
     (metrics,) = run(trainer, market_collector(market, network, 37, 20), 1)
     assert trainer.adam.steps == 1 and metrics["clip_fraction"] == 0
-
-
-@pytest.mark.parametrize("tanh", [False, True])
-@pytest.mark.parametrize("sizes", [(35, 64, 64, 1), (16, 1), (15, 8, 1), (150, 20, 1)])
-@pytest.mark.parametrize("bfloat16", [False, True])
-def test_compact_features_give_the_same_gradient_to_the_bit(sizes, tanh, bfloat16):
-    random, count = np.random.default_rng(0), sum((m + 1) * n for m, n in pairwise(sizes))
-    weights, gradient = random.normal(0, 0.2, (2, count)).astype("f4")
-    critic = Fused(sizes, tanh, weights, gradient, bfloat16)
-    features, rows = random.normal(size=(301, sizes[0])).astype("f4"), random.permutation(301)
-    results = [
-        (value_gradient(critic, table, features[:, 0].copy(), rows, 1.0), gradient.tolist())
-        for table in (features, critic.compact(features))
-    ]
-    assert results[0] == results[1] and gradient.any()
 
 
 @torch.no_grad()
