@@ -45,10 +45,11 @@ def disk(folder):
     small, moved = folder / "small", folder / "moved"
     small.mkdir()
     script = (
-        'mount -t tmpfs -o size=10m none "$0" && "$@"; s=$?; cp -r "$0/run" "$0/../moved"; exit $s'
+        'mount -t tmpfs -o size=5m none "$0" && "$@"; s=$?; cp -r "$0/run" "$0/../moved"; exit $s'
     )
     done = run("unshare", "-rm", "sh", "-c", script, small, *TRAIN, "--out", small / "run")
-    yield "a 10 MB disk fills up in mid-run", ending(done, small)
+    assert done.returncode, "the run fitted on the disk"
+    yield "a 5 MB disk fills up in mid-run", ending(done, small)
     steps = checkpoints.read_checkpoint(checkpoints.list_checkpoints(moved)[-1])["steps"]
     done = run(*TRAIN, "--out", moved, "--resume")
     yield "`--resume` with room", f"exit {done.returncode}, from a sound checkpoint at {steps:,}"

@@ -189,11 +189,11 @@ def value_gradient(
     return sum(squares) * share
 
 
-@compiled
-def estimated(columns: tuple, gamma: np.float32, decay: np.float32) -> np.ndarray:
-    """`advantages`, where `decay` is γ λ."""
+@compiled(allocates=False)
+def write_advantages(columns: tuple, gamma: Any, decay: Any, estimate: np.ndarray) -> int:
+    """`advantages`, where `decay` is γ λ. Returns how many final values were left over."""
     reward, terminated, truncated, value, final_value = columns
-    estimate, finals = np.empty(reward.shape, np.float32), len(final_value)
+    finals = len(final_value)
     for t in range(len(reward) - 1, -1, -1):
         for env in range(reward.shape[1] - 1, -1, -1):
             following, ended = value[t + 1, env], terminated[t, env] | truncated[t, env]
@@ -203,5 +203,4 @@ def estimated(columns: tuple, gamma: np.float32, decay: np.float32) -> np.ndarra
             estimate[t, env] = reward[t, env] + gamma * following - value[t, env]
             if t + 1 < len(reward) and not ended:
                 estimate[t, env] += decay * estimate[t + 1, env]
-    assert finals == 0
-    return estimate
+    return finals

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_masked_trading.learning.on_policy.fused import estimated
+from rllib_masked_trading.learning.on_policy.fused import write_advantages
 from rllib_masked_trading.learning.rollout.batch import Rollout
 from rllib_masked_trading.masking import categorical
 from rllib_masked_trading.masking.distribution import MaskedDistribution
@@ -128,7 +128,10 @@ def advantages(
     if devices.compiles(value) and not rollout.has_fixed_shapes:
         given = rollout.reward, rollout.terminated, rollout.truncated, value, final_value
         columns = tuple(column.contiguous().numpy() for column in given)
-        return torch.from_numpy(estimated(columns, np.float32(gamma), np.float32(gamma * lam)))
+        result = np.empty(rollout.reward.shape, np.float32)
+        left_over = write_advantages(columns, np.float32(gamma), np.float32(gamma * lam), result)
+        assert not left_over
+        return torch.from_numpy(result)
     next_value = rollout.following(value, final_value).masked_fill_(rollout.terminated, 0)
     estimate = (rollout.reward + gamma * next_value - value[:-1]).contiguous()
     carry = ~rollout.ended * (gamma * lam)
