@@ -179,7 +179,13 @@ def load(typing: Any, array: Any, place: Any, count: Any) -> Any:
     """`array.flat[place:][:count]`, as far as the lanes go, and zeros after it."""
 
     def generate(context: Any, code: Any, signature: Any, values: Any) -> Any:
-        return _load(code, _place(context, code, array, *values[:2]), _first(code, values[2]))
+        source, x = _place(context, code, array, *values[:2]), cgutils.alloca_once(code, _FLOATS)
+        with code.if_else(code.icmp_signed("<", values[2], _INDEX(LANES))) as (part, whole):
+            with part:
+                code.store(_load(code, source, _first(code, values[2])), x)
+            with whole:  # which some CPUs do sooner
+                code.store(code.load(source, align=4), x)
+        return code.load(x)
 
     return FLOATS(array, types.int64, types.int64), generate
 
