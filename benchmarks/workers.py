@@ -27,7 +27,7 @@ WORKS = {
     "PPO": ({"run.envs": 256, "rules.min_hold_bars": 2}, "algorithm.minibatch_size", 2048),
     "DQN": ({"run.envs": 64, "algorithm.name": "dqn"}, "algorithm.batch_size", 256),
 }
-SLOWER = "the slower of the two runs, twice"  # no workers that step together could do better
+SLOWER = "the slower of the two runs, twice"  # the pace of workers that step together
 LATENCY_S, BYTES_A_SECOND = 50e-6, 10e9 / 8  # assumed, of the network between two workers
 
 
