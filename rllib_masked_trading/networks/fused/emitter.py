@@ -52,6 +52,11 @@ class Emitter:
         code = self.code
         return code.gep(self._memory, [code.add(code.add(start, code.mul(row, stride)), column)])
 
+    def apart(self, place: ir.Value) -> ir.Value:
+        """The same pointer, in a register of its own. LLVM would reach each row of a tile from the
+        one before, and that chain of additions takes longer than the rows' products."""
+        return self.code.asm(ir.FunctionType(place.type, [place.type]), "", "=r,0", [place], False)
+
     def row(self, start: Any, stride: Any, row: Any, column: Any, width: int = 1) -> list[ir.Value]:
         """Pointers to `width` vectors, side by side."""
         first = self.code.bitcast(self.at(start, stride, row, column), self.vector.as_pointer())

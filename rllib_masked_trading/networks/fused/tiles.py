@@ -123,12 +123,12 @@ def _tile(out: Emitter, rows: list[ir.Value], column: ir.Value, width: int) -> I
     code, p = out.code, out.product
     starts = (map(out.load, out.row(p.s, p.s_row, i, column, width)) for i in rows)
     sums = [[cgutils.alloca_once_value(code, value) for value in row] for row in starts]
+    lefts = [out.apart(out.at(p.a, p.a_row, i, ZERO)) for i in rows]
 
     def add(k: ir.Value, step: Callable[..., ir.Value]) -> None:
         right = [out.load(place) for place in out.row(p.b, p.b_row, k, column, width)]
-        for i, own in zip(rows, sums, strict=True):
-            left = code.load(out.at(p.a, p.a_row, i, code.mul(k, p.a_column)))
-            left = spread(code, left, out.lanes)
+        for first, own in zip(lefts, sums, strict=True):
+            left = spread(code, code.load(code.gep(first, [code.mul(k, p.a_column)])), out.lanes)
             for total, b in zip(own, right, strict=True):
                 code.store(step(left, b, code.load(total)), total)
 
