@@ -44,6 +44,12 @@ class Emitter:
     def loop(self, stop: Any, step: int = 1, first: Any = ZERO) -> Iterator[ir.Value]:
         with cgutils.for_range_slice(self.code, first, stop, INDEX(step)) as (index, _):
             yield index
+            body = self.code.block
+        module = self.code.module
+        hint = module.add_metadata(["llvm.loop.unroll.disable"])
+        own = ir.MDValue(module, [], str(len(module.metadata)))
+        own.operands = own, hint
+        body.terminator.set_metadata("llvm.loop", own)
 
     def rows_from(self, row: ir.Value, count: int) -> list[ir.Value]:
         return [self.code.add(row, INDEX(i)) for i in range(count)]

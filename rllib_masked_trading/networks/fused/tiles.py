@@ -22,7 +22,7 @@ from numpy.polynomial import Polynomial
 
 from rllib_masked_trading.compiled import shared
 from rllib_masked_trading.networks.fused import pairs, products
-from rllib_masked_trading.networks.fused.emitter import FLOAT, INDEX, ZERO, Emitter, spread
+from rllib_masked_trading.networks.fused.emitter import FLOAT, INDEX, INT, ZERO, Emitter, call, spread
 from rllib_masked_trading.networks.fused.products import (
     SPARSE_DEPTH,
     SPARSE_WIDTH,
@@ -34,6 +34,7 @@ from rllib_masked_trading.networks.fused.products import (
 )
 
 _TANH_LIMIT, _TANH_TERMS = 9.0, 16  # beyond the limit, tanh is 1 in float32
+_MARKED = 128
 _LOW = 2  # rows in the tile of a product that has no more, such as the gradient of a critic's head
 
 
@@ -170,20 +171,23 @@ def _store(out: Emitter, rows: list[ir.Value], column: ir.Value, sums: list[list
 
 
 def _sparse(out: Emitter) -> None:
-    code, p, lanes = out.code, out.product, out.lanes
-    marks = cgutils.alloca_once(code, ir.VectorType(INDEX, lanes))
-    with out.loop(p.columns, SPARSE_WIDTH * lanes) as column, out.loop(p.rows) as row:
-        bits = cgutils.alloca_once(code, INDEX)
+    """The marks of many rows come first, so that a row can begin while the one before it ends."""
+    code, p = out.code, out.product
+    marks = cgutils.alloca_once(code, INDEX, _MARKED)
+    with out.loop(p.rows, _MARKED) as first:
+        count = call(code, "llvm.smin.i64", INDEX, code.sub(p.rows, first), INDEX(_MARKED))
         with code.if_else(out.equal(p.a_column, 1)) as (along, across):
-            with along:
-                code.store(_marks_of_row(out, row), bits)
-            with across:
-                lane = code.and_(row, INDEX(lanes - 1))
-                with code.if_then(cgutils.is_null(code, lane)):
-                    code.store(_marks_of_rows(out, row), marks)
-                each = code.bitcast(marks, INDEX.as_pointer())
-                code.store(code.load(code.gep(each, [lane])), bits)
-        with _tile(out, [row], column, SPARSE_WIDTH) as add, _each_bit(code, bits) as k:
+            with along, out.loop(count) as i:
+                code.store(_marks_of_row(out, code.add(first, i)), code.gep(marks, [i]))
+            with across, out.loop(count, out.lanes) as i:
+                some = _marks_of_rows(out, code.add(first, i))
+                code.store(some, code.bitcast(code.gep(marks, [i]), some.type.as_pointer()), 8)
+        with (
+            out.loop(p.columns, SPARSE_WIDTH * out.lanes) as column,
+            out.loop(count) as i,
+            _tile(out, [code.add(first, i)], column, SPARSE_WIDTH) as add,
+            _each_bit(code, code.load(code.gep(marks, [i]))) as k,
+        ):
             add(k, out.fma)
 
 
@@ -196,14 +200,20 @@ def _marks_of_row(out: Emitter, row: ir.Value) -> ir.Value:
 
 
 def _marks_of_rows(out: Emitter, row: ir.Value) -> ir.Value:
-    """The same for a vector of rows, where `A` is stored by columns."""
-    code, p, kind = out.code, out.product, ir.VectorType(INDEX, out.lanes)
-    marks = cgutils.alloca_once_value(code, kind(None))
-    with out.loop(p.depth) as step:
-        k = code.sub(code.sub(p.depth, INDEX(1)), step)
-        new = code.sext(_not_zero(out, out.at(p.a, p.a_column, k, row), out.lanes), kind)
-        code.store(code.sub(code.shl(code.load(marks), kind([1] * out.lanes)), new), marks)
-    return code.load(marks)
+    """The same for a vector of rows, where `A` is stored by columns. Each half of the bits is
+    gathered in lanes as wide as the floats'."""
+    code, p, lanes = out.code, out.product, out.lanes
+    kind, halves = ir.VectorType(INT, lanes), []
+    for first in (0, 32):
+        marks = cgutils.alloca_once_value(code, kind(None))
+        last = code.sub(call(code, "llvm.smin.i64", INDEX, p.depth, INDEX(first + 32)), INDEX(1))
+        with out.loop(code.sub(last, INDEX(first - 1))) as step:
+            place = out.at(p.a, p.a_column, code.sub(last, step), row)
+            new = code.sext(_not_zero(out, place, lanes), kind)
+            code.store(code.sub(code.shl(code.load(marks), kind([1] * lanes)), new), marks)
+        halves.append(code.load(marks))
+    order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+    return code.shuffle_vector(*halves, ir.VectorType(INT, 2 * lanes)(order))
 
 
 def _not_zero(out: Emitter, place: ir.Value, count: int) -> ir.Value:
@@ -213,7 +223,8 @@ def _not_zero(out: Emitter, place: ir.Value, count: int) -> ir.Value:
 
 
 @contextmanager
-def _each_bit(code: ir.IRBuilder, bits: ir.Value) -> Iterator[ir.Value]:
+def _each_bit(code: ir.IRBuilder, marks: ir.Value) -> Iterator[ir.Value]:
+    bits = cgutils.alloca_once_value(code, marks)
     test, body, done = (code.append_basic_block() for _ in range(3))
     code.branch(test)
     code.position_at_end(test)
