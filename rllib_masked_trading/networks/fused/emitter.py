@@ -68,6 +68,12 @@ class Emitter:
         first = self.code.bitcast(self.at(start, stride, row, column), self.vector.as_pointer())
         return [self.code.gep(first, [INDEX(i)]) for i in range(width)]
 
+    def tile(self, start: Any, stride: Any, rows: list, column: Any, width: int = 1) -> list[list]:
+        """The `row` of each of `rows`, which are neighbours."""
+        code, first = self.code, self.apart(self.at(start, stride, rows[0], column))
+        places = (code.gep(first, [code.mul(stride, INDEX(i))]) for i in range(len(rows)))
+        return [[code.gep(code.bitcast(p, self.vector.as_pointer()), [INDEX(j)]) for j in range(width)] for p in places]
+
     def load(self, place: ir.Value) -> ir.Value:
         return self.code.load(place, align=4)
 

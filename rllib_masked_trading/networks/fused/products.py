@@ -6,16 +6,18 @@ from numba.core.registry import cpu_target
 
 TILE_ROWS = 6
 SPARSE_DEPTH, SPARSE_WIDTH = 64, 8  # a bit for each term; and vectors enough to keep the FMAs busy
+SPARSE_ROWS = 1032  # whose marks are on the stack
 BLOCK = -1  # as a size: the rows in the block at hand
 KEEP, RELU, TANH, RELU_GRADIENT, TANH_GRADIENT = range(5)  # a gradient reads the activation in `C`
-DENSE, SPARSE, PAIRED, NARROW, PAIR_COLUMNS, PAIR_ROWS = range(6)
+DENSE, SPARSE, LISTED, PAIRED, NARROW, PAIR_COLUMNS, PAIR_ROWS = range(7)
 
 
 class Product(NamedTuple):
     """`C = finish(S + A B)`. Places and strides count floats, in one array.
 
     `C` is written in whole tiles: rows up to a multiple of `TILE_ROWS`, and whole vectors.
-    `pairs.py` explains the last four kinds, and `d`.
+    A `LISTED` product adds up only the `depth` terms whose k are at `d`, as int32. `pairs.py`
+    explains the last four kinds, and what `d` is to them.
     """
 
     rows: int
@@ -51,10 +53,11 @@ def vectors_of(triple: str, features: str) -> Vectors:
     return Vectors(8 if "+avx" in has else 4, (2, 1))
 
 
-def skips_zeros(vectors: Vectors, columns: int, depth: int) -> bool:
+def skips_zeros(vectors: Vectors, rows: int, columns: int, depth: int) -> bool:
     """Whether a sparse product can serve. It loads a vector for each FMA, which has been seen to
     pay only with AVX2's."""
-    return vectors.lanes == 8 and depth <= SPARSE_DEPTH and not columns % (SPARSE_WIDTH * 8)
+    fits = rows <= SPARSE_ROWS and depth <= SPARSE_DEPTH
+    return vectors.lanes == 8 and fits and not columns % (SPARSE_WIDTH * 8)
 
 
 # Numba files its cache under these same three, so no other CPU loads this code.

@@ -8,6 +8,7 @@ ReLU leaves about half of `A` at zero. A sparse product skips those terms, with 
 row, and gets the same bits.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,9 +23,9 @@ from numpy.polynomial import Polynomial
 
 from rllib_masked_trading.compiled import shared
 from rllib_masked_trading.networks.fused import pairs, products
-from rllib_masked_trading.networks.fused.emitter import FLOAT, INDEX, INT, ZERO, Emitter, call, spread
+from rllib_masked_trading.networks.fused.emitter import FLOAT, INDEX, INT, ZERO, Emitter, spread
+from rllib_masked_trading.networks.fused.marks import each_bit, mark_rows
 from rllib_masked_trading.networks.fused.products import (
-    SPARSE_DEPTH,
     SPARSE_WIDTH,
     TILE_ROWS,
     VECTORS,
@@ -34,7 +35,8 @@ from rllib_masked_trading.networks.fused.products import (
 )
 
 _TANH_LIMIT, _TANH_TERMS = 9.0, 16  # beyond the limit, tanh is 1 in float32
-_MARKED = 128
+_SPARSE_PERCENT = 75  # of the terms. With more of them, the dense tiles are sooner
+_TALL = 8
 _LOW = 2  # rows in the tile of a product that has no more, such as the gradient of a critic's head
 
 
@@ -66,8 +68,9 @@ def define(module: ir.Module, vectors: Vectors) -> ir.Function:
     function.linkage = "internal"
     function.attributes.add("noinline")  # the tiles need every register
     out, kinds = Emitter(function, vectors), {}
-    if skips_zeros(vectors, 0, 0):
-        kinds[products.SPARSE] = _sparse
+    if skips_zeros(vectors, 0, 0, 0):
+        with out.code.if_then(out.equal(out.product.kind, products.SPARSE)):
+            _sparse(out)
     if vectors.pairs:
         kinds[products.NARROW] = pairs.narrow
         kinds[products.PAIR_COLUMNS] = pairs.pair_columns
@@ -90,8 +93,8 @@ def _dense(out: Emitter) -> None:
         with out.loop(stop, width * out.lanes, first) as column:
             top = ZERO
             # One vector's few sums would wait for each other, so its tiles are taller.
-            for height in (TILE_ROWS, _LOW) if width > 1 else (2 * TILE_ROWS, TILE_ROWS, _LOW):
-                whole = code.sub(spare, code.urem(spare, INDEX(height)))
+            for height in (TILE_ROWS, _LOW) if width > 1 else (_TALL, TILE_ROWS, _LOW):
+                whole = code.sub(spare, code.urem(spare, INDEX(math.lcm(height, TILE_ROWS))))
                 bottom = p.rows if height == _LOW else whole
                 with (
                     out.loop(bottom, height, top) as row,
@@ -104,32 +107,32 @@ def _dense(out: Emitter) -> None:
 
 
 def _each_term(out: Emitter, add: Callable[..., None]) -> None:
-    def loop(count: Any, step: Callable[..., ir.Value]) -> None:
-        with out.loop(count) as k:
-            add(k, step)
-
-    if not out.vectors.pairs:
-        loop(out.product.depth, out.fma)
-        return
-    with out.code.if_else(out.equal(out.product.kind, products.PAIRED)) as (paired, plain):
-        with paired:
-            loop(pairs.half(out, out.product.depth), partial(pairs.dot, out))
-        with plain:
-            loop(out.product.depth, out.fma)
+    code, p, paired = out.code, out.product, out.vectors.pairs
+    is_special = out.equal(p.kind, products.PAIRED if paired else products.LISTED)
+    with code.if_else(is_special) as (special, plain):
+        with special, out.loop(pairs.half(out, p.depth) if paired else p.depth) as k:
+            if paired:
+                add(k, partial(pairs.dot, out))
+            else:
+                term = code.bitcast(out.at(p.d, ZERO, ZERO, k), INT.as_pointer())
+                add(k, out.fma, code.zext(code.load(term), INDEX))
+        with plain, out.loop(p.depth) as k:
+            add(k, out.fma)
 
 
 @contextmanager
 def _tile(out: Emitter, rows: list[ir.Value], column: ir.Value, width: int) -> Iterator[Any]:
     """Gives `add(k, step)`, to call in a loop over k."""
     code, p = out.code, out.product
-    starts = (map(out.load, out.row(p.s, p.s_row, i, column, width)) for i in rows)
+    starts = (map(out.load, row) for row in out.tile(p.s, p.s_row, rows, column, width))
     sums = [[cgutils.alloca_once_value(code, value) for value in row] for row in starts]
-    lefts = [out.apart(out.at(p.a, p.a_row, i, ZERO)) for i in rows]
+    lefts = [out.apart(code.bitcast(x, FLOAT.as_pointer())) for x, in out.tile(p.a, p.a_row, rows, ZERO)]
 
-    def add(k: ir.Value, step: Callable[..., ir.Value]) -> None:
-        right = [out.load(place) for place in out.row(p.b, p.b_row, k, column, width)]
+    def add(k: ir.Value, step: Callable[..., ir.Value], place: Any = None) -> None:
+        place = code.mul(k, p.a_column) if place is None else place
+        right = list(map(out.load, out.row(p.b, p.b_row, k, column, width)))
         for first, own in zip(lefts, sums, strict=True):
-            left = spread(code, code.load(code.gep(first, [code.mul(k, p.a_column)])), out.lanes)
+            left = spread(code, code.load(code.gep(first, [place])), out.lanes)
             for total, b in zip(own, right, strict=True):
                 code.store(step(left, b, code.load(total)), total)
 
@@ -154,8 +157,8 @@ def _store(out: Emitter, rows: list[ir.Value], column: ir.Value, sums: list[list
     }
     cells = [
         cell
-        for i, own in zip(rows, sums, strict=True)
-        for cell in zip(own, out.row(p.c, p.c_row, i, column, len(own)), strict=True)
+        for pair in zip(sums, out.tile(p.c, p.c_row, rows, column, len(sums[0])), strict=True)
+        for cell in zip(*pair, strict=True)
     ]
     done = code.append_basic_block()
     switch = code.switch(p.finish, done)
@@ -171,70 +174,19 @@ def _store(out: Emitter, rows: list[ir.Value], column: ir.Value, sums: list[list
 
 
 def _sparse(out: Emitter) -> None:
-    """The marks of many rows come first, so that a row can begin while the one before it ends."""
+    """Returns from the function if it does the product, as it does when that is sooner."""
     code, p = out.code, out.product
-    marks = cgutils.alloca_once(code, INDEX, _MARKED)
-    with out.loop(p.rows, _MARKED) as first:
-        count = call(code, "llvm.smin.i64", INDEX, code.sub(p.rows, first), INDEX(_MARKED))
-        with code.if_else(out.equal(p.a_column, 1)) as (along, across):
-            with along, out.loop(count) as i:
-                code.store(_marks_of_row(out, code.add(first, i)), code.gep(marks, [i]))
-            with across, out.loop(count, out.lanes) as i:
-                some = _marks_of_rows(out, code.add(first, i))
-                code.store(some, code.bitcast(code.gep(marks, [i]), some.type.as_pointer()), 8)
+    marks, count = mark_rows(out)  # beforehand, so that a row can begin while the last one ends
+    most = code.udiv(code.mul(code.mul(p.rows, p.depth), INDEX(_SPARSE_PERCENT)), INDEX(100))
+    with code.if_then(code.icmp_signed("<=", count, most)):
         with (
             out.loop(p.columns, SPARSE_WIDTH * out.lanes) as column,
-            out.loop(count) as i,
-            _tile(out, [code.add(first, i)], column, SPARSE_WIDTH) as add,
-            _each_bit(code, code.load(code.gep(marks, [i]))) as k,
+            out.loop(p.rows) as row,
+            _tile(out, [row], column, SPARSE_WIDTH) as add,
+            each_bit(code, code.load(code.gep(marks, [row]))) as k,
         ):
             add(k, out.fma)
-
-
-def _marks_of_row(out: Emitter, row: ir.Value) -> ir.Value:
-    """A bit for each k at which `A[row, k]` is not zero."""
-    code, p = out.code, out.product
-    marks = _not_zero(out, out.at(p.a, p.a_row, row, ZERO), SPARSE_DEPTH)
-    within = code.lshr(INDEX(-1), code.sub(INDEX(SPARSE_DEPTH), p.depth))
-    return code.and_(code.bitcast(marks, INDEX), within)
-
-
-def _marks_of_rows(out: Emitter, row: ir.Value) -> ir.Value:
-    """The same for a vector of rows, where `A` is stored by columns. Each half of the bits is
-    gathered in lanes as wide as the floats'."""
-    code, p, lanes = out.code, out.product, out.lanes
-    kind, halves = ir.VectorType(INT, lanes), []
-    for first in (0, 32):
-        marks = cgutils.alloca_once_value(code, kind(None))
-        last = code.sub(call(code, "llvm.smin.i64", INDEX, p.depth, INDEX(first + 32)), INDEX(1))
-        with out.loop(code.sub(last, INDEX(first - 1))) as step:
-            place = out.at(p.a, p.a_column, code.sub(last, step), row)
-            new = code.sext(_not_zero(out, place, lanes), kind)
-            code.store(code.sub(code.shl(code.load(marks), kind([1] * lanes)), new), marks)
-        halves.append(code.load(marks))
-    order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
-    return code.shuffle_vector(*halves, ir.VectorType(INT, 2 * lanes)(order))
-
-
-def _not_zero(out: Emitter, place: ir.Value, count: int) -> ir.Value:
-    kind = ir.VectorType(FLOAT, count)
-    values = out.load(out.code.bitcast(place, kind.as_pointer()))
-    return out.code.fcmp_unordered("!=", values, kind(None))
-
-
-@contextmanager
-def _each_bit(code: ir.IRBuilder, marks: ir.Value) -> Iterator[ir.Value]:
-    bits = cgutils.alloca_once_value(code, marks)
-    test, body, done = (code.append_basic_block() for _ in range(3))
-    code.branch(test)
-    code.position_at_end(test)
-    left = code.load(bits)
-    code.cbranch(cgutils.is_null(code, left), done, body)
-    code.position_at_end(body)
-    code.store(code.and_(left, code.sub(left, INDEX(1))), bits)
-    yield code.cttz(left, cgutils.true_bit)
-    code.branch(test)
-    code.position_at_end(done)
+        code.ret_void()
 
 
 def _tanh_panel(out: Emitter, column: ir.Value, width: int) -> None:

@@ -24,6 +24,7 @@ from rllib_masked_trading.networks.fused.tiles import multiply
 ROWS = 96 if VECTORS.pairs else 48  # in a block. Pairs take half the room in the cache
 MIN_PAIRED = 16  # terms of a sum. Fewer would not repay their rounding to bfloat16
 _TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
+_DEPTH, _B, _KIND = map(Product._fields.index, ("depth", "b", "kind"))
 
 Run = tuple[int, int, int, int]  # see `_copy_runs`
 
@@ -61,6 +62,20 @@ def _transfer(
     multiply(target, then, 0)
     for i in range(len(zeroed)):
         zeroed[i] = 0
+
+
+@compiled(allocates=False)
+def _list_inputs(memory: np.ndarray, product: np.ndarray, terms: np.ndarray) -> None:
+    """Leave out of a first layer's `product` the inputs that have no weight."""
+    count, start, stride, width = 0, product[_B], product[_B + 1], product[1]
+    for i in range(len(terms)):
+        for j in range(width):
+            if memory[start + i * stride + j] != 0:
+                if count < i:
+                    copy(memory, start + i * stride, memory, start + count * stride, width)
+                terms[count], count = i, count + 1
+                break
+    product[_DEPTH], product[_KIND] = count, products.LISTED
 
 
 def _rounded(size: int, unit: int) -> int:
@@ -156,8 +171,8 @@ class Workspace:
         values = [self._activation(size) for size in sizes]
 
         def sparse(product: Product, reads_hidden: bool) -> Product:
-            depth = rows if product.depth == BLOCK else product.depth
-            skips = reads_hidden and not tanh and skips_zeros(VECTORS, product.columns, depth)
+            shape = (rows if size == BLOCK else size for size in product[:3])
+            skips = reads_hidden and not tanh and skips_zeros(VECTORS, *shape)
             return product._replace(kind=products.SPARSE) if skips else product
 
         activation = products.TANH if tanh else products.RELU
@@ -190,6 +205,10 @@ class Workspace:
             forward, pairing[0] = self._in_pairs(forward, copies, *spare)
             backward, pairing[1] = self._in_pairs(backward, copies, *spare)
 
+        terms = self._matrix(1, sizes[0]).start
+        if not VECTORS.pairs:
+            forward[0] = forward[0]._replace(d=terms)
+
         self._memory = memory = aligned_zeros(self._size + 2 * LINE, np.float32)
         self._acting = np.array(load), _table(pairing[0]), memory[:0]
         self._learning = np.array(load + turn), _table(pairing[0] + pairing[1]), memory[first:last]
@@ -200,10 +219,15 @@ class Workspace:
         inputs = self._view(values[0]._replace(start=values[0].start - 1))
         tables = np.array(forward), np.array(backward)
         self.passes = tuple(Passes(memory, *tables, inputs, self._view(values[-1])))
+        self._first, self._whole = tables[0][0], tables[0][0].copy()
+        self._terms = memory[terms:][: sizes[0]].view(np.int32)
 
     def load(self, weights: np.ndarray, learning: bool = False) -> tuple:
         """The passes, ready to compute with `weights`; if `learning`, from a gradient of 0."""
         _transfer(weights, self._memory, *(self._learning if learning else self._acting))
+        self._first[:] = self._whole
+        if learning and not VECTORS.pairs:
+            _list_inputs(self._memory, self._first, self._terms)
         return self.passes
 
     def store(self, gradient: np.ndarray) -> None:
