@@ -29,9 +29,13 @@ def case(sizes, tanh, rows, seed=0):
     tower.attach(weights, torch.full_like(weights, 9))
     x = torch.randn(rows, sizes[0], generator=generator)
     d_output = torch.randn(sizes[-1], rows, generator=generator)
-    leaf = weights.double().requires_grad_()
+    return tower, x, d_output, by_autograd(tower, x, d_output)
+
+
+def by_autograd(tower, x, d_output):
+    leaf = tower.initial().double().requires_grad_()
     output = tower.of(leaf, x.double())
-    return tower, x, d_output, (output.detach(), *torch.autograd.grad(output, leaf, d_output))
+    return output.detach(), *torch.autograd.grad(output, leaf, d_output)
 
 
 def passes(tower, x, d_output):
@@ -190,6 +194,40 @@ def test_each_cpus_tiles_are_right_even_on_one_without_its_vectors(
     tower, x, d_output, expected = case(sizes, tanh, 40)
     space = fused.Workspace(sizes, tanh, bfloat16=True)  # which none of these is faster at
     assert_close(through(space, portable(vectors), tower, x, d_output), expected)
+
+
+AVX2 = Vectors(8, (2, 1))
+
+
+@pytest.mark.parametrize("bias", [-3, 0, 3])  # leaves hardly any unit on, half, and nearly all
+def test_a_sparse_product_is_right_however_many_terms_are_zero(bias, monkeypatch):
+    monkeypatch.setattr(workspace, "VECTORS", AVX2)
+    for rows in (1, 31, 33, 48):
+        tower, x, d_output, _ = case(sizes := (9, 64, 64, 64, 5), False, rows)
+        for _, biases in tower.layers(tower.initial())[:-1]:
+            biases.add_(bias)
+        space = fused.Workspace(sizes, False)
+        got = through(space, portable(AVX2), tower, x, d_output)
+        assert_close(got, by_autograd(tower, x, d_output))
+
+
+@pytest.mark.parametrize("dropped", [[], [0], [8], [1, 2, 5, 7], range(9)])
+def test_an_input_with_no_weight_is_skipped_only_in_training(dropped, monkeypatch):
+    monkeypatch.setattr(workspace, "VECTORS", AVX2)
+    tower, x, d_output, _ = case(sizes := (9, 24, 5), False, 40)
+    space, multiply = fused.Workspace(sizes, False), portable(AVX2)
+    through(space, multiply, tower, x, d_output)  # which leaves all nine behind
+    first, _ = tower.layers(tower.initial())[0]
+    first[3, :-1] = 0  # one weight is enough to keep it
+    first[list(dropped)] = 0
+    assert_close(through(space, multiply, tower, x, d_output), by_autograd(tower, x, d_output))
+    assert products.Product(*space.passes[1][0]).depth == 9 - len(dropped)
+
+    x[7, 8] = torch.nan
+    assert np.isnan(through(space, multiply, tower, x, d_output)[1]).any()
+    acting = fused.Passes(*space.load(tower.initial().numpy()))
+    multiply(acting.memory, acting.forward, 40)
+    assert np.isnan(acting.outputs[:40, 0]).nonzero()[0].tolist() == [7]
 
 
 def in_bfloat16(tower, x, d_output):

@@ -42,13 +42,14 @@ class Emitter:
 
     @contextmanager
     def loop(self, stop: Any, step: int = 1, first: Any = ZERO) -> Iterator[ir.Value]:
+        """Never unrolled, since a tile's body is long and its loop is short."""
         with cgutils.for_range_slice(self.code, first, stop, INDEX(step)) as (index, _):
             yield index
             body = self.code.block
         module = self.code.module
         hint = module.add_metadata(["llvm.loop.unroll.disable"])
         own = ir.MDValue(module, [], str(len(module.metadata)))
-        own.operands = own, hint
+        own.operands = own, hint  # LLVM knows a loop's hints by a node that holds itself
         body.terminator.set_metadata("llvm.loop", own)
 
     def rows_from(self, row: ir.Value, count: int) -> list[ir.Value]:
@@ -65,14 +66,17 @@ class Emitter:
 
     def row(self, start: Any, stride: Any, row: Any, column: Any, width: int = 1) -> list[ir.Value]:
         """Pointers to `width` vectors, side by side."""
-        first = self.code.bitcast(self.at(start, stride, row, column), self.vector.as_pointer())
-        return [self.code.gep(first, [INDEX(i)]) for i in range(width)]
+        return self._vectors(self.at(start, stride, row, column), width)
 
     def tile(self, start: Any, stride: Any, rows: list, column: Any, width: int = 1) -> list[list]:
         """The `row` of each of `rows`, which are neighbours."""
         code, first = self.code, self.apart(self.at(start, stride, rows[0], column))
         places = (code.gep(first, [code.mul(stride, INDEX(i))]) for i in range(len(rows)))
-        return [[code.gep(code.bitcast(p, self.vector.as_pointer()), [INDEX(j)]) for j in range(width)] for p in places]
+        return [self._vectors(place, width) for place in places]
+
+    def _vectors(self, place: ir.Value, width: int) -> list[ir.Value]:
+        first = self.code.bitcast(place, self.vector.as_pointer())
+        return [self.code.gep(first, [INDEX(i)]) for i in range(width)]
 
     def load(self, place: ir.Value) -> ir.Value:
         return self.code.load(place, align=4)

@@ -5,7 +5,7 @@ van de Geijn 2008). A bias, an activation and its gradient are folded into the t
 stores. LLVM splits a vector that the CPU lacks, so the result is right on any of them.
 
 ReLU leaves about half of `A` at zero. A sparse product skips those terms, with a tile of one long
-row, and gets the same bits.
+row. A listed product skips the rows of `B` that the lasso has set to zero. Both get the same bits.
 """
 
 import math
@@ -36,7 +36,7 @@ from rllib_masked_trading.networks.fused.products import (
 
 _TANH_LIMIT, _TANH_TERMS = 9.0, 16  # beyond the limit, tanh is 1 in float32
 _SPARSE_PERCENT = 75  # of the terms. With more of them, the dense tiles are sooner
-_TALL = 8
+_TALL = 8  # rows in a tile one vector wide. More would not each have a register for their place
 _LOW = 2  # rows in the tile of a product that has no more, such as the gradient of a critic's head
 
 
@@ -122,11 +122,13 @@ def _each_term(out: Emitter, add: Callable[..., None]) -> None:
 
 @contextmanager
 def _tile(out: Emitter, rows: list[ir.Value], column: ir.Value, width: int) -> Iterator[Any]:
-    """Gives `add(k, step)`, to call in a loop over k."""
+    """Gives `add(k, step)`, to call in a loop over k. A third argument is the term's place in a row
+    of `A`, if that is not its k-th column."""
     code, p = out.code, out.product
     starts = (map(out.load, row) for row in out.tile(p.s, p.s_row, rows, column, width))
     sums = [[cgutils.alloca_once_value(code, value) for value in row] for row in starts]
-    lefts = [out.apart(code.bitcast(x, FLOAT.as_pointer())) for x, in out.tile(p.a, p.a_row, rows, ZERO)]
+    firsts = (row[0] for row in out.tile(p.a, p.a_row, rows, ZERO))
+    lefts = [out.apart(code.bitcast(first, FLOAT.as_pointer())) for first in firsts]
 
     def add(k: ir.Value, step: Callable[..., ir.Value], place: Any = None) -> None:
         place = code.mul(k, p.a_column) if place is None else place

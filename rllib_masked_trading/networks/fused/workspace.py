@@ -24,7 +24,7 @@ from rllib_masked_trading.networks.fused.tiles import multiply
 ROWS = 96 if VECTORS.pairs else 48  # in a block. Pairs take half the room in the cache
 MIN_PAIRED = 16  # terms of a sum. Fewer would not repay their rounding to bfloat16
 _TWO_ONES = np.int32(0x3F80_3F80).view(np.float32)  # as a pair of bfloat16
-_DEPTH, _B, _KIND = map(Product._fields.index, ("depth", "b", "kind"))
+_COLUMNS, _DEPTH, _B, _KIND = map(Product._fields.index, ("columns", "depth", "b", "kind"))
 
 Run = tuple[int, int, int, int]  # see `_copy_runs`
 
@@ -67,7 +67,7 @@ def _transfer(
 @compiled(allocates=False)
 def _list_inputs(memory: np.ndarray, product: np.ndarray, terms: np.ndarray) -> None:
     """Leave out of a first layer's `product` the inputs that have no weight."""
-    count, start, stride, width = 0, product[_B], product[_B + 1], product[1]
+    count, start, stride, width = 0, product[_B], product[_B + 1], product[_COLUMNS]
     for i in range(len(terms)):
         for j in range(width):
             if memory[start + i * stride + j] != 0:
@@ -226,6 +226,7 @@ class Workspace:
         """The passes, ready to compute with `weights`; if `learning`, from a gradient of 0."""
         _transfer(weights, self._memory, *(self._learning if learning else self._acting))
         self._first[:] = self._whole
+        # Not in a decision, where an input of NaN must show whatever its weight.
         if learning and not VECTORS.pairs:
             _list_inputs(self._memory, self._first, self._terms)
         return self.passes
