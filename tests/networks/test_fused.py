@@ -206,7 +206,7 @@ def test_a_sparse_product_is_right_however_many_terms_are_zero(bias, monkeypatch
         tower, x, d_output, _ = case(sizes := (9, 64, 64, 64, 5), False, rows)
         for _, biases in tower.layers(tower.initial())[:-1]:
             biases.add_(bias)
-        space = fused.Workspace(sizes, False)
+        space = fused.Workspace(sizes, False, 48)  # a deeper block's gradient is never sparse
         got = through(space, portable(AVX2), tower, x, d_output)
         assert_close(got, by_autograd(tower, x, d_output))
 

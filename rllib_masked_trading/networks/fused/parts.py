@@ -30,7 +30,7 @@ class Parts:
         self._split = Fused(sizes[0], tanh, weights, None).split
         self._spaces: dict[int, list[Workspace]] = {}
         self._seen, self._flat = b"", list[np.ndarray]()
-        self._loaded: set[int] = set()  # the threads whose workspaces hold `_flat`
+        self._loaded: set[int] = set()  # the threads whose workspaces can act with `_flat`
         self._spare = np.zeros(0, np.float32)
 
     def run(self, work: Callable[[tuple, np.ndarray], None], rows: int, times: int = 1) -> None:
@@ -78,7 +78,7 @@ class Parts:
         if learning or thread not in self._loaded:
             for space, weights in zip(self._spaces[thread], self._flat, strict=True):
                 space.load(weights, learning)
-            self._loaded.add(thread)
+            (self._loaded.discard if learning else self._loaded.add)(thread)
         return tuple(space.passes for space in self._spaces[thread])
 
 
