@@ -22,22 +22,39 @@ def compile_all(portable: bool = False) -> None:
 
     families = runs_on(host_features()) if portable else []
     for target in [family.environment() for family in families] or [{}]:
-        _train_each_kind(os.environ | target)
+        _run_each_kind(os.environ | target)
 
 
-def _train_each_kind(environment: dict[str, str]) -> None:
+def _run_each_kind(environment: dict[str, str]) -> None:
     """For a few steps, side by side."""
+
+    def run(arguments: list[str]) -> "subprocess.CompletedProcess[str]":
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-
-        def train(run: tuple[str, str]) -> "subprocess.CompletedProcess[str]":
-            command = [sys.executable, "-m", "rllib_masked_trading", "train", run[0]]
-            command += [f"--set=algorithm.name={run[1]}", "--set=run.steps=20000"]
-            command += [f"--out={folder}/{'-'.join(run)}"]
-            return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-        for done in pool.map(train, RUNS):
+        train = ["-m", "rllib_masked_trading", "train", "--set=run.steps=20000"]
+        trials = [
+            [*train, source, f"--set=algorithm.name={name}", f"--out={folder}/{source}-{name}"]
+            for source, name in RUNS
+        ]
+        exchange = ["-c", f"from {__name__} import compile_exchange; compile_exchange()"]
+        for done in pool.map(run, [*trials, exchange]):
             if done.returncode:
                 raise UserError(f"a trial run failed:\n{done.stderr}")
+
+
+def compile_exchange() -> None:
+    """What workers pass gradients with. A trial run of theirs would have to start Ray."""
+    import numpy as np
+
+    from rllib_masked_trading.learning.peers import Peers
+    from rllib_masked_trading.plugin.distributed import rings
+
+    pair = Peers()
+    pair.count = 2
+    pair.average(np.zeros(1, np.float32), 1)
+    rings.move(*np.zeros((2, rings.CAPACITY), np.uint8), *np.zeros((2, 0), np.uint8))
 
 
 def compile_ahead(source: str, *assignments: str) -> None:
