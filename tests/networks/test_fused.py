@@ -220,7 +220,8 @@ def test_an_input_with_no_weight_is_skipped_only_in_training(dropped, monkeypatc
     first, _ = tower.layers(tower.initial())[0]
     first[3, :-1] = 0  # one weight is enough to keep it
     first[list(dropped)] = 0
-    assert_close(through(space, multiply, tower, x, d_output), by_autograd(tower, x, d_output))
+    got = through(space, multiply, tower, x, d_output)
+    assert_close(got, by_autograd(tower, x, d_output))
     assert products.Product(*space.passes[1][0]).depth == 9 - len(dropped)
 
     x[7, 8] = torch.nan
@@ -228,6 +229,7 @@ def test_an_input_with_no_weight_is_skipped_only_in_training(dropped, monkeypatc
     acting = fused.Passes(*space.load(tower.initial().numpy()))
     multiply(acting.memory, acting.forward, 40)
     assert np.isnan(acting.outputs[:40, 0]).nonzero()[0].tolist() == [7]
+    assert np.array_equal(acting.outputs[8:40, :5], got[0].T[8:])  # to the bit
 
 
 def in_bfloat16(tower, x, d_output):

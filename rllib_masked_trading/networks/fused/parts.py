@@ -78,7 +78,9 @@ class Parts:
         if learning or thread not in self._loaded:
             for space, weights in zip(self._spaces[thread], self._flat, strict=True):
                 space.load(weights, learning)
-            (self._loaded.discard if learning else self._loaded.add)(thread)
+            self._loaded.add(thread)
+        if learning:  # which may have left inputs out
+            self._loaded.remove(thread)
         return tuple(space.passes for space in self._spaces[thread])
 
 
