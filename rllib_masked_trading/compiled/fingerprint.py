@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping, Set
+from functools import cache, lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -21,11 +22,7 @@ LIBRARIES = {"numba", "numpy", "llvmlite", "scipy", *sys.stdlib_module_names}
 def fingerprint(*roots: Any) -> str:
     """Comments, annotations, line numbers and paths do not count."""
     digest, waiting, seen = hashlib.sha256(), list(roots), dict[int, tuple[int, Any]]()
-    overloads: dict[int, list[Any]] = {}
-    for function, kind in builtin_registry.globals:
-        for template in getattr(kind, "templates", ()):
-            if hasattr(template, "_overload_func"):
-                overloads.setdefault(id(function), []).append(template._overload_func)
+    overloads = _overloads(len(builtin_registry.globals))
     while waiting:
         thing = waiting.pop()
         if callable(thing) and id(thing) in seen:
@@ -41,6 +38,23 @@ def fingerprint(*roots: Any) -> str:
     return digest.hexdigest()[:16]
 
 
+@lru_cache(1)
+def _overloads(count: int) -> dict[int, list[Any]]:
+    """By the id of the function that they stand for, among the first `count` that Numba knows."""
+    overloads: dict[int, list[Any]] = {}
+    for function, kind in builtin_registry.globals[:count]:
+        for template in getattr(kind, "templates", ()):
+            if hasattr(template, "_overload_func"):
+                overloads.setdefault(id(function), []).append(template._overload_func)
+    return overloads
+
+
+@cache
+def _of_code(code: CodeType) -> str:
+    """Code never changes, unlike what it names, and is most of what a fingerprint reads."""
+    return fingerprint(code.co_code, " ".join(code.co_names), code.co_consts)
+
+
 def _describe(thing: Any) -> tuple[str, list[Any]]:
     """What it says of itself, and the things that it is made of."""
     if isinstance(thing, np.ndarray):
@@ -52,7 +66,7 @@ def _describe(thing: Any) -> tuple[str, list[Any]]:
     if isinstance(thing, Set):
         return str(sorted(map(repr, thing))), []
     if isinstance(thing, CodeType):
-        return thing.co_code.hex(), [thing.co_names, thing.co_consts]
+        return _of_code(thing), []
     if isinstance(thing, ModuleType):
         return thing.__name__, []
     if not callable(thing):
@@ -84,9 +98,10 @@ def _named(function: FunctionType, cells: list[Any]) -> Iterator[Any]:
             found += [vars(thing)[name] for name in names if name in vars(thing)]
 
 
-def names_in(code: CodeType) -> list[str]:
+@cache
+def names_in(code: CodeType) -> tuple[str, ...]:
     """Of the globals and the attributes that it uses."""
-    return sorted({name for each in codes_in(code) for name in each.co_names})
+    return tuple(sorted({name for each in codes_in(code) for name in each.co_names}))
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

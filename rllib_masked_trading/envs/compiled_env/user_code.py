@@ -51,7 +51,7 @@ class UserCode:
                 space[name] = self._value(value, names)
         return copy
 
-    def _value(self, value: Any, names: list[str], within: tuple[int, ...] = ()) -> Any:
+    def _value(self, value: Any, names: tuple[str, ...], within: tuple[int, ...] = ()) -> Any:
         is_plain = isinstance(value, FunctionType) and self._is_users(value)
         if is_plain or isinstance(value, Dispatcher):
             return self.copy(value)

@@ -73,16 +73,24 @@ def pair_rows(out: Emitter) -> None:
 def narrow(out: Emitter) -> None:
     """A `PAIRED` product with no finish, of at most half a vector's columns, as a head has. Each
     column takes two lanes, and so two pairs at a step."""
+    code, tall = out.code, 2 * TILE_ROWS  # fewer sums would wait for each other
+    whole = code.sub(out.product.rows, code.urem(out.product.rows, INDEX(tall)))
+    _narrow_tiles(out, tall, ZERO, whole)
+    _narrow_tiles(out, TILE_ROWS, whole, out.product.rows)
+
+
+def _narrow_tiles(out: Emitter, height: int, top: ir.Value, bottom: ir.Value) -> None:
     code, p, lanes = out.code, out.product, out.lanes
     order, zero = ir.VectorType(INT, lanes), out.constant(0)
-    with out.loop(p.rows, TILE_ROWS) as first:
-        rows = out.rows_from(first, TILE_ROWS)
+    with out.loop(bottom, height, top) as first:
+        rows = out.rows_from(first, height)
+        lefts = [out.apart(out.at(p.a, p.a_row, row, ZERO)) for row in rows]
         sums = [cgutils.alloca_once_value(code, zero) for _ in rows]
         with out.loop(half(out, p.depth), 2) as k:
             two = (out.load(*out.row(p.b, p.b_row, i, ZERO)) for i in out.rows_from(k, 2))
             b = code.shuffle_vector(*two, order([i // 2 + i % 2 * lanes for i in range(lanes)]))
-            for row, total in zip(rows, sums, strict=True):
-                a = out.load(code.bitcast(out.at(p.a, p.a_row, row, k), INDEX.as_pointer()))
+            for left, total in zip(lefts, sums, strict=True):
+                a = out.load(code.bitcast(code.gep(left, [k]), INDEX.as_pointer()))
                 code.store(dot(out, spread(code, a, lanes // 2), b, code.load(total)), total)
         for row, total in zip(rows, sums, strict=True):
             result = out.load(*out.row(p.s, p.s_row, row, ZERO))

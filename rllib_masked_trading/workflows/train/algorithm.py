@@ -43,7 +43,7 @@ def _config(task: Task, seed: int) -> "ArrayConfig":
     config = CONFIGS[algorithm.name]()
     task.configure(config)
     # A market's steps are so quick that even two workers would wait a tenth of their time.
-    stride = run.stride if experiment.env else max(run.stride, 8 * run.workers)
+    stride = run.stride if experiment.env else max(run.stride, 16 * run.workers)
 
     def gpus(share: float, remote: int) -> float:
         """The members take turns in the driver, so they reserve its share of a GPU together."""
