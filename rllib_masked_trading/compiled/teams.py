@@ -11,8 +11,8 @@ anything. On a GPU it is a block, with no more threads than items. All of them r
         summary[0] = total
     wait(items)  # now all can read it
 
-`added`, `anyone`, `leads` and `wait` are barriers. Every thread must reach each one, and there must
-be one between a thread's write and any other thread's use of that value.
+`added`, `anyone`, `least`, `leads` and `wait` are barriers. Every thread must reach each one, and
+there must be one between a thread's write and any other thread's use of that value.
 """
 
 import threading
@@ -47,8 +47,8 @@ def _compiled_cuda() -> Callable[[], Any]:
     return lambda: cuda
 
 
-@inlined
-def _place(items: int) -> tuple[int, int]:
+@replaced_on_cpu(lambda items: (0, 1))
+def seat(items: int) -> tuple[int, int]:
     """This thread's number, and how many there are."""
     if items == 1:  # the rest of its block then works on others
         return 0, 1
@@ -63,13 +63,13 @@ def mine(items: int) -> range:
 @replaced_on_cpu(lambda items, count: range(count))
 def part(items: int, count: int) -> range:
     """This thread's part of `range(count)`, for a loop over something other than the items."""
-    rank, size = _place(items)
+    rank, size = seat(items)
     return range(rank, count, size)
 
 
 @replaced_on_cpu(lambda items: None)
 def wait(items: int) -> None:
-    if _place(items)[1] > 1:
+    if seat(items)[1] > 1:
         _cuda().syncthreads()
 
 
@@ -77,21 +77,33 @@ def wait(items: int) -> None:
 def leads(items: int) -> bool:
     """True in one thread. What it then calls must use nothing of this module."""
     wait(items)
-    return _place(items)[0] == 0
+    return seat(items)[0] == 0
 
 
 @replaced_on_cpu(lambda items, value, start=0.0: value)
 def added(items: int, value: float, start: float = 0.0) -> float:
     """`start`, and all that each thread added to it to reach its `value`. All get the same."""
-    rank, size = _place(items)
+    return _joined(items, value - start if seat(items)[0] else value, False)
+
+
+@replaced_on_cpu(lambda items, value: value)
+def least(items: int, value: int) -> int:
+    return int(_joined(items, 1.0 * value, True))
+
+
+@inlined
+def _joined(items: int, value: float, lowest: bool) -> float:
+    """The sum of the threads' values, or the `lowest` of them."""
+    rank, size = seat(items)
     if size == 1:
         return value
     board, gap = _cuda().shared.array(0, float64), 1
-    board[rank] = value - start if rank else value
+    board[rank] = value
     while gap < size:  # in pairs, then pairs of pairs
         _cuda().syncthreads()
         if rank & (2 * gap - 1) == 0 and rank + gap < size:
-            board[rank] += board[rank + gap]
+            own, other = board[rank], board[rank + gap]
+            board[rank] = min(own, other) if lowest else own + other
         gap *= 2
     _cuda().syncthreads()
     total = board[0]

@@ -63,7 +63,8 @@ class Book(NamedTuple):
     blocked: np.ndarray  # [K, A]: those, and the limits as they stood at its turn
     turns: np.ndarray  # [K]: the names, in the order of their ranks
     claims: np.ndarray  # CLAIM [K]
-    total: np.ndarray  # TOTAL [1]
+    tried: np.ndarray  # CLAIM [K]: for each thread, what it is trying in place of a name's claim
+    total: np.ndarray  # TOTAL [1 + K]: of the claims, and then for each thread with what it tries
     groups: np.ndarray  # [G, 2]
     past: np.ndarray  # [slots, 2]: see `covariance`
     moments: np.ndarray  # [width, 2]: the names' sum of each feature, and of its square

@@ -42,6 +42,12 @@ def futures(together=True):
     )
 
 
+def neutral():
+    """Its names often have to wait for a hedge."""
+    bars = random_panel(np.random.default_rng(1), 7, 100)
+    return _book(bars, account={"positions": [-0.1, 0, 0.1]}, book={"max_net": 0.12})
+
+
 def reckless():
     """Often called for margin or ruined. Its learner has a guide."""
     rng = np.random.default_rng(5)

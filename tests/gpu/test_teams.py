@@ -8,7 +8,7 @@ from rllib_masked_trading.envs.source import Step
 from rllib_masked_trading.market.arrays import Book
 from rllib_masked_trading.market.sim import step
 from rllib_masked_trading.market.sim.cpu import Books
-from tests.gpu.books import BOOKS
+from tests.gpu.books import BOOKS, futures, neutral, shares
 from tests.gpu.races import Team
 
 
@@ -40,6 +40,28 @@ def play(market, threads, steps, seed=0):
 @pytest.mark.parametrize("kind", ["books under limits", "books of futures", "books in distress"])
 def test_a_team_steps_a_book_with_no_race_and_as_the_cpu_does(kind):
     assert sum(book.fills["order_quantity"].any() for book in play(BOOKS[kind](), 2, 25)) > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("make", [shares, futures, neutral, BOOKS["books with no limits"]])
+def test_a_team_takes_turns_with_no_race_and_as_one_thread_does(make, threads):
+    market, rng = make(), np.random.default_rng(0)
+    team, cpu = Team(min(threads, market.names)), Books(market, 1, np.random.SeedSequence(0))
+    cpu.reset(out := market.new_step(market.names))
+    actions, narrowed = np.zeros(market.names, int), 0
+    for t in range(30):
+        wishes, greedy = rng.random(out.mask.shape), t % 2 == 0
+        arrays = [array.copy() for array in (*cpu.state, actions, out.mask)]
+        *watched, chosen, mask = map(team.watch, (*Book._fields, "actions", "mask"), arrays)
+        team.run(step.choose, market.arguments(watched), 0, wishes, greedy, chosen, mask)
+        cpu.choose(wishes, greedy, actions, out.mask)
+        assert (chosen.array == actions).all() and (mask.array == out.mask).all()
+        for name in ("episode", "targets", "turns", "blocked"):
+            assert (arrays[Book._fields.index(name)] == getattr(cpu.state, name)).all(), name
+        narrowed += (cpu.state.blocked != cpu.state.own).any()
+        cpu.advance(actions, out.mask, out)
+    assert (narrowed > 5) == market.universe.limits["has_limits"][0]
 
 
 def test_the_watch_sees_a_race_and_a_barrier_that_one_thread_skips():

@@ -15,7 +15,6 @@ import rllib_masked_trading.envs.compiled_env.cuda  # noqa: F401  (it declares `
 from rllib_masked_trading.envs.compiled_env.definition import Definition
 from rllib_masked_trading.envs.compiled_env.source import CompiledEnvs
 from rllib_masked_trading.envs.cuda import kernel_of
-from rllib_masked_trading.market.sim import cuda as books
 from rllib_masked_trading.market.sim import step
 from tests.envs.compiled_env.couriers import Courier
 from tests.gpu.books import shares
@@ -78,10 +77,10 @@ def test_the_simulator_compiles_for_an_h100(make, h100):
     calls = [(step.locate, actions), (step.advance, actions, out)]
     if market.universe:
         calls = [(step.choose, np.zeros((2, 3)), True, actions, out.mask)]
-        calls += [(books.choose_at_once, *calls[0][1:]), (step.advance, actions, out)]
+        calls += [(step.advance, actions, out)]
     for function, *own in calls:
         ptx, _ = compile_for(function, arguments, *own)
-        assert ("bar.sync" in ptx) == (function is step.advance and bool(market.universe))
+        assert ("bar.sync" in ptx) == bool(market.universe)
     assert "div.rn.f64" in ptx  # money stays in double precision
 
 

@@ -176,7 +176,7 @@ def _take_turns(
             book.targets[k] = level_of(book, k, joint_mask.best(preference[k], book.own[k])).value
             book.claims[k].rank, book.claims[k].lot = 0.0, lot(bar.close, bar.time)
         joint_mask.sort_turns(book)
-        plan.reserve(book, market, room)
+        plan.reserve(book, room)
         if breaches(room):
             for k in range(len(book.rows)):
                 if book.claims[k].grows:

@@ -19,6 +19,8 @@ from rllib_masked_trading.market.kernel.records import Total
 
 SHRINKAGE = 0.05  # so that no hedge looks perfect, as some must with more names than returns
 
+Amounts = tuple[float, float]  # of a name, in the first part and in the second
+
 
 @inlined
 def clear_variance(total: Total, past: np.ndarray) -> None:
@@ -41,16 +43,30 @@ def count_variance(
     out."""
     if amount == 0 or returns[row].count == 0:
         return
-    scale, same, other = times * amount / math.sqrt(returns[row].count), 0.0, 0.0
+    own, none = (amount * (1 - part), amount * part), (0.0, 0.0)
+    was, now = (none, own) if times > 0 else (own, none)
+    shift_variance(total, past, returns, row, was, now)
+    scale = times * amount / math.sqrt(returns[row].count)
     for earlier in range(row - returns[row].count + 1, row + 1):
-        gain, slot = scale * returns[earlier].value, returns[earlier].slot
-        same += gain * (2 * past[slot, part] + gain)
-        other += gain * past[slot, 1 - part]
-        past[slot, part] += gain
-    added = (1 - SHRINKAGE) * same + SHRINKAGE * times * amount * amount * returns[row].variance
-    total.variance_first += added * (1 - part)
-    total.variance_second += added * part
-    total.covariance += (1 - SHRINKAGE) * other
+        past[returns[earlier].slot, part] += scale * returns[earlier].value
+
+
+@inlined
+def shift_variance(
+    total: Total, past: np.ndarray, returns: np.ndarray, row: int, was: Amounts, now: Amounts
+) -> None:
+    """Make `total` what it would be with other amounts of that name. `past` stays as it is."""
+    count, with_first, with_second = returns[row].count, 0.0, 0.0
+    for earlier in range(row - count + 1, row + 1):
+        with_first += returns[earlier].value * past[returns[earlier].slot, 0]
+        with_second += returns[earlier].value * past[returns[earlier].slot, 1]
+    first, second, own = now[0] - was[0], now[1] - was[1], returns[row].variance
+    shrunk = (1 - SHRINKAGE) / math.sqrt(max(count, 1))
+    with_first, with_second = shrunk * with_first, shrunk * with_second
+    total.variance_first += first * (2 * with_first + own * (first + 2 * SHRINKAGE * was[0]))
+    total.variance_second += second * (2 * with_second + own * (second + 2 * SHRINKAGE * was[1]))
+    total.covariance += first * with_second + second * with_first
+    total.covariance += (1 - SHRINKAGE) * own * first * second
 
 
 @inlined

@@ -12,6 +12,7 @@ from rllib_masked_trading.market.kernel.covariance import (
     clear_variance,
     count_variance,
     covariance_with,
+    shift_variance,
     variance_of,
 )
 from rllib_masked_trading.market.kernel.ledger import (
@@ -117,6 +118,16 @@ def clear(room: Room, equity: float) -> None:
 @inlined
 def count(room: Room, claim: Claim, times: int) -> None:
     """Add a claim to the tally, or with `times` -1 take it out."""
+    _add(room, claim, times)
+    room.groups[claim.group, 0] += times * abs(claim.value)
+    room.groups[claim.group, 1] += times * abs(claim.level)
+    if limits_risk(room):  # one of the two is 0
+        amount, part = claim.value + claim.level, int(claim.level != 0)
+        count_variance(room.total[0], room.past, room.returns, claim.row, amount, part, times)
+
+
+@inlined
+def _add(room: Room, claim: Claim, times: int) -> None:
     total, value, level = room.total[0], abs(claim.value), abs(claim.level)
     total.cost += times * claim.cost
     total.gross_value += times * value
@@ -133,11 +144,6 @@ def count(room: Room, claim: Claim, times: int) -> None:
     total.oversized += times * (level > room.limits[0].max_position + ROUNDING)
     total.names += times * (value + level > 0)
     total.growing += times * claim.grows
-    room.groups[claim.group, 0] += times * value
-    room.groups[claim.group, 1] += times * level
-    if limits_risk(room):  # one of the two is 0
-        amount, part = claim.value + claim.level, int(claim.level != 0)
-        count_variance(total, room.past, room.returns, claim.row, amount, part, times)
 
 
 @inlined
@@ -153,10 +159,28 @@ def book_variance(total: Total) -> float:
 @inlined
 def breaches(room: Room) -> int:
     """The limits, as bits of `RULES`, that forbid these claims. None binds unless a name grows."""
-    total, limits = room.total[0], room.limits[0]
+    return _breaches(room, 0, room.claims[0]) if room.total[0].growing else 0
+
+
+@inlined
+def breaches_with(room: Room, k: int, instead: Claim, spare: np.ndarray) -> int:
+    """The same, were name `k` to claim something else. It writes only `spare`, a TOTAL [1]."""
+    spare[0], claim = room.total[0], room.claims[k]
+    limits, caps, claims, _, groups, sessions, returns, past = room
+    trial = Room(limits, caps, claims, spare, groups, sessions, returns, past)
+    _add(trial, claim, -1)
+    _add(trial, instead, 1)
+    if limits_risk(room):
+        was, now = (claim.value, claim.level), (instead.value, instead.level)
+        shift_variance(spare[0], past, returns, claim.row, was, now)
+    return _breaches(trial, k, instead) if spare[0].growing else 0
+
+
+@inlined
+def _breaches(room: Room, k: int, instead: Claim) -> int:
+    """The total has that claim in place of name `k`'s, which the claims and the groups have not."""
+    total, limits, claim = room.total[0], room.limits[0], room.claims[k]
     equity = total.equity - total.cost
-    if total.growing == 0:
-        return 0
     if equity <= 0:
         return blocking.AFFORDABILITY
     gross, net = total.gross_value / equity + total.gross_level, net_of(total)
@@ -170,12 +194,13 @@ def breaches(room: Room) -> int:
         bits |= blocking.VOLATILITY * (book_variance(total) > limits.max_variance * (1 + ROUNDING))
     cap = (limits.max_position + ROUNDING) * equity
     if total.largest > cap:  # it may be that of a claim that has been taken out
-        total.largest = 0.0
-        for k in range(len(room.claims)):
-            total.largest = max(total.largest, abs(room.claims[k].value))
+        total.largest = abs(instead.value)
+        for other in range(len(room.claims)):
+            total.largest = max(total.largest, abs(room.claims[other].value) * (other != k))
     bits |= blocking.POSITION * (total.largest > cap or total.oversized > 0)
+    more = (abs(instead.value) - abs(claim.value)) / equity + abs(instead.level) - abs(claim.level)
     for group in range(1, len(room.caps)):
-        bits |= blocking.GROUP * _group_is_over(room, group, equity)
+        bits |= blocking.GROUP * _group_is_over(room, group, equity, more * (group == claim.group))
     return bits
 
 
@@ -279,11 +304,13 @@ def _adds_to(room: Room, claim: Claim, held: float) -> int:
         bits |= (
             blocking.GROSS
             | blocking.MARGIN
-            | blocking.GROUP * _group_is_over(room, claim.group, equity)
+            | blocking.GROUP * _group_is_over(room, claim.group, equity, 0.0)
         )
     return bits
 
 
 @inlined
-def _group_is_over(room: Room, group: int, equity: float) -> bool:
-    return room.groups[group, 0] > (room.caps[group] + ROUNDING - room.groups[group, 1]) * equity
+def _group_is_over(room: Room, group: int, equity: float, more: float) -> bool:
+    """With so much `more` weight."""
+    left = room.caps[group] + ROUNDING - room.groups[group, 1] - more
+    return room.groups[group, 0] > left * equity

@@ -1,7 +1,6 @@
 """The same step as in `cpu.py`, on a GPU.
 
-An account has a thread, and a book has a team with a thread for each name. Under limits its names
-choose in turn, so that part is a kernel of its own with one thread for each book.
+An account has a thread, and a book has a team with a thread for each name.
 """
 
 from typing import Any
@@ -10,13 +9,12 @@ import numpy as np
 from numba import cuda
 
 from rllib_masked_trading.compiled import inlined
-from rllib_masked_trading.compiled.teams import mine
 from rllib_masked_trading.envs.cuda import CudaSource
 from rllib_masked_trading.envs.source import Step, Windows
 from rllib_masked_trading.market.arrays import Book
 from rllib_masked_trading.market.market import Market
-from rllib_masked_trading.market.sim import joint_mask, saved_state, step, timeline
-from rllib_masked_trading.market.sim.own_mask import write_legal, write_own
+from rllib_masked_trading.market.sim import saved_state, step, timeline
+from rllib_masked_trading.market.sim.own_mask import write_own
 from rllib_masked_trading.market.sim.timeline import book_at, unpack
 
 
@@ -25,22 +23,6 @@ def _resume(arguments: tuple, i: int) -> None:
     market, universe, books = unpack(arguments)
     timeline.resume(book_at(books, i), market, universe)
     write_own(book_at(books, i), market, universe)
-
-
-@inlined
-def choose_at_once(
-    arguments: tuple,
-    i: int,
-    preference: np.ndarray,
-    greedy: bool,
-    actions: np.ndarray,
-    mask: np.ndarray,
-) -> None:
-    _, universe, books = unpack(arguments)
-    book, first = book_at(books, i), i * books.rows.shape[1]
-    for k in mine(len(book.rows)):
-        joint_mask.choose_alone(book, universe, k, preference[first:], greedy, actions[first:])
-        write_legal(book.blocked, k, mask, first + k)
 
 
 class CudaBooks(CudaSource):
@@ -56,10 +38,7 @@ class CudaBooks(CudaSource):
     def choose(
         self, preference: np.ndarray, greedy: bool, actions: np.ndarray, mask: np.ndarray
     ) -> None:
-        if self.market.book_arrays().limits["has_limits"][0]:
-            self._launch(step.choose, preference, greedy, actions, mask)
-        else:
-            self._launch(choose_at_once, preference, greedy, actions, mask, items=self.names)
+        self._launch(step.choose, preference, greedy, actions, mask, items=self.names)
 
     def advance(self, actions: np.ndarray, mask: np.ndarray, out: Step) -> None:
         self._launch(step.advance, actions, out, items=self.names)

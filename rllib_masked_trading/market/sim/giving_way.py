@@ -109,7 +109,7 @@ def _give_way_to_volatility(
         weight = book.accounts[k].quantity * book.bars[k].close / total.equity
         count_variance(total, room.past, room.returns, book.claims[k].row, weight, 0, 1)
     most = max(total.variance_first, limits.max_variance) * (1 + book.terms[0].limit_tolerance) ** 2
-    reserve(book, market, room)
+    reserve(book, room)
     for place in range(len(book.turns) - 1, -1, -1):
         k, before, net = book.turns[place], book_variance(total), net_of(total)
         paid = paid_of(total)

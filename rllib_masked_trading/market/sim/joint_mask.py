@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined, shared
+from rllib_masked_trading.compiled.teams import anyone, leads, least, mine, part, seat, wait
 from rllib_masked_trading.market.arrays import Book, MarketArrays, Universe
 from rllib_masked_trading.market.rules import blocking
 from rllib_masked_trading.market.rules.limits import (
@@ -17,7 +18,6 @@ from rllib_masked_trading.market.sim.plan import (
     flat_action,
     narrow,
     plan_exits,
-    reserve,
     take,
 )
 from rllib_masked_trading.market.sim.timeline import (
@@ -50,14 +50,16 @@ def choose(
         rank(book, market, preference, greedy)
         line_up(book, market, room)
         take_turns(book, market, room, preference, FREED_BY_OTHERS if greedy else 0, actions)
-        give_way(book, market, room, actions, as_drawn)
+        if leads(len(book.turns)):
+            give_way(book, market, room, actions, as_drawn)
+        wait(len(book.turns))
         return
-    for k in range(names_in(book, universe)):
-        choose_alone(book, universe, k, preference, greedy, actions)
+    for k in mine(names_in(book, universe)):
+        _choose_alone(book, universe, k, preference, greedy, actions)
 
 
 @inlined
-def choose_alone(
+def _choose_alone(
     book: Book,
     universe: Universe | None,
     k: int,
@@ -97,28 +99,34 @@ def take_turns(
 
     One whose first choice is blocked only by limits in `patience` lets later names go first, and
     tries again when the plan has changed. It makes do once all that are left are waiting.
+
+    Each thread of a team tries one of the next names, as if those before it left the plan as it
+    is. That is so up to the first that changes it, and the rest try again.
     """
-    left = names = len(book.turns)
-    for k in range(names):
+    names = len(book.turns)
+    thread, threads = seat(names)
+    for k in mine(names):
         actions[k] = -1
     position, waiting, makes_do = 0, False, False
-    while left:
+    while position < names or (waiting and not makes_do):
         if position == names:
             position, makes_do = 0, True
-        k = book.turns[position]
-        position += 1
-        if actions[k] >= 0:
-            continue
-        level = planned = book.targets[k]
-        narrow(book, market, room, k)
-        against = book.blocked[k, best(preference[k], book.own[k])] if patience else 0
-        if against and not (against & ~patience or makes_do):
-            waiting = True
-        else:
-            actions[k], left = best(preference[k], book.blocked[k]), left - 1
-            level = level_of(book, k, actions[k]).value
-        take(book, room, k, level)
-        if waiting and level != planned:
+        wait(names)
+        turn, action, waits, changes = position + thread, -1, False, False
+        k = book.turns[min(turn, names - 1)]
+        if turn < names and actions[k] < 0:
+            narrow(book, market, room, k)
+            against = book.blocked[k, best(preference[k], book.own[k])] if patience else 0
+            waits = against != 0 and not (against & ~patience != 0 or makes_do)
+            action = -1 if waits else best(preference[k], book.blocked[k])
+            changes = not waits and level_of(book, k, action).value != book.targets[k]
+        first = least(names, turn if changes else names)
+        if action >= 0 and turn <= first:
+            actions[k] = action
+            take(book, room, k, level_of(book, k, action).value)
+        waiting |= patience != 0 and anyone(names, waits and turn < first)
+        position = min(first + 1, position + threads, names)
+        if waiting and first < names:
             position, waiting, makes_do = 0, False, False
 
 
@@ -126,7 +134,7 @@ def take_turns(
 def rank(book: Book, market: MarketArrays, preference: np.ndarray, greedy: bool) -> None:
     if greedy:
         _rank_by_strength(book, market, preference)
-    else:
+    elif leads(len(book.turns)):
         rank_at_random(book)
 
 
@@ -144,7 +152,7 @@ def rank_at_random(book: Book) -> None:
 def _rank_by_strength(book: Book, market: MarketArrays, preference: np.ndarray) -> None:
     """By how much each prefers a position to none."""
     flat = flat_action(market.levels)
-    for k in range(len(book.accounts)):
+    for k in mine(len(book.accounts)):
         strongest = -math.inf
         for action in range(len(market.levels)):
             if action != flat and not book.own[k, action]:
@@ -155,28 +163,34 @@ def _rank_by_strength(book: Book, market: MarketArrays, preference: np.ndarray) 
 
 @inlined
 def sort_turns(book: Book) -> None:
-    """Shell's sort, which needs no memory and so runs on a GPU too."""
-    turns, claims, gap = book.turns, book.claims, 1
-    for k in range(len(turns)):
-        turns[k] = k
-    while 3 * gap < len(turns):
+    """Shell's sort, which needs no memory, and whose chains a team can share out."""
+    names, gap = len(book.turns), 1
+    for k in mine(names):
+        book.turns[k] = k
+    while 3 * gap < names:
         gap = 3 * gap + 1
     while gap:
-        for end in range(gap, len(turns)):
-            k, place = turns[end], end
-            while place >= gap:
-                mine, other = claims[k], claims[turns[place - gap]]
-                if mine.rank < other.rank or (mine.rank == other.rank and mine.lot <= other.lot):
-                    break
-                turns[place] = turns[place - gap]
-                place -= gap
-            turns[place] = k
+        wait(names)
+        for first in part(names, gap):
+            for end in range(first + gap, names, gap):
+                _insert(book.turns, book.claims, end, gap)
         gap //= 3
+
+
+@inlined
+def _insert(turns: np.ndarray, claims: np.ndarray, place: int, gap: int) -> None:
+    k = turns[place]
+    while place >= gap:
+        own, other = claims[k], claims[turns[place - gap]]
+        if own.rank < other.rank or (own.rank == other.rank and own.lot <= other.lot):
+            break
+        turns[place] = turns[place - gap]
+        place -= gap
+    turns[place] = k
 
 
 @shared
 def line_up(book: Book, market: MarketArrays, room: Room) -> None:
     """Make ready for the turns, in the order of the names' ranks."""
     sort_turns(book)
-    plan_exits(book, market)
-    reserve(book, market, room)
+    plan_exits(book, market, room)

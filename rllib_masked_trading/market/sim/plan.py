@@ -8,11 +8,13 @@ stays so with it. Hence no mask is empty, and whatever is drawn is legal.
 import numpy as np
 
 from rllib_masked_trading.compiled import inlined, shared
+from rllib_masked_trading.compiled.teams import leads, mine, seat, wait
 from rllib_masked_trading.market.arrays import Book, MarketArrays
 from rllib_masked_trading.market.kernel.ledger import terms_of
+from rllib_masked_trading.market.kernel.records import Claim
 from rllib_masked_trading.market.rules.limits import (
     Room,
-    breaches,
+    breaches_with,
     claim_level,
     clear,
     count,
@@ -21,34 +23,49 @@ from rllib_masked_trading.market.sim.timeline import level_of
 
 
 @inlined
-def plan_exits(book: Book, market: MarketArrays) -> None:
+def plan_exits(book: Book, market: MarketArrays, room: Room) -> None:
     """The plan that a policy starts from. Nothing grows in it, so it is legal."""
-    flat = flat_action(market.levels)
-    for k in range(len(book.accounts)):
+    flat, names = flat_action(market.levels), len(book.accounts)
+    for k in mine(names):
         if not book.bars[k].absent:
             book.targets[k] = book.accounts[k].level if book.own[k, flat] else 0.0
+        _claim(book, room.claims[k], k, book.targets[k])
+    if leads(names):
+        _tally(book, room)
+    wait(names)
 
 
 @shared
-def reserve(book: Book, market: MarketArrays, room: Room) -> None:
-    """Tally the plan."""
+def reserve(book: Book, room: Room) -> None:
+    """Tally a plan that was written straight into `book.targets`."""
+    for k in range(len(book.accounts)):
+        _claim(book, room.claims[k], k, book.targets[k])
+    _tally(book, room)
+
+
+@inlined
+def _claim(book: Book, claim: Claim, k: int, level: float) -> None:
+    claim_level(claim, book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
+
+
+@inlined
+def _tally(book: Book, room: Room) -> None:
     clear(room, book.equity[1])
     for k in range(len(book.accounts) * room.limits[0].has_limits):
-        claim = room.claims[k]
-        claim_level(claim, book.accounts[k], book.bars[k], book.targets[k], terms_of(book.terms, k))
-        count(room, claim, 1)
+        count(room, room.claims[k], 1)
 
 
 @inlined
 def narrow(book: Book, market: MarketArrays, room: Room, k: int) -> None:
-    """Write what blocks each action of name `k`, were it to choose now. It tries them in the plan,
-    so the name must then `take` one, or the level that it had."""
+    """Write what blocks each action of name `k`, were it to choose now. The plan stays as it is,
+    so each thread of a team can do this for another name."""
     planned, tries = book.targets[k], room.limits[0].has_limits and not book.bars[k].absent
+    thread = seat(len(book.accounts))[0]
     for action in range(len(market.levels)):
         level, bits = level_of(book, k, action).value, book.own[k, action]
         if tries and level != planned and level != 0:
-            take(book, room, k, level)
-            bits |= breaches(room)
+            _claim(book, book.tried[thread], k, level)
+            bits |= breaches_with(room, k, book.tried[thread], book.total[1 + thread :])
         book.blocked[k, action] = bits
 
 
@@ -57,7 +74,7 @@ def take(book: Book, room: Room, k: int, level: float) -> None:
     if room.limits[0].has_limits and level != book.targets[k]:
         claim = room.claims[k]
         count(room, claim, -1)
-        claim_level(claim, book.accounts[k], book.bars[k], level, terms_of(book.terms, k))
+        _claim(book, claim, k, level)
         count(room, claim, 1)
     book.targets[k] = level
 

@@ -2,7 +2,7 @@
 
 The CPU's loop, the CUDA kernels and the fused rollout all call these. Those that take `arguments`
 are a `CompiledStep`'s. Each array in or out has a row for each name of each book. On a GPU,
-`advance` and `restart` are run by a team of threads (`compiled.teams`), and `choose` by one.
+a team of threads runs them (`compiled.teams`).
 """
 
 import math
@@ -54,7 +54,7 @@ def choose(
     first, stop = i * len(book.rows), (i + 1) * len(book.rows)
     wanted, chosen = preference[first:stop], actions[first:stop]
     joint_mask.choose(book, market, universe, wanted, greedy, chosen, True)
-    for k in range(len(book.rows)):
+    for k in mine(len(book.rows)):
         write_legal(book.blocked, k, mask, first + k)
 
 

@@ -49,8 +49,8 @@ def book_at(books: Book, index: int) -> Book:
     return Book(
         books.episode[i], books.accounts[i], books.rows[i], books.targets[i], books.fills[i],
         books.sessions[i], books.bars[i], books.lasts[i], books.equity[i], books.own[i],
-        books.blocked[i], books.turns[i], books.claims[i], books.total[i], books.groups[i],
-        books.past[i], books.moments[i], books.terms[i], books.levels[i],
+        books.blocked[i], books.turns[i], books.claims[i], books.tried[i], books.total[i],
+        books.groups[i], books.past[i], books.moments[i], books.terms[i], books.levels[i],
     )  # fmt: skip
 
 
