@@ -52,7 +52,7 @@ def _overloads(count: int) -> dict[int, list[Any]]:
 @cache
 def _of_code(code: CodeType) -> str:
     """Code never changes, unlike what it names, and is most of what a fingerprint reads."""
-    return fingerprint(code.co_code, " ".join(code.co_names), code.co_consts)
+    return fingerprint(code.co_code.hex(), " ".join(code.co_names), code.co_consts)
 
 
 def _describe(thing: Any) -> tuple[str, list[Any]]:
