@@ -147,7 +147,8 @@ class PolicyGradient:
 
         # A forced move has a ratio of 1 and no gradient, so it needs no pass through the network.
         forced, clip = self._forced, self._numbers[0]
-        sums = actor.differentiate(rows if forced is None else rows[~forced[rows]], loss)
+        free = rows if forced is None else rows.compress(~forced.take(rows))  # sooner than [ ]
+        sums = actor.differentiate(free, loss)
         if measure and clip and forced is not None:
             sums[0][0] -= self._steps[rows, _ADVANTAGE] @ forced[rows]
         return self._means(sums, len(rows)) if measure else {}
