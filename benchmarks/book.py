@@ -83,7 +83,7 @@ def cost():
             name: stepping(stack.enter_context(closing(Training(MarketTask.load(one)))), names)
             for name, (one, names) in sides.items()
         }
-        measured = rates(runs)
+        measured = rates(runs, 20)
     rows = ((k, f"{v:,.0f}", f"{measured['accounts'] / v:.2f}×") for k, v in measured.items())
     table(("", "name-steps a second", "cost"), rows)
 
