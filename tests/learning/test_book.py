@@ -90,10 +90,7 @@ def test_a_rollout_in_one_compiled_call_equals_one_made_step_by_step(monkeypatch
         patch.setattr(passes, "MIN_WORK", 1)
         got = rollouts()
     monkeypatch.setattr(Books, "compiled_step", lambda self: None)
-    for mine, expected in zip(got, rollouts(), strict=True):
-        # The compiled exp is not torch's, so they can differ in float32's last place.
-        np.testing.assert_allclose(mine.pop("log_p"), expected.pop("log_p"), 0, 1e-6)
-        np.testing.assert_equal(mine, expected)
+    np.testing.assert_equal(got, rollouts())
 
 
 def test_the_names_rewards_sum_to_the_books_log_return():

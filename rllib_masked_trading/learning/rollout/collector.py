@@ -116,7 +116,9 @@ class Collector:
             columns[name][0] = columns[name][-1]
         actor.prepare(self.length, self._width, epsilon)
         if self._fused and (tower := fused_of(actor.tower)):
-            self._fused.play(tower, columns, actor.noise.numpy(), actor.at_random.numpy())
+            scores = self._fused.play(tower, columns, actor.noise.numpy(), actor.at_random.numpy())
+            if self.source.joint and not self.network.is_q:
+                self._write_log_p(torch.from_numpy(scores))
         else:
             self._play(greedy=epsilon is None)
         columns["reward"] *= self._reward_scale

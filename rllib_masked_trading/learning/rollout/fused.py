@@ -47,17 +47,6 @@ def _perturbed(
     return score + drawn if is_policy else where(take(at_random[t], own, 0) > 0, drawn, score)
 
 
-@inlined
-def _write_log_p(
-    logits: np.ndarray, here: tuple, mask: np.ndarray, own: tuple, out: np.ndarray, room: np.ndarray
-) -> None:
-    """Leaves the `softmax`'s z in `room`."""
-    log_total = lanes.log(softmax(logits, here, mask, own, 1.0, room)[0])
-    for a in range(len(room)):
-        z = kept(room, a)
-        lanes.put(out, own, a, where(z == ILLEGAL, -math.inf, z - log_total))
-
-
 @shared
 def _draw(
     passes: Passes, seen: tuple, rows: np.ndarray, chance: tuple, out: tuple, room: np.ndarray
@@ -69,36 +58,31 @@ def _draw(
         count = forward_block(passes, observation, rows, first)
         for r in range(0, count, LANES):
             here, own = rows_at(rows, first, r, count)
+            log_total = lanes.full(0)
             if is_policy:
-                _write_log_p(passes.outputs, here, mask, own, log_p, room)
+                log_total = lanes.log(softmax(passes.outputs, here, mask, own, 1.0, room)[0])
             for a in range(len(room)):
                 score = kept(room, a) if is_policy else take(passes.outputs, here, a)
+                if is_policy:
+                    lanes.put(log_p, own, a, where(score == ILLEGAL, -math.inf, score - log_total))
                 keep(room, a, _perturbed(score, is_policy, randomness, t, own, a))
             lanes.put(action, own, 0, greedy(room, mask, own))
 
 
 @shared
-def _prefer(passes: Passes, seen: np.ndarray, rows: np.ndarray, chance: tuple, out: tuple) -> None:
-    """Score the `rows` of a joint source, which then chooses. Only a policy has `logits`."""
-    (logits, preference), (randomness, t) = out, chance
-    is_policy = logits.shape[1] > 0
+def _prefer(
+    passes: Passes, seen: np.ndarray, rows: np.ndarray, chance: tuple, out: tuple, is_policy: bool
+) -> None:
+    """Score the `rows` of a joint source, which then chooses for them."""
+    (scores, preference), (randomness, t) = out, chance
     for first in range(0, len(rows), ROWS):
         count = forward_block(passes, seen, rows, first)
         for r in range(0, count, LANES):
             here, own = rows_at(rows, first, r, count)
-            for a in range(preference.shape[1]):
+            for a in range(len(scores)):
                 score = take(passes.outputs, here, a)
-                if is_policy:
-                    lanes.put(logits, own, a, score)
+                lanes.put(scores[a], own, 0, score)
                 lanes.put(preference, own, a, _perturbed(score, is_policy, randomness, t, own, a))
-
-
-@shared
-def _normalise(logits: np.ndarray, mask: np.ndarray, rows: np.ndarray, room: np.ndarray) -> None:
-    """Into log p, in place, under the masks as they were when each row chose."""
-    for first in range(0, len(rows), LANES):
-        _, own = rows_at(rows, 0, first, len(rows))
-        _write_log_p(logits, own, mask, own, logits, room)
 
 
 @cache
@@ -111,7 +95,7 @@ def _compile(step: CompiledStep) -> Callable[..., None]:
         given: tuple, envs: np.ndarray, arguments: tuple, steps: tuple, own: tuple, room: np.ndarray
     ) -> None:
         passes, columns = Passes(*given), Step(*steps)
-        action, log_p, places, randomness, preference, rows = own
+        action, log_p, places, randomness, scores, preference, rows = own
         for t in range(len(action)):
             observation, mask, out = columns.observation[t], columns.mask[t], step_at(columns, t)
             chance = randomness, t
@@ -119,11 +103,10 @@ def _compile(step: CompiledStep) -> Callable[..., None]:
                 free = rows[: _force(mask, envs, action[t], log_p[t], rows)]
                 _draw(passes, (observation, mask), free, chance, (action[t], log_p[t]), room)
             else:
-                _prefer(passes, observation, rows, chance, (log_p[t], preference))
+                is_policy = log_p.shape[2] > 0
+                _prefer(passes, observation, rows, chance, (scores[t], preference), is_policy)
                 for env in envs:
                     choose(arguments, env, preference, len(randomness[0]) == 0, action[t], mask)
-                if log_p.shape[2]:
-                    _normalise(log_p[t], mask, rows, room)
             for env in envs:
                 if locate is not None and len(places):
                     locate(arguments, env, places[t])
@@ -142,13 +125,17 @@ class FusedRollout:
         columns: Mapping[str, np.ndarray],
         noise: np.ndarray,
         at_random: np.ndarray,
-    ) -> None:
-        """Fill a collector's `columns`. Each thread plays its own envs from start to end."""
+    ) -> np.ndarray:
+        """Fill a collector's `columns`. Each thread plays its own envs from start to end.
+
+        For a `joint` source it leaves out `log_p`, and returns the scores, `[T, A, N]`.
+        """
         source, names = self._source, self._source.names
         length, width, actions = columns["final_mask"].shape
+        scores = np.empty((length, actions, width * source.joint), np.float32)
         steps = tuple(columns[name] for name in Step._fields)
         own: tuple = columns["action"], columns["log_p"], columns["row"], (noise, at_random)
-        own += (np.empty((width * source.joint, actions)),)
+        own += scores, np.empty((width * source.joint, actions))
 
         def work(thread: int, share: np.ndarray) -> None:
             envs = share[-share[0] % names :: names] // names  # those whose first row it has
@@ -156,3 +143,4 @@ class FusedRollout:
             self._play(actor.passes(thread), envs, source.arguments, steps, (*own, rows), room)
 
         actor.split(actor.rows_of(columns["observation"][0]), work, times=length)
+        return scores
