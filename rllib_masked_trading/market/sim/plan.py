@@ -29,7 +29,8 @@ def plan_exits(book: Book, market: MarketArrays, room: Room) -> None:
     for k in mine(names):
         if not book.bars[k].absent:
             book.targets[k] = book.accounts[k].level if book.own[k, flat] else 0.0
-        _claim(book, room.claims[k], k, book.targets[k])
+        if room.limits[0].has_limits:
+            _claim(book, room.claims[k], k, book.targets[k])
     if leads(names):
         _tally(book, room)
     wait(names)
@@ -38,7 +39,7 @@ def plan_exits(book: Book, market: MarketArrays, room: Room) -> None:
 @shared
 def reserve(book: Book, room: Room) -> None:
     """Tally a plan that was written straight into `book.targets`."""
-    for k in range(len(book.accounts)):
+    for k in range(len(book.accounts) * room.limits[0].has_limits):
         _claim(book, room.claims[k], k, book.targets[k])
     _tally(book, room)
 
